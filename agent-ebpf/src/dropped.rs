@@ -1,0 +1,150 @@
+//! Dropped packets. Nothing is reported from here: a drop is noted, and travels with the
+//! flow's next report, so a flood of drops fills no buffer.
+//!
+//! An outgoing packet still points to its socket. A reply may not, and before address
+//! translation has been undone its addresses and ports are not the socket's either. Its
+//! acknowledgement number is, so replies are noted under that.
+
+use aya_ebpf::{macros::{btf_tracepoint, map}, maps::Array, programs::BtfTracePointContext};
+use hookwatch_common::{Dropped, Endpoint, Field};
+
+use crate::{
+    flows::{self, Flow},
+    kernel::{Address, IPPROTO_TCP, SETTINGS, now, setting},
+};
+
+const SLOTS: u32 = 8192;
+const LOOPBACK: u32 = 1;
+const SYN: u8 = 0x02;
+const ACK: u8 = 0x10;
+
+#[repr(C)]
+struct Arrival {
+    dropped: Dropped,
+    /// The `snd_nxt` of the socket that it belongs to.
+    acknowledges: u32,
+    /// The end of its data.
+    end: u32,
+    has_data: u32,
+    netns: u32,
+}
+
+#[map]
+static ARRIVALS: Array<Arrival> = Array::with_max_entries(SLOTS, 0);
+
+#[btf_tracepoint(function = "kfree_skb")]
+pub fn dropped(ctx: BtfTracePointContext) -> i32 {
+    if flows::count() == 0 {
+        return 0;
+    }
+    let packet = Address(ctx.arg(0));
+    let socket = Address(packet.load(Field::PacketSocket));
+    if socket.0 != 0 && socket.load::<u16>(Field::Protocol) != IPPROTO_TCP {
+        return 0;
+    }
+    let reason = if setting(&SETTINGS.drop_reasons) == 0 { 0 } else { ctx.arg::<u64>(2) as u32 };
+    // Larger numbers belong to subsystems, and none of those is routine.
+    if reason < 256 && setting(&SETTINGS.harmless_drops[reason as usize & 0xff]) != 0 {
+        return 0;
+    }
+    let reason = if reason < 256 { reason as u16 } else { 0 };
+    match packet.load::<u32>(Field::PacketArrival) {
+        0 if socket.0 != 0 => leaving(packet, socket, reason),
+        0 => {}
+        device => arriving(packet, device, reason),
+    }
+    0
+}
+
+#[inline(always)]
+fn leaving(packet: Address, socket: Address, reason: u16) {
+    let Some(flow) = Flow::find(socket) else { return };
+    // Past a veth the packet is in another namespace, which for this flow is the network.
+    let device = packet.follow(Field::PacketDevice);
+    if device.0 == 0 || device.netns(Field::DeviceNet) == flow.netns {
+        let remote = Segment::of(packet).map_or(bytemuck::Zeroable::zeroed(), |segment| segment.destination);
+        flow.dropped = Dropped { at: now(), remote, reason, inbound: 0 };
+    }
+}
+
+#[inline(always)]
+fn arriving(packet: Address, device: u32, reason: u16) {
+    let Some(segment) = Segment::of(packet) else { return };
+    let (acknowledges, remote, inbound) = if segment.flags & ACK != 0 {
+        (segment.acknowledgement, segment.source, 1)
+    } else if segment.flags & SYN != 0 && device == LOOPBACK {
+        // Our own SYN, on its way in to a backend on this host.
+        (segment.sequence.wrapping_add(1), segment.destination, 0)
+    } else {
+        return;
+    };
+    let Some(slot) = ARRIVALS.get_ptr_mut(acknowledges % SLOTS) else { return };
+    let arrival = Arrival {
+        dropped: Dropped { at: now(), remote, reason, inbound },
+        acknowledges,
+        end: segment.sequence.wrapping_add(segment.length),
+        has_data: (segment.length != 0).into(),
+        netns: packet.follow(Field::PacketDevice).netns(Field::DeviceNet),
+    };
+    // SAFETY: the pointer is into an array map. A torn slot only fails to match its flow.
+    unsafe { slot.write(arrival) };
+}
+
+/// Fills in the flow's latest drop. An arrival counts only while the socket still lacks what
+/// that packet carried, which also rules out the copies that packet captures drop.
+#[inline(always)]
+pub fn latest(flow: &Flow, into: &mut Dropped) {
+    *into = flow.dropped;
+    let next: u32 = flow.socket.read(Field::SendNext);
+    let Some(arrival) = ARRIVALS.get(next % SLOTS) else { return };
+    if arrival.acknowledges != next || arrival.netns != flow.netns || arrival.dropped.at <= flow.dropped.at {
+        return;
+    }
+    let ahead = arrival.end.wrapping_sub(flow.socket.read(Field::ReceiveNext)) as i32;
+    if flow.socket.read::<u32>(Field::SendUnacked) != next || (arrival.has_data != 0 && ahead > 0) {
+        *into = arrival.dropped;
+    }
+}
+
+/// A packet's IP and TCP headers.
+struct Segment {
+    source: Endpoint,
+    destination: Endpoint,
+    sequence: u32,
+    acknowledgement: u32,
+    length: u32,
+    flags: u8,
+}
+
+impl Segment {
+    #[inline(always)]
+    fn of(packet: Address) -> Option<Self> {
+        let head = Address(packet.load(Field::PacketHead));
+        let offset = u64::from(packet.load::<u16>(Field::PacketNetwork));
+        // Both families put the version, the length and the protocol in these twelve bytes.
+        let start: [u8; 12] = head.read_at(offset);
+        let word = |at: usize| u32::from(u16::from_be_bytes([start[at], start[at + 1]]));
+        let (header, length, mut source, mut destination) = match start[0] >> 4 {
+            4 if u16::from(start[9]) == IPPROTO_TCP => {
+                let [from, to]: [u32; 2] = head.read_at(offset + 12);
+                let header = u32::from(start[0] & 0xf) * 4;
+                (header, word(2).saturating_sub(header), Endpoint::v4(from, 0), Endpoint::v4(to, 0))
+            }
+            6 if u16::from(start[6]) == IPPROTO_TCP => {
+                let [from, to]: [[u32; 4]; 2] = head.read_at(offset + 8);
+                (40, word(4), Endpoint::v6(from, 0), Endpoint::v6(to, 0))
+            }
+            _ => return None,
+        };
+        let [ports, sequence, acknowledgement, control]: [u32; 4] = head.read_at(offset + u64::from(header));
+        (source.port, destination.port) = (ports as u16, (ports >> 16) as u16);
+        Some(Self {
+            source,
+            destination,
+            sequence: u32::from_be(sequence),
+            acknowledgement: u32::from_be(acknowledgement),
+            length: length.saturating_sub((control >> 4 & 0xf) * 4),
+            flags: (control >> 8) as u8,
+        })
+    }
+}

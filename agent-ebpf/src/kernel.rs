@@ -1,0 +1,128 @@
+//! Reading the settings and the kernel's memory.
+
+use aya_ebpf::{EbpfContext, helpers::{bpf_ktime_get_ns, generated}, programs::RawTracePointContext};
+use bytemuck::Pod;
+use hookwatch_common::{Endpoint, Field, Settings};
+
+pub const AF_INET: u16 = 2;
+pub const AF_INET6: u16 = 10;
+pub const IPPROTO_TCP: u16 = 6;
+pub const SOCK_STREAM: u16 = 1;
+
+#[unsafe(no_mangle)]
+// SAFETY: `Settings` is `Pod`, so zero bytes are a value of it.
+pub static SETTINGS: Settings = unsafe { core::mem::zeroed() };
+
+/// Reads a member of [`SETTINGS`], which the loader overwrites behind the compiler's back.
+#[inline(always)]
+pub fn setting<T: Copy>(member: &T) -> T {
+    // SAFETY: a reference is valid for reads.
+    unsafe { core::ptr::read_volatile(member) }
+}
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper takes nothing and cannot fail.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn add(counter: *mut i64, amount: i64) {
+    use core::intrinsics::{AtomicOrdering, atomic_xadd};
+    // SAFETY: the verifier refuses the program unless this is an aligned pointer into a map.
+    unsafe { atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(counter, amount) };
+}
+
+/// An argument of a program that the agent runs itself.
+#[inline(always)]
+pub fn argument(ctx: &RawTracePointContext, index: usize) -> u64 {
+    // SAFETY: the context is an array of numbers, and the kernel runs no program with fewer
+    // than it reads.
+    unsafe { ctx.as_ptr().cast::<u64>().add(index).read_volatile() }
+}
+
+/// The address of something in the kernel.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Address(pub u64);
+
+impl Address {
+    #[inline(always)]
+    pub fn current_task() -> Self {
+        // SAFETY: the helper takes nothing and cannot fail.
+        Self(unsafe { generated::bpf_get_current_task() })
+    }
+
+    /// Turns a pointer that the verifier allows no arithmetic on into a plain number.
+    #[inline(always)]
+    pub fn untyped(self) -> Self {
+        Self(Self(&raw const self as u64).read_at(0))
+    }
+
+    /// Reads through a helper. A bad address gives zeros.
+    #[inline(always)]
+    pub fn read_at<T: Pod>(self, offset: u64) -> T {
+        let mut value = core::mem::MaybeUninit::<T>::uninit();
+        let (to, from) = (value.as_mut_ptr().cast(), self.0.wrapping_add(offset) as *const _);
+        // SAFETY: the helper survives faults and always fills `value`, with zeros on failure.
+        // Any bytes are a `Pod`.
+        unsafe {
+            generated::bpf_probe_read_kernel(to, size_of::<T>() as u32, from);
+            value.assume_init()
+        }
+    }
+
+    #[inline(always)]
+    pub fn at(self, field: Field) -> Self {
+        Self(self.0 + u64::from(setting(&SETTINGS.offsets[field as usize])))
+    }
+
+    /// The structure of which this is the given member.
+    #[inline(always)]
+    pub fn container(self, field: Field) -> Self {
+        Self(self.0.wrapping_sub(Self(0).at(field).0))
+    }
+
+    #[inline(always)]
+    pub fn read<T: Pod>(self, field: Field) -> T {
+        self.at(field).read_at(0)
+    }
+
+    #[inline(always)]
+    pub fn follow(self, field: Field) -> Self {
+        Self(self.read(field))
+    }
+
+    /// Reads with one instruction. Only for pointers whose type the verifier knows.
+    #[inline(always)]
+    pub fn load<T: Pod>(self, field: Field) -> T {
+        // SAFETY: the offset is a constant to the verifier, which checks it against BTF and
+        // makes the load survive faults.
+        unsafe { core::ptr::read_volatile(self.at(field).0 as *const T) }
+    }
+
+    /// The inode of the network namespace that `field` points to.
+    #[inline(always)]
+    pub fn netns(self, field: Field) -> u32 {
+        self.follow(field).read(Field::NetInode)
+    }
+
+    #[inline(always)]
+    pub fn peer(self) -> Endpoint {
+        self.endpoint(Field::PeerV4, Field::PeerV6, Field::PeerPort)
+    }
+
+    #[inline(always)]
+    pub fn local(self) -> Endpoint {
+        self.endpoint(Field::LocalV4, Field::LocalV6, Field::LocalPort)
+    }
+
+    #[inline(always)]
+    fn endpoint(self, v4: Field, v6: Field, port: Field) -> Endpoint {
+        if self.read::<u16>(Field::Family) == AF_INET {
+            Endpoint::v4(self.read(v4), self.read(port))
+        } else {
+            Endpoint::v6(self.read(v6), self.read(port))
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Describing a flow to the agent: through the ring buffer when something happens to it, and
+//! through the `sample` program when the agent asks.
+
+use aya_ebpf::{bindings::BPF_RB_NO_WAKEUP, helpers::generated, macros::{map, raw_tracepoint}, maps::RingBuf, programs::RawTracePointContext};
+use bytemuck::Zeroable;
+use hookwatch_common::{Field, FullReport, RING_BYTES, Report, Tcp, kind, state};
+
+use crate::{
+    dropped,
+    flows::{Flow, total},
+    kernel::{Address, add, argument, now},
+};
+
+const PF_EXITING: u32 = 0x4;
+
+#[map]
+static REPORTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
+
+#[map]
+static SAMPLES: RingBuf = RingBuf::with_byte_size(4096, 0);
+
+#[inline(always)]
+fn send<T>(record: &T) {
+    if REPORTS.output::<T>(record, 0).is_err() {
+        add(total!(reports_lost), 1);
+    }
+}
+
+/// Announces a process. If this is lost, so be it: its next `connect()` announces it again.
+#[inline(always)]
+pub fn stranger(pid: u32, netns: u32) {
+    if let Some(mut entry) = REPORTS.reserve::<Report>(0) {
+        let report = entry.write(Report::zeroed());
+        (report.kind, report.pid, report.netns) = (kind::STRANGER, pid, netns);
+        // SAFETY: the helper writes at most the 16 bytes that the address has.
+        unsafe { generated::bpf_get_current_comm(report.asked.address.as_mut_ptr().cast(), 16) };
+        entry.submit(0);
+    }
+}
+
+/// Ends an attempt. The flow leaves the table first, so that no sample can follow its end.
+#[inline(never)]
+pub fn failure(flow: &Flow, kind: u8) {
+    let mut report = Report::zeroed();
+    describe(flow, &mut report);
+    (report.kind, report.state) = (kind, state::CLOSE);
+    if kind == kind::NEVER_SENT {
+        report.peer = flow.rewritten;
+    }
+    report.exiting = exiting();
+    flow.leave();
+    send(&report);
+}
+
+/// Reports a connection that is entering `state`.
+#[inline(never)]
+pub fn connection(flow: &Flow, kind: u8, state: u8) {
+    let mut full = FullReport::zeroed();
+    describe(flow, &mut full.report);
+    measure(flow.socket, &mut full.tcp, state);
+    (full.report.kind, full.report.state) = (kind, state);
+    if kind == kind::CLOSED {
+        // Only our own close runs in our own process.
+        full.report.exiting = if state == state::CLOSE_WAIT { 0 } else { exiting() };
+        flow.leave();
+    }
+    send(&full);
+}
+
+/// Takes a key of the flow table.
+#[raw_tracepoint]
+pub fn sample(ctx: RawTracePointContext) -> i32 {
+    let Some(flow) = Flow::find(Address(argument(&ctx, 0))) else { return 0 };
+    // Marked before it is read: whatever happens after the read is then reported.
+    flow.sampled = 1;
+    let mut full = FullReport::zeroed();
+    describe(flow, &mut full.report);
+    full.report.state = flow.socket.read(Field::State);
+    match full.report.state {
+        state::ESTABLISHED => measure(flow.socket, &mut full.tcp, state::ESTABLISHED),
+        state::CLOSE if flow.sent == 0 => full.report.peer = flow.rewritten,
+        state::SYN_SENT => {}
+        _ => return 0,
+    }
+    // The entry may have been reused while it was read.
+    if crate::kernel::setting(&flow.id) == full.report.id {
+        // The agent empties this buffer after each run, so it is never full.
+        let _ = SAMPLES.output::<FullReport>(&full, BPF_RB_NO_WAKEUP.into());
+    }
+    0
+}
+
+#[inline(always)]
+fn exiting() -> u8 {
+    (Address::current_task().read::<u32>(Field::TaskFlags) & PF_EXITING != 0).into()
+}
+
+#[inline(always)]
+fn describe(flow: &Flow, report: &mut Report) {
+    let socket = flow.socket;
+    (report.id, report.now, report.started) = (flow.id, now(), flow.started);
+    (report.pid, report.netns, report.asked) = (flow.pid, flow.netns, flow.asked);
+    report.peer = socket.peer();
+    report.local = socket.local();
+    report.error = socket.read::<u32>(Field::Error) as u16;
+    report.soft_error = socket.read::<u32>(Field::SoftError) as u16;
+    report.heard = (socket.read::<u32>(Field::SegmentsIn) != 0).into();
+    report.transmitted = (socket.read::<u32>(Field::SegmentsOut) != 0).into();
+    report.retransmits = socket.read(Field::Retransmits);
+    dropped::latest(flow, &mut report.dropped);
+}
+
+/// Whether a call may be outstanding on a connection that the peer is closing.
+#[inline(always)]
+pub fn may_be_waiting(socket: Address) -> bool {
+    let word = |field| socket.read::<u32>(field);
+    word(Field::WriteEnd) != word(Field::SendUnacked)
+        || (word(Field::DataSegmentsOut) != 0
+            && (word(Field::LastSend).wrapping_sub(word(Field::LastReceive)) as i32 > 0 || spoke_last(socket, 1)))
+}
+
+/// The times of the last data in each direction are kept in jiffies, and a request often leaves
+/// in the jiffy in which something arrived. But whatever arrives is acknowledged: if we owe no
+/// acknowledgement, and have sent none since our data was delivered, nothing has come since.
+#[inline(always)]
+fn spoke_last(socket: Address, fin: u32) -> bool {
+    let owed = socket.read::<u32>(Field::ReceiveNext).wrapping_sub(socket.read(Field::ReceiveAcked));
+    owed <= fin && socket.read::<u64>(Field::LastTransmitNs) / 1000 < socket.read(Field::LastDeliveryUs)
+}
+
+#[inline(always)]
+fn measure(socket: Address, tcp: &mut Tcp, state: u8) {
+    let word = |field| socket.read::<u32>(field);
+    let fin = u32::from(state == state::CLOSE_WAIT);
+    // Our SYN and the peer's FIN each count as a byte.
+    tcp.bytes_acked = socket.read::<u64>(Field::BytesAcked).saturating_sub(1);
+    tcp.bytes_received = socket.read::<u64>(Field::BytesReceived).saturating_sub(fin.into());
+    let next = word(Field::SendNext);
+    tcp.in_flight = next.wrapping_sub(word(Field::SendUnacked));
+    tcp.unsent = word(Field::WriteEnd).wrapping_sub(next);
+    tcp.segments_out = word(Field::DataSegmentsOut).saturating_sub(word(Field::TotalRetransmits));
+    tcp.segments_in = word(Field::DataSegmentsIn);
+    tcp.window = word(Field::SendWindow);
+    tcp.mss = word(Field::Mss);
+    tcp.path_mtu = word(Field::PathMtu);
+    tcp.rtt_us = word(Field::SmoothedRtt) >> 3;
+    tcp.probes = socket.read(Field::Probes);
+    tcp.spoke_last = spoke_last(socket, fin).into();
+
+    if word(Field::Sacked) != 0 {
+        // The kernel keeps the peer's blocks sorted, at the end of the array.
+        let [start, end]: [u32; 2] = socket.at(Field::SacksReceived).read_at(24);
+        tcp.sacked = end.wrapping_sub(start);
+    }
+    // A gap in what we receive shows as data beyond it, or as a bare acknowledgement whose
+    // sequence number is beyond it.
+    let mut furthest = word(Field::WindowSequence);
+    if socket.read::<u64>(Field::OutOfOrder) != 0 {
+        let [start, end]: [u32; 2] = socket.read(Field::SacksSent);
+        (furthest, tcp.beyond) = (start, end.wrapping_sub(start));
+    }
+    tcp.missing = (furthest.wrapping_sub(word(Field::ReceiveNext)) as i32).max(0) as u32;
+
+    let stamps = [word(Field::LastSend), word(Field::LastReceive), word(Field::LastAck), word(Field::BusySince)];
+    // SAFETY: the helper takes nothing. It is called after the reads, so no age is negative.
+    let jiffies = unsafe { generated::bpf_jiffies64() } as u32;
+    [tcp.send_age, tcp.receive_age, tcp.ack_age, tcp.busy_age] = stamps.map(|stamp| jiffies.wrapping_sub(stamp));
+}

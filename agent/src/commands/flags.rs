@@ -1,0 +1,75 @@
+//! Flags that several commands share.
+
+use std::{path::PathBuf, time::Duration};
+
+use ipnet::IpNet;
+
+use crate::{model::Pid, observe::{cluster::Credentials, processes::{DEFAULT_NAMES, Processes}}};
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Watch processes with this name [default: kube-apiserver, k3s, kubelite]
+    #[arg(long, env = "HOOKWATCH_PROCESS", value_name = "NAME", value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    process: Vec<String>,
+    /// Watch this process
+    #[arg(long, env = "HOOKWATCH_PID", value_delimiter = ',')]
+    pid: Vec<u32>,
+    /// Watch these ranges [default: the apiserver's service ranges]
+    #[arg(long, env = "HOOKWATCH_CIDR", value_delimiter = ',', value_parser = cidr)]
+    pub cidr: Vec<IpNet>,
+    /// Name webhooks from this cluster [default: $KUBECONFIG, then the pod's service account]
+    #[arg(long, env = "HOOKWATCH_KUBECONFIG", value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Reach the API here, and not where the credentials say, which in a pod is a ClusterIP
+    #[arg(long, env = "HOOKWATCH_API_SERVER", value_name = "URL", value_parser = url)]
+    api_server: Option<http::Uri>,
+}
+
+impl Selection {
+    pub fn processes(&self) -> Processes {
+        let by_default = self.process.is_empty() && self.pid.is_empty();
+        Processes::new(if by_default { DEFAULT_NAMES.map(String::from).into() } else { self.process.clone() })
+    }
+
+    pub fn pids(&self) -> impl Iterator<Item = Pid> + use<> {
+        self.pid.iter().copied().map(Pid).collect::<std::collections::BTreeSet<_>>().into_iter()
+    }
+
+    pub fn credentials(&self, may_run_programs: bool) -> Option<Credentials> {
+        Credentials::find(self.kubeconfig.as_deref(), self.api_server.clone(), may_run_programs)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Socket {
+    /// The agent's control socket
+    #[arg(long, env = "HOOKWATCH_SOCKET", value_name = "PATH", default_value = "/run/hookwatch/hookwatch.sock")]
+    pub socket: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct StateDir {
+    /// The folder of the event journal and the cluster cache
+    #[arg(long, env = "HOOKWATCH_STATE_DIR", value_name = "DIR", default_value = "/var/lib/hookwatch")]
+    pub state_dir: PathBuf,
+}
+
+fn cidr(text: &str) -> Result<IpNet, &'static str> {
+    let range: IpNet = text.trim().parse().map_err(|_| "not a CIDR; write it like 10.96.0.0/16 or fd00:96::/112")?;
+    // Flows to IPv4-mapped addresses count as IPv4.
+    let unmapped = IpNet::new(range.addr().to_canonical(), range.prefix_len().wrapping_sub(96)).ok().filter(|unmapped| unmapped.addr() != range.addr());
+    Ok(unmapped.unwrap_or(range).trunc())
+}
+
+fn url(text: &str) -> Result<http::Uri, &'static str> {
+    text.parse().ok().filter(|url: &http::Uri| url.scheme().is_some() && url.host().is_some()).ok_or("not a URL; write it like https://127.0.0.1:6443")
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text).map_err(|error| format!("{error}; write it like 250ms, 10s or 5m"))
+}
+
+pub fn threshold(text: &str) -> Result<Duration, String> {
+    let within = |time: &Duration| (Duration::from_millis(10)..=Duration::from_secs(3600)).contains(time);
+    Some(duration(text)?).filter(within).ok_or("must be from 10ms to 1h".into())
+}

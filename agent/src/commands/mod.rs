@@ -1,0 +1,106 @@
+//! The command line. Each command only wires `observe`, `diagnose` and `report` together.
+
+mod check;
+mod explain;
+mod flags;
+mod generate;
+mod run;
+mod status;
+mod tail;
+
+use std::{io::{self, Write}, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+
+use crate::report::terminal::{Format, harmless};
+
+/// Says why kube-apiserver cannot reach a webhook, while the call is still hanging.
+#[derive(Parser)]
+#[command(version, after_help = "\
+Examples:
+  sudo hookwatch run                            watch this host's apiserver
+  sudo hookwatch status                         which webhooks work, and which do not
+  sudo hookwatch tail --since 10m               what has happened, then what happens
+  hookwatch check --from install-config.yaml    before there is a cluster
+  hookwatch explain no_service_rule
+
+Exit status: 0 fine; 1 check found a broken path; 2 bad usage, bad input or cannot start.")]
+struct Cli {
+    /// Text on a terminal, and otherwise JSON, unless this is given
+    #[arg(long, short, global = true, env = "HOOKWATCH_OUTPUT", value_name = "FORMAT")]
+    output: Option<Format>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Args),
+    Tail(tail::Args),
+    Status(status::Args),
+    Check(check::Args),
+    Explain(explain::Args),
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Man,
+    /// Print docs/causes.md
+    #[command(hide = true)]
+    Runbook,
+}
+
+pub fn main() -> ExitCode {
+    let Cli { output, command } = Cli::parse();
+    let format = Format::or_default(output);
+    let outcome = match command {
+        Command::Check(args) => check::run(&args, format),
+        Command::Run(args) => run::run(args, format).map(|()| ExitCode::SUCCESS),
+        Command::Tail(args) => tail::run(&args, format).map(|()| ExitCode::SUCCESS),
+        Command::Status(args) => status::run(&args, format).map(|()| ExitCode::SUCCESS),
+        Command::Explain(args) => print(&explain::render(&args, output)),
+        Command::Completions { shell } => print(&generate::completions(shell)),
+        Command::Man => generate::manual().and_then(|page| print(&page)),
+        Command::Runbook => print(&crate::report::runbook::markdown()),
+    };
+    outcome.unwrap_or_else(|error| {
+        if is_closed_pipe(&error) {
+            return ExitCode::SUCCESS;
+        }
+        let message: Vec<_> = format!("{error:#}").lines().map(harmless).collect();
+        let _ = writeln!(io::stderr(), "hookwatch: {}", message.join("\n"));
+        ExitCode::from(2)
+    })
+}
+
+/// Standard output's reader has gone, as `head` does. That is no failure.
+#[derive(Debug)]
+struct ClosedPipe;
+
+impl std::fmt::Display for ClosedPipe {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("standard output is closed")
+    }
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.is::<ClosedPipe>()
+}
+
+fn print(text: &str) -> anyhow::Result<ExitCode> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Ok(()) => Ok(ExitCode::SUCCESS),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(anyhow::Error::msg(ClosedPipe)),
+        Err(error) => Err(anyhow::Error::from(error).context("cannot write to standard output")),
+    }
+}
+
+/// `run` holds two descriptors or more for each process, and `check` one for each dial.
+fn raise_descriptor_limit() {
+    use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+    let _ = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
+}
+
+fn runtime() -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(16).build()
+}

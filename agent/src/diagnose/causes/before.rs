@@ -1,0 +1,140 @@
+//! Causes that stop a call before a packet leaves.
+
+use std::net::IpAddr;
+
+use super::Page;
+use crate::{
+    diagnose::case::{Case, Symptom},
+    model::{Cause, Details, Evidence, Family, Hop, Interfaces, Link, Refusal, Route},
+};
+
+/// The address that routing refuses, and how.
+fn refusal(case: &Case) -> Option<(IpAddr, Refusal)> {
+    match (&case.facts.route, &case.facts.backend_route) {
+        _ if !case.symptom.may_be_path() => None,
+        (Route::Refused(how), _) => Some((case.peer.ip(), *how)),
+        (_, Some(Route::Refused(how))) => Some((case.far_end().ip(), *how)),
+        _ => None,
+    }
+}
+
+pub const LINK_DOWN: Page = Page {
+    hop: Some(Hop::Route),
+    meaning: "The device that the route uses is down or has no carrier.",
+    confirm: "`ip link show DEVICE` shows `state DOWN` or `NO-CARRIER`.",
+    fix: "Bring the device up and check that its routes came back. With no carrier, look at the cable, the switch port or the \
+          other end of the veth or tunnel.",
+};
+
+pub fn link_down(case: &Case) -> Option<Details> {
+    let link = match refusal(case) {
+        Some((_, Refusal::Missing)) => link_that_took_the_route(case, case.facts.interfaces.as_ref()?)?,
+        Some(_) => return None,
+        None => &case.way_out().filter(|hop| case.symptom.may_be_path() && !hop.link.works())?.link,
+    };
+    let (name, to) = (&link.name, case.far_end().ip());
+    let (state, fix) = if link.up {
+        ("has no carrier", format!("Check the cable, switch port or peer device of {name}"))
+    } else {
+        ("is down", format!("Run `ip link set {name} up`, then check that its addresses and routes came back"))
+    };
+    let evidence = Evidence::Link { dev: name.clone(), up: link.up, carrier: link.carrier };
+    Some(Details::verdict(Cause::LinkDown, format!("{name}, the way to {to}, {state}"), fix).with(evidence))
+}
+
+/// Setting a device down deletes its routes and its IPv6 addresses, which hides the cause.
+fn link_that_took_the_route<'a>(case: &Case, interfaces: &'a Interfaces) -> Option<&'a Link> {
+    let real = || interfaces.links.iter().filter(|link| !link.loopback);
+    let earlier = real().find(|link| Some(link.index) == case.earlier_device);
+    if earlier.is_some() || real().any(|link| link.up) {
+        return earlier.filter(|link| !link.up);
+    }
+    let addressed = real().find(|link| interfaces.addresses.iter().any(|address| address.device == link.index));
+    addressed.or_else(|| real().next().filter(|_| real().count() == 1))
+}
+
+pub const NO_SOURCE_ADDRESS: Page = Page {
+    hop: Some(Hop::Address),
+    meaning: "The host has no usable address of the destination's family: none at all, only link-local or tentative ones, or IPv6 \
+              is disabled. Pods may reach the webhook while the apiserver cannot. On an open connection: its address was removed.",
+    confirm: "`ip -6 addr show scope global` (or `ip -4`) lists nothing, or only `tentative` addresses.",
+    fix: "Give every control-plane host an address and a route in that family. Or recreate the webhook's Service with the other \
+          family first in `ipFamilies`: the apiserver dials only the first ClusterIP.",
+};
+
+pub fn no_source_address(case: &Case) -> Option<Details> {
+    let (family, to) = (case.family(), case.peer.ip());
+    let held: Vec<_> = case.facts.interfaces.iter().flat_map(|all| &all.addresses).filter(|address| Family::of(address.ip) == family && !address.ip.is_loopback()).collect();
+    let none_usable = case.facts.interfaces.is_some() && !held.iter().any(|address| address.usable());
+    let unusable = case.symptom.may_be_path() && case.source_unusable();
+    let summary = match (case.source, refusal(case)) {
+        (_, Some((_, Refusal::Unsupported))) => format!("{family} is disabled on this host, so it cannot reach {to}"),
+        (Some(source), refused) if case.facts.source_gone && (unusable || refused.is_some()) && crate::model::can_be_answered(source.ip()) => {
+            let summary = format!("The connection's source address {} is no longer on this host", source.ip());
+            return Some(Details::verdict(Cause::NoSourceAddress, summary, format!("Restore {}, or find out what removed it: a DHCP lease, a moved virtual IP", source.ip())));
+        }
+        (_, None) if !unusable => return None,
+        (_, Some(_)) if !none_usable => return None,
+        _ if held.is_empty() => format!("This host has no {family} address, so it cannot reach {to}"),
+        _ if held.iter().any(|address| address.tentative) => format!("This host's {family} address is still tentative, so it cannot reach {to}"),
+        _ if none_usable => format!("This host has only a link-local {family} address, so {to} cannot answer it"),
+        _ => format!("The route to {to} picks a source address that cannot be answered"),
+    };
+    let other = if family == Family::IPv6 { Family::IPv4 } else { Family::IPv6 };
+    let fix = format!("Give this host a global {family} address and a route to {to}, or put {other} first in the Service's ipFamilies");
+    let held = held.iter().take(8).map(|address| format!("{}{}", address.ip, if address.tentative { " (tentative)" } else { "" }));
+    Some(Details::verdict(Cause::NoSourceAddress, summary, fix).with(Evidence::Addresses { held: held.collect() }))
+}
+
+pub const NO_ROUTE: Page = Page {
+    hop: Some(Hop::Route),
+    meaning: "There is no route to the Service or to its backend, or a route or rule refuses it. `connect()` needs a route to the \
+              ClusterIP although kube-proxy translates it afterwards, and the translated packet is routed again.",
+    confirm: "`ip route get ADDRESS` fails for the ClusterIP or for the pod. `ip rule` lists the rules.",
+    fix: "Restore the default route, or add routes for the service and pod ranges. Remove the blackhole, unreachable or prohibit \
+          route or rule. Routes to pods come from the CNI: check its agent on this host.",
+};
+
+pub fn no_route(case: &Case) -> Option<Details> {
+    let (to, how) = refusal(case)?;
+    let (family, ip) = (Family::of(to), Family::of(to).ip());
+    let what = if to == case.asked.ip() { to.to_string() } else { format!("{to}, the backend of {}", case.asked) };
+    let (summary, fix) = if how == Refusal::Missing {
+        (format!("This host has no {family} route to {what}"), format!("Add an {family} default route, or one that covers {to}; `{ip} route get {to}` must succeed"))
+    } else {
+        (format!("A route or rule of type {how} refuses {what}"), format!("Remove the {how} entry that covers {to}: see `{ip} route show table all type {how}` and `{ip} rule`"))
+    };
+    Some(Details::verdict(Cause::NoRoute, summary, fix).with(Evidence::NoRoute { to, reason: how.to_string() }))
+}
+
+pub const PORTS_EXHAUSTED: Page = Page {
+    hop: Some(Hop::Address),
+    meaning: "Every local port is in use for this destination, so `connect()` failed with `EADDRNOTAVAIL`.",
+    confirm: "Compare `ss -tan dst ADDRESS | wc -l` with `sysctl net.ipv4.ip_local_port_range`.",
+    fix: "Widen the range, and find what holds the ports. Many in TIME-WAIT mean that connections are not being reused.",
+};
+
+pub fn ports_exhausted(case: &Case) -> Option<Details> {
+    let to = case.peer;
+    (case.symptom == Symptom::NoPort).then(|| {
+        let fix = format!("Widen net.ipv4.ip_local_port_range, and see what holds the ports with `ss -tan dst {to}`");
+        Details::verdict(Cause::PortsExhausted, format!("No local port is free for a connection to {to}"), fix)
+            .with(Evidence::Error { errno: libc::EADDRNOTAVAIL, text: "Cannot assign requested address".into() })
+    })
+}
+
+pub const DENIED_LOCALLY: Page = Page {
+    hop: Some(Hop::Apiserver),
+    meaning: "`connect()` failed although the host has an address and a route, so a socket hook or a security policy refused it. \
+              Cilium's socket load balancer does that for a Service with no backend.",
+    confirm: "`bpftool cgroup tree` lists the `connect4` and `connect6` programs; `ip xfrm policy` lists blocking policies.",
+    fix: "Allow the destination in that program's policy. With Cilium, check that `cilium-dbg service list` has a backend for it.",
+};
+
+pub fn denied_locally(case: &Case) -> Option<Details> {
+    // The route may have been missing at the time, and have come back since.
+    (case.symptom == Symptom::NeverSent && case.facts.route.hop().is_some() && !case.overtaken).then(|| {
+        let summary = format!("connect() to {} was refused on this host, although it has a route", case.asked);
+        Details::verdict(Cause::DeniedLocally, summary, "Find the hook with `bpftool cgroup tree`. A socket load balancer refuses like this when the Service has no backend")
+    })
+}

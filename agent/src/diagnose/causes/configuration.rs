@@ -1,0 +1,137 @@
+//! Causes that lie in configuration. The two with longer rules are in `risks`.
+
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+
+use super::Page;
+use crate::{
+    diagnose::directory::{Absence, Target},
+    model::{Cause, Details, Egress, Evidence, Family, Hop},
+};
+
+pub const SERVICE_MISSING: Page = Page {
+    hop: Some(Hop::Apiserver),
+    meaning: "The Service that a webhook's `clientConfig` names does not exist, or lacks that port. Often the product was removed \
+              and its webhook configuration was left behind.",
+    confirm: "`kubectl -n NAMESPACE get service NAME`.",
+    fix: "Reinstall the webhook, correct its `clientConfig`, or delete its configuration.",
+};
+
+pub fn service_missing(target: &Target) -> Option<Details> {
+    let (name, port) = (&target.name, target.client.port());
+    let summary = match target.absence? {
+        Absence::Service => format!("The Service {name} does not exist"),
+        Absence::Port => format!("The Service {name} has no TCP port {port}"),
+        Absence::Address => return None,
+    };
+    let fix = format!("Create the Service {name} with port {port}, or correct or delete the webhook configuration that names it");
+    Some(Details::verdict(Cause::ServiceMissing, summary, fix))
+}
+
+pub fn no_endpoints(target: &Target) -> Option<Details> {
+    let (namespace, name) = target.client.service().filter(|_| target.has_no_endpoints())?.parts();
+    let fix = format!("Get the webhook's pods running and ready: `kubectl -n {namespace} describe service {name}` shows the selector");
+    let verdict = Details::verdict(Cause::NoEndpoints, format!("The Service {} has no ready endpoint", target.name), fix);
+    Some(verdict.with(Evidence::Endpoints { ready: Vec::new() }))
+}
+
+pub const DNS_FAILED: Page = Page {
+    hop: Some(Hop::Apiserver),
+    meaning: "A `url` webhook's name, or the API's own, does not resolve, or one of the host's name servers is slow or dead. A \
+              dead first name server delays every look-up by 5 s, which is enough to lose a leader election.",
+    confirm: "`dig @SERVER NAME` for each `nameserver` in /etc/resolv.conf.",
+    fix: "Repair or remove that name server, or add the missing record. Control-plane hosts seldom resolve `.svc` names: use \
+          `clientConfig.service` for those.",
+};
+
+pub fn name_unresolved(host: &str) -> Details {
+    let fix = format!("Add a record for {host} that this host's name servers return, or correct the name");
+    Details::verdict(Cause::DnsFailed, format!("{host} does not resolve on this host"), fix)
+}
+
+pub fn name_server_failed(host: &str, server: SocketAddr, outcome: &str) -> Details {
+    let fix = format!("Repair {} or remove it from /etc/resolv.conf: each look-up that tries it first waits for it", server.ip());
+    Details::verdict(Cause::DnsFailed, format!("Asked for {host}, the name server {} {outcome}", server.ip()), fix)
+        .with(Evidence::NameServer { server, outcome: outcome.to_owned() })
+}
+
+pub const CERTIFICATE_INVALID: Page = Page {
+    hop: Some(Hop::Tls),
+    meaning: "The webhook's certificate has expired, is not for the name that the apiserver asks for, or is not signed by the \
+              `caBundle`. Only `check` sees this: the agent reads no payload.",
+    confirm: "`openssl s_client -connect BACKEND -servername NAME.NAMESPACE.svc -CAfile BUNDLE -verify_hostname NAME.NAMESPACE.svc`.",
+    fix: "Issue a certificate with `NAME.NAMESPACE.svc` among its subject alternative names, restart the webhook so that it \
+          loads it, and put its authority in the `caBundle`.",
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CertificateFault {
+    Expired,
+    NotYetValid,
+    WrongName,
+    WrongAuthority,
+    BadBundle,
+    Other(String),
+}
+
+pub fn certificate_invalid(server: SocketAddr, host: &str, fault: &CertificateFault) -> Details {
+    let (what, fix) = match fault {
+        CertificateFault::Expired => ("has expired".into(), "Renew it, and restart the webhook so that it loads the new one".into()),
+        CertificateFault::NotYetValid => ("is not valid yet".into(), "Check the clocks of this host and of the issuer".into()),
+        CertificateFault::WrongName => (format!("is not valid for the name {host}"), format!("Issue it with {host} among its subject alternative names")),
+        CertificateFault::WrongAuthority => ("is not signed by an authority in the caBundle".into(), "Put the issuing authority in the webhook's caBundle, or restart the webhook if it serves an old certificate".into()),
+        CertificateFault::BadBundle => ("cannot be checked: the caBundle holds no certificate".into(), "Set caBundle to the authority's PEM certificate, in base64".into()),
+        CertificateFault::Other(why) => (format!("is not accepted: {why}"), format!("Serve TLS on that port, with a certificate for {host}")),
+    };
+    let (what, fix): (String, String) = (what, fix);
+    Details::verdict(Cause::CertificateInvalid, format!("The certificate of {server} {what}"), fix)
+}
+
+pub const TUNNELLED: Page = Page {
+    hop: Some(Hop::Apiserver),
+    meaning: "The apiserver sends cluster traffic through a Konnectivity tunnel. It makes no connection to a webhook from this \
+              host, so hookwatch's silence says nothing about webhooks behind Services.",
+    confirm: "The file in `--egress-selector-config-file` has a `cluster` selection whose `proxyProtocol` is not `Direct`.",
+    fix: "Watch the Konnectivity agents, which make the real connections: run hookwatch on their nodes with `--process \
+          proxy-agent --cidr SERVICE_RANGE`. Or set the selection to `Direct`.",
+};
+
+pub fn tunnelled(egress: Egress) -> Option<Details> {
+    let summary = match egress {
+        Egress::Direct => return None,
+        Egress::Tunnel => "The apiserver reaches the cluster through a Konnectivity tunnel, where its webhook calls cannot be followed",
+        Egress::Unreadable => "The apiserver has an egress selector file that could not be read; if it sets up a tunnel, webhook calls cannot be followed",
+    };
+    Some(Details::verdict(Cause::Tunnelled, summary, "Do not take silence for health: watch the Konnectivity agents too, or set the cluster selection to Direct"))
+}
+
+pub const FAMILY_MISMATCH: Page = Page {
+    hop: Some(Hop::Address),
+    meaning: "The machine, service and pod networks do not have the same address families, or do not list the same one first. \
+              The first service range decides the family of new Services, and so the one that the apiserver dials. Also: a \
+              Service whose endpoints are all in another family than its ClusterIP.",
+    confirm: "Compare the lists in the install or kubeadm configuration, or the Service's `ipFamilies` with its EndpointSlices.",
+    fix: "List the same families in the same order everywhere, and give the control-plane hosts an address in each.",
+};
+
+/// Compares each of the named lists with the first that is not empty.
+pub fn family_mismatch(networks: &[(&str, &[IpNet])]) -> Option<Details> {
+    let families = |ranges: &[IpNet]| {
+        let first = Family::of(ranges.first()?.addr());
+        Some((first, ranges.iter().any(|range| Family::of(range.addr()) != first)))
+    };
+    let mut lists = networks.iter().filter_map(|(name, ranges)| Some((name, families(ranges)?)));
+    let (name, shape) = lists.next()?;
+    let (other_name, other) = lists.find(|(_, other)| *other != shape)?;
+    let say = |(first, dual): (Family, bool)| if dual { format!("dual-stack with {first} first") } else { format!("{first} only") };
+    let summary = format!("The {name} is {}, but the {other_name} is {}", say(shape), say(other));
+    Some(Details::verdict(Cause::FamilyMismatch, summary, format!("List the same families, in the same order, in the {name} and the {other_name}")))
+}
+
+pub fn endpoints_in_other_family(target: &Target) -> Option<Details> {
+    let family = Family::of(target.cluster_ips.first()?.ip());
+    let other = target.endpoints.as_ref()?.iter().find(|endpoint| endpoint.ready).filter(|_| target.has_no_endpoints())?;
+    let summary = format!("The Service {} has an {family} ClusterIP, and only {} endpoints", target.name, Family::of(other.address.ip()));
+    Some(Details::verdict(Cause::FamilyMismatch, summary, format!("Give the pods {family} addresses, or recreate the Service with their family first")))
+}

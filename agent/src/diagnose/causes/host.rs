@@ -1,0 +1,195 @@
+//! Causes on this host, between the socket and the wire.
+
+use super::Page;
+use crate::{
+    diagnose::case::{Case, Habit, Symptom},
+    model::{Cause, Details, Direction, Evidence, Hop, Tracking},
+};
+
+fn drop_reason(case: &Case) -> Option<&str> {
+    case.dropped.as_ref()?.reason.as_deref()
+}
+
+pub const NO_ENDPOINTS: Page = Page {
+    hop: Some(Hop::Translation),
+    meaning: "The webhook's Service has no ready endpoint, so kube-proxy rejects the call, or the apiserver does not dial at all.",
+    confirm: "`kubectl -n NAMESPACE get endpointslices -l kubernetes.io/service-name=NAME` shows no ready address.",
+    fix: "Get the webhook's pods running and ready, and check the Service's selector. If the webhook blocks its own pods, exempt \
+          its namespace or delete its configuration until they run.",
+};
+
+pub fn no_endpoints(case: &Case) -> Option<Details> {
+    let target = case.target.as_ref().filter(|target| target.has_no_endpoints())?;
+    // The refusal must have come from this host, or from whoever announces the range.
+    let refused = match case.symptom {
+        Symptom::NeverSent => true,
+        Symptom::SynError(_) | Symptom::SynReset => case.dropped_leaving() || !case.names_stale,
+        Symptom::SynSilent => case.dropped_leaving(),
+        _ => false,
+    };
+    (refused && case.backend().is_none() && target.cluster_ips.contains(&case.asked))
+        .then(|| super::configuration::no_endpoints(target))?
+}
+
+pub const STALE_BACKEND: Page = Page {
+    hop: Some(Hop::Translation),
+    meaning: "The call went to an address that is no longer one of the Service's endpoints. The service proxy on this host is \
+              behind, or a pooled connection has outlived its pod.",
+    confirm: "Compare the event's backend with the Service's EndpointSlices, and read kube-proxy's log on this host.",
+    fix: "Restart kube-proxy on this host and check that it can reach the API. For pooled connections, let the webhook close \
+          them before its pod's network goes away.",
+};
+
+pub fn stale_backend(case: &Case) -> Option<Details> {
+    let (target, to) = (case.target.as_ref()?, case.far_end());
+    let listed = target.endpoints.as_ref()?.iter().any(|endpoint| endpoint.address == to);
+    let retired = target.retired.iter().any(|endpoint| endpoint.address == to);
+    // An address that an old view does not list may be newer than the view.
+    let gone = !listed && (retired || (!case.names_stale && case.backend().is_some()));
+    (gone && (case.symptom.unheard() || case.symptom == Symptom::SynReset)).then(|| {
+        let fix = if case.symptom.while_connecting() {
+            "The service proxy on this host is behind: restart kube-proxy here, and check that it reaches the API"
+        } else {
+            "A pooled connection outlived its pod: let the webhook close its connections before it stops. New connections are not affected"
+        };
+        Details::verdict(Cause::StaleBackend, format!("The call went to {to}, which is no longer an endpoint of {}", target.name), fix)
+            .with(Evidence::Endpoints { ready: target.ready().collect() })
+    })
+}
+
+pub const CONNTRACK_FULL: Page = Page {
+    hop: Some(Hop::Translation),
+    meaning: "The connection tracking table is full, so the kernel drops the first packet of each new connection.",
+    confirm: "`conntrack -C` equals `sysctl net.netfilter.nf_conntrack_max`, and `dmesg` says `table full, dropping packet`.",
+    fix: "Raise `nf_conntrack_max` (kube-proxy sets it from `conntrack.maxPerCore`), and find what fills the table with `conntrack -L`.",
+};
+
+pub fn conntrack_full(case: &Case) -> Option<Details> {
+    // Entries come and go while we look.
+    let usage = case.facts.usage.filter(|usage| usage.max > 0 && usage.entries >= usage.max - usage.max / 100)?;
+    let by_netfilter = case.dropped_leaving() && drop_reason(case).is_none_or(|reason| reason == "NETFILTER_DROP");
+    (by_netfilter && case.backend().is_none()).then(|| {
+        let summary = format!("The conntrack table is full ({} of {}), so the packet to {} was dropped", usage.entries, usage.max, case.asked);
+        Details::verdict(Cause::ConntrackFull, summary, format!("Raise net.netfilter.nf_conntrack_max above {}, and see what fills the table with `conntrack -L`", usage.max))
+            .with(Evidence::Conntrack { entries: usage.entries, max: usage.max })
+    })
+}
+
+pub const NEIGHBOUR_UNREACHABLE: Page = Page {
+    hop: Some(Hop::Network),
+    meaning: "The next hop, a gateway or the backend itself, does not answer ARP or NDP, so the packet never leaves.",
+    confirm: "`ip neigh show ADDRESS` says `INCOMPLETE` or `FAILED`.",
+    fix: "Check that the next hop is up and on this link, and that the route names the right gateway.",
+};
+
+pub fn neighbour_unreachable(case: &Case) -> Option<Details> {
+    let hop = case.way_out().filter(|_| case.symptom.unheard())?;
+    let address = match drop_reason(case) {
+        Some(reason) if reason.starts_with("NEIGH_") => hop.via.unwrap_or(case.far_end().ip()),
+        // Something else dropped the packet before it needed a neighbour.
+        Some(reason) if reason != "NOT_SPECIFIED" => return None,
+        _ => case.facts.silent_neighbour?,
+    };
+    let (dev, protocol) = (&hop.link.name, if address.is_ipv4() { "ARP" } else { "NDP" });
+    let summary = format!("{address}, the next hop to {}, does not answer {protocol} on {dev}", case.far_end());
+    let verdict = Details::verdict(Cause::NeighbourUnreachable, summary, format!("Check that {address} is up and on the same link as {dev}: `ip neigh show {address}`"));
+    Some(verdict.with(Evidence::Neighbour { address, dev: dev.clone() }))
+}
+
+pub const DROPPED_LOCALLY: Page = Page {
+    hop: Some(Hop::Network),
+    meaning: "This host's kernel dropped the packet, or the reply to it. The evidence gives the direction and, from Linux 5.17, \
+              the kernel's reason.",
+    confirm: "For `NETFILTER_DROP`, watch the counters in `nft list ruleset` or `iptables-save -c`. For `IP_RPFILTER`, compare \
+              `ip route get BACKEND` with the device that replies arrive on.",
+    fix: "Allow the traffic in the host's firewall, by the pod's address and port: rules see the packet after translation. For \
+          `IP_RPFILTER`, make the route symmetric or set `rp_filter` to 2. kube-proxy's own reject rule for a Service with no \
+          endpoints also looks like this when hookwatch has no kubeconfig.",
+};
+
+pub fn dropped_locally(case: &Case) -> Option<Details> {
+    let direction = match (&case.dropped, case.symptom) {
+        (_, Symptom::PeerClosed { .. } | Symptom::NotReading) => return None,
+        (Some(dropped), _) => dropped.direction,
+        // Conntrack saw the answer, and the socket did not.
+        (None, Symptom::SynSilent) if case.entry()?.replied => Direction::Inbound,
+        // TCP may send, and what it hands down is turned back.
+        (None, Symptom::Unacknowledged) if case.tcp.is_some_and(|tcp| tcp.in_flight == 0 && tcp.window >= tcp.mss) => Direction::Outbound,
+        _ => return None,
+    };
+    let (far, origin) = (case.far_end(), case.origin());
+    let what = match direction {
+        Direction::Outbound => format!("This host dropped its own packet to {far}"),
+        Direction::Inbound => format!("The reply from {far} reached this host and was dropped"),
+    };
+    let summary = drop_reason(case).map_or(what.clone(), |reason| format!("{what} ({reason})"));
+    let rejected = matches!(case.symptom, Symptom::SynError(_) | Symptom::SynReset);
+    let fix = match (drop_reason(case), direction) {
+        (Some("IP_RPFILTER"), _) => format!("Replies from {} arrive on a device that the route back does not use: fix the route, or set rp_filter to 2", far.ip()),
+        (Some(reason), _) if reason.starts_with("TC_") || reason.starts_with("BPF_") || reason == "XDP" => format!("A BPF program or tc filter drops it: allow {far} in the CNI's host policy (`bpftool net`)"),
+        (Some(reason), _) if reason.starts_with("QDISC_") => "The device's queue is full or drops by policy: see `tc -s qdisc`".to_owned(),
+        (_, Direction::Outbound) if rejected && case.habit.is_some() && case.backend().is_none() => {
+            format!("Check that the Service at {far} exists and has ready endpoints: kube-proxy rejects like this when it has none. Otherwise find the reject rule in `nft list ruleset`")
+        }
+        (_, Direction::Outbound) => format!("Allow outgoing TCP to {} port {} in this host's firewall: see `nft list ruleset` or `iptables-save -c`", far.ip(), far.port()),
+        (_, Direction::Inbound) => format!("Allow replies from {} port {} to {origin} in this host's firewall: see `nft list ruleset` or `iptables-save -c`", far.ip(), far.port()),
+    };
+    let verdict = Details::verdict(Cause::DroppedLocally, summary, fix);
+    Some(if case.dropped.is_none() { verdict.with(Evidence::Drop { direction, reason: None }) } else { verdict })
+}
+
+pub const NO_SERVICE_RULE: Page = Page {
+    hop: Some(Hop::Translation),
+    meaning: "A packet for a ClusterIP left this host untranslated and was not answered. Nothing here implements Services: \
+              typically the masters are not nodes, or kube-proxy is down.",
+    confirm: "`nft list ruleset` or `iptables-save -t nat` has no rule for the ClusterIP, and no kube-proxy runs here.",
+    fix: "Run kube-proxy on the masters; or make them tainted nodes; or announce the service range to them by BGP; or start \
+          kube-apiserver with `--enable-aggregator-routing` and give the masters routes to the pods.",
+};
+
+pub fn no_service_rule(case: &Case) -> Option<Details> {
+    let untranslated = match case.facts.tracking {
+        Tracking::Entry(entry) => entry.backend == case.asked,
+        // A host with no NAT rule may track nothing. But a packet dropped on the way out leaves
+        // no entry either, so we must have been watching, or the table must be out of use.
+        Tracking::Absent => case.symptom.while_connecting() && (case.drops_visible || case.facts.usage.is_some_and(|usage| usage.entries == 0)),
+        Tracking::Unknown => false,
+    };
+    let expected_translation = match case.symptom {
+        // An ICMP error removes the conntrack entry on some paths, so only an entry is proof.
+        Symptom::SynError(_) => case.habit != Some(Habit::Routed) && case.entry().is_some(),
+        Symptom::SynSilent => case.habit != Some(Habit::Routed),
+        Symptom::Unacknowledged => case.earlier.is_some_and(|entry| entry.backend != case.asked),
+        _ => false,
+    };
+    // IPVS makes each ClusterIP a local address, and need not use conntrack.
+    let leaves = case.facts.route.hop().is_some_and(|hop| !hop.local);
+    (case.habit.is_some() && case.peer == case.asked && untranslated && expected_translation && leaves).then(|| {
+        let summary = format!("The packet for ClusterIP {} left {} untranslated: this host has no Service rule for it", case.asked, case.exit());
+        let fix = "Run kube-proxy on this host, make the masters tainted nodes, announce the service range by BGP, or route to endpoints with --enable-aggregator-routing";
+        Details::verdict(Cause::NoServiceRule, summary, fix).with(Evidence::Untranslated { dst: case.asked })
+    })
+}
+
+pub const CONNTRACK_LOST: Page = Page {
+    hop: Some(Hop::Translation),
+    meaning: "An open connection's conntrack entry was removed, and its packets are now translated differently, so the backend \
+              no longer recognises them.",
+    confirm: "`conntrack -E -e DESTROY` shows entries going while their connections are open.",
+    fix: "Find what flushes conntrack on this host: a firewall reload, a CNI restart, a `conntrack -F` in a script. The apiserver \
+          recovers by itself with new connections.",
+};
+
+pub fn conntrack_lost(case: &Case) -> Option<Details> {
+    let earlier = case.earlier.filter(|entry| entry.backend != case.peer)?;
+    let lost = match case.facts.tracking {
+        Tracking::Entry(entry) => (entry.backend, entry.source) != (earlier.backend, earlier.source),
+        // A reset leaves an established entry in place for ten seconds, but removes a new one.
+        Tracking::Absent => case.symptom == Symptom::PeerClosed { reset: true } && !case.overtaken,
+        Tracking::Unknown => false,
+    };
+    (lost && matches!(case.symptom, Symptom::Unacknowledged | Symptom::PeerClosed { reset: true })).then(|| {
+        let summary = format!("The conntrack entry that took {} to {} was removed while the connection was open", case.asked, earlier.backend);
+        Details::verdict(Cause::ConntrackLost, summary, "Find what flushes conntrack on this host: a firewall reload, a CNI restart or a script")
+    })
+}

@@ -1,0 +1,115 @@
+//! Causes on the way from this host to the backend.
+
+use std::time::Duration;
+
+use super::Page;
+use crate::{
+    diagnose::case::{Case, Habit, Symptom},
+    model::{Cause, Details, Direction, Evidence, Hop, Tcp},
+};
+
+fn allow(case: &Case) -> String {
+    let (far, asked) = (case.far_end(), case.asked.port());
+    let which = if far.port() == asked { String::new() } else { format!(" (the pod's port, not {asked})") };
+    format!("Allow TCP from {} to {} port {}{which} in firewalls and network policies", case.origin(), far.ip(), far.port())
+}
+
+pub const ICMP_UNREACHABLE: Page = Page {
+    hop: Some(Hop::Network),
+    meaning: "A router or firewall answered the SYN with an ICMP error: it has no route, cannot find the pod, or rejects the port.",
+    confirm: "`tcpdump -ni any icmp or icmp6` on this host shows who sends it.",
+    fix: "On that machine, allow the pod's address and port, or restore its route to the pod range.",
+};
+
+pub fn icmp_unreachable(case: &Case) -> Option<Details> {
+    let Symptom::SynError(errno) = case.symptom else { return None };
+    // A reject rule on this host sends the same errors, and only its drop tells them apart.
+    (case.drops_visible || case.entry().is_some() || errno != libc::ECONNREFUSED).then(|| {
+        let kind = match errno {
+            libc::ECONNREFUSED => "port unreachable",
+            libc::ENETUNREACH => "network unreachable",
+            libc::EACCES => "administratively prohibited",
+            _ => "host unreachable or prohibited",
+        };
+        let summary = format!("The SYN to {} left {} and was answered with ICMP {kind}", case.far_end(), case.exit());
+        Details::verdict(Cause::IcmpUnreachable, summary, format!("{}, and check the routers' routes to it", allow(case)))
+    })
+}
+
+pub const SYN_UNANSWERED: Page = Page {
+    hop: Some(Hop::Network),
+    meaning: "The SYN left this host for the backend and nothing came back. Most often a firewall allows the Service's port, \
+              443, and not the pod's.",
+    confirm: "`tcpdump -ni any host BACKEND` on the pod's node shows whether the SYN arrives and whether it is answered.",
+    fix: "Allow TCP from the control-plane hosts to the pod's port in cloud firewalls, security groups and network policies. \
+          Check that the pod's node has a route back.",
+};
+
+pub fn syn_unanswered(case: &Case) -> Option<Details> {
+    let went_to_backend = case.backend().is_some() || matches!(case.habit, None | Some(Habit::Routed));
+    // With no record of drops, only conntrack can say that the packet got past the firewall.
+    let left = case.drops_visible || case.entry().is_some() || case.facts.usage.is_none_or(|usage| usage.entries == 0);
+    (case.symptom == Symptom::SynSilent && went_to_backend && left).then(|| {
+        let summary = format!("SYN to {} left {} and nothing came back", case.far_end(), case.exit());
+        Details::verdict(Cause::SynUnanswered, summary, allow(case))
+    })
+}
+
+pub const MTU_BLACKHOLE: Page = Page {
+    hop: Some(Hop::Network),
+    meaning: "Small packets pass and full ones vanish, with no ICMP error to say so. A link or tunnel on the way has a smaller \
+              MTU than the ends believe. The handshake works, and the TLS hello, the certificate or a large review hangs.",
+    confirm: "`ping -M do -s 1400 BACKEND` gets no answer, and a smaller size does.",
+    fix: "Set the CNI's MTU to the network's less the overlay's header, on hosts and pods. Allow ICMP \"fragmentation needed\" \
+          and \"packet too big\". Clamping the MSS helps meanwhile.",
+};
+
+/// No link that carries IP today is too small for less than this.
+const LARGE: u32 = 500;
+
+pub fn mtu_blackhole(case: &Case) -> Option<Details> {
+    let tcp = case.tcp?;
+    let (direction, passes, lost) = match case.symptom {
+        Symptom::Gap => (Direction::Inbound, tcp.beyond, tcp.missing),
+        Symptom::Unacknowledged if tcp.sacked > 0 => (Direction::Outbound, tcp.sacked, tcp.in_flight.saturating_sub(tcp.sacked)),
+        Symptom::Unacknowledged if first_large_packet_vanished(&tcp) => (Direction::Outbound, 0, tcp.in_flight),
+        _ => return None,
+    };
+    let headers = tcp.path_mtu.saturating_sub(tcp.mss).clamp(40, 100);
+    let vanishes = lost.min(tcp.mss);
+    // A longer run is several packets, and then only the bare headers are known to pass.
+    let passes = if passes < vanishes { passes } else { 0 };
+    (vanishes >= LARGE).then(|| {
+        let (passes, vanishes, far) = (passes + headers, vanishes + headers, case.far_end());
+        let way = if direction == Direction::Outbound { "to" } else { "from" };
+        let summary = format!("Packets of {vanishes} bytes {way} {far} vanish while those of {passes} pass; the route's MTU is {}", tcp.path_mtu);
+        let fix = format!("Lower the MTU of the hosts and pods below {vanishes}, or allow ICMP \"too big\" on the way; find the limit with `ping -M do -s SIZE {}`", far.ip());
+        Details::verdict(Cause::MtuBlackhole, summary, fix).with(Evidence::Mtu { direction, passes: Some(passes), vanishes, route_mtu: tcp.path_mtu })
+    })
+}
+
+/// A lone packet has no short tail to get through. But if only small packets have passed, the
+/// last of them a moment before this one left, its size is what stopped it.
+fn first_large_packet_vanished(tcp: &Tcp) -> bool {
+    const FULL: u32 = 1200;
+    tcp.acked < FULL.into() && (FULL..=tcp.mss).contains(&tcp.in_flight) && tcp.ack_age.abs_diff(tcp.busy_age) < Duration::from_millis(50)
+}
+
+pub const PEER_SILENT: Page = Page {
+    hop: Some(Hop::Network),
+    meaning: "An open connection's data is no longer acknowledged. The webhook is not slow: its kernel would still acknowledge. \
+              The CNI is restarting, the node is gone, or a firewall has lost its state.",
+    confirm: "`ss -tin dst ADDRESS` shows `unacked` and a growing `backoff`. Look at the pod's node and at the CNI on both ends.",
+    fix: "Restore the network or the node. Run the webhook on several nodes, and keep its timeout short.",
+};
+
+pub fn peer_silent(case: &Case) -> Option<Details> {
+    let tcp = case.tcp.filter(|_| case.symptom == Symptom::Unacknowledged)?;
+    let far = case.far_end();
+    let summary = format!("{far} has stopped acknowledging: {} bytes are waiting. This is the network or the node, not a slow webhook", tcp.queued());
+    let mut fix = format!("Check the node of {} and the CNI on both ends for a restart or an outage", far.ip());
+    if tcp.in_flight > 1200 && tcp.in_flight <= tcp.mss {
+        fix.push_str("; only one large packet is in flight, so if that is fine, check the MTU");
+    }
+    Some(Details::verdict(Cause::PeerSilent, summary, fix))
+}

@@ -1,0 +1,15 @@
+//! hookwatch says why kube-apiserver cannot reach a webhook, while the call still hangs.
+//!
+//! Data goes one way: [`observe`] reads the outside world, [`diagnose`] turns observations into
+//! events, and [`report`] puts those before people and programs. [`model`] holds the types that
+//! pass between them, and [`commands`] wires them together.
+//!
+//! The supported interface is the command line. This library exists for the binary, its tests
+//! and its fuzz targets.
+#![doc(hidden)]
+
+pub mod commands;
+pub mod diagnose;
+pub mod model;
+pub mod observe;
+pub mod report;

@@ -1,0 +1,254 @@
+//! What hookwatch keeps of a cluster. This is also version 1 of the cache's format: a new
+//! member needs a default, and none may be renamed.
+
+use std::{collections::BTreeMap, fmt, net::IpAddr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+use super::WebhookName;
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cluster {
+    pub webhooks: Vec<Webhook>,
+    /// The Services that webhooks name. `None` where the API says that there is no such
+    /// Service; no entry where it has not said.
+    pub services: BTreeMap<ServiceName, Option<Service>>,
+    pub ranges: Vec<IpNet>,
+    pub locks: Vec<Lock>,
+    /// The addresses of the hosts that `url` webhooks and ExternalName Services name. Empty
+    /// where the name does not resolve.
+    pub hosts: BTreeMap<String, Vec<IpAddr>>,
+    /// The 34 of Kubernetes 1.34.
+    pub minor_version: Option<u32>,
+}
+
+/// `namespace/name`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ServiceName(String);
+
+impl ServiceName {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self(format!("{namespace}/{name}"))
+    }
+
+    /// The namespace and the name.
+    pub fn parts(&self) -> (&str, &str) {
+        self.0.split_once('/').unwrap_or(("", &self.0))
+    }
+
+    /// The name that the apiserver expects on the certificate.
+    pub fn host(&self) -> String {
+        let (namespace, name) = self.parts();
+        format!("{name}.{namespace}.svc")
+    }
+}
+
+impl fmt::Display for ServiceName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum WebhookKind {
+    Validating,
+    Mutating,
+    Conversion,
+    /// An APIService.
+    Aggregated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+pub enum FailurePolicy {
+    Fail,
+    Ignore,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Webhook {
+    #[serde(flatten)]
+    pub id: WebhookName,
+    pub client: Client,
+    pub trust: Trust,
+    #[serde(default)]
+    pub scope: Scope,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Client {
+    Service { name: ServiceName, port: u16 },
+    /// The rest of the URL is not kept: it may hold a token.
+    Url { host: String, port: u16 },
+}
+
+impl Client {
+    pub fn host(&self) -> String {
+        match self {
+            Self::Service { name, .. } => name.host(),
+            Self::Url { host, .. } => host.clone(),
+        }
+    }
+
+    pub fn port(&self) -> u16 {
+        let (Self::Service { port, .. } | Self::Url { port, .. }) = self;
+        *port
+    }
+
+    pub fn service(&self) -> Option<&ServiceName> {
+        if let Self::Service { name, .. } = self { Some(name) } else { None }
+    }
+}
+
+/// Whose certificates the apiserver accepts.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Trust {
+    /// The `caBundle`, in base64.
+    Bundle(String),
+    System,
+    Anyone,
+}
+
+/// Which requests an admission webhook is called for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scope {
+    pub rules: Vec<Rule>,
+    pub namespaces: Selector,
+    pub objects: Selector,
+    /// It has `matchConditions`, which hookwatch does not evaluate.
+    pub conditional: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Rule {
+    pub api_groups: Vec<String>,
+    pub api_versions: Vec<String>,
+    pub operations: Vec<String>,
+    pub resources: Vec<String>,
+    pub scope: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Selector {
+    pub match_labels: Labels,
+    pub match_expressions: Vec<Requirement>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Requirement {
+    pub key: String,
+    pub operator: Operator,
+    #[serde(default)]
+    pub values: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Operator {
+    In,
+    NotIn,
+    Exists,
+    DoesNotExist,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Service {
+    /// The apiserver dials the first.
+    pub cluster_ips: Vec<IpAddr>,
+    /// Each TCP port, with its name.
+    pub ports: BTreeMap<u16, String>,
+    pub external_name: Option<String>,
+    /// `None` until the API has listed them.
+    pub endpoints: Option<Vec<Endpoint>>,
+    /// The latest endpoints to have gone away.
+    pub retired: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub address: std::net::SocketAddr,
+    pub port_name: String,
+    /// It takes traffic: it is ready, or it still serves while it terminates.
+    pub ready: bool,
+    pub pod: Option<String>,
+    pub node: Option<String>,
+}
+
+/// An object that a leader updates to stay the leader.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lock {
+    pub resource: LockResource,
+    pub namespace: String,
+    pub name: String,
+    pub labels: Labels,
+    pub namespace_labels: Labels,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, strum::VariantArray)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum LockResource {
+    Leases,
+    ConfigMaps,
+    Endpoints,
+}
+
+impl LockResource {
+    pub fn group(self) -> &'static str {
+        if self == Self::Leases { "coordination.k8s.io" } else { "" }
+    }
+}
+
+impl Lock {
+    /// The controller manager's lock, with the labels that every cluster gives it.
+    pub fn controller_manager(resource: LockResource) -> Self {
+        Self {
+            resource,
+            namespace: "kube-system".into(),
+            name: "kube-controller-manager".into(),
+            labels: Labels::new(),
+            namespace_labels: [("kubernetes.io/metadata.name".into(), "kube-system".into())].into(),
+        }
+    }
+}
+
+impl Rule {
+    pub fn covers_updates(&self, resource: LockResource) -> bool {
+        let has = |list: &[String], wanted: &str| list.iter().any(|item| item == "*" || item == wanted);
+        let name = resource.to_string();
+        // `*/*` and `leases/*` also cover the resource itself.
+        let resources = self.resources.iter().map(|item| item.strip_suffix("/*").unwrap_or(item));
+        has(&self.operations, "UPDATE")
+            && has(&self.api_groups, resource.group())
+            && has(&self.api_versions, "v1")
+            && resources.into_iter().any(|item| item == "*" || item == name)
+            && self.scope.as_deref() != Some("Cluster")
+    }
+}
+
+impl Selector {
+    pub fn selects(&self, labels: &Labels) -> bool {
+        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && self.match_expressions.iter().all(|requirement| {
+                let value = labels.get(&requirement.key);
+                let listed = value.is_some_and(|value| requirement.values.contains(value));
+                match requirement.operator {
+                    Operator::In => listed,
+                    Operator::NotIn => !listed,
+                    Operator::Exists => value.is_some(),
+                    Operator::DoesNotExist => value.is_none(),
+                }
+            })
+    }
+}

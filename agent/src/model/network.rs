@@ -1,0 +1,171 @@
+//! A network namespace, as the kernel describes it when asked.
+
+use std::{fmt, net::{IpAddr, SocketAddr}, sync::Arc};
+
+use ipnet::IpNet;
+use strum::Display;
+
+/// A network namespace's inode.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Netns(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
+pub enum Family {
+    IPv4,
+    IPv6,
+}
+
+impl Family {
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::IPv4 } else { Self::IPv6 }
+    }
+
+    /// The `ip` command for this family.
+    pub fn ip(self) -> &'static str {
+        if self == Self::IPv4 { "ip" } else { "ip -6" }
+    }
+}
+
+/// The look-ups that a verdict needs. `diagnose` does no I/O but through this.
+pub trait Network {
+    fn route(&mut self, netns: Netns, to: SocketAddr) -> Route;
+    fn interfaces(&mut self, netns: Netns) -> Option<Arc<Interfaces>>;
+    /// Whether ARP or NDP is asking, or has asked, in vain.
+    fn neighbour_silent(&mut self, netns: Netns, device: u32, address: IpAddr) -> bool;
+    fn tracking(&mut self, netns: Netns, from: SocketAddr, to: SocketAddr) -> Tracking;
+    fn conntrack_usage(&mut self, netns: Netns) -> Option<Usage>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Route {
+    Found(NextHop),
+    Refused(Refusal),
+    /// The kernel could not be asked.
+    Unknown,
+}
+
+impl Route {
+    pub fn hop(&self) -> Option<&NextHop> {
+        if let Self::Found(hop) = self { Some(hop) } else { None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NextHop {
+    pub link: Link,
+    pub via: Option<IpAddr>,
+    pub source: Option<IpAddr>,
+    /// The destination is one of this host's own addresses.
+    pub local: bool,
+}
+
+impl fmt::Display for NextHop {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.link.name)?;
+        self.via.map_or(Ok(()), |via| write!(f, " via {via}"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Refusal {
+    Missing,
+    Unreachable,
+    Prohibit,
+    Blackhole,
+    /// The kernel has no support for the address family.
+    Unsupported,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub up: bool,
+    pub carrier: bool,
+    pub loopback: bool,
+}
+
+impl Link {
+    pub fn works(&self) -> bool {
+        self.up && self.carrier
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Interfaces {
+    pub links: Vec<Link>,
+    pub addresses: Vec<Address>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Address {
+    pub ip: IpAddr,
+    pub device: u32,
+    /// Duplicate address detection has not passed.
+    pub tentative: bool,
+}
+
+impl Address {
+    pub fn usable(&self) -> bool {
+        !self.tentative && can_be_answered(self.ip)
+    }
+}
+
+/// Whether a host beyond the link can reply to this source. IPv4 link-local addresses count:
+/// OVN-Kubernetes uses one as the source for Services, and translates it.
+pub fn can_be_answered(source: IpAddr) -> bool {
+    !source.is_loopback() && !source.is_unspecified() && !matches!(source, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// What conntrack holds for one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tracking {
+    Entry(Entry),
+    Absent,
+    /// The kernel could not be asked.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// The destination after translation.
+    pub backend: SocketAddr,
+    /// The source after translation.
+    pub source: SocketAddr,
+    pub replied: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    pub entries: u32,
+    pub max: u32,
+}
+
+/// A notification from rtnetlink.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    Route { prefix: IpNet, added: bool, refusal: Option<Refusal> },
+    Address { ip: IpAddr, added: bool },
+    Link(Link),
+    Rule { family: Family, added: bool },
+    /// Something that may move routes, and that is not worth quoting.
+    Other,
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let verb = |added: &bool| if *added { "added" } else { "removed" };
+        match self {
+            Self::Route { prefix, added, refusal: Some(kind) } => write!(f, "the {kind} route for {prefix} was {}", verb(added)),
+            Self::Route { prefix, added, .. } if prefix.prefix_len() == 0 => write!(f, "the default route was {}", verb(added)),
+            Self::Route { prefix, added, .. } => write!(f, "the route to {prefix} was {}", verb(added)),
+            Self::Address { ip, added } => write!(f, "the address {ip} was {}", verb(added)),
+            Self::Link(link) if link.works() => write!(f, "{} came up", link.name),
+            Self::Link(link) if link.up => write!(f, "{} lost its carrier", link.name),
+            Self::Link(link) => write!(f, "{} went down", link.name),
+            Self::Rule { family, added } => write!(f, "an {family} routing rule was {}", verb(added)),
+            Self::Other => f.write_str("the routing changed"),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The agent's state at one moment. `status` prints it, and the metrics are made from it.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use hookwatch_common::{BUCKETS, FIRST_BUCKET_NS};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+use super::{Cause, Details, ProcessName, WebhookName};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub schema: u32,
+    pub node: String,
+    pub version: String,
+    pub processes: Vec<ProcessName>,
+    /// What the agent cannot see here.
+    pub limits: Vec<String>,
+    pub names: Names,
+    pub lost: u64,
+    pub ranges: Vec<RangeStatus>,
+    /// Worst first.
+    pub targets: Vec<TargetStatus>,
+    pub risks: Vec<Details>,
+}
+
+/// How far the names from the cluster can be trusted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Names {
+    /// There are no credentials.
+    #[default]
+    None,
+    Stale,
+    Current,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RangeStatus {
+    pub range: IpNet,
+    pub up: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Details>,
+}
+
+/// Ordered from worst to best.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum State {
+    /// Its path is cut, or its Service cannot work.
+    Broken,
+    Stalled,
+    /// Its latest call failed.
+    Failing,
+    /// A call failed in the last minute, and a later one worked.
+    Degraded,
+    Ok,
+    /// No call has been seen.
+    #[default]
+    Idle,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TargetStatus {
+    pub target: String,
+    pub state: State,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+    pub webhooks: Vec<WebhookName>,
+    pub open_flows: u64,
+    pub connects_ok: u64,
+    pub connects_failed: u64,
+    pub failures: u64,
+    /// The mean.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub handshake_ms: Option<f64>,
+    pub handshakes: Handshakes,
+    pub causes: BTreeMap<Cause, CauseCounts>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path_up: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Details>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CauseCounts {
+    pub failures: u64,
+    pub stalls: u64,
+    /// Flows that are stalled now.
+    pub stalled: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_failure_age_seconds: Option<u64>,
+}
+
+/// A histogram of the time from `connect()` to the end of the TCP handshake.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Handshakes {
+    pub buckets: [u64; BUCKETS],
+    pub total_ns: u64,
+}
+
+impl Handshakes {
+    /// The upper bounds of all buckets but the last.
+    pub fn bounds() -> impl Iterator<Item = Duration> {
+        (0..BUCKETS - 1).map(|bucket| Duration::from_nanos(FIRST_BUCKET_NS << bucket))
+    }
+
+    pub fn count(&self) -> u64 {
+        self.buckets.iter().sum()
+    }
+
+    pub fn add(&mut self, more: &Self) {
+        self.total_ns = self.total_ns.saturating_add(more.total_ns);
+        self.buckets.iter_mut().zip(more.buckets).for_each(|(bucket, more)| *bucket += more);
+    }
+}

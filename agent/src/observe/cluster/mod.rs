@@ -1,0 +1,78 @@
+//! Webhooks and their Services, from the API. Read-only, and never in the way of a verdict.
+
+pub mod cache;
+mod credentials;
+pub mod objects;
+mod session;
+mod sources;
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+pub use credentials::Credentials;
+
+use self::{cache::Cache, session::Session};
+use crate::model::{Cluster, Names};
+
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_secs(30);
+/// A rollout changes endpoints many times a second.
+const COALESCE: Duration = Duration::from_millis(25);
+
+/// Publishes each new view, for ever.
+pub async fn follow(credentials: Credentials, mut cluster: Cluster, cache: Option<Cache>, publish: impl Fn(Cluster, Names)) {
+    let (mut published, mut pause, mut complained) = ((cluster.clone(), Names::Stale), FIRST_RETRY, false);
+    let (to_save, saving) = tokio::sync::watch::channel(cluster.clone());
+    tokio::spawn(keep_saved(cache, saving));
+    loop {
+        let began = tokio::time::Instant::now();
+        let why = match credentials.client().await.map(Session::new) {
+            Err(error) => format!("{error:#}"),
+            Ok(mut session) => loop {
+                if let Err(why) = session.update(&mut cluster).await {
+                    break why;
+                }
+                if (&cluster, session.names()) != (&published.0, published.1) {
+                    published = (cluster.clone(), session.names());
+                    publish(cluster.clone(), session.names());
+                    to_save.send_replace(cluster.clone());
+                    complained &= session.names() != Names::Current;
+                    tokio::time::sleep(COALESCE).await;
+                }
+            },
+        };
+        if !std::mem::replace(&mut complained, true) {
+            tracing::warn!("the API is unavailable, so names come from the last view: {why}");
+        }
+        if std::mem::replace(&mut published.1, Names::Stale) != Names::Stale {
+            publish(cluster.clone(), Names::Stale);
+        }
+        pause = if began.elapsed() > LAST_RETRY { FIRST_RETRY } else { (pause * 2).min(LAST_RETRY) };
+        // Every master's agent loses the API at the same moment.
+        tokio::time::sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+    }
+}
+
+/// The disk may be slow, so saving skips to the latest view.
+async fn keep_saved(cache: Option<Cache>, mut views: tokio::sync::watch::Receiver<Cluster>) {
+    let (Some(cache), mut failing) = (cache, false) else { return };
+    while views.changed().await.is_ok() {
+        let (cache, cluster) = (cache.clone(), views.borrow_and_update().clone());
+        let Ok(saved) = tokio::task::spawn_blocking(move || cache.save(&cluster)).await else { return };
+        if let (false, Err(error)) = (std::mem::replace(&mut failing, saved.is_err()), saved) {
+            tracing::warn!("cannot save the cluster's view, so a start with the API down will lack names: {error}");
+        }
+    }
+}
+
+/// The cluster as it is now, and the resources that the credentials may not read.
+pub async fn snapshot(client: kube::Client) -> Result<(Cluster, Vec<&'static str>)> {
+    let (mut session, mut cluster) = (Session::new(client), Cluster::default());
+    loop {
+        let update = tokio::time::timeout(Duration::from_secs(30), session.update(&mut cluster)).await;
+        update.unwrap_or_else(|_| Err("it does not answer".into())).map_err(|why| anyhow!(why))?;
+        if session.settled() {
+            return Ok((cluster, session.forbidden().into_iter().collect()));
+        }
+    }
+}

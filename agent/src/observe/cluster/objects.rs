@@ -1,0 +1,216 @@
+//! The few fields of Kubernetes objects that hookwatch reads. Whatever is not named here, a
+//! CRD's schema above all, is skipped as it is parsed and takes no memory.
+
+use std::{borrow::Cow, net::{IpAddr, SocketAddr}};
+
+use kube::{Resource, api::{ApiResource, ObjectMeta}, core::DynamicResourceScope};
+use serde::{Deserialize, de::IgnoredAny};
+
+use crate::model::{Client, Endpoint, FailurePolicy, Rule, Scope, Selector, Service, ServiceName, Trust, Webhook, WebhookKind, WebhookName};
+
+/// An object of any of the kinds that are watched.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Object {
+    pub metadata: ObjectMeta,
+    pub spec: Spec,
+    pub webhooks: Option<Vec<Admission>>,
+    endpoints: Option<Vec<SliceEndpoint>>,
+    ports: Option<Vec<Port>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Spec {
+    pub conversion: Option<Conversion>,
+    service: Option<ServiceReference>,
+    ca_bundle: Option<String>,
+    #[serde(rename = "insecureSkipTLSVerify")]
+    insecure: bool,
+    pub cidrs: Vec<String>,
+    #[serde(rename = "clusterIPs")]
+    cluster_ips: Vec<String>,
+    external_name: Option<String>,
+    ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Admission {
+    name: String,
+    client_config: ClientConfig,
+    failure_policy: Option<FailurePolicy>,
+    timeout_seconds: Option<u32>,
+    rules: Option<Vec<Rule>>,
+    namespace_selector: Option<Selector>,
+    object_selector: Option<Selector>,
+    match_conditions: Option<Vec<IgnoredAny>>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Conversion {
+    strategy: Option<String>,
+    webhook: Option<ConversionWebhook>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ConversionWebhook {
+    client_config: Option<ClientConfig>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ClientConfig {
+    service: Option<ServiceReference>,
+    url: Option<String>,
+    ca_bundle: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct ServiceReference {
+    namespace: String,
+    name: String,
+    port: Option<u16>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Port {
+    name: Option<String>,
+    port: Option<u16>,
+    protocol: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct SliceEndpoint {
+    addresses: Vec<String>,
+    conditions: Conditions,
+    node_name: Option<String>,
+    target_ref: Option<TargetReference>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct Conditions {
+    ready: Option<bool>,
+    serving: Option<bool>,
+    terminating: Option<bool>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct TargetReference {
+    name: Option<String>,
+}
+
+impl Resource for Object {
+    type DynamicType = ApiResource;
+    type Scope = DynamicResourceScope;
+
+    fn kind(resource: &ApiResource) -> Cow<'_, str> {
+        resource.kind.as_str().into()
+    }
+    fn group(resource: &ApiResource) -> Cow<'_, str> {
+        resource.group.as_str().into()
+    }
+    fn version(resource: &ApiResource) -> Cow<'_, str> {
+        resource.version.as_str().into()
+    }
+    fn plural(resource: &ApiResource) -> Cow<'_, str> {
+        resource.plural.as_str().into()
+    }
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+impl ServiceReference {
+    fn client(&self) -> Client {
+        Client::Service { name: ServiceName::new(&self.namespace, &self.name), port: self.port.unwrap_or(443) }
+    }
+}
+
+impl ClientConfig {
+    fn webhook(self, id: WebhookName, scope: Scope) -> Result<Webhook, &'static str> {
+        let client = match (&self.service, &self.url) {
+            (Some(service), _) => service.client(),
+            (None, Some(url)) => host_and_port(url).map(|(host, port)| Client::Url { host, port })?,
+            (None, None) => return Err("the clientConfig has neither a service nor a url"),
+        };
+        Ok(Webhook { id, client, trust: trust(self.ca_bundle), scope })
+    }
+}
+
+fn trust(bundle: Option<String>) -> Trust {
+    bundle.filter(|bundle| !bundle.is_empty()).map_or(Trust::System, Trust::Bundle)
+}
+
+pub fn host_and_port(url: &str) -> Result<(String, u16), &'static str> {
+    let url = url.parse::<http::Uri>().ok().filter(|url| url.scheme_str() == Some("https"));
+    let host = url.as_ref().and_then(|url| url.host()).filter(|host| !host.is_empty()).ok_or("the url is not a valid https URL")?;
+    Ok((host.trim_matches(['[', ']']).to_lowercase(), url.as_ref().and_then(http::Uri::port_u16).unwrap_or(443)))
+}
+
+pub fn admission(kind: WebhookKind, webhook: Admission) -> Result<Webhook, &'static str> {
+    let timeout = webhook.timeout_seconds.unwrap_or(10);
+    if !(1..=30).contains(&timeout) {
+        return Err("timeoutSeconds must be from 1 to 30");
+    }
+    let id = WebhookName { name: webhook.name, kind, failure_policy: webhook.failure_policy.or(Some(FailurePolicy::Fail)), timeout_seconds: Some(timeout) };
+    let scope = Scope {
+        rules: webhook.rules.unwrap_or_default(),
+        namespaces: webhook.namespace_selector.unwrap_or_default(),
+        objects: webhook.object_selector.unwrap_or_default(),
+        conditional: webhook.match_conditions.is_some_and(|conditions| !conditions.is_empty()),
+    };
+    webhook.client_config.webhook(id, scope)
+}
+
+/// These have no policy and no timeout of their own.
+fn plain_name(name: &str, kind: WebhookKind) -> WebhookName {
+    WebhookName { name: name.to_owned(), kind, failure_policy: None, timeout_seconds: None }
+}
+
+pub fn conversion(crd: &str, conversion: Conversion) -> Result<Option<Webhook>, &'static str> {
+    let config = conversion.webhook.filter(|_| conversion.strategy.as_deref() == Some("Webhook")).and_then(|webhook| webhook.client_config);
+    config.map(|config| config.webhook(plain_name(crd, WebhookKind::Conversion), Scope::default())).transpose()
+}
+
+pub fn aggregated(name: &str, spec: Spec) -> Option<Webhook> {
+    let trust = if spec.insecure { Trust::Anyone } else { trust(spec.ca_bundle) };
+    Some(Webhook { id: plain_name(name, WebhookKind::Aggregated), client: spec.service?.client(), trust, scope: Scope::default() })
+}
+
+fn tcp_ports(ports: &[Port]) -> impl Iterator<Item = (u16, String)> {
+    let tcp = ports.iter().filter(|port| port.protocol.as_deref().is_none_or(|protocol| protocol == "TCP"));
+    tcp.filter_map(|port| Some((port.port?, port.name.clone().unwrap_or_default())))
+}
+
+impl Object {
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn service(self) -> Service {
+        let cluster_ips = self.spec.cluster_ips.iter().filter_map(|ip| ip.parse().ok()).collect();
+        Service { cluster_ips, ports: tcp_ports(&self.spec.ports).collect(), external_name: self.spec.external_name, ..Service::default() }
+    }
+
+    pub fn endpoints(self) -> Vec<Endpoint> {
+        let (ports, mut all) = (self.ports.unwrap_or_default(), Vec::new());
+        for endpoint in self.endpoints.iter().flatten() {
+            let Some(ip) = endpoint.addresses.first().and_then(|ip| ip.parse::<IpAddr>().ok()) else { continue };
+            let Conditions { ready, serving, terminating } = endpoint.conditions;
+            all.extend(tcp_ports(&ports).map(|(port, port_name)| Endpoint {
+                address: SocketAddr::new(ip, port),
+                port_name,
+                ready: ready != Some(false) || (serving == Some(true) && terminating == Some(true)),
+                pod: endpoint.target_ref.as_ref().and_then(|target| target.name.clone()),
+                node: endpoint.node_name.clone(),
+            }));
+        }
+        all
+    }
+}

@@ -1,0 +1,163 @@
+//! One spell of contact with the API: keeps a [`Cluster`] current until contact is lost.
+
+use std::{collections::{BTreeMap, BTreeSet}, time::Duration};
+
+use futures_util::{FutureExt, StreamExt, stream::{self, AbortHandle, BoxStream, SelectAll}};
+use strum::VariantArray;
+
+use super::sources::{Source, Trouble, Value};
+use crate::model::{Client, Cluster, Endpoint, Lock, LockResource, Names, WebhookKind};
+
+const MOST_RETIRED: usize = 16;
+/// Permissions and API groups seldom change.
+const RETRY_REFUSED: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    Waiting,
+    Current,
+    Forbidden,
+}
+
+pub struct Session {
+    client: kube::Client,
+    values: SelectAll<BoxStream<'static, (Source, Result<Value, Trouble>)>>,
+    sources: BTreeMap<Source, (AbortHandle, Standing)>,
+    /// Endpoints that came before their Service did.
+    early: BTreeMap<crate::model::ServiceName, Vec<Endpoint>>,
+}
+
+impl Session {
+    pub fn new(client: kube::Client) -> Self {
+        Self { client, values: SelectAll::new(), sources: BTreeMap::new(), early: BTreeMap::new() }
+    }
+
+    /// Waits for news and applies it. An error says why the API is unavailable.
+    pub async fn update(&mut self, cluster: &mut Cluster) -> Result<(), String> {
+        self.follow_what_is_named(cluster);
+        let mut next = self.values.next().await;
+        while let Some((source, value)) = next {
+            let standing = match value {
+                Ok(value) => {
+                    self.apply(value, cluster);
+                    Standing::Current
+                }
+                Err(Trouble::Unavailable(why)) => return Err(why),
+                Err(trouble) => self.retry(&source, &trouble, cluster),
+            };
+            self.sources.entry(source).and_modify(|(_, own)| *own = standing);
+            next = self.values.next().now_or_never().flatten();
+        }
+        self.follow_what_is_named(cluster);
+        Ok(())
+    }
+
+    fn retry(&mut self, source: &Source, trouble: &Trouble, cluster: &mut Cluster) -> Standing {
+        let was = self.sources.get(source).map(|(_, standing)| *standing);
+        self.open(source, if matches!(trouble, Trouble::Expired) { Duration::from_secs(1) } else { RETRY_REFUSED });
+        match trouble {
+            Trouble::Forbidden => {
+                if was != Some(Standing::Forbidden) {
+                    tracing::warn!("these credentials may not read {}", source.resource().1);
+                }
+                // Every cluster has this lock, whether or not we may see it.
+                if *source == Source::Locks(LockResource::Leases) && cluster.locks.is_empty() {
+                    cluster.locks.push(Lock::controller_manager(LockResource::Leases));
+                }
+                Standing::Forbidden
+            }
+            Trouble::NotServed => Standing::Current,
+            _ => Standing::Waiting,
+        }
+    }
+
+    /// Whether every source has answered, if only to refuse.
+    pub fn settled(&self) -> bool {
+        self.sources.values().all(|(_, standing)| *standing != Standing::Waiting)
+    }
+
+    pub fn names(&self) -> Names {
+        let matters = |source: &Source| !matches!(source, Source::Locks(_) | Source::Ranges | Source::Host(_));
+        let current = self.sources.iter().all(|(source, (_, standing))| *standing == Standing::Current || !matters(source));
+        if current { Names::Current } else { Names::Stale }
+    }
+
+    /// The resources that these credentials may not read.
+    pub fn forbidden(&self) -> BTreeSet<&'static str> {
+        self.sources.iter().filter(|(_, (_, standing))| *standing == Standing::Forbidden).map(|(source, _)| source.resource().1).collect()
+    }
+
+    fn open(&mut self, source: &Source, after: Duration) {
+        let (values, tag) = (source.open(&self.client), source.clone());
+        let delayed = tokio::time::sleep(after).map(|()| values).flatten_stream();
+        let (values, handle) = stream::abortable(delayed.map(move |value| (tag.clone(), value)));
+        self.values.push(values.boxed());
+        if let Some((earlier, _)) = self.sources.insert(source.clone(), (handle, Standing::Waiting)) {
+            earlier.abort();
+        }
+    }
+
+    /// Opens a source for each thing that the webhooks name, and forgets the rest.
+    fn follow_what_is_named(&mut self, cluster: &mut Cluster) {
+        let kinds = [WebhookKind::Validating, WebhookKind::Mutating, WebhookKind::Conversion, WebhookKind::Aggregated];
+        let mut wanted: BTreeSet<_> = kinds.map(Source::Webhooks).into_iter().chain([Source::Version, Source::Ranges]).collect();
+        for webhook in &cluster.webhooks {
+            let host = match &webhook.client {
+                Client::Service { name, .. } => {
+                    wanted.extend([Source::Service(name.clone()), Source::Endpoints(name.clone())]);
+                    cluster.services.get(name).and_then(|service| service.as_ref()?.external_name.as_ref())
+                }
+                Client::Url { host, .. } => Some(host),
+            };
+            wanted.extend(host.filter(|host| host.parse::<std::net::IpAddr>().is_err()).cloned().map(Source::Host));
+            let locks = LockResource::VARIANTS.iter().filter(|resource| webhook.scope.rules.iter().any(|rule| rule.covers_updates(**resource)));
+            wanted.extend(locks.copied().map(Source::Locks));
+        }
+        self.sources.extract_if(.., |source, _| !wanted.contains(source)).for_each(|(_, (handle, _))| handle.abort());
+        cluster.services.retain(|name, _| wanted.contains(&Source::Service(name.clone())));
+        self.early.retain(|name, _| wanted.contains(&Source::Service(name.clone())));
+        cluster.hosts.retain(|host, _| wanted.contains(&Source::Host(host.clone())));
+        cluster.locks.retain(|lock| wanted.contains(&Source::Locks(lock.resource)));
+        for source in &wanted {
+            if !self.sources.contains_key(source) {
+                self.open(source, Duration::ZERO);
+            }
+        }
+    }
+
+    fn apply(&mut self, value: Value, cluster: &mut Cluster) {
+        match value {
+            Value::Version(minor) => cluster.minor_version = minor,
+            Value::Ranges(ranges) => cluster.ranges = ranges,
+            Value::Host(host, ips) => drop(cluster.hosts.insert(host, ips)),
+            Value::Webhooks(kind, webhooks) => {
+                cluster.webhooks.retain(|webhook| webhook.id.kind != kind);
+                cluster.webhooks.extend(webhooks);
+                cluster.webhooks.sort_by_key(|webhook| webhook.id.kind);
+            }
+            Value::Locks(resource, locks) => {
+                cluster.locks.retain(|lock| lock.resource != resource);
+                cluster.locks.extend(locks);
+                cluster.locks.sort_by_key(|lock| lock.resource);
+            }
+            Value::Service(name, mut service) => {
+                let before = cluster.services.remove(&name).flatten().unwrap_or_default();
+                let endpoints = self.early.remove(&name).or(before.endpoints);
+                match &mut service {
+                    Some(service) => (service.endpoints, service.retired) = (endpoints, before.retired),
+                    None => self.early.extend(endpoints.map(|endpoints| (name.clone(), endpoints))),
+                }
+                cluster.services.insert(name, service);
+            }
+            Value::Endpoints(name, endpoints) => match cluster.services.get_mut(&name) {
+                Some(Some(service)) => {
+                    service.retired.splice(0..0, service.endpoints.take().unwrap_or_default());
+                    service.retired.retain(|old| endpoints.iter().all(|new| new.address != old.address));
+                    service.retired.truncate(MOST_RETIRED);
+                    service.endpoints = Some(endpoints);
+                }
+                _ => drop(self.early.insert(name, endpoints)),
+            },
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! Each thing that is asked of the API, as a stream of its latest value.
+
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+
+use futures_util::{StreamExt, future::ready, stream::{self, BoxStream}};
+use ipnet::IpNet;
+use kube::{Api, Client, api::{ApiResource, GroupVersionKind, ListParams}, runtime::watcher::{self, Event}};
+
+use super::objects::{self, Object};
+use crate::model::{Endpoint, Labels, Lock, LockResource, Service, ServiceName, Webhook, WebhookKind};
+
+/// A page is held whole while it is parsed, and one CRD can take a megabyte.
+const CRDS_PER_PAGE: u32 = 4;
+const HEARTBEAT: Duration = Duration::from_secs(10);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
+const LEADER_ANNOTATION: &str = "control-plane.alpha.kubernetes.io/leader";
+const MOST_LOCKS: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    /// Also the heartbeat: a watch on a dead connection would stay quiet for minutes.
+    Version,
+    Webhooks(WebhookKind),
+    Ranges,
+    Service(ServiceName),
+    Endpoints(ServiceName),
+    Locks(LockResource),
+    Host(String),
+}
+
+#[derive(Debug)]
+pub enum Value {
+    Version(Option<u32>),
+    Webhooks(WebhookKind, Vec<Webhook>),
+    Ranges(Vec<IpNet>),
+    Service(ServiceName, Option<Service>),
+    Endpoints(ServiceName, Vec<Endpoint>),
+    Locks(LockResource, Vec<Lock>),
+    Host(String, Vec<IpAddr>),
+}
+
+#[derive(Debug)]
+pub enum Trouble {
+    /// This release has no such kind.
+    NotServed,
+    Forbidden,
+    /// The watch has fallen too far behind.
+    Expired,
+    Unavailable(String),
+}
+
+impl Trouble {
+    fn of_status(code: u16) -> Self {
+        match code {
+            404 => Self::NotServed,
+            403 => Self::Forbidden,
+            410 => Self::Expired,
+            401 => Self::Unavailable("it does not accept the credentials (401)".into()),
+            code => Self::Unavailable(format!("it answers {code}")),
+        }
+    }
+}
+
+impl From<kube::Error> for Trouble {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::of_status(status.code),
+            // These two can quote a token, or an object.
+            kube::Error::Auth(_) => Self::Unavailable("no token could be had".into()),
+            kube::Error::SerdeError(_) => Self::Unavailable("its answer could not be parsed".into()),
+            other => Self::Unavailable(anyhow::Error::from(other).root_cause().to_string()),
+        }
+    }
+}
+
+impl From<watcher::Error> for Trouble {
+    fn from(error: watcher::Error) -> Self {
+        use watcher::Error::*;
+        match error {
+            InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error.into(),
+            WatchError(status) => Self::of_status(status.code),
+            other => Self::Unavailable(other.to_string()),
+        }
+    }
+}
+
+pub type Values = BoxStream<'static, Result<Value, Trouble>>;
+
+fn api(client: &Client, group: &str, plural: &str, namespace: Option<&str>) -> Api<Object> {
+    let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", plural), plural);
+    match namespace {
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
+        None => Api::all_with(client.clone(), &resource),
+    }
+}
+
+impl Source {
+    /// The group and the resource that RBAC must allow.
+    pub fn resource(&self) -> (&'static str, &'static str) {
+        match self {
+            Self::Webhooks(WebhookKind::Validating) => ("admissionregistration.k8s.io", "validatingwebhookconfigurations"),
+            Self::Webhooks(WebhookKind::Mutating) => ("admissionregistration.k8s.io", "mutatingwebhookconfigurations"),
+            Self::Webhooks(WebhookKind::Conversion) => ("apiextensions.k8s.io", "customresourcedefinitions"),
+            Self::Webhooks(WebhookKind::Aggregated) => ("apiregistration.k8s.io", "apiservices"),
+            Self::Ranges => ("networking.k8s.io", "servicecidrs"),
+            Self::Service(_) => ("", "services"),
+            Self::Endpoints(_) => ("discovery.k8s.io", "endpointslices"),
+            Self::Locks(LockResource::Leases) => ("coordination.k8s.io", "leases"),
+            Self::Locks(LockResource::ConfigMaps) => ("", "configmaps"),
+            Self::Locks(LockResource::Endpoints) => ("", "endpoints"),
+            Self::Version | Self::Host(_) => ("", "/version"),
+        }
+    }
+
+    pub fn open(&self, client: &Client) -> Values {
+        let (group, plural) = self.resource();
+        let within = |namespace| api(client, group, plural, namespace);
+        let (all, client) = (watcher::Config::default().page_size(100), client.clone());
+        match self.clone() {
+            Self::Version => every(HEARTBEAT, move || version(client.clone())),
+            Self::Webhooks(kind) => {
+                let config = if kind == WebhookKind::Conversion { all.page_size(CRDS_PER_PAGE) } else { all };
+                watch(within(None), config, move |object| webhooks(kind, object), move |found| Value::Webhooks(kind, found))
+            }
+            Self::Ranges => {
+                // The default one, which the apiserver's flags set, must come first.
+                let ranges = |object: Object| object.spec.cidrs.iter().filter_map(|range| Some((object.name() != "kubernetes", range.parse::<IpNet>().ok()?))).collect();
+                watch(within(None), all, ranges, |mut found| {
+                    found.sort_by_key(|(added, _)| *added);
+                    Value::Ranges(found.into_iter().map(|(_, range)| range).collect())
+                })
+            }
+            // One watch for each Service: the API then sends nothing about the other thousands.
+            Self::Service(name) => {
+                let (namespace, own) = name.parts();
+                let (api, config) = (api(&client, group, plural, Some(namespace)), all.fields(&format!("metadata.name={own}")));
+                watch(api, config, |object| vec![object.service()], move |mut found| Value::Service(name.clone(), found.pop()))
+            }
+            Self::Endpoints(name) => {
+                let (namespace, own) = name.parts();
+                let (api, config) = (api(&client, group, plural, Some(namespace)), all.labels(&format!("kubernetes.io/service-name={own}")));
+                watch(api, config, Object::endpoints, move |found| Value::Endpoints(name.clone(), found))
+            }
+            // Locks are renewed every two seconds, so a watch on them would never rest.
+            Self::Locks(resource) => {
+                let api = within(None);
+                every(Duration::from_secs(300), move || locks(client.clone(), api.clone(), resource))
+            }
+            Self::Host(host) => every(Duration::from_secs(30), move || resolve(host.clone())),
+        }
+    }
+}
+
+fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
+    let name = object.name().to_owned();
+    match kind {
+        WebhookKind::Conversion => object.spec.conversion.and_then(|conversion| objects::conversion(&name, conversion).ok()?).into_iter().collect(),
+        WebhookKind::Aggregated => objects::aggregated(&name, object.spec).into_iter().collect(),
+        _ => object.webhooks.into_iter().flatten().filter_map(|webhook| objects::admission(kind, webhook).ok()).collect(),
+    }
+}
+
+/// Watches a collection, keeping only what `keep` makes of each object.
+fn watch<T: Clone + Send + 'static>(api: Api<Object>, config: watcher::Config, keep: impl Fn(Object) -> Vec<T> + Send + 'static, value: impl Fn(Vec<T>) -> Value + Send + 'static) -> Values {
+    let mut kept: BTreeMap<String, Vec<T>> = BTreeMap::new();
+    let mut step = move |event: Event<Object>| {
+        let complete = !matches!(event, Event::Init | Event::InitApply(_));
+        match event {
+            Event::Init => kept.clear(),
+            Event::InitDone => {}
+            Event::Delete(object) => drop(kept.remove(object.name())),
+            Event::InitApply(object) | Event::Apply(object) => drop(kept.insert(object.name().to_owned(), keep(object))),
+        }
+        kept.retain(|_, found| !found.is_empty());
+        complete.then(|| value(kept.values().flatten().cloned().collect()))
+    };
+    watcher::watcher(api, config).filter_map(move |event| ready(event.map(&mut step).map_err(Trouble::from).transpose())).boxed()
+}
+
+fn every<F: Future<Output = Result<Value, Trouble>> + Send + 'static>(period: Duration, ask: impl Fn() -> F + Send + 'static) -> Values {
+    let pauses = stream::once(ready(Duration::ZERO)).chain(stream::repeat(period));
+    let answers = pauses.then(move |pause| {
+        let answer = ask();
+        async move {
+            tokio::time::sleep(pause).await;
+            answer.await
+        }
+    });
+    answers.boxed()
+}
+
+async fn version(client: Client) -> Result<Value, Trouble> {
+    let answer = tokio::time::timeout(HEARTBEAT_TIMEOUT, client.apiserver_version()).await;
+    let version = answer.map_err(|_| Trouble::Unavailable("it does not answer".into()))??;
+    Ok(Value::Version(version.minor.trim_end_matches('+').parse().ok()))
+}
+
+async fn resolve(host: String) -> Result<Value, Trouble> {
+    let found = tokio::time::timeout(Duration::from_secs(20), tokio::net::lookup_host((host.clone(), 0))).await;
+    let mut ips: Vec<_> = found.into_iter().flatten().flatten().map(|address| address.ip()).collect();
+    ips.sort();
+    ips.dedup();
+    Ok(Value::Host(host, ips))
+}
+
+/// Reads metadata alone, a page at a time.
+async fn locks(client: Client, objects: Api<Object>, resource: LockResource) -> Result<Value, Trouble> {
+    let mut request = ListParams::default().limit(100).fields("metadata.namespace!=kube-node-lease");
+    let (mut locks, mut namespaces) = (Vec::new(), BTreeMap::<String, Labels>::new());
+    if resource == LockResource::Leases {
+        locks.push(Lock::controller_manager(resource));
+    }
+    loop {
+        let page = objects.list_metadata(&request).await?;
+        for object in page.items.into_iter().map(|item| item.metadata) {
+            let (namespace, name, labels) = (object.namespace.unwrap_or_default(), object.name.unwrap_or_default(), object.labels.unwrap_or_default());
+            let is_lock = match resource {
+                // Each apiserver has a Lease that only says that it is there.
+                LockResource::Leases => !labels.contains_key("apiserver.kubernetes.io/identity"),
+                _ => object.annotations.is_some_and(|annotations| annotations.contains_key(LEADER_ANNOTATION)),
+            };
+            if is_lock && locks.len() < MOST_LOCKS {
+                let at = locks.iter().position(|lock| (&lock.namespace, &lock.name) == (&namespace, &name));
+                let lock = Lock { resource, namespace, name, labels, namespace_labels: Labels::new() };
+                match at {
+                    Some(at) => locks[at] = lock,
+                    None => locks.push(lock),
+                }
+            }
+        }
+        request.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if request.continue_token.is_none() {
+            break;
+        }
+    }
+    for lock in &mut locks {
+        if !namespaces.contains_key(&lock.namespace) {
+            let found = api(&client, "", "namespaces", None).get_metadata_opt(&lock.namespace).await?;
+            namespaces.insert(lock.namespace.clone(), found.and_then(|namespace| namespace.metadata.labels).unwrap_or_default());
+        }
+        lock.namespace_labels.clone_from(&namespaces[&lock.namespace]);
+    }
+    Ok(Value::Locks(resource, locks))
+}

@@ -1,0 +1,131 @@
+//! One TCP and TLS handshake, as the apiserver would make it. No request follows.
+
+use std::{io, net::{SocketAddr, TcpStream}, os::fd::AsRawFd, sync::Arc, time::{Duration, Instant}};
+
+use rustls::{ClientConfig, ClientConnection, pki_types::ServerName};
+use socket2::{Domain, Socket, Type};
+
+use super::trust::Inspector;
+use crate::{diagnose::{case::Symptom, causes::configuration::CertificateFault}, model::{Tcp, Trust}};
+
+pub struct Dial {
+    pub address: SocketAddr,
+    pub server_name: String,
+    pub trust: Trust,
+}
+
+pub enum Outcome {
+    Passed(Duration),
+    Certificate(CertificateFault),
+    Failed(Failure),
+    /// This process could not try, for want of descriptors or the like.
+    NotTried(io::Error),
+}
+
+pub struct Failure {
+    pub symptom: Symptom,
+    pub source: Option<SocketAddr>,
+    pub tcp: Option<Tcp>,
+    /// Held open, so that its conntrack and neighbour entries can still be looked up.
+    _socket: Socket,
+}
+
+impl Dial {
+    pub fn run(&self, timeout: Duration) -> Outcome {
+        let began = Instant::now();
+        let socket = match Socket::new(Domain::for_address(self.address), Type::STREAM, None) {
+            Ok(socket) => socket,
+            Err(error) => return Outcome::NotTried(error),
+        };
+        let connected = socket.connect_timeout(&self.address.into(), timeout);
+        // A failed socket forgets its address, and keeps its port.
+        let source = socket.local_addr().ok().and_then(|address| address.as_socket()).filter(|source| source.port() != 0);
+        let fail = |symptom, tcp, socket| Outcome::Failed(Failure { symptom, source, tcp, _socket: socket });
+        if let Err(error) = connected {
+            let info = tcp_info(&socket);
+            let symptom = match error.raw_os_error() {
+                None => Symptom::SynSilent,
+                Some(libc::EADDRNOTAVAIL) => Symptom::NoPort,
+                _ if info.tcpi_segs_out == 0 => Symptom::NeverSent,
+                Some(libc::ECONNREFUSED) if info.tcpi_segs_in > 0 => Symptom::SynReset,
+                Some(errno) => Symptom::SynError(errno),
+            };
+            return fail(symptom, None, socket);
+        }
+        let (mut stream, inspector) = (TcpStream::from(socket), Inspector::new(&self.trust));
+        let result = self.handshake(&mut stream, inspector.clone(), timeout);
+        let socket = Socket::from(stream);
+        match (inspector.outcome.get(), result) {
+            (Some(Some(fault)), _) => Outcome::Certificate(fault.clone()),
+            // Past the certificate, a server may still want the apiserver's own.
+            (Some(None), _) | (None, Ok(())) => Outcome::Passed(began.elapsed()),
+            (None, Err(error)) => match error.kind() {
+                io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
+                    let tcp = counters(&tcp_info(&socket));
+                    let symptom = if tcp.missing > 0 { Symptom::Gap } else if tcp.queued() > 0 { Symptom::Unacknowledged } else { Symptom::HelloUnanswered };
+                    fail(symptom, Some(tcp), socket)
+                }
+                io::ErrorKind::InvalidData => Outcome::Certificate(CertificateFault::Other(format!("the TLS handshake failed before it was shown ({error})"))),
+                kind => fail(Symptom::PeerClosed { reset: kind == io::ErrorKind::ConnectionReset }, None, socket),
+            },
+        }
+    }
+
+    fn handshake(&self, stream: &mut TcpStream, inspector: Arc<Inspector>, timeout: Duration) -> io::Result<()> {
+        let invalid = |error: &dyn std::fmt::Display| io::Error::new(io::ErrorKind::InvalidData, error.to_string());
+        let builder = ClientConfig::builder_with_provider(super::trust::provider().into()).with_safe_default_protocol_versions();
+        let mut config = builder.map_err(|error| invalid(&error))?.dangerous().with_custom_certificate_verifier(inspector).with_no_client_auth();
+        // The apiserver's hello is over 1,500 bytes, and finds MTU faults that a short one
+        // passes. Protocols that nobody speaks make ours as long.
+        let padding = (b'a'..=b'e').map(|letter| vec![letter; 250]);
+        config.alpn_protocols = [b"http/1.1".to_vec(), b"h2".to_vec()].into_iter().chain(padding).collect();
+        let name = ServerName::try_from(self.server_name.clone()).map_err(|error| invalid(&error))?;
+        let mut tls = ClientConnection::new(Arc::new(config), name).map_err(|error| invalid(&error))?;
+        let deadline = Instant::now() + timeout;
+        while tls.is_handshaking() {
+            while tls.wants_write() {
+                tls.write_tls(stream)?;
+            }
+            let left = deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
+            stream.set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
+            if tls.read_tls(stream)? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            tls.process_new_packets().map_err(|error| invalid(&error))?;
+        }
+        tls.send_close_notify();
+        tls.complete_io(stream).map(drop)
+    }
+}
+
+fn tcp_info(socket: &Socket) -> libc::tcp_info {
+    // SAFETY: the structure holds only numbers, so zeros are a value of it.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let mut length = size_of_val(&info) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes, and on failure none.
+    unsafe { libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &raw mut length) };
+    info
+}
+
+/// As much of the probes' view as `TCP_INFO` gives.
+fn counters(info: &libc::tcp_info) -> Tcp {
+    let (acked, mss) = (info.tcpi_bytes_acked.saturating_sub(1), info.tcpi_snd_mss.max(1));
+    let in_flight = if info.tcpi_unacked == 0 { 0 } else { info.tcpi_bytes_sent.saturating_sub(info.tcpi_bytes_retrans + acked) as u32 };
+    let ack_age = Duration::from_millis(info.tcpi_last_ack_recv.into());
+    Tcp {
+        acked,
+        received: info.tcpi_bytes_received,
+        in_flight,
+        unsent: info.tcpi_notsent_bytes,
+        ack_age,
+        // The hello is the first thing written, straight after the handshake.
+        busy_age: ack_age,
+        window: info.tcpi_snd_wnd,
+        mss,
+        path_mtu: info.tcpi_pmtu,
+        sacked: if info.tcpi_sacked > 0 { (in_flight % mss).max(1) } else { 0 },
+        missing: if info.tcpi_rcv_ooopack > 0 { mss } else { 0 },
+        retransmits: info.tcpi_retransmits,
+        ..Tcp::default()
+    }
+}

@@ -1,0 +1,100 @@
+//! Asking the kernel's BTF where its structure members are, and what it can do.
+
+use std::{collections::HashMap, sync::Arc};
+
+use anyhow::{Context, Result, bail, ensure};
+use btf_rs::{Btf, Struct, Type};
+use hookwatch_common::Field;
+
+pub const PATH: &str = "/sys/kernel/btf/vmlinux";
+
+pub struct Layout {
+    pub offsets: Vec<u16>,
+    /// The offset in `pt_regs` of a system call's second argument, where a probe can get there.
+    pub second_argument: Option<u16>,
+    /// Empty where `kfree_skb` gives no reason.
+    pub drop_reasons: HashMap<u16, Arc<str>>,
+}
+
+impl Layout {
+    pub fn read() -> Result<Self> {
+        let btf = Btf::from_bytes(&std::fs::read(PATH)?)?;
+        let offsets = Field::ALL.iter().map(|field| {
+            let (offset, size) = member(&btf, field.path())?;
+            ensure!([0, size].contains(&field.size()), "{} has {size} bytes, not {}", field.path(), field.size());
+            Ok(offset)
+        });
+        let register = member(&btf, "pt_regs.si").map(|(offset, _)| offset).or_else(|_| member(&btf, "pt_regs.regs").map(|(offset, _)| offset + 8));
+        let has_helper = enumerators(&btf, "bpf_func_id").iter().any(|(_, name)| name == "BPF_FUNC_task_pt_regs");
+        let reasons = enumerators(&btf, "skb_drop_reason").into_iter().filter(|_| tracepoint_arguments(&btf, "kfree_skb") >= 3);
+        let drop_reasons = reasons.filter_map(|(number, name)| {
+            let name = name.trim_start_matches("SKB_").trim_start_matches("DROP_REASON_");
+            Some((u16::try_from(number).ok().filter(|number| *number < 256)?, name.into()))
+        });
+        Ok(Self { offsets: offsets.collect::<Result<_>>()?, second_argument: register.ok().filter(|_| has_helper), drop_reasons: drop_reasons.collect() })
+    }
+}
+
+/// Drops that happen to healthy connections: duplicates, late packets, closed sockets.
+pub fn is_harmless(reason: &str) -> bool {
+    let routine = ["CONSUMED", "NO_SOCKET", "SOCKET_CLOSE", "QUEUE_PURGE", "OTHERHOST", "PACKET_SOCK_ERROR", "SOCKET_RCVBUFF"];
+    routine.contains(&reason) || ["UDP_", "UNIX_"].iter().any(|prefix| reason.starts_with(prefix)) || (reason.starts_with("TCP_") && reason != "TCP_CSUM")
+}
+
+fn named(btf: &Btf, name: &str) -> Vec<Type> {
+    btf.resolve_types_by_name(name).unwrap_or_default()
+}
+
+fn enumerators(btf: &Btf, name: &str) -> Vec<(u32, String)> {
+    let members = named(btf, name).into_iter().find_map(|found| if let Type::Enum(found) = found { Some(found.members) } else { None });
+    members.iter().flatten().filter_map(|member| Some((member.val(), btf.resolve_name(member).ok()?))).collect()
+}
+
+fn tracepoint_arguments(btf: &Btf, name: &str) -> usize {
+    let chains = named(btf, &format!("btf_trace_{name}"));
+    let mut types = chains.iter().filter_map(Type::as_btf_type).flat_map(|start| btf.chained_type_iter(start));
+    // The first parameter is the tracepoint's own.
+    types.find_map(|found| if let Type::FuncProto(function) = found { function.parameters.len().checked_sub(1) } else { None }).unwrap_or(0)
+}
+
+/// The offset and size of `structure.member.member`.
+fn member(btf: &Btf, path: &str) -> Result<(u16, usize)> {
+    let mut names = path.split('.');
+    let root = named(btf, names.next().unwrap_or_default()).into_iter().find(|found| matches!(found, Type::Struct(_)));
+    let (mut current, mut bits) = (root.with_context(|| format!("the kernel has no {path}"))?, 0);
+    for name in names {
+        let (Type::Struct(parent) | Type::Union(parent)) = &current else { bail!("the kernel has no {path}") };
+        let (offset, found) = find(btf, parent, name).with_context(|| format!("the kernel has no {path}"))?;
+        (current, bits) = (found, bits + offset);
+    }
+    Ok((u16::try_from(bits / 8)?, size(btf, &current)))
+}
+
+/// Looks through anonymous structures and unions, as C does.
+fn find(btf: &Btf, parent: &Struct, name: &str) -> Option<(u32, Type)> {
+    parent.members.iter().find_map(|member| {
+        let own_name = btf.resolve_name(member).unwrap_or_default();
+        if !own_name.is_empty() && own_name != name {
+            return None;
+        }
+        match btf.chained_type_iter(member).find(is_concrete)? {
+            found if own_name == name => member.bitfield_size().is_none_or(|bits| bits == 0).then(|| (member.bit_offset(), found)),
+            Type::Struct(inner) | Type::Union(inner) => find(btf, &inner, name).map(|(offset, found)| (member.bit_offset() + offset, found)),
+            _ => None,
+        }
+    })
+}
+
+fn is_concrete(found: &Type) -> bool {
+    !matches!(found, Type::Typedef(_) | Type::Volatile(_) | Type::Const(_) | Type::Restrict(_) | Type::TypeTag(_))
+}
+
+fn size(btf: &Btf, of: &Type) -> usize {
+    match of {
+        Type::Int(int) => int.size(),
+        Type::Ptr(_) => 8,
+        Type::Struct(inner) | Type::Union(inner) => inner.size(),
+        Type::Array(array) => array.len() * btf.chained_type_iter(array).find(is_concrete).map_or(0, |element| size(btf, &element)),
+        _ => 0,
+    }
+}

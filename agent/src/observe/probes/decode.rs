@@ -1,0 +1,116 @@
+//! From the probes' records to the model.
+
+use std::{collections::HashMap, net::{IpAddr, Ipv6Addr, SocketAddr}, sync::Arc, time::Duration};
+
+use hookwatch_common::{self as raw, kind, state};
+
+use crate::model::{Closer, Direction, Dropped, Flow, FlowKey, Moment, Netns, Phase, Pid, Tcp};
+
+#[derive(Debug)]
+pub enum Report {
+    Flow(Flow),
+    /// A process with a watched name that the probes have not been told of.
+    Stranger { pid: Pid, name: String, netns: Netns },
+}
+
+pub struct Decoder {
+    pub jiffy: Duration,
+    pub drop_reasons: HashMap<u16, Arc<str>>,
+}
+
+pub fn address(endpoint: raw::Endpoint) -> SocketAddr {
+    let ip = Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(endpoint.address));
+    SocketAddr::new(ip.to_canonical(), u16::from_be(endpoint.port))
+}
+
+pub fn endpoint(ip: IpAddr, port: u16) -> raw::Endpoint {
+    let ip = match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    raw::Endpoint::v6(bytemuck::cast(ip.octets()), port.to_be())
+}
+
+fn known(endpoint: raw::Endpoint) -> Option<SocketAddr> {
+    Some(address(endpoint)).filter(|address| address.port() != 0)
+}
+
+fn moment(nanoseconds: u64) -> Option<Moment> {
+    (nanoseconds != 0).then(|| Moment(Duration::from_nanos(nanoseconds)))
+}
+
+fn errno(number: u16) -> Option<i32> {
+    (number != 0).then_some(number.into())
+}
+
+impl Decoder {
+    pub fn decode(&self, bytes: &[u8]) -> Option<Report> {
+        let (head, rest) = bytes.split_at_checked(size_of::<raw::Report>())?;
+        let report: raw::Report = bytemuck::pod_read_unaligned(head);
+        let (pid, netns) = (Pid(report.pid), Netns(report.netns));
+        let tcp = || Some(self.tcp(bytemuck::try_pod_read_unaligned(rest).ok()?, report.retransmits));
+        let local = known(report.local);
+        let phase = match (report.kind, report.state) {
+            (kind::STRANGER, _) => {
+                let name = bytemuck::bytes_of(&report.asked.address).split(|byte| *byte == 0).next()?;
+                return Some(Report::Stranger { pid, name: String::from_utf8_lossy(name).into(), netns });
+            }
+            (kind::SAMPLE, state::ESTABLISHED) => Phase::Open(tcp()?),
+            (kind::SAMPLE, state::SYN_SENT) => Phase::SynSent { icmp: errno(report.soft_error), retransmits: report.retransmits },
+            (kind::SAMPLE, _) => Phase::Dialling,
+            // The kernel enters SYN-SENT before it picks a port.
+            (kind::NOT_CONNECTED, _) if local.is_none() => Phase::NoPort,
+            (kind::NOT_CONNECTED, _) if report.transmitted != 0 => {
+                // An ICMP error that comes while `connect()` holds the socket is only noted.
+                Phase::NotConnected { error: errno(report.error).or(errno(report.soft_error)), heard: report.heard != 0 }
+            }
+            (kind::NEVER_SENT | kind::NOT_CONNECTED, _) => Phase::NeverSent,
+            (kind::CLOSED, new_state) => {
+                let by = match errno(report.error) {
+                    _ if new_state == state::CLOSE_WAIT => Closer::PeerFin,
+                    Some(libc::ECONNRESET | libc::EPIPE) => Closer::PeerReset,
+                    Some(_) => Closer::Timeout,
+                    None if report.exiting != 0 => Closer::Exit,
+                    None => Closer::Process,
+                };
+                Phase::Closed { tcp: tcp()?, by }
+            }
+            _ => return None,
+        };
+        let dropped = moment(report.dropped.at).map(|at| Dropped {
+            at,
+            direction: if report.dropped.inbound == 0 { Direction::Outbound } else { Direction::Inbound },
+            reason: self.drop_reasons.get(&report.dropped.reason).filter(|name| &***name != "NOT_DROPPED_YET").cloned(),
+            remote: known(report.dropped.remote),
+        });
+        let asked = address(report.asked);
+        // A failed `connect()` clears the socket's destination port.
+        let peer = known(report.peer).unwrap_or(asked);
+        Some(Report::Flow(Flow { key: FlowKey(report.id), at: moment(report.now)?, started: moment(report.started), pid, netns, asked, peer, local, dropped, phase }))
+    }
+
+    fn tcp(&self, tcp: raw::Tcp, retransmits: u8) -> Tcp {
+        Tcp {
+            acked: tcp.bytes_acked,
+            received: tcp.bytes_received,
+            in_flight: tcp.in_flight,
+            unsent: tcp.unsent,
+            segments_out: tcp.segments_out,
+            segments_in: tcp.segments_in,
+            send_age: self.jiffy * tcp.send_age,
+            receive_age: self.jiffy * tcp.receive_age,
+            ack_age: self.jiffy * tcp.ack_age,
+            busy_age: self.jiffy * tcp.busy_age,
+            window: tcp.window,
+            mss: tcp.mss,
+            path_mtu: tcp.path_mtu,
+            rtt: Duration::from_micros(tcp.rtt_us.into()),
+            sacked: tcp.sacked,
+            missing: tcp.missing,
+            beyond: tcp.beyond,
+            retransmits,
+            probes: tcp.probes,
+            spoke_last: tcp.spoke_last != 0,
+        }
+    }
+}

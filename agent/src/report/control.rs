@@ -1,0 +1,153 @@
+//! The control socket, for `tail` and `status`: one line of JSON in, lines of JSON out.
+
+use std::{fs::{File, Permissions}, io, os::unix::{fs::{FileTypeExt, PermissionsExt}, net::UnixListener}, path::{Path, PathBuf}, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+use tokio::{io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader}, net::UnixStream, sync::Semaphore};
+
+use super::{AskStatus, feed::Recent, journal::{Journal, Line}, terminal};
+
+const MOST_CLIENTS: usize = 32;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    /// The events after one, which came from the given run of the agent.
+    Tail { after: u64, run: Option<u64> },
+}
+
+/// Lines among a tail's events.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "notice", rename_all = "snake_case")]
+pub enum Notice {
+    /// The events that follow come after `after`, which is lower than was asked for if the
+    /// agent has restarted without its journal and is using numbers again.
+    Hello { run: u64, after: u64 },
+    /// What follows is live.
+    CaughtUp,
+}
+
+/// The socket, and the lock that makes it this agent's.
+pub struct Claim {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.path);
+    }
+}
+
+pub fn claim(path: &Path, group: Option<&str>) -> Result<(Claim, UnixListener)> {
+    let shown = path.display();
+    let cannot = || format!("cannot create the control socket {shown}; choose another with --socket");
+    let gid = group.map(|group| {
+        let named = || Some(nix::unistd::Group::from_name(group).ok()??.gid.as_raw());
+        group.parse().ok().or_else(named).with_context(|| format!("there is no group {group}; check --socket-group"))
+    });
+    let gid = gid.transpose()?;
+    std::fs::create_dir_all(path.parent().unwrap_or(path)).with_context(cannot)?;
+    // Whoever can open the lock can hold it, and so keep the agent from starting.
+    let mask = nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o177));
+    let bound = (|| {
+        let lock = File::create(path.with_added_extension("lock")).with_context(cannot)?;
+        lock.try_lock().map_err(|_| anyhow!("another hookwatch is running on {shown}; stop it, or give this one its own --socket, --listen and --state-dir"))?;
+        if let Ok(left) = std::fs::symlink_metadata(path) {
+            ensure!(left.file_type().is_socket(), "{shown} exists and is not a socket; choose another path with --socket");
+            std::fs::remove_file(path).with_context(cannot)?;
+        }
+        Ok((lock, UnixListener::bind(path).with_context(cannot)?))
+    })();
+    nix::sys::stat::umask(mask);
+    let (lock, listener) = bound?;
+    let claim = Claim { path: path.to_owned(), _lock: lock };
+    if gid.is_some() {
+        std::os::unix::fs::chown(path, None, gid).context("cannot give the control socket to --socket-group; that needs CAP_CHOWN")?;
+        std::fs::set_permissions(path, Permissions::from_mode(0o660))?;
+    }
+    listener.set_nonblocking(true)?;
+    Ok((claim, listener))
+}
+
+#[derive(Clone)]
+pub struct Server {
+    pub status: AskStatus,
+    pub recent: Recent,
+    pub journal: Option<Journal>,
+    /// Tells this run of the agent from others.
+    pub run: u64,
+    pub first_seq: u64,
+}
+
+impl Server {
+    pub async fn serve(self, listener: UnixListener) -> io::Result<()> {
+        let (listener, places) = (tokio::net::UnixListener::from_std(listener)?, Arc::new(Semaphore::new(MOST_CLIENTS)));
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            if let Ok(place) = places.clone().try_acquire_owned() {
+                let server = self.clone();
+                tokio::spawn(async move { drop((server.answer(stream).await, place)) });
+            }
+        }
+    }
+
+    async fn answer(self, mut stream: UnixStream) -> io::Result<()> {
+        let mut request = String::new();
+        tokio::time::timeout(Duration::from_secs(5), BufReader::new((&mut stream).take(1024)).read_line(&mut request)).await??;
+        match serde_json::from_str(&request)? {
+            Request::Status => send(&mut stream, &terminal::json(&(self.status)().await.ok_or(io::ErrorKind::TimedOut)?)).await,
+            Request::Tail { after, run } if run == Some(self.run) => self.tail(stream, after).await,
+            Request::Tail { after, .. } => {
+                let after = after.min(self.first_seq - 1);
+                self.tail(stream, after).await
+            }
+        }
+    }
+
+    /// Each reader has only a place in the sequence, so a slow one costs nothing. It falls back
+    /// on the journal, and sees a jump in the numbers if that has moved on too.
+    async fn tail(mut self, mut stream: UnixStream, mut after: u64) -> io::Result<()> {
+        send(&mut stream, &terminal::json(&Notice::Hello { run: self.run, after })).await?;
+        let mut history_ends = Some(self.recent.borrow().back().map_or(0, |line| line.seq));
+        loop {
+            if history_ends.take_if(|end| after >= *end).is_some() {
+                send(&mut stream, &terminal::json(&Notice::CaughtUp)).await?;
+            }
+            let mut lines: Vec<Line> = self.recent.borrow_and_update().iter().filter(|line| line.seq > after).cloned().collect();
+            if let (Some(next), Some(journal)) = (lines.first().map(|line| line.seq).filter(|next| *next > after + 1), self.journal.clone()) {
+                let older = tokio::task::spawn_blocking(move || journal.after(after)).await?.unwrap_or_default();
+                let older: Vec<_> = older.into_iter().take_while(|line| line.seq < next).collect();
+                lines = if older.is_empty() { lines } else { older };
+            }
+            for line in &lines {
+                send(&mut stream, &line.json).await?;
+                after = line.seq;
+            }
+            if lines.is_empty() {
+                let mut ignored = [0];
+                tokio::select! {
+                    changed = self.recent.changed() => changed.map_err(io::Error::other)?,
+                    _ = stream.read(&mut ignored) => return Ok(()),
+                }
+            }
+        }
+    }
+}
+
+async fn send(stream: &mut UnixStream, line: &str) -> io::Result<()> {
+    stream.write_all(format!("{line}\n").as_bytes()).await
+}
+
+/// Connects to the agent and sends a request.
+pub fn ask(path: &Path, request: &Request) -> io::Result<io::BufReader<std::os::unix::net::UnixStream>> {
+    let mut stream = std::os::unix::net::UnixStream::connect(path)?;
+    stream.set_read_timeout(Some(Duration::from_secs(5)))?;
+    io::Write::write_all(&mut stream, format!("{}\n", terminal::json(request)).as_bytes())?;
+    Ok(io::BufReader::new(stream))
+}

@@ -1,0 +1,87 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "hookwatch.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "hookwatch.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "hookwatch.labels" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "hookwatch.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "hookwatch.name" . }}
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      hostNetwork: true
+      hostPID: true
+      # Names must resolve as they do for the apiserver.
+      dnsPolicy: Default
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              {{- range .Values.roles }}
+              - matchExpressions: [{key: {{ . }}, operator: Exists}]
+              {{- end }}
+      tolerations:
+        {{- range .Values.roles }}
+        - {key: {{ . }}, operator: Exists}
+        {{- end }}
+        {{- with .Values.tolerations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      containers:
+        - name: hookwatch
+          image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: {{ prepend .Values.extraArgs "run" | toJson }}
+          env:
+            - name: HOOKWATCH_NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: HOST_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            - name: HOOKWATCH_LISTEN
+              value: "$(HOST_IP):{{ .Values.port }}"
+            - name: HOOKWATCH_API_SERVER
+              value: {{ .Values.apiServer | quote }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.port }}}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            {{- if .Values.privileged }}
+            privileged: true
+            {{- else }}
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+              add: {{ toJson .Values.capabilities }}
+            # The runtimes' default profiles forbid reading other processes in /proc.
+            seLinuxOptions: {type: spc_t}
+            {{- if semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version }}
+            appArmorProfile: {type: Unconfined}
+            {{- end }}
+            {{- end }}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/hookwatch}
+            - {name: socket, mountPath: /run/hookwatch}
+            - {name: cgroup, mountPath: /host/sys/fs/cgroup, readOnly: true}
+      volumes:
+        - name: state
+          hostPath: {path: /var/lib/hookwatch, type: DirectoryOrCreate}
+        - name: socket
+          hostPath: {path: /run/hookwatch, type: DirectoryOrCreate}
+        - name: cgroup
+          hostPath: {path: /sys/fs/cgroup, type: Directory}

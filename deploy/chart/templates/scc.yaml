@@ -1,0 +1,23 @@
+{{- if or .Values.openshift.enabled (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
+apiVersion: security.openshift.io/v1
+kind: SecurityContextConstraints
+metadata:
+  name: {{ include "hookwatch.name" . }}
+  labels: {{- include "hookwatch.labels" . | nindent 4 }}
+allowHostNetwork: true
+allowHostPorts: true
+allowHostPID: true
+allowHostIPC: false
+allowHostDirVolumePlugin: true
+allowPrivilegedContainer: {{ .Values.privileged }}
+allowPrivilegeEscalation: {{ .Values.privileged }}
+allowedCapabilities: {{ toJson .Values.capabilities }}
+readOnlyRootFilesystem: true
+runAsUser: {type: RunAsAny}
+seLinuxContext: {type: RunAsAny}
+fsGroup: {type: RunAsAny}
+supplementalGroups: {type: RunAsAny}
+volumes: [hostPath, projected]
+users:
+  - system:serviceaccount:{{ .Release.Namespace }}:{{ include "hookwatch.name" . }}
+{{- end }}

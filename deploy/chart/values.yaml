@@ -1,0 +1,55 @@
+image:
+  # No image is published. Push your own, or import it on each master: see docs/deploying.md.
+  repository: localhost/hookwatch
+  # The chart's appVersion when empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The apiserver on the pod's own host. A ClusterIP may be the very thing that is broken.
+apiServer: https://127.0.0.1:6443
+# For /metrics, /healthz and /readyz, on the host's address.
+port: 9447
+# More flags for `hookwatch run`, such as --response-stall=2s.
+extraArgs: []
+
+# When false, the container has only the capabilities below.
+privileged: false
+# Add SYS_RESOURCE on Linux 5.10, and SYS_ADMIN for apiservers in other network namespaces.
+capabilities: [BPF, PERFMON, NET_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
+
+priorityClassName: system-node-critical
+resources:
+  requests: {cpu: 10m, memory: 48Mi}
+  limits: {memory: 192Mi}
+
+# A node with any one of these labels gets the agent, and taints with these keys are tolerated.
+roles:
+  - node-role.kubernetes.io/control-plane
+  - node-role.kubernetes.io/master
+tolerations:
+  - {key: CriticalAddonsOnly, operator: Exists}
+  - {key: node-role.kubernetes.io/etcd, operator: Exists}
+  # A master whose CNI is down is not ready, and that is when the agent is wanted.
+  - {key: node.kubernetes.io/not-ready, operator: Exists}
+
+rbac:
+  create: true
+  # Also list ConfigMaps and Endpoints, to find those that older operators use as leader locks.
+  # The agent asks for their metadata alone, but RBAC cannot grant so little.
+  legacyLocks: false
+
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+prometheusRule:
+  enabled: false
+  labels: {}
+  # Where your responders can read docs/causes.md and docs/metrics.md.
+  runbookBase: file:///usr/share/doc/hookwatch
+
+openshift:
+  # Create a SecurityContextConstraints. Implied on a cluster that has that kind.
+  enabled: false

@@ -1,0 +1,94 @@
+//! `check --from`, on files as people save them and on files that are wrong.
+
+use std::{io::Write, process::{Output, Stdio}};
+
+use hookwatch_lab::{Net, agent::{Place, check}, source};
+
+/// A master with no IPv6, so that every file has something to be found.
+fn ipv4_host() -> Net {
+    let net = Net::create();
+    net.host.sh("ip -6 route del default; ip -6 addr del 2001:db8:1::1/64 dev eth0");
+    net
+}
+
+fn piped(net: &Net, content: &[u8]) -> Output {
+    let mut command = Place::new(net).command(&["check", "--no-dial", "--from", "-"]);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let _ = child.stdin.take().unwrap().write_all(content);
+    let output = child.wait_with_output().unwrap();
+    assert!(!format!("{output:?}").contains("SECRET"), "{output:?}");
+    output
+}
+
+#[test]
+fn each_kind_of_file_gives_its_findings_however_it_was_saved() {
+    let net = ipv4_host();
+    let expected = [
+        ("install-config", "no_source_address no_source_address no_source_address"),
+        ("kubeadm", "no_source_address no_source_address family_mismatch"),
+        ("static-pod", "no_source_address proxy_intercepts"),
+        ("k3s", "no_source_address family_mismatch"),
+        ("webhooks", "no_source_address timeout_exceeds_lease timeout_exceeds_lease"),
+    ];
+    for (name, causes) in expected {
+        let path = source(&format!("tests/fixtures/{name}.yaml"));
+        let (status, findings) = check(Place::new(&net).command(&["check", "--no-dial", "--from"]).arg(&path));
+        assert_eq!((status, findings.iter().map(|finding| finding.text("cause")).collect::<Vec<_>>().join(" ")), (1, causes.into()), "{name}");
+
+        let text = std::fs::read_to_string(path).unwrap();
+        let windows = text.replace('\n', "\r\n");
+        let utf16 = |unit: fn(u16) -> [u8; 2], mark: &str| format!("{mark}{windows}").encode_utf16().flat_map(unit).collect::<Vec<_>>();
+        let variants: [(&str, Vec<u8>); 9] = [
+            ("a BOM", format!("\u{feff}{text}").into()),
+            ("CRLF", windows.clone().into()),
+            ("PowerShell's UTF-16", utf16(u16::to_le_bytes, "\u{feff}")),
+            ("big-endian UTF-16", utf16(u16::to_be_bytes, "\u{feff}")),
+            ("UTF-16 with no mark", utf16(u16::to_le_bytes, "")),
+            ("comments", text.replace('\n', "  # fd00:bad::/64\n\n").into()),
+            ("a comment in Latin-1", [b"# r\xe9seau\n", text.as_bytes()].concat()),
+            ("spaces in lists", text.replace("/16,fd", "/16 , fd").replace("/48,", "/48, ").into()),
+            ("upper-case IPv6", text.replace("fd00", "FD00").replace("db8", "DB8").into()),
+        ];
+        let clean = piped(&net, text.as_bytes());
+        for (how, bytes) in variants {
+            assert_eq!(piped(&net, &bytes), clean, "{name} with {how}");
+        }
+    }
+}
+
+#[test]
+fn json_lists_as_the_api_prints_them_are_read() {
+    let rules = r#"[{"apiGroups":["*"],"apiVersions":["v1"],"operations":["UPDATE"],"resources":["*"]}]"#;
+    let list = format!("{{\n\t\"kind\": \"ValidatingWebhookConfigurationList\",\n\t\"items\": [{{\"webhooks\": [{{\"name\": \"a\\u001b.example.com\", \"rules\": {rules}, \"clientConfig\": {{\"url\": \"https://192.0.2.9\"}}}}]}}]\n}}");
+    let output = piped(&Net::create(), list.as_bytes());
+    assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("timeout_exceeds_lease"), "{output:?}");
+}
+
+#[test]
+fn a_bad_file_gets_its_line_and_cause_and_keeps_its_secrets() {
+    let net = ipv4_host();
+    let webhook = "kind: ValidatingWebhookConfiguration\nwebhooks:\n- name: a\n  clientConfig: {url: 'https://a'}\n";
+    let bomb = (1..30).fold("a0: &a0 [x, x]\n".to_owned(), |text, n| format!("{text}a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
+    let cases = [
+        (String::new(), "line 1: nothing to check"),
+        ("kind: Secret\ndata: {a: TOP-SECRET}\n".into(), "line 1: nothing to check"),
+        ("token: x\nservice-cidr: 10.96.0.0/33\n".into(), "line 2: 10.96.0.0/33 is not a CIDR"),
+        ("service-cidr: TOP-SECRET\n".into(), "line 1: this value is not a CIDR"),
+        ("networking:\n  machineNetwork:\n  - subnet: TOP-SECRET\n".into(), "line 3: this entry has no cidr"),
+        ("service-cidr: 10.96.0.0/16\nservice-cidr: fd00::/112\n".into(), "line 2: service-cidr is given twice"),
+        ("a: b\npullSecret: 'TOP-SECRET\nc: d\n".into(), "not valid YAML or JSON"),
+        ("a: *TOP-SECRET\n".into(), "line 1: not valid YAML or JSON"),
+        (format!("{webhook}  timeoutSeconds: TOP-SECRET\n"), "line 5: timeoutSeconds should be a whole number"),
+        (format!("{webhook}  failurePolicy: TOP-SECRET\n"), "line 5: failurePolicy should be `Fail` or `Ignore`"),
+        (webhook.replace("https://a", "TOP-SECRET"), "line 3: the url is not a valid https URL"),
+        ("service-cidr: 10.96.0.0/16\n\0".into(), "line 2: this is not a text file"),
+        (bomb, "aliases expand to too much"),
+        ("- ".repeat(100_000), "nested too deeply"),
+        ("#".repeat((64 << 20) + 1), "larger than 64 MiB"),
+    ];
+    for (content, message) in cases {
+        let output = piped(&net, content.as_bytes());
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(2) && said.contains("standard input: ") && said.contains(message), "{message}: {output:?}");
+    }
+}

@@ -1,0 +1,16 @@
+//! hookwatch against the real thing. Each scenario stages an incident, makes the call, and
+//! expects the verdict. Those in `kernel` need no Kubernetes, and also run in the guests.
+
+mod check;
+mod files;
+mod healthy;
+mod incidents;
+mod kernel;
+mod monitoring;
+mod names;
+mod open_connections;
+mod resilience;
+mod responders;
+mod safety;
+mod shipping;
+mod staged;

@@ -1,0 +1,139 @@
+//! `tail`, `status` and `explain`, and the journal behind them.
+
+use std::{io::Read, process::Stdio};
+
+use hookwatch_lab::{Agent, Daemon, Dialer, Family, Net, agent::{Events, Place}, net::filter, netns::output, program, sleep_ms, source, until};
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+fn numbers(events: &[Value]) -> Vec<u64> {
+    events.iter().filter_map(|event| event["seq"].as_u64()).collect()
+}
+
+/// Makes many events that are not folded, since each has a target of its own.
+pub fn many_failures(dialer: &mut Dialer, numbers: std::ops::Range<u16>) {
+    numbers.for_each(|number| _ = dialer.ask(&format!("fail {} 10", Family::V4.cluster_ip(number))));
+}
+
+#[test]
+fn tail_crosses_restarts_and_kills_with_no_gap_and_no_repeat() {
+    let net = Net::create();
+    let (place, mut dialer) = (Place::new(&net), Dialer::apiserver(&net));
+    net.host.sh("ip route del default");
+    let mut tail = Daemon::piped(&mut place.command(&["tail"]), net.folder());
+    let seen = Events::collect(tail.child.stdout.take().unwrap());
+    for (round, signal) in (0..).zip([Signal::SIGTERM, Signal::SIGKILL, Signal::SIGKILL, Signal::SIGKILL, Signal::SIGTERM]) {
+        let mut agent = place.start(&[]);
+        many_failures(&mut dialer, round * 10..round * 10 + 10);
+        sleep_ms(if signal == Signal::SIGTERM { 300 } else { fastrand::u64(..5) });
+        agent.daemon.signal(signal);
+        assert_eq!(agent.daemon.wait().success(), signal == Signal::SIGTERM);
+    }
+    // With the agent down, it reads the journal.
+    let journal = place.history(&[]);
+    assert_eq!(numbers(&journal), Vec::from_iter(1..=journal.len() as u64));
+    seen.first(|event| event.json == journal[journal.len() - 1]);
+    // An event can reach a reader and then miss the journal, but none may be missed or repeated.
+    let seen: Vec<_> = seen.all().into_iter().map(|event| event.json).collect();
+    assert_eq!(seen.iter().filter(|event| journal.contains(event)).cloned().collect::<Vec<_>>(), journal);
+
+    let _agent = place.start(&[]);
+    assert_eq!(place.history(&[])[..journal.len()], journal);
+    assert!(place.history(&["--cause=refused"]).is_empty() && place.history(&["--since=1ns"]).is_empty());
+    let one = place.history(&["--webhook=10.96.7.3:", "--cause=no_route"]);
+    assert!(one.len() == 10 && one.iter().all(|event| event["dst"] == "10.96.7.3:443"));
+}
+
+#[test]
+fn a_slow_reader_holds_nothing_up_and_is_told_what_it_missed() {
+    let net = Net::create();
+    let (place, mut dialer) = (Place::new(&net), Dialer::apiserver(&net));
+    // With no journal to fall back on.
+    std::fs::write(&place.state, "not a folder").unwrap();
+    let agent = place.start(&[]);
+    let mut tail = Daemon::piped(&mut place.command(&["tail"]), net.folder());
+    let mut pipe = tail.child.stdout.take().unwrap();
+    pipe.read_exact(&mut [0]).unwrap();
+    net.host.sh("ip route del default");
+    many_failures(&mut dialer, 0..200);
+    let last = agent.verdict(Family::V4.cluster_ip(199));
+
+    let seen = Events::collect(b"{".chain(pipe));
+    seen.first(|event| event.json == last.json);
+    let seen: Vec<_> = seen.all().into_iter().map(|event| event.json).collect();
+    let missed: u64 = seen.iter().filter(|event| event["buffer"] == "reader").map(|event| event["count"].as_u64().unwrap()).sum();
+    assert!(missed > 0);
+    assert_eq!(numbers(&seen).len() as u64 + missed, *numbers(&seen).last().unwrap());
+}
+
+#[test]
+fn a_storm_is_folded_and_still_counted() {
+    let net = Net::create();
+    let (mut dialer, agent) = (Dialer::apiserver(&net), Agent::start(&net, &[]));
+    net.host.sh("ip route del default");
+    let (storm, other) = (Family::V4.cluster_ip(1), Family::V4.cluster_ip(2));
+    dialer.ask(&format!("fail {storm} 5000 10000"));
+    dialer.dial(other);
+    agent.verdict(other).expect("no_route");
+    agent.await_metric("flow_failures_total", &[&storm.to_string(), "no_route"], 5000);
+    let shown = || agent.matching(|event| event.is_to(storm)).iter().map(|event| event["count"].as_u64().unwrap_or(1)).sum::<u64>();
+    until("the events to add up", || shown() == 5000);
+    assert!(agent.all().len() < 50);
+}
+
+#[test]
+fn status_draws_the_path_and_colours_only_a_terminal() {
+    let net = Net::create();
+    let (mut dialer, agent) = (Dialer::apiserver(&net), Agent::start(&net, &[]));
+    let ((healthy, _), (broken, backend)) = (net.service(Family::V4, 1), net.service(Family::V4, 2));
+    dialer.open(healthy);
+    filter(&net.router, "forward", &format!("tcp dport {} drop", backend.port()));
+    dialer.dial(broken);
+    agent.verdict(broken);
+
+    let status = agent.place.status();
+    let rows: Vec<_> = status["targets"].as_array().unwrap().iter().map(|row| format!("{} {} {} {}", row["target"], row["state"], row["cause"], row["open_flows"])).collect();
+    assert_eq!(rows, [r#""10.96.7.2:443" "stalled" "syn_unanswered" 0"#, r#""10.96.7.1:443" "ok" null 1"#]);
+
+    let on_a_terminal = |variables: &str| {
+        let line = format!("{variables} {} status", program("hookwatch").display());
+        output(agent.place.apply(net.host.command("script").args(["-qec", &line, "/dev/null"])))
+    };
+    let plain = on_a_terminal("NO_COLOR=1");
+    assert!(plain.contains("translation ── ✗ [network] ·· backend") && plain.contains("port 8002") && !plain.contains('\x1b'), "{plain}");
+    assert!(on_a_terminal("").contains("\x1b["));
+
+    let mut watch = Daemon::start(&mut agent.place.command(&["status", "--watch"]), net.folder());
+    watch.await_ready("a second page", |watch| watch.log().lines().count() >= 2);
+}
+
+#[test]
+fn every_command_ends_quietly_on_a_closed_pipe() {
+    let net = Net::create();
+    let agent = Agent::start(&net, &[]);
+    for arguments in [&["tail"][..], &["status", "--watch"], &["explain", "refused"], &["man"], &["completions", "bash"], &["check", "--cidr=10.96.0.0/16"]] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = agent.place.command(arguments).stdout(writer).stderr(Stdio::piped()).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{arguments:?}: {output:?}");
+    }
+    let page = output(&mut agent.place.command(&["explain", "no_service_rule"]));
+    assert!(page.contains("How to fix it") && page.contains("BGP"), "{page}");
+}
+
+/// What this release stores must open in every later one, so these files never change.
+#[test]
+fn version_1_of_the_state_folder_opens() {
+    let net = Net::create();
+    let (place, mut dialer) = (Place::new(&net), Dialer::apiserver(&net));
+    output(net.host.command("cp").arg("-r").arg(source("tests/fixtures/state-v1")).arg(&place.state));
+    let stored = std::fs::read_to_string(place.state.join("journal/0000000000000001.jsonl")).unwrap();
+    let stored: Vec<Value> = stored.lines().skip(1).map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(place.history(&["--since=100years"]), stored);
+
+    let config = hookwatch_lab::cluster::kubeconfig("https://127.0.0.1:1", &hookwatch_lab::pki::Authority::create("gone"), "none");
+    let agent = place.start(&[&format!("--kubeconfig={}", net.write("kubeconfig", config).display())]);
+    assert_eq!(agent.all()[0]["seq"], stored.len() + 1);
+    dialer.dial(Family::V4.cluster_ip(1));
+    assert_eq!(agent.verdict(Family::V4.cluster_ip(1))["webhooks"][0]["name"], "guard-1.example.com");
+}

@@ -1,0 +1,175 @@
+//! The chart, the manifest and the packages of `cargo xtask dist`, as their users install them.
+
+use std::{os::unix::net::UnixDatagram, path::{Path, PathBuf}, process::Command};
+
+use hookwatch_lab::{Cluster, Dialer, Family, Fault, Hook, Net, agent::Place, hook::CRDS, netns::output, program, source};
+use serde_json::{Value, json};
+
+const DAEMON_SET: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/hookwatch";
+
+fn artefact(ending: &str) -> PathBuf {
+    let folder = std::env::var_os("HOOKWATCH_DIST").expect("this needs the packages: run it through `cargo xtask test`");
+    std::fs::read_dir(folder).unwrap().flatten().map(|entry| entry.path()).find(|path| path.to_string_lossy().ends_with(ending)).unwrap()
+}
+
+fn unpack(archive: &Path, into: PathBuf) -> PathBuf {
+    std::fs::create_dir_all(&into).unwrap();
+    output(Command::new("tar").arg("-xf").arg(archive).arg("-C").arg(&into));
+    into
+}
+
+#[test]
+fn the_manifest_is_the_charts() {
+    let mut helm = Command::new(program("helm"));
+    let rendered = output(helm.args(["template", "hookwatch", "--namespace=kube-system", "--kube-version=1.34.0"]).arg(source("deploy/chart")));
+    let lines = |text: &str| text.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect::<Vec<_>>();
+    assert_eq!(lines(&std::fs::read_to_string(source("deploy/hookwatch.yaml")).unwrap()), lines(&rendered), "run `cargo xtask generate`");
+    output(Command::new(program("helm")).args(["lint", "--strict"]).arg(source("deploy/chart")));
+}
+
+#[test]
+fn both_forms_apply_and_the_image_runs_with_their_settings() {
+    let mut cluster = Cluster::start();
+    output(cluster.kubectl().args(["apply", "--validate=strict", "-f"]).arg(source("deploy/hookwatch.yaml")));
+    for forbidden in [["get", "secrets"], ["list", "configmaps"], ["update", "services"]] {
+        let answer = cluster.kubectl().args(["auth", "can-i", "-A", "--as=system:serviceaccount:kube-system:hookwatch"]).args(forbidden).output().unwrap();
+        assert_eq!(answer.stdout, b"no\n");
+    }
+    finds_a_fault_from_a_container(&mut cluster);
+    output(cluster.kubectl().args(["delete", "-f"]).arg(source("deploy/hookwatch.yaml")));
+
+    for (group, kind, scope) in [("monitoring.coreos.com", "PodMonitor", "Namespaced"), ("monitoring.coreos.com", "PrometheusRule", "Namespaced"), ("security.openshift.io", "SecurityContextConstraints", "Cluster")] {
+        let plural = kind.to_lowercase().trim_end_matches('s').to_owned() + "s";
+        let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}});
+        let spec = json!({"group": group, "scope": scope, "names": {"plural": plural, "kind": kind}, "versions": [version]});
+        cluster.api.create(CRDS, &json!({"metadata": {"name": format!("{plural}.{group}")}, "spec": spec}));
+        hookwatch_lab::until("the CRD", || cluster.api.get(&format!("/apis/{group}/v1/{plural}")).is_ok());
+    }
+    let mut helm = cluster.net.host.command(program("helm"));
+    helm.env("HOME", cluster.net.folder()).args(["install", "hookwatch", "--namespace=kube-system", &cluster.kubeconfig_flag()]).arg(source("deploy/chart"));
+    output(helm.arg("--set=privileged=true,podMonitor.enabled=true,prometheusRule.enabled=true,prometheusRule.runbookBase=https://runbooks.lab.test"));
+    assert_eq!(cluster.api.get("/apis/security.openshift.io/v1/securitycontextconstraints/hookwatch").ok().json()["allowPrivilegedContainer"], true);
+    cluster.api.get("/apis/monitoring.coreos.com/v1/namespaces/kube-system/podmonitors/hookwatch").ok();
+    let rules = cluster.api.get("/apis/monitoring.coreos.com/v1/namespaces/kube-system/prometheusrules/hookwatch").ok().json()["spec"].to_string();
+    assert!(rules.contains("https://runbooks.lab.test/causes.md#{{ $labels.cause }}"));
+    output(Command::new(program("promtool")).args(["check", "rules"]).arg(cluster.net.write("rules.yaml", rules)));
+    finds_a_fault_from_a_container(&mut cluster);
+}
+
+fn finds_a_fault_from_a_container(cluster: &mut Cluster) {
+    let (mut place, bundle) = (Place::new(&cluster.net), cluster.net.fresh("bundle"));
+    place.socket = bundle.join("run/hookwatch/hookwatch.sock");
+    write_bundle(cluster, &bundle);
+    let runc = |arguments: &[&str]| {
+        let mut command = cluster.net.host.command("runc");
+        command.current_dir(&bundle).arg("--root").arg(bundle.join("runc")).args(arguments);
+        command
+    };
+    let (name, mut hook) = (format!("hookwatch-lab-{}", fastrand::u32(..)), Hook::deploy(cluster, Family::V6));
+    let _container = Container(runc(&["delete", "--force", &name]));
+    let mut status = runc(&["exec", &name, "hookwatch", "status"]);
+    let agent = place.start_command(&mut runc(&["run", &name]));
+    assert_eq!((agent.all()[0]["node"].clone(), agent.all()[0]["limits"].clone()), (json!("cp"), json!([])));
+    hookwatch_lab::until("names", || place.status()["names"] == "current");
+    assert!(cluster.net.host.enter(|| std::net::TcpStream::connect("192.0.2.1:9447")).is_ok());
+
+    Fault::NoDefaultRoute.stage(cluster, &mut hook);
+    hook.caller()(Default::default());
+    assert_eq!(agent.verdict(hook.cluster_ip).expect("no_route")["service"], hook.target());
+    assert!(output(&mut status).contains("no_route"));
+    assert!(!agent.daemon.log().contains("WARN"), "{}", agent.daemon.log());
+    Fault::NoDefaultRoute.mend(cluster);
+}
+
+struct Container(Command);
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        let _ = self.0.status();
+    }
+}
+
+/// Does the kubelet's part: from the image and the stored DaemonSet to a runtime's bundle.
+fn write_bundle(cluster: &Cluster, bundle: &Path) {
+    let layout = unpack(&artefact(".oci.tar"), bundle.join("image"));
+    let blob = |descriptor: &Value| {
+        let digest = &descriptor["digest"].as_str().unwrap()["sha256:".len()..];
+        let path = layout.join("blobs/sha256").join(digest);
+        assert!(output(Command::new("sha256sum").arg(&path)).starts_with(digest));
+        path
+    };
+    let read = |path: PathBuf| serde_json::from_slice::<Value>(&std::fs::read(path).unwrap()).unwrap();
+    let manifest = read(blob(&read(layout.join("index.json"))["manifests"][0]));
+    let image = read(blob(&manifest["config"]))["config"].clone();
+    unpack(&blob(&manifest["layers"][0]), bundle.join("rootfs"));
+
+    let pod = cluster.api.get(DAEMON_SET).ok().json()["spec"]["template"]["spec"].clone();
+    let (container, list) = (&pod["containers"][0], |value: &Value| value.as_array().cloned().unwrap_or_default());
+    assert!(pod["hostNetwork"] == true && pod["hostPID"] == true && pod["priorityClassName"] == "system-node-critical");
+    let variables = list(&container["env"]).into_iter().map(|variable| {
+        let value = match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
+            Some("spec.nodeName") => "cp".into(),
+            Some(_) => "192.0.2.1".into(),
+            None => variable["value"].as_str().unwrap().replace("$(HOST_IP)", "192.0.2.1"),
+        };
+        json!(format!("{}={value}", variable["name"].as_str().unwrap()))
+    });
+    // A ClusterIP that leads nowhere: the agent must not need it.
+    let variables: Vec<_> = variables.chain(list(&image["Env"])).chain([json!("KUBERNETES_SERVICE_HOST=10.96.99.99"), json!("KUBERNETES_SERVICE_PORT=443")]).collect();
+
+    let account = bundle.join("account");
+    std::fs::create_dir(&account).unwrap();
+    let token = output(cluster.kubectl().args(["-n", "kube-system", "create", "token", pod["serviceAccountName"].as_str().unwrap()]));
+    [("token", token.trim().into()), ("ca.crt", cluster.authority.pem()), ("namespace", "kube-system".into())].into_iter().for_each(|(name, content): (_, String)| std::fs::write(account.join(name), content).unwrap());
+    let bind = |from: &Path, to: &Value, read_only| json!({"type": "bind", "source": from, "destination": to, "options": ["rbind", if read_only { "ro" } else { "rw" }]});
+    let mut mounts = vec![
+        json!({"type": "proc", "source": "proc", "destination": "/proc"}),
+        json!({"type": "tmpfs", "source": "tmpfs", "destination": "/dev"}),
+        json!({"type": "sysfs", "source": "sysfs", "destination": "/sys", "options": ["ro"]}),
+        bind(&account, &json!("/var/run/secrets/kubernetes.io/serviceaccount"), true),
+    ];
+    for mount in list(&container["volumeMounts"]) {
+        let volume = list(&pod["volumes"]).into_iter().find(|volume| volume["name"] == mount["name"]).unwrap();
+        let mut path = PathBuf::from(volume["hostPath"]["path"].as_str().unwrap());
+        if volume["hostPath"]["type"] == "DirectoryOrCreate" {
+            path = bundle.join(path.strip_prefix("/").unwrap());
+            std::fs::create_dir_all(&path).unwrap();
+        }
+        mounts.push(bind(&path, &mount["mountPath"], mount["readOnly"] == true));
+    }
+
+    let security = &container["securityContext"];
+    let all = || output(Command::new("setpriv").arg("--dump")).lines().find_map(|line| line.strip_prefix("Capability bounding set: ")).unwrap().to_uppercase().split(',').map(Value::from).collect();
+    let granted: Vec<Value> = if security["privileged"] == true { all() } else { list(&security["capabilities"]["add"]) };
+    let granted: Vec<_> = granted.iter().map(|name| format!("CAP_{}", name.as_str().unwrap())).collect();
+    let memory: u64 = container["resources"]["limits"]["memory"].as_str().unwrap().trim_end_matches("Mi").parse().unwrap();
+    let process = json!({
+        "args": ([list(&image["Entrypoint"]), list(&container["args"])].concat()), "env": variables, "cwd": "/", "user": {"uid": security["runAsUser"], "gid": 0},
+        "capabilities": {"bounding": granted, "effective": granted, "permitted": granted}, "noNewPrivileges": security["allowPrivilegeEscalation"] == false,
+    });
+    let linux = json!({"namespaces": [{"type": "mount"}, {"type": "ipc"}, {"type": "cgroup"}], "resources": {"memory": {"limit": memory << 20}}});
+    let config = json!({"ociVersion": "1.0.2", "process": process, "root": {"path": "rootfs", "readonly": security["readOnlyRootFilesystem"]}, "mounts": mounts, "linux": linux});
+    std::fs::write(bundle.join("config.json"), config.to_string()).unwrap();
+}
+
+#[test]
+fn the_deb_and_the_tarball_hold_an_agent_that_tells_systemd_when_it_is_ready() {
+    let net = Net::create();
+    let root = net.fresh("root");
+    std::fs::create_dir_all(root.join("var/lib/dpkg")).unwrap();
+    output(Command::new("dpkg").arg("--root").arg(&root).args(["--force-script-chrootless", "--log=/dev/null", "--install"]).arg(artefact(".deb")));
+    let unpacked = unpack(&artefact(".tar.gz"), net.fresh("unpacked"));
+    output(Command::new("diff").arg("-r").args([root.join("usr"), unpacked.join("usr")]));
+    assert!(std::fs::read_to_string(root.join("usr/share/man/man1/hookwatch.1")).unwrap().contains("connect\\-stall"));
+
+    let (place, mut dialer, notices) = (Place::new(&net), Dialer::apiserver(&net), net.fresh("notify"));
+    let systemd = UnixDatagram::bind(&notices).unwrap();
+    let agent = place.start_command(place.apply(net.host.command(root.join("usr/bin/hookwatch")).arg("run").env("NOTIFY_SOCKET", notices)));
+    for expected in ["READY=1\n", "WATCHDOG=1\n"] {
+        let mut notice = [0; 64];
+        let length = systemd.recv(&mut notice).unwrap();
+        assert_eq!(&notice[..length], expected.as_bytes());
+    }
+    dialer.dial(Family::V4.cluster_ip(1));
+    agent.verdict(Family::V4.cluster_ip(1)).expect("no_service_rule");
+}

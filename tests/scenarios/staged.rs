@@ -1,0 +1,91 @@
+//! Every fault, in both families and both kube-proxy modes, before four agents at once.
+
+use hookwatch_lab::{Agent, Cluster, Family, Fault, Hook, Net, agent::Place, api::TOKEN, cluster::{ProxyMode, kubeconfig}, sleep_ms, until};
+use serde_json::json;
+
+fn every_fault(mode: ProxyMode, family: Family) {
+    let mut cluster = Cluster::start_with(Net::create(), mode, |_| {});
+    let plain = Agent::start(&cluster.net, &[]);
+    let named = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
+    let unreachable = cluster.net.write("unreachable", kubeconfig("https://127.0.0.1:1", &cluster.authority, TOKEN));
+    for fault in Fault::ALL.into_iter().filter(|fault| *fault != Fault::LinkLocalOnly || family == Family::V6) {
+        println!("{fault:?}");
+        let (cause, mut hook) = (fault.story().1, Hook::deploy_with(&cluster, family, Default::default(), &json!({"timeoutSeconds": 2})));
+        named.await_names(&hook.target());
+        fault.stage(&mut cluster, &mut hook);
+        named.await_names(&hook.target());
+        let restarted = restart_from(&named, &cluster.net, &hook, &format!("--kubeconfig={}", unreachable.display()));
+
+        let call = fault.call(&hook);
+        fault.strike(&mut hook);
+        let verdict = named.verdict(hook.cluster_ip).expect(cause);
+        let hangs = verdict.is("flow_stalled") && !call.is_finished();
+        let late = (hangs && LATE.contains(&fault)).then(|| Agent::start(&cluster.net, &[]));
+
+        assert_eq!(verdict["service"], hook.target());
+        assert_eq!(verdict["webhooks"], json!([{"name": hook.webhook(), "kind": "validating", "failure_policy": "Fail", "timeout_seconds": 2}]));
+        assert!(verdict.text("impact").contains("rejected") && verdict["stale"].is_null(), "{verdict}");
+        plain.verdict(hook.cluster_ip).expect(fault.cause_without_names());
+        let remembered = restarted.verdict(hook.cluster_ip).expect(cause);
+        assert_eq!((&remembered["webhooks"], &remembered["stale"]), (&verdict["webhooks"], &json!(true)));
+        late.inspect(|late| drop(late.verdict(hook.cluster_ip).expect(fault.cause_without_names())));
+        assert!(!call.join().unwrap().is_ok(), "the fault must break the call");
+
+        if matches!(fault, Fault::CniRestart | Fault::SlowWebhook) {
+            let end = named.end_of(&verdict).expect(cause);
+            assert!(end.is("flow_failed") && end.text("summary").contains("given up"), "{end}");
+        }
+        hook.remove();
+        fault.mend(&mut cluster);
+    }
+    drop(cluster.plane);
+    named.await_metric("stalled_flows", &[], 0);
+}
+
+/// Stalls that last long enough for an agent to start in the middle of them.
+const LATE: [Fault; 7] = [Fault::NoKubeProxy, Fault::PodPortFiltered, Fault::HostFirewall, Fault::CniRestart, Fault::Mtu, Fault::MtuInbound, Fault::FrozenWebhook];
+
+/// An agent that has another's state folder, and no API.
+fn restart_from(agent: &Agent, net: &Net, hook: &Hook, flag: &str) -> Agent {
+    let (place, cache) = (Place::new(net), agent.place.state.join("cluster.json"));
+    until("the cache", || std::fs::read_to_string(&cache).is_ok_and(|cache| cache.contains(&hook.backend.to_string())));
+    sleep_ms(50);
+    std::fs::create_dir(&place.state).unwrap();
+    std::fs::copy(cache, place.state.join("cluster.json")).unwrap();
+    place.start(&[flag])
+}
+
+#[test]
+fn nftables_ipv4() {
+    every_fault(ProxyMode::Nftables, Family::V4);
+}
+
+#[test]
+fn nftables_ipv6() {
+    every_fault(ProxyMode::Nftables, Family::V6);
+}
+
+#[test]
+fn iptables_ipv4() {
+    every_fault(ProxyMode::Iptables, Family::V4);
+}
+
+#[test]
+fn iptables_ipv6() {
+    every_fault(ProxyMode::Iptables, Family::V6);
+}
+
+#[test]
+fn straight_to_the_pod() {
+    let mut cluster = Cluster::start_with(Net::create(), ProxyMode::Nftables, |apiserver| _ = apiserver.arg("--enable-aggregator-routing"));
+    let (plain, named) = (Agent::start(&cluster.net, &[]), Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]));
+    for family in Family::BOTH {
+        let mut hook = Hook::deploy(&cluster, family);
+        named.await_names(&hook.target());
+        Fault::PodPortFiltered.stage(&mut cluster, &mut hook);
+        let _call = hook.start_call(Default::default());
+        plain.verdict(hook.backend).expect("syn_unanswered");
+        let verdict = named.verdict(hook.backend).expect("syn_unanswered");
+        assert_eq!((verdict.text("service"), verdict.text("backend_node")), (&*hook.target(), "worker-10"));
+    }
+}

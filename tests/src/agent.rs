@@ -1,0 +1,245 @@
+//! hookwatch as its users run it. Every event that it prints is held to the JSON Schema.
+
+use std::{io::{BufRead, BufReader, Read}, net::SocketAddr, ops::Deref, path::PathBuf, process::{Command, Output}, sync::{Arc, LazyLock, Mutex}, time::{Instant, SystemTime}};
+
+use serde_json::Value;
+
+use crate::{Daemon, Net, Netns, PATIENCE, api, netns::output, program, sleep_ms};
+
+const ALARMS: [&str; 5] = ["flow_stalled", "flow_failed", "path_broken", "risk", "lost"];
+
+#[derive(Clone, Debug)]
+pub struct Event {
+    pub json: Value,
+    /// When its line was read.
+    pub read: SystemTime,
+}
+
+impl Deref for Event {
+    type Target = Value;
+    fn deref(&self) -> &Value {
+        &self.json
+    }
+}
+
+impl std::fmt::Display for Event {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.json.fmt(f)
+    }
+}
+
+impl Event {
+    pub fn is(&self, kind: &str) -> bool {
+        self["event"] == kind
+    }
+
+    pub fn is_to(&self, dst: SocketAddr) -> bool {
+        self["dst"] == dst.to_string()
+    }
+
+    pub fn text(&self, field: &str) -> &str {
+        self[field].as_str().unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn evidence(&self, kind: &str) -> &Value {
+        let found = self["evidence"].as_array().into_iter().flatten().find(|evidence| evidence["kind"] == kind);
+        found.unwrap_or_else(|| panic!("no {kind} evidence in {self}"))
+    }
+
+    #[track_caller]
+    pub fn expect(self, cause: &str) -> Self {
+        assert_eq!(self["cause"], cause, "{self}");
+        self
+    }
+}
+
+pub fn check_schema(event: &Value) {
+    static SCHEMA: LazyLock<(boon::Schemas, boon::SchemaIndex)> = LazyLock::new(|| {
+        let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
+        let mut schema: Value = serde_json::from_str(include_str!("../../docs/event.schema.json")).unwrap();
+        // Later releases may add fields, but this one must document all that it prints.
+        schema["additionalProperties"] = false.into();
+        compiler.add_resource("urn:hookwatch:event", schema).unwrap();
+        let index = compiler.compile("urn:hookwatch:event", &mut schemas).unwrap();
+        (schemas, index)
+    });
+    SCHEMA.0.validate(event, SCHEMA.1).unwrap_or_else(|error| panic!("{event} breaks the schema: {error:#}"));
+}
+
+/// The lines of a process's output, collected as they come.
+#[derive(Clone, Default)]
+pub struct Events(Arc<Mutex<(Vec<(String, SystemTime)>, Vec<Event>)>>);
+
+impl Events {
+    pub fn collect(from: impl Read + Send + 'static) -> Self {
+        let events = Self::default();
+        let shared = events.0.clone();
+        std::thread::spawn(move || {
+            for line in BufReader::new(from).lines().map_while(Result::ok) {
+                let read = SystemTime::now();
+                shared.lock().unwrap().0.push((line, read));
+            }
+        });
+        events
+    }
+
+    pub fn all(&self) -> Vec<Event> {
+        self.matching(|_| true)
+    }
+
+    pub fn matching(&self, wanted: impl Fn(&Event) -> bool) -> Vec<Event> {
+        let lines = std::mem::take(&mut self.0.lock().unwrap().0);
+        let parsed = lines.into_iter().map(|(line, read)| Event { json: serde_json::from_str(&line).unwrap_or_else(|_| panic!("not JSON: {line}")), read });
+        let parsed: Vec<_> = parsed.inspect(|event| check_schema(event)).collect();
+        let events = &mut self.0.lock().unwrap().1;
+        events.extend(parsed);
+        events.iter().filter(|event| wanted(event)).cloned().collect()
+    }
+
+    /// The first event that matches, past or to come.
+    #[track_caller]
+    pub fn first(&self, wanted: impl Fn(&Event) -> bool) -> Event {
+        let began = Instant::now();
+        loop {
+            if let Some(event) = self.matching(&wanted).into_iter().next() {
+                return event;
+            }
+            let latest = || self.all().iter().rev().take(12).rev().map(|event| format!("{event}\n")).collect::<String>();
+            assert!(began.elapsed() < PATIENCE / 3, "the event never came; the latest are:\n{}", latest());
+            sleep_ms(20);
+        }
+    }
+
+    /// The first verdict on a flow to an address.
+    #[track_caller]
+    pub fn verdict(&self, dst: SocketAddr) -> Event {
+        self.first(|event| (event.is("flow_stalled") || event.is("flow_failed")) && event.is_to(dst))
+    }
+
+    /// The event that ends a stall.
+    #[track_caller]
+    pub fn end_of(&self, stall: &Event) -> Event {
+        self.first(|event| event["flow"] == stall["flow"] && !event.is("flow_stalled"))
+    }
+
+    pub fn alarms(&self) -> Vec<String> {
+        self.matching(|event| ALARMS.iter().any(|kind| event.is(kind))).iter().map(ToString::to_string).collect()
+    }
+}
+
+pub struct Agent {
+    pub daemon: Daemon,
+    pub events: Events,
+    pub place: Place,
+}
+
+/// Where an agent listens and keeps its state. An agent that restarts keeps it.
+#[derive(Clone)]
+pub struct Place {
+    pub netns: Netns,
+    pub socket: PathBuf,
+    pub state: PathBuf,
+    pub port: u16,
+    folder: PathBuf,
+}
+
+impl Place {
+    pub fn new(net: &Net) -> Self {
+        static PORT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(19_000);
+        let port = PORT.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        Self { netns: net.host.clone(), socket: net.fresh("socket"), state: net.fresh("state"), port, folder: net.folder().into() }
+    }
+
+    /// Points a command at this place.
+    pub fn apply<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.env("HOOKWATCH_SOCKET", &self.socket).env("HOOKWATCH_STATE_DIR", &self.state).env("HOOKWATCH_LISTEN", format!("127.0.0.1:{}", self.port))
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.netns.command(program("hookwatch"));
+        self.apply(command.args(arguments));
+        command
+    }
+
+    pub fn start(&self, flags: &[&str]) -> Agent {
+        self.start_command(self.command(&["run"]).args(flags))
+    }
+
+    /// Returns once the agent has said `started`.
+    pub fn start_command(&self, command: &mut Command) -> Agent {
+        let mut daemon = Daemon::piped(command, &self.folder);
+        let events = Events::collect(daemon.child.stdout.take().unwrap());
+        daemon.await_ready("hookwatch", |_| !events.all().is_empty());
+        assert!(events.all()[0].is("started"));
+        Agent { daemon, events, place: self.clone() }
+    }
+
+    /// What `tail --no-follow` prints.
+    pub fn history(&self, flags: &[&str]) -> Vec<Value> {
+        output(self.command(&["tail", "--no-follow"]).args(flags)).lines().map(|line| serde_json::from_str(line).unwrap()).inspect(check_schema).collect()
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&output(&mut self.command(&["status"]))).unwrap()
+    }
+
+    pub fn metrics(&self) -> String {
+        api::http(&self.netns, self.port, "GET", "/metrics").unwrap().ok().body
+    }
+
+    /// The sum of a metric's series that have all the given pieces of text among their labels.
+    pub fn metric(&self, name: &str, labels: &[&str]) -> u64 {
+        let metrics = self.metrics();
+        let series = metrics.lines().filter(|line| line.split(['{', ' ']).next() == Some(&format!("hookwatch_{name}")));
+        series.filter(|line| labels.iter().all(|label| line.contains(label))).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).sum()
+    }
+}
+
+impl Deref for Agent {
+    type Target = Events;
+    fn deref(&self) -> &Events {
+        &self.events
+    }
+}
+
+impl Agent {
+    pub fn start(net: &Net, flags: &[&str]) -> Self {
+        Place::new(net).start(flags)
+    }
+
+    pub fn metric(&self, name: &str, labels: &[&str]) -> u64 {
+        self.place.metric(name, labels)
+    }
+
+    #[track_caller]
+    pub fn await_metric(&self, name: &str, labels: &[&str], value: u64) {
+        let began = Instant::now();
+        while self.metric(name, labels) != value && began.elapsed() < PATIENCE / 2 {
+            sleep_ms(50);
+        }
+        assert_eq!(self.metric(name, labels), value, "{name} {labels:?}");
+    }
+
+    /// Waits until the agent has the cluster's present view of a target.
+    pub fn await_names(&self, target: &str) {
+        // The view comes in a few steps, and the last change may still be on its way.
+        sleep_ms(100);
+        crate::until("the agent's names", || self.metric("webhook_info", &[&format!("\"{target}\"")]) > 0 && self.metric("names_stale", &[]) == 0);
+    }
+
+    /// Waits past every threshold, and asserts that nothing was raised.
+    #[track_caller]
+    pub fn assert_silent(&self) {
+        sleep_ms(1500);
+        assert_eq!(self.alarms(), Vec::<String>::new());
+    }
+}
+
+/// Runs `hookwatch check`, and returns its exit status and its findings.
+pub fn check(command: &mut Command) -> (i32, Vec<Event>) {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let report: Value = serde_json::from_slice(&stdout).unwrap_or_else(|_| panic!("check printed no JSON: {}", String::from_utf8_lossy(&stderr)));
+    assert_eq!(report["schema"], 1);
+    (status.code().unwrap(), report["findings"].as_array().unwrap().iter().map(|json| Event { json: json.clone(), read: SystemTime::now() }).collect())
+}

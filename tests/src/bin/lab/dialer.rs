@@ -1,0 +1,114 @@
+//! Makes connections to order. It reads one command from each line, and answers with a number.
+//!
+//! | command | does | answers |
+//! |---|---|---|
+//! | `dial ADDRESS` | starts a connection, and closes it if it fails | `connect()`'s errno |
+//! | `hold ADDRESS N` | opens connections and keeps them | how many opened |
+//! | `pend ADDRESS N` | starts connections and keeps them | how many |
+//! | `write BYTES`, `call BYTES` | writes on the latest held one; `call` reads an answer | 0 |
+//! | `close` | closes all that it holds | 0 |
+//! | `churn ADDRESS N`, `fail ADDRESS N [PER_SECOND]` | connects and closes, again and again | nanoseconds |
+//! | `flood ADDRESS N`, `bulk MIB`, `pingpong N`, `syscalls N` | other work for the benchmarks | nanoseconds |
+
+use std::{io::{Read, Write}, net::{SocketAddr, TcpListener, TcpStream, UdpSocket}, os::fd::AsFd, time::{Duration, Instant}};
+
+use nix::{poll::{PollFd, PollFlags, PollTimeout, poll}, sys::resource::{Resource, getrlimit, setrlimit}};
+use socket2::{Domain, Socket, Type};
+
+pub fn obey() {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    let mut held: Vec<TcpStream> = Vec::new();
+    for line in std::io::stdin().lines().map_while(Result::ok) {
+        let words: Vec<_> = line.split(' ').collect();
+        let (address, number) = (|| words[1].parse::<SocketAddr>().unwrap(), |at: usize| words[at].parse::<usize>().unwrap());
+        let (before, began) = (held.len(), Instant::now());
+        let answer = match words[0] {
+            "ping" => 0,
+            "dial" => dial(address()) as u128,
+            "hold" | "pend" => {
+                let open = |_| if words[0] == "hold" { TcpStream::connect(address()).ok() } else { Some(start(address()).0.into()) };
+                held.extend((0..number(2)).filter_map(open));
+                (held.len() - before) as u128
+            }
+            "write" | "call" => {
+                let (stream, mut bytes) = (held.last_mut().unwrap(), vec![b'x'; number(1)]);
+                bytes[number(1) - 1] = if words[0] == "call" { b'\n' } else { b'x' };
+                stream.set_nodelay(true).and_then(|()| stream.write_all(&bytes)).unwrap();
+                stream.read_exact(&mut [0; 200][..if words[0] == "call" { 200 } else { 0 }]).unwrap();
+                0
+            }
+            "close" => std::mem::take(&mut held).len() as u128,
+            // Both ends of idle connections, as an apiserver's clients and its accepted sockets.
+            "pairs" => {
+                let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+                held.extend((0..number(1)).flat_map(|_| pair(&listener)));
+                0
+            }
+            work => {
+                match work {
+                    "churn" => churn(address(), number(2)),
+                    "fail" => fail(address(), number(2), words.get(3).map(|_| number(3))),
+                    "flood" => flood(address(), number(2)),
+                    "bulk" => transfer(64 * 1024, number(1) * 16, false),
+                    "pingpong" => transfer(100, number(1), true),
+                    "syscalls" => (0..number(1)).for_each(|_| _ = std::hint::black_box(nix::unistd::getppid())),
+                    _ => panic!("no such command: {line}"),
+                }
+                began.elapsed().as_nanos()
+            }
+        };
+        println!("{answer}");
+    }
+}
+
+fn start(to: SocketAddr) -> (Socket, i32) {
+    let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None).unwrap();
+    let errno = socket.connect(&to.into()).err().and_then(|error| error.raw_os_error()).unwrap_or(0);
+    (socket, errno)
+}
+
+fn dial(to: SocketAddr) -> i32 {
+    let (socket, errno) = start(to);
+    if errno == libc::EINPROGRESS {
+        std::thread::spawn(move || poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], PollTimeout::from(30_000u16)));
+    }
+    errno
+}
+
+fn pair(listener: &TcpListener) -> [TcpStream; 2] {
+    [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0]
+}
+
+/// Both ends are in this thread, so that no scheduler blurs the measurement.
+fn churn(address: SocketAddr, count: usize) {
+    let listener = TcpListener::bind(address).unwrap();
+    (0..count).for_each(|_| drop(pair(&listener)));
+}
+
+fn fail(to: SocketAddr, count: usize, per_second: Option<usize>) {
+    let began = Instant::now();
+    for done in 0..count {
+        drop(start(to));
+        if let Some(rate) = per_second.filter(|_| done % 64 == 0) {
+            std::thread::sleep(Duration::from_secs_f64(done as f64 / rate as f64).saturating_sub(began.elapsed()));
+        }
+    }
+}
+
+fn flood(to: SocketAddr, count: usize) {
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    socket.connect(to).unwrap();
+    (0..count).for_each(|_| drop(socket.send(&[0; 64])));
+}
+
+fn transfer(size: usize, count: usize, answered: bool) {
+    let ([mut near, mut far], mut buffer) = (pair(&TcpListener::bind("127.0.0.1:0").unwrap()), vec![0; size]);
+    near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
+    for _ in 0..count {
+        near.write_all(&buffer).and_then(|()| far.read_exact(&mut buffer)).unwrap();
+        if answered {
+            far.write_all(&buffer).and_then(|()| near.read_exact(&mut buffer)).unwrap();
+        }
+    }
+}

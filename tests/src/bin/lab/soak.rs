@@ -1,0 +1,1 @@
+pub fn healthy(_: u64) {} pub fn faults(_: u64) {}

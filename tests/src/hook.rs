@@ -1,0 +1,183 @@
+//! A TLS webhook in the pod namespace, with its Service and its configuration.
+
+use std::{net::SocketAddr, path::PathBuf, thread::JoinHandle};
+
+use serde_json::{Value, json};
+
+use crate::{Cluster, Daemon, Family, api::{Api, Reply}, program, sleep_ms, source, until};
+
+pub const VALIDATING: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+pub const SERVICES: &str = "/api/v1/namespaces/default/services";
+const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stack {
+    Rustls,
+    OpenSsl,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tls {
+    pub stack: Stack,
+    pub version: &'static str,
+    pub tickets: bool,
+}
+
+impl Default for Tls {
+    fn default() -> Self {
+        Self { stack: Stack::Rustls, version: "1.3", tickets: true }
+    }
+}
+
+impl Tls {
+    pub fn all() -> Vec<Self> {
+        let stacks = [Stack::Rustls, Stack::OpenSsl].into_iter();
+        stacks.flat_map(|stack| ["1.2", "1.3"].map(|version| [true, false].map(|tickets| Self { stack, version, tickets }))).flatten().collect()
+    }
+}
+
+/// What a request asks the webhook to do.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ask {
+    pub sleep_ms: u64,
+    /// Close the connection this long after answering.
+    pub close_ms: u64,
+    pub request_bytes: usize,
+    pub answer_bytes: usize,
+}
+
+impl Ask {
+    pub fn sleep(sleep_ms: u64) -> Self {
+        Self { sleep_ms, ..Self::default() }
+    }
+}
+
+pub struct Hook {
+    pub name: String,
+    pub family: Family,
+    pub cluster_ip: SocketAddr,
+    pub backend: SocketAddr,
+    pub server: Option<Daemon>,
+    pub certificate: PathBuf,
+    pub tls: Tls,
+    api: Api,
+}
+
+impl Hook {
+    /// A validating webhook with a timeout of 3 s, called for ConfigMaps that carry its name.
+    pub fn deploy(cluster: &Cluster, family: Family) -> Self {
+        Self::deploy_with(cluster, family, Tls::default(), &json!({}))
+    }
+
+    pub fn deploy_with(cluster: &Cluster, family: Family, tls: Tls, overrides: &Value) -> Self {
+        let hook = Self::service(cluster, family, tls);
+        hook.register(cluster, overrides);
+        hook
+    }
+
+    /// A running server behind a Service, which nothing calls yet.
+    pub fn service(cluster: &Cluster, family: Family, tls: Tls) -> Self {
+        let number = cluster.next_number();
+        let (name, cluster_ip, backend) = (format!("guard-{number}"), family.cluster_ip(number), SocketAddr::new(family.pod(10), 8442 + number));
+        let certificate = cluster.authority.issue(cluster.net.folder(), &[format!("{name}.default.svc"), backend.ip().to_string()], |_| {});
+        let mut hook = Self { name, family, cluster_ip, backend, server: None, certificate, tls, api: cluster.api.clone() };
+        hook.server = Some(hook.serve(cluster, backend));
+        let spec = json!({"clusterIP": cluster_ip.ip(), "ipFamilies": [family.pick("IPv4", "IPv6")], "ports": [{"name": "https", "port": 443, "targetPort": backend.port()}]});
+        cluster.api.create(SERVICES, &json!({"metadata": {"name": hook.name}, "spec": spec}));
+        let metadata = json!({"name": hook.name, "labels": {"kubernetes.io/service-name": hook.name}});
+        cluster.api.create(SLICES, &json!({"metadata": metadata, "addressType": family.pick("IPv4", "IPv6"), "ports": [{"name": "https", "port": backend.port()}], "endpoints": []}));
+        hook.set_endpoints(cluster, &[10]);
+        hook
+    }
+
+    pub fn serve(&self, cluster: &Cluster, address: SocketAddr) -> Daemon {
+        let mut command = cluster.net.pod.command(program(if self.tls.stack == Stack::Rustls { "lab" } else { "python3" }));
+        command.arg(if self.tls.stack == Stack::Rustls { "webhook".into() } else { source("tests/fixtures/openssl_webhook.py") });
+        command.args([address.ip().to_string(), address.port().to_string()]).arg(&self.certificate).args([self.tls.version, &self.tls.tickets.to_string()]);
+        let mut server = Daemon::start(&mut command, cluster.net.folder());
+        server.await_ready("the webhook", |server| server.log().contains("listening"));
+        server
+    }
+
+    /// Lists these pods, and waits for kube-proxy if it runs.
+    pub fn set_endpoints(&self, cluster: &Cluster, pods: &[u8]) {
+        let endpoint = |&pod: &u8| json!({"addresses": [self.family.pod(pod)], "nodeName": format!("worker-{pod}"), "targetRef": {"kind": "Pod", "name": format!("{}-{pod}", self.name)}});
+        cluster.api.patch(&format!("{SLICES}/{}", self.name), &json!({"endpoints": pods.iter().map(endpoint).collect::<Vec<_>>()}));
+        if cluster.proxy.is_some() {
+            until("kube-proxy to follow", || {
+                let rules = cluster.rules();
+                [10, 11].iter().all(|pod| rules.contains(&SocketAddr::new(self.family.pod(*pod), self.backend.port()).to_string()) == pods.contains(pod))
+            });
+        }
+    }
+
+    pub fn client_config(&self, cluster: &Cluster) -> Value {
+        json!({"service": {"namespace": "default", "name": self.name}, "caBundle": cluster.authority.bundle()})
+    }
+
+    /// The webhook's entry in a configuration.
+    pub fn entry(&self, cluster: &Cluster, overrides: &Value) -> Value {
+        let mut entry = json!({
+            "name": self.webhook(), "admissionReviewVersions": ["v1"], "sideEffects": "None", "timeoutSeconds": 3,
+            "clientConfig": self.client_config(cluster), "objectSelector": {"matchLabels": {"hook": self.name}},
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["configmaps"]}],
+        });
+        entry.as_object_mut().unwrap().extend(overrides.as_object().unwrap().clone());
+        entry
+    }
+
+    pub fn register(&self, cluster: &Cluster, overrides: &Value) {
+        cluster.api.create(VALIDATING, &json!({"metadata": {"name": self.name}, "webhooks": [self.entry(cluster, overrides)]}));
+        // Nothing shows that the apiserver has taken it up, short of a call, and scenarios need
+        // the first call for themselves.
+        sleep_ms(250);
+    }
+
+    /// Makes this the conversion webhook of a new CRD, and returns that CRD's name.
+    pub fn convert(&self, cluster: &Cluster) -> String {
+        let group = format!("{}.example.com", self.name);
+        let version = |name, storage| json!({"name": name, "served": true, "storage": storage, "schema": {"openAPIV3Schema": {"type": "object"}}});
+        let conversion = json!({"strategy": "Webhook", "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": self.client_config(cluster)}});
+        let spec = json!({"group": group, "scope": "Cluster", "names": {"plural": "widgets", "kind": "Widget"}, "versions": [version("v1", true), version("v2", false)], "conversion": conversion});
+        cluster.api.create(CRDS, &json!({"metadata": {"name": format!("widgets.{group}")}, "spec": spec}));
+        until("the CRD", || cluster.api.get(&format!("/apis/{group}/v1/widgets")).is_ok());
+        format!("widgets.{group}")
+    }
+
+    pub fn remove(self) {
+        self.api.delete(&format!("{VALIDATING}/{}", self.name));
+    }
+
+    pub fn webhook(&self) -> String {
+        format!("{}.example.com", self.name)
+    }
+
+    /// Its label in the metrics, where the agent knows the cluster.
+    pub fn target(&self) -> String {
+        format!("default/{}", self.name)
+    }
+
+    /// Something that makes the apiserver call the webhook, and can be taken to another thread.
+    pub fn caller(&self) -> impl Fn(Ask) -> Reply + Send + Sync + use<> {
+        let (api, name) = (self.api.clone(), self.name.clone());
+        move |ask| {
+            let data = json!({"sleep": ask.sleep_ms.to_string(), "close": ask.close_ms.to_string(), "answer": ask.answer_bytes.to_string(), "padding": "x".repeat(ask.request_bytes)});
+            let object = json!({"metadata": {"name": "probe", "labels": {"hook": name}}, "data": data});
+            let reply = api.try_request("POST", "/api/v1/namespaces/default/configmaps?dryRun=All", &object);
+            // A scenario may end, and stop the apiserver, while its call still hangs.
+            reply.unwrap_or_else(|error| Reply { code: 0, body: error.to_string(), sent: std::time::SystemTime::now(), took: Default::default() })
+        }
+    }
+
+    /// A call that must go through.
+    #[track_caller]
+    pub fn call(&self) -> Reply {
+        self.caller()(Ask::default()).ok()
+    }
+
+    pub fn start_call(&self, ask: Ask) -> JoinHandle<Reply> {
+        let caller = self.caller();
+        std::thread::spawn(move || caller(ask))
+    }
+}

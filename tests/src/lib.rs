@@ -1,0 +1,69 @@
+//! A real control plane in network namespaces, with faults to order.
+//!
+//! ```text
+//! control plane              router                    pod
+//! etcd, kube-apiserver,      192.0.2.254               10.244.1.10, .11
+//! kube-proxy, hookwatch  ──  10.244.1.1            ──  fd00:244:1::10, ::11
+//! 192.0.2.1, 2001:db8:1::1   drops the service ranges  webhooks
+//! ```
+//!
+//! The namespaces have no names and the programs die with their parent, so nothing is left
+//! behind however a test ends. Whatever goes wrong here panics, saying what it needs.
+
+pub mod agent;
+pub mod api;
+pub mod balancer;
+pub mod cluster;
+pub mod daemon;
+pub mod dialer;
+pub mod faults;
+pub mod healthy;
+pub mod hook;
+pub mod net;
+pub mod netns;
+pub mod pki;
+
+use std::{path::{Path, PathBuf}, time::{Duration, Instant}};
+
+pub use agent::{Agent, Event};
+pub use cluster::Cluster;
+pub use daemon::Daemon;
+pub use dialer::Dialer;
+pub use faults::Fault;
+pub use hook::Hook;
+pub use net::{Family, Net};
+pub use netns::Netns;
+
+/// Only a bound on waiting: no test passes or fails by its speed.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+pub fn eventually<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = found() {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(250)));
+    }
+}
+
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}
+
+pub fn sleep_ms(milliseconds: u64) {
+    std::thread::sleep(Duration::from_millis(milliseconds));
+}
+
+/// A file of the repository.
+pub fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// A program on `PATH`.
+pub fn program(name: &str) -> PathBuf {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&path).map(|folder| folder.join(name)).find(|file| file.is_file());
+    found.unwrap_or_else(|| panic!("the lab needs {name} on PATH: run it through `cargo xtask`, which fetches it"))
+}

@@ -1,0 +1,36 @@
+//! A certificate authority for one lab.
+
+use std::path::{Path, PathBuf};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    pub fn create(name: &str) -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, name);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    pub fn pem(&self) -> String {
+        self.0.pem()
+    }
+
+    /// As a `caBundle`.
+    pub fn bundle(&self) -> String {
+        BASE64_STANDARD.encode(self.pem())
+    }
+
+    /// Writes a certificate and its key to one file.
+    pub fn issue(&self, folder: &Path, names: &[String], change: impl FnOnce(&mut CertificateParams)) -> PathBuf {
+        let (mut params, key) = (CertificateParams::new(names).unwrap(), KeyPair::generate().unwrap());
+        params.distinguished_name.push(DnType::CommonName, &names[0]);
+        change(&mut params);
+        let path = folder.join(format!("{:x}.pem", fastrand::u64(..)));
+        std::fs::write(&path, params.signed_by(&key, &self.0).unwrap().pem() + &key.serialize_pem()).unwrap();
+        path
+    }
+}

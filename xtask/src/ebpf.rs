@@ -1,0 +1,83 @@
+//! Building the probes on stable Rust. The object is committed, so `cargo install` needs none of this.
+
+use std::{path::PathBuf, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use object::{Object, ObjectSection, SectionKind};
+
+use crate::{cargo::{cargo, target}, shell::{Run, fresh, root, step}, tools};
+
+const OBJECT: &str = "agent/src/observe/probes/probes.bpf.o";
+/// Another compiler makes other instructions, and the linker must match its LLVM.
+const RUST: &str = "1.95.0";
+
+fn sysroot() -> Result<PathBuf> {
+    Ok(Command::new("rustc").args(["--print", "sysroot"]).read()?.trim().into())
+}
+
+/// Lets a command build the standard library, whose source comes from rustup or conda-forge.
+pub fn with_library_source(command: &mut Command) -> Result<&mut Command> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let mut folder = sysroot()?;
+    if !folder.join(LIBRARY).exists() {
+        match tools::conda(&format!("rust-src={RUST}"), &["--no-deps"]) {
+            Some(installed) => folder = installed?,
+            None => Command::new("rustup").args(["component", "add", "rust-src"]).run()?,
+        }
+    }
+    Ok(command.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", folder.join(LIBRARY)))
+}
+
+/// Built against the compiler's own LLVM, so that no other need be installed.
+fn linker() -> Result<PathBuf> {
+    let folder = tools::cache().join(format!("bpf-linker-for-{RUST}"));
+    let linker = folder.join("bin/bpf-linker");
+    if !linker.exists() {
+        step("Building bpf-linker");
+        let libraries = fresh(folder.join("llvm/lib"))?;
+        let mut files = std::fs::read_dir(sysroot()?.join("lib"))?.flatten();
+        let llvm = files.find(|file| file.file_name().to_string_lossy().starts_with("libLLVM.so.")).context("this Rust toolchain has no libLLVM")?;
+        std::os::unix::fs::symlink(llvm.path(), libraries.join("libLLVM.so"))?;
+        std::os::unix::fs::symlink(llvm.path(), libraries.join(llvm.file_name()))?;
+        let mut install = cargo();
+        install.args(["install", "bpf-linker", "--version=0.13.0", "--locked", "--no-default-features", "--features=llvm-22", "--root"]);
+        install.arg(&folder).env("LLVM_PREFIX", folder.join("llvm")).run()?;
+    }
+    Ok(linker)
+}
+
+fn for_bpf(action: &str) -> Result<Command> {
+    let version = Command::new("rustc").arg("-V").read()?;
+    ensure!(version.contains(RUST), "the probes are built with Rust {RUST}: run `cargo +{RUST} xtask …`");
+    let mut command = cargo();
+    with_library_source(&mut command)?.current_dir(root().join("agent-ebpf"));
+    // aya wants an architecture named, but the probes use nothing that depends on it.
+    command.env("RUSTFLAGS", r#"--cfg bpf_target_arch="x86_64""#).env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker()?);
+    command.args([action, "--locked", "--release", "--target=bpfel-unknown-none", "-Zbuild-std=core", "--target-dir"]).arg(target().join("ebpf"));
+    Ok(command)
+}
+
+pub fn clippy() -> Result<()> {
+    for_bpf("clippy")?.args(["--", "-Dwarnings"]).run()
+}
+
+pub fn build(check: bool) -> Result<()> {
+    step("Building the probes");
+    for_bpf("build")?.run()?;
+    let built = std::fs::read(target().join("ebpf/bpfel-unknown-none/release/probes"))?;
+    let current = std::fs::read(root().join(OBJECT)).is_ok_and(|committed| loaded_parts(&committed).ok() == loaded_parts(&built).ok());
+    ensure!(current || !check, "{OBJECT} is stale: run `cargo xtask build-ebpf`, and commit it");
+    if !current {
+        std::fs::write(root().join(OBJECT), built)?;
+    }
+    Ok(())
+}
+
+/// The instructions and data. Symbol names depend on where the sources lie.
+fn loaded_parts(object: &[u8]) -> Result<Vec<(&str, u64, &[u8])>> {
+    let file = object::read::elf::ElfFile64::<object::Endianness>::parse(object)?;
+    let loaded = file.sections().filter(|section| !matches!(section.kind(), SectionKind::Metadata | SectionKind::Other | SectionKind::OtherString));
+    let mut parts = loaded.map(|section| Ok((section.name()?, section.size(), section.data()?))).collect::<Result<Vec<_>>>()?;
+    parts.sort();
+    Ok(parts)
+}

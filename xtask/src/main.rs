@@ -1,0 +1,142 @@
+//! The project's chores. Each fetches what it needs, and asks for root only to run the lab.
+
+mod cargo;
+mod dist;
+mod download;
+mod ebpf;
+mod shell;
+mod tools;
+mod vm;
+
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::{shell::{Run, as_root, root, step}, tools::Needs};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Break a real control plane in several ways, and show hookwatch's verdicts
+    Demo,
+    /// Run every test
+    Test {
+        /// Run the kernel scenarios in these guests instead [default: 6.1]
+        #[arg(long, num_args = 0.., value_delimiter = ',', default_missing_value = "6.1")]
+        vm: Option<Vec<vm::Guest>>,
+        /// Only the scenarios with this in their name
+        filter: Vec<String>,
+    },
+    /// Check the format, and run clippy and `cargo check` on all code
+    Lint,
+    /// Rebuild the committed eBPF object
+    BuildEbpf {
+        /// Only fail if it is stale
+        #[arg(long)]
+        check: bool,
+    },
+    /// Remake docs/causes.md and deploy/hookwatch.yaml
+    Generate,
+    /// Measure hookwatch beside its peers
+    Bench {
+        /// Only these parts: cost, storm, stalls, idle, tables, latency, start, apiserver, names
+        parts: Vec<String>,
+    },
+    /// Run healthy traffic, or random faults, for a long time
+    Soak {
+        #[arg(value_parser = ["healthy", "faults"])]
+        kind: String,
+        /// [default: 10 for healthy, 30 for faults]
+        minutes: Option<u32>,
+    },
+    /// Run each fuzz target
+    Fuzz {
+        #[arg(default_value_t = 180)]
+        seconds: u32,
+    },
+    /// Build a tarball, a .deb and an OCI image in target/dist
+    Dist,
+}
+
+fn main() -> ExitCode {
+    let done = match Task::parse() {
+        Task::Demo => lab(Needs::Lab, &["demo"]),
+        Task::Test { vm: Some(guests), filter } => guests.iter().try_for_each(|guest| vm::test(*guest, &filter)),
+        Task::Test { vm: None, filter } => test(&filter),
+        Task::Lint => lint(),
+        Task::BuildEbpf { check } => ebpf::build(check),
+        Task::Generate => generate(),
+        Task::Bench { parts } => lab(Needs::Benchmarks, &["bench"].into_iter().chain(parts.iter().map(String::as_str)).collect::<Vec<_>>()),
+        Task::Soak { kind, minutes } => lab(Needs::Lab, &["soak", &kind, &minutes.unwrap_or(if kind == "healthy" { 10 } else { 30 }).to_string()]),
+        Task::Fuzz { seconds } => fuzz(seconds),
+        Task::Dist => cargo::agent(None).and_then(|agent| dist::build(&agent)),
+    };
+    done.map_or_else(
+        |error| {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn lab(needs: Needs, arguments: &[&str]) -> Result<()> {
+    tools::provide(needs)?;
+    let (agent, lab) = (cargo::agent(None)?, cargo::lab(None)?);
+    as_root(&lab.program, &[&agent, &lab.program])?.args(arguments).run()
+}
+
+fn test(filter: &[String]) -> Result<()> {
+    tools::provide(Needs::Tests)?;
+    let (agent, lab) = (cargo::agent(None)?, cargo::lab(None)?);
+    dist::build(&agent)?;
+    if filter.is_empty() {
+        step("Running the tests that need no root");
+        cargo::cargo().args(["test", "--locked", "--workspace", "--lib", "--bins", "--", "--test-threads=4"]).run()?;
+    }
+    step("Running the scenarios");
+    as_root(&lab.scenarios, &[&agent, &lab.program])?.arg("--test-threads=1").args(filter).run()
+}
+
+fn lint() -> Result<()> {
+    step("Checking the format");
+    for folder in [".", "agent-ebpf", "fuzz"] {
+        cargo::cargo().current_dir(root().join(folder)).args(["fmt", "--all", "--check"]).run()?;
+    }
+    step("Running clippy and cargo check");
+    cargo::cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--test", "guest", "--", "-Dwarnings"]).run()?;
+    cargo::cargo().args(["check", "--locked", "--workspace"]).run()?;
+    cargo::cargo().args(["clippy", "--locked", "--manifest-path", "fuzz/Cargo.toml", "--target-dir"]).arg(cargo::target()).args(["--", "-Dwarnings"]).run()?;
+    ebpf::clippy()
+}
+
+fn generate() -> Result<()> {
+    let runbook = cargo::cargo().args(["run", "--quiet", "--package", "hookwatch", "runbook"]).read()?;
+    std::fs::write(root().join("docs/causes.md"), runbook)?;
+    tools::provide(Needs::Tests)?;
+    let helm = tools::find("helm").unwrap_or("helm".into());
+    let manifest = Command::new(helm).current_dir(root()).args(["template", "hookwatch", "deploy/chart", "--namespace=kube-system", "--kube-version=1.34.0"]).read()?;
+    Ok(std::fs::write(root().join("deploy/hookwatch.yaml"), format!("# Made by `cargo xtask generate` from deploy/chart. Edit the chart.\n{manifest}"))?)
+}
+
+fn fuzz(seconds: u32) -> Result<()> {
+    if tools::find("cargo-fuzz").is_none() {
+        cargo::cargo().args(["install", "--locked", "cargo-fuzz", "--root"]).arg(tools::cache()).run()?;
+    }
+    let fuzzer = || {
+        let mut command = Command::new(tools::find("cargo-fuzz").unwrap_or_default());
+        command.current_dir(root()).arg("fuzz");
+        command
+    };
+    for target in fuzzer().arg("list").read()?.lines() {
+        step(&format!("Fuzzing {target}"));
+        let corpus = root().join("fuzz/corpus").join(target);
+        std::fs::create_dir_all(&corpus)?;
+        // With no sanitizer it builds on stable Rust.
+        let mut run = fuzzer();
+        run.args(["run", "--sanitizer=none", target]).arg(corpus).arg(root().join("tests/fixtures"));
+        run.args(["--", &format!("-max_total_time={seconds}"), "-timeout=5", "-verbosity=0", "-print_final_stats=1"]).run()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! The programs that the lab runs: from `PATH`, else from conda-forge, else from their makers.
+
+use std::{path::{Path, PathBuf}, process::Command};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{download::Release, shell::{Run, as_root, search_path, step}};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Needs {
+    Lab,
+    Tests,
+    Benchmarks,
+}
+
+const KUBERNETES: &str = "1.34.3";
+
+pub fn cache() -> PathBuf {
+    let home = || PathBuf::from(std::env::var_os("HOME").unwrap_or_default()).join(".cache");
+    std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("hookwatch")
+}
+
+pub fn find(program: &str) -> Option<PathBuf> {
+    search_path().into_iter().map(|folder| folder.join(program)).find(|path| path.is_file())
+}
+
+pub fn provide(needs: Needs) -> Result<()> {
+    let mut system = vec![("ip", "iproute2"), ("nft", "nftables"), ("iptables", "iptables"), ("conntrack", "conntrack"), ("python3", "python3")];
+    let mut programs = vec!["etcd", "kube-apiserver", "kube-proxy", "kubectl"];
+    match needs {
+        Needs::Lab => {}
+        Needs::Tests => {
+            system.extend([("runc", "runc"), ("openssl", "openssl"), ("dpkg-deb", "dpkg"), ("script", "bsdutils"), ("setpriv", "util-linux")]);
+            programs.extend(["kube-controller-manager", "helm", "prometheus", "promtool"]);
+        }
+        Needs::Benchmarks => system.extend([("tcpstates", "libbpf-tools"), ("bpftrace", "bpftrace")]),
+    }
+    install_packages(&system)?;
+    programs.into_iter().filter(|program| find(program).is_none()).try_for_each(fetch)
+}
+
+/// Takes pairs of a program and the Debian package that has it.
+pub fn install_packages(wanted: &[(&str, &str)]) -> Result<()> {
+    let missing: Vec<_> = wanted.iter().filter(|(program, _)| find(program).is_none()).map(|(_, package)| *package).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    ensure!(find("apt-get").is_some(), "install these with your package manager (Debian's names): {}", missing.join(" "));
+    step(&format!("Installing {}", missing.join(", ")));
+    as_root("apt-get", &[])?.args(["update", "-qq"]).run()?;
+    as_root("apt-get", &[])?.args(["install", "-qq", "--no-install-recommends"]).args(missing).run()
+}
+
+fn fetch(program: &str) -> Result<()> {
+    step(&format!("Fetching {program}"));
+    let link = cache().join("bin").join(program);
+    std::fs::create_dir_all(cache().join("bin"))?;
+    let _ = std::fs::remove_file(&link);
+    let (package, release) = origin(program);
+    match conda(&package, &[]) {
+        Some(folder) => Ok(std::os::unix::fs::symlink(folder?.join("bin").join(program), link)?),
+        None => release.install(&link),
+    }
+}
+
+/// Installs a conda-forge package in the cache, once. `None` where there is no client.
+pub fn conda(package: &str, flags: &[&str]) -> Option<Result<PathBuf>> {
+    let folder = cache().join(package.replace('=', "-"));
+    let client = ["micromamba", "mamba", "conda"].into_iter().find_map(find)?;
+    let install = |folder: &Path| {
+        if !folder.join("complete").exists() {
+            let _ = std::fs::remove_dir_all(folder);
+            Command::new(client).args(["create", "-qy", "--override-channels", "-c", "conda-forge", "-p"]).arg(folder).args(flags).arg(package).run()?;
+            std::fs::write(folder.join("complete"), "")?;
+        }
+        anyhow::Ok(())
+    };
+    Some(install(&folder).with_context(|| format!("cannot install {package}")).map(|()| folder))
+}
+
+/// A program's conda-forge package, and its makers' release.
+fn origin(program: &str) -> (String, Release) {
+    let arch = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    let archive = |site: &str, name: String, folder: Option<String>, sums: &str| Release {
+        url: format!("{site}/{name}.tar.gz"),
+        checksums: format!("{site}/{}", sums.replace('*', &name)),
+        member: Some(format!("{}/{program}", folder.unwrap_or(name))),
+    };
+    match program {
+        "etcd" => ("etcd".into(), archive("https://github.com/etcd-io/etcd/releases/download/v3.5.21", format!("etcd-v3.5.21-linux-{arch}"), None, "SHA256SUMS")),
+        "helm" => ("kubernetes-helm".into(), archive("https://get.helm.sh", format!("helm-v3.17.3-linux-{arch}"), Some(format!("linux-{arch}")), "*.tar.gz.sha256sum")),
+        "prometheus" | "promtool" => {
+            let site = "https://github.com/prometheus/prometheus/releases/download/v2.53.4";
+            ("prometheus".into(), archive(site, format!("prometheus-2.53.4.linux-{arch}"), None, "sha256sums.txt"))
+        }
+        _ => {
+            let part = match program {
+                "kubectl" => "client",
+                "kube-proxy" => "node",
+                _ => "server",
+            };
+            let url = format!("https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{arch}/{program}");
+            (format!("kubernetes-{part}={KUBERNETES}"), Release { checksums: format!("{url}.sha256"), url, member: None })
+        }
+    }
+}
