@@ -67,7 +67,8 @@ fn is_dialled(file: Address) -> bool {
 fn enter(process: Watched, file: Address) {
     let socket = socket_of(file);
     let is_open = || matches!(socket.read(Field::State), state::ESTABLISHED | state::SYN_SENT);
-    let is_tcp = socket.read::<u16>(Field::Protocol) == IPPROTO_TCP && socket.read::<u16>(Field::SocketType) == SOCK_STREAM;
+    let is_tcp =
+        socket.read::<u16>(Field::Protocol) == IPPROTO_TCP && socket.read::<u16>(Field::SocketType) == SOCK_STREAM;
     if !is_tcp || !is_open() || Flow::find(socket).is_some() {
         return;
     }
@@ -79,7 +80,9 @@ fn enter(process: Watched, file: Address) {
     (flow.started, flow.sent) = (0, 1);
     flow.enter();
     // It may have closed just before it was entered, and then nothing else would remove it.
-    if !is_open() && let Some(flow) = Flow::find(socket) {
+    if !is_open()
+        && let Some(flow) = Flow::find(socket)
+    {
         flow.leave();
     }
 }

@@ -39,7 +39,12 @@ pub fn connect4(ctx: SockAddrContext) -> i32 {
 #[cgroup_sock_addr(connect6)]
 pub fn connect6(ctx: SockAddrContext) -> i32 {
     if let Some(process) = caller(&ctx) {
-        let address = [context!(ctx.user_ip6[0]), context!(ctx.user_ip6[1]), context!(ctx.user_ip6[2]), context!(ctx.user_ip6[3])];
+        let address = [
+            context!(ctx.user_ip6[0]),
+            context!(ctx.user_ip6[1]),
+            context!(ctx.user_ip6[2]),
+            context!(ctx.user_ip6[3]),
+        ];
         let port = context!(ctx.user_port);
         attempt(&ctx, process, Endpoint::v6(address, port as u16));
     }
@@ -54,7 +59,9 @@ pub fn release(ctx: SockContext) -> i32 {
         match flow.socket.read(Field::State) {
             // This hook runs before the close, which `state` then reports.
             state::SYN_SENT | state::ESTABLISHED => {}
-            _ if flow.sent == 0 && flow.socket.read::<u32>(Field::SegmentsOut) == 0 => report::failure(flow, kind::NEVER_SENT),
+            _ if flow.sent == 0 && flow.socket.read::<u32>(Field::SegmentsOut) == 0 => {
+                report::failure(flow, kind::NEVER_SENT)
+            }
             _ => flow.leave(),
         }
     }

@@ -5,7 +5,11 @@
 //! translation has been undone its addresses and ports are not the socket's either. Its
 //! acknowledgement number is, so replies are noted under that.
 
-use aya_ebpf::{macros::{btf_tracepoint, map}, maps::Array, programs::BtfTracePointContext};
+use aya_ebpf::{
+    macros::{btf_tracepoint, map},
+    maps::Array,
+    programs::BtfTracePointContext,
+};
 use hookwatch_common::{Dropped, Endpoint, Field};
 
 use crate::{

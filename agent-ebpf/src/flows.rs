@@ -1,6 +1,10 @@
 //! The flow table: every watched socket from its `connect()` until it leaves ESTABLISHED.
 
-use aya_ebpf::{bindings::BPF_NOEXIST, macros::map, maps::{Array, HashMap}};
+use aya_ebpf::{
+    bindings::BPF_NOEXIST,
+    macros::map,
+    maps::{Array, HashMap},
+};
 use bytemuck::Zeroable;
 use hookwatch_common::{Dropped, Endpoint, Field, MAX_FLOWS, Totals};
 

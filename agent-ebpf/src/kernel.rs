@@ -1,6 +1,10 @@
 //! Reading the settings and the kernel's memory.
 
-use aya_ebpf::{EbpfContext, helpers::{bpf_ktime_get_ns, generated}, programs::RawTracePointContext};
+use aya_ebpf::{
+    EbpfContext,
+    helpers::{bpf_ktime_get_ns, generated},
+    programs::RawTracePointContext,
+};
 use bytemuck::Pod;
 use hookwatch_common::{Endpoint, Field, Settings};
 

@@ -33,7 +33,8 @@ impl Watched {
             pid_in_agents_namespace(Address::current_task())?
         };
         // A stranger's connections are all followed, so a restart loses none.
-        Self::known(pid, Address::current_task).or_else(|| has_watched_name().then_some(Self { pid, stranger: true, everything: true }))
+        Self::known(pid, Address::current_task)
+            .or_else(|| has_watched_name().then_some(Self { pid, stranger: true, everything: true }))
     }
 
     #[inline(always)]
@@ -68,9 +69,8 @@ fn has_watched_name() -> bool {
     let mut name = [0u64; 2];
     // SAFETY: the helper writes at most the 16 bytes that `name` has.
     unsafe { generated::bpf_get_current_comm(name.as_mut_ptr().cast(), 16) };
-    (0..MAX_NAMES).any(|i| {
-        i < count && setting(&SETTINGS.names[i][0]) == name[0] && setting(&SETTINGS.names[i][1]) == name[1]
-    })
+    (0..MAX_NAMES)
+        .any(|i| i < count && setting(&SETTINGS.names[i][0]) == name[0] && setting(&SETTINGS.names[i][1]) == name[1])
 }
 
 /// `struct pid` ends in one `{ int nr; struct pid_namespace *ns; }` for each nested namespace.

@@ -1,7 +1,13 @@
 //! Describing a flow to the agent: through the ring buffer when something happens to it, and
 //! through the `sample` program when the agent asks.
 
-use aya_ebpf::{bindings::BPF_RB_NO_WAKEUP, helpers::generated, macros::{map, raw_tracepoint}, maps::RingBuf, programs::RawTracePointContext};
+use aya_ebpf::{
+    bindings::BPF_RB_NO_WAKEUP,
+    helpers::generated,
+    macros::{map, raw_tracepoint},
+    maps::RingBuf,
+    programs::RawTracePointContext,
+};
 use bytemuck::Zeroable;
 use hookwatch_common::{Field, FullReport, RING_BYTES, Report, Tcp, kind, state};
 

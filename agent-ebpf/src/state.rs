@@ -1,6 +1,11 @@
 //! TCP state changes: the handshake's outcome and the connection's end.
 
-use aya_ebpf::{bindings::BPF_NOEXIST, macros::{btf_tracepoint, map}, maps::LruHashMap, programs::BtfTracePointContext};
+use aya_ebpf::{
+    bindings::BPF_NOEXIST,
+    macros::{btf_tracepoint, map},
+    maps::LruHashMap,
+    programs::BtfTracePointContext,
+};
 use bytemuck::Zeroable;
 use hookwatch_common::{
     BUCKETS, FIRST_BUCKET_NS, Field, MAX_TARGETS, Successes, TargetKey, kind,
@@ -60,14 +65,18 @@ fn sending(socket: Address) {
 
 #[inline(always)]
 fn connected(flow: &mut Flow) {
-    count_success(flow);
+    // The first to each target is reported at once, so that the agent learns how it is reached.
+    if count_success(flow) {
+        flow.sampled = 1;
+    }
     if flow.sampled != 0 {
         report::connection(flow, kind::SAMPLE, ESTABLISHED);
     }
 }
 
+/// Says whether it is the first to its target.
 #[inline(never)]
-fn count_success(flow: &Flow) {
+fn count_success(flow: &Flow) -> bool {
     let (key, now) = (TargetKey { pid: flow.pid, asked: flow.asked }, now());
     let successes = TARGETS.get_ptr_mut(key).or_else(|| {
         // If another CPU got there first, its entry is the one that the look-up finds.
@@ -75,7 +84,7 @@ fn count_success(flow: &Flow) {
         TARGETS.get_ptr_mut(key)
     });
     // SAFETY: the map is preallocated, and every member is a number for which any value will do.
-    let Some(successes) = successes.map(|entry| unsafe { &mut *entry }) else { return };
+    let Some(successes) = successes.map(|entry| unsafe { &mut *entry }) else { return false };
     // An adopted attempt has no start, and its time goes in the last bucket.
     let took = now - flow.started;
     for bucket in 0..BUCKETS {
@@ -90,4 +99,5 @@ fn count_success(flow: &Flow) {
     successes.local = flow.socket.local();
     successes.peer = flow.socket.peer();
     add(total!(successes), 1);
+    successes.since == now
 }

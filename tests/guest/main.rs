@@ -3,10 +3,17 @@
 
 use std::{net::SocketAddr, process::Command};
 
-use hookwatch_lab::{Agent, Dialer, Family, Net, net::{filter, serve, unfilter}, netns::output};
+use hookwatch_lab::{
+    Agent, Dialer, Family, Net,
+    net::{filter, serve, unfilter},
+    netns::output,
+};
 
 fn lab() -> (Net, Dialer, Agent) {
-    assert!(std::path::Path::new("/busybox").exists(), "this changes the whole host: run it with `cargo xtask test --vm`");
+    assert!(
+        std::path::Path::new("/busybox").exists(),
+        "this changes the whole host: run it with `cargo xtask test --vm`"
+    );
     let net = Net::create();
     let (dialer, agent) = (Dialer::apiserver(&net), Agent::start(&net, &[]));
     (net, dialer, agent)
@@ -40,10 +47,14 @@ fn whole_host_ipvs() {
     for family in Family::BOTH {
         let service = |number: u16, port: u16| {
             let (address, backend) = (family.cluster_ip(number), SocketAddr::new(family.pod(10), port));
-            net.host.sh(&format!("ip addr add {} dev kube-ipvs0; ipvsadm -A -t {address} -s rr; ipvsadm -a -t {address} -r {backend} -m", address.ip()));
+            net.host.sh(&format!(
+                "ip addr add {} dev kube-ipvs0; ipvsadm -A -t {address} -s rr; ipvsadm -a -t {address} -r {backend} -m",
+                address.ip()
+            ));
             (address, backend)
         };
-        let [(healthy, backend), (closed, _), (filtered, filtered_backend)] = [service(1, 8001), service(2, 8002), service(3, 8003)];
+        let [(healthy, backend), (closed, _), (filtered, filtered_backend)] =
+            [service(1, 8001), service(2, 8002), service(3, 8003)];
         serve(&net.pod, backend);
         dialer.open(healthy);
         agent.await_metric("open_flows", &[&healthy.to_string()], 1);
@@ -67,7 +78,11 @@ fn whole_host_clock_jumps() {
         output(Command::new("date").args(["-s", date]));
         dialer.dial(Family::V4.cluster_ip(number));
         let verdict = agent.verdict(Family::V4.cluster_ip(number)).expect("no_service_rule");
-        assert!(verdict.text("time").starts_with(date) && (250..86_400_000).contains(&verdict["elapsed_ms"].as_u64().unwrap()), "{verdict}");
+        assert!(
+            verdict.text("time").starts_with(date)
+                && (250..86_400_000).contains(&verdict["elapsed_ms"].as_u64().unwrap()),
+            "{verdict}"
+        );
     }
     assert!(agent.matching(|event| event.is_to(healthy)).is_empty());
 }
@@ -87,9 +102,18 @@ fn under_systemd_the_hardened_unit_works() {
     let (folder, run) = (lab().0, |script: &str| output(Command::new("sh").args(["-ec", script])));
     // This returns only once the agent has said that it is ready.
     run("systemctl start hookwatch || { journalctl -u hookwatch; exit 1; }");
-    let mut dialer = Dialer::start(Command::new(Dialer::executable(folder.folder(), "kube-apiserver")).args(["dialer", "--service-cluster-ip-range=10.96.0.0/16"]), folder.folder());
+    let mut dialer = Dialer::start(
+        Command::new(Dialer::executable(folder.folder(), "kube-apiserver"))
+            .args(["dialer", "--service-cluster-ip-range=10.96.0.0/16"]),
+        folder.folder(),
+    );
     dialer.dial(Family::V4.cluster_ip(1));
-    hookwatch_lab::until("the verdict", || run("hookwatch tail --no-follow").contains(r#""event":"flow_failed","cause":"no_source_address""#));
+    hookwatch_lab::until("the verdict", || {
+        run("hookwatch tail --no-follow").contains(r#""event":"flow_failed","cause":"no_source_address""#)
+    });
     assert!(!run("hookwatch status").contains("cgroup"), "the unit must leave the agent its hooks");
-    assert!(run("systemctl stop hookwatch; hookwatch tail --no-follow").contains("flow_failed"), "the journal must be written");
+    assert!(
+        run("systemctl stop hookwatch; hookwatch tail --no-follow").contains("flow_failed"),
+        "the journal must be written"
+    );
 }

@@ -3,7 +3,16 @@
 use std::{net::UdpSocket, process::Command};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use hookwatch_lab::{Agent, Cluster, Event, Family, Fault, Hook, Net, agent::{Place, check}, api::TOKEN, cluster::kubeconfig, net::filter, netns::output, pki::Authority, program, sleep_ms, source, until};
+use hookwatch_lab::{
+    Agent, Cluster, Event, Family, Fault, Hook, Net,
+    agent::{Place, check},
+    api::TOKEN,
+    cluster::kubeconfig,
+    net::filter,
+    netns::output,
+    pki::Authority,
+    program, sleep_ms, source, until,
+};
 use serde_json::json;
 use simple_dns::{CLASS, Packet, RCODE, ResourceRecord, rdata::RData};
 
@@ -15,14 +24,31 @@ fn check_cluster(cluster: &Cluster) -> (i32, Vec<Event>) {
 fn it_names_the_faults_that_a_handshake_can_show() {
     let mut cluster = Cluster::start();
     use Fault::*;
-    for fault in [LinkLocalOnly, NoDefaultRoute, NoKubeProxy, PodPortFiltered, PortClosed, Mtu, FrozenWebhook, NoEndpoints, StaleBackend] {
+    for fault in [
+        LinkLocalOnly,
+        NoDefaultRoute,
+        NoKubeProxy,
+        PodPortFiltered,
+        PortClosed,
+        Mtu,
+        FrozenWebhook,
+        NoEndpoints,
+        StaleBackend,
+    ] {
         let mut hook = Hook::deploy(&cluster, if fault == LinkLocalOnly { Family::V6 } else { Family::V4 });
         let (status, findings) = check_cluster(&cluster);
         assert!(status == 0 && findings.is_empty(), "{findings:?}");
         fault.stage(&mut cluster, &mut hook);
         let (status, findings) = check_cluster(&cluster);
-        let own = findings.iter().find(|finding| finding["service"] == hook.target()).unwrap_or_else(|| panic!("{fault:?}: {findings:?}"));
-        assert_eq!((status, own.text("severity"), own.text("cause")), (1, "error", fault.story().1), "{fault:?}: {own}");
+        let own = findings
+            .iter()
+            .find(|finding| finding["service"] == hook.target())
+            .unwrap_or_else(|| panic!("{fault:?}: {findings:?}"));
+        assert_eq!(
+            (status, own.text("severity"), own.text("cause")),
+            (1, "error", fault.story().1),
+            "{fault:?}: {own}"
+        );
         hook.remove();
         fault.mend(&mut cluster);
     }
@@ -34,21 +60,33 @@ fn it_judges_certificates_as_the_apiserver_does() {
     let folder = cluster.net.folder();
     let self_signed = |name: &str| {
         let path = cluster.net.fresh("self-signed");
-        let request = format!("openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=x -addext subjectAltName=DNS:{name} -keyout - -out - 2>/dev/null");
+        let request = format!(
+            "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=x -addext subjectAltName=DNS:{name} -keyout - -out - 2>/dev/null"
+        );
         std::fs::write(&path, output(Command::new("sh").args(["-c", &request]))).unwrap();
         path
     };
-    for case in ["has expired", "not valid for the name", "not signed by an authority", "self-signed elsewhere", "self-signed in the bundle"] {
+    for case in [
+        "has expired",
+        "not valid for the name",
+        "not signed by an authority",
+        "self-signed elsewhere",
+        "self-signed in the bundle",
+    ] {
         let mut hook = Hook::service(&cluster, Family::V4, Default::default());
         let (names, mut config) = ([format!("{}.default.svc", hook.name)], hook.client_config(&cluster));
         hook.certificate = match case {
-            "has expired" => cluster.authority.issue(folder, &names, |params| params.not_after = rcgen::date_time_ymd(2020, 1, 1)),
+            "has expired" => {
+                cluster.authority.issue(folder, &names, |params| params.not_after = rcgen::date_time_ymd(2020, 1, 1))
+            }
             "not valid for the name" => cluster.authority.issue(folder, &["other.default.svc".into()], |_| {}),
             "not signed by an authority" => Authority::create("stranger").issue(folder, &names, |_| {}),
             _ => self_signed(&names[0]),
         };
         if case == "self-signed in the bundle" {
-            config["caBundle"] = BASE64_STANDARD.encode(output(Command::new("openssl").args(["x509", "-in"]).arg(&hook.certificate))).into();
+            config["caBundle"] = BASE64_STANDARD
+                .encode(output(Command::new("openssl").args(["x509", "-in"]).arg(&hook.certificate)))
+                .into();
         }
         hook.server = None;
         hook.server = Some(hook.serve(&cluster, hook.backend));
@@ -57,7 +95,12 @@ fn it_judges_certificates_as_the_apiserver_does() {
         let (status, findings) = check_cluster(&cluster);
         assert_eq!(status == 0, hook.caller()(Default::default()).is_ok(), "{case}: {findings:?}");
         let words = if case.starts_with("self-signed") { "not signed by an authority" } else { case };
-        assert!(findings.iter().all(|finding| finding["cause"] == "certificate_invalid" && finding.text("summary").contains(words)), "{case}: {findings:?}");
+        assert!(
+            findings
+                .iter()
+                .all(|finding| finding["cause"] == "certificate_invalid" && finding.text("summary").contains(words)),
+            "{case}: {findings:?}"
+        );
         hook.remove();
     }
 }
@@ -67,13 +110,21 @@ fn it_needs_no_root_and_with_no_dial_it_sends_nothing() {
     let mut cluster = Cluster::start();
     let mut hook = Hook::deploy(&cluster, Family::V4);
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
-    until("the cache", || std::fs::read_to_string(agent.place.state.join("cluster.json")).is_ok_and(|cache| cache.contains(&hook.backend.to_string())));
+    until("the cache", || {
+        std::fs::read_to_string(agent.place.state.join("cluster.json"))
+            .is_ok_and(|cache| cache.contains(&hook.backend.to_string()))
+    });
     Fault::PodPortFiltered.stage(&mut cluster, &mut hook);
 
     let copy = cluster.net.fresh("hookwatch");
     output(Command::new("cp").arg(program("hookwatch")).arg(&copy));
     let mut as_nobody = cluster.net.host.command("setpriv");
-    let (status, findings) = check(as_nobody.args(["--reuid=65534", "--regid=65534", "--clear-groups"]).arg(copy).args(["check", &cluster.kubeconfig_flag()]));
+    let (status, findings) = check(
+        as_nobody
+            .args(["--reuid=65534", "--regid=65534", "--clear-groups"])
+            .arg(copy)
+            .args(["check", &cluster.kubeconfig_flag()]),
+    );
     assert_eq!(status, 1);
     findings.into_iter().find(|finding| finding.is_to(hook.backend)).unwrap().expect("syn_unanswered");
 
@@ -83,7 +134,11 @@ fn it_needs_no_root_and_with_no_dial_it_sends_nothing() {
     filter(&quiet.host, "output", "meta l4proto { tcp, udp } counter");
     let mut place = Place::new(&quiet);
     place.state.clone_from(&agent.place.state);
-    let (status, findings) = check(place.command(&["check", "--no-dial", &cluster.kubeconfig_flag(), "--from"]).arg(source("tests/fixtures/install-config.yaml")));
+    let (status, findings) = check(
+        place
+            .command(&["check", "--no-dial", &cluster.kubeconfig_flag(), "--from"])
+            .arg(source("tests/fixtures/install-config.yaml")),
+    );
     assert_eq!((status, findings[0].text("cause"), findings[0].text("service")), (1, "no_route", &*hook.target()));
     assert!(quiet.host.sh("nft list ruleset").contains("packets 0 "));
 }
@@ -100,7 +155,12 @@ fn name_server(net: &Net, address: &str, delay_ms: u64, code: RCODE) {
             *reply.rcode_mut() = code;
             if code == RCODE::NoError && question.qtype == simple_dns::TYPE::A.into() {
                 sleep_ms(delay_ms);
-                reply.answers.push(ResourceRecord::new(question.qname, CLASS::IN, 1, RData::A(std::net::Ipv4Addr::LOCALHOST.into())));
+                reply.answers.push(ResourceRecord::new(
+                    question.qname,
+                    CLASS::IN,
+                    1,
+                    RData::A(std::net::Ipv4Addr::LOCALHOST.into()),
+                ));
             }
             socket.send_to(&reply.build_bytes_vec().unwrap(), client).unwrap();
         }
@@ -117,16 +177,42 @@ fn it_times_the_apis_name_on_each_name_server() {
     name_server(net, "198.51.100.4", 0, RCODE::NameError);
     name_server(net, "198.51.100.5", 0, RCODE::NoError);
     filter(&net.router, "input", "ip daddr 198.51.100.5 drop");
-    let by_name = format!("--kubeconfig={}", net.write("by-name", kubeconfig("https://api.lab.test:6443", &cluster.authority, TOKEN)).display());
+    let by_name = format!(
+        "--kubeconfig={}",
+        net.write("by-name", kubeconfig("https://api.lab.test:6443", &cluster.authority, TOKEN)).display()
+    );
     let install = format!("--from={}", source("tests/fixtures/install-config.yaml").display());
     let with_servers = |servers: &[u8], flag: &str| {
-        let resolv = net.write("resolv.conf", servers.iter().map(|last| format!("nameserver 198.51.100.{last}\n")).collect::<String>());
-        let (status, findings) = check(net.host.command_after(&format!("mount --bind {} /etc/resolv.conf", resolv.display()), program("hookwatch")).args(["check", flag]));
-        (status, findings.into_iter().map(|finding| finding.expect("dns_failed").text("summary").to_owned()).collect::<Vec<_>>().join("\n"))
+        let resolv = net.write(
+            "resolv.conf",
+            servers.iter().map(|last| format!("nameserver 198.51.100.{last}\n")).collect::<String>(),
+        );
+        let (status, findings) = check(
+            net.host
+                .command_after(&format!("mount --bind {} /etc/resolv.conf", resolv.display()), program("hookwatch"))
+                .args(["check", flag]),
+        );
+        (
+            status,
+            findings
+                .into_iter()
+                .map(|finding| finding.expect("dns_failed").text("summary").to_owned())
+                .collect::<Vec<_>>()
+                .join("\n"),
+        )
     };
     assert_eq!(with_servers(&[1], &by_name), (0, String::new()));
-    assert_eq!(with_servers(&[1, 5], &by_name), (1, "Asked for api.lab.test, the name server 198.51.100.5 did not answer in 2 s".into()));
+    assert_eq!(
+        with_servers(&[1, 5], &by_name),
+        (1, "Asked for api.lab.test, the name server 198.51.100.5 did not answer in 2 s".into())
+    );
     assert_eq!(with_servers(&[4], &install), (0, "api-int.demo.lab.test does not resolve on this host".into()));
     let (status, said) = with_servers(&[2, 3, 1], &install);
-    assert!(status == 1 && said.contains("198.51.100.2 ") && said.contains("198.51.100.3 failed") && !said.contains("198.51.100.1 "), "{said}");
+    assert!(
+        status == 1
+            && said.contains("198.51.100.2 ")
+            && said.contains("198.51.100.3 failed")
+            && !said.contains("198.51.100.1 "),
+        "{said}"
+    );
 }

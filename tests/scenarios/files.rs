@@ -1,8 +1,15 @@
 //! `check --from`, on files as people save them and on files that are wrong.
 
-use std::{io::Write, process::{Output, Stdio}};
+use std::{
+    io::Write,
+    process::{Output, Stdio},
+};
 
-use hookwatch_lab::{Net, agent::{Place, check}, source};
+use hookwatch_lab::{
+    Net,
+    agent::{Place, check},
+    source,
+};
 
 /// A master with no IPv6, so that every file has something to be found.
 fn ipv4_host() -> Net {
@@ -33,11 +40,17 @@ fn each_kind_of_file_gives_its_findings_however_it_was_saved() {
     for (name, causes) in expected {
         let path = source(&format!("tests/fixtures/{name}.yaml"));
         let (status, findings) = check(Place::new(&net).command(&["check", "--no-dial", "--from"]).arg(&path));
-        assert_eq!((status, findings.iter().map(|finding| finding.text("cause")).collect::<Vec<_>>().join(" ")), (1, causes.into()), "{name}");
+        assert_eq!(
+            (status, findings.iter().map(|finding| finding.text("cause")).collect::<Vec<_>>().join(" ")),
+            (1, causes.into()),
+            "{name}"
+        );
 
         let text = std::fs::read_to_string(path).unwrap();
         let windows = text.replace('\n', "\r\n");
-        let utf16 = |unit: fn(u16) -> [u8; 2], mark: &str| format!("{mark}{windows}").encode_utf16().flat_map(unit).collect::<Vec<_>>();
+        let utf16 = |unit: fn(u16) -> [u8; 2], mark: &str| {
+            format!("{mark}{windows}").encode_utf16().flat_map(unit).collect::<Vec<_>>()
+        };
         let variants: [(&str, Vec<u8>); 9] = [
             ("a BOM", format!("\u{feff}{text}").into()),
             ("CRLF", windows.clone().into()),
@@ -59,16 +72,22 @@ fn each_kind_of_file_gives_its_findings_however_it_was_saved() {
 #[test]
 fn json_lists_as_the_api_prints_them_are_read() {
     let rules = r#"[{"apiGroups":["*"],"apiVersions":["v1"],"operations":["UPDATE"],"resources":["*"]}]"#;
-    let list = format!("{{\n\t\"kind\": \"ValidatingWebhookConfigurationList\",\n\t\"items\": [{{\"webhooks\": [{{\"name\": \"a\\u001b.example.com\", \"rules\": {rules}, \"clientConfig\": {{\"url\": \"https://192.0.2.9\"}}}}]}}]\n}}");
+    let list = format!(
+        "{{\n\t\"kind\": \"ValidatingWebhookConfigurationList\",\n\t\"items\": [{{\"webhooks\": [{{\"name\": \"a\\u001b.example.com\", \"rules\": {rules}, \"clientConfig\": {{\"url\": \"https://192.0.2.9\"}}}}]}}]\n}}"
+    );
     let output = piped(&Net::create(), list.as_bytes());
-    assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("timeout_exceeds_lease"), "{output:?}");
+    assert!(
+        output.status.success() && String::from_utf8_lossy(&output.stdout).contains("timeout_exceeds_lease"),
+        "{output:?}"
+    );
 }
 
 #[test]
 fn a_bad_file_gets_its_line_and_cause_and_keeps_its_secrets() {
     let net = ipv4_host();
     let webhook = "kind: ValidatingWebhookConfiguration\nwebhooks:\n- name: a\n  clientConfig: {url: 'https://a'}\n";
-    let bomb = (1..30).fold("a0: &a0 [x, x]\n".to_owned(), |text, n| format!("{text}a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
+    let bomb =
+        (1..30).fold("a0: &a0 [x, x]\n".to_owned(), |text, n| format!("{text}a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
     let cases = [
         (String::new(), "line 1: nothing to check"),
         ("kind: Secret\ndata: {a: TOP-SECRET}\n".into(), "line 1: nothing to check"),
@@ -89,6 +108,9 @@ fn a_bad_file_gets_its_line_and_cause_and_keeps_its_secrets() {
     for (content, message) in cases {
         let output = piped(&net, content.as_bytes());
         let said = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(2) && said.contains("standard input: ") && said.contains(message), "{message}: {output:?}");
+        assert!(
+            output.status.code() == Some(2) && said.contains("standard input: ") && said.contains(message),
+            "{message}: {output:?}"
+        );
     }
 }

@@ -1,6 +1,9 @@
 //! Healthy traffic raises nothing, and the agent did see it.
 
-use hookwatch_lab::{Agent, Cluster, Dialer, Family, Fault, Hook, Net, cluster::ProxyMode, healthy, hook::Tls, net::filter, sleep_ms, until};
+use hookwatch_lab::{
+    Agent, Cluster, Dialer, Family, Fault, Hook, Net, cluster::ProxyMode, healthy, hook::Tls, net::filter, sleep_ms,
+    until,
+};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -24,7 +27,10 @@ impl Witnesses {
         assert_eq!(self.0[1].alarms(), Vec::<String>::new());
         for hook in hooks {
             for (agent, target) in self.0.iter().zip([hook.cluster_ip.to_string(), hook.target()]) {
-                assert!(agent.metric("connects_total", &[&format!("\"{target}\""), "\"ok\""]) > 0, "{target} was not seen");
+                assert!(
+                    agent.metric("connects_total", &[&format!("\"{target}\""), "\"ok\""]) > 0,
+                    "{target} was not seen"
+                );
             }
         }
     }
@@ -34,7 +40,11 @@ impl Witnesses {
 fn calls_of_every_shape_on_every_stack() {
     let cluster = Cluster::start();
     let agents = Witnesses::start(&cluster);
-    let hooks: Vec<_> = Tls::all().into_iter().zip(Family::BOTH.into_iter().cycle()).map(|(tls, family)| agents.deploy(&cluster, family, tls)).collect();
+    let hooks: Vec<_> = Tls::all()
+        .into_iter()
+        .zip(Family::BOTH.into_iter().cycle())
+        .map(|(tls, family)| agents.deploy(&cluster, family, tls))
+        .collect();
     let shapes: [(&str, fn(&Hook)); 5] = [
         ("one call, then an idle pooled connection", |hook| drop(hook.call())),
         ("an answer in 300 ms", healthy::answer_in_300_ms),
@@ -98,7 +108,9 @@ fn a_routed_cluster_ip_with_no_nat() {
 fn a_single_stack_host_with_kubelets_bystanders_and_a_shutdown() {
     let net = Net::create();
     net.host.sh("ip -6 route del default; ip -6 addr del 2001:db8:1::1/64 dev eth0");
-    let mut cluster = Cluster::start_with(net, ProxyMode::Nftables, |apiserver| _ = apiserver.args(["--service-cluster-ip-range=10.96.0.0/16", "--shutdown-watch-termination-grace-period=1s"]));
+    let mut cluster = Cluster::start_with(net, ProxyMode::Nftables, |apiserver| {
+        _ = apiserver.args(["--service-cluster-ip-range=10.96.0.0/16", "--shutdown-watch-termination-grace-period=1s"])
+    });
     let agents = Witnesses::start(&cluster);
     let hook = agents.deploy(&cluster, Family::V4, Tls::default());
     healthy::burst(&hook, 5);
@@ -110,7 +122,11 @@ fn a_single_stack_host_with_kubelets_bystanders_and_a_shutdown() {
     bystander.dial(Family::V4.cluster_ip(999));
     assert_eq!(bystander.ask(&format!("dial {}", Family::V6.cluster_ip(1))), libc::ENETUNREACH as u64);
     agents.saw_and_said_nothing(&[&hook]);
-    assert_eq!(agents.0[0].place.status()["targets"].as_array().unwrap().len(), 1, "neither etcd nor the kubelet is a target");
+    assert_eq!(
+        agents.0[0].place.status()["targets"].as_array().unwrap().len(),
+        1,
+        "neither etcd nor the kubelet is a target"
+    );
 
     hook.call();
     sleep_ms(1000);

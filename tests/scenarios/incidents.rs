@@ -1,12 +1,23 @@
 //! The five incidents that hookwatch starts from.
 
-use hookwatch_lab::{Agent, Cluster, Daemon, Family, Fault, Hook, Net, agent::{Place, check}, hook::VALIDATING, net::{filter, unfilter}, program, source, until};
+use hookwatch_lab::{
+    Agent, Cluster, Daemon, Family, Fault, Hook, Net,
+    agent::{Place, check},
+    hook::VALIDATING,
+    net::{filter, unfilter},
+    program, source, until,
+};
 use serde_json::json;
 
 #[test]
 fn an_ipv6_webhook_and_ipv4_masters() {
     let cluster = Cluster::start();
-    let hook = Hook::deploy_with(&cluster, Family::V6, Default::default(), &json!({"failurePolicy": "Ignore", "timeoutSeconds": 30}));
+    let hook = Hook::deploy_with(
+        &cluster,
+        Family::V6,
+        Default::default(),
+        &json!({"failurePolicy": "Ignore", "timeoutSeconds": 30}),
+    );
     cluster.net.host.sh("ip -6 route del default; ip -6 addr del 2001:db8:1::1/64 dev eth0");
 
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
@@ -47,7 +58,10 @@ fn masters_that_are_not_nodes() {
 #[test]
 fn a_firewall_on_the_pods_port() {
     let cluster = Cluster::start();
-    let (agent, hook) = (Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), Hook::service(&cluster, Family::V4, Default::default()));
+    let (agent, hook) = (
+        Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]),
+        Hook::service(&cluster, Family::V4, Default::default()),
+    );
     let crd = hook.convert(&cluster);
     agent.await_names(&hook.target());
     filter(&cluster.net.router, "forward", "iifname host tcp dport != 443 drop");
@@ -76,7 +90,8 @@ fn a_webhook_that_outlasts_the_lease() {
     manager.await_ready("a leader", |_| cluster.api.get(lease).is_ok());
 
     let rules = json!([{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["configmaps", "leases"]}]);
-    let settings = |timeout| json!({"rules": rules, "objectSelector": {}, "failurePolicy": "Ignore", "timeoutSeconds": timeout});
+    let settings =
+        |timeout| json!({"rules": rules, "objectSelector": {}, "failurePolicy": "Ignore", "timeoutSeconds": timeout});
     let hook = Hook::deploy_with(&cluster, Family::V4, Default::default(), &settings(3));
     agent.await_names(&hook.target());
     until("a renewal to call the webhook", || agent.metric("open_flows", &[]) > 0);
@@ -91,9 +106,14 @@ fn a_webhook_that_outlasts_the_lease() {
     assert!(agent.matching(|event| event.is("risk")).is_empty());
 
     // With more it cannot, and the agent says so beforehand.
-    cluster.api.patch(&format!("{VALIDATING}/{}", hook.name), &json!({"webhooks": [hook.entry(&cluster, &settings(10))]}));
+    cluster
+        .api
+        .patch(&format!("{VALIDATING}/{}", hook.name), &json!({"webhooks": [hook.entry(&cluster, &settings(10))]}));
     let risk = agent.first(|event| event.is("risk")).expect("timeout_exceeds_lease");
-    assert_eq!((&risk["webhooks"][0]["name"], &risk.evidence("lock")["name"]), (&json!(hook.webhook()), &json!("kube-system/kube-controller-manager")));
+    assert_eq!(
+        (&risk["webhooks"][0]["name"], &risk.evidence("lock")["name"]),
+        (&json!(hook.webhook()), &json!("kube-system/kube-controller-manager"))
+    );
     assert!(!manager.wait().success());
     assert!(manager.log().contains("leaderelection lost"), "{}", manager.log());
 }
@@ -101,14 +121,34 @@ fn a_webhook_that_outlasts_the_lease() {
 #[test]
 fn ipv6_first_in_the_list() {
     let net = Net::create();
-    let check = || check(Place::new(&net).command(&["check", "--no-dial", "--from"]).arg(source("tests/fixtures/install-config.yaml")));
+    let check = || {
+        check(
+            Place::new(&net)
+                .command(&["check", "--no-dial", "--from"])
+                .arg(source("tests/fixtures/install-config.yaml")),
+        )
+    };
     assert_eq!((check().0, check().1.len()), (0, 0));
 
     for (family, other) in [(Family::V6, Family::V4), (Family::V4, Family::V6)] {
-        net.host.sh(&format!("{0} route del default; {0} addr del {1} dev eth0", family.ip(), family.host_with_prefix()));
+        net.host.sh(&format!(
+            "{0} route del default; {0} addr del {1} dev eth0",
+            family.ip(),
+            family.host_with_prefix()
+        ));
         let (status, findings) = check();
-        let ranges: Vec<_> = findings.iter().map(|finding| finding.clone().expect("no_source_address").text("range").to_owned()).collect();
-        assert_eq!(ranges, family.pick(["192.0.2.0/24", "10.96.0.0/16", "10.244.0.0/16"], ["2001:db8:1::/64", "fd00:96::/112", "fd00:244::/48"]), "and none of {other:?}");
+        let ranges: Vec<_> = findings
+            .iter()
+            .map(|finding| finding.clone().expect("no_source_address").text("range").to_owned())
+            .collect();
+        assert_eq!(
+            ranges,
+            family.pick(
+                ["192.0.2.0/24", "10.96.0.0/16", "10.244.0.0/16"],
+                ["2001:db8:1::/64", "fd00:96::/112", "fd00:244::/48"]
+            ),
+            "and none of {other:?}"
+        );
         assert_eq!(status, 1);
         net.restore_host();
     }

@@ -2,7 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use hookwatch_lab::{Agent, Dialer, Event, Family, Net, balancer::Balancer, net::{filter, serve, unfilter}, until};
+use hookwatch_lab::{
+    Agent, Dialer, Event, Family, Net,
+    balancer::Balancer,
+    net::{filter, serve, unfilter},
+    until,
+};
 use nix::sys::signal::Signal;
 
 struct Scene {
@@ -68,7 +73,11 @@ impl Scene {
     fn assert_drop(&self, verdict: &Event, direction: &str, reason: &str) {
         let gives_reasons = !self.agent.all()[0]["limits"].to_string().contains("no reasons");
         let drop = verdict.evidence("drop");
-        assert_eq!((drop["direction"].as_str(), drop["reason"].as_str()), (Some(direction), gives_reasons.then_some(reason)), "{verdict}");
+        assert_eq!(
+            (drop["direction"].as_str(), drop["reason"].as_str()),
+            (Some(direction), gives_reasons.then_some(reason)),
+            "{verdict}"
+        );
     }
 }
 
@@ -76,7 +85,11 @@ impl Scene {
 fn before_a_packet_leaves() {
     let mut scene = Scene::new(&[]);
     scene.play("no address", |scene, service| {
-        scene.host(&format!("{0} route del default; {0} addr del {1} dev eth0", service.family.ip(), service.family.host_with_prefix()));
+        scene.host(&format!(
+            "{0} route del default; {0} addr del {1} dev eth0",
+            service.family.ip(),
+            service.family.host_with_prefix()
+        ));
         scene.dial(service, "no_source_address");
     });
     scene.play("no route", |scene, service| {
@@ -115,7 +128,11 @@ fn before_a_packet_leaves() {
 #[test]
 fn a_tentative_address_and_disabled_ipv6() {
     let mut scene = Scene::new(&[]);
-    let service = |number| Service { family: Family::V6, address: Family::V6.cluster_ip(number), backend: Family::V6.cluster_ip(number) };
+    let service = |number| Service {
+        family: Family::V6,
+        address: Family::V6.cluster_ip(number),
+        backend: Family::V6.cluster_ip(number),
+    };
     scene.net.host.sysctl("ipv6/conf/eth0/accept_dad", "1");
     scene.net.host.sysctl("ipv6/conf/eth0/dad_transmits", "100");
     scene.host("ip -6 addr del 2001:db8:1::1/64 dev eth0; ip -6 addr add 2001:db8:1::1/64 dev eth0");
@@ -155,15 +172,24 @@ fn drops(scene: &mut Scene) {
 fn on_this_host() {
     let mut scene = Scene::new(&[]);
     drops(&mut scene);
-    scene.play("no rule", |scene, service| drop(scene.dial(Service { address: service.family.cluster_ip(999), ..service }, "no_service_rule")));
+    scene.play("no rule", |scene, service| {
+        drop(scene.dial(Service { address: service.family.cluster_ip(999), ..service }, "no_service_rule"))
+    });
     scene.play("a dead gateway", |scene, service| {
-        scene.host(&format!("{} route replace default via {}", service.family.ip(), service.family.pick("192.0.2.77", "2001:db8:1::77")));
+        scene.host(&format!(
+            "{} route replace default via {}",
+            service.family.ip(),
+            service.family.pick("192.0.2.77", "2001:db8:1::77")
+        ));
         scene.dial(service, "neighbour_unreachable");
     });
 
     let (address, _) = scene.net.service(Family::V4, 100);
     scene.net.host.sysctl("ipv4/conf/all/rp_filter", "1");
-    scene.net.router.sh(&format!("ip link add back type veth peer name eth1 netns {}; ip link set back up", scene.net.host.path()));
+    scene
+        .net
+        .router
+        .sh(&format!("ip link add back type veth peer name eth1 netns {}; ip link set back up", scene.net.host.path()));
     scene.host("ip link set eth1 address 02:00:00:00:00:01 up; ip addr add 198.51.100.1/24 dev eth1");
     scene.net.router.sysctl("ipv4/conf/all/rp_filter", "0");
     scene.net.router.sysctl("ipv4/conf/host/rp_filter", "0");
@@ -202,11 +228,17 @@ fn beyond_this_host() {
 #[test]
 fn a_local_cause_wins_on_an_open_connection() {
     let mut scene = Scene::new(&[]);
-    let commands = [("{ip} route del default", "no_route"), ("{ip} addr del {address} dev eth0", "no_source_address"), ("ip link set eth0 down", "link_down")];
+    let commands = [
+        ("{ip} route del default", "no_route"),
+        ("{ip} addr del {address} dev eth0", "no_source_address"),
+        ("ip link set eth0 down", "link_down"),
+    ];
     for (command, cause) in commands {
         scene.play(cause, |scene, service| {
             scene.open(service);
-            scene.host(&command.replace("{ip}", service.family.ip()).replace("{address}", service.family.host_with_prefix()));
+            scene.host(
+                &command.replace("{ip}", service.family.ip()).replace("{address}", service.family.host_with_prefix()),
+            );
             scene.write(service, cause);
         });
     }
@@ -220,7 +252,11 @@ fn a_local_cause_wins_on_an_open_connection() {
     }
     scene.play("conntrack flushed, and another backend chosen", |scene, service| {
         scene.open(service);
-        scene.net.translate(service.family, service.address, SocketAddr::new(service.family.pod(11), service.backend.port()));
+        scene.net.translate(
+            service.family,
+            service.address,
+            SocketAddr::new(service.family.pod(11), service.backend.port()),
+        );
         scene.host("conntrack -F");
         scene.write(service, "conntrack_lost");
     });
@@ -254,7 +290,10 @@ fn open_connections_stall_and_recover() {
         scene.dialer.ask("write 1600");
         let verdict = scene.agent.verdict(service.address).expect("mtu_blackhole");
         let sizes = verdict.evidence("mtu");
-        assert_eq!([&sizes["passes"], &sizes["vanishes"], &sizes["route_mtu"]], [service.family.pick(204, 244), 1500, 1500]);
+        assert_eq!(
+            [&sizes["passes"], &sizes["vanishes"], &sizes["route_mtu"]],
+            [service.family.pick(204, 244), 1500, 1500]
+        );
     });
     scene.agent.await_metric("stalled_flows", &[], 0);
 }
@@ -262,7 +301,8 @@ fn open_connections_stall_and_recover() {
 #[test]
 fn beside_a_socket_load_balancer() {
     let mut scene = Scene::new(&[]);
-    let (service, refused, backend) = (Family::V4.cluster_ip(1), Family::V4.cluster_ip(2), SocketAddr::new(Family::V4.pod(10), 8443));
+    let (service, refused, backend) =
+        (Family::V4.cluster_ip(1), Family::V4.cluster_ip(2), SocketAddr::new(Family::V4.pod(10), 8443));
     let balancer = Balancer::attach(scene.dialer.daemon.pid(), service, backend, refused);
     serve(&scene.net.pod, backend);
     assert_eq!(scene.dialer.ask(&format!("dial {refused}")), libc::EPERM as u64);
@@ -304,7 +344,13 @@ fn it_waits_for_apiservers_and_keeps_their_namespaces_apart() {
         drop(dialer);
         agent.first(|event| event.is("process_lost") && event["pid"] == pid);
     }
-    assert!(agent.matching(|event| event["flow"].is_u64() && (!event.is_to(address) || event["pid"] == bystander.daemon.pid())).is_empty());
+    assert!(
+        agent
+            .matching(
+                |event| event["flow"].is_u64() && (!event.is_to(address) || event["pid"] == bystander.daemon.pid())
+            )
+            .is_empty()
+    );
     until("no process", || agent.metric("watched_processes", &[]) == 0);
     assert_eq!(agent.metric("stalled_flows", &[]), 0);
 }

@@ -2,7 +2,14 @@
 
 use std::net::SocketAddr;
 
-use hookwatch_lab::{Agent, Cluster, Family, Hook, Net, agent::{Place, check}, cluster::ProxyMode, hook::{Ask, VALIDATING}, net::filter, sleep_ms, until};
+use hookwatch_lab::{
+    Agent, Cluster, Family, Hook, Net,
+    agent::{Place, check},
+    cluster::ProxyMode,
+    hook::{Ask, VALIDATING},
+    net::filter,
+    sleep_ms, until,
+};
 use serde_json::json;
 
 #[test]
@@ -11,13 +18,20 @@ fn shared_services_urls_missing_services_and_one_bad_backend() {
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
 
     let shared = Hook::deploy(&cluster, Family::V4);
-    let mutating = shared.entry(&cluster, &json!({"name": "inject.example.com", "failurePolicy": "Ignore", "timeoutSeconds": 1}));
-    cluster.api.create(&VALIDATING.replace("validating", "mutating"), &json!({"metadata": {"name": "inject"}, "webhooks": [mutating]}));
+    let mutating =
+        shared.entry(&cluster, &json!({"name": "inject.example.com", "failurePolicy": "Ignore", "timeoutSeconds": 1}));
+    cluster.api.create(
+        &VALIDATING.replace("validating", "mutating"),
+        &json!({"metadata": {"name": "inject"}, "webhooks": [mutating]}),
+    );
     until("both webhooks", || agent.metric("webhook_info", &[&shared.target()]) == 2);
     let _call = shared.start_call(Ask::sleep(5000));
     let verdict = agent.verdict(shared.cluster_ip).expect("slow_response");
     assert!(verdict.is("flow_stalled"), "half of the shortest timeout is the threshold: {verdict}");
-    assert_eq!(verdict["impact"], "When calls fail, matching requests are admitted unchecked (inject.example.com); matching requests are rejected (guard-1.example.com)");
+    assert_eq!(
+        verdict["impact"],
+        "When calls fail, matching requests are admitted unchecked (inject.example.com); matching requests are rejected (guard-1.example.com)"
+    );
 
     let by_url = Hook::service(&cluster, Family::V6, Default::default());
     by_url.register(&cluster, &json!({"clientConfig": {"url": format!("https://{}/TOP-SECRET", by_url.backend), "caBundle": cluster.authority.bundle()}}));
@@ -41,7 +55,10 @@ fn shared_services_urls_missing_services_and_one_bad_backend() {
         !agent.matching(|event| event.text("summary").contains("Other backends answer")).is_empty()
     });
     let verdict = agent.first(|event| event.text("summary").contains("Other backends answer")).expect("syn_unanswered");
-    assert_eq!((verdict.text("backend_node"), &verdict.evidence("others_answer")["backends"]), ("worker-11", &json!([SocketAddr::new(Family::V4.pod(10), pair.backend.port())])));
+    assert_eq!(
+        (verdict.text("backend_node"), &verdict.evidence("others_answer")["backends"]),
+        ("worker-11", &json!([SocketAddr::new(Family::V4.pod(10), pair.backend.port())]))
+    );
 
     let stored = std::fs::read_to_string(agent.place.state.join("cluster.json")).unwrap();
     assert!(!format!("{stored}{:?}{}", agent.all(), agent.daemon.log()).contains("TOP-SECRET"));
@@ -50,7 +67,9 @@ fn shared_services_urls_missing_services_and_one_bad_backend() {
 #[test]
 fn a_proxy_catches_calls_by_gos_rules() {
     for (no_proxy, caught) in [("10.96.0.0/16,.svc.cluster.local", true), (".svc", false)] {
-        let cluster = Cluster::start_with(Net::create(), ProxyMode::Nftables, |apiserver| _ = apiserver.env("HTTPS_PROXY", "http://user:TOP-SECRET@127.0.0.1:3128").env("NO_PROXY", no_proxy));
+        let cluster = Cluster::start_with(Net::create(), ProxyMode::Nftables, |apiserver| {
+            _ = apiserver.env("HTTPS_PROXY", "http://user:TOP-SECRET@127.0.0.1:3128").env("NO_PROXY", no_proxy)
+        });
         let hook = Hook::deploy(&cluster, Family::V4);
         assert_eq!(hook.caller()(Ask::default()).body.contains("proxyconnect"), caught, "the real apiserver decides");
 
@@ -58,7 +77,10 @@ fn a_proxy_catches_calls_by_gos_rules() {
         agent.await_names(&hook.target());
         assert_eq!(agent.metric("risk", &["proxy_intercepts", &hook.webhook()]), u64::from(caught));
         let (status, findings) = check(&mut Place::new(&cluster.net).command(&["check", &cluster.kubeconfig_flag()]));
-        assert_eq!((status, findings.iter().filter(|finding| finding["cause"] == "proxy_intercepts").count()), (0, usize::from(caught)));
+        assert_eq!(
+            (status, findings.iter().filter(|finding| finding["cause"] == "proxy_intercepts").count()),
+            (0, usize::from(caught))
+        );
         assert!(!format!("{:?}{findings:?}{}", agent.all(), agent.daemon.log()).contains("TOP-SECRET"));
     }
 }
@@ -78,14 +100,34 @@ fn added_service_ranges_are_watched_and_only_real_locks_count() {
     let cluster = Cluster::start();
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
     cluster.net.host.sh("ip route add unreachable 10.97.0.0/16");
-    cluster.api.create("/apis/networking.k8s.io/v1/servicecidrs", &json!({"metadata": {"name": "more"}, "spec": {"cidrs": ["10.97.0.0/16"]}}));
+    cluster.api.create(
+        "/apis/networking.k8s.io/v1/servicecidrs",
+        &json!({"metadata": {"name": "more"}, "spec": {"cidrs": ["10.97.0.0/16"]}}),
+    );
     assert_eq!(agent.first(|event| event.is("path_broken")).expect("no_route")["range"], "10.97.0.0/16");
 
-    let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["configmaps"]}]);
-    Hook::deploy_with(&cluster, Family::V4, Default::default(), &json!({"rules": rules, "objectSelector": {}, "timeoutSeconds": 5})).server.take();
-    let lease_risks = || check(&mut Place::new(&cluster.net).command(&["check", &cluster.kubeconfig_flag()])).1.into_iter().filter(|finding| finding["cause"] == "timeout_exceeds_lease").collect::<Vec<_>>();
+    let rules =
+        json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["configmaps"]}]);
+    Hook::deploy_with(
+        &cluster,
+        Family::V4,
+        Default::default(),
+        &json!({"rules": rules, "objectSelector": {}, "timeoutSeconds": 5}),
+    )
+    .server
+    .take();
+    let lease_risks = || {
+        check(&mut Place::new(&cluster.net).command(&["check", &cluster.kubeconfig_flag()]))
+            .1
+            .into_iter()
+            .filter(|finding| finding["cause"] == "timeout_exceeds_lease")
+            .collect::<Vec<_>>()
+    };
     assert!(lease_risks().is_empty());
     let annotations = json!({"control-plane.alpha.kubernetes.io/leader": "{}"});
-    cluster.api.create("/api/v1/namespaces/default/configmaps", &json!({"metadata": {"name": "old-operator", "annotations": annotations}}));
+    cluster.api.create(
+        "/api/v1/namespaces/default/configmaps",
+        &json!({"metadata": {"name": "old-operator", "annotations": annotations}}),
+    );
     assert_eq!(lease_risks()[0].evidence("lock")["name"], "default/old-operator");
 }

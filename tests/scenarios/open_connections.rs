@@ -1,6 +1,10 @@
 //! Slow webhooks on each TLS stack, whose handshakes leave different traces in TCP's counters.
 
-use hookwatch_lab::{Agent, Cluster, Family, Fault, Hook, healthy, hook::{Ask, Stack, Tls}, sleep_ms};
+use hookwatch_lab::{
+    Agent, Cluster, Family, Fault, Hook, healthy,
+    hook::{Ask, Stack, Tls},
+    sleep_ms,
+};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -9,7 +13,8 @@ fn a_slow_call_is_seen_on_every_stack_first_later_and_busy() {
     let cluster = Cluster::start();
     let agents = [Agent::start(&cluster.net, &[]), Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()])];
     for tls in Tls::all() {
-        let [first, later, busy] = [(); 3].map(|()| Hook::deploy_with(&cluster, Family::V4, tls, &json!({"timeoutSeconds": 2})));
+        let [first, later, busy] =
+            [(); 3].map(|()| Hook::deploy_with(&cluster, Family::V4, tls, &json!({"timeoutSeconds": 2})));
         agents[1].await_names(&busy.target());
         later.call();
         sleep_ms(600);
@@ -20,10 +25,13 @@ fn a_slow_call_is_seen_on_every_stack_first_later_and_busy() {
             sleep_ms(50);
         }
         for (name, hook) in [("first", &first), ("later", &later), ("busy", &busy)] {
-            let live = agents.each_ref().map(|agent| agent.verdict(hook.cluster_ip).expect("slow_response").is("flow_stalled"));
+            let live = agents
+                .each_ref()
+                .map(|agent| agent.verdict(hook.cluster_ip).expect("slow_response").is("flow_stalled"));
             println!("{tls:?} {name}: seen live {live:?}");
             // Tickets that follow the first request look like its answer, until the apiserver gives up.
-            let hidden_by_tickets = name == "first" && tls.stack == Stack::OpenSsl && tls.version == "1.3" && tls.tickets;
+            let hidden_by_tickets =
+                name == "first" && tls.stack == Stack::OpenSsl && tls.version == "1.3" && tls.tickets;
             assert!(hidden_by_tickets || live == [true; 2]);
         }
         calls.into_iter().for_each(|call| assert!(!call.join().unwrap().is_ok()));
@@ -36,7 +44,10 @@ fn a_slow_call_is_seen_on_every_stack_first_later_and_busy() {
 #[test]
 fn a_webhook_that_stops_reading_is_slow_and_then_recovers() {
     let cluster = Cluster::start();
-    let (agent, hook) = (Agent::start(&cluster.net, &[]), Hook::deploy_with(&cluster, Family::V4, Tls::default(), &json!({"timeoutSeconds": 30})));
+    let (agent, hook) = (
+        Agent::start(&cluster.net, &[]),
+        Hook::deploy_with(&cluster, Family::V4, Tls::default(), &json!({"timeoutSeconds": 30})),
+    );
     hook.call();
     hook.server.as_ref().unwrap().signal(Signal::SIGSTOP);
     let call = hook.start_call(Ask { request_bytes: 1_000_000, ..Ask::default() });
@@ -53,12 +64,14 @@ fn an_agent_that_starts_in_the_middle_of_a_call_sees_it_hang_or_crash() {
     let cluster = Cluster::start();
     for (family, stack) in [(Family::V4, Stack::Rustls), (Family::V6, Stack::OpenSsl)] {
         for fault in [Fault::SlowWebhook, Fault::CrashInCall] {
-            let mut hook = Hook::deploy_with(&cluster, family, Tls { stack, ..Tls::default() }, &json!({"timeoutSeconds": 30}));
+            let mut hook =
+                Hook::deploy_with(&cluster, family, Tls { stack, ..Tls::default() }, &json!({"timeoutSeconds": 30}));
             healthy::back_to_back(&hook, 3);
             sleep_ms(200);
             let _call = fault.call(&hook);
             sleep_ms(200);
-            let agent = Agent::start(&cluster.net, if fault == Fault::CrashInCall { &["--response-stall=20s"] } else { &[] });
+            let agent =
+                Agent::start(&cluster.net, if fault == Fault::CrashInCall { &["--response-stall=20s"] } else { &[] });
             fault.strike(&mut hook);
             agent.verdict(hook.cluster_ip).expect(fault.story().1);
         }

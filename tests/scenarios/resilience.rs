@@ -1,8 +1,19 @@
 //! Things that go wrong around the agent. Each ends with a fresh fault being reported rightly.
 
-use std::{io::{Read, Write}, net::TcpListener, sync::{Arc, Mutex}};
+use std::{
+    io::{Read, Write},
+    net::TcpListener,
+    sync::{Arc, Mutex},
+};
 
-use hookwatch_lab::{Agent, Cluster, Daemon, Dialer, Family, Hook, Net, Netns, agent::{Events, Place}, cluster::{ProxyMode, kubeconfig}, net::{filter, unfilter}, pki::Authority, program, sleep_ms, until};
+use hookwatch_lab::{
+    Agent, Cluster, Daemon, Dialer, Family, Hook, Net, Netns,
+    agent::{Events, Place},
+    cluster::{ProxyMode, kubeconfig},
+    net::{filter, unfilter},
+    pki::Authority,
+    program, sleep_ms, until,
+};
 use nix::sys::signal::Signal;
 
 use crate::responders::many_failures;
@@ -29,14 +40,22 @@ fn the_apiserver_restarts_twenty_times() {
         let verdict = agent.first(|event| event.is("flow_failed") && event["pid"] == cluster.plane.apiserver.pid());
         assert_eq!(verdict.expect("refused")["service"], hook.target());
     }
-    assert_eq!((agent.matching(|event| event.is("process_lost")).len(), agent.metric("watched_processes", &[])), (20, 1));
+    assert_eq!(
+        (agent.matching(|event| event.is("process_lost")).len(), agent.metric("watched_processes", &[])),
+        (20, 1)
+    );
 }
 
 /// Runs in the agent's PID namespace, where the next PID can be chosen.
 fn beside(agent: &Agent, net: &Net, name: &str, pid: u32) -> Dialer {
     let mut command = net.host.command("nsenter");
-    let script = format!("exec 3<&0; echo {} > /proc/sys/kernel/ns_last_pid; \"$0\" dialer --service-cluster-ip-range=10.96.0.0/16 <&3 & wait", pid - 1);
-    command.args(["-p", "-m", "-t", &inner_pid(agent).to_string(), "sh", "-c", &script]).arg(Dialer::executable(net.folder(), name));
+    let script = format!(
+        "exec 3<&0; echo {} > /proc/sys/kernel/ns_last_pid; \"$0\" dialer --service-cluster-ip-range=10.96.0.0/16 <&3 & wait",
+        pid - 1
+    );
+    command
+        .args(["-p", "-m", "-t", &inner_pid(agent).to_string(), "sh", "-c", &script])
+        .arg(Dialer::executable(net.folder(), name));
     Dialer::start(&mut command, net.folder())
 }
 
@@ -48,7 +67,15 @@ fn inner_pid(agent: &Agent) -> i32 {
 fn in_its_own_pid_namespace_it_works_and_a_reused_pid_is_not_watched() {
     let net = Net::create();
     let place = Place::new(&net);
-    let agent = place.start_command(place.apply(net.host.command("unshare").args(["--pid", "--mount-proc", "--kill-child"]).arg(program("hookwatch")).arg("run")));
+    let agent = place.start_command(
+        place.apply(
+            net.host
+                .command("unshare")
+                .args(["--pid", "--mount-proc", "--kill-child"])
+                .arg(program("hookwatch"))
+                .arg("run"),
+        ),
+    );
     assert!(agent.all()[0]["limits"].to_string().contains("PID namespace"));
     net.host.sh("ip route del default");
     let [first, second, third] = [1, 2, 3].map(|number| Family::V4.cluster_ip(number));
@@ -94,7 +121,8 @@ fn stopped_for_thirty_seconds_it_counts_what_overflowed_and_leaves_no_stall_stuc
     agent.await_metric("stalled_flows", &[], 5);
 
     agent.daemon.signal(Signal::SIGSTOP);
-    let routes: String = (0..20_000).map(|n| format!("route add blackhole 172.16.{}.{}/32\n", n / 256, n % 256)).collect();
+    let routes: String =
+        (0..20_000).map(|n| format!("route add blackhole 172.16.{}.{}/32\n", n / 256, n % 256)).collect();
     net.host.sh(&format!("ip -batch {}; ip route del default", net.write("routes", routes).display()));
     dialer.ask(&format!("fail {} 30000", Family::V4.cluster_ip(3)));
     dialer.ask("close");
@@ -113,7 +141,8 @@ fn stopped_for_thirty_seconds_it_counts_what_overflowed_and_leaves_no_stall_stuc
 #[test]
 fn flows_that_did_not_fit_are_adopted_once_there_is_room() {
     let net = Net::create();
-    let (mut hog, mut dialer, agent) = (Dialer::apiserver(&net), Dialer::apiserver(&net), Agent::start(&net, &["--max-flows=64"]));
+    let (mut hog, mut dialer, agent) =
+        (Dialer::apiserver(&net), Dialer::apiserver(&net), Agent::start(&net, &["--max-flows=64"]));
     let (service, _) = net.service(Family::V4, 1);
     hog.ask(&format!("pend {} 100", Family::V4.cluster_ip(2)));
     filter(&net.router, "forward", "drop");
@@ -135,27 +164,46 @@ fn a_blocked_standard_output_costs_only_itself() {
     net.host.sh("ip route del default");
     for start in (0..300).step_by(50) {
         many_failures(&mut dialer, start..start + 50);
-        until("the journal", || place.history(&["--webhook", &Family::V4.cluster_ip(start + 49).to_string()]).len() == 10);
+        until("the journal", || {
+            place.history(&["--webhook", &Family::V4.cluster_ip(start + 49).to_string()]).len() == 10
+        });
     }
     assert!(place.status()["limits"].to_string().contains("Standard output is blocked"));
 
     let events = Events::collect(daemon.child.stdout.take().unwrap());
     let lost = events.first(|event| event["buffer"] == "stdout");
-    assert_eq!(events.matching(|event| event["seq"].as_u64() <= lost["seq"].as_u64()).len() as u64 + lost["count"].as_u64().unwrap(), lost["seq"]);
+    assert_eq!(
+        events.matching(|event| event["seq"].as_u64() <= lost["seq"].as_u64()).len() as u64
+            + lost["count"].as_u64().unwrap(),
+        lost["seq"]
+    );
     still_works(&net, &events);
 }
 
 #[test]
 fn a_state_folder_that_is_read_only_full_or_corrupt() {
     let net = Net::create();
-    let config = format!("--kubeconfig={}", net.write("kubeconfig", kubeconfig("https://127.0.0.1:1", &Authority::create("gone"), "none")).display());
-    let corrupt = "mkdir $S/journal; head -c 9000 /dev/urandom | tee $S/cluster.json > $S/journal/0000000000000001.jsonl";
-    for (damage, journal_works) in [("mount -t tmpfs -o ro state $S", false), ("mount -t tmpfs -o size=4k state $S; head -c 4096 /dev/zero > $S/filler", false), (corrupt, true)] {
+    let config = format!(
+        "--kubeconfig={}",
+        net.write("kubeconfig", kubeconfig("https://127.0.0.1:1", &Authority::create("gone"), "none")).display()
+    );
+    let corrupt =
+        "mkdir $S/journal; head -c 9000 /dev/urandom | tee $S/cluster.json > $S/journal/0000000000000001.jsonl";
+    for (damage, journal_works) in [
+        ("mount -t tmpfs -o ro state $S", false),
+        ("mount -t tmpfs -o size=4k state $S; head -c 4096 /dev/zero > $S/filler", false),
+        (corrupt, true),
+    ] {
         let place = Place::new(&net);
-        let mut command = net.host.command_after(&format!("S=$HOOKWATCH_STATE_DIR; mkdir $S; {damage}"), program("hookwatch"));
+        let mut command =
+            net.host.command_after(&format!("S=$HOOKWATCH_STATE_DIR; mkdir $S; {damage}"), program("hookwatch"));
         let agent = place.start_command(place.apply(command.args(["run", &config])));
         still_works(&net, &agent);
-        assert_eq!(!place.status()["limits"].to_string().contains("journal cannot be written"), journal_works, "{damage}");
+        assert_eq!(
+            !place.status()["limits"].to_string().contains("journal cannot be written"),
+            journal_works,
+            "{damage}"
+        );
         assert_eq!(place.history(&["--cause=no_service_rule"])[0]["event"], "flow_stalled");
         assert_eq!(place.state.join("cluster.json.unreadable").exists(), journal_works, "a damaged cache is kept");
     }
@@ -172,10 +220,19 @@ fn an_api_that_hangs_or_refuses() {
         for mut stream in listener.incoming().flatten() {
             let (_, mut state) = (stream.read(&mut [0; 4096]), shared.lock().unwrap());
             state.1 += 1;
-            let body = format!(r#"{{"kind":"Status","apiVersion":"v1","status":"Failure","message":"no","reason":"No","code":{}}}"#, state.0);
+            let body = format!(
+                r#"{{"kind":"Status","apiVersion":"v1","status":"Failure","message":"no","reason":"No","code":{}}}"#,
+                state.0
+            );
             match state.0 {
                 0 => hanging.push(stream),
-                code => _ = write!(stream, "HTTP/1.1 {code} No\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len()),
+                code => {
+                    _ = write!(
+                        stream,
+                        "HTTP/1.1 {code} No\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
+                        body.len()
+                    )
+                }
             }
         }
     });
@@ -194,9 +251,12 @@ fn an_api_that_hangs_or_refuses() {
 
 #[test]
 fn an_older_api_with_no_service_cidrs() {
-    let cluster = Cluster::start_with(Net::create(), ProxyMode::Iptables, |apiserver| _ = apiserver.arg("--emulated-version=1.31"));
+    let cluster = Cluster::start_with(Net::create(), ProxyMode::Iptables, |apiserver| {
+        _ = apiserver.arg("--emulated-version=1.31")
+    });
     assert_eq!(cluster.api.get("/apis/networking.k8s.io/v1/servicecidrs").code, 404);
-    let (agent, mut hook) = (Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), Hook::deploy(&cluster, Family::V4));
+    let (agent, mut hook) =
+        (Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), Hook::deploy(&cluster, Family::V4));
     agent.await_names(&hook.target());
     hook.server = None;
     hook.caller()(Default::default());
@@ -208,7 +268,11 @@ fn a_second_agent_on_the_same_socket_leaves_the_first_alone() {
     let net = Net::create();
     let agent = Agent::start(&net, &[]);
     let second = agent.place.command(&["run"]).output().unwrap();
-    assert!(second.status.code() == Some(2) && String::from_utf8_lossy(&second.stderr).contains("another hookwatch is running"), "{second:?}");
+    assert!(
+        second.status.code() == Some(2)
+            && String::from_utf8_lossy(&second.stderr).contains("another hookwatch is running"),
+        "{second:?}"
+    );
     assert_eq!(agent.place.status()["schema"], 1);
     still_works(&net, &agent);
 }

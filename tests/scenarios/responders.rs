@@ -2,7 +2,13 @@
 
 use std::{io::Read, process::Stdio};
 
-use hookwatch_lab::{Agent, Daemon, Dialer, Family, Net, agent::{Events, Place}, net::filter, netns::output, program, sleep_ms, source, until};
+use hookwatch_lab::{
+    Agent, Daemon, Dialer, Family, Net,
+    agent::{Events, Place},
+    net::filter,
+    netns::output,
+    program, sleep_ms, source, until,
+};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -22,7 +28,9 @@ fn tail_crosses_restarts_and_kills_with_no_gap_and_no_repeat() {
     net.host.sh("ip route del default");
     let mut tail = Daemon::piped(&mut place.command(&["tail"]), net.folder());
     let seen = Events::collect(tail.child.stdout.take().unwrap());
-    for (round, signal) in (0..).zip([Signal::SIGTERM, Signal::SIGKILL, Signal::SIGKILL, Signal::SIGKILL, Signal::SIGTERM]) {
+    for (round, signal) in
+        (0..).zip([Signal::SIGTERM, Signal::SIGKILL, Signal::SIGKILL, Signal::SIGKILL, Signal::SIGTERM])
+    {
         let mut agent = place.start(&[]);
         many_failures(&mut dialer, round * 10..round * 10 + 10);
         sleep_ms(if signal == Signal::SIGTERM { 300 } else { fastrand::u64(..5) });
@@ -61,7 +69,8 @@ fn a_slow_reader_holds_nothing_up_and_is_told_what_it_missed() {
     let seen = Events::collect(b"{".chain(pipe));
     seen.first(|event| event.json == last.json);
     let seen: Vec<_> = seen.all().into_iter().map(|event| event.json).collect();
-    let missed: u64 = seen.iter().filter(|event| event["buffer"] == "reader").map(|event| event["count"].as_u64().unwrap()).sum();
+    let missed: u64 =
+        seen.iter().filter(|event| event["buffer"] == "reader").map(|event| event["count"].as_u64().unwrap()).sum();
     assert!(missed > 0);
     assert_eq!(numbers(&seen).len() as u64 + missed, *numbers(&seen).last().unwrap());
 }
@@ -76,7 +85,9 @@ fn a_storm_is_folded_and_still_counted() {
     dialer.dial(other);
     agent.verdict(other).expect("no_route");
     agent.await_metric("flow_failures_total", &[&storm.to_string(), "no_route"], 5000);
-    let shown = || agent.matching(|event| event.is_to(storm)).iter().map(|event| event["count"].as_u64().unwrap_or(1)).sum::<u64>();
+    let shown = || {
+        agent.matching(|event| event.is_to(storm)).iter().map(|event| event["count"].as_u64().unwrap_or(1)).sum::<u64>()
+    };
     until("the events to add up", || shown() == 5000);
     assert!(agent.all().len() < 50);
 }
@@ -92,7 +103,12 @@ fn status_draws_the_path_and_colours_only_a_terminal() {
     agent.verdict(broken);
 
     let status = agent.place.status();
-    let rows: Vec<_> = status["targets"].as_array().unwrap().iter().map(|row| format!("{} {} {} {}", row["target"], row["state"], row["cause"], row["open_flows"])).collect();
+    let rows: Vec<_> = status["targets"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|row| format!("{} {} {} {}", row["target"], row["state"], row["cause"], row["open_flows"]))
+        .collect();
     assert_eq!(rows, [r#""10.96.7.2:443" "stalled" "syn_unanswered" 0"#, r#""10.96.7.1:443" "ok" null 1"#]);
 
     let on_a_terminal = |variables: &str| {
@@ -100,7 +116,12 @@ fn status_draws_the_path_and_colours_only_a_terminal() {
         output(agent.place.apply(net.host.command("script").args(["-qec", &line, "/dev/null"])))
     };
     let plain = on_a_terminal("NO_COLOR=1");
-    assert!(plain.contains("translation ── ✗ [network] ·· backend") && plain.contains("port 8002") && !plain.contains('\x1b'), "{plain}");
+    assert!(
+        plain.contains("translation ── ✗ [network] ·· backend")
+            && plain.contains("port 8002")
+            && !plain.contains('\x1b'),
+        "{plain}"
+    );
     assert!(on_a_terminal("").contains("\x1b["));
 
     let mut watch = Daemon::start(&mut agent.place.command(&["status", "--watch"]), net.folder());
@@ -111,7 +132,14 @@ fn status_draws_the_path_and_colours_only_a_terminal() {
 fn every_command_ends_quietly_on_a_closed_pipe() {
     let net = Net::create();
     let agent = Agent::start(&net, &[]);
-    for arguments in [&["tail"][..], &["status", "--watch"], &["explain", "refused"], &["man"], &["completions", "bash"], &["check", "--cidr=10.96.0.0/16"]] {
+    for arguments in [
+        &["tail"][..],
+        &["status", "--watch"],
+        &["explain", "refused"],
+        &["man"],
+        &["completions", "bash"],
+        &["check", "--cidr=10.96.0.0/16"],
+    ] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
         let output = agent.place.command(arguments).stdout(writer).stderr(Stdio::piped()).output().unwrap();
@@ -131,7 +159,11 @@ fn version_1_of_the_state_folder_opens() {
     let stored: Vec<Value> = stored.lines().skip(1).map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!(place.history(&["--since=100years"]), stored);
 
-    let config = hookwatch_lab::cluster::kubeconfig("https://127.0.0.1:1", &hookwatch_lab::pki::Authority::create("gone"), "none");
+    let config = hookwatch_lab::cluster::kubeconfig(
+        "https://127.0.0.1:1",
+        &hookwatch_lab::pki::Authority::create("gone"),
+        "none",
+    );
     let agent = place.start(&[&format!("--kubeconfig={}", net.write("kubeconfig", config).display())]);
     assert_eq!(agent.all()[0]["seq"], stored.len() + 1);
     dialer.dial(Family::V4.cluster_ip(1));

@@ -1,23 +1,47 @@
 //! What the agent refuses, what it gives up, and what others cannot do to it.
 
-use std::{io::Write, net::TcpStream, os::unix::{fs::MetadataExt, process::CommandExt}, process::Command};
+use std::{
+    io::Write,
+    net::TcpStream,
+    os::unix::{fs::MetadataExt, process::CommandExt},
+    process::Command,
+};
 
-use hookwatch_lab::{Agent, Daemon, Dialer, Family, Net, agent::{Events, Place}, api::http, netns::output, program, until};
+use hookwatch_lab::{
+    Agent, Daemon, Dialer, Family, Net,
+    agent::{Events, Place},
+    api::http,
+    netns::output,
+    program, until,
+};
 use nix::sys::signal::Signal;
 
 #[test]
 fn with_no_flag_it_uses_the_default_places() {
     let net = Net::create();
     let mut dialer = Dialer::apiserver(&net);
-    let mut command = net.host.command_after("mount -t tmpfs run /run; mount -t tmpfs lib /var/lib; umount -R /sys/fs/cgroup", program("hookwatch"));
+    let mut command = net.host.command_after(
+        "mount -t tmpfs run /run; mount -t tmpfs lib /var/lib; umount -R /sys/fs/cgroup",
+        program("hookwatch"),
+    );
     let agent = Place::new(&net).start_command(command.arg("run"));
-    assert_eq!((agent.all()[0]["ranges"].to_string(), agent.all()[0]["limits"].to_string()), (r#"["10.96.0.0/16","fd00:96::/112"]"#.into(), "[]".into()));
+    assert_eq!(
+        (agent.all()[0]["ranges"].to_string(), agent.all()[0]["limits"].to_string()),
+        (r#"["10.96.0.0/16","fd00:96::/112"]"#.into(), "[]".into())
+    );
     net.host.sh("ip route del default");
     dialer.dial(Family::V4.cluster_ip(1));
     agent.verdict(Family::V4.cluster_ip(1)).expect("no_route");
     assert_eq!(http(&net.host, 9447, "GET", "/healthz").unwrap().body, "ok\n");
     let mut tail = net.host.command("nsenter");
-    assert!(output(tail.args(["-m", "-t", &agent.daemon.pid().to_string()]).arg(program("hookwatch")).args(["tail", "--no-follow"])).contains("flow_failed"));
+    assert!(
+        output(
+            tail.args(["-m", "-t", &agent.daemon.pid().to_string()])
+                .arg(program("hookwatch"))
+                .args(["tail", "--no-follow"])
+        )
+        .contains("flow_failed")
+    );
 }
 
 #[test]
@@ -43,7 +67,13 @@ fn what_keeps_it_from_starting_is_said_once_with_status_2() {
     for (mut command, message) in cases {
         let output = place.apply(&mut command).output().unwrap();
         let said = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(2) && output.stdout.is_empty() && said.matches(message).count() == 1 && !said.contains("SECRET"), "{message}: {output:?}");
+        assert!(
+            output.status.code() == Some(2)
+                && output.stdout.is_empty()
+                && said.matches(message).count() == 1
+                && !said.contains("SECRET"),
+            "{message}: {output:?}"
+        );
     }
 }
 
@@ -82,8 +112,15 @@ fn the_socket_is_for_root_and_one_group_and_http_is_bounded() {
         let agent = Agent::start(&net, flags);
         assert_eq!(std::fs::metadata(&agent.place.socket).unwrap().mode() & 0o777, mode);
         for (group, allowed) in [(4321, allowed), (4322, false)] {
-            let output = agent.place.apply(Command::new(&copy).uid(65534).gid(group).args(["tail", "--no-follow"])).output().unwrap();
-            assert_eq!((output.status.success(), String::from_utf8_lossy(&output.stderr).contains("no permission")), (allowed, !allowed));
+            let output = agent
+                .place
+                .apply(Command::new(&copy).uid(65534).gid(group).args(["tail", "--no-follow"]))
+                .output()
+                .unwrap();
+            assert_eq!(
+                (output.status.success(), String::from_utf8_lossy(&output.stderr).contains("no permission")),
+                (allowed, !allowed)
+            );
         }
     }
 
@@ -92,7 +129,8 @@ fn the_socket_is_for_root_and_one_group_and_http_is_bounded() {
     let code = |method, path: &str| http(&net.host, port, method, path).map(|reply| reply.code).ok();
     assert_eq!([code("POST", "/metrics"), code("GET", "/etc/passwd")], [Some(405), Some(404)]);
     assert_ne!(code("GET", &format!("/metrics?{}", "x".repeat(40_000))), Some(200));
-    let mut idle = net.host.enter(|| Vec::from_iter((0..200).map(|_| TcpStream::connect(("127.0.0.1", port)).unwrap())));
+    let mut idle =
+        net.host.enter(|| Vec::from_iter((0..200).map(|_| TcpStream::connect(("127.0.0.1", port)).unwrap())));
     idle.iter_mut().for_each(|stream| _ = stream.write(b"GET /met"));
     assert_eq!(code("GET", "/healthz"), Some(200));
     assert!(agent.daemon.descriptors() <= before + 64);
@@ -110,12 +148,24 @@ fn impostors_neither_hide_the_real_apiserver_nor_reach_the_terminal() {
     let impostor = |name| {
         let mut command = net.host.command("setpriv");
         command.args(["--reuid=65534", "--pdeathsig=KILL"]).arg(Dialer::executable(net.folder(), name));
-        command.args(["dialer", "--service-cluster-ip-range=0.0.0.0/0", "--openshift-config=/dev/zero", "--egress-selector-config-file"]).arg(&pipe);
-        Dialer::start(command.args(["--etcd-servers=x:443", &"x".repeat(100_000)]).env("HTTPS_PROXY", "\x1b]0;title\x07"), net.folder())
+        command
+            .args([
+                "dialer",
+                "--service-cluster-ip-range=0.0.0.0/0",
+                "--openshift-config=/dev/zero",
+                "--egress-selector-config-file",
+            ])
+            .arg(&pipe);
+        Dialer::start(
+            command.args(["--etcd-servers=x:443", &"x".repeat(100_000)]).env("HTTPS_PROXY", "\x1b]0;title\x07"),
+            net.folder(),
+        )
     };
     let mut impostors: Vec<_> = [name].into_iter().chain(["kube-apiserver"; 30]).map(impostor).collect();
     for (number, impostor) in (0..).zip(&mut impostors) {
-        (0..20).for_each(|offset| _ = impostor.ask(&format!("pend {} 3", Family::V4.cluster_ip(100 + number * 20 + offset))));
+        (0..20).for_each(|offset| {
+            _ = impostor.ask(&format!("pend {} 3", Family::V4.cluster_ip(100 + number * 20 + offset)))
+        });
     }
     agent.first(|event| event["buffer"] == "flows");
     agent.first(|event| event["process"] == name && event.is("flow_stalled"));
@@ -124,11 +174,19 @@ fn impostors_neither_hide_the_real_apiserver_nor_reach_the_terminal() {
     real.dial(Family::V4.cluster_ip(1));
     assert_eq!(agent.verdict(Family::V4.cluster_ip(1)).expect("no_service_rule")["pid"], real.daemon.pid());
     assert_eq!(agent.metric("watched_processes", &[]), 17);
-    assert!(place.status()["targets"].as_array().unwrap().len() <= 257 && agent.metric("stalled_flows", &["\"other\""]) > 0);
+    assert!(
+        place.status()["targets"].as_array().unwrap().len() <= 257 && agent.metric("stalled_flows", &["\"other\""]) > 0
+    );
 
-    for arguments in [&["tail", "--no-follow", "-otext"][..], &["tail", "--no-follow"], &["status", "-otext"], &["status"]] {
+    for arguments in
+        [&["tail", "--no-follow", "-otext"][..], &["tail", "--no-follow"], &["status", "-otext"], &["status"]]
+    {
         let printed = output(&mut place.command(arguments));
-        assert!(printed.contains("\\u009b") && !printed.contains(|c: char| (c.is_control() && c != '\n') || c == '\u{202e}'), "{arguments:?}");
+        assert!(
+            printed.contains("\\u009b")
+                && !printed.contains(|c: char| (c.is_control() && c != '\n') || c == '\u{202e}'),
+            "{arguments:?}"
+        );
     }
 }
 

@@ -1,15 +1,27 @@
 //! The chart, the manifest and the packages of `cargo xtask dist`, as their users install them.
 
-use std::{os::unix::net::UnixDatagram, path::{Path, PathBuf}, process::Command};
+use std::{
+    os::unix::net::UnixDatagram,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
-use hookwatch_lab::{Cluster, Dialer, Family, Fault, Hook, Net, agent::Place, hook::CRDS, netns::output, program, source};
+use hookwatch_lab::{
+    Cluster, Dialer, Family, Fault, Hook, Net, agent::Place, hook::CRDS, netns::output, program, source,
+};
 use serde_json::{Value, json};
 
 const DAEMON_SET: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/hookwatch";
 
 fn artefact(ending: &str) -> PathBuf {
-    let folder = std::env::var_os("HOOKWATCH_DIST").expect("this needs the packages: run it through `cargo xtask test`");
-    std::fs::read_dir(folder).unwrap().flatten().map(|entry| entry.path()).find(|path| path.to_string_lossy().ends_with(ending)).unwrap()
+    let folder =
+        std::env::var_os("HOOKWATCH_DIST").expect("this needs the packages: run it through `cargo xtask test`");
+    std::fs::read_dir(folder)
+        .unwrap()
+        .flatten()
+        .map(|entry| entry.path())
+        .find(|path| path.to_string_lossy().ends_with(ending))
+        .unwrap()
 }
 
 fn unpack(archive: &Path, into: PathBuf) -> PathBuf {
@@ -21,9 +33,18 @@ fn unpack(archive: &Path, into: PathBuf) -> PathBuf {
 #[test]
 fn the_manifest_is_the_charts() {
     let mut helm = Command::new(program("helm"));
-    let rendered = output(helm.args(["template", "hookwatch", "--namespace=kube-system", "--kube-version=1.34.0"]).arg(source("deploy/chart")));
-    let lines = |text: &str| text.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect::<Vec<_>>();
-    assert_eq!(lines(&std::fs::read_to_string(source("deploy/hookwatch.yaml")).unwrap()), lines(&rendered), "run `cargo xtask generate`");
+    let rendered = output(
+        helm.args(["template", "hookwatch", "--namespace=kube-system", "--kube-version=1.34.0"])
+            .arg(source("deploy/chart")),
+    );
+    let lines = |text: &str| {
+        text.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        lines(&std::fs::read_to_string(source("deploy/hookwatch.yaml")).unwrap()),
+        lines(&rendered),
+        "run `cargo xtask generate`"
+    );
     output(Command::new(program("helm")).args(["lint", "--strict"]).arg(source("deploy/chart")));
 }
 
@@ -32,25 +53,43 @@ fn both_forms_apply_and_the_image_runs_with_their_settings() {
     let mut cluster = Cluster::start();
     output(cluster.kubectl().args(["apply", "--validate=strict", "-f"]).arg(source("deploy/hookwatch.yaml")));
     for forbidden in [["get", "secrets"], ["list", "configmaps"], ["update", "services"]] {
-        let answer = cluster.kubectl().args(["auth", "can-i", "-A", "--as=system:serviceaccount:kube-system:hookwatch"]).args(forbidden).output().unwrap();
+        let answer = cluster
+            .kubectl()
+            .args(["auth", "can-i", "-A", "--as=system:serviceaccount:kube-system:hookwatch"])
+            .args(forbidden)
+            .output()
+            .unwrap();
         assert_eq!(answer.stdout, b"no\n");
     }
     finds_a_fault_from_a_container(&mut cluster);
     output(cluster.kubectl().args(["delete", "-f"]).arg(source("deploy/hookwatch.yaml")));
 
-    for (group, kind, scope) in [("monitoring.coreos.com", "PodMonitor", "Namespaced"), ("monitoring.coreos.com", "PrometheusRule", "Namespaced"), ("security.openshift.io", "SecurityContextConstraints", "Cluster")] {
+    for (group, kind, scope) in [
+        ("monitoring.coreos.com", "PodMonitor", "Namespaced"),
+        ("monitoring.coreos.com", "PrometheusRule", "Namespaced"),
+        ("security.openshift.io", "SecurityContextConstraints", "Cluster"),
+    ] {
         let plural = kind.to_lowercase().trim_end_matches('s').to_owned() + "s";
         let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}});
-        let spec = json!({"group": group, "scope": scope, "names": {"plural": plural, "kind": kind}, "versions": [version]});
+        let spec =
+            json!({"group": group, "scope": scope, "names": {"plural": plural, "kind": kind}, "versions": [version]});
         cluster.api.create(CRDS, &json!({"metadata": {"name": format!("{plural}.{group}")}, "spec": spec}));
         hookwatch_lab::until("the CRD", || cluster.api.get(&format!("/apis/{group}/v1/{plural}")).is_ok());
     }
     let mut helm = cluster.net.host.command(program("helm"));
-    helm.env("HOME", cluster.net.folder()).args(["install", "hookwatch", "--namespace=kube-system", &cluster.kubeconfig_flag()]).arg(source("deploy/chart"));
+    helm.env("HOME", cluster.net.folder())
+        .args(["install", "hookwatch", "--namespace=kube-system", &cluster.kubeconfig_flag()])
+        .arg(source("deploy/chart"));
     output(helm.arg("--set=privileged=true,podMonitor.enabled=true,prometheusRule.enabled=true,prometheusRule.runbookBase=https://runbooks.lab.test"));
-    assert_eq!(cluster.api.get("/apis/security.openshift.io/v1/securitycontextconstraints/hookwatch").ok().json()["allowPrivilegedContainer"], true);
+    assert_eq!(
+        cluster.api.get("/apis/security.openshift.io/v1/securitycontextconstraints/hookwatch").ok().json()["allowPrivilegedContainer"],
+        true
+    );
     cluster.api.get("/apis/monitoring.coreos.com/v1/namespaces/kube-system/podmonitors/hookwatch").ok();
-    let rules = cluster.api.get("/apis/monitoring.coreos.com/v1/namespaces/kube-system/prometheusrules/hookwatch").ok().json()["spec"].to_string();
+    let rules =
+        cluster.api.get("/apis/monitoring.coreos.com/v1/namespaces/kube-system/prometheusrules/hookwatch").ok().json()
+            ["spec"]
+            .to_string();
     assert!(rules.contains("https://runbooks.lab.test/causes.md#{{ $labels.cause }}"));
     output(Command::new(program("promtool")).args(["check", "rules"]).arg(cluster.net.write("rules.yaml", rules)));
     finds_a_fault_from_a_container(&mut cluster);
@@ -115,12 +154,23 @@ fn write_bundle(cluster: &Cluster, bundle: &Path) {
         json!(format!("{}={value}", variable["name"].as_str().unwrap()))
     });
     // A ClusterIP that leads nowhere: the agent must not need it.
-    let variables: Vec<_> = variables.chain(list(&image["Env"])).chain([json!("KUBERNETES_SERVICE_HOST=10.96.99.99"), json!("KUBERNETES_SERVICE_PORT=443")]).collect();
+    let variables: Vec<_> = variables
+        .chain(list(&image["Env"]))
+        .chain([json!("KUBERNETES_SERVICE_HOST=10.96.99.99"), json!("KUBERNETES_SERVICE_PORT=443")])
+        .collect();
 
     let account = bundle.join("account");
     std::fs::create_dir(&account).unwrap();
-    let token = output(cluster.kubectl().args(["-n", "kube-system", "create", "token", pod["serviceAccountName"].as_str().unwrap()]));
-    [("token", token.trim().into()), ("ca.crt", cluster.authority.pem()), ("namespace", "kube-system".into())].into_iter().for_each(|(name, content): (_, String)| std::fs::write(account.join(name), content).unwrap());
+    let token = output(cluster.kubectl().args([
+        "-n",
+        "kube-system",
+        "create",
+        "token",
+        pod["serviceAccountName"].as_str().unwrap(),
+    ]));
+    [("token", token.trim().into()), ("ca.crt", cluster.authority.pem()), ("namespace", "kube-system".into())]
+        .into_iter()
+        .for_each(|(name, content): (_, String)| std::fs::write(account.join(name), content).unwrap());
     let bind = |from: &Path, to: &Value, read_only| json!({"type": "bind", "source": from, "destination": to, "options": ["rbind", if read_only { "ro" } else { "rw" }]});
     let mut mounts = vec![
         json!({"type": "proc", "source": "proc", "destination": "/proc"}),
@@ -139,10 +189,21 @@ fn write_bundle(cluster: &Cluster, bundle: &Path) {
     }
 
     let security = &container["securityContext"];
-    let all = || output(Command::new("setpriv").arg("--dump")).lines().find_map(|line| line.strip_prefix("Capability bounding set: ")).unwrap().to_uppercase().split(',').map(Value::from).collect();
-    let granted: Vec<Value> = if security["privileged"] == true { all() } else { list(&security["capabilities"]["add"]) };
+    let all = || {
+        output(Command::new("setpriv").arg("--dump"))
+            .lines()
+            .find_map(|line| line.strip_prefix("Capability bounding set: "))
+            .unwrap()
+            .to_uppercase()
+            .split(',')
+            .map(Value::from)
+            .collect()
+    };
+    let granted: Vec<Value> =
+        if security["privileged"] == true { all() } else { list(&security["capabilities"]["add"]) };
     let granted: Vec<_> = granted.iter().map(|name| format!("CAP_{}", name.as_str().unwrap())).collect();
-    let memory: u64 = container["resources"]["limits"]["memory"].as_str().unwrap().trim_end_matches("Mi").parse().unwrap();
+    let memory: u64 =
+        container["resources"]["limits"]["memory"].as_str().unwrap().trim_end_matches("Mi").parse().unwrap();
     let process = json!({
         "args": ([list(&image["Entrypoint"]), list(&container["args"])].concat()), "env": variables, "cwd": "/", "user": {"uid": security["runAsUser"], "gid": 0},
         "capabilities": {"bounding": granted, "effective": granted, "permitted": granted}, "noNewPrivileges": security["allowPrivilegeEscalation"] == false,
@@ -157,14 +218,22 @@ fn the_deb_and_the_tarball_hold_an_agent_that_tells_systemd_when_it_is_ready() {
     let net = Net::create();
     let root = net.fresh("root");
     std::fs::create_dir_all(root.join("var/lib/dpkg")).unwrap();
-    output(Command::new("dpkg").arg("--root").arg(&root).args(["--force-script-chrootless", "--log=/dev/null", "--install"]).arg(artefact(".deb")));
+    output(
+        Command::new("dpkg")
+            .arg("--root")
+            .arg(&root)
+            .args(["--force-script-chrootless", "--log=/dev/null", "--install"])
+            .arg(artefact(".deb")),
+    );
     let unpacked = unpack(&artefact(".tar.gz"), net.fresh("unpacked"));
     output(Command::new("diff").arg("-r").args([root.join("usr"), unpacked.join("usr")]));
     assert!(std::fs::read_to_string(root.join("usr/share/man/man1/hookwatch.1")).unwrap().contains("connect\\-stall"));
 
     let (place, mut dialer, notices) = (Place::new(&net), Dialer::apiserver(&net), net.fresh("notify"));
     let systemd = UnixDatagram::bind(&notices).unwrap();
-    let agent = place.start_command(place.apply(net.host.command(root.join("usr/bin/hookwatch")).arg("run").env("NOTIFY_SOCKET", notices)));
+    let agent = place.start_command(
+        place.apply(net.host.command(root.join("usr/bin/hookwatch")).arg("run").env("NOTIFY_SOCKET", notices)),
+    );
     for expected in ["READY=1\n", "WATCHDOG=1\n"] {
         let mut notice = [0; 64];
         let length = systemd.recv(&mut notice).unwrap();

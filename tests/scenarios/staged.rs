@@ -1,6 +1,12 @@
 //! Every fault, in both families and both kube-proxy modes, before four agents at once.
 
-use hookwatch_lab::{Agent, Cluster, Family, Fault, Hook, Net, agent::Place, api::TOKEN, cluster::{ProxyMode, kubeconfig}, sleep_ms, until};
+use hookwatch_lab::{
+    Agent, Cluster, Family, Fault, Hook, Net,
+    agent::Place,
+    api::TOKEN,
+    cluster::{ProxyMode, kubeconfig},
+    sleep_ms, until,
+};
 use serde_json::json;
 
 fn every_fault(mode: ProxyMode, family: Family) {
@@ -10,7 +16,8 @@ fn every_fault(mode: ProxyMode, family: Family) {
     let unreachable = cluster.net.write("unreachable", kubeconfig("https://127.0.0.1:1", &cluster.authority, TOKEN));
     for fault in Fault::ALL.into_iter().filter(|fault| *fault != Fault::LinkLocalOnly || family == Family::V6) {
         println!("{fault:?}");
-        let (cause, mut hook) = (fault.story().1, Hook::deploy_with(&cluster, family, Default::default(), &json!({"timeoutSeconds": 2})));
+        let (cause, mut hook) =
+            (fault.story().1, Hook::deploy_with(&cluster, family, Default::default(), &json!({"timeoutSeconds": 2})));
         named.await_names(&hook.target());
         fault.stage(&mut cluster, &mut hook);
         named.await_names(&hook.target());
@@ -23,7 +30,10 @@ fn every_fault(mode: ProxyMode, family: Family) {
         let late = (hangs && LATE.contains(&fault)).then(|| Agent::start(&cluster.net, &[]));
 
         assert_eq!(verdict["service"], hook.target());
-        assert_eq!(verdict["webhooks"], json!([{"name": hook.webhook(), "kind": "validating", "failure_policy": "Fail", "timeout_seconds": 2}]));
+        assert_eq!(
+            verdict["webhooks"],
+            json!([{"name": hook.webhook(), "kind": "validating", "failure_policy": "Fail", "timeout_seconds": 2}])
+        );
         assert!(verdict.text("impact").contains("rejected") && verdict["stale"].is_null(), "{verdict}");
         plain.verdict(hook.cluster_ip).expect(fault.cause_without_names());
         let remembered = restarted.verdict(hook.cluster_ip).expect(cause);
@@ -43,7 +53,15 @@ fn every_fault(mode: ProxyMode, family: Family) {
 }
 
 /// Stalls that last long enough for an agent to start in the middle of them.
-const LATE: [Fault; 7] = [Fault::NoKubeProxy, Fault::PodPortFiltered, Fault::HostFirewall, Fault::CniRestart, Fault::Mtu, Fault::MtuInbound, Fault::FrozenWebhook];
+const LATE: [Fault; 7] = [
+    Fault::NoKubeProxy,
+    Fault::PodPortFiltered,
+    Fault::HostFirewall,
+    Fault::CniRestart,
+    Fault::Mtu,
+    Fault::MtuInbound,
+    Fault::FrozenWebhook,
+];
 
 /// An agent that has another's state folder, and no API.
 fn restart_from(agent: &Agent, net: &Net, hook: &Hook, flag: &str) -> Agent {
@@ -77,7 +95,9 @@ fn iptables_ipv6() {
 
 #[test]
 fn straight_to_the_pod() {
-    let mut cluster = Cluster::start_with(Net::create(), ProxyMode::Nftables, |apiserver| _ = apiserver.arg("--enable-aggregator-routing"));
+    let mut cluster = Cluster::start_with(Net::create(), ProxyMode::Nftables, |apiserver| {
+        _ = apiserver.arg("--enable-aggregator-routing")
+    });
     let (plain, named) = (Agent::start(&cluster.net, &[]), Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]));
     for family in Family::BOTH {
         let mut hook = Hook::deploy(&cluster, family);

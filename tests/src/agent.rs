@@ -1,6 +1,14 @@
 //! hookwatch as its users run it. Every event that it prints is held to the JSON Schema.
 
-use std::{io::{BufRead, BufReader, Read}, net::SocketAddr, ops::Deref, path::PathBuf, process::{Command, Output}, sync::{Arc, LazyLock, Mutex}, time::{Instant, SystemTime}};
+use std::{
+    io::{BufRead, BufReader, Read},
+    net::SocketAddr,
+    ops::Deref,
+    path::PathBuf,
+    process::{Command, Output},
+    sync::{Arc, LazyLock, Mutex},
+    time::{Instant, SystemTime},
+};
 
 use serde_json::Value;
 
@@ -90,7 +98,10 @@ impl Events {
 
     pub fn matching(&self, wanted: impl Fn(&Event) -> bool) -> Vec<Event> {
         let lines = std::mem::take(&mut self.0.lock().unwrap().0);
-        let parsed = lines.into_iter().map(|(line, read)| Event { json: serde_json::from_str(&line).unwrap_or_else(|_| panic!("not JSON: {line}")), read });
+        let parsed = lines.into_iter().map(|(line, read)| Event {
+            json: serde_json::from_str(&line).unwrap_or_else(|_| panic!("not JSON: {line}")),
+            read,
+        });
         let parsed: Vec<_> = parsed.inspect(|event| check_schema(event)).collect();
         let events = &mut self.0.lock().unwrap().1;
         events.extend(parsed);
@@ -105,7 +116,8 @@ impl Events {
             if let Some(event) = self.matching(&wanted).into_iter().next() {
                 return event;
             }
-            let latest = || self.all().iter().rev().take(12).rev().map(|event| format!("{event}\n")).collect::<String>();
+            let latest =
+                || self.all().iter().rev().take(12).rev().map(|event| format!("{event}\n")).collect::<String>();
             assert!(began.elapsed() < PATIENCE / 3, "the event never came; the latest are:\n{}", latest());
             sleep_ms(20);
         }
@@ -148,12 +160,21 @@ impl Place {
     pub fn new(net: &Net) -> Self {
         static PORT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(19_000);
         let port = PORT.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-        Self { netns: net.host.clone(), socket: net.fresh("socket"), state: net.fresh("state"), port, folder: net.folder().into() }
+        Self {
+            netns: net.host.clone(),
+            socket: net.fresh("socket"),
+            state: net.fresh("state"),
+            port,
+            folder: net.folder().into(),
+        }
     }
 
     /// Points a command at this place.
     pub fn apply<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        command.env("HOOKWATCH_SOCKET", &self.socket).env("HOOKWATCH_STATE_DIR", &self.state).env("HOOKWATCH_LISTEN", format!("127.0.0.1:{}", self.port))
+        command
+            .env("HOOKWATCH_SOCKET", &self.socket)
+            .env("HOOKWATCH_STATE_DIR", &self.state)
+            .env("HOOKWATCH_LISTEN", format!("127.0.0.1:{}", self.port))
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -177,7 +198,11 @@ impl Place {
 
     /// What `tail --no-follow` prints.
     pub fn history(&self, flags: &[&str]) -> Vec<Value> {
-        output(self.command(&["tail", "--no-follow"]).args(flags)).lines().map(|line| serde_json::from_str(line).unwrap()).inspect(check_schema).collect()
+        output(self.command(&["tail", "--no-follow"]).args(flags))
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .inspect(check_schema)
+            .collect()
     }
 
     pub fn status(&self) -> Value {
@@ -192,7 +217,10 @@ impl Place {
     pub fn metric(&self, name: &str, labels: &[&str]) -> u64 {
         let metrics = self.metrics();
         let series = metrics.lines().filter(|line| line.split(['{', ' ']).next() == Some(&format!("hookwatch_{name}")));
-        series.filter(|line| labels.iter().all(|label| line.contains(label))).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).sum()
+        series
+            .filter(|line| labels.iter().all(|label| line.contains(label)))
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64)
+            .sum()
     }
 }
 
@@ -225,7 +253,9 @@ impl Agent {
     pub fn await_names(&self, target: &str) {
         // The view comes in a few steps, and the last change may still be on its way.
         sleep_ms(100);
-        crate::until("the agent's names", || self.metric("webhook_info", &[&format!("\"{target}\"")]) > 0 && self.metric("names_stale", &[]) == 0);
+        crate::until("the agent's names", || {
+            self.metric("webhook_info", &[&format!("\"{target}\"")]) > 0 && self.metric("names_stale", &[]) == 0
+        });
     }
 
     /// Waits past every threshold, and asserts that nothing was raised.
@@ -239,7 +269,16 @@ impl Agent {
 /// Runs `hookwatch check`, and returns its exit status and its findings.
 pub fn check(command: &mut Command) -> (i32, Vec<Event>) {
     let Output { status, stdout, stderr } = command.output().unwrap();
-    let report: Value = serde_json::from_slice(&stdout).unwrap_or_else(|_| panic!("check printed no JSON: {}", String::from_utf8_lossy(&stderr)));
+    let report: Value = serde_json::from_slice(&stdout)
+        .unwrap_or_else(|_| panic!("check printed no JSON: {}", String::from_utf8_lossy(&stderr)));
     assert_eq!(report["schema"], 1);
-    (status.code().unwrap(), report["findings"].as_array().unwrap().iter().map(|json| Event { json: json.clone(), read: SystemTime::now() }).collect())
+    (
+        status.code().unwrap(),
+        report["findings"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|json| Event { json: json.clone(), read: SystemTime::now() })
+            .collect(),
+    )
 }

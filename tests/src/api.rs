@@ -1,8 +1,17 @@
 //! Just enough of an HTTP client for the lab.
 
-use std::{io::{self, Read, Write}, net::{SocketAddr, TcpStream}, sync::Arc, time::{Duration, Instant, SystemTime}};
+use std::{
+    io::{self, Read, Write},
+    net::{SocketAddr, TcpStream},
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
 
-use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned, crypto::CryptoProvider, pki_types::{CertificateDer, pem::PemObject}};
+use rustls::{
+    ClientConfig, ClientConnection, RootCertStore, StreamOwned,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, pem::PemObject},
+};
 use serde_json::Value;
 
 use crate::Netns;
@@ -44,7 +53,9 @@ fn exchange(stream: &mut (impl Read + Write), head: &str, body: &str) -> io::Res
     stream.write_all(format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes())?;
     let ended = stream.read_to_end(&mut bytes);
     let text = String::from_utf8_lossy(&bytes);
-    let Some((head, body)) = text.split_once("\r\n\r\n") else { return Err(ended.err().unwrap_or(io::ErrorKind::UnexpectedEof.into())) };
+    let Some((head, body)) = text.split_once("\r\n\r\n") else {
+        return Err(ended.err().unwrap_or(io::ErrorKind::UnexpectedEof.into()));
+    };
     Ok(Reply { code: head[9..12].parse().unwrap(), body: body.into(), sent, took: began.elapsed() })
 }
 
@@ -70,7 +81,8 @@ impl Api {
     pub fn new(netns: &Netns, authority: &str) -> Self {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(authority.as_bytes()).unwrap()).unwrap();
-        let builder = ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions().unwrap();
+        let builder =
+            ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions().unwrap();
         Self { netns: netns.clone(), tls: builder.with_root_certificates(roots).with_no_client_auth().into() }
     }
 
@@ -79,7 +91,8 @@ impl Api {
         let mut stream = StreamOwned::new(tls, connect(&self.netns, ([127, 0, 0, 1], 6443).into())?);
         stream.conn.complete_io(&mut stream.sock)?;
         let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
-        let head = format!("{method} {path} HTTP/1.0\r\nAuthorization: Bearer {TOKEN}\r\nContent-Type: application/{kind}");
+        let head =
+            format!("{method} {path} HTTP/1.0\r\nAuthorization: Bearer {TOKEN}\r\nContent-Type: application/{kind}");
         exchange(&mut stream, &head, &if body.is_null() { String::new() } else { body.to_string() })
     }
 

@@ -1,6 +1,11 @@
 //! A socket load balancer in the manner of Cilium's, for one process and one IPv4 Service.
 
-use std::{fs::File, net::{IpAddr, SocketAddr}, os::fd::{AsRawFd, FromRawFd, OwnedFd}, path::PathBuf};
+use std::{
+    fs::File,
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+    path::PathBuf,
+};
 
 const BPF_PROG_LOAD: libc::c_int = 5;
 const BPF_LINK_CREATE: libc::c_int = 28;
@@ -17,13 +22,18 @@ impl Balancer {
     /// Rewrites `service` to `backend`, and refuses `refused`.
     pub fn attach(pid: u32, service: SocketAddr, backend: SocketAddr, refused: SocketAddr) -> Self {
         let roots = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"].map(PathBuf::from);
-        let root = roots.iter().find(|root| root.join("cgroup.controllers").exists()).expect("this needs cgroup v2 mounted");
+        let root =
+            roots.iter().find(|root| root.join("cgroup.controllers").exists()).expect("this needs cgroup v2 mounted");
         let cgroup = root.join(format!("hookwatch-lab-{pid}"));
         std::fs::create_dir(&cgroup).unwrap();
         std::fs::write(cgroup.join("cgroup.procs"), pid.to_string()).unwrap();
 
-        let word = |address: SocketAddr| if let IpAddr::V4(ip) = address.ip() { u32::from_ne_bytes(ip.octets()) } else { unreachable!() };
-        let instruction = |code: u64, to: u64, from: u64, offset: u64, value: u32| code | to << 8 | from << 12 | offset << 16 | u64::from(value) << 32;
+        let word = |address: SocketAddr| {
+            if let IpAddr::V4(ip) = address.ip() { u32::from_ne_bytes(ip.octets()) } else { unreachable!() }
+        };
+        let instruction = |code: u64, to: u64, from: u64, offset: u64, value: u32| {
+            code | to << 8 | from << 12 | offset << 16 | u64::from(value) << 32
+        };
         let (load, store, set, skip_if, skip_unless, exit, address, port) = (0x61, 0x63, 0xb4, 0x16, 0x56, 0x95, 4, 24);
         let code = [
             instruction(load, 2, 1, address, 0),
@@ -38,17 +48,27 @@ impl Balancer {
             instruction(exit, 0, 0, 0, 0),
         ];
         let head = CGROUP_SOCK_ADDR | (code.len() as u64) << 32;
-        let program = bpf(BPF_PROG_LOAD, &[head, code.as_ptr() as u64, c"GPL".as_ptr() as u64, 0, 0, 0, 0, 0, INET4_CONNECT << 32]);
+        let program = bpf(
+            BPF_PROG_LOAD,
+            &[head, code.as_ptr() as u64, c"GPL".as_ptr() as u64, 0, 0, 0, 0, 0, INET4_CONNECT << 32],
+        );
         let target = File::open(&cgroup).unwrap();
-        Self { _link: bpf(BPF_LINK_CREATE, &[program.as_raw_fd() as u64 | (target.as_raw_fd() as u64) << 32, INET4_CONNECT]), cgroup }
+        Self {
+            _link: bpf(
+                BPF_LINK_CREATE,
+                &[program.as_raw_fd() as u64 | (target.as_raw_fd() as u64) << 32, INET4_CONNECT],
+            ),
+            cgroup,
+        }
     }
 }
 
-fn bpf(command: libc::c_int, attributes: &[u64]) -> OwnedFd {
-    // SAFETY: both commands only read the attributes, whose size is given, and what they point to.
+/// For the commands that only read their attributes, and return a descriptor.
+pub fn bpf(command: libc::c_int, attributes: &[u64]) -> OwnedFd {
+    // SAFETY: these commands only read the attributes, whose size is given, and what they point to.
     let fd = unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes)) };
     assert!(fd >= 0, "bpf({command}): {}", std::io::Error::last_os_error());
-    // SAFETY: both return a new descriptor, which nothing else owns.
+    // SAFETY: they return a new descriptor, which nothing else owns.
     unsafe { OwnedFd::from_raw_fd(fd as i32) }
 }
 

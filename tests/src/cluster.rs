@@ -1,16 +1,29 @@
 //! etcd, kube-apiserver and kube-proxy on a [`Net`].
 
-use std::{cell::Cell, path::{Path, PathBuf}, process::Command};
+use std::{
+    cell::Cell,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use serde_json::{Value, json};
 
-use crate::{Daemon, Net, Netns, api::{Api, TOKEN}, net::SERVICE_RANGES, pki::Authority, program};
+use crate::{
+    Daemon, Net, Netns,
+    api::{Api, TOKEN},
+    net::SERVICE_RANGES,
+    pki::Authority,
+    program,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProxyMode {
     Nftables,
     Iptables,
 }
+
+/// Another process name for this program's apiservers, which hides them from other labs' agents.
+pub static ALIAS: std::sync::OnceLock<&str> = std::sync::OnceLock::new();
 
 /// etcd and an apiserver in one namespace.
 pub struct ControlPlane {
@@ -22,18 +35,36 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     /// `names` go on its certificate, besides the usual ones.
-    pub fn start(netns: &Netns, folder: &Path, authority: &Authority, names: &[&str], change: impl FnOnce(&mut Command)) -> Self {
+    pub fn start(
+        netns: &Netns,
+        folder: &Path,
+        authority: &Authority,
+        names: &[&str],
+        change: impl FnOnce(&mut Command),
+    ) -> Self {
         let own = folder.join(format!("plane-{:x}", fastrand::u32(..)));
         std::fs::create_dir(&own).unwrap();
         let mut etcd = netns.command(program("etcd"));
-        etcd.current_dir(&own).env("ETCD_UNSUPPORTED_ARCH", "arm64").args(["--listen-client-urls=http://127.0.0.1:2379", "--advertise-client-urls=http://127.0.0.1:2379", "--heartbeat-interval=20", "--election-timeout=100"]);
+        etcd.current_dir(&own).env("ETCD_UNSUPPORTED_ARCH", "arm64").args([
+            "--listen-client-urls=http://127.0.0.1:2379",
+            "--advertise-client-urls=http://127.0.0.1:2379",
+            "--heartbeat-interval=20",
+            "--election-timeout=100",
+        ]);
         let mut etcd = Daemon::start(&mut etcd, folder);
 
-        let names: Vec<_> = ["localhost", "127.0.0.1", "kubernetes.default.svc", "api.lab.test"].iter().chain(names).map(ToString::to_string).collect();
-        let (serving, client) = (authority.issue(&own, &names, |_| {}), authority.issue(&own, &["front-proxy".into()], |_| {}));
+        let names: Vec<_> = ["localhost", "127.0.0.1", "kubernetes.default.svc", "api.lab.test"]
+            .iter()
+            .chain(names)
+            .map(ToString::to_string)
+            .collect();
+        let (serving, client) =
+            (authority.issue(&own, &names, |_| {}), authority.issue(&own, &["front-proxy".into()], |_| {}));
         std::fs::write(own.join("ca.pem"), authority.pem()).unwrap();
         std::fs::write(own.join("tokens.csv"), format!("{TOKEN},admin,admin,system:masters\n")).unwrap();
-        let mut command = netns.command(program("kube-apiserver"));
+        let alias = own.join(ALIAS.get().unwrap_or(&"kube-apiserver"));
+        std::os::unix::fs::symlink(program("kube-apiserver"), &alias).unwrap();
+        let mut command = netns.command(alias);
         command.current_dir(&own).args([
             "--etcd-servers=http://127.0.0.1:2379",
             "--advertise-address=192.0.2.1",
@@ -46,8 +77,15 @@ impl ControlPlane {
             "--requestheader-group-headers=X-Remote-Group",
             &format!("--service-cluster-ip-range={SERVICE_RANGES}"),
         ]);
-        let files = ["tls-cert-file", "tls-private-key-file", "service-account-key-file", "service-account-signing-key-file"].map(|flag| (flag, &serving));
-        command.args(files.iter().chain(&[("proxy-client-cert-file", &client), ("proxy-client-key-file", &client)]).map(|(flag, file)| format!("--{flag}={}", file.display())));
+        let files =
+            ["tls-cert-file", "tls-private-key-file", "service-account-key-file", "service-account-signing-key-file"]
+                .map(|flag| (flag, &serving));
+        command.args(
+            files
+                .iter()
+                .chain(&[("proxy-client-cert-file", &client), ("proxy-client-key-file", &client)])
+                .map(|(flag, file)| format!("--{flag}={}", file.display())),
+        );
         change(&mut command);
         etcd.await_ready("etcd", |_| crate::api::http(netns, 2379, "GET", "/version").is_ok());
         let apiserver = Daemon::start(&mut command, folder);
@@ -92,16 +130,33 @@ impl Cluster {
         let kubeconfig = net.write("kubeconfig", kubeconfig("https://127.0.0.1:6443", &authority, TOKEN));
         let addresses = ["192.0.2.1", "2001:db8:1::1"].map(|address| json!({"type": "InternalIP", "address": address}));
         plane.api.create("/api/v1/nodes", &json!({"metadata": {"name": "cp"}, "status": {"addresses": addresses}}));
-        let mut cluster = Self { api: plane.api.clone(), plane, proxy: None, mode, authority, kubeconfig, numbered: Cell::new(0), net };
+        let mut cluster = Self {
+            api: plane.api.clone(),
+            plane,
+            proxy: None,
+            mode,
+            authority,
+            kubeconfig,
+            numbered: Cell::new(0),
+            net,
+        };
         cluster.start_proxy();
         cluster
     }
 
     pub fn start_proxy(&mut self) {
         let mut command = self.net.host.command(program("kube-proxy"));
-        command.arg(format!("--kubeconfig={}", self.kubeconfig.display())).arg(format!("--proxy-mode={:?}", self.mode).to_lowercase());
+        command
+            .arg(format!("--kubeconfig={}", self.kubeconfig.display()))
+            .arg(format!("--proxy-mode={:?}", self.mode).to_lowercase());
         // With these it leaves the settings that all namespaces share alone.
-        command.args(["--hostname-override=cp", "--oom-score-adj=0", "--conntrack-max-per-core=0", "--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0"]);
+        command.args([
+            "--hostname-override=cp",
+            "--oom-score-adj=0",
+            "--conntrack-max-per-core=0",
+            "--conntrack-tcp-timeout-established=0",
+            "--conntrack-tcp-timeout-close-wait=0",
+        ]);
         command.args(["--iptables-min-sync-period=10ms", "--cluster-cidr=10.244.0.0/16,fd00:244::/32"]);
         let mut proxy = Daemon::start(&mut command, self.net.folder());
         proxy.await_ready("kube-proxy's rules", |_| self.rules().contains("10.96.0.1"));
@@ -110,7 +165,11 @@ impl Cluster {
 
     /// kube-proxy's rules, as text.
     pub fn rules(&self) -> String {
-        self.net.host.sh(if self.mode == ProxyMode::Nftables { "nft list ruleset" } else { "iptables-save; ip6tables-save" })
+        self.net.host.sh(if self.mode == ProxyMode::Nftables {
+            "nft list ruleset"
+        } else {
+            "iptables-save; ip6tables-save"
+        })
     }
 
     pub fn next_number(&self) -> u16 {

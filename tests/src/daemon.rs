@@ -1,8 +1,15 @@
 //! A process that is killed when its handle goes.
 
-use std::{fs::File, path::{Path, PathBuf}, process::{Child, Command, ExitStatus, Stdio}};
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+};
 
-use nix::{sys::signal::{Signal, kill}, unistd::Pid};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 
 pub struct Daemon {
     pub child: Child,
@@ -55,7 +62,10 @@ impl Daemon {
     /// A number from /proc/PID/status, such as `VmRSS` in KiB.
     pub fn status(&self, name: &str) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok()).unwrap()
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
+            .unwrap()
     }
 
     pub fn descriptors(&self) -> usize {
@@ -74,7 +84,11 @@ impl Daemon {
     }
 
     pub fn fdinfos(&self) -> Vec<String> {
-        std::fs::read_dir(format!("/proc/{}/fdinfo", self.pid())).unwrap().flatten().filter_map(|entry| std::fs::read_to_string(entry.path()).ok()).collect()
+        std::fs::read_dir(format!("/proc/{}/fdinfo", self.pid()))
+            .unwrap()
+            .flatten()
+            .filter_map(|entry| std::fs::read_to_string(entry.path()).ok())
+            .collect()
     }
 }
 

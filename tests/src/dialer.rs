@@ -1,7 +1,11 @@
 //! A small process that stands where the apiserver would, for scenarios about the kernel alone.
 //! `lab`'s `dialer.rs` lists its commands.
 
-use std::{io::{BufRead, BufReader, Write}, path::{Path, PathBuf}, process::{ChildStdout, Command}};
+use std::{
+    io::{BufRead, BufReader, Write},
+    path::{Path, PathBuf},
+    process::{ChildStdout, Command},
+};
 
 use crate::{Daemon, Net, Netns, net::SERVICE_RANGES, program};
 

@@ -4,7 +4,13 @@ use std::thread::JoinHandle;
 
 use nix::sys::signal::Signal;
 
-use crate::{Cluster, Hook, api::Reply, hook::Ask, net::{filter, unfilter}, sleep_ms};
+use crate::{
+    Cluster, Hook,
+    api::Reply,
+    hook::Ask,
+    net::{filter, unfilter},
+    sleep_ms,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -28,7 +34,20 @@ use Fault::*;
 
 impl Fault {
     pub const ALL: [Self; 14] = [
-        LinkLocalOnly, NoDefaultRoute, NoKubeProxy, PodPortFiltered, PortClosed, HostFirewall, CniRestart, Mtu, MtuInbound, FrozenWebhook, SlowWebhook, CrashInCall, NoEndpoints, StaleBackend,
+        LinkLocalOnly,
+        NoDefaultRoute,
+        NoKubeProxy,
+        PodPortFiltered,
+        PortClosed,
+        HostFirewall,
+        CniRestart,
+        Mtu,
+        MtuInbound,
+        FrozenWebhook,
+        SlowWebhook,
+        CrashInCall,
+        NoEndpoints,
+        StaleBackend,
     ];
 
     /// What is done, and the cause that hookwatch must name.

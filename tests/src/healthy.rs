@@ -4,7 +4,12 @@ use std::net::SocketAddr;
 
 use serde_json::{Value, json};
 
-use crate::{Cluster, Daemon, Family, Hook, cluster::ControlPlane, hook::{Ask, CRDS, Tls}, sleep_ms, until};
+use crate::{
+    Cluster, Daemon, Family, Hook,
+    cluster::ControlPlane,
+    hook::{Ask, CRDS, Tls},
+    sleep_ms, until,
+};
 
 /// Calls at once, which makes the apiserver dial connections that it then does not use, and
 /// close those that its pool has no room for.
@@ -65,7 +70,10 @@ impl Aggregated {
         until("the CRD", || plane.api.get(THINGS).is_ok());
         let mut spec = json!({"group": "aggregated.example.com", "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 100});
         spec.as_object_mut().unwrap().extend(service.client_config(cluster).as_object().unwrap().clone());
-        cluster.api.create("/apis/apiregistration.k8s.io/v1/apiservices", &json!({"metadata": {"name": "v1.aggregated.example.com"}, "spec": spec}));
+        cluster.api.create(
+            "/apis/apiregistration.k8s.io/v1/apiservices",
+            &json!({"metadata": {"name": "v1.aggregated.example.com"}, "spec": spec}),
+        );
         until("the aggregated API", || cluster.api.get(THINGS).is_ok());
         Self { service, plane }
     }

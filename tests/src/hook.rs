@@ -4,7 +4,11 @@ use std::{net::SocketAddr, path::PathBuf, thread::JoinHandle};
 
 use serde_json::{Value, json};
 
-use crate::{Cluster, Daemon, Family, api::{Api, Reply}, program, sleep_ms, source, until};
+use crate::{
+    Cluster, Daemon, Family,
+    api::{Api, Reply},
+    program, sleep_ms, source, until,
+};
 
 pub const VALIDATING: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";
@@ -33,7 +37,12 @@ impl Default for Tls {
 impl Tls {
     pub fn all() -> Vec<Self> {
         let stacks = [Stack::Rustls, Stack::OpenSsl].into_iter();
-        stacks.flat_map(|stack| ["1.2", "1.3"].map(|version| [true, false].map(|tickets| Self { stack, version, tickets }))).flatten().collect()
+        stacks
+            .flat_map(|stack| {
+                ["1.2", "1.3"].map(|version| [true, false].map(|tickets| Self { stack, version, tickets }))
+            })
+            .flatten()
+            .collect()
     }
 }
 
@@ -79,9 +88,15 @@ impl Hook {
     /// A running server behind a Service, which nothing calls yet.
     pub fn service(cluster: &Cluster, family: Family, tls: Tls) -> Self {
         let number = cluster.next_number();
-        let (name, cluster_ip, backend) = (format!("guard-{number}"), family.cluster_ip(number), SocketAddr::new(family.pod(10), 8442 + number));
-        let certificate = cluster.authority.issue(cluster.net.folder(), &[format!("{name}.default.svc"), backend.ip().to_string()], |_| {});
-        let mut hook = Self { name, family, cluster_ip, backend, server: None, certificate, tls, api: cluster.api.clone() };
+        let (name, cluster_ip, backend) =
+            (format!("guard-{number}"), family.cluster_ip(number), SocketAddr::new(family.pod(10), 8442 + number));
+        let certificate = cluster.authority.issue(
+            cluster.net.folder(),
+            &[format!("{name}.default.svc"), backend.ip().to_string()],
+            |_| {},
+        );
+        let mut hook =
+            Self { name, family, cluster_ip, backend, server: None, certificate, tls, api: cluster.api.clone() };
         hook.server = Some(hook.serve(cluster, backend));
         let spec = json!({"clusterIP": cluster_ip.ip(), "ipFamilies": [family.pick("IPv4", "IPv6")], "ports": [{"name": "https", "port": 443, "targetPort": backend.port()}]});
         cluster.api.create(SERVICES, &json!({"metadata": {"name": hook.name}, "spec": spec}));
@@ -92,9 +107,17 @@ impl Hook {
     }
 
     pub fn serve(&self, cluster: &Cluster, address: SocketAddr) -> Daemon {
-        let mut command = cluster.net.pod.command(program(if self.tls.stack == Stack::Rustls { "lab" } else { "python3" }));
-        command.arg(if self.tls.stack == Stack::Rustls { "webhook".into() } else { source("tests/fixtures/openssl_webhook.py") });
-        command.args([address.ip().to_string(), address.port().to_string()]).arg(&self.certificate).args([self.tls.version, &self.tls.tickets.to_string()]);
+        let mut command =
+            cluster.net.pod.command(program(if self.tls.stack == Stack::Rustls { "lab" } else { "python3" }));
+        command.arg(if self.tls.stack == Stack::Rustls {
+            "webhook".into()
+        } else {
+            source("tests/fixtures/openssl_webhook.py")
+        });
+        command
+            .args([address.ip().to_string(), address.port().to_string()])
+            .arg(&self.certificate)
+            .args([self.tls.version, &self.tls.tickets.to_string()]);
         let mut server = Daemon::start(&mut command, cluster.net.folder());
         server.await_ready("the webhook", |server| server.log().contains("listening"));
         server
@@ -103,11 +126,17 @@ impl Hook {
     /// Lists these pods, and waits for kube-proxy if it runs.
     pub fn set_endpoints(&self, cluster: &Cluster, pods: &[u8]) {
         let endpoint = |&pod: &u8| json!({"addresses": [self.family.pod(pod)], "nodeName": format!("worker-{pod}"), "targetRef": {"kind": "Pod", "name": format!("{}-{pod}", self.name)}});
-        cluster.api.patch(&format!("{SLICES}/{}", self.name), &json!({"endpoints": pods.iter().map(endpoint).collect::<Vec<_>>()}));
+        cluster.api.patch(
+            &format!("{SLICES}/{}", self.name),
+            &json!({"endpoints": pods.iter().map(endpoint).collect::<Vec<_>>()}),
+        );
         if cluster.proxy.is_some() {
             until("kube-proxy to follow", || {
                 let rules = cluster.rules();
-                [10, 11].iter().all(|pod| rules.contains(&SocketAddr::new(self.family.pod(*pod), self.backend.port()).to_string()) == pods.contains(pod))
+                [10, 11].iter().all(|pod| {
+                    rules.contains(&SocketAddr::new(self.family.pod(*pod), self.backend.port()).to_string())
+                        == pods.contains(pod)
+                })
             });
         }
     }
@@ -128,7 +157,10 @@ impl Hook {
     }
 
     pub fn register(&self, cluster: &Cluster, overrides: &Value) {
-        cluster.api.create(VALIDATING, &json!({"metadata": {"name": self.name}, "webhooks": [self.entry(cluster, overrides)]}));
+        cluster.api.create(
+            VALIDATING,
+            &json!({"metadata": {"name": self.name}, "webhooks": [self.entry(cluster, overrides)]}),
+        );
         // Nothing shows that the apiserver has taken it up, short of a call, and scenarios need
         // the first call for themselves.
         sleep_ms(250);
@@ -146,7 +178,7 @@ impl Hook {
     }
 
     pub fn remove(self) {
-        self.api.delete(&format!("{VALIDATING}/{}", self.name));
+        [VALIDATING, SLICES, SERVICES].iter().for_each(|kind| self.api.delete(&format!("{kind}/{}", self.name)));
     }
 
     pub fn webhook(&self) -> String {
@@ -166,7 +198,12 @@ impl Hook {
             let object = json!({"metadata": {"name": "probe", "labels": {"hook": name}}, "data": data});
             let reply = api.try_request("POST", "/api/v1/namespaces/default/configmaps?dryRun=All", &object);
             // A scenario may end, and stop the apiserver, while its call still hangs.
-            reply.unwrap_or_else(|error| Reply { code: 0, body: error.to_string(), sent: std::time::SystemTime::now(), took: Default::default() })
+            reply.unwrap_or_else(|error| Reply {
+                code: 0,
+                body: error.to_string(),
+                sent: std::time::SystemTime::now(),
+                took: Default::default(),
+            })
         }
     }
 

@@ -23,7 +23,10 @@ pub mod net;
 pub mod netns;
 pub mod pki;
 
-use std::{path::{Path, PathBuf}, time::{Duration, Instant}};
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
 
 pub use agent::{Agent, Event};
 pub use cluster::Cluster;

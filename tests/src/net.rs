@@ -1,6 +1,11 @@
 //! Three namespaces in a row, dual-stack, with no Kubernetes yet.
 
-use std::{io::{Read, Write}, net::{IpAddr, SocketAddr, TcpListener}, os::unix::fs::PermissionsExt, path::{Path, PathBuf}};
+use std::{
+    io::{Read, Write},
+    net::{IpAddr, SocketAddr, TcpListener},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
 
 use crate::netns::{Netns, has_ipv6};
 
@@ -50,7 +55,8 @@ impl Family {
     }
 
     pub fn cluster_ip(self, number: u16) -> SocketAddr {
-        let ip = self.pick(format!("10.96.{}.{}", 7 + number / 256, number % 256), format!("fd00:96::{:x}", 0x700 + number));
+        let ip =
+            self.pick(format!("10.96.{}.{}", 7 + number / 256, number % 256), format!("fd00:96::{:x}", 0x700 + number));
         SocketAddr::new(ip.parse().unwrap(), 443)
     }
 
@@ -110,7 +116,9 @@ impl Net {
             for pod in [10, 11] {
                 let closed = SocketAddr::new(family.pod(pod), 1);
                 let dial = || std::net::TcpStream::connect_timeout(&closed, std::time::Duration::from_millis(100));
-                crate::until("the pod to answer", || self.host.enter(dial).is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused));
+                crate::until("the pod to answer", || {
+                    self.host.enter(dial).is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
+                });
             }
         }
     }

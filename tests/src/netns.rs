@@ -1,6 +1,12 @@
 //! A network namespace that lasts as long as this handle.
 
-use std::{ffi::OsStr, fs::File, os::{fd::AsRawFd, unix::process::CommandExt}, process::Command, sync::Arc};
+use std::{
+    ffi::OsStr,
+    fs::File,
+    os::{fd::AsRawFd, unix::process::CommandExt},
+    process::Command,
+    sync::Arc,
+};
 
 use nix::sched::{CloneFlags, setns, unshare};
 
@@ -40,7 +46,9 @@ impl Netns {
 
     /// Sets one of this namespace's own settings, below /proc/sys/net.
     pub fn sysctl(&self, name: &str, value: &str) {
-        self.enter(|| std::fs::write(format!("/proc/sys/net/{name}"), value).unwrap_or_else(|error| panic!("{name}: {error}")));
+        self.enter(|| {
+            std::fs::write(format!("/proc/sys/net/{name}"), value).unwrap_or_else(|error| panic!("{name}: {error}"))
+        });
     }
 
     /// A command that runs here, with no variable but `PATH`, and dies with its parent thread.
@@ -75,7 +83,8 @@ pub fn has_ipv6() -> bool {
 
 /// Runs a command that must succeed.
 pub fn output(command: &mut Command) -> String {
-    let (program, arguments) = (command.get_program().to_owned(), format!("{:?}", command.get_args().collect::<Vec<_>>()));
+    let (program, arguments) =
+        (command.get_program().to_owned(), format!("{:?}", command.get_args().collect::<Vec<_>>()));
     let done = command.output().unwrap_or_else(|error| panic!("cannot run {program:?}: {error}"));
     let text = String::from_utf8_lossy(&done.stdout).into_owned();
     assert!(done.status.success(), "{program:?} {arguments} failed: {}{text}", String::from_utf8_lossy(&done.stderr));

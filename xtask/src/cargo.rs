@@ -5,14 +5,19 @@ use std::{path::PathBuf, process::Command};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::{ebpf, shell::{Run, root, step}};
+use crate::{
+    ebpf,
+    shell::{Run, root, step},
+};
 
 pub fn cargo() -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     command.current_dir(root());
     // What `cargo run` set for this program would make build scripts look changed.
     let ours = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-    std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(ours)).for_each(|(name, _)| _ = command.env_remove(name));
+    std::env::vars_os()
+        .filter(|(name, _)| name.to_str().is_some_and(ours))
+        .for_each(|(name, _)| _ = command.env_remove(name));
     command
 }
 
@@ -27,19 +32,29 @@ fn build(arguments: &[&str], cross: Option<&str>) -> Result<impl Fn(&str) -> Res
     if let Some(triple) = cross {
         // rustup may be unable to fetch that target's standard library, so it is built too.
         ebpf::with_library_source(&mut command)?.args(["--target", triple, "-Zbuild-std=std,panic_abort"]);
-        command.env(format!("CARGO_TARGET_{}_LINKER", triple.to_uppercase().replace('-', "_")), triple.replace("-unknown", "") + "-gcc");
+        command.env(
+            format!("CARGO_TARGET_{}_LINKER", triple.to_uppercase().replace('-', "_")),
+            triple.replace("-unknown", "") + "-gcc",
+        );
     }
-    let messages: Vec<Value> = command.args(&arguments[1..]).read()?.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+    let messages: Vec<Value> =
+        command.args(&arguments[1..]).read()?.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     Ok(move |name: &str| {
         let mut built = messages.iter().filter(|message| message["target"]["name"] == name);
-        built.find_map(|message| message["executable"].as_str()).map(PathBuf::from).with_context(|| format!("cargo built no {name}"))
+        built
+            .find_map(|message| message["executable"].as_str())
+            .map(PathBuf::from)
+            .with_context(|| format!("cargo built no {name}"))
     })
 }
 
 /// The agent as it is shipped: optimised and static.
 pub fn agent(cross: Option<&str>) -> Result<PathBuf> {
     step("Building hookwatch");
-    build(&["rustc", "--release", "--package=hookwatch", "--bin=hookwatch", "--", "-Ctarget-feature=+crt-static"], cross)?("hookwatch")
+    build(
+        &["rustc", "--release", "--package=hookwatch", "--bin=hookwatch", "--", "-Ctarget-feature=+crt-static"],
+        cross,
+    )?("hookwatch")
 }
 
 pub struct Lab {

@@ -1,11 +1,19 @@
 //! A tarball, a .deb and an OCI image, with no container engine.
 
-use std::{os::unix::fs::PermissionsExt, path::{Path, PathBuf}, process::Command};
+use std::{
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::{download::sha256, shell::{Run, fresh, root, step}, tools};
+use crate::{
+    download::sha256,
+    shell::{Run, fresh, root, step},
+    tools,
+};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
@@ -37,7 +45,11 @@ pub fn build(agent: &Path) -> Result<()> {
     let (out, tree) = (fresh(folder())?, fresh(crate::cargo::target().join("dist-tree"))?);
     let files = tree.join("files");
     lay_out(agent, &files)?;
-    let names = [format!("hookwatch-{VERSION}-linux-{ARCH}.tar.gz"), format!("hookwatch-{VERSION}-{ARCH}.oci.tar"), format!("hookwatch_{VERSION}_{ARCH}.deb")];
+    let names = [
+        format!("hookwatch-{VERSION}-linux-{ARCH}.tar.gz"),
+        format!("hookwatch-{VERSION}-{ARCH}.oci.tar"),
+        format!("hookwatch_{VERSION}_{ARCH}.deb"),
+    ];
     tar(&files, &["usr", "etc"], &out.join(&names[0]))?;
     image(&files, &tree.join("image"), &out.join(&names[1]))?;
     deb(&files, &out.join(&names[2]))?;
@@ -69,7 +81,9 @@ fn lay_out(agent: &Path, files: &Path) -> Result<()> {
     copy("deploy/systemd/hookwatch.service".as_ref(), "usr/lib/systemd/system/hookwatch.service")?;
     copy("deploy/systemd/hookwatch.default".as_ref(), "etc/default/hookwatch")?;
     let docs = std::fs::read_dir(root().join("docs"))?.flatten().map(|entry| entry.path());
-    for path in docs.chain(["README.md", "LICENSE-MIT", "LICENSE-GPL", "deploy/alerts.yaml", "deploy/dashboard.json"].map(PathBuf::from)) {
+    for path in docs.chain(
+        ["README.md", "LICENSE-MIT", "LICENSE-GPL", "deploy/alerts.yaml", "deploy/dashboard.json"].map(PathBuf::from),
+    ) {
         copy(&path, &format!("usr/share/doc/hookwatch/{}", path.file_name().unwrap_or_default().display()))?;
     }
     Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(files).run()
@@ -85,7 +99,12 @@ fn deb(files: &Path, to: &Path) -> Result<()> {
         "Package: hookwatch\nVersion: {VERSION}\nArchitecture: {ARCH}\nMaintainer: The hookwatch developers\nSection: admin\nPriority: optional\n\
          Description: says why kube-apiserver cannot reach a webhook\n An eBPF agent for Kubernetes control-plane hosts.\n"
     );
-    for (name, content, mode) in [("control", &*control, 0o644), ("conffiles", "/etc/default/hookwatch\n", 0o644), ("postinst", POSTINST, 0o755), ("prerm", PRERM, 0o755)] {
+    for (name, content, mode) in [
+        ("control", &*control, 0o644),
+        ("conffiles", "/etc/default/hookwatch\n", 0o644),
+        ("postinst", POSTINST, 0o755),
+        ("prerm", PRERM, 0o755),
+    ] {
         put(&files.join("DEBIAN").join(name), content, mode)?;
     }
     std::fs::set_permissions(files.join("DEBIAN"), std::fs::Permissions::from_mode(0o755))?;
@@ -96,15 +115,23 @@ fn deb(files: &Path, to: &Path) -> Result<()> {
 fn image(files: &Path, layout: &Path, to: &Path) -> Result<()> {
     let blob = |kind: &str, bytes: &[u8]| {
         put(&layout.join("blobs/sha256").join(sha256(bytes)), bytes, 0o644)?;
-        anyhow::Ok(json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{}", sha256(bytes)), "size": bytes.len()}))
+        anyhow::Ok(
+            json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{}", sha256(bytes)), "size": bytes.len()}),
+        )
     };
     let json_blob = |kind: &str, value: Value| blob(kind, value.to_string().as_bytes());
     let archive = layout.with_extension("tar");
     tar(files, &["usr/bin", "usr/share/doc/hookwatch/LICENSE-MIT", "usr/share/doc/hookwatch/LICENSE-GPL"], &archive)?;
     let layer = blob("layer.v1.tar", &std::fs::read(archive)?)?;
     let process = json!({"Entrypoint": ["/usr/bin/hookwatch"], "Cmd": ["run"], "Env": ["PATH=/usr/bin"]});
-    let config = json_blob("config.v1+json", json!({"architecture": ARCH, "os": "linux", "config": process, "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}))?;
-    let mut manifest = json_blob("manifest.v1+json", json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json", "config": config, "layers": [layer]}))?;
+    let config = json_blob(
+        "config.v1+json",
+        json!({"architecture": ARCH, "os": "linux", "config": process, "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}),
+    )?;
+    let mut manifest = json_blob(
+        "manifest.v1+json",
+        json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json", "config": config, "layers": [layer]}),
+    )?;
     manifest["annotations"] = json!({"org.opencontainers.image.ref.name": VERSION, "io.containerd.image.name": format!("localhost/hookwatch:{VERSION}")});
     put(&layout.join("index.json"), json!({"schemaVersion": 2, "manifests": [manifest]}).to_string(), 0o644)?;
     put(&layout.join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#, 0o644)?;

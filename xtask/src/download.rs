@@ -32,13 +32,18 @@ impl Release {
         let (name, download) = (self.url.rsplit('/').next().unwrap_or_default(), work.join("download"));
         let sums = Command::new("curl").args(["-fsSL", &self.checksums]).read()?;
         let mut lines = sums.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-        let expected = lines.find(|words| words.len() == 1 || words.get(1).is_some_and(|file| file.trim_start_matches('*') == name));
+        let expected = lines
+            .find(|words| words.len() == 1 || words.get(1).is_some_and(|file| file.trim_start_matches('*') == name));
         let expected = expected.context("its checksum is not listed")?[0];
         Command::new("curl").args(["-fL", "--progress-bar", &self.url, "-o"]).arg(&download).run()?;
         let found = sha256(&std::fs::read(&download)?);
         ensure!(found.eq_ignore_ascii_case(expected), "its checksum is {found}, and should be {expected}");
         let program = match &self.member {
-            Some(member) => Command::new("tar").current_dir(work).args(["-xzf", "download", member]).run().map(|()| work.join(member))?,
+            Some(member) => Command::new("tar")
+                .current_dir(work)
+                .args(["-xzf", "download", member])
+                .run()
+                .map(|()| work.join(member))?,
             None => download,
         };
         std::fs::set_permissions(&program, std::fs::Permissions::from_mode(0o755))?;
@@ -57,9 +62,12 @@ mod tests {
         let site = format!("http://{}", listener.local_addr().unwrap());
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
-                let head: Vec<_> = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+                let head: Vec<_> =
+                    BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
                 let found = files.iter().find(|(name, _)| head[0].starts_with(&format!("GET /{name} ")));
-                let answer = found.map_or(b"HTTP/1.0 404 No\r\n\r\n".to_vec(), |(_, body)| [b"HTTP/1.0 200 OK\r\n\r\n", &body[..]].concat());
+                let answer = found.map_or(b"HTTP/1.0 404 No\r\n\r\n".to_vec(), |(_, body)| {
+                    [b"HTTP/1.0 200 OK\r\n\r\n", &body[..]].concat()
+                });
                 stream.write_all(&answer).unwrap();
             }
         });
@@ -73,10 +81,23 @@ mod tests {
         std::fs::write(folder.path().join("v1/tool"), "program").unwrap();
         let archive = Command::new("tar").current_dir(folder.path()).args(["-cz", "v1"]).output().unwrap().stdout;
         let list = format!("{}  other.tar.gz\n{}  tool.tar.gz\n", sha256(b"other"), sha256(&archive));
-        let files = vec![("tool", "program".into()), ("tool.sha256", sha256(b"program").into()), ("wrong", sha256(b"x").into()), ("tool.tar.gz", archive), ("SUMS", list.into())];
+        let files = vec![
+            ("tool", "program".into()),
+            ("tool.sha256", sha256(b"program").into()),
+            ("wrong", sha256(b"x").into()),
+            ("tool.tar.gz", archive),
+            ("SUMS", list.into()),
+        ];
         let site = serve(files);
         let install = |file: &str, sums: &str, member: Option<&str>| {
-            let (release, to) = (Release { url: format!("{site}/{file}"), checksums: format!("{site}/{sums}"), member: member.map(String::from) }, folder.path().join(sums));
+            let (release, to) = (
+                Release {
+                    url: format!("{site}/{file}"),
+                    checksums: format!("{site}/{sums}"),
+                    member: member.map(String::from),
+                },
+                folder.path().join(sums),
+            );
             let result = release.install(&to).map_err(|error| format!("{error:#}"));
             assert_eq!(std::fs::read_to_string(to).ok().as_deref(), result.is_ok().then_some("program"));
             result

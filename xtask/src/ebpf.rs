@@ -5,7 +5,11 @@ use std::{path::PathBuf, process::Command};
 use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSection, SectionKind};
 
-use crate::{cargo::{cargo, target}, shell::{Run, fresh, root, step}, tools};
+use crate::{
+    cargo::{cargo, target},
+    shell::{Run, fresh, root, step},
+    tools,
+};
 
 const OBJECT: &str = "agent/src/observe/probes/probes.bpf.o";
 /// Another compiler makes other instructions, and the linker must match its LLVM.
@@ -36,11 +40,21 @@ fn linker() -> Result<PathBuf> {
         step("Building bpf-linker");
         let libraries = fresh(folder.join("llvm/lib"))?;
         let mut files = std::fs::read_dir(sysroot()?.join("lib"))?.flatten();
-        let llvm = files.find(|file| file.file_name().to_string_lossy().starts_with("libLLVM.so.")).context("this Rust toolchain has no libLLVM")?;
+        let llvm = files
+            .find(|file| file.file_name().to_string_lossy().starts_with("libLLVM.so."))
+            .context("this Rust toolchain has no libLLVM")?;
         std::os::unix::fs::symlink(llvm.path(), libraries.join("libLLVM.so"))?;
         std::os::unix::fs::symlink(llvm.path(), libraries.join(llvm.file_name()))?;
         let mut install = cargo();
-        install.args(["install", "bpf-linker", "--version=0.13.0", "--locked", "--no-default-features", "--features=llvm-22", "--root"]);
+        install.args([
+            "install",
+            "bpf-linker",
+            "--version=0.13.0",
+            "--locked",
+            "--no-default-features",
+            "--features=llvm-22",
+            "--root",
+        ]);
         install.arg(&folder).env("LLVM_PREFIX", folder.join("llvm")).run()?;
     }
     Ok(linker)
@@ -52,8 +66,12 @@ fn for_bpf(action: &str) -> Result<Command> {
     let mut command = cargo();
     with_library_source(&mut command)?.current_dir(root().join("agent-ebpf"));
     // aya wants an architecture named, but the probes use nothing that depends on it.
-    command.env("RUSTFLAGS", r#"--cfg bpf_target_arch="x86_64""#).env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker()?);
-    command.args([action, "--locked", "--release", "--target=bpfel-unknown-none", "-Zbuild-std=core", "--target-dir"]).arg(target().join("ebpf"));
+    command
+        .env("RUSTFLAGS", r#"--cfg bpf_target_arch="x86_64""#)
+        .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker()?);
+    command
+        .args([action, "--locked", "--release", "--target=bpfel-unknown-none", "-Zbuild-std=core", "--target-dir"])
+        .arg(target().join("ebpf"));
     Ok(command)
 }
 
@@ -65,7 +83,8 @@ pub fn build(check: bool) -> Result<()> {
     step("Building the probes");
     for_bpf("build")?.run()?;
     let built = std::fs::read(target().join("ebpf/bpfel-unknown-none/release/probes"))?;
-    let current = std::fs::read(root().join(OBJECT)).is_ok_and(|committed| loaded_parts(&committed).ok() == loaded_parts(&built).ok());
+    let current = std::fs::read(root().join(OBJECT))
+        .is_ok_and(|committed| loaded_parts(&committed).ok() == loaded_parts(&built).ok());
     ensure!(current || !check, "{OBJECT} is stale: run `cargo xtask build-ebpf`, and commit it");
     if !current {
         std::fs::write(root().join(OBJECT), built)?;
@@ -76,8 +95,11 @@ pub fn build(check: bool) -> Result<()> {
 /// The instructions and data. Symbol names depend on where the sources lie.
 fn loaded_parts(object: &[u8]) -> Result<Vec<(&str, u64, &[u8])>> {
     let file = object::read::elf::ElfFile64::<object::Endianness>::parse(object)?;
-    let loaded = file.sections().filter(|section| !matches!(section.kind(), SectionKind::Metadata | SectionKind::Other | SectionKind::OtherString));
-    let mut parts = loaded.map(|section| Ok((section.name()?, section.size(), section.data()?))).collect::<Result<Vec<_>>>()?;
+    let loaded = file.sections().filter(|section| {
+        !matches!(section.kind(), SectionKind::Metadata | SectionKind::Other | SectionKind::OtherString)
+    });
+    let mut parts =
+        loaded.map(|section| Ok((section.name()?, section.size(), section.data()?))).collect::<Result<Vec<_>>>()?;
     parts.sort();
     Ok(parts)
 }

@@ -13,7 +13,10 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use clap::Parser;
 
-use crate::{shell::{Run, as_root, root, step}, tools::Needs};
+use crate::{
+    shell::{Run, as_root, root, step},
+    tools::Needs,
+};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -67,8 +70,12 @@ fn main() -> ExitCode {
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Generate => generate(),
-        Task::Bench { parts } => lab(Needs::Benchmarks, &["bench"].into_iter().chain(parts.iter().map(String::as_str)).collect::<Vec<_>>()),
-        Task::Soak { kind, minutes } => lab(Needs::Lab, &["soak", &kind, &minutes.unwrap_or(if kind == "healthy" { 10 } else { 30 }).to_string()]),
+        Task::Bench { parts } => {
+            lab(Needs::Benchmarks, &["bench"].into_iter().chain(parts.iter().map(String::as_str)).collect::<Vec<_>>())
+        }
+        Task::Soak { kind, minutes } => {
+            lab(Needs::Lab, &["soak", &kind, &minutes.unwrap_or(if kind == "healthy" { 10 } else { 30 }).to_string()])
+        }
         Task::Fuzz { seconds } => fuzz(seconds),
         Task::Dist => cargo::agent(None).and_then(|agent| dist::build(&agent)),
     };
@@ -105,9 +112,15 @@ fn lint() -> Result<()> {
         cargo::cargo().current_dir(root().join(folder)).args(["fmt", "--all", "--check"]).run()?;
     }
     step("Running clippy and cargo check");
-    cargo::cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--test", "guest", "--", "-Dwarnings"]).run()?;
+    cargo::cargo()
+        .args(["clippy", "--locked", "--workspace", "--all-targets", "--test", "guest", "--", "-Dwarnings"])
+        .run()?;
     cargo::cargo().args(["check", "--locked", "--workspace"]).run()?;
-    cargo::cargo().args(["clippy", "--locked", "--manifest-path", "fuzz/Cargo.toml", "--target-dir"]).arg(cargo::target()).args(["--", "-Dwarnings"]).run()?;
+    cargo::cargo()
+        .args(["clippy", "--locked", "--manifest-path", "fuzz/Cargo.toml", "--target-dir"])
+        .arg(cargo::target())
+        .args(["--", "-Dwarnings"])
+        .run()?;
     ebpf::clippy()
 }
 
@@ -116,8 +129,14 @@ fn generate() -> Result<()> {
     std::fs::write(root().join("docs/causes.md"), runbook)?;
     tools::provide(Needs::Tests)?;
     let helm = tools::find("helm").unwrap_or("helm".into());
-    let manifest = Command::new(helm).current_dir(root()).args(["template", "hookwatch", "deploy/chart", "--namespace=kube-system", "--kube-version=1.34.0"]).read()?;
-    Ok(std::fs::write(root().join("deploy/hookwatch.yaml"), format!("# Made by `cargo xtask generate` from deploy/chart. Edit the chart.\n{manifest}"))?)
+    let manifest = Command::new(helm)
+        .current_dir(root())
+        .args(["template", "hookwatch", "deploy/chart", "--namespace=kube-system", "--kube-version=1.34.0"])
+        .read()?;
+    Ok(std::fs::write(
+        root().join("deploy/hookwatch.yaml"),
+        format!("# Made by `cargo xtask generate` from deploy/chart. Edit the chart.\n{manifest}"),
+    )?)
 }
 
 fn fuzz(seconds: u32) -> Result<()> {
@@ -136,7 +155,8 @@ fn fuzz(seconds: u32) -> Result<()> {
         // With no sanitizer it builds on stable Rust.
         let mut run = fuzzer();
         run.args(["run", "--sanitizer=none", target]).arg(corpus).arg(root().join("tests/fixtures"));
-        run.args(["--", &format!("-max_total_time={seconds}"), "-timeout=5", "-verbosity=0", "-print_final_stats=1"]).run()?;
+        run.args(["--", &format!("-max_total_time={seconds}"), "-timeout=5", "-verbosity=0", "-print_final_stats=1"])
+            .run()?;
     }
     Ok(())
 }

@@ -1,6 +1,11 @@
 //! Running other programs.
 
-use std::{ffi::OsStr, os::unix::fs::MetadataExt, path::{Path, PathBuf}, process::{Command, Stdio}};
+use std::{
+    ffi::OsStr,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
 
 use anyhow::{Context, Result, ensure};
 
@@ -26,7 +31,10 @@ impl Run for Command {
     }
 
     fn read(&mut self) -> Result<String> {
-        let output = self.stderr(Stdio::inherit()).output().with_context(|| format!("cannot run {}", self.get_program().display()))?;
+        let output = self
+            .stderr(Stdio::inherit())
+            .output()
+            .with_context(|| format!("cannot run {}", self.get_program().display()))?;
         ensure!(output.status.success(), "{} failed: {}", self.get_program().display(), output.status);
         Ok(String::from_utf8(output.stdout)?)
     }
@@ -47,7 +55,10 @@ pub fn as_root(program: impl AsRef<OsStr>, first: &[&Path]) -> Result<Command> {
     let folders = first.iter().filter_map(|program| Some(program.parent()?.to_owned())).chain(search_path());
     let mut command = Command::new(if is_root { "env" } else { "sudo" });
     command.args((!is_root).then_some("env")).arg(format!("PATH={}", std::env::join_paths(folders)?.display()));
-    command.arg("DEBIAN_FRONTEND=noninteractive").arg(format!("HOOKWATCH_DIST={}", crate::dist::folder().display())).arg(program);
+    command
+        .arg("DEBIAN_FRONTEND=noninteractive")
+        .arg(format!("HOOKWATCH_DIST={}", crate::dist::folder().display()))
+        .arg(program);
     Ok(command)
 }
 

@@ -1,10 +1,16 @@
 //! The programs that the lab runs: from `PATH`, else from conda-forge, else from their makers.
 
-use std::{path::{Path, PathBuf}, process::Command};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{download::Release, shell::{Run, as_root, search_path, step}};
+use crate::{
+    download::Release,
+    shell::{Run, as_root, search_path, step},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Needs {
@@ -25,12 +31,24 @@ pub fn find(program: &str) -> Option<PathBuf> {
 }
 
 pub fn provide(needs: Needs) -> Result<()> {
-    let mut system = vec![("ip", "iproute2"), ("nft", "nftables"), ("iptables", "iptables"), ("conntrack", "conntrack"), ("python3", "python3")];
+    let mut system = vec![
+        ("ip", "iproute2"),
+        ("nft", "nftables"),
+        ("iptables", "iptables"),
+        ("conntrack", "conntrack"),
+        ("python3", "python3"),
+    ];
     let mut programs = vec!["etcd", "kube-apiserver", "kube-proxy", "kubectl"];
     match needs {
         Needs::Lab => {}
         Needs::Tests => {
-            system.extend([("runc", "runc"), ("openssl", "openssl"), ("dpkg-deb", "dpkg"), ("script", "bsdutils"), ("setpriv", "util-linux")]);
+            system.extend([
+                ("runc", "runc"),
+                ("openssl", "openssl"),
+                ("dpkg-deb", "dpkg"),
+                ("script", "bsdutils"),
+                ("setpriv", "util-linux"),
+            ]);
             programs.extend(["kube-controller-manager", "helm", "prometheus", "promtool"]);
         }
         Needs::Benchmarks => system.extend([("tcpstates", "libbpf-tools"), ("bpftrace", "bpftrace")]),
@@ -41,11 +59,16 @@ pub fn provide(needs: Needs) -> Result<()> {
 
 /// Takes pairs of a program and the Debian package that has it.
 pub fn install_packages(wanted: &[(&str, &str)]) -> Result<()> {
-    let missing: Vec<_> = wanted.iter().filter(|(program, _)| find(program).is_none()).map(|(_, package)| *package).collect();
+    let missing: Vec<_> =
+        wanted.iter().filter(|(program, _)| find(program).is_none()).map(|(_, package)| *package).collect();
     if missing.is_empty() {
         return Ok(());
     }
-    ensure!(find("apt-get").is_some(), "install these with your package manager (Debian's names): {}", missing.join(" "));
+    ensure!(
+        find("apt-get").is_some(),
+        "install these with your package manager (Debian's names): {}",
+        missing.join(" ")
+    );
     step(&format!("Installing {}", missing.join(", ")));
     as_root("apt-get", &[])?.args(["update", "-qq"]).run()?;
     as_root("apt-get", &[])?.args(["install", "-qq", "--no-install-recommends"]).args(missing).run()
@@ -70,7 +93,12 @@ pub fn conda(package: &str, flags: &[&str]) -> Option<Result<PathBuf>> {
     let install = |folder: &Path| {
         if !folder.join("complete").exists() {
             let _ = std::fs::remove_dir_all(folder);
-            Command::new(client).args(["create", "-qy", "--override-channels", "-c", "conda-forge", "-p"]).arg(folder).args(flags).arg(package).run()?;
+            Command::new(client)
+                .args(["create", "-qy", "--override-channels", "-c", "conda-forge", "-p"])
+                .arg(folder)
+                .args(flags)
+                .arg(package)
+                .run()?;
             std::fs::write(folder.join("complete"), "")?;
         }
         anyhow::Ok(())
@@ -87,8 +115,24 @@ fn origin(program: &str) -> (String, Release) {
         member: Some(format!("{}/{program}", folder.unwrap_or(name))),
     };
     match program {
-        "etcd" => ("etcd".into(), archive("https://github.com/etcd-io/etcd/releases/download/v3.5.21", format!("etcd-v3.5.21-linux-{arch}"), None, "SHA256SUMS")),
-        "helm" => ("kubernetes-helm".into(), archive("https://get.helm.sh", format!("helm-v3.17.3-linux-{arch}"), Some(format!("linux-{arch}")), "*.tar.gz.sha256sum")),
+        "etcd" => (
+            "etcd".into(),
+            archive(
+                "https://github.com/etcd-io/etcd/releases/download/v3.5.21",
+                format!("etcd-v3.5.21-linux-{arch}"),
+                None,
+                "SHA256SUMS",
+            ),
+        ),
+        "helm" => (
+            "kubernetes-helm".into(),
+            archive(
+                "https://get.helm.sh",
+                format!("helm-v3.17.3-linux-{arch}"),
+                Some(format!("linux-{arch}")),
+                "*.tar.gz.sha256sum",
+            ),
+        ),
         "prometheus" | "promtool" => {
             let site = "https://github.com/prometheus/prometheus/releases/download/v2.53.4";
             ("prometheus".into(), archive(site, format!("prometheus-2.53.4.linux-{arch}"), None, "sha256sums.txt"))
@@ -100,7 +144,10 @@ fn origin(program: &str) -> (String, Release) {
                 _ => "server",
             };
             let url = format!("https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{arch}/{program}");
-            (format!("kubernetes-{part}={KUBERNETES}"), Release { checksums: format!("{url}.sha256"), url, member: None })
+            (
+                format!("kubernetes-{part}={KUBERNETES}"),
+                Release { checksums: format!("{url}.sha256"), url, member: None },
+            )
         }
     }
 }

@@ -1,10 +1,18 @@
 //! Booting Debian's kernels under QEMU, and running the kernel scenarios there.
 
-use std::{io::{BufRead, BufReader}, path::{Path, PathBuf}, process::{Command, Stdio}};
+use std::{
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{cargo, dist, shell::{Run, fresh, root, step}, tools};
+use crate::{
+    cargo, dist,
+    shell::{Run, fresh, root, step},
+    tools,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Guest {
@@ -18,8 +26,28 @@ pub enum Guest {
     Arm64,
 }
 
-const USER_SPACE: [&str; 11] = ["busybox-static", "iproute2", "nftables", "conntrack", "ipvsadm", "kmod", "util-linux", "mount", "dash", "systemd", "libgcc-s1"];
-const MODULES: [&str; 7] = ["net/netfilter", "net/ipv4/netfilter", "net/ipv6/netfilter", "lib/libcrc32c.ko", "crypto/crc32c_generic.ko", "drivers/net/veth.ko", "drivers/net/dummy.ko"];
+const USER_SPACE: [&str; 11] = [
+    "busybox-static",
+    "iproute2",
+    "nftables",
+    "conntrack",
+    "ipvsadm",
+    "kmod",
+    "util-linux",
+    "mount",
+    "dash",
+    "systemd",
+    "libgcc-s1",
+];
+const MODULES: [&str; 7] = [
+    "net/netfilter",
+    "net/ipv4/netfilter",
+    "net/ipv6/netfilter",
+    "lib/libcrc32c.ko",
+    "crypto/crc32c_generic.ko",
+    "drivers/net/veth.ko",
+    "drivers/net/dummy.ko",
+];
 
 impl Guest {
     fn arch(self) -> &'static str {
@@ -38,7 +66,11 @@ impl Guest {
 
 pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
     let cross = (guest == Guest::Arm64).then_some("aarch64-unknown-linux-gnu");
-    let emulator = if cross.is_some() { ("qemu-system-aarch64", "qemu-system-arm") } else { ("qemu-system-x86_64", "qemu-system-x86") };
+    let emulator = if cross.is_some() {
+        ("qemu-system-aarch64", "qemu-system-arm")
+    } else {
+        ("qemu-system-x86_64", "qemu-system-x86")
+    };
     tools::install_packages(&[emulator, ("cpio", "cpio"), ("depmod", "kmod")])?;
     if cross.is_some() {
         tools::install_packages(&[("aarch64-linux-gnu-gcc", "crossbuild-essential-arm64")])?;
@@ -49,7 +81,14 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
     let files = ours.join("files");
     let unit = root().join("deploy/systemd/hookwatch.service");
     let init = root().join("tests/guest/init");
-    for (from, to) in [(&agent, "usr/bin/hookwatch"), (&lab.program, "usr/bin/lab"), (&lab.scenarios, "usr/bin/scenarios"), (&lab.guest, "usr/bin/guest"), (&unit, "etc/systemd/system/hookwatch.service"), (&init, "init")] {
+    for (from, to) in [
+        (&agent, "usr/bin/hookwatch"),
+        (&lab.program, "usr/bin/lab"),
+        (&lab.scenarios, "usr/bin/scenarios"),
+        (&lab.guest, "usr/bin/guest"),
+        (&unit, "etc/systemd/system/hookwatch.service"),
+        (&init, "init"),
+    ] {
         dist::put(&files.join(to), std::fs::read(from)?, 0o755)?;
     }
     let (extra, initramfs) = (ours.join("extra.cpio"), ours.join("initramfs"));
@@ -57,17 +96,41 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
     std::fs::write(&initramfs, [std::fs::read(system.join("system.cpio"))?, std::fs::read(extra)?].concat())?;
 
     // The second boot has no IPv6, and systemd as its first process.
-    let boots = if filter.is_empty() { vec![String::new(), "ipv6.disable=1 with_systemd=1".into()] } else { vec![format!("filter={}", filter.join(","))] };
+    let boots = if filter.is_empty() {
+        vec![String::new(), "ipv6.disable=1 with_systemd=1".into()]
+    } else {
+        vec![format!("filter={}", filter.join(","))]
+    };
     for options in boots {
         step(&format!("Booting {guest:?} {options}"));
-        let (machine, console): (&[&str], _) = if cross.is_some() { (&["-M", "virt", "-cpu", "cortex-a72"], "ttyAMA0") } else { (&[], "ttyS0") };
+        let (machine, console): (&[&str], _) =
+            if cross.is_some() { (&["-M", "virt", "-cpu", "cortex-a72"], "ttyAMA0") } else { (&[], "ttyS0") };
         let mut qemu = Command::new("timeout");
-        qemu.args(["--foreground", "1200", emulator.0, "-accel", "tcg", "-smp", "2", "-m", "2048", "-nic", "none", "-nographic", "-no-reboot", "-monitor", "none"]).args(machine);
+        qemu.args([
+            "--foreground",
+            "1200",
+            emulator.0,
+            "-accel",
+            "tcg",
+            "-smp",
+            "2",
+            "-m",
+            "2048",
+            "-nic",
+            "none",
+            "-nographic",
+            "-no-reboot",
+            "-monitor",
+            "none",
+        ])
+        .args(machine);
         qemu.arg("-kernel").arg(system.join("vmlinuz")).arg("-initrd").arg(&initramfs);
         qemu.args(["-append", &format!("console={console} quiet loglevel=1 panic=-1 mitigations=off {options}")]);
         let mut child = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
         let lines = BufReader::new(child.stdout.take().context("no console")?).split(b'\n').map_while(Result::ok);
-        let lines = lines.map(|line| String::from_utf8_lossy(&line).replace(char::is_control, "")).inspect(|line| println!("{line}"));
+        let lines = lines
+            .map(|line| String::from_utf8_lossy(&line).replace(char::is_control, ""))
+            .inspect(|line| println!("{line}"));
         let passed = lines.filter(|line| line.ends_with("guest: all passed")).count() == 1;
         ensure!(child.wait()?.success() && passed, "the scenarios failed in {guest:?}");
     }
@@ -88,18 +151,30 @@ fn system(guest: Guest) -> Result<PathBuf> {
         std::os::unix::fs::symlink(format!("usr/{name}"), tree.join(name))?;
     }
     let apt = Apt::new(work.join("apt"), "bookworm", guest.arch())?;
-    apt.command("apt-get").args(["install", "-qq", "--download-only", "--no-install-recommends"]).args(USER_SPACE).run()?;
-    for package in std::fs::read_dir(apt.0.join("archives"))?.flatten().filter(|entry| entry.path().is_file() && entry.file_name() != "lock") {
+    apt.command("apt-get")
+        .args(["install", "-qq", "--download-only", "--no-install-recommends"])
+        .args(USER_SPACE)
+        .run()?;
+    for package in std::fs::read_dir(apt.0.join("archives"))?
+        .flatten()
+        .filter(|entry| entry.path().is_file() && entry.file_name() != "lock")
+    {
         let unpack = r#"dpkg-deb --fsys-tarfile "$0" | tar -x --keep-directory-symlink --exclude=./usr/share --exclude='*perl*' --exclude='*gconv*' -C "$1""#;
         Command::new("sh").args(["-c", unpack]).arg(package.path()).arg(&tree).run()?;
     }
 
     let (release, version) = guest.kernel();
     let apt = if release == "bookworm" { apt } else { Apt::new(work.join("apt-kernel"), release, guest.arch())? };
-    let found = apt.command("apt-cache").args(["search", "-n", &format!("^linux-image-{version}-{}$", guest.arch())]).read()?;
-    let package = found.lines().filter_map(|line| line.split(' ').next()).max_by_key(|name| (name.len(), *name)).context("Debian no longer has this kernel")?;
+    let found =
+        apt.command("apt-cache").args(["search", "-n", &format!("^linux-image-{version}-{}$", guest.arch())]).read()?;
+    let package = found
+        .lines()
+        .filter_map(|line| line.split(' ').next())
+        .max_by_key(|name| (name.len(), *name))
+        .context("Debian no longer has this kernel")?;
     apt.command("apt-get").current_dir(&kernel).args(["download", "-qq", package]).run()?;
-    let (name, modules) = (package.trim_start_matches("linux-image-"), MODULES.map(|module| format!("kernel/{module}*")).join(" "));
+    let (name, modules) =
+        (package.trim_start_matches("linux-image-"), MODULES.map(|module| format!("kernel/{module}*")).join(" "));
     let script = format!(
         r#"dpkg-deb -x ./*.deb .; cp boot/vmlinuz-* "$0/vmlinuz"; mkdir -p "$1/lib/modules/{name}"; cd lib/modules/{name} 2>/dev/null || cd usr/lib/modules/{name}
            for part in modules.* {modules}; do [ ! -e "$part" ] || cp -r --parents "$part" "$1/lib/modules/{name}"; done; depmod -b "$1" {name}"#
@@ -112,7 +187,11 @@ fn system(guest: Guest) -> Result<PathBuf> {
 }
 
 fn archive(folder: &Path, to: &Path) -> Result<()> {
-    Command::new("sh").current_dir(folder).args(["-c", r#"find . | cpio -o --quiet -H newc -R 0:0 > "$0""#]).arg(to).run()
+    Command::new("sh")
+        .current_dir(folder)
+        .args(["-c", r#"find . | cpio -o --quiet -H newc -R 0:0 > "$0""#])
+        .arg(to)
+        .run()
 }
 
 /// apt with a state of its own, for another release or architecture. It installs nothing.
@@ -121,10 +200,21 @@ struct Apt(PathBuf, &'static str);
 impl Apt {
     fn new(folder: PathBuf, release: &str, arch: &'static str) -> Result<Self> {
         // The mirrors that this host uses for Debian 12 have the other releases too.
-        let targets = Command::new("apt-get").args(["indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)"]).read()?;
-        let wanted = |line: &&str| line.ends_with(" bookworm") || (release == "bookworm" && line.ends_with(" bookworm-security"));
-        let sources: std::collections::BTreeSet<_> = targets.lines().filter(wanted).map(|line| format!("deb {} main\n", line.replace("bookworm", release))).collect();
-        ensure!(!sources.is_empty(), "the guests are made from Debian's packages, so this needs a Debian 12 host or container");
+        let targets = Command::new("apt-get")
+            .args(["indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)"])
+            .read()?;
+        let wanted = |line: &&str| {
+            line.ends_with(" bookworm") || (release == "bookworm" && line.ends_with(" bookworm-security"))
+        };
+        let sources: std::collections::BTreeSet<_> = targets
+            .lines()
+            .filter(wanted)
+            .map(|line| format!("deb {} main\n", line.replace("bookworm", release)))
+            .collect();
+        ensure!(
+            !sources.is_empty(),
+            "the guests are made from Debian's packages, so this needs a Debian 12 host or container"
+        );
         dist::put(&folder.join("sources.list"), String::from_iter(sources), 0o644)?;
         std::fs::write(folder.join("status"), "")?;
         ["lists/partial", "archives/partial"].iter().try_for_each(|path| std::fs::create_dir_all(folder.join(path)))?;
@@ -135,9 +225,17 @@ impl Apt {
 
     fn command(&self, program: &str) -> Command {
         let (mut command, folder, arch) = (Command::new(program), self.0.display(), self.1);
-        let paths = [("Dir::Etc::sourcelist", "sources.list"), ("Dir::Etc::sourceparts", "none"), ("Dir::State::lists", "lists"), ("Dir::State::status", "status"), ("Dir::Cache", "")];
+        let paths = [
+            ("Dir::Etc::sourcelist", "sources.list"),
+            ("Dir::Etc::sourceparts", "none"),
+            ("Dir::State::lists", "lists"),
+            ("Dir::State::status", "status"),
+            ("Dir::Cache", ""),
+        ];
         command.args(paths.map(|(option, path)| format!("-o{option}={folder}/{path}")));
-        command.args([format!("-oAPT::Architecture={arch}"), format!("-oAPT::Architectures={arch}")]).args(["-oDebug::NoLocking=1", "-oAPT::Sandbox::User=root"]);
+        command
+            .args([format!("-oAPT::Architecture={arch}"), format!("-oAPT::Architectures={arch}")])
+            .args(["-oDebug::NoLocking=1", "-oAPT::Sandbox::User=root"]);
         command
     }
 }

@@ -1,11 +1,20 @@
 use serde_json::json;
 use strum::VariantArray;
 
-use crate::{diagnose::causes::page, model::Cause, report::{runbook, terminal::{self, Format, Palette}}};
+use crate::{
+    diagnose::causes::page,
+    model::Cause,
+    report::{
+        runbook,
+        terminal::{self, Format, Palette},
+    },
+};
 
 /// What a cause means, how to confirm it and how to fix it
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  hookwatch explain                  list the causes\n  hookwatch explain mtu_blackhole")]
+#[command(
+    after_help = "Examples:\n  hookwatch explain                  list the causes\n  hookwatch explain mtu_blackhole"
+)]
 pub struct Args {
     #[arg(ignore_case = true, hide_possible_values = true)]
     cause: Option<Cause>,
@@ -16,7 +25,9 @@ pub fn render(args: &Args, format: Option<Format>) -> String {
     let as_json = |&cause: &Cause| json!({"cause": cause, "meaning": page(cause).meaning, "confirm": page(cause).confirm, "fix": page(cause).fix});
     match (args.cause, format) {
         (Some(cause), Some(Format::Json)) => terminal::json(&as_json(&cause)) + "\n",
-        (None, Some(Format::Json)) => Cause::VARIANTS.iter().map(|cause| terminal::json(&as_json(cause)) + "\n").collect(),
+        (None, Some(Format::Json)) => {
+            Cause::VARIANTS.iter().map(|cause| terminal::json(&as_json(cause)) + "\n").collect()
+        }
         (Some(cause), _) => runbook::explain(cause, Palette::for_stdout()),
         (None, _) => runbook::index(Palette::for_stdout()),
     }

@@ -4,7 +4,13 @@ use std::{path::PathBuf, time::Duration};
 
 use ipnet::IpNet;
 
-use crate::{model::Pid, observe::{cluster::Credentials, processes::{DEFAULT_NAMES, Processes}}};
+use crate::{
+    model::Pid,
+    observe::{
+        cluster::Credentials,
+        processes::{DEFAULT_NAMES, Processes},
+    },
+};
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -57,12 +63,17 @@ pub struct StateDir {
 fn cidr(text: &str) -> Result<IpNet, &'static str> {
     let range: IpNet = text.trim().parse().map_err(|_| "not a CIDR; write it like 10.96.0.0/16 or fd00:96::/112")?;
     // Flows to IPv4-mapped addresses count as IPv4.
-    let unmapped = IpNet::new(range.addr().to_canonical(), range.prefix_len().wrapping_sub(96)).ok().filter(|unmapped| unmapped.addr() != range.addr());
+    let unmapped = IpNet::new(range.addr().to_canonical(), range.prefix_len().wrapping_sub(96))
+        .ok()
+        .filter(|unmapped| unmapped.addr() != range.addr());
     Ok(unmapped.unwrap_or(range).trunc())
 }
 
 fn url(text: &str) -> Result<http::Uri, &'static str> {
-    text.parse().ok().filter(|url: &http::Uri| url.scheme().is_some() && url.host().is_some()).ok_or("not a URL; write it like https://127.0.0.1:6443")
+    text.parse()
+        .ok()
+        .filter(|url: &http::Uri| url.scheme().is_some() && url.host().is_some())
+        .ok_or("not a URL; write it like https://127.0.0.1:6443")
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {

@@ -23,7 +23,8 @@ pub fn manual() -> anyhow::Result<String> {
     for sub in command.get_subcommands().filter(|sub| !sub.is_hide_set()) {
         let mut options = Vec::new();
         Man::new(sub.clone()).render_options_section(&mut options)?;
-        let heading = format!(".SH \"HOOKWATCH {}\"\n{}.", sub.get_name().to_uppercase(), sub.get_about().unwrap_or_default());
+        let heading =
+            format!(".SH \"HOOKWATCH {}\"\n{}.", sub.get_name().to_uppercase(), sub.get_about().unwrap_or_default());
         page += &String::from_utf8(options)?.replace(".SH OPTIONS", &heading);
         page += &sub.get_after_help().map_or(String::new(), |examples| format!(".PP\n.nf\n{examples}\n.fi\n"));
     }

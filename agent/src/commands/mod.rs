@@ -8,7 +8,10 @@ mod run;
 mod status;
 mod tail;
 
-use std::{io::{self, Write}, process::ExitCode};
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
 use clap::{Parser, Subcommand};
 
@@ -16,7 +19,9 @@ use crate::report::terminal::{Format, harmless};
 
 /// Says why kube-apiserver cannot reach a webhook, while the call is still hanging.
 #[derive(Parser)]
-#[command(version, after_help = "\
+#[command(
+    version,
+    after_help = "\
 Examples:
   sudo hookwatch run                            watch this host's apiserver
   sudo hookwatch status                         which webhooks work, and which do not
@@ -24,7 +29,8 @@ Examples:
   hookwatch check --from install-config.yaml    before there is a cluster
   hookwatch explain no_service_rule
 
-Exit status: 0 fine; 1 check found a broken path; 2 bad usage, bad input or cannot start.")]
+Exit status: 0 fine; 1 check found a broken path; 2 bad usage, bad input or cannot start."
+)]
 struct Cli {
     /// Text on a terminal, and otherwise JSON, unless this is given
     #[arg(long, short, global = true, env = "HOOKWATCH_OUTPUT", value_name = "FORMAT")]
@@ -41,7 +47,9 @@ enum Command {
     Check(check::Args),
     Explain(explain::Args),
     /// Print the completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        shell: clap_complete::Shell,
+    },
     /// Print the manual page
     Man,
     /// Print docs/causes.md

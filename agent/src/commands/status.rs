@@ -1,13 +1,26 @@
-use std::{io::{self, BufRead, IsTerminal}, path::Path, time::Duration};
+use std::{
+    io::{self, BufRead, IsTerminal},
+    path::Path,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 
 use super::{flags, print};
-use crate::{model::Status, report::{board, control::{self, Request}, terminal::{Format, Palette, harmless}}};
+use crate::{
+    model::Status,
+    report::{
+        board,
+        control::{self, Request},
+        terminal::{Format, Palette, harmless},
+    },
+};
 
 /// One row for each target, worst first
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  sudo hookwatch status --watch\n  sudo hookwatch status | jq '.targets[] | select(.state != \"ok\")'")]
+#[command(
+    after_help = "Examples:\n  sudo hookwatch status --watch\n  sudo hookwatch status | jq '.targets[] | select(.state != \"ok\")'"
+)]
 pub struct Args {
     /// Keep it live
     #[arg(long, short, env = "HOOKWATCH_WATCH", value_parser = clap::builder::FalseyValueParser::new())]
@@ -31,7 +44,11 @@ pub fn run(args: &Args, format: Format) -> Result<()> {
             Err(_) => String::new(),
         };
         // Overwriting in place does not flicker as clearing does.
-        print(&if redraw { format!("{}\x1b[H{}\x1b[J", if first { "\x1b[2J" } else { "" }, page.replace('\n', "\x1b[K\n")) } else { page })?;
+        print(&if redraw {
+            format!("{}\x1b[H{}\x1b[J", if first { "\x1b[2J" } else { "" }, page.replace('\n', "\x1b[K\n"))
+        } else {
+            page
+        })?;
         if !args.watch {
             return Ok(());
         }
@@ -42,16 +59,27 @@ pub fn run(args: &Args, format: Format) -> Result<()> {
 
 fn page(socket: &Path, format: Format) -> Result<String> {
     let mut line = String::new();
-    control::ask(socket, &Request::Status).and_then(|mut answer| answer.read_line(&mut line)).map_err(|error| unreachable(socket, &error))?;
-    let status: Status = serde_json::from_str(&line).context("the agent gave no answer; it may be overloaded or stopping")?;
-    Ok(if format == Format::Json { harmless(line.trim_end()) + "\n" } else { board::render(&status, Palette::for_stdout()) })
+    control::ask(socket, &Request::Status)
+        .and_then(|mut answer| answer.read_line(&mut line))
+        .map_err(|error| unreachable(socket, &error))?;
+    let status: Status =
+        serde_json::from_str(&line).context("the agent gave no answer; it may be overloaded or stopping")?;
+    Ok(if format == Format::Json {
+        harmless(line.trim_end()) + "\n"
+    } else {
+        board::render(&status, Palette::for_stdout())
+    })
 }
 
 pub fn unreachable(socket: &Path, error: &io::Error) -> anyhow::Error {
     let socket = socket.display();
     match error.kind() {
-        io::ErrorKind::PermissionDenied => anyhow!("no permission for {socket}: use sudo, or join the agent's --socket-group"),
-        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => anyhow!("no agent is running on {socket}: start one with `sudo hookwatch run`, or give its --socket"),
+        io::ErrorKind::PermissionDenied => {
+            anyhow!("no permission for {socket}: use sudo, or join the agent's --socket-group")
+        }
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+            anyhow!("no agent is running on {socket}: start one with `sudo hookwatch run`, or give its --socket")
+        }
         io::ErrorKind::WouldBlock => anyhow!("the agent on {socket} does not answer"),
         _ => anyhow!("cannot talk to the agent on {socket}: {error}"),
     }

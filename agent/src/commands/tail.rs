@@ -1,4 +1,8 @@
-use std::{io::{self, BufRead}, os::fd::AsFd, time::{Duration, SystemTime}};
+use std::{
+    io::{self, BufRead},
+    os::fd::AsFd,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -6,12 +10,20 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::{ClosedPipe, flags, print, status::unreachable};
 use crate::{
     model::{Buffer, Cause, Event, EventKind, Record},
-    report::{control::{self, Notice, Request}, feed, journal::{Journal, Line}, terminal::{self, Format, Palette}, text},
+    report::{
+        control::{self, Notice, Request},
+        feed,
+        journal::{Journal, Line},
+        terminal::{self, Format, Palette},
+        text,
+    },
 };
 
 /// Recent events, then live ones
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  sudo hookwatch tail --since 10m --webhook istio\n  sudo hookwatch tail --no-follow --cause syn_unanswered | jq .backend")]
+#[command(
+    after_help = "Examples:\n  sudo hookwatch tail --since 10m --webhook istio\n  sudo hookwatch tail --no-follow --cause syn_unanswered | jq .backend"
+)]
 pub struct Args {
     /// Start this far back
     #[arg(long, env = "HOOKWATCH_SINCE", value_name = "DURATION", default_value = "1h", value_parser = flags::duration)]
@@ -53,8 +65,16 @@ pub fn run(args: &Args, format: Format) -> Result<()> {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(unreachable(socket, &error)),
             Err(error) => {
                 let read = reader.read_journal(&journal)?;
-                if args.no_follow || (first && read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)) {
-                    return read.with_context(|| format!("{}. Its journal, {}, cannot be read either", unreachable(socket, &error), journal.folder.display()));
+                if args.no_follow
+                    || (first && read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied))
+                {
+                    return read.with_context(|| {
+                        format!(
+                            "{}. Its journal, {}, cannot be read either",
+                            unreachable(socket, &error),
+                            journal.folder.display()
+                        )
+                    });
                 }
                 if !std::mem::replace(&mut told, true) {
                     eprintln!("hookwatch: no agent answers on {}; waiting for it", socket.display());
@@ -78,7 +98,8 @@ fn wait(input: Option<std::os::fd::BorrowedFd>, time: Option<Duration>) -> Resul
 impl Reader<'_> {
     /// The outer error ends the command; the inner one says that the agent is not there.
     fn follow_agent(&mut self) -> Result<io::Result<()>> {
-        let mut stream = match control::ask(&self.args.socket.socket, &Request::Tail { after: self.seq, run: self.run }) {
+        let mut stream = match control::ask(&self.args.socket.socket, &Request::Tail { after: self.seq, run: self.run })
+        {
             Ok(stream) => stream,
             Err(error) => return Ok(Err(error)),
         };
@@ -131,11 +152,17 @@ impl Reader<'_> {
         let Args { cause, webhook, .. } = self.args;
         let mut names = details.webhooks.iter().map(|webhook| &webhook.name).chain(&details.target);
         let named = webhook.is_empty() || names.any(|name| webhook.iter().any(|wanted| name.contains(wanted)));
-        *kind == EventKind::Lost || (named && (cause.is_empty() || details.cause.is_some_and(|own| cause.contains(&own))))
+        *kind == EventKind::Lost
+            || (named && (cause.is_empty() || details.cause.is_some_and(|own| cause.contains(&own))))
     }
 
     /// JSON is passed on as it came, with any fields that a later agent has added.
     fn print(&self, record: &Record, json: &str) -> Result<()> {
-        print(&if self.format == Format::Json { terminal::harmless(json) + "\n" } else { text::event(record, self.palette) }).map(drop)
+        print(&if self.format == Format::Json {
+            terminal::harmless(json) + "\n"
+        } else {
+            text::event(record, self.palette)
+        })
+        .map(drop)
     }
 }

@@ -1,9 +1,15 @@
 //! Everything that is known about one failure, gathered for the rules in `causes`.
 
-use std::{net::{IpAddr, SocketAddr}, sync::Arc};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use super::directory::Target;
-use crate::model::{Direction, Dropped, Entry, Evidence, Family, Interfaces, Netns, Network, NextHop, Route, Tcp, Tracking, Usage, can_be_answered};
+use crate::model::{
+    Direction, Dropped, Entry, Evidence, Family, Interfaces, Netns, Network, NextHop, Route, Tcp, Tracking, Usage,
+    can_be_answered,
+};
 
 /// What went wrong, before any thought of why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,7 +32,9 @@ pub enum Symptom {
     Unanswered,
     /// The apiserver closed a connection whose call could not be seen while it hung.
     GivenUp,
-    PeerClosed { reset: bool },
+    PeerClosed {
+        reset: bool,
+    },
 }
 
 impl Symptom {
@@ -131,7 +139,8 @@ impl Case {
         if !self.symptom.may_be_path() {
             return;
         }
-        self.facts.backend_route = self.backend().filter(|backend| *backend != self.peer).map(|backend| network.route(netns, backend));
+        self.facts.backend_route =
+            self.backend().filter(|backend| *backend != self.peer).map(|backend| network.route(netns, backend));
         if let Some(source) = self.source {
             self.facts.source_gone = match network.route(netns, SocketAddr::new(source.ip(), 1)) {
                 Route::Found(hop) => !hop.local,
@@ -140,13 +149,17 @@ impl Case {
             };
         }
         let refused = |route: &Route| matches!(route, Route::Refused(_));
-        if refused(&self.facts.route) || self.facts.backend_route.as_ref().is_some_and(refused) || self.source_unusable() {
+        if refused(&self.facts.route)
+            || self.facts.backend_route.as_ref().is_some_and(refused)
+            || self.source_unusable()
+        {
             self.facts.interfaces = network.interfaces(netns);
         }
         if self.symptom.unheard() {
             let far = self.far_end().ip();
             let next = self.way_out().filter(|hop| !hop.local).map(|hop| (hop.link.index, hop.via.unwrap_or(far)));
-            self.facts.silent_neighbour = next.filter(|&(device, ip)| network.neighbour_silent(netns, device, ip)).map(|(_, ip)| ip);
+            self.facts.silent_neighbour =
+                next.filter(|&(device, ip)| network.neighbour_silent(netns, device, ip)).map(|(_, ip)| ip);
             if self.facts.tracking == Tracking::Absent {
                 self.facts.usage = network.conntrack_usage(netns);
             }
@@ -183,7 +196,9 @@ impl Case {
 
     /// The source that the socket has, or that it would get, cannot be answered.
     pub fn source_unusable(&self) -> bool {
-        let Some(hop) = self.facts.route.hop().filter(|hop| !hop.local && can_be_answered(self.peer.ip())) else { return false };
+        let Some(hop) = self.facts.route.hop().filter(|hop| !hop.local && can_be_answered(self.peer.ip())) else {
+            return false;
+        };
         self.facts.source_gone || !self.source.map(|source| source.ip()).or(hop.source).is_some_and(can_be_answered)
     }
 
@@ -215,13 +230,21 @@ impl Case {
             evidence.push(Evidence::Route { dev: hop.link.name.clone(), via: hop.via });
         }
         if let Some(dropped) = &self.dropped {
-            evidence.push(Evidence::Drop { direction: dropped.direction, reason: dropped.reason.as_deref().map(str::to_owned) });
+            evidence.push(Evidence::Drop {
+                direction: dropped.direction,
+                reason: dropped.reason.as_deref().map(str::to_owned),
+            });
         }
         if let Symptom::SynError(errno) = self.symptom {
             evidence.push(Evidence::Error { errno, text: nix::errno::Errno::from_raw(errno).desc().to_owned() });
         }
         if let Some(tcp) = &self.tcp {
-            evidence.push(Evidence::Tcp { unacknowledged: tcp.in_flight, unsent: tcp.unsent, retransmits: tcp.retransmits, window: tcp.window });
+            evidence.push(Evidence::Tcp {
+                unacknowledged: tcp.in_flight,
+                unsent: tcp.unsent,
+                retransmits: tcp.retransmits,
+                window: tcp.window,
+            });
         }
         evidence
     }

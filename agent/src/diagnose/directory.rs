@@ -1,6 +1,11 @@
 //! From an address to the Service and the webhooks behind it.
 
-use std::{collections::{BTreeMap, HashMap}, net::{IpAddr, SocketAddr}, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::exchange::Protocol;
 use crate::model::{Client, Cluster, Details, Endpoint, FailurePolicy, WebhookKind, WebhookName};
@@ -38,7 +43,16 @@ impl Target {
             Client::Url { host, .. } if host.contains(':') => format!("[{host}]:{port}"),
             Client::Url { host, .. } => format!("{host}:{port}"),
         };
-        let mut target = Self { name: name.into(), client: client.clone(), webhooks, cluster_ips: Vec::new(), resolved: Vec::new(), endpoints: None, retired: Vec::new(), absence: None };
+        let mut target = Self {
+            name: name.into(),
+            client: client.clone(),
+            webhooks,
+            cluster_ips: Vec::new(),
+            resolved: Vec::new(),
+            endpoints: None,
+            retired: Vec::new(),
+            absence: None,
+        };
         let at_port = |ips: &[IpAddr]| ips.iter().map(|ip| SocketAddr::new(*ip, port)).collect::<Vec<_>>();
         let host = match client {
             Client::Url { host, .. } => Some(host),
@@ -46,7 +60,9 @@ impl Target {
                 Some(Some(service)) if service.external_name.is_none() => {
                     target.cluster_ips = at_port(&service.cluster_ips);
                     let port_name = service.ports.get(&port);
-                    let serving = |all: &[Endpoint]| all.iter().filter(|endpoint| Some(&endpoint.port_name) == port_name).cloned().collect();
+                    let serving = |all: &[Endpoint]| {
+                        all.iter().filter(|endpoint| Some(&endpoint.port_name) == port_name).cloned().collect()
+                    };
                     target.endpoints = service.endpoints.as_deref().filter(|_| port_name.is_some()).map(serving);
                     target.retired = serving(&service.retired);
                     target.absence = port_name.is_none().then_some(Absence::Port);
@@ -110,7 +126,9 @@ impl Target {
         details.webhooks.clone_from(&self.webhooks);
         details.impact = Some(impact(&self.webhooks));
         let far = details.backend.or(details.dst);
-        if let Some(endpoint) = self.endpoints.iter().flatten().chain(&self.retired).find(|endpoint| Some(endpoint.address) == far) {
+        if let Some(endpoint) =
+            self.endpoints.iter().flatten().chain(&self.retired).find(|endpoint| Some(endpoint.address) == far)
+        {
             details.pod.clone_from(&endpoint.pod);
             details.backend_node.clone_from(&endpoint.node);
         }
@@ -129,7 +147,9 @@ fn impact(webhooks: &[WebhookName]) -> String {
         effects.entry(effect).or_default().push(&webhook.name);
     }
     let alone = effects.len() == 1;
-    let clauses = effects.iter().map(|(effect, names)| if alone { (*effect).to_owned() } else { format!("{effect} ({})", names.join(", ")) });
+    let clauses = effects
+        .iter()
+        .map(|(effect, names)| if alone { (*effect).to_owned() } else { format!("{effect} ({})", names.join(", ")) });
     format!("When calls fail, {}", clauses.collect::<Vec<_>>().join("; "))
 }
 
@@ -145,7 +165,8 @@ impl Directory {
         for webhook in &cluster.webhooks {
             clients.entry(&webhook.client).or_default().push(webhook.id.clone());
         }
-        let targets: Vec<_> = clients.into_iter().map(|(client, webhooks)| Arc::new(Target::new(client, webhooks, cluster))).collect();
+        let targets: Vec<_> =
+            clients.into_iter().map(|(client, webhooks)| Arc::new(Target::new(client, webhooks, cluster))).collect();
         let mut by_address: HashMap<SocketAddr, Arc<Target>> = HashMap::new();
         for target in &targets {
             for address in target.addresses() {

@@ -23,6 +23,8 @@ pub const SMALLEST_ANSWER: u64 = 64;
 const HANDSHAKE: u64 = 1600;
 /// No handshake without a client certificate sends more, even with a second hello.
 const LONGEST_HANDSHAKE: u64 = 2300;
+/// A post-quantum key share and a chain of two large certificates.
+const LONGEST_SERVER_HANDSHAKE: u64 = 5000;
 /// The apiserver's limit for any one request.
 const LONGEST_CALL: Duration = Duration::from_secs(60);
 /// A write this long after the last arrival is no reaction to it.
@@ -91,7 +93,8 @@ impl Span {
 
     /// A handshake is two writes, and two writes cannot make this many segments.
     fn goes_beyond_handshake(&self) -> bool {
-        self.written >= LONGEST_HANDSHAKE && (self.segments_out > self.written.div_ceil(self.mss) + 1 || self.written > 4 * HANDSHAKE)
+        self.written >= LONGEST_HANDSHAKE
+            && (self.segments_out > self.written.div_ceil(self.mss) + 1 || self.written > 4 * HANDSHAKE)
     }
 }
 
@@ -144,10 +147,12 @@ impl Exchange {
         }
         // HTTP/2 opens with several small writes each way; reviews are large for their number.
         let requests = whole.written.saturating_sub(HANDSHAKE);
-        let like_a_webhook = protocol == Protocol::OneAtATime
-            || whole.extra_writes_in() <= 1
+        let few_and_large = whole.extra_writes_in() <= 1
             || requests >= 1000 * whole.extra_writes_in()
             || (unprompted && requests >= 500 * whole.segments_out.saturating_sub(3));
+        // An API sends more than it gets, and a webhook less.
+        let sends_little = whole.received <= whole.written.max(LONGEST_SERVER_HANDSHAKE);
+        let like_a_webhook = protocol == Protocol::OneAtATime || (few_and_large && sends_little);
         if self.called && like_a_webhook { Pending::Answer(sent_at) } else { Pending::Perhaps(sent_at) }
     }
 
@@ -167,7 +172,8 @@ impl Exchange {
             return Pending::Nothing;
         }
         let mostly_reviews = span.written >= span.received.max(SMALLEST_REVIEW * span.extra_writes_in().max(1));
-        let like_a_webhook = protocol == Protocol::OneAtATime || (span.holds_a_request() && (!answered || mostly_reviews));
+        let like_a_webhook =
+            protocol == Protocol::OneAtATime || (span.holds_a_request() && (!answered || mostly_reviews));
         if like_a_webhook { Pending::Answer(sent_at) } else { Pending::Perhaps(sent_at) }
     }
 
@@ -244,6 +250,8 @@ mod tests {
             ("unused dial with a client certificate", vec![totals(2850, 3, 2100, 2, true)]),
             ("SETTINGS acknowledged", vec![totals(3100, 6, 2700, 5, true)]),
             ("WINDOW_UPDATE", vec![settled, totals(3535, 9, 90_000, 70, true)]),
+            ("WINDOW_UPDATE, adopted after large writes", vec![totals(90_000, 120, 330_000, 260, true)]),
+            ("WINDOW_UPDATE after the first answer", vec![totals(3135, 7, 90_000, 64, true)]),
             ("many watches cancelled", vec![settled, totals(3900, 27, 2900, 6, true)]),
         ];
         for (name, samples) in cases {

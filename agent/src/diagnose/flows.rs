@@ -4,8 +4,8 @@ use std::{collections::HashMap, time::Duration};
 
 use super::{
     case::Symptom,
-    exchange::{Pending, Protocol},
-    judge::{Judge, Stall},
+    exchange::{Pending, Protocol, SMALLEST_ANSWER},
+    judge::{Judge, Stall, Subject},
     ledger::Label,
     wait::{Progress, Thresholds, Wait, moved},
 };
@@ -27,6 +27,8 @@ struct Followed {
     label: Label,
     latest: Flow,
     first_seen: Moment,
+    /// How often it had resent its SYN by then.
+    first_resends: u8,
     misses: u8,
     /// Its conntrack entry when it was first seen open.
     entry: Option<Option<Entry>>,
@@ -45,7 +47,9 @@ pub struct Flows {
 impl Flows {
     pub fn observe(&mut self, flow: Flow, thresholds: Thresholds, judge: &mut Judge) {
         // A report from the ring buffer can be overtaken by a sample.
-        if matches!(flow.phase, Phase::Open(_)) && self.followed.get(&flow.key).is_some_and(|known| known.latest.at > flow.at) {
+        if matches!(flow.phase, Phase::Open(_))
+            && self.followed.get(&flow.key).is_some_and(|known| known.latest.at > flow.at)
+        {
             return;
         }
         let known = self.followed.remove(&flow.key);
@@ -53,8 +57,10 @@ impl Flows {
         (followed.latest, followed.misses) = (flow, 0);
         let thresholds = judge.thresholds_for(&followed.latest, thresholds);
         let wait = match followed.latest.phase {
-            Phase::Dialling => Some(followed.connecting(Symptom::NeverSent, 0, thresholds)),
-            Phase::SynSent { icmp, retransmits } => Some(followed.connecting(icmp.map_or(Symptom::SynSilent, Symptom::SynError), retransmits, thresholds)),
+            Phase::Dialling => Some(followed.connecting(Symptom::NeverSent, thresholds)),
+            Phase::SynSent { icmp, .. } => {
+                Some(followed.connecting(icmp.map_or(Symptom::SynSilent, Symptom::SynError), thresholds))
+            }
             Phase::Open(tcp) => followed.open(&tcp, thresholds, judge),
             Phase::NeverSent => return followed.fail(Symptom::NeverSent, judge),
             Phase::NoPort => return followed.fail(Symptom::NoPort, judge),
@@ -72,7 +78,17 @@ impl Flows {
     fn begin(&mut self, flow: &Flow, judge: &mut Judge) -> Option<Followed> {
         let label = judge.label(flow.pid, flow.asked)?;
         self.numbered += 1;
-        Some(Followed { number: self.numbered, label, latest: flow.clone(), first_seen: flow.at, misses: 0, entry: None, progress: Progress::default(), stall: None })
+        Some(Followed {
+            number: self.numbered,
+            label,
+            latest: flow.clone(),
+            first_seen: flow.at,
+            first_resends: resends(flow),
+            misses: 0,
+            entry: None,
+            progress: Progress::default(),
+            stall: None,
+        })
     }
 
     /// Ends a pass over the flow table, and returns when the next verdict may fall due.
@@ -97,24 +113,36 @@ impl Flows {
 
     /// The label of each open connection.
     pub fn open(&self) -> impl Iterator<Item = &Label> {
-        let open = self.followed.values().filter(|followed| followed.misses <= 1 && matches!(followed.latest.phase, Phase::Open(_)));
+        let open = self
+            .followed
+            .values()
+            .filter(|followed| followed.misses <= 1 && matches!(followed.latest.phase, Phase::Open(_)));
         open.map(|followed| &followed.label)
     }
 }
 
 impl Followed {
-    fn subject(&self) -> super::judge::Subject<'_> {
-        super::judge::Subject { number: self.number, label: &self.label, flow: &self.latest, earlier: self.entry.flatten() }
+    fn subject(&self) -> Subject<'_> {
+        let witnessed = self.latest.started.is_some() || resends(&self.latest) > self.first_resends;
+        Subject {
+            number: self.number,
+            label: &self.label,
+            flow: &self.latest,
+            earlier: self.entry.flatten(),
+            witnessed,
+        }
     }
 
-    fn connecting(&self, symptom: Symptom, retransmits: u8, thresholds: Thresholds) -> Wait {
+    fn connecting(&self, symptom: Symptom, thresholds: Thresholds) -> Wait {
         // An adopted attempt is at least a second older for each SYN that it has resent.
-        let since = self.latest.started.unwrap_or(self.first_seen.min(self.latest.at - Duration::from_secs(retransmits.into())));
+        let since = self.latest.started.unwrap_or(self.first_seen - Duration::from_secs(self.first_resends.into()));
         Wait { symptom, since, limit: thresholds.connect }
     }
 
     fn stalled(&mut self, wait: Wait, judge: &mut Judge) {
-        let may_learn_more = self.latest.started.is_none() && wait.symptom.while_connecting() && self.latest.at.since(self.first_seen) < NEXT_SYN;
+        let may_learn_more = self.latest.started.is_none()
+            && wait.symptom.while_connecting()
+            && self.latest.at.since(self.first_seen) < NEXT_SYN;
         self.stall = judge.stalled(self.subject(), wait, may_learn_more);
     }
 
@@ -138,7 +166,7 @@ impl Followed {
     }
 
     fn not_connected(self, error: Option<i32>, heard: bool, thresholds: Thresholds, judge: &mut Judge) {
-        let wait = self.connecting(Symptom::SynSilent, 0, thresholds);
+        let wait = self.connecting(Symptom::SynSilent, thresholds);
         match error {
             Some(libc::ECONNREFUSED) if heard => self.fail(Symptom::SynReset, judge),
             Some(errno) if errno != libc::ETIMEDOUT => self.fail(Symptom::SynError(errno), judge),
@@ -154,18 +182,32 @@ impl Followed {
         self.advance(tcp, judge);
         let pending = self.progress.exchange.pending;
         match (by, pending) {
-            (Closer::PeerFin | Closer::PeerReset, Pending::Hello(since) | Pending::Answer(since)) if !parting.ours_perhaps => {
+            (Closer::PeerFin | Closer::PeerReset, Pending::Hello(since) | Pending::Answer(since))
+                if !parting.ours_perhaps =>
+            {
                 self.fail_since(Symptom::PeerClosed { reset: by == Closer::PeerReset }, since, judge);
             }
             // The peer's alert came before its FIN, and the apiserver closed on reading it.
-            (Closer::Process, Pending::Answer(since)) if parting.theirs => self.fail_since(Symptom::PeerClosed { reset: false }, since, judge),
+            (Closer::Process, Pending::Answer(since)) if parting.theirs => {
+                self.fail_since(Symptom::PeerClosed { reset: false }, since, judge)
+            }
             _ if self.stall.is_some() => self.give_up(how_it_ended(by), judge),
             // A timeout that came between two samples, or before the agent knew of the call.
-            (Closer::Process, Pending::Hello(since)) if now.since(since) >= thresholds.response && tcp.queued() == 0 => self.fail_since(Symptom::HelloUnanswered, since, judge),
-            (Closer::Process, Pending::Answer(since)) if now.since(since) >= thresholds.response && tcp.queued() < super::exchange::SMALLEST_ANSWER => {
+            (Closer::Process, Pending::Hello(since))
+                if now.since(since) >= thresholds.response && tcp.queued() == 0 =>
+            {
+                self.fail_since(Symptom::HelloUnanswered, since, judge)
+            }
+            (Closer::Process, Pending::Answer(since))
+                if now.since(since) >= thresholds.response && tcp.queued() < SMALLEST_ANSWER =>
+            {
                 self.fail_since(Symptom::GivenUp, since, judge);
             }
-            (Closer::Process, Pending::Perhaps(since)) if parting.ours && self.is_a_timeout(now.since(since), judge) => self.fail_since(Symptom::GivenUp, since, judge),
+            (Closer::Process, Pending::Perhaps(since))
+                if parting.ours && self.is_a_timeout(now.since(since), judge) =>
+            {
+                self.fail_since(Symptom::GivenUp, since, judge)
+            }
             _ => {}
         }
     }
@@ -194,6 +236,10 @@ impl Followed {
             judge.given_up(self.subject(), stall, how);
         }
     }
+}
+
+fn resends(flow: &Flow) -> u8 {
+    if let Phase::SynSent { retransmits, .. } = flow.phase { retransmits } else { 0 }
 }
 
 fn how_it_ended(by: Closer) -> &'static str {

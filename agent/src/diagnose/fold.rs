@@ -47,7 +47,8 @@ impl Folder {
             }
         }
         self.due.get_or_insert(now + REPORT_EVERY);
-        let storm = self.storms.entry(like).or_insert(Storm { allowance: BURST, refilled: now, latest: now, folded: 0 });
+        let storm =
+            self.storms.entry(like).or_insert(Storm { allowance: BURST, refilled: now, latest: now, folded: 0 });
         // A storm that goes on still shows a whole event now and then.
         if now.since(storm.refilled) >= CALM {
             (storm.allowance, storm.refilled) = (storm.allowance.max(1), now);
@@ -88,7 +89,14 @@ impl Folder {
             let count = std::mem::take(&mut storm.folded);
             let to = like.dst.map_or("further addresses".into(), |dst| dst.to_string());
             let note = Details::note(format!("{count} more {} events for {to}", like.kind));
-            let details = Details { cause: Some(like.cause), pid: Some(like.pid), dst: like.dst, count: Some(count), folded: Some(like.kind), ..note };
+            let details = Details {
+                cause: Some(like.cause),
+                pid: Some(like.pid),
+                dst: like.dst,
+                count: Some(count),
+                folded: Some(like.kind),
+                ..note
+            };
             events.push(details.into_event(EventKind::Suppressed));
         }
         self.storms.retain(|_, storm| now.since(storm.latest) < CALM);

@@ -1,6 +1,10 @@
 //! What is remembered about one network namespace: its recent changes and its habits.
 
-use std::{collections::{HashMap, VecDeque}, net::IpAddr, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    net::IpAddr,
+    time::Duration,
+};
 
 use ipnet::IpNet;
 
@@ -48,18 +52,34 @@ impl History {
         let ends: Vec<_> = verdict.dst.iter().chain(&verdict.backend).map(|end| end.ip()).collect();
         let explains = |change: &Change, ago: Duration| match (verdict.cause(), change) {
             _ if !ends.iter().any(|end| touches(change, *end)) => false,
-            (Cause::NoSourceAddress | Cause::NoRoute, Change::Address { ip, added: false }) => crate::model::can_be_answered(*ip),
+            (Cause::NoSourceAddress | Cause::NoRoute, Change::Address { ip, added: false }) => {
+                crate::model::can_be_answered(*ip)
+            }
             (Cause::NoRoute, Change::Route { added, refusal, .. }) => *added == refusal.is_some(),
             (Cause::NoRoute, Change::Rule { .. }) => true,
-            (Cause::LinkDown, Change::Link(link)) => !link.works() && verdict.evidence.iter().any(|fact| matches!(fact, Evidence::Link { dev, .. } if *dev == link.name)),
+            (Cause::LinkDown, Change::Link(link)) => {
+                !link.works()
+                    && verdict
+                        .evidence
+                        .iter()
+                        .any(|fact| matches!(fact, Evidence::Link { dev, .. } if *dev == link.name))
+            }
             // Packets that now take another way.
-            (Cause::NeighbourUnreachable | Cause::SynUnanswered | Cause::IcmpUnreachable | Cause::PeerSilent | Cause::NoServiceRule, Change::Route { .. }) => ago < JUST_BEFORE,
+            (
+                Cause::NeighbourUnreachable
+                | Cause::SynUnanswered
+                | Cause::IcmpUnreachable
+                | Cause::PeerSilent
+                | Cause::NoServiceRule,
+                Change::Route { .. },
+            ) => ago < JUST_BEFORE,
             _ => false,
         };
         let mut recent = self.changes.iter().rev().take_while(|(at, _)| now.since(*at) < RECENT);
         if let Some((at, change)) = recent.find(|(at, change)| explains(change, now.since(*at))) {
             let ago = now.since(*at);
-            let when = if ago.as_secs() == 0 { format!("{} ms", ago.as_millis()) } else { format!("{} s", ago.as_secs()) };
+            let when =
+                if ago.as_secs() == 0 { format!("{} ms", ago.as_millis()) } else { format!("{} s", ago.as_secs()) };
             verdict.summary.push_str(&format!("; {change} {when} ago"));
             verdict.evidence.push(Evidence::Change { what: change.to_string(), ago_ms: ago.as_millis() as u64 });
         }

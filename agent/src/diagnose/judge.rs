@@ -11,7 +11,9 @@ use super::{
     ledger::Label,
     wait::{Thresholds, Wait},
 };
-use crate::model::{Cause, Connected, Details, Entry, EventKind, Evidence, Flow, Moment, Names, Network, Phase, Pid, Tcp, Tracking};
+use crate::model::{
+    Cause, Connected, Details, Entry, EventKind, Evidence, Flow, Moment, Names, Network, Phase, Pid, Tcp, Tracking,
+};
 
 /// In a storm, the cause of a failure is taken from a like one this recent, with no look-up.
 /// Only events that are folded anyway get it.
@@ -24,6 +26,8 @@ pub struct Subject<'a> {
     pub label: &'a Label,
     pub flow: &'a Flow,
     pub earlier: Option<Entry>,
+    /// The probes were watching when it last sent its SYN.
+    pub witnessed: bool,
 }
 
 #[derive(Debug)]
@@ -67,8 +71,8 @@ impl Judge<'_> {
 
     pub fn connected(&mut self, connected: &Connected) {
         let Some(label) = self.label(connected.pid, connected.asked) else { return };
-        let (local, peer) = connected.latest;
-        let backend = self.learn(connected.pid, connected.asked, local, peer).map_or(peer, |entry| entry.backend);
+        let entry = self.learn(connected.pid, connected.asked, connected.latest, false);
+        let backend = entry.map_or(connected.latest.1, |entry| entry.backend);
         let account = self.memory.ledger.account(&label);
         account.connected(&connected.handshakes, self.now);
         // The count is read up to a second after the handshake.
@@ -81,23 +85,33 @@ impl Judge<'_> {
             // Adopted in trouble, so its entry says nothing about what works.
             return None;
         }
-        self.learn(flow.pid, flow.asked, flow.local?, flow.peer)
+        self.learn(flow.pid, flow.asked, (flow.local?, flow.peer), flow.started.is_some())
     }
 
-    /// Learns from a connection that worked how its service range is reached.
-    fn learn(&mut self, pid: Pid, asked: SocketAddr, local: SocketAddr, peer: SocketAddr) -> Option<Entry> {
+    /// Learns from a connection that worked how its service range is reached. Only if it is
+    /// `new` and still open does a missing entry mean that this host tracks nothing.
+    fn learn(
+        &mut self,
+        pid: Pid,
+        asked: SocketAddr,
+        (local, peer): (SocketAddr, SocketAddr),
+        new: bool,
+    ) -> Option<Entry> {
         let Memory { scope, histories, .. } = self.memory;
         let process = scope.process(pid)?;
         let tracking = self.network.tracking(process.netns, local, peer);
         if let Some(range) = scope.service_range(process, asked) {
+            let habits = &mut histories.entry(process.netns).or_default().habits;
             let habit = match tracking {
                 _ if peer != asked => Some(Habit::Balanced),
                 Tracking::Entry(entry) => Some(if entry.backend == asked { Habit::Routed } else { Habit::Translated }),
-                // The entry may only have gone, unless this host tracks nothing.
-                Tracking::Absent => self.network.conntrack_usage(process.netns).filter(|usage| usage.entries == 0).map(|_| Habit::Routed),
-                Tracking::Unknown => None,
+                // The entry may just have been flushed, so it takes two to unlearn a translation.
+                Tracking::Absent if new => {
+                    Some(if habits.get(&range) == Some(&Habit::Translated) { Habit::Unknown } else { Habit::Routed })
+                }
+                Tracking::Absent | Tracking::Unknown => None,
             };
-            histories.entry(process.netns).or_default().habits.extend(habit.map(|habit| (range, habit)));
+            habits.extend(habit.map(|habit| (range, habit)));
         }
         if let Tracking::Entry(entry) = tracking { Some(entry) } else { None }
     }
@@ -130,22 +144,44 @@ impl Judge<'_> {
         self.memory.ledger.account(subject.label).answered(subject.flow.at);
         self.end(subject, stall, EventKind::FlowRecovered, |verdict, length| {
             let to = verdict.backend.unwrap_or(subject.flow.asked);
-            Details { summary: format!("The flow to {to} moved again after {length}"), impact: None, evidence: Vec::new(), fix: None, ..verdict }
+            Details {
+                summary: format!("The flow to {to} moved again after {length}"),
+                impact: None,
+                evidence: Vec::new(),
+                fix: None,
+                ..verdict
+            }
         });
     }
 
     pub fn given_up(&mut self, subject: Subject, stall: Stall, how: &str) {
-        self.memory.ledger.account(subject.label).failed(stall.cause, stall.symptom.while_connecting(), subject.flow.at);
-        self.end(subject, stall, EventKind::FlowFailed, |verdict, length| Details { summary: format!("After {length}, {how}. {}", verdict.summary), ..verdict });
+        self.memory.ledger.account(subject.label).failed(
+            stall.cause,
+            stall.symptom.while_connecting(),
+            subject.flow.at,
+        );
+        self.end(subject, stall, EventKind::FlowFailed, |verdict, length| Details {
+            summary: format!("After {length}, {how}. {}", verdict.summary),
+            ..verdict
+        });
     }
 
-    fn end(&mut self, subject: Subject, stall: Stall, kind: EventKind, reword: impl FnOnce(Details, String) -> Details) {
+    fn end(
+        &mut self,
+        subject: Subject,
+        stall: Stall,
+        kind: EventKind,
+        reword: impl FnOnce(Details, String) -> Details,
+    ) {
         self.memory.ledger.account(subject.label).counts(stall.cause).stalled -= 1;
         let Some(verdict) = stall.shown else {
             return self.memory.folder.fold(likeness(subject, kind, stall.cause), self.now);
         };
         let length = subject.flow.at.since(stall.since);
-        let details = Details { elapsed_ms: Some(length.as_millis() as u64), ..reword(*verdict, format!("{:.1} s", length.as_secs_f64())) };
+        let details = Details {
+            elapsed_ms: Some(length.as_millis() as u64),
+            ..reword(*verdict, format!("{:.1} s", length.as_secs_f64()))
+        };
         self.memory.events.push(details.into_event(kind));
     }
 
@@ -187,8 +223,11 @@ impl Judge<'_> {
         let mut case = Case {
             source: flow.local,
             peer: flow.peer,
-            dropped: flow.dropped.clone().filter(|dropped| dropped.direction == crate::model::Direction::Inbound || !made_good(dropped.at)),
-            drops_visible: flow.started.is_some(),
+            dropped: flow
+                .dropped
+                .clone()
+                .filter(|dropped| dropped.direction == crate::model::Direction::Inbound || !made_good(dropped.at)),
+            drops_visible: subject.witnessed,
             tcp,
             habit: range.map(|range| history.habits.get(&range).copied().unwrap_or_default()),
             target: target.clone(),
@@ -208,7 +247,7 @@ impl Judge<'_> {
             target.name_in(&mut verdict);
             verdict.stale = scope.names == Names::Stale;
         }
-        verdict.target = Some(subject.label.to_string());
+        verdict.target.get_or_insert_with(|| flow.asked.to_string());
         if case.backend().is_some() || (target.is_some() && range.is_none()) {
             let others = ledger.account(subject.label).backend_failed(case.far_end(), since);
             say_that_others_answer(&mut verdict, others);

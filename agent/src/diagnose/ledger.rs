@@ -1,6 +1,11 @@
 //! The counts for each target, from which `status` and the metrics are made.
 
-use std::{collections::{BTreeMap, HashMap}, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use crate::model::{Cause, CauseCounts, Details, Handshakes, Moment, State, TargetStatus};
 
@@ -110,7 +115,8 @@ impl Account {
         };
         self.make_room();
         self.backends.insert(backend, Health::FailingSince(since));
-        let answering = self.backends.iter().filter(|(_, health)| matches!(health, Health::AnsweredAt(at) if *at > since));
+        let answering =
+            self.backends.iter().filter(|(_, health)| matches!(health, Health::AnsweredAt(at) if *at > since));
         let mut others: Vec<_> = answering.map(|(address, _)| *address).collect();
         others.sort();
         others
@@ -123,7 +129,8 @@ impl Account {
     }
 
     fn status(&self, label: &Label, now: Moment) -> TargetStatus {
-        let stalled = self.causes.iter().filter(|(_, counts)| counts.stalled > 0).max_by_key(|(_, counts)| counts.stalled);
+        let stalled =
+            self.causes.iter().filter(|(_, counts)| counts.stalled > 0).max_by_key(|(_, counts)| counts.stalled);
         let state = match self.failure {
             _ if stalled.is_some() => State::Stalled,
             Some(failure) if self.last_good < Some(failure.at) => State::Failing,
@@ -133,7 +140,13 @@ impl Account {
         };
         let verdict = self.verdict.clone().filter(|_| state < State::Ok);
         let aged = |(cause, counts): (&Cause, &CauseCounts)| {
-            (*cause, CauseCounts { last_failure_age_seconds: self.failed_at.get(cause).map(|at| now.since(*at).as_secs()), ..*counts })
+            (
+                *cause,
+                CauseCounts {
+                    last_failure_age_seconds: self.failed_at.get(cause).map(|at| now.since(*at).as_secs()),
+                    ..*counts
+                },
+            )
         };
         let connects_ok = self.handshakes.count();
         TargetStatus {

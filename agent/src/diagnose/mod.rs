@@ -24,8 +24,19 @@ pub use scope::Filter;
 pub use standing::breaks_calls;
 pub use wait::Thresholds;
 
-use self::{flows::Flows, fold::Folder, history::History, judge::{Judge, Precedents}, ledger::Ledger, paths::Paths, scope::Scope, standing::Standing};
-use crate::model::{Change, Cluster, Connected, Details, Event, EventKind, Flow, Moment, Names, Netns, Network, Pid, Process};
+use self::{
+    flows::Flows,
+    fold::Folder,
+    history::History,
+    judge::{Judge, Precedents},
+    ledger::Ledger,
+    paths::Paths,
+    scope::Scope,
+    standing::Standing,
+};
+use crate::model::{
+    Change, Cluster, Connected, Details, Event, EventKind, Flow, Moment, Names, Netns, Network, Pid, Process,
+};
 
 /// How often the kernel's counts of successful connections are to be observed.
 pub const COUNTING_INTERVAL: Duration = Duration::from_secs(1);
@@ -68,7 +79,14 @@ impl Engine {
     /// `ranges` are those of `--cidr`, and `home` is the agent's own namespace.
     pub fn new(thresholds: Thresholds, ranges: Vec<IpNet>, home: Netns) -> Self {
         let memory = Memory { scope: Scope::new(ranges, home), ..Memory::default() };
-        Self { thresholds, home, memory, flows: Flows::default(), standing: Standing::default(), next_sample: Moment::default() }
+        Self {
+            thresholds,
+            home,
+            memory,
+            flows: Flows::default(),
+            standing: Standing::default(),
+            next_sample: Moment::default(),
+        }
     }
 
     pub fn observe(&mut self, observation: Observation, now: Moment, network: &mut dyn Network) {
@@ -89,17 +107,30 @@ impl Engine {
                 self.memory.scope.add(process.clone());
                 let ranges = self.memory.scope.ranges(&process);
                 let listed: Vec<_> = ranges.iter().map(ToString::to_string).collect();
-                let what = if listed.is_empty() { "all its connections beyond this host".into() } else { listed.join(", ") };
-                self.announce(&process, EventKind::ProcessFound, Details { ranges: Some(ranges), ..Details::note(format!("Watching {} ({}): {what}", process.name, process.pid)) });
+                let what =
+                    if listed.is_empty() { "all its connections beyond this host".into() } else { listed.join(", ") };
+                self.announce(
+                    &process,
+                    EventKind::ProcessFound,
+                    Details {
+                        ranges: Some(ranges),
+                        ..Details::note(format!("Watching {} ({}): {what}", process.name, process.pid))
+                    },
+                );
                 self.rescoped(now);
             }
             Observation::ProcessLost(pid) => {
                 self.flows.process_ended(pid, &mut judge);
                 if let Some(process) = self.memory.scope.remove(pid) {
-                    self.announce(&process, EventKind::ProcessLost, Details::note(format!("{} ({pid}) has ended", process.name)));
+                    self.announce(
+                        &process,
+                        EventKind::ProcessLost,
+                        Details::note(format!("{} ({pid}) has ended", process.name)),
+                    );
                 }
                 let Memory { scope, histories, .. } = &mut self.memory;
-                histories.retain(|netns, _| *netns == self.home || scope.processes().any(|process| process.netns == *netns));
+                histories
+                    .retain(|netns, _| *netns == self.home || scope.processes().any(|process| process.netns == *netns));
                 self.rescoped(now);
             }
             Observation::Cluster(cluster, names) => {
@@ -110,7 +141,9 @@ impl Engine {
     }
 
     fn announce(&mut self, process: &Process, kind: EventKind, details: Details) {
-        self.memory.events.push(Details { pid: Some(process.pid), process: Some(process.name.clone()), ..details }.into_event(kind));
+        self.memory
+            .events
+            .push(Details { pid: Some(process.pid), process: Some(process.name.clone()), ..details }.into_event(kind));
     }
 
     fn rescoped(&mut self, now: Moment) {
@@ -138,7 +171,9 @@ impl Engine {
         let mut events = folder.flush(now);
         for Event { details, .. } in &mut events {
             details.target = details.dst.map(|dst| dst.to_string());
-            if let Some(target) = details.pid.zip(details.dst).and_then(|(pid, dst)| scope.target(scope.process(pid)?, dst)) {
+            if let Some(target) =
+                details.pid.zip(details.dst).and_then(|(pid, dst)| scope.target(scope.process(pid)?, dst))
+            {
                 target.name_in(details);
             }
         }
@@ -147,7 +182,10 @@ impl Engine {
 
     /// When [`Self::poll`] next has something to do.
     pub fn deadline(&self) -> Option<Moment> {
-        [self.memory.paths.deadline(), self.memory.folder.deadline(), self.standing.deadline()].into_iter().flatten().min()
+        [self.memory.paths.deadline(), self.memory.folder.deadline(), self.standing.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// When every flow should be observed again. A stall is only ever declared on a sample.

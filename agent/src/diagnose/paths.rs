@@ -1,10 +1,21 @@
 //! Whether addresses, routes and links still lead to each range and target, with no traffic.
 
-use std::{collections::BTreeMap, net::{IpAddr, SocketAddr}, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use ipnet::IpNet;
 
-use super::{case::{Case, Habit, Symptom}, causes, directory::Target, history::{History, touches}, scope::Scope};
+use super::{
+    case::{Case, Habit, Symptom},
+    causes,
+    directory::Target,
+    history::{History, touches},
+    scope::Scope,
+};
 use crate::model::{Change, Details, Event, EventKind, Moment, Names, Netns, Network, Process};
 
 /// One command makes several changes, and the states between them mean nothing.
@@ -34,7 +45,12 @@ pub fn representative(range: IpNet) -> SocketAddr {
 }
 
 /// The verdict on a path with no packet sent, if it is broken, and the device that it uses.
-pub fn try_path(to: SocketAddr, earlier_device: Option<u32>, netns: Netns, network: &mut dyn Network) -> (Option<Details>, Option<u32>) {
+pub fn try_path(
+    to: SocketAddr,
+    earlier_device: Option<u32>,
+    netns: Netns,
+    network: &mut dyn Network,
+) -> (Option<Details>, Option<u32>) {
     let mut case = Case { earlier_device, ..Case::new(Symptom::Untried, to) };
     case.look_up(netns, network);
     (causes::judge(&case), case.way_out().map(|hop| hop.link.index))
@@ -83,7 +99,13 @@ impl Paths {
         self.all.iter().rev().find(|((of, to), _)| *of == netns && holds(to))?.1.device
     }
 
-    pub fn check(&mut self, scope: &Scope, histories: &BTreeMap<Netns, History>, now: Moment, network: &mut dyn Network) -> Vec<Event> {
+    pub fn check(
+        &mut self,
+        scope: &Scope,
+        histories: &BTreeMap<Netns, History>,
+        now: Moment,
+        network: &mut dyn Network,
+    ) -> Vec<Event> {
         let (mut earlier, mut events) = (std::mem::take(&mut self.all), Vec::new());
         for process in scope.processes() {
             let history = histories.get(&process.netns);
@@ -95,7 +117,9 @@ impl Paths {
                 let was = earlier.remove(&key).unwrap_or_default();
                 let (mut verdict, device) = try_path(key.1.address(), was.device, process.netns, network);
                 // Go tries each address of a name, so one that works is enough.
-                if target.is_some_and(|target| target.resolved.iter().any(|other| try_path(*other, None, process.netns, network).0.is_none())) {
+                if target.is_some_and(|target| {
+                    target.resolved.iter().any(|other| try_path(*other, None, process.netns, network).0.is_none())
+                }) {
                     verdict = None;
                 }
                 let label = |mut details: Details| {
@@ -130,7 +154,11 @@ impl Paths {
     }
 }
 
-fn destinations<'a>(scope: &'a Scope, process: &Process, history: Option<&History>) -> Vec<(Destination, Option<&'a Arc<Target>>)> {
+fn destinations<'a>(
+    scope: &'a Scope,
+    process: &Process,
+    history: Option<&History>,
+) -> Vec<(Destination, Option<&'a Arc<Target>>)> {
     // A socket load balancer needs no route to a ClusterIP.
     let balanced = |to: &Destination| {
         let range = scope.service_range(process, to.address());

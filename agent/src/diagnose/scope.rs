@@ -1,6 +1,10 @@
 //! Which processes and destinations are watched, and what they are called.
 
-use std::{collections::{BTreeMap, BTreeSet}, net::SocketAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 
@@ -90,7 +94,8 @@ impl Scope {
     /// The ranges that are watched for a process.
     pub fn ranges(&self, process: &Process) -> Vec<IpNet> {
         let mut seen = BTreeSet::new();
-        let all: Vec<_> = if self.chosen.is_empty() { self.service_ranges(process).collect() } else { self.chosen.clone() };
+        let all: Vec<_> =
+            if self.chosen.is_empty() { self.service_ranges(process).collect() } else { self.chosen.clone() };
         all.into_iter().filter(|range| seen.insert(*range)).collect()
     }
 
@@ -107,12 +112,18 @@ impl Scope {
     /// It dials pods, and nothing says where those are.
     fn dials_anywhere(&self, process: &Process) -> bool {
         let endpoints_known = self.is_named(process) && self.names == Names::Current;
-        self.chosen.is_empty() && !endpoints_known && (process.profile.dials_pods || self.service_ranges(process).next().is_none())
+        self.chosen.is_empty()
+            && !endpoints_known
+            && (process.profile.dials_pods || self.service_ranges(process).next().is_none())
     }
 
     pub fn covers(&self, process: &Process, address: SocketAddr) -> bool {
         let within = |range: IpNet| range.contains(&address.ip());
-        let in_range = if self.chosen.is_empty() { self.service_ranges(process).any(within) } else { self.chosen.iter().copied().any(within) };
+        let in_range = if self.chosen.is_empty() {
+            self.service_ranges(process).any(within)
+        } else {
+            self.chosen.iter().copied().any(within)
+        };
         let elsewhere = || !address.ip().is_loopback() && !process.profile.other_ports.contains(&address.port());
         in_range || self.target(process, address).is_some() || (self.dials_anywhere(process) && elsewhere())
     }
@@ -120,7 +131,11 @@ impl Scope {
     pub fn filter(&self) -> Filter {
         Filter {
             processes: self.processes().map(|process| (process.pid, self.dials_anywhere(process))).collect(),
-            ranges: self.processes().flat_map(|process| self.ranges(process)).chain(self.chosen.iter().copied()).collect(),
+            ranges: self
+                .processes()
+                .flat_map(|process| self.ranges(process))
+                .chain(self.chosen.iter().copied())
+                .collect(),
             addresses: self.directory.addresses().collect(),
         }
     }

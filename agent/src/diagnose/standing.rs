@@ -28,13 +28,21 @@ impl Standing {
         let mut found = risks::in_cluster(&scope.cluster, &scope.directory);
         let nothing = (Cluster::default(), Directory::default());
         for process in scope.processes() {
-            let (cluster, directory) = if scope.is_named(process) { (&scope.cluster, &scope.directory) } else { (&nothing.0, &nothing.1) };
+            let (cluster, directory) =
+                if scope.is_named(process) { (&scope.cluster, &scope.directory) } else { (&nothing.0, &nothing.1) };
             let own = risks::in_apiserver(&process.profile, cluster, directory);
-            found.extend(own.into_iter().map(|risk| Details { pid: Some(process.pid), process: Some(process.name.clone()), ..risk }));
+            found.extend(own.into_iter().map(|risk| Details {
+                pid: Some(process.pid),
+                process: Some(process.name.clone()),
+                ..risk
+            }));
         }
         let risks = found.into_iter().map(|mut details| {
             details.stale = scope.names == Names::Stale && !details.webhooks.is_empty();
-            let same = |known: &&Risk| (known.details.cause, known.details.pid, &known.details.summary) == (details.cause, details.pid, &details.summary);
+            let same = |known: &&Risk| {
+                (known.details.cause, known.details.pid, &known.details.summary)
+                    == (details.cause, details.pid, &details.summary)
+            };
             let first_due = if breaks_calls(details.cause()) { now + GRACE } else { now };
             Risk { due: self.0.iter().find(same).map_or(Some(first_due), |known| known.due), details }
         });

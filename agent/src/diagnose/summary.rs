@@ -10,11 +10,15 @@ impl Engine {
         let Memory { scope, ledger, paths, .. } = &self.memory;
         let mut targets = ledger.statuses(now);
         for target in scope.directory.targets.iter().take(MOST_TARGETS) {
-            let status = targets.entry(target.name.clone()).or_insert_with(|| TargetStatus { target: target.name.to_string(), ..TargetStatus::default() });
+            let status = targets
+                .entry(target.name.clone())
+                .or_insert_with(|| TargetStatus { target: target.name.to_string(), ..TargetStatus::default() });
             status.webhooks.extend_from_slice(&target.webhooks);
         }
         for label in self.flows.open() {
-            let status = targets.entry(label.clone()).or_insert_with(|| TargetStatus { target: label.to_string(), ..TargetStatus::default() });
+            let status = targets
+                .entry(label.clone())
+                .or_insert_with(|| TargetStatus { target: label.to_string(), ..TargetStatus::default() });
             status.open_flows += 1;
             status.state = status.state.min(State::Ok);
         }
@@ -35,13 +39,20 @@ impl Engine {
             }
         }
         for risk in self.standing.announced().filter(|risk| breaks_calls(risk.cause())) {
-            risk.target.as_deref().and_then(|name| targets.get_mut(name)).into_iter().for_each(|status| mark_broken(status, risk));
+            risk.target
+                .as_deref()
+                .and_then(|name| targets.get_mut(name))
+                .into_iter()
+                .for_each(|status| mark_broken(status, risk));
         }
         let mut targets: Vec<_> = targets.into_values().collect();
         targets.sort_by_key(|status| status.state);
         Status {
             schema: SCHEMA,
-            processes: scope.processes().map(|process| ProcessName { pid: process.pid, process: process.name.clone() }).collect(),
+            processes: scope
+                .processes()
+                .map(|process| ProcessName { pid: process.pid, process: process.name.clone() })
+                .collect(),
             names: scope.names,
             ranges: ranges.into_values().collect(),
             targets,

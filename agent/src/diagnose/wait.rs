@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use super::{case::Symptom, exchange::{Exchange, Pending, Protocol, SMALLEST_ANSWER}};
+use super::{
+    case::Symptom,
+    exchange::{Exchange, Pending, Protocol, SMALLEST_ANSWER},
+};
 use crate::model::{Moment, Tcp};
 
 #[derive(Clone, Copy, Debug)]

@@ -84,9 +84,15 @@ pub struct Webhook {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Client {
-    Service { name: ServiceName, port: u16 },
+    Service {
+        name: ServiceName,
+        port: u16,
+    },
     /// The rest of the URL is not kept: it may hold a token.
-    Url { host: String, port: u16 },
+    Url {
+        host: String,
+        port: u16,
+    },
 }
 
 impl Client {

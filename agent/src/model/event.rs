@@ -79,7 +79,7 @@ sparse! {
         pub dst: Option<SocketAddr>,
         pub backend: Option<SocketAddr>,
         pub range: Option<IpNet>,
-        /// The `target` label of the metrics.
+        /// The `target` label of the metrics, unless they count it under `other`.
         pub target: Option<String>,
         pub service: Option<ServiceName>,
         pub pod: Option<String>,
@@ -128,9 +128,15 @@ impl Event {
     pub fn lost(buffer: Buffer, count: u64) -> Self {
         let summary = match buffer {
             Buffer::Ring => format!("{count} reports from the probes did not fit the ring buffer"),
-            Buffer::Flows => format!("{count} connections did not fit the flow table; those still open are adopted once there is room"),
-            Buffer::Netlink => "Changes to routes and addresses came too fast to read; every path was checked again".to_owned(),
-            Buffer::Stdout => format!("{count} events were not printed because standard output was blocked; `hookwatch tail` has them"),
+            Buffer::Flows => format!(
+                "{count} connections did not fit the flow table; those still open are adopted once there is room"
+            ),
+            Buffer::Netlink => {
+                "Changes to routes and addresses came too fast to read; every path was checked again".to_owned()
+            }
+            Buffer::Stdout => format!(
+                "{count} events were not printed because standard output was blocked; `hookwatch tail` has them"
+            ),
             Buffer::Journal => format!("{count} events could not be written to the journal"),
             Buffer::Reader => format!("{count} events were gone before this reader got to them"),
         };
@@ -178,26 +184,57 @@ pub enum Direction {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Evidence {
-    Nat { from: SocketAddr, to: SocketAddr },
-    SocketLb { from: SocketAddr, to: SocketAddr },
-    Untranslated { dst: SocketAddr },
+    Nat {
+        from: SocketAddr,
+        to: SocketAddr,
+    },
+    SocketLb {
+        from: SocketAddr,
+        to: SocketAddr,
+    },
+    Untranslated {
+        dst: SocketAddr,
+    },
     Route {
         dev: String,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         via: Option<IpAddr>,
     },
-    NoRoute { to: IpAddr, reason: String },
-    Addresses { held: Vec<String> },
-    Link { dev: String, up: bool, carrier: bool },
-    Neighbour { address: IpAddr, dev: String },
+    NoRoute {
+        to: IpAddr,
+        reason: String,
+    },
+    Addresses {
+        held: Vec<String>,
+    },
+    Link {
+        dev: String,
+        up: bool,
+        carrier: bool,
+    },
+    Neighbour {
+        address: IpAddr,
+        dev: String,
+    },
     Drop {
         direction: Direction,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         reason: Option<String>,
     },
-    Conntrack { entries: u32, max: u32 },
-    Error { errno: i32, text: String },
-    Tcp { unacknowledged: u32, unsent: u32, retransmits: u8, window: u32 },
+    Conntrack {
+        entries: u32,
+        max: u32,
+    },
+    Error {
+        errno: i32,
+        text: String,
+    },
+    Tcp {
+        unacknowledged: u32,
+        unsent: u32,
+        retransmits: u8,
+        window: u32,
+    },
     Mtu {
         direction: Direction,
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -205,11 +242,24 @@ pub enum Evidence {
         vanishes: u32,
         route_mtu: u32,
     },
-    Change { what: String, ago_ms: u64 },
-    Endpoints { ready: Vec<SocketAddr> },
-    OthersAnswer { backends: Vec<SocketAddr> },
-    Lock { resource: String, name: String },
-    NameServer { server: SocketAddr, outcome: String },
+    Change {
+        what: String,
+        ago_ms: u64,
+    },
+    Endpoints {
+        ready: Vec<SocketAddr>,
+    },
+    OthersAnswer {
+        backends: Vec<SocketAddr>,
+    },
+    Lock {
+        resource: String,
+        name: String,
+    },
+    NameServer {
+        server: SocketAddr,
+        outcome: String,
+    },
     /// Evidence from a later release.
     #[serde(other)]
     Other,

@@ -1,6 +1,11 @@
 //! What the probes have seen of one connection.
 
-use std::{net::SocketAddr, ops::{Add, Sub}, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    ops::{Add, Sub},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{Direction, Netns, Pid};
 
@@ -53,14 +58,23 @@ pub struct Flow {
 pub enum Phase {
     /// `connect()` has not reached SYN-SENT, and the socket is still held.
     Dialling,
-    SynSent { icmp: Option<i32>, retransmits: u8 },
+    SynSent {
+        icmp: Option<i32>,
+        retransmits: u8,
+    },
     Open(Tcp),
     /// The socket was released with no SYN sent.
     NeverSent,
     NoPort,
     /// SYN-SENT ended. With no error, the process gave up.
-    NotConnected { error: Option<i32>, heard: bool },
-    Closed { tcp: Tcp, by: Closer },
+    NotConnected {
+        error: Option<i32>,
+        heard: bool,
+    },
+    Closed {
+        tcp: Tcp,
+        by: Closer,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,10 @@
 //! A network namespace, as the kernel describes it when asked.
 
-use std::{fmt, net::{IpAddr, SocketAddr}, sync::Arc};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 use strum::Display;
@@ -145,10 +149,20 @@ pub struct Usage {
 /// A notification from rtnetlink.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
-    Route { prefix: IpNet, added: bool, refusal: Option<Refusal> },
-    Address { ip: IpAddr, added: bool },
+    Route {
+        prefix: IpNet,
+        added: bool,
+        refusal: Option<Refusal>,
+    },
+    Address {
+        ip: IpAddr,
+        added: bool,
+    },
     Link(Link),
-    Rule { family: Family, added: bool },
+    Rule {
+        family: Family,
+        added: bool,
+    },
     /// Something that may move routes, and that is not worth quoting.
     Other,
 }
@@ -157,8 +171,12 @@ impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let verb = |added: &bool| if *added { "added" } else { "removed" };
         match self {
-            Self::Route { prefix, added, refusal: Some(kind) } => write!(f, "the {kind} route for {prefix} was {}", verb(added)),
-            Self::Route { prefix, added, .. } if prefix.prefix_len() == 0 => write!(f, "the default route was {}", verb(added)),
+            Self::Route { prefix, added, refusal: Some(kind) } => {
+                write!(f, "the {kind} route for {prefix} was {}", verb(added))
+            }
+            Self::Route { prefix, added, .. } if prefix.prefix_len() == 0 => {
+                write!(f, "the default route was {}", verb(added))
+            }
             Self::Route { prefix, added, .. } => write!(f, "the route to {prefix} was {}", verb(added)),
             Self::Address { ip, added } => write!(f, "the address {ip} was {}", verb(added)),
             Self::Link(link) if link.works() => write!(f, "{} came up", link.name),

@@ -1,12 +1,21 @@
 //! One TCP and TLS handshake, as the apiserver would make it. No request follows.
 
-use std::{io, net::{SocketAddr, TcpStream}, os::fd::AsRawFd, sync::Arc, time::{Duration, Instant}};
+use std::{
+    io,
+    net::{SocketAddr, TcpStream},
+    os::fd::AsRawFd,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use rustls::{ClientConfig, ClientConnection, pki_types::ServerName};
 use socket2::{Domain, Socket, Type};
 
 use super::trust::Inspector;
-use crate::{diagnose::{case::Symptom, causes::configuration::CertificateFault}, model::{Tcp, Trust}};
+use crate::{
+    diagnose::{case::Symptom, causes::configuration::CertificateFault},
+    model::{Tcp, Trust},
+};
 
 pub struct Dial {
     pub address: SocketAddr,
@@ -39,7 +48,8 @@ impl Dial {
         };
         let connected = socket.connect_timeout(&self.address.into(), timeout);
         // A failed socket forgets its address, and keeps its port.
-        let source = socket.local_addr().ok().and_then(|address| address.as_socket()).filter(|source| source.port() != 0);
+        let source =
+            socket.local_addr().ok().and_then(|address| address.as_socket()).filter(|source| source.port() != 0);
         let fail = |symptom, tcp, socket| Outcome::Failed(Failure { symptom, source, tcp, _socket: socket });
         if let Err(error) = connected {
             let info = tcp_info(&socket);
@@ -62,10 +72,18 @@ impl Dial {
             (None, Err(error)) => match error.kind() {
                 io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
                     let tcp = counters(&tcp_info(&socket));
-                    let symptom = if tcp.missing > 0 { Symptom::Gap } else if tcp.queued() > 0 { Symptom::Unacknowledged } else { Symptom::HelloUnanswered };
+                    let symptom = if tcp.missing > 0 {
+                        Symptom::Gap
+                    } else if tcp.queued() > 0 {
+                        Symptom::Unacknowledged
+                    } else {
+                        Symptom::HelloUnanswered
+                    };
                     fail(symptom, Some(tcp), socket)
                 }
-                io::ErrorKind::InvalidData => Outcome::Certificate(CertificateFault::Other(format!("the TLS handshake failed before it was shown ({error})"))),
+                io::ErrorKind::InvalidData => Outcome::Certificate(CertificateFault::Other(format!(
+                    "the TLS handshake failed before it was shown ({error})"
+                ))),
                 kind => fail(Symptom::PeerClosed { reset: kind == io::ErrorKind::ConnectionReset }, None, socket),
             },
         }
@@ -73,8 +91,13 @@ impl Dial {
 
     fn handshake(&self, stream: &mut TcpStream, inspector: Arc<Inspector>, timeout: Duration) -> io::Result<()> {
         let invalid = |error: &dyn std::fmt::Display| io::Error::new(io::ErrorKind::InvalidData, error.to_string());
-        let builder = ClientConfig::builder_with_provider(super::trust::provider().into()).with_safe_default_protocol_versions();
-        let mut config = builder.map_err(|error| invalid(&error))?.dangerous().with_custom_certificate_verifier(inspector).with_no_client_auth();
+        let builder =
+            ClientConfig::builder_with_provider(super::trust::provider().into()).with_safe_default_protocol_versions();
+        let mut config = builder
+            .map_err(|error| invalid(&error))?
+            .dangerous()
+            .with_custom_certificate_verifier(inspector)
+            .with_no_client_auth();
         // The apiserver's hello is over 1,500 bytes, and finds MTU faults that a short one
         // passes. Protocols that nobody speaks make ours as long.
         let padding = (b'a'..=b'e').map(|letter| vec![letter; 250]);
@@ -103,14 +126,20 @@ fn tcp_info(socket: &Socket) -> libc::tcp_info {
     let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
     let mut length = size_of_val(&info) as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes, and on failure none.
-    unsafe { libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &raw mut length) };
+    unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &raw mut length)
+    };
     info
 }
 
 /// As much of the probes' view as `TCP_INFO` gives.
 fn counters(info: &libc::tcp_info) -> Tcp {
     let (acked, mss) = (info.tcpi_bytes_acked.saturating_sub(1), info.tcpi_snd_mss.max(1));
-    let in_flight = if info.tcpi_unacked == 0 { 0 } else { info.tcpi_bytes_sent.saturating_sub(info.tcpi_bytes_retrans + acked) as u32 };
+    let in_flight = if info.tcpi_unacked == 0 {
+        0
+    } else {
+        info.tcpi_bytes_sent.saturating_sub(info.tcpi_bytes_retrans + acked) as u32
+    };
     let ack_age = Duration::from_millis(info.tcpi_last_ack_recv.into());
     Tcp {
         acked,

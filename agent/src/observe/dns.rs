@@ -1,6 +1,10 @@
 //! Timing one name on each name server. The resolver would hide a dead one behind a delay.
 
-use std::{io, net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket}, time::{Duration, Instant}};
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    time::{Duration, Instant},
+};
 
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE};
 
@@ -22,7 +26,8 @@ pub struct Resolver {
 
 impl Resolver {
     pub fn of_host() -> Self {
-        let (config, _) = resolv_conf::Config::parse_with_errors(&std::fs::read("/etc/resolv.conf").unwrap_or_default());
+        let (config, _) =
+            resolv_conf::Config::parse_with_errors(&std::fs::read("/etc/resolv.conf").unwrap_or_default());
         let servers = config.nameservers.iter().map(|server| SocketAddr::new(server.into(), 53)).collect();
         Self { servers, search: config.get_last_search_or_domain().cloned().collect() }
     }
@@ -34,7 +39,9 @@ impl Resolver {
             match has_address(server, &name, began + TIMEOUT) {
                 Ok(true) => return Answer::Found(began.elapsed()),
                 Ok(false) => {}
-                Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut) => return Answer::Failed(format!("did not answer in {} s", TIMEOUT.as_secs())),
+                Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut) => {
+                    return Answer::Failed(format!("did not answer in {} s", TIMEOUT.as_secs()));
+                }
                 Err(error) => return Answer::Failed(format!("failed: {error}")),
             }
         }
@@ -45,7 +52,8 @@ impl Resolver {
 /// No name server is asked for these.
 pub fn is_local(host: &str) -> bool {
     let hosts = std::fs::read_to_string("/etc/hosts").unwrap_or_default();
-    let mut names = hosts.lines().flat_map(|line| line.split('#').next().unwrap_or_default().split_whitespace().skip(1));
+    let mut names =
+        hosts.lines().flat_map(|line| line.split('#').next().unwrap_or_default().split_whitespace().skip(1));
     host.parse::<IpAddr>().is_ok() || host == "localhost" || names.any(|name| name.eq_ignore_ascii_case(host))
 }
 
@@ -59,19 +67,27 @@ fn has_address(server: SocketAddr, name: &str, deadline: Instant) -> io::Result<
     for (id, kind) in awaited.iter().zip([TYPE::A, TYPE::AAAA]) {
         let mut query = Packet::new_query(*id);
         query.set_flags(PacketFlag::RECURSION_DESIRED);
-        query.questions.push(Question::new(Name::new(name).map_err(io::Error::other)?, kind.into(), CLASS::IN.into(), false));
+        query.questions.push(Question::new(
+            Name::new(name).map_err(io::Error::other)?,
+            kind.into(),
+            CLASS::IN.into(),
+            false,
+        ));
         socket.send(&query.build_bytes_vec().map_err(io::Error::other)?)?;
     }
     let (mut buffer, mut found, mut refusal) = ([0; 4096], false, None);
     while !awaited.is_empty() {
-        socket.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1))))?;
+        socket
+            .set_read_timeout(Some(deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1))))?;
         let length = socket.recv(&mut buffer)?;
         let Ok(answer) = Packet::parse(&buffer[..length]) else { continue };
         if awaited.extract_if(.., |id| *id == answer.id()).count() == 0 {
             continue;
         }
         match answer.rcode() {
-            RCODE::NoError | RCODE::NameError => found |= !answer.answers.is_empty() || answer.has_flags(PacketFlag::TRUNCATION),
+            RCODE::NoError | RCODE::NameError => {
+                found |= !answer.answers.is_empty() || answer.has_flags(PacketFlag::TRUNCATION)
+            }
             code => refusal = Some(io::Error::other(format!("it answers {code:?}"))),
         }
     }

@@ -5,6 +5,7 @@ pub mod dial;
 pub mod dns;
 pub mod files;
 pub mod network;
+pub mod parsers;
 pub mod probes;
 pub mod processes;
 pub mod profile;

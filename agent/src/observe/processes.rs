@@ -2,7 +2,15 @@
 //!
 //! Any user can give a process any name and arguments, so all that is read here is bounded.
 
-use std::{collections::BTreeMap, fs::File, io::Read, os::{fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd}, unix::fs::{MetadataExt, OpenOptionsExt}}};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::Read,
+    os::{
+        fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::fs::{MetadataExt, OpenOptionsExt},
+    },
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -69,7 +77,10 @@ impl Processes {
         ensure!(chosen || !crowded, "user {uid} already has too many watched processes");
 
         let (arguments, environment) = (words(pid, "cmdline"), words(pid, "environ"));
-        if name == "k3s" && !chosen && !arguments.iter().any(|argument| argument == "server" || argument.ends_with(" server")) {
+        if name == "k3s"
+            && !chosen
+            && !arguments.iter().any(|argument| argument == "server" || argument.ends_with(" server"))
+        {
             bail!("this k3s is no server");
         }
         let profile = profile::of_process(&name, &arguments, &environment, &|path| file_of(pid, uid, path));
@@ -96,7 +107,8 @@ impl Processes {
 
     /// Lets go of those among `pids` that have ended.
     pub fn reap(&mut self, pids: impl std::ops::RangeBounds<Pid>) -> Vec<Pid> {
-        let ended = |held: &Held| poll(&mut [PollFd::new(held.pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1);
+        let ended =
+            |held: &Held| poll(&mut [PollFd::new(held.pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1);
         self.held.extract_if(pids, |_, held| ended(held)).map(|(pid, _)| pid).collect()
     }
 }
@@ -126,7 +138,10 @@ fn name_of(pid: Pid) -> std::io::Result<Vec<u8>> {
 fn real_uid(pid: Pid) -> Result<u32> {
     let status = std::fs::read(format!("/proc/{pid}/status"))?;
     let status = String::from_utf8_lossy(&status);
-    status.lines().find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok()).context("no Uid in its status")
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
+        .context("no Uid in its status")
 }
 
 fn words(pid: Pid, file: &str) -> Vec<String> {

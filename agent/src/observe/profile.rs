@@ -61,7 +61,8 @@ pub fn of_process(name: &str, arguments: &[String], environment: &[String], file
     // MicroK8s.
     if let Some(text) = flags.get("apiserver-args-file").and_then(files) {
         let text = String::from_utf8_lossy(&text);
-        let words: Vec<_> = text.lines().filter(|line| !line.trim_start().starts_with('#')).flat_map(str::split_whitespace).collect();
+        let words: Vec<_> =
+            text.lines().filter(|line| !line.trim_start().starts_with('#')).flat_map(str::split_whitespace).collect();
         flags = Flags::parse(&words);
     }
     if let Some(config) = flags.get("openshift-config").and_then(document) {
@@ -72,7 +73,9 @@ pub fn of_process(name: &str, arguments: &[String], environment: &[String], file
         let config = document(flags.get("config").unwrap_or("/etc/rancher/k3s/config.yaml"));
         flags = k3s_flags(config.as_ref(), &flags);
     }
-    let variable = |name: &str| environment.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')).map(str::to_owned);
+    let variable = |name: &str| {
+        environment.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')).map(str::to_owned)
+    };
     let mut profile = of_flags(&flags, &variable, files);
     let default = match name {
         _ if k3s => "10.43.0.0/16",
@@ -101,7 +104,10 @@ pub fn k3s_flags(config: Option<&Node>, own: &Flags) -> Flags {
         let on_command_line: Vec<_> = own.all(name).collect();
         (if on_command_line.is_empty() { in_file } else { on_command_line }).into_iter().map(str::to_owned).collect()
     };
-    let passed: Vec<_> = setting("kube-apiserver-arg").iter().map(|argument| format!("--{}", argument.trim_start_matches('-'))).collect();
+    let passed: Vec<_> = setting("kube-apiserver-arg")
+        .iter()
+        .map(|argument| format!("--{}", argument.trim_start_matches('-')))
+        .collect();
     let mut flags = Flags::parse(&passed);
     if !setting("service-cidr").is_empty() {
         flags.push("service-cluster-ip-range", &setting("service-cidr").join(","));
@@ -111,19 +117,31 @@ pub fn k3s_flags(config: Option<&Node>, own: &Flags) -> Flags {
 
 pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, files: Files) -> Profile {
     let list = |name| flags.all(name).flat_map(|value| value.split(',')).map(str::trim);
-    let ranges = flags.get("service-cluster-ip-range").unwrap_or_default().split(',').filter_map(|range| range.trim().parse::<IpNet>().ok());
+    let ranges = flags
+        .get("service-cluster-ip-range")
+        .unwrap_or_default()
+        .split(',')
+        .filter_map(|range| range.trim().parse::<IpNet>().ok());
     let etcd = list("etcd-servers").filter_map(|url| url.trim_end_matches('/').rsplit_once(':')?.1.parse().ok());
     let mut gates = list("feature-gates").filter_map(|gate| gate.split_once('='));
     // Go takes the upper-case variable unless it is empty.
-    let either = |name: &str| variable(name).filter(|value| !value.is_empty()).or_else(|| variable(&name.to_lowercase())).unwrap_or_default();
+    let either = |name: &str| {
+        variable(name).filter(|value| !value.is_empty()).or_else(|| variable(&name.to_lowercase())).unwrap_or_default()
+    };
     Profile {
         service_ranges: ranges.map(|range| range.trunc()).take(MOST_RANGES).collect(),
         ranges_assumed: false,
         dials_pods: flags.is_on("enable-aggregator-routing"),
         other_ports: [KUBELET_PORT, ETCD_PORT].into_iter().chain(etcd).take(MOST_RANGES).collect(),
-        proxy: proxy_address(&either("HTTPS_PROXY")).map(|address| Proxy { address, no_proxy: either("NO_PROXY").chars().take(32 * 1024).collect() }),
-        egress: flags.get("egress-selector-config-file").filter(|path| !path.is_empty()).map_or(Egress::Direct, |path| egress(files(path)).unwrap_or(Egress::Unreadable)),
-        resolves_per_request: gates.find(|(gate, _)| gate.ends_with("WebhookRoundTripLoadBalancing")).map(|(_, value)| !is_false(value)),
+        proxy: proxy_address(&either("HTTPS_PROXY"))
+            .map(|address| Proxy { address, no_proxy: either("NO_PROXY").chars().take(32 * 1024).collect() }),
+        egress: flags
+            .get("egress-selector-config-file")
+            .filter(|path| !path.is_empty())
+            .map_or(Egress::Direct, |path| egress(files(path)).unwrap_or(Egress::Unreadable)),
+        resolves_per_request: gates
+            .find(|(gate, _)| gate.ends_with("WebhookRoundTripLoadBalancing"))
+            .map(|(_, value)| !is_false(value)),
     }
 }
 
@@ -159,9 +177,17 @@ mod tests {
     fn each_distribution_gives_its_ranges() {
         for (name, arguments, file) in [
             ("kube-apiserver", "--service-cluster-ip-range=fd00:96::/112,10.96.0.0/16", ""),
-            ("kube-apiserver", "--service-cluster-ip-range=1.0.0.0/8 --service_cluster_ip_range FD00:96::/112,10.96.0.1/16", ""),
+            (
+                "kube-apiserver",
+                "--service-cluster-ip-range=1.0.0.0/8 --service_cluster_ip_range FD00:96::/112,10.96.0.1/16",
+                "",
+            ),
             ("kube-apiserver", "--openshift-config=/c.yaml", r#"{"servicesSubnet": "fd00:96::/112,10.96.0.0/16"}"#),
-            ("kubelite", "--apiserver-args-file=/args", "# --x\n--service-cluster-ip-range=fd00:96::/112,10.96.0.0/16\n"),
+            (
+                "kubelite",
+                "--apiserver-args-file=/args",
+                "# --x\n--service-cluster-ip-range=fd00:96::/112,10.96.0.0/16\n",
+            ),
             ("k3s-server", "server", "service-cidr:\n- fd00:96::/112\n- 10.96.0.0/16\n"),
             ("k3s-server", "server --service-cidr fd00:96::/112,10.96.0.0/16", "service-cidr: 1.0.0.0/8"),
         ] {
@@ -176,12 +202,22 @@ mod tests {
     fn aggregator_routing_is_a_boolean_flag() {
         assert!(profile("a", "--enable-aggregator-routing --v=2", &[], "").dials_pods);
         assert!(!profile("a", "--enable-aggregator-routing=false", &[], "").dials_pods);
-        assert!(profile("a", "--openshift-config=c", &[], r#"{"apiServerArguments": {"enable-aggregator-routing": ["true"]}}"#).dials_pods);
+        assert!(
+            profile(
+                "a",
+                "--openshift-config=c",
+                &[],
+                r#"{"apiServerArguments": {"enable-aggregator-routing": ["true"]}}"#
+            )
+            .dials_pods
+        );
     }
 
     #[test]
     fn a_proxy_loses_its_credentials() {
-        for url in ["http://me:SECRET@proxy:3128/", "me:SE/C@RET@proxy:3128", "proxy:3128", "http://proxy:3128/?key=SECRET"] {
+        for url in
+            ["http://me:SECRET@proxy:3128/", "me:SE/C@RET@proxy:3128", "proxy:3128", "http://proxy:3128/?key=SECRET"]
+        {
             let found = profile("a", "", &["HTTPS_PROXY=", &format!("https_proxy={url}")], "");
             assert_eq!(found.proxy.unwrap().address, "proxy:3128");
         }
@@ -193,6 +229,9 @@ mod tests {
             let file = format!("egressSelections:\n- name: {name}\n  connection: {{proxyProtocol: {protocol}}}");
             profile("a", "--egress-selector-config-file=/e", &[], &file).egress
         };
-        assert_eq!([egress("cluster", "GRPC"), egress("cluster", "Direct"), egress("etcd", "GRPC")], [Egress::Tunnel, Egress::Direct, Egress::Direct]);
+        assert_eq!(
+            [egress("cluster", "GRPC"), egress("cluster", "Direct"), egress("etcd", "GRPC")],
+            [Egress::Tunnel, Egress::Direct, Egress::Direct]
+        );
     }
 }

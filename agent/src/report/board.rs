@@ -2,34 +2,66 @@
 
 use strum::VariantArray;
 
-use super::{terminal::{Palette, Tone}, text};
-use crate::{diagnose::causes, model::{Details, Hop, Names, State, Status, TargetStatus}};
+use super::{
+    terminal::{Palette, Tone},
+    text,
+};
+use crate::{
+    diagnose::causes,
+    model::{Details, Hop, Names, State, Status, TargetStatus},
+};
 
 pub fn render(status: &Status, palette: Palette) -> String {
-    let processes: Vec<_> = status.processes.iter().map(|process| format!("{} ({})", process.process, process.pid)).collect();
-    let watching = if processes.is_empty() { "waiting for an apiserver".to_owned() } else { format!("watching {}", processes.join(", ")) };
+    let processes: Vec<_> =
+        status.processes.iter().map(|process| format!("{} ({})", process.process, process.pid)).collect();
+    let watching = if processes.is_empty() {
+        "waiting for an apiserver".to_owned()
+    } else {
+        format!("watching {}", processes.join(", "))
+    };
     let names = match status.names {
         Names::None => "no cluster names",
         Names::Stale => "names are stale",
         Names::Current => "names are current",
     };
     let mut out = palette.paint(Tone::Strong, format!("{}: {watching}; {names}", status.node)) + "\n";
-    let ranges = status.ranges.iter().map(|range| ("range", format!("{} {}", range.range, if range.up { "up" } else { "BROKEN" })));
+    let ranges = status
+        .ranges
+        .iter()
+        .map(|range| ("range", format!("{} {}", range.range, if range.up { "up" } else { "BROKEN" })));
     let lost = (status.lost > 0).then(|| ("lost", format!("{} records", status.lost)));
     for (label, line) in ranges.chain(status.limits.iter().map(|limit| ("limit", limit.clone()))).chain(lost) {
         out += &text::labelled(label, &line, palette);
     }
     out += "\n";
     let rows: Vec<_> = status.targets.iter().map(row).collect();
-    out += &if rows.is_empty() { "No webhook has been called yet.\n".to_owned() } else { palette.table(&["TARGET", "STATE", "CAUSE", "OPEN", "FAILURES", "HANDSHAKE", "WEBHOOKS"], &rows) };
+    out += &if rows.is_empty() {
+        "No webhook has been called yet.\n".to_owned()
+    } else {
+        palette.table(&["TARGET", "STATE", "CAUSE", "OPEN", "FAILURES", "HANDSHAKE", "WEBHOOKS"], &rows)
+    };
 
-    let targets = status.targets.iter().filter(|target| target.state <= State::Failing).filter_map(|target| target.verdict.as_ref());
+    let targets = status
+        .targets
+        .iter()
+        .filter(|target| target.state <= State::Failing)
+        .filter_map(|target| target.verdict.as_ref());
     let broken: Vec<_> = targets.chain(status.ranges.iter().filter_map(|range| range.verdict.as_ref())).collect();
     for verdict in &broken {
-        out += &format!("\n{}\n    {}\n{}", text::headline(verdict, palette).join("  "), path(verdict, palette), text::body(verdict, palette));
+        out += &format!(
+            "\n{}\n    {}\n{}",
+            text::headline(verdict, palette).join("  "),
+            path(verdict, palette),
+            text::body(verdict, palette)
+        );
     }
     for risk in status.risks.iter().filter(|risk| !broken.contains(risk)) {
-        out += &format!("\n{}  {}\n{}", palette.paint(Tone::Warning, "risk"), text::headline(risk, palette).join("  "), text::body(risk, palette));
+        out += &format!(
+            "\n{}  {}\n{}",
+            palette.paint(Tone::Warning, "risk"),
+            text::headline(risk, palette).join("  "),
+            text::body(risk, palette)
+        );
     }
     out
 }

@@ -3,7 +3,10 @@
 use serde::Serialize;
 use strum::Display;
 
-use super::{terminal::{self, Palette, Tone}, text};
+use super::{
+    terminal::{self, Palette, Tone},
+    text,
+};
 use crate::model::{Details, SCHEMA};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
@@ -98,14 +101,31 @@ impl Checklist {
                 Outcome::Warning => Tone::Warning,
                 Outcome::Skipped => Tone::Faint,
             };
-            vec![(Tone::Plain, row.subject.clone()), (Tone::Plain, row.check.to_string()), (tone, row.result.to_string()), (Tone::Plain, row.detail.clone())]
+            vec![
+                (Tone::Plain, row.subject.clone()),
+                (Tone::Plain, row.check.to_string()),
+                (tone, row.result.to_string()),
+                (Tone::Plain, row.detail.clone()),
+            ]
         };
-        let mut out = palette.table(&["SUBJECT", "CHECK", "RESULT", "DETAIL"], &self.checks.iter().map(cells).collect::<Vec<_>>());
+        let mut out = palette
+            .table(&["SUBJECT", "CHECK", "RESULT", "DETAIL"], &self.checks.iter().map(cells).collect::<Vec<_>>());
         for Finding { severity, details } in &self.findings {
-            let severity = palette.paint(if *severity == Severity::Error { Tone::Bad } else { Tone::Warning }, severity);
-            out += &format!("\n{severity}  {}\n{}", text::headline(details, palette).join("  "), text::body(details, palette));
+            let severity =
+                palette.paint(if *severity == Severity::Error { Tone::Bad } else { Tone::Warning }, severity);
+            out += &format!(
+                "\n{severity}  {}\n{}",
+                text::headline(details, palette).join("  "),
+                text::body(details, palette)
+            );
         }
         let count = |wanted| self.checks.iter().filter(|row| row.result == wanted).count();
-        out + &format!("\nPassed: {}. Skipped: {}. Errors: {}. Warnings: {}.\n", count(Outcome::Passed), count(Outcome::Skipped), self.count(Severity::Error), self.count(Severity::Warning))
+        out + &format!(
+            "\nPassed: {}. Skipped: {}. Errors: {}. Warnings: {}.\n",
+            count(Outcome::Passed),
+            count(Outcome::Skipped),
+            self.count(Severity::Error),
+            self.count(Severity::Warning)
+        )
     }
 }

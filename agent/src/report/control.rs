@@ -1,12 +1,31 @@
 //! The control socket, for `tail` and `status`: one line of JSON in, lines of JSON out.
 
-use std::{fs::{File, Permissions}, io, os::unix::{fs::{FileTypeExt, PermissionsExt}, net::UnixListener}, path::{Path, PathBuf}, sync::Arc, time::Duration};
+use std::{
+    fs::{File, Permissions},
+    io,
+    os::unix::{
+        fs::{FileTypeExt, PermissionsExt},
+        net::UnixListener,
+    },
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
-use tokio::{io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader}, net::UnixStream, sync::Semaphore};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::UnixStream,
+    sync::Semaphore,
+};
 
-use super::{AskStatus, feed::Recent, journal::{Journal, Line}, terminal};
+use super::{
+    AskStatus,
+    feed::Recent,
+    journal::{Journal, Line},
+    terminal,
+};
 
 const MOST_CLIENTS: usize = 32;
 
@@ -15,7 +34,10 @@ const MOST_CLIENTS: usize = 32;
 pub enum Request {
     Status,
     /// The events after one, which came from the given run of the agent.
-    Tail { after: u64, run: Option<u64> },
+    Tail {
+        after: u64,
+        run: Option<u64>,
+    },
 }
 
 /// Lines among a tail's events.
@@ -56,7 +78,10 @@ pub fn claim(path: &Path, group: Option<&str>) -> Result<(Claim, UnixListener)> 
         let lock = File::create(path.with_added_extension("lock")).with_context(cannot)?;
         lock.try_lock().map_err(|_| anyhow!("another hookwatch is running on {shown}; stop it, or give this one its own --socket, --listen and --state-dir"))?;
         if let Ok(left) = std::fs::symlink_metadata(path) {
-            ensure!(left.file_type().is_socket(), "{shown} exists and is not a socket; choose another path with --socket");
+            ensure!(
+                left.file_type().is_socket(),
+                "{shown} exists and is not a socket; choose another path with --socket"
+            );
             std::fs::remove_file(path).with_context(cannot)?;
         }
         Ok((lock, UnixListener::bind(path).with_context(cannot)?))
@@ -65,7 +90,8 @@ pub fn claim(path: &Path, group: Option<&str>) -> Result<(Claim, UnixListener)> 
     let (lock, listener) = bound?;
     let claim = Claim { path: path.to_owned(), _lock: lock };
     if gid.is_some() {
-        std::os::unix::fs::chown(path, None, gid).context("cannot give the control socket to --socket-group; that needs CAP_CHOWN")?;
+        std::os::unix::fs::chown(path, None, gid)
+            .context("cannot give the control socket to --socket-group; that needs CAP_CHOWN")?;
         std::fs::set_permissions(path, Permissions::from_mode(0o660))?;
     }
     listener.set_nonblocking(true)?;
@@ -84,7 +110,8 @@ pub struct Server {
 
 impl Server {
     pub async fn serve(self, listener: UnixListener) -> io::Result<()> {
-        let (listener, places) = (tokio::net::UnixListener::from_std(listener)?, Arc::new(Semaphore::new(MOST_CLIENTS)));
+        let (listener, places) =
+            (tokio::net::UnixListener::from_std(listener)?, Arc::new(Semaphore::new(MOST_CLIENTS)));
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -99,9 +126,12 @@ impl Server {
 
     async fn answer(self, mut stream: UnixStream) -> io::Result<()> {
         let mut request = String::new();
-        tokio::time::timeout(Duration::from_secs(5), BufReader::new((&mut stream).take(1024)).read_line(&mut request)).await??;
+        tokio::time::timeout(Duration::from_secs(5), BufReader::new((&mut stream).take(1024)).read_line(&mut request))
+            .await??;
         match serde_json::from_str(&request)? {
-            Request::Status => send(&mut stream, &terminal::json(&(self.status)().await.ok_or(io::ErrorKind::TimedOut)?)).await,
+            Request::Status => {
+                send(&mut stream, &terminal::json(&(self.status)().await.ok_or(io::ErrorKind::TimedOut)?)).await
+            }
             Request::Tail { after, run } if run == Some(self.run) => self.tail(stream, after).await,
             Request::Tail { after, .. } => {
                 let after = after.min(self.first_seq - 1);
@@ -119,8 +149,11 @@ impl Server {
             if history_ends.take_if(|end| after >= *end).is_some() {
                 send(&mut stream, &terminal::json(&Notice::CaughtUp)).await?;
             }
-            let mut lines: Vec<Line> = self.recent.borrow_and_update().iter().filter(|line| line.seq > after).cloned().collect();
-            if let (Some(next), Some(journal)) = (lines.first().map(|line| line.seq).filter(|next| *next > after + 1), self.journal.clone()) {
+            let mut lines: Vec<Line> =
+                self.recent.borrow_and_update().iter().filter(|line| line.seq > after).cloned().collect();
+            if let (Some(next), Some(journal)) =
+                (lines.first().map(|line| line.seq).filter(|next| *next > after + 1), self.journal.clone())
+            {
                 let older = tokio::task::spawn_blocking(move || journal.after(after)).await?.unwrap_or_default();
                 let older: Vec<_> = older.into_iter().take_while(|line| line.seq < next).collect();
                 lines = if older.is_empty() { lines } else { older };

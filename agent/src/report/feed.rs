@@ -1,11 +1,20 @@
 //! Numbers each event, and hands it to standard output, the journal and `tail`. None of them
 //! can make the agent wait.
 
-use std::{collections::VecDeque, io::{self, Write}, time::SystemTime};
+use std::{
+    collections::VecDeque,
+    io::{self, Write},
+    time::SystemTime,
+};
 
 use tokio::sync::watch;
 
-use super::{journal::{Journal, Line, Writer}, outlet::Outlet, terminal::{self, Format, Palette}, text};
+use super::{
+    journal::{Journal, Line, Writer},
+    outlet::Outlet,
+    terminal::{self, Format, Palette},
+    text,
+};
 use crate::model::{Buffer, Event, Record, SCHEMA};
 
 /// Events kept in memory for `tail`, which gets older ones from the journal.
@@ -50,7 +59,17 @@ impl Feed {
         let mut output = std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
         let stdout = Outlet::spawn("stdout", move |text: String| output.write_all(text.as_bytes()))?;
         let (palette, recent) = (Palette::for_stdout(), watch::Sender::default());
-        Ok(Self { node, next_seq, format, palette, stdout, journal: journal.transpose()?, recent, announced: [0; 2], lost_elsewhere: 0 })
+        Ok(Self {
+            node,
+            next_seq,
+            format,
+            palette,
+            stdout,
+            journal: journal.transpose()?,
+            recent,
+            announced: [0; 2],
+            lost_elsewhere: 0,
+        })
     }
 
     pub fn next_seq(&self) -> u64 {
@@ -66,7 +85,11 @@ impl Feed {
         let line = Line { seq: self.next_seq, json: terminal::json(&record).into() };
         self.next_seq += 1;
         self.journal.iter().for_each(|journal| journal.send(line.clone()));
-        self.stdout.send(if self.format == Format::Json { format!("{}\n", line.json) } else { text::event(&record, self.palette) });
+        self.stdout.send(if self.format == Format::Json {
+            format!("{}\n", line.json)
+        } else {
+            text::event(&record, self.palette)
+        });
         self.recent.send_modify(|recent| {
             recent.drain(..(recent.len() + 1).saturating_sub(RECENT));
             recent.push_back(line);
@@ -82,7 +105,10 @@ impl Feed {
 
     /// Says what an outlet has lost, once it works again and the news can get through.
     pub fn announce_losses(&mut self) {
-        let recovered = [(!self.stdout.is_failing()).then(|| self.stdout.lost()), self.journal.as_ref().filter(|journal| !journal.is_failing()).map(Outlet::lost)];
+        let recovered = [
+            (!self.stdout.is_failing()).then(|| self.stdout.lost()),
+            self.journal.as_ref().filter(|journal| !journal.is_failing()).map(Outlet::lost),
+        ];
         for (index, (lost, buffer)) in recovered.into_iter().zip([Buffer::Stdout, Buffer::Journal]).enumerate() {
             let news = lost.map_or(0, |lost| lost - std::mem::replace(&mut self.announced[index], lost));
             if news > 0 {
@@ -97,7 +123,11 @@ impl Feed {
 
     /// What does not work at present.
     pub fn limits(&self) -> impl Iterator<Item = String> {
-        let journal = self.journal.as_ref().is_some_and(Outlet::is_failing).then_some("The journal cannot be written; is the state folder full or read-only?");
+        let journal = self
+            .journal
+            .as_ref()
+            .is_some_and(Outlet::is_failing)
+            .then_some("The journal cannot be written; is the state folder full or read-only?");
         journal.into_iter().chain(self.stdout.is_failing().then_some("Standard output is blocked")).map(String::from)
     }
 

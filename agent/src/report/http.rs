@@ -4,7 +4,11 @@ use std::{collections::VecDeque, convert::Infallible, io, time::Duration};
 
 use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
-use hyper::{body::{Bytes, Incoming}, server::conn::http1, service::service_fn};
+use hyper::{
+    body::{Bytes, Incoming},
+    server::conn::http1,
+    service::service_fn,
+};
 use hyper_util::rt::TokioIo;
 use tokio::task::JoinHandle;
 
@@ -28,7 +32,11 @@ pub async fn serve(listener: std::net::TcpListener, status: AskStatus) -> io::Re
         let status = status.clone();
         open.push_back(tokio::spawn(async move {
             let service = service_fn(|request| answer(request, status.clone()));
-            let connection = http1::Builder::new().keep_alive(false).half_close(true).max_buf_size(MOST_REQUEST_BYTES).serve_connection(TokioIo::new(stream), service);
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .half_close(true)
+                .max_buf_size(MOST_REQUEST_BYTES)
+                .serve_connection(TokioIo::new(stream), service);
             let _ = tokio::time::timeout(LONGEST_CONNECTION, connection).await;
         }));
     }
@@ -50,6 +58,8 @@ async fn answer(request: Request<Incoming>, status: AskStatus) -> Result<Respons
     };
     let mut response = Response::new(Full::from(body));
     *response.status_mut() = code;
-    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, header::HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
     Ok(response)
 }

@@ -3,7 +3,12 @@
 //! A file's first line is `{"hookwatch_journal":1}`. Files are only ever appended to, and a line
 //! counts only if it is whole and parses, so a crash or a full disk costs at most one line.
 
-use std::{fs::File, io::{self, Write}, path::{Path, PathBuf}, sync::Arc};
+use std::{
+    fs::File,
+    io::{self, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use serde::Deserialize;
 
@@ -50,8 +55,11 @@ impl Journal {
 
     /// Each file with the number in its name, oldest first.
     fn files(&self) -> io::Result<Vec<(u64, PathBuf)>> {
-        let numbered = |path: PathBuf| Some((path.file_name()?.to_str()?.strip_suffix(".jsonl")?.parse().ok().filter(|seq| *seq < 1 << 53)?, path));
-        let mut files: Vec<_> = std::fs::read_dir(&self.folder)?.flatten().filter_map(|entry| numbered(entry.path())).collect();
+        let numbered = |path: PathBuf| {
+            Some((path.file_name()?.to_str()?.strip_suffix(".jsonl")?.parse().ok().filter(|seq| *seq < 1 << 53)?, path))
+        };
+        let mut files: Vec<_> =
+            std::fs::read_dir(&self.folder)?.flatten().filter_map(|entry| numbered(entry.path())).collect();
         files.sort();
         Ok(files)
     }
@@ -134,7 +142,9 @@ mod tests {
     }
 
     fn all(journal: &Journal) -> Vec<u64> {
-        let batches = std::iter::successors(Some(journal.after(0).unwrap()), |batch| Some(journal.after(batch.last()?.seq).unwrap()));
+        let batches = std::iter::successors(Some(journal.after(0).unwrap()), |batch| {
+            Some(journal.after(batch.last()?.seq).unwrap())
+        });
         batches.flatten().map(|line| line.seq).collect()
     }
 

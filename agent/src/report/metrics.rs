@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use prometheus::{TextEncoder, proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType}};
+use prometheus::{
+    TextEncoder,
+    proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType},
+};
 
 use super::terminal::harmless;
 use crate::model::{Handshakes, Names, Status, TargetStatus};
@@ -32,7 +35,11 @@ impl Family {
         let (mut counter, mut gauge) = (Counter::default(), Gauge::default());
         counter.set_value(value as f64);
         gauge.set_value(value as f64);
-        if self.kind == MetricType::COUNTER { self.series(labels).set_counter(counter) } else { self.series(labels).set_gauge(gauge) }
+        if self.kind == MetricType::COUNTER {
+            self.series(labels).set_counter(counter)
+        } else {
+            self.series(labels).set_gauge(gauge)
+        }
     }
 
     fn finish(self) -> Option<MetricFamily> {
@@ -64,7 +71,11 @@ pub fn render(status: &Status) -> String {
     let mut stalls = counter("flow_stalls_total", "Flows that waited past their threshold.");
     let mut stalled = gauge("stalled_flows", "Flows that are stalled now.");
     let mut open = gauge("open_flows", "Connections that are open now.");
-    let mut durations = Family::new(MetricType::HISTOGRAM, "connect_duration_seconds", "Time from connect() to the end of the TCP handshake.");
+    let mut durations = Family::new(
+        MetricType::HISTOGRAM,
+        "connect_duration_seconds",
+        "Time from connect() to the end of the TCP handshake.",
+    );
     let mut paths = gauge("path_up", "Whether this host's addresses, routes and links lead to a range or target.");
     let mut webhooks = gauge("webhook_info", "The webhooks behind each target.");
     let mut risks = gauge("risk", "Configuration that will hurt, or that hides flows from the agent.");
@@ -86,14 +97,21 @@ pub fn render(status: &Status) -> String {
         row.path_up.into_iter().for_each(|up| paths.set(&[target], up.into()));
         for webhook in row.webhooks.iter().take(MOST_SERIES - webhooks.series.len()) {
             let policy = webhook.failure_policy.map(|policy| policy.to_string()).unwrap_or_default();
-            webhooks.set(&[target, ("webhook", &webhook.name), ("kind", &webhook.kind), ("failure_policy", &policy)], 1);
+            webhooks
+                .set(&[target, ("webhook", &webhook.name), ("kind", &webhook.kind), ("failure_policy", &policy)], 1);
         }
     }
     status.ranges.iter().for_each(|range| paths.set(&[("range", &range.range)], range.up.into()));
     for risk in &status.risks {
         let names = risk.webhooks.iter().map(|webhook| webhook.name.as_str());
         for name in names.chain(risk.webhooks.is_empty().then_some("")) {
-            risks.set(&[("cause", &risk.cause()), ("webhook", &if risks.series.len() < MOST_SERIES { name } else { "other" })], 1);
+            risks.set(
+                &[
+                    ("cause", &risk.cause()),
+                    ("webhook", &if risks.series.len() < MOST_SERIES { name } else { "other" }),
+                ],
+                1,
+            );
         }
     }
     let single = |mut family: Family, labels: &[(&'static str, &dyn ToString)], value| {
@@ -101,12 +119,21 @@ pub fn render(status: &Status) -> String {
         family
     };
     let singles = [
-        single(gauge("watched_processes", "Processes whose connections are followed."), &[], status.processes.len() as u64),
-        single(gauge("names_stale", "Whether the API has failed to confirm the cluster's names lately."), &[], (status.names == Names::Stale).into()),
+        single(
+            gauge("watched_processes", "Processes whose connections are followed."),
+            &[],
+            status.processes.len() as u64,
+        ),
+        single(
+            gauge("names_stale", "Whether the API has failed to confirm the cluster's names lately."),
+            &[],
+            (status.names == Names::Stale).into(),
+        ),
         single(counter("events_lost_total", "Records that did not fit a buffer."), &[], status.lost),
         single(gauge("build_info", "The agent's version."), &[("version", &status.version)], 1),
     ];
-    let families = [connects, failures, ages, stalls, stalled, open, durations, paths, webhooks, risks].into_iter().chain(singles);
+    let families =
+        [connects, failures, ages, stalls, stalled, open, durations, paths, webhooks, risks].into_iter().chain(singles);
     let families: Vec<_> = families.filter_map(Family::finish).collect();
     TextEncoder::new().encode_to_string(&families).expect("every family has a name and a series")
 }

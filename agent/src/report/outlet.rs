@@ -1,6 +1,15 @@
 //! Writing that may block, moved to a thread of its own behind a bounded queue.
 
-use std::{io, sync::{Arc, atomic::{AtomicBool, AtomicU64, Ordering::Relaxed}, mpsc}, thread::JoinHandle, time::{Duration, Instant}};
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        mpsc,
+    },
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
 
 const QUEUE: usize = 2048;
 

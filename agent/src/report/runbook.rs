@@ -15,7 +15,10 @@ pub fn explain(cause: Cause, palette: Palette) -> String {
 /// Each cause with the first sentence of its meaning.
 pub fn index(palette: Palette) -> String {
     let first = |cause| page(cause).meaning.split_inclusive(". ").next().unwrap_or_default().trim().to_owned();
-    let rows: Vec<_> = Cause::VARIANTS.iter().map(|&cause| vec![(Tone::Strong, cause.to_string()), (Tone::Plain, first(cause))]).collect();
+    let rows: Vec<_> = Cause::VARIANTS
+        .iter()
+        .map(|&cause| vec![(Tone::Strong, cause.to_string()), (Tone::Plain, first(cause))])
+        .collect();
     palette.table(&["CAUSE", "MEANING"], &rows)
 }
 

@@ -1,6 +1,9 @@
 //! Writing for a terminal, or for a pipe: the format, the colours, and keeping outside text text.
 
-use std::{fmt::{Display, Write}, io::IsTerminal};
+use std::{
+    fmt::{Display, Write},
+    io::IsTerminal,
+};
 
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
@@ -34,7 +37,8 @@ pub struct Palette {
 
 impl Palette {
     pub fn for_stdout() -> Self {
-        let unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
+        let unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+            || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
         Self { coloured: std::io::stdout().is_terminal() && !unwanted }
     }
 
@@ -57,9 +61,13 @@ impl Palette {
         let heading: Vec<_> = heading.iter().map(|title| (Tone::Faint, (*title).to_owned())).collect();
         let lines = || std::iter::once(&heading).chain(rows);
         let length = |text: &str| harmless(text).chars().count();
-        let widths: Vec<_> = (0..heading.len()).map(|column| lines().map(|line| length(&line[column].1)).max().unwrap_or(0)).collect();
+        let widths: Vec<_> =
+            (0..heading.len()).map(|column| lines().map(|line| length(&line[column].1)).max().unwrap_or(0)).collect();
         let line = |cells: &Vec<(Tone, String)>| {
-            let padded = cells.iter().zip(&widths).map(|((tone, text), width)| self.paint(*tone, text) + &" ".repeat(width - length(text) + 2));
+            let padded = cells
+                .iter()
+                .zip(&widths)
+                .map(|((tone, text), width)| self.paint(*tone, text) + &" ".repeat(width - length(text) + 2));
             format!("{}\n", padded.collect::<String>().trim_end())
         };
         lines().map(line).collect()
@@ -68,7 +76,8 @@ impl Palette {
 
 /// Control characters, line separators, and the marks that reorder text.
 fn is_dangerous(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Spells dangerous characters out as JSON does, so this is right inside JSON strings too.

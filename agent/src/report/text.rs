@@ -26,8 +26,18 @@ pub fn event(record: &Record, palette: Palette) -> String {
 /// The cause, and what it is about.
 pub fn headline(details: &Details, palette: Palette) -> Vec<String> {
     let service = details.service.as_ref().map(ToString::to_string);
-    let subject = details.target.clone().or(service).or(details.range.map(|range| range.to_string())).or(details.dst.map(|dst| dst.to_string()));
-    details.cause.map(|cause| palette.paint(Tone::Strong, cause)).into_iter().chain(subject.map(|subject| palette.paint(Tone::Plain, subject))).collect()
+    let subject = details
+        .target
+        .clone()
+        .or(service)
+        .or(details.range.map(|range| range.to_string()))
+        .or(details.dst.map(|dst| dst.to_string()));
+    details
+        .cause
+        .map(|cause| palette.paint(Tone::Strong, cause))
+        .into_iter()
+        .chain(subject.map(|subject| palette.paint(Tone::Plain, subject)))
+        .collect()
 }
 
 pub fn labelled(label: &str, text: &str, palette: Palette) -> String {
@@ -37,16 +47,30 @@ pub fn labelled(label: &str, text: &str, palette: Palette) -> String {
 pub fn body(details: &Details, palette: Palette) -> String {
     let stale = if details.stale { "  [names from the last view of the cluster]" } else { "" };
     let webhooks = details.webhooks.iter().map(|name| ("webhook", webhook(name) + stale));
-    let pod = details.pod.as_ref().map(|pod| details.backend_node.as_ref().map_or(pod.clone(), |node| format!("{pod} on {node}")));
+    let pod = details
+        .pod
+        .as_ref()
+        .map(|pod| details.backend_node.as_ref().map_or(pod.clone(), |node| format!("{pod} on {node}")));
     let evidence: Vec<_> = details.evidence.iter().filter_map(fact).collect();
-    let others = [("pod", pod), ("impact", details.impact.clone()), ("evidence", (!evidence.is_empty()).then(|| evidence.join("; "))), ("fix", details.fix.clone())];
+    let others = [
+        ("pod", pod),
+        ("impact", details.impact.clone()),
+        ("evidence", (!evidence.is_empty()).then(|| evidence.join("; "))),
+        ("fix", details.fix.clone()),
+    ];
     let lines = webhooks.chain(others.into_iter().filter_map(|(label, text)| Some((label, text?))));
-    format!("    {}\n{}", palette.paint(Tone::Plain, &details.summary), lines.map(|(label, text)| labelled(label, &text, palette)).collect::<String>())
+    format!(
+        "    {}\n{}",
+        palette.paint(Tone::Plain, &details.summary),
+        lines.map(|(label, text)| labelled(label, &text, palette)).collect::<String>()
+    )
 }
 
 /// "validation.istio.io (validating, fails open, 30 s)".
 fn webhook(webhook: &WebhookName) -> String {
-    let policy = webhook.failure_policy.map_or("", |policy| if policy == FailurePolicy::Ignore { ", fails open" } else { ", fails closed" });
+    let policy = webhook
+        .failure_policy
+        .map_or("", |policy| if policy == FailurePolicy::Ignore { ", fails open" } else { ", fails closed" });
     let timeout = webhook.timeout_seconds.map_or(String::new(), |seconds| format!(", {seconds} s"));
     format!("{} ({}{policy}{timeout})", webhook.name, webhook.kind)
 }
@@ -65,9 +89,13 @@ fn fact(evidence: &Evidence) -> Option<String> {
         Evidence::Route { dev, via: None } => format!("route {dev}"),
         Evidence::NoRoute { to, reason } => format!("route to {to}: {reason}"),
         Evidence::Addresses { held } => format!("addresses held: {}", list(held)),
-        Evidence::Drop { direction, reason } => format!("{direction} drop ({})", reason.as_deref().unwrap_or("no reason given")),
+        Evidence::Drop { direction, reason } => {
+            format!("{direction} drop ({})", reason.as_deref().unwrap_or("no reason given"))
+        }
         Evidence::Error { errno, text } => format!("error {errno} ({text})"),
-        Evidence::Tcp { unacknowledged, unsent, retransmits, window } => format!("{unacknowledged} bytes unacknowledged, {unsent} unsent, {retransmits} timeouts, window {window}"),
+        Evidence::Tcp { unacknowledged, unsent, retransmits, window } => {
+            format!("{unacknowledged} bytes unacknowledged, {unsent} unsent, {retransmits} timeouts, window {window}")
+        }
         Evidence::Endpoints { ready } => format!("ready endpoints: {}", list(ready)),
         Evidence::OthersAnswer { backends } => format!("answering: {}", list(backends)),
         _ => return None,

@@ -1,6 +1,10 @@
 //! Checking names: the API's own on each name server, and those of `url` webhooks.
 
-use std::{collections::BTreeSet, net::{IpAddr, ToSocketAddrs}, time::Duration};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, ToSocketAddrs},
+    time::Duration,
+};
 
 use super::dialling::side_by_side;
 use crate::{
@@ -15,13 +19,25 @@ const SLOW: Duration = Duration::from_secs(1);
 
 /// `api_names` come from files, and their records may be the installer's to create.
 pub fn check(api_names: &[String], cluster: &mut Cluster, no_dial: bool, list: &mut Checklist) {
-    let urls = cluster.webhooks.iter().filter(|webhook| matches!(webhook.client, Client::Url { .. })).map(|webhook| webhook.client.host());
-    let hosts = Vec::from_iter(urls.filter(|host| host.parse::<IpAddr>().is_err() && !cluster.hosts.contains_key(host)).collect::<BTreeSet<_>>());
+    let urls = cluster
+        .webhooks
+        .iter()
+        .filter(|webhook| matches!(webhook.client, Client::Url { .. }))
+        .map(|webhook| webhook.client.host());
+    let hosts = Vec::from_iter(
+        urls.filter(|host| host.parse::<IpAddr>().is_err() && !cluster.hosts.contains_key(host))
+            .collect::<BTreeSet<_>>(),
+    );
     if no_dial {
-        return api_names.iter().chain(&hosts).for_each(|name| list.note(name, Step::Dns, Outcome::Skipped, "--no-dial"));
+        return api_names
+            .iter()
+            .chain(&hosts)
+            .for_each(|name| list.note(name, Step::Dns, Outcome::Skipped, "--no-dial"));
     }
     api_names.iter().for_each(|name| check_api(name, Severity::Warning, list));
-    let resolved = side_by_side(&hosts, |host| (host.as_str(), 0).to_socket_addrs().into_iter().flatten().map(|address| address.ip()).collect());
+    let resolved = side_by_side(&hosts, |host| {
+        (host.as_str(), 0).to_socket_addrs().into_iter().flatten().map(|address| address.ip()).collect()
+    });
     cluster.hosts.extend(hosts.into_iter().zip(resolved));
 }
 

@@ -1,19 +1,32 @@
 //! The agent's loop: waits for a source or a deadline, and carries observations to the engine
 //! and events to the feed. Nothing in it waits on a disk, a reader or the API.
 
-use std::{collections::HashSet, os::fd::{AsFd, BorrowedFd}, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use hookwatch_common::Totals;
 use ipnet::IpNet;
-use nix::{poll::{PollFd, PollFlags, ppoll}, sys::signalfd::SignalFd};
+use nix::{
+    poll::{PollFd, PollFlags, ppoll},
+    sys::signalfd::SignalFd,
+};
 use sd_notify::NotifyState;
 
 use super::services::Inbox;
 use crate::{
     diagnose::{COUNTING_INTERVAL, Engine, Observation},
     model::{Buffer, Details, EventKind, Moment, Netns, Pid, Process, Profile, Status},
-    observe::{network::Networks, now, probes::{Probes, Report}, processes::Processes},
+    observe::{
+        network::Networks,
+        now,
+        probes::{Probes, Report},
+        processes::Processes,
+    },
     report::{feed::Feed, text::list},
 };
 
@@ -71,13 +84,40 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new(engine: Engine, probes: Probes, networks: Networks, processes: Processes, feed: Feed, inbox: Arc<Inbox>, flow_capacity: u32) -> Self {
+    pub fn new(
+        engine: Engine,
+        probes: Probes,
+        networks: Networks,
+        processes: Processes,
+        feed: Feed,
+        inbox: Arc<Inbox>,
+        flow_capacity: u32,
+    ) -> Self {
         let (timers, totals) = (Timers::default(), bytemuck::Zeroable::zeroed());
-        Self { engine, probes, networks, processes, feed, inbox, timers, flow_capacity, totals, rescoped: true, adoption_wanted: false, overflows: 0, refused: HashSet::new(), departed: Vec::new(), has_chosen_ranges: false }
+        Self {
+            engine,
+            probes,
+            networks,
+            processes,
+            feed,
+            inbox,
+            timers,
+            flow_capacity,
+            totals,
+            rescoped: true,
+            adoption_wanted: false,
+            overflows: 0,
+            refused: HashSet::new(),
+            departed: Vec::new(),
+            has_chosen_ranges: false,
+        }
     }
 
     pub fn observe(&mut self, observation: Observation) {
-        self.rescoped |= matches!(observation, Observation::ProcessFound(_) | Observation::ProcessLost(_) | Observation::Cluster(..));
+        self.rescoped |= matches!(
+            observation,
+            Observation::ProcessFound(_) | Observation::ProcessLost(_) | Observation::Cluster(..)
+        );
         self.engine.observe(observation, now(), &mut self.networks);
     }
 
@@ -88,8 +128,18 @@ impl Agent {
         self.rescan();
         self.refilter()?;
         let (processes, ranges) = (self.engine.status(now()).processes, Vec::from_iter(self.engine.filter().ranges));
-        let summary = if processes.is_empty() { format!("hookwatch {VERSION} is waiting for {}", self.processes.names.join(" or ")) } else { format!("hookwatch {VERSION} is watching; ranges: {}", list(&ranges)) };
-        let details = Details { version: Some(VERSION.into()), processes: Some(processes), ranges: Some(ranges), limits: Some(self.probes.limits.clone()), ..Details::note(summary) };
+        let summary = if processes.is_empty() {
+            format!("hookwatch {VERSION} is waiting for {}", self.processes.names.join(" or "))
+        } else {
+            format!("hookwatch {VERSION} is watching; ranges: {}", list(&ranges))
+        };
+        let details = Details {
+            version: Some(VERSION.into()),
+            processes: Some(processes),
+            ranges: Some(ranges),
+            limits: Some(self.probes.limits.clone()),
+            ..Details::note(summary)
+        };
         self.feed.publish(details.into_event(EventKind::Started));
         let _ = sd_notify::notify(&[NotifyState::Ready]);
         Ok(())
@@ -125,7 +175,12 @@ impl Agent {
             Err(error) => return Err(error.into()),
         }
         let any = |fds: &[PollFd]| fds.iter().any(|fd| fd.any() == Some(true));
-        Ok(Ready { signal: any(&fds[..1]), mail: any(&fds[1..2]), changes: any(&fds[2..exits]), exits: any(&fds[exits..ring]) })
+        Ok(Ready {
+            signal: any(&fds[..1]),
+            mail: any(&fds[1..2]),
+            changes: any(&fds[2..exits]),
+            exits: any(&fds[exits..ring]),
+        })
     }
 
     fn next_sample(&self) -> Moment {
@@ -241,14 +296,18 @@ impl Agent {
         if self.adoption_wanted && (widened || !crowded) && now() >= self.timers.adopt {
             let began = now();
             self.probes.adopt()?;
-            (self.adoption_wanted, self.timers.adopt) = (false, now() + now().since(began).min(COUNTING_INTERVAL) * REST_FACTOR);
+            (self.adoption_wanted, self.timers.adopt) =
+                (false, now() + now().since(began).min(COUNTING_INTERVAL) * REST_FACTOR);
         }
         Ok(())
     }
 
     fn found(&mut self, process: Process) {
         if let Err(error) = self.networks.join(process.netns, process.pid) {
-            tracing::warn!("cannot read the routes of process {}, so most verdicts on it will be unknown: {error:#}", process.pid);
+            tracing::warn!(
+                "cannot read the routes of process {}, so most verdicts on it will be unknown: {error:#}",
+                process.pid
+            );
         }
         self.observe(Observation::ProcessFound(process));
     }
@@ -299,6 +358,12 @@ impl Agent {
 
     fn status(&self) -> Status {
         let limits = self.probes.limits.iter().cloned().chain(self.feed.limits()).collect();
-        Status { node: self.feed.node.clone(), version: VERSION.into(), limits, lost: self.feed.lost(), ..self.engine.status(now()) }
+        Status {
+            node: self.feed.node.clone(),
+            version: VERSION.into(),
+            limits,
+            lost: self.feed.lost(),
+            ..self.engine.status(now())
+        }
     }
 }

@@ -4,24 +4,47 @@ mod agent;
 mod privileges;
 mod services;
 
-use std::{fs::File, io::Write, net::{SocketAddr, TcpListener}, os::unix::fs::DirBuilderExt, path::Path, sync::Arc, time::Duration};
+use std::{
+    fs::File,
+    io::Write,
+    net::{SocketAddr, TcpListener},
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use hookwatch_common::{MAX_FLOWS, RING_BYTES};
-use nix::sys::{signal::{SigSet, Signal}, signalfd::SignalFd};
+use nix::sys::{
+    signal::{SigSet, Signal},
+    signalfd::SignalFd,
+};
 
 use self::{agent::Agent, services::Services};
 use super::flags;
 use crate::{
     diagnose::{Engine, Observation, Thresholds},
     model::Names,
-    observe::{cluster::cache::Cache, network::Networks, probes::{self, Probes}},
-    report::{control, feed::Feed, journal::Journal, outlet::Outlet, terminal::{Format, harmless}},
+    observe::{
+        cluster::cache::Cache,
+        network::Networks,
+        probes::{self, Probes},
+    },
+    report::{
+        control,
+        feed::Feed,
+        journal::Journal,
+        outlet::Outlet,
+        terminal::{Format, harmless},
+    },
 };
 
 /// Watch the apiserver's connections. Passive: it sends nothing to a webhook
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  sudo hookwatch run\n  sudo hookwatch run --kubeconfig /etc/kubernetes/admin.conf    with the webhooks' names")]
+#[command(
+    after_help = "Examples:\n  sudo hookwatch run\n  sudo hookwatch run --kubeconfig /etc/kubernetes/admin.conf    with the webhooks' names"
+)]
 pub struct Args {
     #[command(flatten)]
     selection: flags::Selection,
@@ -58,7 +81,12 @@ fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
         Some(("", port)) => format!("0.0.0.0:{port}"),
         Some(("localhost", port)) => format!("127.0.0.1:{port}"),
         // A DaemonSet cannot know whether its host's address needs brackets.
-        Some((ip, port)) => ip.trim_matches(['[', ']']).parse().ok().zip(port.parse().ok()).map_or(String::new(), |(ip, port)| SocketAddr::new(ip, port).to_string()),
+        Some((ip, port)) => ip
+            .trim_matches(['[', ']'])
+            .parse()
+            .ok()
+            .zip(port.parse().ok())
+            .map_or(String::new(), |(ip, port)| SocketAddr::new(ip, port).to_string()),
         None => String::new(),
     };
     full.parse().map_err(|_| "not an address and a port; write it like 127.0.0.1:9447 or [::]:9447")
@@ -72,29 +100,47 @@ pub fn run(args: Args, format: Format) -> Result<()> {
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_block()?;
     let (_claim, control_listener) = control::claim(&args.socket.socket, args.socket_group.as_deref())?;
-    let http_listener = TcpListener::bind(args.listen).map_err(|error| anyhow!("cannot listen on {}: {error}; free that port, or choose another with --listen", args.listen))?;
+    let http_listener = TcpListener::bind(args.listen).map_err(|error| {
+        anyhow!("cannot listen on {}: {error}; free that port, or choose another with --listen", args.listen)
+    })?;
     let (runtime, credentials) = (super::runtime()?, args.selection.credentials(false));
     if let Some(credentials) = &credentials {
         runtime.block_on(credentials.client())?;
     }
     let (mut processes, networks) = (args.selection.processes(), Networks::new()?);
-    let chosen = args.selection.pids().map(|pid| processes.hold(pid, true, networks.home).context("cannot watch --pid"));
+    let chosen =
+        args.selection.pids().map(|pid| processes.hold(pid, true, networks.home).context("cannot watch --pid"));
     let chosen = chosen.collect::<Result<Vec<_>>>()?;
-    let mut probes = Probes::attach(&probes::Options { names: &processes.names, flows: args.max_flows, ring_bytes: RING_BYTES, oldest_kernel: args.oldest_kernel })?;
+    let mut probes = Probes::attach(&probes::Options {
+        names: &processes.names,
+        flows: args.max_flows,
+        ring_bytes: RING_BYTES,
+        oldest_kernel: args.oldest_kernel,
+    })?;
 
     let folder = &args.state.state_dir;
-    let lock = lock_state(folder).inspect_err(|error| probes.limits.push(format!("No journal and no cluster cache: {error:#}"))).ok();
+    let lock = lock_state(folder)
+        .inspect_err(|error| probes.limits.push(format!("No journal and no cluster cache: {error:#}")))
+        .ok();
     let (journal, cache) = lock.as_ref().map(|_| (Journal::in_folder(folder), Cache::in_folder(folder))).unzip();
-    privileges::drop_unneeded(&[folder, args.socket.socket.parent().unwrap_or(folder)]).context("cannot drop privileges")?;
+    privileges::drop_unneeded(&[folder, args.socket.socket.parent().unwrap_or(folder)])
+        .context("cannot drop privileges")?;
     start_logging()?;
     tracing::info!("serving /metrics on {}", http_listener.local_addr()?);
 
-    let node = args.node.clone().unwrap_or_else(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned());
+    let node = args
+        .node
+        .clone()
+        .unwrap_or_else(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned());
     let feed = Feed::new(node, format, journal.as_ref())?;
     let remembered = credentials.as_ref().map(|_| cache.as_ref().and_then(Cache::load).unwrap_or_default());
     let cluster = credentials.zip(remembered.clone()).map(|(credentials, cluster)| (credentials, cluster, cache));
     let inbox = Services { http_listener, control_listener, journal, cluster }.start(runtime, &feed)?;
-    let engine = Engine::new(Thresholds { connect: args.connect_stall, response: args.response_stall }, args.selection.cidr.clone(), networks.home);
+    let engine = Engine::new(
+        Thresholds { connect: args.connect_stall, response: args.response_stall },
+        args.selection.cidr.clone(),
+        networks.home,
+    );
     let mut agent = Agent::new(engine, probes, networks, processes, feed, inbox, args.max_flows);
     if let Some(cluster) = remembered {
         agent.observe(Observation::Cluster(cluster.into(), Names::Stale));

@@ -1,6 +1,15 @@
 //! The thread for all that waits on others: HTTP, the control socket and the API.
 
-use std::{io, net::TcpListener, os::{fd::{AsFd, BorrowedFd}, unix::net::UnixListener}, sync::{Arc, Mutex, PoisonError}, time::Duration};
+use std::{
+    io,
+    net::TcpListener,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::net::UnixListener,
+    },
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use futures_util::FutureExt;
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -54,7 +63,10 @@ pub struct Services {
 
 impl Services {
     pub fn start(self, runtime: tokio::runtime::Runtime, feed: &Feed) -> io::Result<Arc<Inbox>> {
-        let inbox = Arc::new(Inbox { mail: Mutex::default(), bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)? });
+        let inbox = Arc::new(Inbox {
+            mail: Mutex::default(),
+            bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
+        });
         let (for_status, for_cluster) = (inbox.clone(), inbox.clone());
         let status: AskStatus = Arc::new(move || {
             let (asker, answer) = oneshot::channel();
@@ -64,14 +76,24 @@ impl Services {
             });
             async { tokio::time::timeout(ANSWER_TIMEOUT, answer).await.ok()?.ok() }.boxed()
         });
-        let control = control::Server { status: status.clone(), recent: feed.subscribe(), journal: self.journal, run: fastrand::u64(..1 << 53), first_seq: feed.next_seq() };
+        let control = control::Server {
+            status: status.clone(),
+            recent: feed.subscribe(),
+            journal: self.journal,
+            run: fastrand::u64(..1 << 53),
+            first_seq: feed.next_seq(),
+        };
         let all = async move {
             if let Some((credentials, cluster, cache)) = self.cluster {
-                tokio::spawn(cluster::follow(credentials, cluster, cache, move |cluster, names| for_cluster.post(|mail| mail.cluster = Some((cluster, names)))));
+                tokio::spawn(cluster::follow(credentials, cluster, cache, move |cluster, names| {
+                    for_cluster.post(|mail| mail.cluster = Some((cluster, names)))
+                }));
             }
             tokio::try_join!(http::serve(self.http_listener, status), control.serve(self.control_listener))
         };
-        std::thread::Builder::new().name("services".into()).spawn(move || panic!("the servers stopped: {:?}", runtime.block_on(all)))?;
+        std::thread::Builder::new()
+            .name("services".into())
+            .spawn(move || panic!("the servers stopped: {:?}", runtime.block_on(all)))?;
         Ok(inbox)
     }
 }

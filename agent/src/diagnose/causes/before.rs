@@ -64,25 +64,46 @@ pub const NO_SOURCE_ADDRESS: Page = Page {
 
 pub fn no_source_address(case: &Case) -> Option<Details> {
     let (family, to) = (case.family(), case.peer.ip());
-    let held: Vec<_> = case.facts.interfaces.iter().flat_map(|all| &all.addresses).filter(|address| Family::of(address.ip) == family && !address.ip.is_loopback()).collect();
+    let held: Vec<_> = case
+        .facts
+        .interfaces
+        .iter()
+        .flat_map(|all| &all.addresses)
+        .filter(|address| Family::of(address.ip) == family && !address.ip.is_loopback())
+        .collect();
     let none_usable = case.facts.interfaces.is_some() && !held.iter().any(|address| address.usable());
     let unusable = case.symptom.may_be_path() && case.source_unusable();
     let summary = match (case.source, refusal(case)) {
         (_, Some((_, Refusal::Unsupported))) => format!("{family} is disabled on this host, so it cannot reach {to}"),
-        (Some(source), refused) if case.facts.source_gone && (unusable || refused.is_some()) && crate::model::can_be_answered(source.ip()) => {
+        (Some(source), refused)
+            if case.facts.source_gone
+                && (unusable || refused.is_some())
+                && crate::model::can_be_answered(source.ip()) =>
+        {
             let summary = format!("The connection's source address {} is no longer on this host", source.ip());
-            return Some(Details::verdict(Cause::NoSourceAddress, summary, format!("Restore {}, or find out what removed it: a DHCP lease, a moved virtual IP", source.ip())));
+            return Some(Details::verdict(
+                Cause::NoSourceAddress,
+                summary,
+                format!("Restore {}, or find out what removed it: a DHCP lease, a moved virtual IP", source.ip()),
+            ));
         }
         (_, None) if !unusable => return None,
         (_, Some(_)) if !none_usable => return None,
         _ if held.is_empty() => format!("This host has no {family} address, so it cannot reach {to}"),
-        _ if held.iter().any(|address| address.tentative) => format!("This host's {family} address is still tentative, so it cannot reach {to}"),
+        _ if held.iter().any(|address| address.tentative) => {
+            format!("This host's {family} address is still tentative, so it cannot reach {to}")
+        }
         _ if none_usable => format!("This host has only a link-local {family} address, so {to} cannot answer it"),
         _ => format!("The route to {to} picks a source address that cannot be answered"),
     };
     let other = if family == Family::IPv6 { Family::IPv4 } else { Family::IPv6 };
-    let fix = format!("Give this host a global {family} address and a route to {to}, or put {other} first in the Service's ipFamilies");
-    let held = held.iter().take(8).map(|address| format!("{}{}", address.ip, if address.tentative { " (tentative)" } else { "" }));
+    let fix = format!(
+        "Give this host a global {family} address and a route to {to}, or put {other} first in the Service's ipFamilies"
+    );
+    let held = held
+        .iter()
+        .take(8)
+        .map(|address| format!("{}{}", address.ip, if address.tentative { " (tentative)" } else { "" }));
     Some(Details::verdict(Cause::NoSourceAddress, summary, fix).with(Evidence::Addresses { held: held.collect() }))
 }
 
@@ -100,9 +121,17 @@ pub fn no_route(case: &Case) -> Option<Details> {
     let (family, ip) = (Family::of(to), Family::of(to).ip());
     let what = if to == case.asked.ip() { to.to_string() } else { format!("{to}, the backend of {}", case.asked) };
     let (summary, fix) = if how == Refusal::Missing {
-        (format!("This host has no {family} route to {what}"), format!("Add an {family} default route, or one that covers {to}; `{ip} route get {to}` must succeed"))
+        (
+            format!("This host has no {family} route to {what}"),
+            format!("Add an {family} default route, or one that covers {to}; `{ip} route get {to}` must succeed"),
+        )
     } else {
-        (format!("A route or rule of type {how} refuses {what}"), format!("Remove the {how} entry that covers {to}: see `{ip} route show table all type {how}` and `{ip} rule`"))
+        (
+            format!("A route or rule of type {how} refuses {what}"),
+            format!(
+                "Remove the {how} entry that covers {to}: see `{ip} route show table all type {how}` and `{ip} rule`"
+            ),
+        )
     };
     Some(Details::verdict(Cause::NoRoute, summary, fix).with(Evidence::NoRoute { to, reason: how.to_string() }))
 }

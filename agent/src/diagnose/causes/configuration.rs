@@ -25,14 +25,19 @@ pub fn service_missing(target: &Target) -> Option<Details> {
         Absence::Port => format!("The Service {name} has no TCP port {port}"),
         Absence::Address => return None,
     };
-    let fix = format!("Create the Service {name} with port {port}, or correct or delete the webhook configuration that names it");
+    let fix = format!(
+        "Create the Service {name} with port {port}, or correct or delete the webhook configuration that names it"
+    );
     Some(Details::verdict(Cause::ServiceMissing, summary, fix))
 }
 
 pub fn no_endpoints(target: &Target) -> Option<Details> {
     let (namespace, name) = target.client.service().filter(|_| target.has_no_endpoints())?.parts();
-    let fix = format!("Get the webhook's pods running and ready: `kubectl -n {namespace} describe service {name}` shows the selector");
-    let verdict = Details::verdict(Cause::NoEndpoints, format!("The Service {} has no ready endpoint", target.name), fix);
+    let fix = format!(
+        "Get the webhook's pods running and ready: `kubectl -n {namespace} describe service {name}` shows the selector"
+    );
+    let verdict =
+        Details::verdict(Cause::NoEndpoints, format!("The Service {} has no ready endpoint", target.name), fix);
     Some(verdict.with(Evidence::Endpoints { ready: Vec::new() }))
 }
 
@@ -51,7 +56,10 @@ pub fn name_unresolved(host: &str) -> Details {
 }
 
 pub fn name_server_failed(host: &str, server: SocketAddr, outcome: &str) -> Details {
-    let fix = format!("Repair {} or remove it from /etc/resolv.conf: each look-up that tries it first waits for it", server.ip());
+    let fix = format!(
+        "Repair {} or remove it from /etc/resolv.conf: each look-up that tries it first waits for it",
+        server.ip()
+    );
     Details::verdict(Cause::DnsFailed, format!("Asked for {host}, the name server {} {outcome}", server.ip()), fix)
         .with(Evidence::NameServer { server, outcome: outcome.to_owned() })
 }
@@ -100,10 +108,18 @@ pub const TUNNELLED: Page = Page {
 pub fn tunnelled(egress: Egress) -> Option<Details> {
     let summary = match egress {
         Egress::Direct => return None,
-        Egress::Tunnel => "The apiserver reaches the cluster through a Konnectivity tunnel, where its webhook calls cannot be followed",
-        Egress::Unreadable => "The apiserver has an egress selector file that could not be read; if it sets up a tunnel, webhook calls cannot be followed",
+        Egress::Tunnel => {
+            "The apiserver reaches the cluster through a Konnectivity tunnel, where its webhook calls cannot be followed"
+        }
+        Egress::Unreadable => {
+            "The apiserver has an egress selector file that could not be read; if it sets up a tunnel, webhook calls cannot be followed"
+        }
     };
-    Some(Details::verdict(Cause::Tunnelled, summary, "Do not take silence for health: watch the Konnectivity agents too, or set the cluster selection to Direct"))
+    Some(Details::verdict(
+        Cause::Tunnelled,
+        summary,
+        "Do not take silence for health: watch the Konnectivity agents too, or set the cluster selection to Direct",
+    ))
 }
 
 pub const FAMILY_MISMATCH: Page = Page {
@@ -124,14 +140,29 @@ pub fn family_mismatch(networks: &[(&str, &[IpNet])]) -> Option<Details> {
     let mut lists = networks.iter().filter_map(|(name, ranges)| Some((name, families(ranges)?)));
     let (name, shape) = lists.next()?;
     let (other_name, other) = lists.find(|(_, other)| *other != shape)?;
-    let say = |(first, dual): (Family, bool)| if dual { format!("dual-stack with {first} first") } else { format!("{first} only") };
+    let say = |(first, dual): (Family, bool)| {
+        if dual { format!("dual-stack with {first} first") } else { format!("{first} only") }
+    };
     let summary = format!("The {name} is {}, but the {other_name} is {}", say(shape), say(other));
-    Some(Details::verdict(Cause::FamilyMismatch, summary, format!("List the same families, in the same order, in the {name} and the {other_name}")))
+    Some(Details::verdict(
+        Cause::FamilyMismatch,
+        summary,
+        format!("List the same families, in the same order, in the {name} and the {other_name}"),
+    ))
 }
 
 pub fn endpoints_in_other_family(target: &Target) -> Option<Details> {
     let family = Family::of(target.cluster_ips.first()?.ip());
-    let other = target.endpoints.as_ref()?.iter().find(|endpoint| endpoint.ready).filter(|_| target.has_no_endpoints())?;
-    let summary = format!("The Service {} has an {family} ClusterIP, and only {} endpoints", target.name, Family::of(other.address.ip()));
-    Some(Details::verdict(Cause::FamilyMismatch, summary, format!("Give the pods {family} addresses, or recreate the Service with their family first")))
+    let other =
+        target.endpoints.as_ref()?.iter().find(|endpoint| endpoint.ready).filter(|_| target.has_no_endpoints())?;
+    let summary = format!(
+        "The Service {} has an {family} ClusterIP, and only {} endpoints",
+        target.name,
+        Family::of(other.address.ip())
+    );
+    Some(Details::verdict(
+        Cause::FamilyMismatch,
+        summary,
+        format!("Give the pods {family} addresses, or recreate the Service with their family first"),
+    ))
 }

@@ -69,9 +69,19 @@ pub fn conntrack_full(case: &Case) -> Option<Details> {
     let usage = case.facts.usage.filter(|usage| usage.max > 0 && usage.entries >= usage.max - usage.max / 100)?;
     let by_netfilter = case.dropped_leaving() && drop_reason(case).is_none_or(|reason| reason == "NETFILTER_DROP");
     (by_netfilter && case.backend().is_none()).then(|| {
-        let summary = format!("The conntrack table is full ({} of {}), so the packet to {} was dropped", usage.entries, usage.max, case.asked);
-        Details::verdict(Cause::ConntrackFull, summary, format!("Raise net.netfilter.nf_conntrack_max above {}, and see what fills the table with `conntrack -L`", usage.max))
-            .with(Evidence::Conntrack { entries: usage.entries, max: usage.max })
+        let summary = format!(
+            "The conntrack table is full ({} of {}), so the packet to {} was dropped",
+            usage.entries, usage.max, case.asked
+        );
+        Details::verdict(
+            Cause::ConntrackFull,
+            summary,
+            format!(
+                "Raise net.netfilter.nf_conntrack_max above {}, and see what fills the table with `conntrack -L`",
+                usage.max
+            ),
+        )
+        .with(Evidence::Conntrack { entries: usage.entries, max: usage.max })
     })
 }
 
@@ -92,7 +102,11 @@ pub fn neighbour_unreachable(case: &Case) -> Option<Details> {
     };
     let (dev, protocol) = (&hop.link.name, if address.is_ipv4() { "ARP" } else { "NDP" });
     let summary = format!("{address}, the next hop to {}, does not answer {protocol} on {dev}", case.far_end());
-    let verdict = Details::verdict(Cause::NeighbourUnreachable, summary, format!("Check that {address} is up and on the same link as {dev}: `ip neigh show {address}`"));
+    let verdict = Details::verdict(
+        Cause::NeighbourUnreachable,
+        summary,
+        format!("Check that {address} is up and on the same link as {dev}: `ip neigh show {address}`"),
+    );
     Some(verdict.with(Evidence::Neighbour { address, dev: dev.clone() }))
 }
 
@@ -114,7 +128,9 @@ pub fn dropped_locally(case: &Case) -> Option<Details> {
         // Conntrack saw the answer, and the socket did not.
         (None, Symptom::SynSilent) if case.entry()?.replied => Direction::Inbound,
         // TCP may send, and what it hands down is turned back.
-        (None, Symptom::Unacknowledged) if case.tcp.is_some_and(|tcp| tcp.in_flight == 0 && tcp.window >= tcp.mss) => Direction::Outbound,
+        (None, Symptom::Unacknowledged) if case.tcp.is_some_and(|tcp| tcp.in_flight == 0 && tcp.window >= tcp.mss) => {
+            Direction::Outbound
+        }
         _ => return None,
     };
     let (far, origin) = (case.far_end(), case.origin());
@@ -125,14 +141,31 @@ pub fn dropped_locally(case: &Case) -> Option<Details> {
     let summary = drop_reason(case).map_or(what.clone(), |reason| format!("{what} ({reason})"));
     let rejected = matches!(case.symptom, Symptom::SynError(_) | Symptom::SynReset);
     let fix = match (drop_reason(case), direction) {
-        (Some("IP_RPFILTER"), _) => format!("Replies from {} arrive on a device that the route back does not use: fix the route, or set rp_filter to 2", far.ip()),
-        (Some(reason), _) if reason.starts_with("TC_") || reason.starts_with("BPF_") || reason == "XDP" => format!("A BPF program or tc filter drops it: allow {far} in the CNI's host policy (`bpftool net`)"),
-        (Some(reason), _) if reason.starts_with("QDISC_") => "The device's queue is full or drops by policy: see `tc -s qdisc`".to_owned(),
-        (_, Direction::Outbound) if rejected && case.habit.is_some() && case.backend().is_none() => {
-            format!("Check that the Service at {far} exists and has ready endpoints: kube-proxy rejects like this when it has none. Otherwise find the reject rule in `nft list ruleset`")
+        (Some("IP_RPFILTER"), _) => format!(
+            "Replies from {} arrive on a device that the route back does not use: fix the route, or set rp_filter to 2",
+            far.ip()
+        ),
+        (Some(reason), _) if reason.starts_with("TC_") || reason.starts_with("BPF_") || reason == "XDP" => {
+            format!("A BPF program or tc filter drops it: allow {far} in the CNI's host policy (`bpftool net`)")
         }
-        (_, Direction::Outbound) => format!("Allow outgoing TCP to {} port {} in this host's firewall: see `nft list ruleset` or `iptables-save -c`", far.ip(), far.port()),
-        (_, Direction::Inbound) => format!("Allow replies from {} port {} to {origin} in this host's firewall: see `nft list ruleset` or `iptables-save -c`", far.ip(), far.port()),
+        (Some(reason), _) if reason.starts_with("QDISC_") => {
+            "The device's queue is full or drops by policy: see `tc -s qdisc`".to_owned()
+        }
+        (_, Direction::Outbound) if rejected && case.habit.is_some() && case.backend().is_none() => {
+            format!(
+                "Check that the Service at {far} exists and has ready endpoints: kube-proxy rejects like this when it has none. Otherwise find the reject rule in `nft list ruleset`"
+            )
+        }
+        (_, Direction::Outbound) => format!(
+            "Allow outgoing TCP to {} port {} in this host's firewall: see `nft list ruleset` or `iptables-save -c`",
+            far.ip(),
+            far.port()
+        ),
+        (_, Direction::Inbound) => format!(
+            "Allow replies from {} port {} to {origin} in this host's firewall: see `nft list ruleset` or `iptables-save -c`",
+            far.ip(),
+            far.port()
+        ),
     };
     let verdict = Details::verdict(Cause::DroppedLocally, summary, fix);
     Some(if case.dropped.is_none() { verdict.with(Evidence::Drop { direction, reason: None }) } else { verdict })
@@ -152,7 +185,10 @@ pub fn no_service_rule(case: &Case) -> Option<Details> {
         Tracking::Entry(entry) => entry.backend == case.asked,
         // A host with no NAT rule may track nothing. But a packet dropped on the way out leaves
         // no entry either, so we must have been watching, or the table must be out of use.
-        Tracking::Absent => case.symptom.while_connecting() && (case.drops_visible || case.facts.usage.is_some_and(|usage| usage.entries == 0)),
+        Tracking::Absent => {
+            case.symptom.while_connecting()
+                && (case.drops_visible || case.facts.usage.is_some_and(|usage| usage.entries == 0))
+        }
         Tracking::Unknown => false,
     };
     let expected_translation = match case.symptom {
@@ -189,7 +225,14 @@ pub fn conntrack_lost(case: &Case) -> Option<Details> {
         Tracking::Unknown => false,
     };
     (lost && matches!(case.symptom, Symptom::Unacknowledged | Symptom::PeerClosed { reset: true })).then(|| {
-        let summary = format!("The conntrack entry that took {} to {} was removed while the connection was open", case.asked, earlier.backend);
-        Details::verdict(Cause::ConntrackLost, summary, "Find what flushes conntrack on this host: a firewall reload, a CNI restart or a script")
+        let summary = format!(
+            "The conntrack entry that took {} to {} was removed while the connection was open",
+            case.asked, earlier.backend
+        );
+        Details::verdict(
+            Cause::ConntrackLost,
+            summary,
+            "Find what flushes conntrack on this host: a firewall reload, a CNI restart or a script",
+        )
     })
 }

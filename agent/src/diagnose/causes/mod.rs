@@ -106,7 +106,11 @@ fn unknown(case: &Case) -> Details {
         Symptom::Unacknowledged => format!("Data for {to} is not acknowledged"),
         _ => format!("The SYN to {to} has had no answer"),
     };
-    Details::verdict(Cause::Unknown, format!("{seen}, and the evidence does not say why"), "Run `hookwatch check` as root on this host, or wait for the next call")
+    Details::verdict(
+        Cause::Unknown,
+        format!("{seen}, and the evidence does not say why"),
+        "Run `hookwatch check` as root on this host, or wait for the next call",
+    )
 }
 
 #[cfg(test)]

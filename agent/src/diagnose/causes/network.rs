@@ -11,7 +11,12 @@ use crate::{
 fn allow(case: &Case) -> String {
     let (far, asked) = (case.far_end(), case.asked.port());
     let which = if far.port() == asked { String::new() } else { format!(" (the pod's port, not {asked})") };
-    format!("Allow TCP from {} to {} port {}{which} in firewalls and network policies", case.origin(), far.ip(), far.port())
+    format!(
+        "Allow TCP from {} to {} port {}{which} in firewalls and network policies",
+        case.origin(),
+        far.ip(),
+        far.port()
+    )
 }
 
 pub const ICMP_UNREACHABLE: Page = Page {
@@ -32,7 +37,11 @@ pub fn icmp_unreachable(case: &Case) -> Option<Details> {
             _ => "host unreachable or prohibited",
         };
         let summary = format!("The SYN to {} left {} and was answered with ICMP {kind}", case.far_end(), case.exit());
-        Details::verdict(Cause::IcmpUnreachable, summary, format!("{}, and check the routers' routes to it", allow(case)))
+        Details::verdict(
+            Cause::IcmpUnreachable,
+            summary,
+            format!("{}, and check the routers' routes to it", allow(case)),
+        )
     })
 }
 
@@ -71,7 +80,9 @@ pub fn mtu_blackhole(case: &Case) -> Option<Details> {
     let tcp = case.tcp?;
     let (direction, passes, lost) = match case.symptom {
         Symptom::Gap => (Direction::Inbound, tcp.beyond, tcp.missing),
-        Symptom::Unacknowledged if tcp.sacked > 0 => (Direction::Outbound, tcp.sacked, tcp.in_flight.saturating_sub(tcp.sacked)),
+        Symptom::Unacknowledged if tcp.sacked > 0 => {
+            (Direction::Outbound, tcp.sacked, tcp.in_flight.saturating_sub(tcp.sacked))
+        }
         Symptom::Unacknowledged if first_large_packet_vanished(&tcp) => (Direction::Outbound, 0, tcp.in_flight),
         _ => return None,
     };
@@ -92,7 +103,9 @@ pub fn mtu_blackhole(case: &Case) -> Option<Details> {
 /// last of them a moment before this one left, its size is what stopped it.
 fn first_large_packet_vanished(tcp: &Tcp) -> bool {
     const FULL: u32 = 1200;
-    tcp.acked < FULL.into() && (FULL..=tcp.mss).contains(&tcp.in_flight) && tcp.ack_age.abs_diff(tcp.busy_age) < Duration::from_millis(50)
+    tcp.acked < FULL.into()
+        && (FULL..=tcp.mss).contains(&tcp.in_flight)
+        && tcp.ack_age.abs_diff(tcp.busy_age) < Duration::from_millis(50)
 }
 
 pub const PEER_SILENT: Page = Page {
@@ -106,7 +119,10 @@ pub const PEER_SILENT: Page = Page {
 pub fn peer_silent(case: &Case) -> Option<Details> {
     let tcp = case.tcp.filter(|_| case.symptom == Symptom::Unacknowledged)?;
     let far = case.far_end();
-    let summary = format!("{far} has stopped acknowledging: {} bytes are waiting. This is the network or the node, not a slow webhook", tcp.queued());
+    let summary = format!(
+        "{far} has stopped acknowledging: {} bytes are waiting. This is the network or the node, not a slow webhook",
+        tcp.queued()
+    );
     let mut fix = format!("Check the node of {} and the CNI on both ends for a restart or an outage", far.ip());
     if tcp.in_flight > 1200 && tcp.in_flight <= tcp.mss {
         fix.push_str("; only one large packet is in flight, so if that is fine, check the MTU");

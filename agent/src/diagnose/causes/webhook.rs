@@ -27,8 +27,9 @@ pub fn refused(case: &Case) -> Option<Details> {
         _ => case.far_end().to_string(),
     };
     let fix = "Check that the webhook is running, and that it listens on the Service's targetPort on all addresses";
-    let verdict = Details::verdict(Cause::Refused, format!("{who} refused the connection: nothing listens on its port"), fix)
-        .with(Evidence::Error { errno: libc::ECONNREFUSED, text: "Connection refused".into() });
+    let verdict =
+        Details::verdict(Cause::Refused, format!("{who} refused the connection: nothing listens on its port"), fix)
+            .with(Evidence::Error { errno: libc::ECONNREFUSED, text: "Connection refused".into() });
     Some(if ready.is_empty() { verdict } else { verdict.with(Evidence::Endpoints { ready }) })
 }
 
@@ -42,8 +43,13 @@ pub const TLS_STALLED: Page = Page {
 
 pub fn tls_stalled(case: &Case) -> Option<Details> {
     (case.symptom == Symptom::HelloUnanswered).then(|| {
-        let summary = format!("{} accepted the connection and received the TLS hello, and does not answer it", case.far_end());
-        Details::verdict(Cause::TlsStalled, summary, "Check whether the webhook is frozen or CPU-throttled, and that this port is its TLS port")
+        let summary =
+            format!("{} accepted the connection and received the TLS hello, and does not answer it", case.far_end());
+        Details::verdict(
+            Cause::TlsStalled,
+            summary,
+            "Check whether the webhook is frozen or CPU-throttled, and that this port is its TLS port",
+        )
     })
 }
 
@@ -64,7 +70,11 @@ pub fn slow_response(case: &Case) -> Option<Details> {
         Symptom::GivenUp => format!("{far} received the request, and the apiserver gave up waiting for the answer"),
         _ => return None,
     };
-    Some(Details::verdict(Cause::SlowResponse, format!("{seen}: the network is fine and the webhook is slow"), "Look at the webhook's log, its CPU limit and whatever it calls"))
+    Some(Details::verdict(
+        Cause::SlowResponse,
+        format!("{seen}: the network is fine and the webhook is slow"),
+        "Look at the webhook's log, its CPU limit and whatever it calls",
+    ))
 }
 
 pub const RESET: Page = Page {
@@ -78,6 +88,11 @@ pub const RESET: Page = Page {
 
 pub fn reset(case: &Case) -> Option<Details> {
     let Symptom::PeerClosed { reset } = case.symptom else { return None };
-    let summary = format!("{} {} the connection with a call outstanding", case.far_end(), if reset { "reset" } else { "closed" });
-    Some(Details::verdict(Cause::Reset, summary, "See whether the webhook crashed or was killed: `kubectl logs --previous`, and the pod's last state"))
+    let summary =
+        format!("{} {} the connection with a call outstanding", case.far_end(), if reset { "reset" } else { "closed" });
+    Some(Details::verdict(
+        Cause::Reset,
+        summary,
+        "See whether the webhook crashed or was killed: `kubectl logs --previous`, and the pod's last state",
+    ))
 }

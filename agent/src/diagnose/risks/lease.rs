@@ -37,7 +37,11 @@ pub fn risks(webhooks: &[Webhook], locks: &[Lock]) -> Vec<Details> {
         // Validating webhooks run side by side, after the mutating ones.
         let longest = of_kind(WebhookKind::Validating).map(timeout).max().unwrap_or(0);
         for webhook in of_kind(WebhookKind::Mutating).chain(of_kind(WebhookKind::Validating)) {
-            let total = in_turn.saturating_add(if webhook.id.kind == WebhookKind::Mutating { longest } else { timeout(webhook) });
+            let total = in_turn.saturating_add(if webhook.id.kind == WebhookKind::Mutating {
+                longest
+            } else {
+                timeout(webhook)
+            });
             if total >= RENEWAL_SECONDS && !blamed.iter().any(|(known, _)| std::ptr::eq(*known, webhook)) {
                 blamed.push((webhook, risk(webhook, lock, timeout(webhook), total)));
             }
@@ -49,9 +53,15 @@ pub fn risks(webhooks: &[Webhook], locks: &[Lock]) -> Vec<Details> {
 fn risk(webhook: &Webhook, lock: &Lock, own: u32, total: u32) -> Details {
     let (name, resource, lock_name) = (&webhook.id.name, lock.resource, format!("{}/{}", lock.namespace, lock.name));
     let together = if total > own { format!(", {total} s with the other webhooks on it") } else { String::new() };
-    let summary = format!("{name} can hold up the renewal of the lock {lock_name} ({resource}) for {own} s{together}; a leader waits {RENEWAL_SECONDS} s, whatever the failure policy");
-    let fix = format!("Leave {resource} out of the rules of {name}, exclude {} with a namespaceSelector, or lower timeoutSeconds to a total of 3", lock.namespace);
-    let risk = Details::verdict(Cause::TimeoutExceedsLease, summary, fix).with(Evidence::Lock { resource: resource.to_string(), name: lock_name });
+    let summary = format!(
+        "{name} can hold up the renewal of the lock {lock_name} ({resource}) for {own} s{together}; a leader waits {RENEWAL_SECONDS} s, whatever the failure policy"
+    );
+    let fix = format!(
+        "Leave {resource} out of the rules of {name}, exclude {} with a namespaceSelector, or lower timeoutSeconds to a total of 3",
+        lock.namespace
+    );
+    let risk = Details::verdict(Cause::TimeoutExceedsLease, summary, fix)
+        .with(Evidence::Lock { resource: resource.to_string(), name: lock_name });
     Details { service: webhook.client.service().cloned(), webhooks: vec![webhook.id.clone()], ..risk }
 }
 
@@ -70,7 +80,10 @@ mod tests {
     }
 
     fn blamed(webhooks: &[Webhook]) -> Vec<String> {
-        risks(webhooks, &[Lock::controller_manager(LockResource::Leases)]).iter().map(|risk| risk.webhooks[0].name.clone()).collect()
+        risks(webhooks, &[Lock::controller_manager(LockResource::Leases)])
+            .iter()
+            .map(|risk| risk.webhooks[0].name.clone())
+            .collect()
     }
 
     #[test]
@@ -96,7 +109,10 @@ mod tests {
             (&["*"], json!({"objects": {"matchLabels": {"scan": "yes"}}})),
             (&["*"], json!({"conditional": true})),
         ] {
-            assert!(blamed(&[webhook("a", "validating", 30, resources, extra.clone())]).is_empty(), "{resources:?} {extra}");
+            assert!(
+                blamed(&[webhook("a", "validating", 30, resources, extra.clone())]).is_empty(),
+                "{resources:?} {extra}"
+            );
         }
     }
 }

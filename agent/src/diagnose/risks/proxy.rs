@@ -25,15 +25,23 @@ pub fn risks(profile: &Profile, minor_version: Option<u32>, directory: &Director
     if directory.targets.is_empty() {
         // With no webhook known, ask about a name and an address that any might have.
         let name = !exempt(&proxy.no_proxy, "name.namespace.svc", 443);
-        let address = profile.service_ranges.first().is_some_and(|range| !exempt(&proxy.no_proxy, &range.addr().to_string(), 443));
+        let address = profile
+            .service_ranges
+            .first()
+            .is_some_and(|range| !exempt(&proxy.no_proxy, &range.addr().to_string(), 443));
         let caught = if by_address == Some(true) { address } else { name };
         return caught.then(|| risk(proxy, "webhooks behind Services", &exemptions(profile))).into_iter().collect();
     }
-    let admission = directory.targets.iter().filter(|target| target.webhooks.iter().any(|webhook| webhook.kind != WebhookKind::Aggregated));
+    let admission = directory
+        .targets
+        .iter()
+        .filter(|target| target.webhooks.iter().any(|webhook| webhook.kind != WebhookKind::Aggregated));
     let caught = admission.filter_map(|target| {
         let dialled = target.dialled(profile.dials_pods).first().copied();
         let (host, port) = match (&target.client, dialled) {
-            (Client::Service { .. }, Some(address)) if by_address == Some(true) => (address.ip().to_string(), address.port()),
+            (Client::Service { .. }, Some(address)) if by_address == Some(true) => {
+                (address.ip().to_string(), address.port())
+            }
             (client, _) => (client.host(), client.port()),
         };
         (!exempt(&proxy.no_proxy, &host, port)).then(|| {
@@ -52,7 +60,10 @@ fn exemptions(profile: &Profile) -> String {
 }
 
 fn risk(proxy: &Proxy, what: &str, exemptions: &str) -> Details {
-    let summary = format!("The apiserver sends calls for {what} to its HTTPS_PROXY, {}, where they cannot be followed", proxy.address);
+    let summary = format!(
+        "The apiserver sends calls for {what} to its HTTPS_PROXY, {}, where they cannot be followed",
+        proxy.address
+    );
     Details::verdict(Cause::ProxyIntercepts, summary, format!("Add {exemptions} to the apiserver's NO_PROXY"))
 }
 

@@ -1,6 +1,10 @@
 //! The last view of the cluster, kept for a start with the API down.
 
-use std::{fs::File, io::{self, Write}, path::{Path, PathBuf}};
+use std::{
+    fs::File,
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +50,9 @@ impl Cache {
     pub fn save(&self, cluster: &Cluster) -> io::Result<()> {
         let new = self.0.with_extension("json.new");
         let mut file = File::create(&new)?;
-        let written = file.write_all(&serde_json::to_vec(&Stored { hookwatch_cluster: VERSION, cluster })?).and_then(|()| file.sync_all());
+        let written = file
+            .write_all(&serde_json::to_vec(&Stored { hookwatch_cluster: VERSION, cluster })?)
+            .and_then(|()| file.sync_all());
         written.and_then(|()| std::fs::rename(&new, &self.0)).inspect_err(|_| drop(std::fs::remove_file(&new)))
     }
 }

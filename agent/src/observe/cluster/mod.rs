@@ -20,7 +20,12 @@ const LAST_RETRY: Duration = Duration::from_secs(30);
 const COALESCE: Duration = Duration::from_millis(25);
 
 /// Publishes each new view, for ever.
-pub async fn follow(credentials: Credentials, mut cluster: Cluster, cache: Option<Cache>, publish: impl Fn(Cluster, Names)) {
+pub async fn follow(
+    credentials: Credentials,
+    mut cluster: Cluster,
+    cache: Option<Cache>,
+    publish: impl Fn(Cluster, Names),
+) {
     let (mut published, mut pause, mut complained) = ((cluster.clone(), Names::Stale), FIRST_RETRY, false);
     let (to_save, saving) = tokio::sync::watch::channel(cluster.clone());
     tokio::spawn(keep_saved(cache, saving));

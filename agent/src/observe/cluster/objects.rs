@@ -1,12 +1,22 @@
 //! The few fields of Kubernetes objects that hookwatch reads. Whatever is not named here, a
 //! CRD's schema above all, is skipped as it is parsed and takes no memory.
 
-use std::{borrow::Cow, net::{IpAddr, SocketAddr}};
+use std::{
+    borrow::Cow,
+    net::{IpAddr, SocketAddr},
+};
 
-use kube::{Resource, api::{ApiResource, ObjectMeta}, core::DynamicResourceScope};
+use kube::{
+    Resource,
+    api::{ApiResource, ObjectMeta},
+    core::DynamicResourceScope,
+};
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::model::{Client, Endpoint, FailurePolicy, Rule, Scope, Selector, Service, ServiceName, Trust, Webhook, WebhookKind, WebhookName};
+use crate::model::{
+    Client, Endpoint, FailurePolicy, Rule, Scope, Selector, Service, ServiceName, Trust, Webhook, WebhookKind,
+    WebhookName,
+};
 
 /// An object of any of the kinds that are watched.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -149,7 +159,11 @@ fn trust(bundle: Option<String>) -> Trust {
 
 pub fn host_and_port(url: &str) -> Result<(String, u16), &'static str> {
     let url = url.parse::<http::Uri>().ok().filter(|url| url.scheme_str() == Some("https"));
-    let host = url.as_ref().and_then(|url| url.host()).filter(|host| !host.is_empty()).ok_or("the url is not a valid https URL")?;
+    let host = url
+        .as_ref()
+        .and_then(|url| url.host())
+        .filter(|host| !host.is_empty())
+        .ok_or("the url is not a valid https URL")?;
     Ok((host.trim_matches(['[', ']']).to_lowercase(), url.as_ref().and_then(http::Uri::port_u16).unwrap_or(443)))
 }
 
@@ -158,7 +172,12 @@ pub fn admission(kind: WebhookKind, webhook: Admission) -> Result<Webhook, &'sta
     if !(1..=30).contains(&timeout) {
         return Err("timeoutSeconds must be from 1 to 30");
     }
-    let id = WebhookName { name: webhook.name, kind, failure_policy: webhook.failure_policy.or(Some(FailurePolicy::Fail)), timeout_seconds: Some(timeout) };
+    let id = WebhookName {
+        name: webhook.name,
+        kind,
+        failure_policy: webhook.failure_policy.or(Some(FailurePolicy::Fail)),
+        timeout_seconds: Some(timeout),
+    };
     let scope = Scope {
         rules: webhook.rules.unwrap_or_default(),
         namespaces: webhook.namespace_selector.unwrap_or_default(),
@@ -174,13 +193,21 @@ fn plain_name(name: &str, kind: WebhookKind) -> WebhookName {
 }
 
 pub fn conversion(crd: &str, conversion: Conversion) -> Result<Option<Webhook>, &'static str> {
-    let config = conversion.webhook.filter(|_| conversion.strategy.as_deref() == Some("Webhook")).and_then(|webhook| webhook.client_config);
+    let config = conversion
+        .webhook
+        .filter(|_| conversion.strategy.as_deref() == Some("Webhook"))
+        .and_then(|webhook| webhook.client_config);
     config.map(|config| config.webhook(plain_name(crd, WebhookKind::Conversion), Scope::default())).transpose()
 }
 
 pub fn aggregated(name: &str, spec: Spec) -> Option<Webhook> {
     let trust = if spec.insecure { Trust::Anyone } else { trust(spec.ca_bundle) };
-    Some(Webhook { id: plain_name(name, WebhookKind::Aggregated), client: spec.service?.client(), trust, scope: Scope::default() })
+    Some(Webhook {
+        id: plain_name(name, WebhookKind::Aggregated),
+        client: spec.service?.client(),
+        trust,
+        scope: Scope::default(),
+    })
 }
 
 fn tcp_ports(ports: &[Port]) -> impl Iterator<Item = (u16, String)> {
@@ -195,7 +222,12 @@ impl Object {
 
     pub fn service(self) -> Service {
         let cluster_ips = self.spec.cluster_ips.iter().filter_map(|ip| ip.parse().ok()).collect();
-        Service { cluster_ips, ports: tcp_ports(&self.spec.ports).collect(), external_name: self.spec.external_name, ..Service::default() }
+        Service {
+            cluster_ips,
+            ports: tcp_ports(&self.spec.ports).collect(),
+            external_name: self.spec.external_name,
+            ..Service::default()
+        }
     }
 
     pub fn endpoints(self) -> Vec<Endpoint> {

@@ -1,8 +1,14 @@
 //! One spell of contact with the API: keeps a [`Cluster`] current until contact is lost.
 
-use std::{collections::{BTreeMap, BTreeSet}, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-use futures_util::{FutureExt, StreamExt, stream::{self, AbortHandle, BoxStream, SelectAll}};
+use futures_util::{
+    FutureExt, StreamExt,
+    stream::{self, AbortHandle, BoxStream, SelectAll},
+};
 use strum::VariantArray;
 
 use super::sources::{Source, Trouble, Value};
@@ -78,13 +84,18 @@ impl Session {
 
     pub fn names(&self) -> Names {
         let matters = |source: &Source| !matches!(source, Source::Locks(_) | Source::Ranges | Source::Host(_));
-        let current = self.sources.iter().all(|(source, (_, standing))| *standing == Standing::Current || !matters(source));
+        let current =
+            self.sources.iter().all(|(source, (_, standing))| *standing == Standing::Current || !matters(source));
         if current { Names::Current } else { Names::Stale }
     }
 
     /// The resources that these credentials may not read.
     pub fn forbidden(&self) -> BTreeSet<&'static str> {
-        self.sources.iter().filter(|(_, (_, standing))| *standing == Standing::Forbidden).map(|(source, _)| source.resource().1).collect()
+        self.sources
+            .iter()
+            .filter(|(_, (_, standing))| *standing == Standing::Forbidden)
+            .map(|(source, _)| source.resource().1)
+            .collect()
     }
 
     fn open(&mut self, source: &Source, after: Duration) {
@@ -100,7 +111,8 @@ impl Session {
     /// Opens a source for each thing that the webhooks name, and forgets the rest.
     fn follow_what_is_named(&mut self, cluster: &mut Cluster) {
         let kinds = [WebhookKind::Validating, WebhookKind::Mutating, WebhookKind::Conversion, WebhookKind::Aggregated];
-        let mut wanted: BTreeSet<_> = kinds.map(Source::Webhooks).into_iter().chain([Source::Version, Source::Ranges]).collect();
+        let mut wanted: BTreeSet<_> =
+            kinds.map(Source::Webhooks).into_iter().chain([Source::Version, Source::Ranges]).collect();
         for webhook in &cluster.webhooks {
             let host = match &webhook.client {
                 Client::Service { name, .. } => {
@@ -110,7 +122,9 @@ impl Session {
                 Client::Url { host, .. } => Some(host),
             };
             wanted.extend(host.filter(|host| host.parse::<std::net::IpAddr>().is_err()).cloned().map(Source::Host));
-            let locks = LockResource::VARIANTS.iter().filter(|resource| webhook.scope.rules.iter().any(|rule| rule.covers_updates(**resource)));
+            let locks = LockResource::VARIANTS
+                .iter()
+                .filter(|resource| webhook.scope.rules.iter().any(|rule| rule.covers_updates(**resource)));
             wanted.extend(locks.copied().map(Source::Locks));
         }
         self.sources.extract_if(.., |source, _| !wanted.contains(source)).for_each(|(_, (handle, _))| handle.abort());

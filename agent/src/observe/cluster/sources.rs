@@ -2,9 +2,17 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use futures_util::{StreamExt, future::ready, stream::{self, BoxStream}};
+use futures_util::{
+    StreamExt,
+    future::ready,
+    stream::{self, BoxStream},
+};
 use ipnet::IpNet;
-use kube::{Api, Client, api::{ApiResource, GroupVersionKind, ListParams}, runtime::watcher::{self, Event}};
+use kube::{
+    Api, Client,
+    api::{ApiResource, GroupVersionKind, ListParams},
+    runtime::watcher::{self, Event},
+};
 
 use super::objects::{self, Object};
 use crate::model::{Endpoint, Labels, Lock, LockResource, Service, ServiceName, Webhook, WebhookKind};
@@ -98,7 +106,9 @@ impl Source {
     /// The group and the resource that RBAC must allow.
     pub fn resource(&self) -> (&'static str, &'static str) {
         match self {
-            Self::Webhooks(WebhookKind::Validating) => ("admissionregistration.k8s.io", "validatingwebhookconfigurations"),
+            Self::Webhooks(WebhookKind::Validating) => {
+                ("admissionregistration.k8s.io", "validatingwebhookconfigurations")
+            }
             Self::Webhooks(WebhookKind::Mutating) => ("admissionregistration.k8s.io", "mutatingwebhookconfigurations"),
             Self::Webhooks(WebhookKind::Conversion) => ("apiextensions.k8s.io", "customresourcedefinitions"),
             Self::Webhooks(WebhookKind::Aggregated) => ("apiregistration.k8s.io", "apiservices"),
@@ -120,11 +130,23 @@ impl Source {
             Self::Version => every(HEARTBEAT, move || version(client.clone())),
             Self::Webhooks(kind) => {
                 let config = if kind == WebhookKind::Conversion { all.page_size(CRDS_PER_PAGE) } else { all };
-                watch(within(None), config, move |object| webhooks(kind, object), move |found| Value::Webhooks(kind, found))
+                watch(
+                    within(None),
+                    config,
+                    move |object| webhooks(kind, object),
+                    move |found| Value::Webhooks(kind, found),
+                )
             }
             Self::Ranges => {
                 // The default one, which the apiserver's flags set, must come first.
-                let ranges = |object: Object| object.spec.cidrs.iter().filter_map(|range| Some((object.name() != "kubernetes", range.parse::<IpNet>().ok()?))).collect();
+                let ranges = |object: Object| {
+                    object
+                        .spec
+                        .cidrs
+                        .iter()
+                        .filter_map(|range| Some((object.name() != "kubernetes", range.parse::<IpNet>().ok()?)))
+                        .collect()
+                };
                 watch(within(None), all, ranges, |mut found| {
                     found.sort_by_key(|(added, _)| *added);
                     Value::Ranges(found.into_iter().map(|(_, range)| range).collect())
@@ -133,12 +155,21 @@ impl Source {
             // One watch for each Service: the API then sends nothing about the other thousands.
             Self::Service(name) => {
                 let (namespace, own) = name.parts();
-                let (api, config) = (api(&client, group, plural, Some(namespace)), all.fields(&format!("metadata.name={own}")));
-                watch(api, config, |object| vec![object.service()], move |mut found| Value::Service(name.clone(), found.pop()))
+                let (api, config) =
+                    (api(&client, group, plural, Some(namespace)), all.fields(&format!("metadata.name={own}")));
+                watch(
+                    api,
+                    config,
+                    |object| vec![object.service()],
+                    move |mut found| Value::Service(name.clone(), found.pop()),
+                )
             }
             Self::Endpoints(name) => {
                 let (namespace, own) = name.parts();
-                let (api, config) = (api(&client, group, plural, Some(namespace)), all.labels(&format!("kubernetes.io/service-name={own}")));
+                let (api, config) = (
+                    api(&client, group, plural, Some(namespace)),
+                    all.labels(&format!("kubernetes.io/service-name={own}")),
+                );
                 watch(api, config, Object::endpoints, move |found| Value::Endpoints(name.clone(), found))
             }
             // Locks are renewed every two seconds, so a watch on them would never rest.
@@ -154,14 +185,26 @@ impl Source {
 fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
     let name = object.name().to_owned();
     match kind {
-        WebhookKind::Conversion => object.spec.conversion.and_then(|conversion| objects::conversion(&name, conversion).ok()?).into_iter().collect(),
+        WebhookKind::Conversion => object
+            .spec
+            .conversion
+            .and_then(|conversion| objects::conversion(&name, conversion).ok()?)
+            .into_iter()
+            .collect(),
         WebhookKind::Aggregated => objects::aggregated(&name, object.spec).into_iter().collect(),
-        _ => object.webhooks.into_iter().flatten().filter_map(|webhook| objects::admission(kind, webhook).ok()).collect(),
+        _ => {
+            object.webhooks.into_iter().flatten().filter_map(|webhook| objects::admission(kind, webhook).ok()).collect()
+        }
     }
 }
 
 /// Watches a collection, keeping only what `keep` makes of each object.
-fn watch<T: Clone + Send + 'static>(api: Api<Object>, config: watcher::Config, keep: impl Fn(Object) -> Vec<T> + Send + 'static, value: impl Fn(Vec<T>) -> Value + Send + 'static) -> Values {
+fn watch<T: Clone + Send + 'static>(
+    api: Api<Object>,
+    config: watcher::Config,
+    keep: impl Fn(Object) -> Vec<T> + Send + 'static,
+    value: impl Fn(Vec<T>) -> Value + Send + 'static,
+) -> Values {
     let mut kept: BTreeMap<String, Vec<T>> = BTreeMap::new();
     let mut step = move |event: Event<Object>| {
         let complete = !matches!(event, Event::Init | Event::InitApply(_));
@@ -169,15 +212,22 @@ fn watch<T: Clone + Send + 'static>(api: Api<Object>, config: watcher::Config, k
             Event::Init => kept.clear(),
             Event::InitDone => {}
             Event::Delete(object) => drop(kept.remove(object.name())),
-            Event::InitApply(object) | Event::Apply(object) => drop(kept.insert(object.name().to_owned(), keep(object))),
+            Event::InitApply(object) | Event::Apply(object) => {
+                drop(kept.insert(object.name().to_owned(), keep(object)))
+            }
         }
         kept.retain(|_, found| !found.is_empty());
         complete.then(|| value(kept.values().flatten().cloned().collect()))
     };
-    watcher::watcher(api, config).filter_map(move |event| ready(event.map(&mut step).map_err(Trouble::from).transpose())).boxed()
+    watcher::watcher(api, config)
+        .filter_map(move |event| ready(event.map(&mut step).map_err(Trouble::from).transpose()))
+        .boxed()
 }
 
-fn every<F: Future<Output = Result<Value, Trouble>> + Send + 'static>(period: Duration, ask: impl Fn() -> F + Send + 'static) -> Values {
+fn every<F: Future<Output = Result<Value, Trouble>> + Send + 'static>(
+    period: Duration,
+    ask: impl Fn() -> F + Send + 'static,
+) -> Values {
     let pauses = stream::once(ready(Duration::ZERO)).chain(stream::repeat(period));
     let answers = pauses.then(move |pause| {
         let answer = ask();
@@ -213,7 +263,11 @@ async fn locks(client: Client, objects: Api<Object>, resource: LockResource) -> 
     loop {
         let page = objects.list_metadata(&request).await?;
         for object in page.items.into_iter().map(|item| item.metadata) {
-            let (namespace, name, labels) = (object.namespace.unwrap_or_default(), object.name.unwrap_or_default(), object.labels.unwrap_or_default());
+            let (namespace, name, labels) = (
+                object.namespace.unwrap_or_default(),
+                object.name.unwrap_or_default(),
+                object.labels.unwrap_or_default(),
+            );
             let is_lock = match resource {
                 // Each apiserver has a Lease that only says that it is there.
                 LockResource::Leases => !labels.contains_key("apiserver.kubernetes.io/identity"),
@@ -236,7 +290,10 @@ async fn locks(client: Client, objects: Api<Object>, resource: LockResource) -> 
     for lock in &mut locks {
         if !namespaces.contains_key(&lock.namespace) {
             let found = api(&client, "", "namespaces", None).get_metadata_opt(&lock.namespace).await?;
-            namespaces.insert(lock.namespace.clone(), found.and_then(|namespace| namespace.metadata.labels).unwrap_or_default());
+            namespaces.insert(
+                lock.namespace.clone(),
+                found.and_then(|namespace| namespace.metadata.labels).unwrap_or_default(),
+            );
         }
         lock.namespace_labels.clone_from(&namespaces[&lock.namespace]);
     }

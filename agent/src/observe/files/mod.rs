@@ -31,7 +31,11 @@ pub fn name(path: &Path) -> String {
 /// Reads a YAML or JSON file, or standard input for `-`, and interprets its documents.
 pub fn read<T>(path: &Path, interpret: impl FnOnce(Vec<yaml::Node>) -> Result<T, Fault>) -> Result<T> {
     let (name, mut bytes) = (name(path), Vec::new());
-    let source: Box<dyn Read> = if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path).with_context(|| format!("cannot open {name}"))?) };
+    let source: Box<dyn Read> = if path == Path::new("-") {
+        Box::new(std::io::stdin())
+    } else {
+        Box::new(std::fs::File::open(path).with_context(|| format!("cannot open {name}"))?)
+    };
     source.take(MOST_BYTES + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
     ensure!(bytes.len() as u64 <= MOST_BYTES, "{name}: larger than 64 MiB; pass only the objects that matter");
     yaml::parse(&bytes).and_then(interpret).map_err(|fault| anyhow!("{name}: {fault}"))

@@ -5,7 +5,10 @@ use ipnet::IpNet;
 use super::{Fault, yaml::Node};
 use crate::{
     model::{Profile, Webhook, WebhookKind},
-    observe::{cluster::objects::{self, Admission, Conversion, Spec}, profile::{self, Flags}},
+    observe::{
+        cluster::objects::{self, Admission, Conversion, Spec},
+        profile::{self, Flags},
+    },
 };
 
 /// A cluster as its files describe it.
@@ -51,21 +54,38 @@ impl Plan {
             Some("MutatingWebhookConfiguration") => self.admission(document, WebhookKind::Mutating)?,
             Some("CustomResourceDefinition") => {
                 if let Some(node) = document.get(&["spec", "conversion"])? {
-                    self.webhooks.extend(objects::conversion(name, node.to::<Conversion>()?).map_err(|cause| node.fault(cause))?);
+                    self.webhooks.extend(
+                        objects::conversion(name, node.to::<Conversion>()?).map_err(|cause| node.fault(cause))?,
+                    );
                 }
             }
-            Some("APIService") => self.webhooks.extend(document.get(&["spec"])?.map(Node::to::<Spec>).transpose()?.and_then(|spec| objects::aggregated(name, spec))),
+            Some("APIService") => self.webhooks.extend(
+                document
+                    .get(&["spec"])?
+                    .map(Node::to::<Spec>)
+                    .transpose()?
+                    .and_then(|spec| objects::aggregated(name, spec)),
+            ),
             Some("ClusterConfiguration") => self.kubeadm(document)?,
             Some("Pod") => self.static_pod(document)?,
             // kubeadm and OpenShift keep their configuration in the cluster like this.
             Some("ConfigMap") => {
                 for key in ["ClusterConfiguration", "install-config"] {
-                    let Some((node, inner)) = document.get(&["data", key])?.and_then(|node| Some((node, node.text()?))) else { continue };
+                    let Some((node, inner)) = document.get(&["data", key])?.and_then(|node| Some((node, node.text()?)))
+                    else {
+                        continue;
+                    };
                     let shift = |fault: Fault| Fault { line: node.line + fault.line - 1, ..fault };
-                    super::yaml::parse(inner.as_bytes()).and_then(|inner| inner.iter().try_for_each(|inner| self.document(inner, None))).map_err(shift)?;
+                    super::yaml::parse(inner.as_bytes())
+                        .and_then(|inner| inner.iter().try_for_each(|inner| self.document(inner, None)))
+                        .map_err(shift)?;
                 }
             }
-            None | Some("InstallConfig") if document.get(&["baseDomain"])?.is_some() || document.get(&["networking"])?.is_some() => self.openshift(document, name)?,
+            None | Some("InstallConfig")
+                if document.get(&["baseDomain"])?.is_some() || document.get(&["networking"])?.is_some() =>
+            {
+                self.openshift(document, name)?
+            }
             None if document.is_map() => self.k3s(document)?,
             _ => {}
         }
@@ -80,11 +100,21 @@ impl Plan {
     }
 
     fn openshift(&mut self, document: &Node, name: &str) -> Result<(), Fault> {
-        let list = |key, old_key| Ok([ranges(document, &["networking", key])?, ranges(document, &["networking", old_key])?].concat());
+        let list = |key, old_key| {
+            Ok([ranges(document, &["networking", key])?, ranges(document, &["networking", old_key])?].concat())
+        };
         let service = list("serviceNetwork", "serviceCIDR")?;
-        let networks = Networks { machine: list("machineNetwork", "machineCIDR")?, service: or_default(service, "172.30.0.0/16"), pod: list("clusterNetwork", "clusterNetworks")? };
+        let networks = Networks {
+            machine: list("machineNetwork", "machineCIDR")?,
+            service: or_default(service, "172.30.0.0/16"),
+            pod: list("clusterNetwork", "clusterNetworks")?,
+        };
         self.networks.push(networks);
-        self.api_names.extend(text(document, &["baseDomain"])?.filter(|_| !name.is_empty()).map(|domain| format!("api-int.{name}.{domain}")));
+        self.api_names.extend(
+            text(document, &["baseDomain"])?
+                .filter(|_| !name.is_empty())
+                .map(|domain| format!("api-int.{name}.{domain}")),
+        );
         Ok(())
     }
 
@@ -99,9 +129,14 @@ impl Plan {
                 service = ranges(value, &[])?;
             }
         }
-        let endpoint = text(document, &["controlPlaneEndpoint"])?.and_then(|endpoint| objects::host_and_port(&format!("https://{endpoint}")).ok());
+        let endpoint = text(document, &["controlPlaneEndpoint"])?
+            .and_then(|endpoint| objects::host_and_port(&format!("https://{endpoint}")).ok());
         self.api_names.extend(endpoint.map(|(host, _)| host));
-        let networks = Networks { machine: Vec::new(), service: or_default(service, "10.96.0.0/12"), pod: ranges(document, &["networking", "podSubnet"])? };
+        let networks = Networks {
+            machine: Vec::new(),
+            service: or_default(service, "10.96.0.0/12"),
+            pod: ranges(document, &["networking", "podSubnet"])?,
+        };
         self.apiserver(networks, &flags, document.get(&["apiServer", "extraEnvs"])?);
         Ok(())
     }
@@ -110,15 +145,25 @@ impl Plan {
         for container in items(document, &["spec", "containers"])? {
             let nodes: Vec<_> = items(container, &["command"])?.iter().chain(items(container, &["args"])?).collect();
             // The command may be one line of shell.
-            let words = || nodes.iter().flat_map(|node| split_shell(node.text().unwrap_or_default()).into_iter().map(move |word| (*node, word)));
-            if text(container, &["name"])? != Some("kube-apiserver") && !words().any(|(_, word)| word.rsplit('/').next() == Some("kube-apiserver")) {
+            let words = || {
+                nodes.iter().flat_map(|node| {
+                    split_shell(node.text().unwrap_or_default()).into_iter().map(move |word| (*node, word))
+                })
+            };
+            if text(container, &["name"])? != Some("kube-apiserver")
+                && !words().any(|(_, word)| word.rsplit('/').next() == Some("kube-apiserver"))
+            {
                 continue;
             }
             let flags = Flags::parse(&words().map(|(_, word)| word).collect::<Vec<_>>());
             if flags.get("openshift-config").is_some() {
-                return Err(container.fault("this apiserver's ranges are in OpenShift's own configuration: pass the install-config"));
+                return Err(container
+                    .fault("this apiserver's ranges are in OpenShift's own configuration: pass the install-config"));
             }
-            let place = words().filter(|(_, word)| word.contains("service-cluster-ip-range")).last().map_or(container, |(node, _)| node);
+            let place = words()
+                .filter(|(_, word)| word.contains("service-cluster-ip-range"))
+                .last()
+                .map_or(container, |(node, _)| node);
             let service = parse_ranges(flags.get("service-cluster-ip-range").unwrap_or("10.0.0.0/24"), place)?;
             self.apiserver(Networks { service, ..Networks::default() }, &flags, container.get(&["env"])?);
         }
@@ -126,23 +171,47 @@ impl Plan {
     }
 
     fn k3s(&mut self, document: &Node) -> Result<(), Fault> {
-        let telling = ["service-cidr", "cluster-cidr", "kube-apiserver-arg", "tls-san", "cluster-init", "write-kubeconfig-mode", "cni"];
+        let telling = [
+            "service-cidr",
+            "cluster-cidr",
+            "kube-apiserver-arg",
+            "tls-san",
+            "cluster-init",
+            "write-kubeconfig-mode",
+            "cni",
+        ];
         if !document.entries().any(|(key, _)| telling.contains(&key.trim_end_matches('+'))) {
             return Ok(());
         }
         // In a drop-in file, `key+` appends.
         let list = |key: &str| Ok([ranges(document, &[key])?, ranges(document, &[&format!("{key}+")])?].concat());
         let addresses = document.get(&["node-ip"])?.map(Node::texts).unwrap_or_default();
-        let machine = addresses.iter().flat_map(|list| list.split(',')).filter_map(|ip| ip.trim().parse::<std::net::IpAddr>().ok()).map(IpNet::from).collect();
-        let networks = Networks { machine, service: or_default(list("service-cidr")?, "10.43.0.0/16"), pod: list("cluster-cidr")? };
+        let machine = addresses
+            .iter()
+            .flat_map(|list| list.split(','))
+            .filter_map(|ip| ip.trim().parse::<std::net::IpAddr>().ok())
+            .map(IpNet::from)
+            .collect();
+        let networks = Networks {
+            machine,
+            service: or_default(list("service-cidr")?, "10.43.0.0/16"),
+            pod: list("cluster-cidr")?,
+        };
         self.apiserver(networks, &profile::k3s_flags(Some(document), &Flags::default()), None);
         Ok(())
     }
 
     fn apiserver(&mut self, networks: Networks, flags: &Flags, environment: Option<&Node>) {
-        let variable = |wanted: &str| named_values(environment).filter(|(name, _)| *name == wanted).last()?.1.text().map(str::to_owned);
-        let file = |path: &str| std::fs::metadata(path).is_ok_and(|about| about.is_file() && about.len() < 1 << 20).then(|| std::fs::read(path).ok())?;
-        self.apiservers.push(Profile { service_ranges: networks.service.clone(), ..profile::of_flags(flags, &variable, &file) });
+        let variable = |wanted: &str| {
+            named_values(environment).filter(|(name, _)| *name == wanted).last()?.1.text().map(str::to_owned)
+        };
+        let file = |path: &str| {
+            std::fs::metadata(path)
+                .is_ok_and(|about| about.is_file() && about.len() < 1 << 20)
+                .then(|| std::fs::read(path).ok())?
+        };
+        self.apiservers
+            .push(Profile { service_ranges: networks.service.clone(), ..profile::of_flags(flags, &variable, &file) });
         self.networks.push(networks);
     }
 }
@@ -156,12 +225,18 @@ fn items<'a>(node: &'a Node, path: &[&str]) -> Result<&'a [Node], Fault> {
 }
 
 fn named_values(list: Option<&Node>) -> impl Iterator<Item = (&str, &Node)> {
-    list.into_iter().flat_map(Node::items).filter_map(|item| Some((item.find(&["name"])?.text()?, item.find(&["value"])?)))
+    list.into_iter()
+        .flat_map(Node::items)
+        .filter_map(|item| Some((item.find(&["name"])?.text()?, item.find(&["value"])?)))
 }
 
 /// A flag stays whole, since its value may have spaces after its commas.
 fn split_shell(word: &str) -> Vec<&str> {
-    if word.starts_with("--") || word.contains(", ") && !word.contains(" --") { vec![word] } else { word.split_whitespace().collect() }
+    if word.starts_with("--") || word.contains(", ") && !word.contains(" --") {
+        vec![word]
+    } else {
+        word.split_whitespace().collect()
+    }
 }
 
 fn or_default(ranges: Vec<IpNet>, default: &str) -> Vec<IpNet> {
@@ -172,8 +247,15 @@ fn or_default(ranges: Vec<IpNet>, default: &str) -> Vec<IpNet> {
 fn ranges(node: &Node, path: &[&str]) -> Result<Vec<IpNet>, Fault> {
     let mut all = Vec::new();
     for item in items(node, path)? {
-        let value = if item.is_map() { item.get(&["cidr"])?.ok_or_else(|| item.fault("this entry has no cidr"))? } else { item };
-        all.extend(parse_ranges(value.text().ok_or_else(|| value.fault("expected a CIDR, such as 10.96.0.0/16"))?, value)?);
+        let value = if item.is_map() {
+            item.get(&["cidr"])?.ok_or_else(|| item.fault("this entry has no cidr"))?
+        } else {
+            item
+        };
+        all.extend(parse_ranges(
+            value.text().ok_or_else(|| value.fault("expected a CIDR, such as 10.96.0.0/16"))?,
+            value,
+        )?);
     }
     Ok(all)
 }
@@ -182,9 +264,14 @@ fn parse_ranges(list: &str, place: &Node) -> Result<Vec<IpNet>, Fault> {
     let entries = list.split(|c: char| c == ',' || c.is_whitespace()).filter(|entry| !entry.is_empty());
     let parse = |entry: &str| {
         // Only what is plainly an address is safe to repeat.
-        let plain = entry.len() <= 44 && entry.matches(['.', ':']).count() >= 2 && entry.chars().all(|c| c.is_ascii_hexdigit() || ".:/".contains(c));
+        let plain = entry.len() <= 44
+            && entry.matches(['.', ':']).count() >= 2
+            && entry.chars().all(|c| c.is_ascii_hexdigit() || ".:/".contains(c));
         let what = if plain { entry } else { "this value" };
-        entry.parse::<IpNet>().map(|range| range.trunc()).map_err(|_| place.fault(format!("{what} is not a CIDR, such as 10.96.0.0/16 or fd00:96::/112")))
+        entry
+            .parse::<IpNet>()
+            .map(|range| range.trunc())
+            .map_err(|_| place.fault(format!("{what} is not a CIDR, such as 10.96.0.0/16 or fd00:96::/112")))
     };
     entries.map(parse).collect()
 }

@@ -26,6 +26,12 @@ fn line_at(before: &str) -> usize {
 
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Fault> {
     let (pairs, rest) = bytes.as_chunks();
-    let text: String = char::decode_utf16(pairs.iter().copied().map(unit)).map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER)).collect();
-    if rest.is_empty() { Ok(text) } else { Err(Fault { line: line_at(&text), cause: "the UTF-16 text is cut short".into() }) }
+    let text: String = char::decode_utf16(pairs.iter().copied().map(unit))
+        .map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER))
+        .collect();
+    if rest.is_empty() {
+        Ok(text)
+    } else {
+        Err(Fault { line: line_at(&text), cause: "the UTF-16 text is cut short".into() })
+    }
 }

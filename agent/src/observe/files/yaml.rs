@@ -23,7 +23,10 @@ pub struct Node {
 #[derive(Clone, Debug)]
 enum Content {
     Null,
-    Text { text: Rc<str>, quoted: bool },
+    Text {
+        text: Rc<str>,
+        quoted: bool,
+    },
     List(Rc<[Node]>),
     /// Keys and values in turn.
     Map(Rc<[Node]>),
@@ -51,7 +54,10 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Node>, Fault> {
     let (mut documents, mut open, mut anchors) = (Vec::new(), Vec::<Open>::new(), HashMap::<usize, Measured>::new());
     let mut aliased = 0;
     for (count, event) in Parser::new_from_str(&text).enumerate() {
-        let (event, span) = event.map_err(|error| Fault { line: error.marker().line(), cause: format!("not valid YAML or JSON: {}", without_quotation(error.info())) })?;
+        let (event, span) = event.map_err(|error| Fault {
+            line: error.marker().line(),
+            cause: format!("not valid YAML or JSON: {}", without_quotation(error.info())),
+        })?;
         let line = span.start.line();
         let refuse = |cause: &str| Fault { line, cause: cause.into() };
         if count > MOST_NODES {
@@ -67,7 +73,11 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Node>, Fault> {
             }
             Event::SequenceEnd | Event::MappingEnd => {
                 let Some(Open { line, anchor, children, size, depth }) = open.pop() else { continue };
-                let content = if event == Event::MappingEnd { Content::Map(merged(children)) } else { Content::List(children.into()) };
+                let content = if event == Event::MappingEnd {
+                    Content::Map(merged(children))
+                } else {
+                    Content::List(children.into())
+                };
                 (Measured { node: Node { line, content }, size, depth }, anchor)
             }
             Event::Scalar(text, style, anchor, _) => {
@@ -77,7 +87,8 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Node>, Fault> {
                 (Measured { node: Node { line, content }, size: 1 + text.len() / 16, depth: 1 }, anchor)
             }
             Event::Alias(anchor) => {
-                let target = anchors.get(&anchor).ok_or_else(|| refuse("an alias refers to a value that contains it"))?;
+                let target =
+                    anchors.get(&anchor).ok_or_else(|| refuse("an alias refers to a value that contains it"))?;
                 aliased += target.size;
                 if aliased > MOST_ALIASED || open.len() + target.depth > DEEPEST {
                     return Err(refuse("aliases expand to too much"));
@@ -108,7 +119,8 @@ fn without_quotation(message: &str) -> &str {
 
 /// Resolves `<<`: a map's own keys win, then those of the first map merged.
 fn merged(children: Vec<Node>) -> Rc<[Node]> {
-    let is_merge = |pair: &&[Node]| matches!(&pair[0].content, Content::Text { text, quoted: false } if &**text == "<<");
+    let is_merge =
+        |pair: &&[Node]| matches!(&pair[0].content, Content::Text { text, quoted: false } if &**text == "<<");
     if !children.chunks_exact(2).any(|pair| is_merge(&pair)) {
         return children.into();
     }
@@ -163,7 +175,9 @@ impl Node {
         let Some((key, rest)) = path.split_first() else { return Ok(Some(self)) };
         let mut found = self.entries().filter(|(own, _)| own == key).map(|(_, value)| value);
         match (found.next(), found.next()) {
-            (_, Some(again)) => Err(again.fault(format!("{key} is given twice; between documents, put a line with ---"))),
+            (_, Some(again)) => {
+                Err(again.fault(format!("{key} is given twice; between documents, put a line with ---")))
+            }
             (first, None) => first.map_or(Ok(None), |value| value.get(rest)),
         }
     }
@@ -186,11 +200,19 @@ impl Node {
                 (name, node) = next.unwrap_or((name, node));
             }
             let message = error.inner().to_string();
-            let name = if name.len() <= 32 && name.chars().all(|c| c.is_ascii_alphabetic() || "- ".contains(c)) { name } else { "this value" };
+            let name = if name.len() <= 32 && name.chars().all(|c| c.is_ascii_alphabetic() || "- ".contains(c)) {
+                name
+            } else {
+                "this value"
+            };
             node.fault(match message.rsplit_once("expected ") {
                 _ if message.starts_with("missing field") => message.replace('`', ""),
-                Some((_, "u8" | "u16" | "u32" | "i32" | "i64")) => format!("{name} should be a whole number in range, without quotes"),
-                Some((_, expected)) => format!("{name} should be {}", if expected.starts_with("struct ") { "a map" } else { expected }),
+                Some((_, "u8" | "u16" | "u32" | "i32" | "i64")) => {
+                    format!("{name} should be a whole number in range, without quotes")
+                }
+                Some((_, expected)) => {
+                    format!("{name} should be {}", if expected.starts_with("struct ") { "a map" } else { expected })
+                }
                 None => format!("{name} is not valid"),
             })
         })
@@ -199,8 +221,14 @@ impl Node {
     fn json(&self) -> Result<Value, Fault> {
         Ok(match &self.content {
             Content::Null => Value::Null,
-            Content::Text { text, quoted: false } if text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false") => text.eq_ignore_ascii_case("true").into(),
-            Content::Text { text, quoted } => text.parse::<i64>().ok().filter(|_| !quoted).map_or_else(|| text.trim().into(), Value::from),
+            Content::Text { text, quoted: false }
+                if text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false") =>
+            {
+                text.eq_ignore_ascii_case("true").into()
+            }
+            Content::Text { text, quoted } => {
+                text.parse::<i64>().ok().filter(|_| !quoted).map_or_else(|| text.trim().into(), Value::from)
+            }
             Content::List(items) => items.iter().map(Self::json).collect::<Result<_, _>>()?,
             Content::Map(_) => {
                 let mut map = serde_json::Map::new();

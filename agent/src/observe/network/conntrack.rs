@@ -19,9 +19,16 @@ pub fn tracking(channel: &mut Channel, from: SocketAddr, to: SocketAddr) -> Trac
     let family = if to.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
     let tuple = vec![
         Tuple::Ip(vec![IPTuple::SourceAddress(from.ip()), IPTuple::DestinationAddress(to.ip())]),
-        Tuple::Proto(vec![ProtoTuple::Protocol(Protocol::Tcp), ProtoTuple::SourcePort(from.port()), ProtoTuple::DestinationPort(to.port())]),
+        Tuple::Proto(vec![
+            ProtoTuple::Protocol(Protocol::Tcp),
+            ProtoTuple::SourcePort(from.port()),
+            ProtoTuple::DestinationPort(to.port()),
+        ]),
     ];
-    let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleOrig(tuple)]));
+    let request = NetfilterMessage::new(
+        NetfilterHeader::new(family, 0, 0),
+        ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleOrig(tuple)]),
+    );
     match channel.get(request, entry) {
         Ok(entry) => Tracking::Entry(entry),
         Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Tracking::Absent,
@@ -30,7 +37,11 @@ pub fn tracking(channel: &mut Channel, from: SocketAddr, to: SocketAddr) -> Trac
 }
 
 fn entry(message: Message) -> Option<Entry> {
-    let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = NetfilterMessage::deserialize(&message.header, message.payload).ok()?.inner else { return None };
+    let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) =
+        NetfilterMessage::deserialize(&message.header, message.payload).ok()?.inner
+    else {
+        return None;
+    };
     let (mut ips, mut ports, mut replied) = ([None; 2], [None; 2], false);
     for attribute in &attributes {
         match attribute {
@@ -57,10 +68,13 @@ fn entry(message: Message) -> Option<Entry> {
 
 pub fn usage(channel: &mut Channel) -> Option<Usage> {
     let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
-    let request = NetfilterMessage::new(header, ConntrackMessage::Other { message_type: GET_STATS, attributes: Vec::new() });
+    let request =
+        NetfilterMessage::new(header, ConntrackMessage::Other { message_type: GET_STATS, attributes: Vec::new() });
     let answer = channel.get(request, |message| {
         let number = |kind| {
-            let attribute = NlasIterator::new(message.payload.get(4..)?).map_while(Result::ok).find(|attribute| attribute.kind() == kind)?;
+            let attribute = NlasIterator::new(message.payload.get(4..)?)
+                .map_while(Result::ok)
+                .find(|attribute| attribute.kind() == kind)?;
             Some(u32::from_be_bytes(*attribute.value().first_chunk()?))
         };
         Some(Usage { entries: number(1)?, max: number(2)? })

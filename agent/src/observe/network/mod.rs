@@ -4,7 +4,14 @@ mod conntrack;
 pub mod netlink;
 pub mod routing;
 
-use std::{collections::{BTreeMap, HashMap}, fs::File, io, net::{IpAddr, SocketAddr}, os::{fd::BorrowedFd, unix::fs::MetadataExt}, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs::File,
+    io,
+    net::{IpAddr, SocketAddr},
+    os::{fd::BorrowedFd, unix::fs::MetadataExt},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, anyhow};
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
@@ -90,7 +97,10 @@ impl Networks {
         let (mut changes, mut overflows) = (Vec::new(), 0);
         for (netns, namespace) in &mut self.open {
             for _ in 0..CHANGES_PER_TURN {
-                match namespace.changes.receive(|message| changes.extend(routing::change(&message).map(|change| (*netns, change)))) {
+                match namespace
+                    .changes
+                    .receive(|message| changes.extend(routing::change(&message).map(|change| (*netns, change))))
+                {
                     Ok(()) => {}
                     Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {
                         // The kernel reports no further overflow until the queue has been emptied.
@@ -125,7 +135,9 @@ impl Network for Networks {
     }
 
     fn neighbour_silent(&mut self, netns: Netns, device: u32, address: IpAddr) -> bool {
-        self.open.get_mut(&netns).is_some_and(|namespace| routing::neighbour_silent(&mut namespace.routing, device, address))
+        self.open
+            .get_mut(&netns)
+            .is_some_and(|namespace| routing::neighbour_silent(&mut namespace.routing, device, address))
     }
 
     fn tracking(&mut self, netns: Netns, from: SocketAddr, to: SocketAddr) -> Tracking {

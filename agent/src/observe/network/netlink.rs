@@ -1,8 +1,14 @@
 //! Requests and notifications over one netlink socket.
 
-use std::{io, os::fd::{AsFd, BorrowedFd}};
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+};
 
-use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable};
+use netlink_packet_core::{
+    NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkHeader, NetlinkMessage, NetlinkPayload,
+    NetlinkSerializable,
+};
 use netlink_sys::Socket;
 
 const HEADER: usize = 16;
@@ -34,13 +40,20 @@ impl Channel {
     }
 
     /// Asks for one object.
-    pub fn get<T>(&mut self, request: impl NetlinkSerializable, mut decode: impl FnMut(Message) -> Option<T>) -> io::Result<T> {
+    pub fn get<T>(
+        &mut self,
+        request: impl NetlinkSerializable,
+        mut decode: impl FnMut(Message) -> Option<T>,
+    ) -> io::Result<T> {
         self.send(request, 0)?;
         loop {
             let (sequence, mut answer) = (self.sequence, None);
             self.receive(|message| {
                 if message.header.sequence_number == sequence {
-                    answer = Some(error_in(&message).map_or_else(|| decode(message).ok_or(io::ErrorKind::InvalidData.into()), Err));
+                    answer = Some(
+                        error_in(&message)
+                            .map_or_else(|| decode(message).ok_or(io::ErrorKind::InvalidData.into()), Err),
+                    );
                 }
             })?;
             if let Some(answer) = answer {
@@ -50,7 +63,11 @@ impl Channel {
     }
 
     /// Asks for all objects of a kind.
-    pub fn dump<T>(&mut self, request: impl NetlinkSerializable, mut decode: impl FnMut(Message) -> Option<T>) -> io::Result<Vec<T>> {
+    pub fn dump<T>(
+        &mut self,
+        request: impl NetlinkSerializable,
+        mut decode: impl FnMut(Message) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
         self.send(request, NLM_F_DUMP)?;
         let (sequence, mut all, mut end) = (self.sequence, Vec::new(), None);
         while end.is_none() {
@@ -94,6 +111,7 @@ pub fn split(mut bytes: &[u8]) -> impl Iterator<Item = Message<'_>> {
 }
 
 fn error_in(message: &Message) -> Option<io::Error> {
-    let code = i32::from_ne_bytes(*message.payload.first_chunk().filter(|_| message.header.message_type == NLMSG_ERROR)?);
+    let code =
+        i32::from_ne_bytes(*message.payload.first_chunk().filter(|_| message.header.message_type == NLMSG_ERROR)?);
     Some(io::Error::from_raw_os_error(code.saturating_neg()))
 }

@@ -41,7 +41,11 @@ pub fn route(channel: &mut Channel, to: SocketAddr) -> Route {
     let mut request = RouteMessage::default();
     request.header.address_family = family_of(to.ip());
     request.header.destination_prefix_length = if to.is_ipv4() { 32 } else { 128 };
-    request.attributes = vec![RouteAttribute::Destination(to.ip().into()), RouteAttribute::IpProto(libc::IPPROTO_TCP as u8), RouteAttribute::Dport(to.port())];
+    request.attributes = vec![
+        RouteAttribute::Destination(to.ip().into()),
+        RouteAttribute::IpProto(libc::IPPROTO_TCP as u8),
+        RouteAttribute::Dport(to.port()),
+    ];
     let answer = match channel.get(Rt::GetRoute(request), |message| decode(&message)) {
         Ok(Rt::NewRoute(answer)) => answer,
         Ok(_) => return Route::Unknown,
@@ -74,13 +78,20 @@ pub fn route(channel: &mut Channel, to: SocketAddr) -> Route {
 
 /// Reads only the header and the name. A link has a hundred other attributes, which change
 /// with each kernel and driver, and any one that is not understood would fail the whole.
-fn link(message: &Message) -> Option<Link> {
+pub fn link(message: &Message) -> Option<Link> {
     let (header, attributes) = message.payload.split_at_checked(16)?;
     let [_, index, flags, _]: [u32; 4] = bytemuck::pod_read_unaligned(header);
-    let name = NlasIterator::new(attributes).map_while(Result::ok).find(|attribute| attribute.kind() == libc::IFLA_IFNAME)?;
+    let name =
+        NlasIterator::new(attributes).map_while(Result::ok).find(|attribute| attribute.kind() == libc::IFLA_IFNAME)?;
     let has = |flag: libc::c_int| flags & flag as u32 != 0;
     let name = String::from_utf8_lossy(name.value()).trim_end_matches('\0').to_owned();
-    Some(Link { index, name, up: has(libc::IFF_UP), carrier: has(libc::IFF_LOWER_UP), loopback: has(libc::IFF_LOOPBACK) })
+    Some(Link {
+        index,
+        name,
+        up: has(libc::IFF_UP),
+        carrier: has(libc::IFF_LOWER_UP),
+        loopback: has(libc::IFF_LOOPBACK),
+    })
 }
 
 fn address(message: &AddressMessage) -> Option<Address> {
@@ -120,11 +131,14 @@ pub fn change(message: &Message) -> Option<Change> {
     let change = match kind {
         libc::RTM_NEWLINK => link(message).map(Change::Link),
         libc::RTM_NEWRULE | libc::RTM_DELRULE => {
-            let family = if message.payload.first() == Some(&(libc::AF_INET as u8)) { Family::IPv4 } else { Family::IPv6 };
+            let family =
+                if message.payload.first() == Some(&(libc::AF_INET as u8)) { Family::IPv4 } else { Family::IPv6 };
             Some(Change::Rule { family, added: kind == libc::RTM_NEWRULE })
         }
         _ => match decode(message) {
-            Some(Rt::NewAddress(found) | Rt::DelAddress(found)) => address(&found).map(|address| Change::Address { ip: address.ip, added: kind == libc::RTM_NEWADDR }),
+            Some(Rt::NewAddress(found) | Rt::DelAddress(found)) => {
+                address(&found).map(|address| Change::Address { ip: address.ip, added: kind == libc::RTM_NEWADDR })
+            }
             Some(Rt::NewRoute(route) | Rt::DelRoute(route)) => return route_change(&route, kind == libc::RTM_NEWROUTE),
             _ => None,
         },
@@ -140,7 +154,18 @@ fn route_change(route: &RouteMessage, added: bool) -> Option<Change> {
         RouteType::Multicast | RouteType::Broadcast => return None,
         _ => None,
     };
-    let any = if route.header.address_family == AddressFamily::Inet { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let start = route.attributes.iter().find_map(|attribute| if let RouteAttribute::Destination(address) = attribute { ip(address) } else { None });
-    Some(Change::Route { prefix: IpNet::new(start.unwrap_or(any), route.header.destination_prefix_length).ok()?, added, refusal })
+    let any = if route.header.address_family == AddressFamily::Inet {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
+    let start = route
+        .attributes
+        .iter()
+        .find_map(|attribute| if let RouteAttribute::Destination(address) = attribute { ip(address) } else { None });
+    Some(Change::Route {
+        prefix: IpNet::new(start.unwrap_or(any), route.header.destination_prefix_length).ok()?,
+        added,
+        refusal,
+    })
 }

@@ -24,21 +24,31 @@ impl Layout {
             ensure!([0, size].contains(&field.size()), "{} has {size} bytes, not {}", field.path(), field.size());
             Ok(offset)
         });
-        let register = member(&btf, "pt_regs.si").map(|(offset, _)| offset).or_else(|_| member(&btf, "pt_regs.regs").map(|(offset, _)| offset + 8));
+        let register = member(&btf, "pt_regs.si")
+            .map(|(offset, _)| offset)
+            .or_else(|_| member(&btf, "pt_regs.regs").map(|(offset, _)| offset + 8));
         let has_helper = enumerators(&btf, "bpf_func_id").iter().any(|(_, name)| name == "BPF_FUNC_task_pt_regs");
-        let reasons = enumerators(&btf, "skb_drop_reason").into_iter().filter(|_| tracepoint_arguments(&btf, "kfree_skb") >= 3);
+        let reasons =
+            enumerators(&btf, "skb_drop_reason").into_iter().filter(|_| tracepoint_arguments(&btf, "kfree_skb") >= 3);
         let drop_reasons = reasons.filter_map(|(number, name)| {
             let name = name.trim_start_matches("SKB_").trim_start_matches("DROP_REASON_");
             Some((u16::try_from(number).ok().filter(|number| *number < 256)?, name.into()))
         });
-        Ok(Self { offsets: offsets.collect::<Result<_>>()?, second_argument: register.ok().filter(|_| has_helper), drop_reasons: drop_reasons.collect() })
+        Ok(Self {
+            offsets: offsets.collect::<Result<_>>()?,
+            second_argument: register.ok().filter(|_| has_helper),
+            drop_reasons: drop_reasons.collect(),
+        })
     }
 }
 
 /// Drops that happen to healthy connections: duplicates, late packets, closed sockets.
 pub fn is_harmless(reason: &str) -> bool {
-    let routine = ["CONSUMED", "NO_SOCKET", "SOCKET_CLOSE", "QUEUE_PURGE", "OTHERHOST", "PACKET_SOCK_ERROR", "SOCKET_RCVBUFF"];
-    routine.contains(&reason) || ["UDP_", "UNIX_"].iter().any(|prefix| reason.starts_with(prefix)) || (reason.starts_with("TCP_") && reason != "TCP_CSUM")
+    let routine =
+        ["CONSUMED", "NO_SOCKET", "SOCKET_CLOSE", "QUEUE_PURGE", "OTHERHOST", "PACKET_SOCK_ERROR", "SOCKET_RCVBUFF"];
+    routine.contains(&reason)
+        || ["UDP_", "UNIX_"].iter().any(|prefix| reason.starts_with(prefix))
+        || (reason.starts_with("TCP_") && reason != "TCP_CSUM")
 }
 
 fn named(btf: &Btf, name: &str) -> Vec<Type> {
@@ -46,7 +56,9 @@ fn named(btf: &Btf, name: &str) -> Vec<Type> {
 }
 
 fn enumerators(btf: &Btf, name: &str) -> Vec<(u32, String)> {
-    let members = named(btf, name).into_iter().find_map(|found| if let Type::Enum(found) = found { Some(found.members) } else { None });
+    let members = named(btf, name)
+        .into_iter()
+        .find_map(|found| if let Type::Enum(found) = found { Some(found.members) } else { None });
     members.iter().flatten().filter_map(|member| Some((member.val(), btf.resolve_name(member).ok()?))).collect()
 }
 
@@ -54,7 +66,11 @@ fn tracepoint_arguments(btf: &Btf, name: &str) -> usize {
     let chains = named(btf, &format!("btf_trace_{name}"));
     let mut types = chains.iter().filter_map(Type::as_btf_type).flat_map(|start| btf.chained_type_iter(start));
     // The first parameter is the tracepoint's own.
-    types.find_map(|found| if let Type::FuncProto(function) = found { function.parameters.len().checked_sub(1) } else { None }).unwrap_or(0)
+    types
+        .find_map(
+            |found| if let Type::FuncProto(function) = found { function.parameters.len().checked_sub(1) } else { None },
+        )
+        .unwrap_or(0)
 }
 
 /// The offset and size of `structure.member.member`.
@@ -78,8 +94,12 @@ fn find(btf: &Btf, parent: &Struct, name: &str) -> Option<(u32, Type)> {
             return None;
         }
         match btf.chained_type_iter(member).find(is_concrete)? {
-            found if own_name == name => member.bitfield_size().is_none_or(|bits| bits == 0).then(|| (member.bit_offset(), found)),
-            Type::Struct(inner) | Type::Union(inner) => find(btf, &inner, name).map(|(offset, found)| (member.bit_offset() + offset, found)),
+            found if own_name == name => {
+                member.bitfield_size().is_none_or(|bits| bits == 0).then(|| (member.bit_offset(), found))
+            }
+            Type::Struct(inner) | Type::Union(inner) => {
+                find(btf, &inner, name).map(|(offset, found)| (member.bit_offset() + offset, found))
+            }
             _ => None,
         }
     })
@@ -94,7 +114,9 @@ fn size(btf: &Btf, of: &Type) -> usize {
         Type::Int(int) => int.size(),
         Type::Ptr(_) => 8,
         Type::Struct(inner) | Type::Union(inner) => inner.size(),
-        Type::Array(array) => array.len() * btf.chained_type_iter(array).find(is_concrete).map_or(0, |element| size(btf, &element)),
+        Type::Array(array) => {
+            array.len() * btf.chained_type_iter(array).find(is_concrete).map_or(0, |element| size(btf, &element))
+        }
         _ => 0,
     }
 }

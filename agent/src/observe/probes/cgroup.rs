@@ -1,8 +1,17 @@
 //! Finding the root of the cgroup v2 hierarchy, where a hook sees every process.
 
-use std::{fs::File, os::fd::{AsRawFd, FromRawFd, OwnedFd}};
+use std::{
+    fs::File,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+};
 
-use nix::{fcntl::AtFlags, sys::{stat::fstatat, statfs::{CGROUP2_SUPER_MAGIC, fstatfs}}};
+use nix::{
+    fcntl::AtFlags,
+    sys::{
+        stat::fstatat,
+        statfs::{CGROUP2_SUPER_MAGIC, fstatfs},
+    },
+};
 
 pub struct Cgroup {
     pub directory: OwnedFd,
@@ -13,7 +22,8 @@ pub struct Cgroup {
 /// The root if it can be had, or else the widest cgroup in sight.
 pub fn find() -> Option<Cgroup> {
     let roots = ["", "/host", "/proc/1/root"];
-    let paths = roots.iter().flat_map(|root| [format!("{root}/sys/fs/cgroup"), format!("{root}/sys/fs/cgroup/unified")]);
+    let paths =
+        roots.iter().flat_map(|root| [format!("{root}/sys/fs/cgroup"), format!("{root}/sys/fs/cgroup/unified")]);
     let mounted = paths.filter_map(|path| File::open(path).ok().map(OwnedFd::from));
     let mut partial = None;
     for directory in mounted.chain(std::iter::once_with(mount_privately).flatten()) {

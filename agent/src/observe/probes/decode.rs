@@ -1,6 +1,11 @@
 //! From the probes' records to the model.
 
-use std::{collections::HashMap, net::{IpAddr, Ipv6Addr, SocketAddr}, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    net::{IpAddr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use hookwatch_common::{self as raw, kind, state};
 
@@ -10,7 +15,11 @@ use crate::model::{Closer, Direction, Dropped, Flow, FlowKey, Moment, Netns, Pha
 pub enum Report {
     Flow(Flow),
     /// A process with a watched name that the probes have not been told of.
-    Stranger { pid: Pid, name: String, netns: Netns },
+    Stranger {
+        pid: Pid,
+        name: String,
+        netns: Netns,
+    },
 }
 
 pub struct Decoder {
@@ -56,13 +65,18 @@ impl Decoder {
                 return Some(Report::Stranger { pid, name: String::from_utf8_lossy(name).into(), netns });
             }
             (kind::SAMPLE, state::ESTABLISHED) => Phase::Open(tcp()?),
-            (kind::SAMPLE, state::SYN_SENT) => Phase::SynSent { icmp: errno(report.soft_error), retransmits: report.retransmits },
+            (kind::SAMPLE, state::SYN_SENT) => {
+                Phase::SynSent { icmp: errno(report.soft_error), retransmits: report.retransmits }
+            }
             (kind::SAMPLE, _) => Phase::Dialling,
             // The kernel enters SYN-SENT before it picks a port.
             (kind::NOT_CONNECTED, _) if local.is_none() => Phase::NoPort,
             (kind::NOT_CONNECTED, _) if report.transmitted != 0 => {
                 // An ICMP error that comes while `connect()` holds the socket is only noted.
-                Phase::NotConnected { error: errno(report.error).or(errno(report.soft_error)), heard: report.heard != 0 }
+                Phase::NotConnected {
+                    error: errno(report.error).or(errno(report.soft_error)),
+                    heard: report.heard != 0,
+                }
             }
             (kind::NEVER_SENT | kind::NOT_CONNECTED, _) => Phase::NeverSent,
             (kind::CLOSED, new_state) => {
@@ -86,7 +100,18 @@ impl Decoder {
         let asked = address(report.asked);
         // A failed `connect()` clears the socket's destination port.
         let peer = known(report.peer).unwrap_or(asked);
-        Some(Report::Flow(Flow { key: FlowKey(report.id), at: moment(report.now)?, started: moment(report.started), pid, netns, asked, peer, local, dropped, phase }))
+        Some(Report::Flow(Flow {
+            key: FlowKey(report.id),
+            at: moment(report.now)?,
+            started: moment(report.started),
+            pid,
+            netns,
+            asked,
+            peer,
+            local,
+            dropped,
+            phase,
+        }))
     }
 
     fn tcp(&self, tcp: raw::Tcp, retransmits: u8) -> Tcp {

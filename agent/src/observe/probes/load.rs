@@ -3,12 +3,19 @@
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use aya::{Btf, Ebpf, EbpfLoader, programs::{BtfTracePoint, CgroupAttachMode, CgroupSock, CgroupSockAddr, ProgramFd, RawTracePoint}};
+use aya::{
+    Btf, Ebpf, EbpfLoader,
+    programs::{BtfTracePoint, CgroupAttachMode, CgroupSock, CgroupSockAddr, ProgramFd, RawTracePoint},
+};
 use bytemuck::Zeroable;
 use caps::{CapSet, Capability};
 use hookwatch_common::{MAX_NAMES, Settings};
 
-use super::{Options, btf::{self, Layout}, cgroup};
+use super::{
+    Options,
+    btf::{self, Layout},
+    cgroup,
+};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -24,10 +31,17 @@ pub struct Loaded {
 /// Fails, saying what to do, unless the probes have a chance of loading.
 pub fn check_host() -> Result<()> {
     let held = caps::read(None, CapSet::Effective)?;
-    let covered = |capability: &Capability| held.contains(capability) || (*capability != Capability::CAP_NET_ADMIN && held.contains(&Capability::CAP_SYS_ADMIN));
+    let covered = |capability: &Capability| {
+        held.contains(capability)
+            || (*capability != Capability::CAP_NET_ADMIN && held.contains(&Capability::CAP_SYS_ADMIN))
+    };
     let needed = [Capability::CAP_BPF, Capability::CAP_PERFMON, Capability::CAP_NET_ADMIN];
     let missing: Vec<_> = needed.iter().filter(|capability| !covered(capability)).map(ToString::to_string).collect();
-    ensure!(missing.is_empty(), "missing privileges ({}): run it as root with sudo, or grant those capabilities. `hookwatch check` needs none", missing.join(", "));
+    ensure!(
+        missing.is_empty(),
+        "missing privileges ({}): run it as root with sudo, or grant those capabilities. `hookwatch check` needs none",
+        missing.join(", ")
+    );
     ensure!(
         std::fs::File::open(btf::PATH).is_ok(),
         "this kernel's BTF is not at {}: use Linux 5.10 or later built with CONFIG_DEBUG_INFO_BTF=y, and in a container mount /sys. `hookwatch check` works without it",
@@ -39,20 +53,27 @@ pub fn check_host() -> Result<()> {
 pub fn load(options: &Options) -> Result<Loaded> {
     ensure!(options.names.len() <= MAX_NAMES, "at most {MAX_NAMES} process names can be watched: use --pid for more");
     // Before Linux 5.11, maps count as locked memory.
-    let _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_MEMLOCK, libc::RLIM_INFINITY, libc::RLIM_INFINITY);
+    let _ = nix::sys::resource::setrlimit(
+        nix::sys::resource::Resource::RLIMIT_MEMLOCK,
+        libc::RLIM_INFINITY,
+        libc::RLIM_INFINITY,
+    );
     // The BTF is parsed three times over, and that is most of the start-up.
     let (layout, (types, mut loader)) = std::thread::scope(|scope| {
         let layout = scope.spawn(Layout::read);
         let others = (Btf::from_sys_fs(), EbpfLoader::new());
         (layout.join().unwrap_or_else(|_| Err(anyhow!("its BTF could not be parsed"))), others)
     });
-    let (mut layout, types) = (layout.context("this kernel is not supported")?, types.context("cannot parse the kernel's BTF")?);
+    let (mut layout, types) =
+        (layout.context("this kernel is not supported")?, types.context("cannot parse the kernel's BTF")?);
     if options.oldest_kernel {
         (layout.second_argument, layout.drop_reasons) = (None, Default::default());
     }
     let cgroup = cgroup::find();
     let sees_all = cgroup.as_ref().is_some_and(|cgroup| cgroup.is_root);
-    let pid_namespace = std::fs::metadata("/proc/self/ns/pid").map(|file| file.ino()).context("/proc must be mounted for the agent's own PID namespace")?;
+    let pid_namespace = std::fs::metadata("/proc/self/ns/pid")
+        .map(|file| file.ino())
+        .context("/proc must be mounted for the agent's own PID namespace")?;
     let settings = settings(options, &layout, sees_all, pid_namespace);
 
     let mut ebpf = loader
@@ -70,19 +91,34 @@ pub fn load(options: &Options) -> Result<Loaded> {
     if let Some(cgroup) = &cgroup {
         // A link always stands beside other programs' hooks, and goes when the agent does.
         let release: &mut CgroupSock = program(&mut ebpf, "release")?;
-        release.load().and_then(|()| release.attach(&cgroup.directory, CgroupAttachMode::Single)).map_err(|error| refused("release", error))?;
+        release
+            .load()
+            .and_then(|()| release.attach(&cgroup.directory, CgroupAttachMode::Single))
+            .map_err(|error| refused("release", error))?;
         for name in ["connect4", "connect6"] {
             let program: &mut CgroupSockAddr = program(&mut ebpf, name)?;
-            program.load().and_then(|()| program.attach(&cgroup.directory, CgroupAttachMode::Single)).map_err(|error| refused(name, error))?;
+            program
+                .load()
+                .and_then(|()| program.attach(&cgroup.directory, CgroupAttachMode::Single))
+                .map_err(|error| refused(name, error))?;
         }
     }
     let (sample, adopt) = (callable(&mut ebpf, "sample")?, callable(&mut ebpf, "adopt")?);
 
     let limits = [
         (layout.drop_reasons.is_empty(), "This kernel gives no reasons for dropped packets (Linux 5.17 does)"),
-        (layout.second_argument.is_none(), "Behind a socket load balancer, this kernel shows the backend and not the ClusterIP (Linux 5.15 shows both)"),
-        (!sees_all, "The root of the cgroup v2 hierarchy is out of reach, so a connect() that fails before its SYN shows only as path_broken"),
-        (pid_namespace != HOST_PID_NAMESPACE, "The agent is in a PID namespace of its own and sees only the processes in it; in a pod, set hostPID"),
+        (
+            layout.second_argument.is_none(),
+            "Behind a socket load balancer, this kernel shows the backend and not the ClusterIP (Linux 5.15 shows both)",
+        ),
+        (
+            !sees_all,
+            "The root of the cgroup v2 hierarchy is out of reach, so a connect() that fails before its SYN shows only as path_broken",
+        ),
+        (
+            pid_namespace != HOST_PID_NAMESPACE,
+            "The agent is in a PID namespace of its own and sees only the processes in it; in a pod, set hostPID",
+        ),
     ];
     let limits = limits.into_iter().filter(|(applies, _)| *applies).map(|(_, limit)| limit.to_owned()).collect();
     Ok(Loaded { ebpf, layout, sample, adopt, limits })
@@ -127,5 +163,7 @@ fn refused(name: &str, error: aya::programs::ProgramError) -> anyhow::Error {
     let text = format!("{:#}", anyhow::Error::from(error));
     let lines: Vec<_> = text.lines().collect();
     let end = lines[lines.len().saturating_sub(12)..].join("\n");
-    anyhow!("the kernel refused the {name} probe; it needs Linux 5.10 or later, and no lockdown or seccomp policy against BPF: {end}")
+    anyhow!(
+        "the kernel refused the {name} probe; it needs Linux 5.10 or later, and no lockdown or seccomp policy against BPF: {end}"
+    )
 }

@@ -6,7 +6,10 @@ pub mod decode;
 mod load;
 mod syscall;
 
-use std::{collections::{HashMap, HashSet}, os::fd::{AsFd, AsRawFd, BorrowedFd}};
+use std::{
+    collections::{HashMap, HashSet},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+};
 
 use anyhow::{Context, Result};
 use aya::maps::{self, Array, LpmTrie, MapData, RingBuf, lpm_trie::Key};
@@ -15,7 +18,10 @@ use hookwatch_common::{Endpoint, Successes, TargetKey, Totals, Watch};
 pub use load::check_host;
 
 use self::decode::Decoder;
-use crate::{diagnose::Filter, model::{Connected, Handshakes, Pid}};
+use crate::{
+    diagnose::Filter,
+    model::{Connected, Handshakes, Pid},
+};
 
 pub struct Options<'a> {
     pub names: &'a [String],
@@ -106,7 +112,8 @@ impl Probes {
 
     /// Enters the watched processes' open connections that are not in the flow table.
     pub fn adopt(&self) -> Result<()> {
-        for directory in self.filter.processes.keys().filter_map(|pid| std::fs::File::open(format!("/proc/{pid}")).ok()) {
+        for directory in self.filter.processes.keys().filter_map(|pid| std::fs::File::open(format!("/proc/{pid}")).ok())
+        {
             let mut next = Some(0);
             while let Some(first) = next {
                 let arguments = [directory.as_raw_fd() as u64, first];
@@ -125,12 +132,17 @@ impl Probes {
     pub fn set_filter(&mut self, filter: Filter) -> bool {
         let (old, new) = (prefixes(&self.filter), prefixes(&filter));
         // Ranges first: once a process is known, only they let its connections through.
-        let refused = new.difference(&old).filter(|(length, to)| self.ranges.insert(&Key::new(*length, Plain(*to)), 1, 0).is_err()).count();
+        let refused = new
+            .difference(&old)
+            .filter(|(length, to)| self.ranges.insert(&Key::new(*length, Plain(*to)), 1, 0).is_err())
+            .count();
         if refused > 0 {
             tracing::warn!("{refused} ranges and addresses do not fit the probes' filter, and are not watched");
         }
         let mut wider = !new.is_subset(&old);
-        for (pid, everything) in filter.processes.iter().filter(|(pid, everything)| self.filter.processes.get(pid) != Some(everything)) {
+        for (pid, everything) in
+            filter.processes.iter().filter(|(pid, everything)| self.filter.processes.get(pid) != Some(everything))
+        {
             let watch = Watch { since: super::now().0.as_nanos() as u64, everything: (*everything).into() };
             // Left out, a process is still followed by its name.
             wider |= self.processes.insert(pid.0, Plain(watch), 0).is_ok();
@@ -168,6 +180,8 @@ impl Probes {
 }
 
 fn prefixes(filter: &Filter) -> HashSet<(u32, Endpoint)> {
-    let ranges = filter.ranges.iter().map(|range| (u32::from(128 - range.max_prefix_len() + range.prefix_len()), decode::endpoint(range.network(), 0)));
+    let ranges = filter.ranges.iter().map(|range| {
+        (u32::from(128 - range.max_prefix_len() + range.prefix_len()), decode::endpoint(range.network(), 0))
+    });
     ranges.chain(filter.addresses.iter().map(|address| (144, decode::endpoint(address.ip(), address.port())))).collect()
 }

@@ -1,6 +1,9 @@
 //! Two `bpf()` commands for the hot path, with no allocation for each call.
 
-use std::{io, os::fd::{AsRawFd, BorrowedFd}};
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd},
+};
 
 use hookwatch_common::FLOW_BYTES;
 
@@ -19,7 +22,12 @@ pub fn run(program: BorrowedFd, arguments: &[u64]) -> io::Result<u32> {
         context_size_out: u32,
         context: u64,
     }
-    let mut run = Run { program: program.as_raw_fd() as u32, context_size: size_of_val(arguments) as u32, context: arguments.as_ptr() as u64, ..Run::default() };
+    let mut run = Run {
+        program: program.as_raw_fd() as u32,
+        context_size: size_of_val(arguments) as u32,
+        context: arguments.as_ptr() as u64,
+        ..Run::default()
+    };
     // SAFETY: the kernel reads `arguments`, whose size is given, and writes only `result`.
     unsafe { bpf(BPF_PROG_TEST_RUN, &mut run) }.map(|()| run.result)
 }
@@ -40,7 +48,13 @@ pub fn flow_keys(map: BorrowedFd, keys: &mut Vec<u64>) -> io::Result<()> {
     }
     let (mut some, mut values, mut place) = ([0u64; BATCH], [0u8; BATCH * FLOW_BYTES], 0u64);
     let place = &raw mut place as u64;
-    let mut batch = Batch { to: place, keys: some.as_mut_ptr() as u64, values: values.as_mut_ptr() as u64, map: map.as_raw_fd() as u32, ..Batch::default() };
+    let mut batch = Batch {
+        to: place,
+        keys: some.as_mut_ptr() as u64,
+        values: values.as_mut_ptr() as u64,
+        map: map.as_raw_fd() as u32,
+        ..Batch::default()
+    };
     keys.clear();
     loop {
         batch.count = BATCH as u32;

@@ -24,10 +24,16 @@ pub fn run() {
         fault.strike(&mut hook);
         let (reply, verdict) = (call.join().unwrap(), agent.verdict(hook.cluster_ip));
         let (story, cause) = fault.story();
-        let error = reply.json()["message"].as_str().unwrap_or_default().rsplit(": ").next().unwrap_or_default().to_owned();
+        let error =
+            reply.json()["message"].as_str().unwrap_or_default().rsplit(": ").next().unwrap_or_default().to_owned();
         println!("\n{story}");
         println!("  apiserver {}  {error}", time(reply.took));
-        println!("  hookwatch {}  {}: {}", time(verdict.read.duration_since(reply.sent).unwrap_or_default()), verdict.text("cause"), verdict.text("summary"));
+        println!(
+            "  hookwatch {}  {}: {}",
+            time(verdict.read.duration_since(reply.sent).unwrap_or_default()),
+            verdict.text("cause"),
+            verdict.text("summary")
+        );
         println!("                       fix: {}", verdict.text("fix"));
         wrong += usize::from(verdict["cause"] != cause);
         hook.remove();

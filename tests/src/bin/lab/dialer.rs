@@ -10,9 +10,17 @@
 //! | `churn ADDRESS N`, `fail ADDRESS N [PER_SECOND]` | connects and closes, again and again | nanoseconds |
 //! | `flood ADDRESS N`, `bulk MIB`, `pingpong N`, `syscalls N` | other work for the benchmarks | nanoseconds |
 
-use std::{io::{Read, Write}, net::{SocketAddr, TcpListener, TcpStream, UdpSocket}, os::fd::AsFd, time::{Duration, Instant}};
+use std::{
+    io::{Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream, UdpSocket},
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
 
-use nix::{poll::{PollFd, PollFlags, PollTimeout, poll}, sys::resource::{Resource, getrlimit, setrlimit}};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::resource::{Resource, getrlimit, setrlimit},
+};
 use socket2::{Domain, Socket, Type};
 
 pub fn obey() {
@@ -21,13 +29,20 @@ pub fn obey() {
     let mut held: Vec<TcpStream> = Vec::new();
     for line in std::io::stdin().lines().map_while(Result::ok) {
         let words: Vec<_> = line.split(' ').collect();
-        let (address, number) = (|| words[1].parse::<SocketAddr>().unwrap(), |at: usize| words[at].parse::<usize>().unwrap());
+        let (address, number) =
+            (|| words[1].parse::<SocketAddr>().unwrap(), |at: usize| words[at].parse::<usize>().unwrap());
         let (before, began) = (held.len(), Instant::now());
         let answer = match words[0] {
             "ping" => 0,
             "dial" => dial(address()) as u128,
             "hold" | "pend" => {
-                let open = |_| if words[0] == "hold" { TcpStream::connect(address()).ok() } else { Some(start(address()).0.into()) };
+                let open = |_| {
+                    if words[0] == "hold" {
+                        TcpStream::connect(address()).ok()
+                    } else {
+                        Some(start(address()).0.into())
+                    }
+                };
                 held.extend((0..number(2)).filter_map(open));
                 (held.len() - before) as u128
             }
@@ -71,7 +86,9 @@ fn start(to: SocketAddr) -> (Socket, i32) {
 fn dial(to: SocketAddr) -> i32 {
     let (socket, errno) = start(to);
     if errno == libc::EINPROGRESS {
-        std::thread::spawn(move || poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], PollTimeout::from(30_000u16)));
+        std::thread::spawn(move || {
+            poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], PollTimeout::from(30_000u16))
+        });
     }
     errno
 }

@@ -7,14 +7,17 @@ mod soak;
 mod webhook;
 
 fn main() {
-    let arguments: Vec<String> = std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into()).collect();
+    let arguments: Vec<String> =
+        std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into()).collect();
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
     match arguments[..] {
         ["demo"] => demo::run(),
         ["bench", ref parts @ ..] => bench::run(parts),
         ["soak", "healthy", minutes] => soak::healthy(minutes.parse().unwrap()),
         ["soak", "faults", minutes] => soak::faults(minutes.parse().unwrap()),
-        ["webhook", ip, port, certificate, version, tickets] => webhook::serve((ip, port.parse().unwrap()), certificate, version, tickets == "true"),
+        ["webhook", ip, port, certificate, version, tickets] => {
+            webhook::serve((ip, port.parse().unwrap()), certificate, version, tickets == "true")
+        }
         ["dialer", ..] => dialer::obey(),
         _ => panic!("run this through `cargo xtask`"),
     }

@@ -1,0 +1,114 @@
+//! What each kind of work costs on the bare host, under hookwatch and under its peers.
+
+use std::collections::BTreeMap;
+
+use hookwatch_lab::{
+    Daemon, Dialer, Net,
+    agent::Place,
+    net::{filter, serve},
+    program, sleep_ms,
+};
+
+use super::{KernelStatistics, Sample};
+
+const ROUNDS: usize = 11;
+const TOOLS: [&str; 5] = ["bare", "hookwatch", "tcpstates", "tcplife", "bpftrace"];
+/// Only the watched process dials this port, which gives the peers their cheapest filter.
+const PORT: u16 = 4443;
+
+/// Follows the same connects, retransmissions and drops, for one process.
+const SCRIPT: &str = r#"
+tracepoint:sock:inet_sock_set_state /args->dport == PORT/ {
+  if (args->newstate == 2 && pid == PID) { @began[args->skaddr] = nsecs; }
+  if (args->oldstate == 2 && @began[args->skaddr]) {
+    if (args->newstate == 1) { @ok = hist(nsecs - @began[args->skaddr]); } else { printf("failed %d\n", args->sport); }
+    delete(@began[args->skaddr]);
+  }
+}
+tracepoint:tcp:tcp_retransmit_skb /args->dport == PORT/ { printf("retransmit %d\n", args->sport); }
+tracepoint:skb:kfree_skb { $sk = ((struct sk_buff *)args->skbaddr)->sk; if ($sk != 0 && @began[(void *)$sk]) { printf("drop %d\n", args->reason); } }
+"#;
+
+struct Work {
+    name: &'static str,
+    watched: bool,
+    command: String,
+    count: usize,
+}
+
+fn start(tool: &str, net: &Net, watched: u32) -> Option<Daemon> {
+    let port = PORT.to_string();
+    let mut command = net.host.command_after(
+        "mount -t tracefs none /sys/kernel/tracing",
+        program(if tool == "bare" { return None } else { tool }),
+    );
+    match tool {
+        "hookwatch" => Place::new(net).apply(command.args(["run", "--cidr=127.96.0.0/16"])),
+        "bpftrace" => command.args(["-e", &SCRIPT.replace("PORT", &port).replace("PID", &watched.to_string())]),
+        _ => command.args(["-D", &port]),
+    };
+    let mut daemon = Daemon::start(&mut command, net.folder());
+    daemon.await_ready(tool, |daemon| !daemon.fdinfo("prog_id").is_empty());
+    sleep_ms(700);
+    Some(daemon)
+}
+
+pub fn cost() {
+    let net = Net::create();
+    let (mut watched, mut other) = (Dialer::apiserver(&net), Dialer::bystander(&net, &net.host));
+    // Sockets in TIME-WAIT would slow each round more than the last.
+    net.host.sysctl("ipv4/tcp_max_tw_buckets", "0");
+    filter(&net.host, "input", "udp dport 9 drop");
+    // With no flow at all, hookwatch would not even look at a dropped packet.
+    serve(&net.host, "127.96.0.2:443".parse().unwrap());
+    watched.open("127.96.0.2:443");
+    let work =
+        |name, watched, command: &str, count| Work { name, watched, command: format!("{command} {count}"), count };
+    let works = [
+        work("others' bulk transfer, per MiB", false, "bulk", 500),
+        work("others' request and response", false, "pingpong", 20_000),
+        work("others' system call", false, "syscalls", 500_000),
+        work("others' dropped packet", false, "flood 127.0.0.1:9", 100_000),
+        work("others' connection", false, "churn 127.0.0.1:5555", 10_000),
+        work("others' connection, a tenth as many", false, "churn 127.0.0.1:5555", 1000),
+        work("watched connection", true, &format!("churn 127.96.0.1:{PORT}"), 10_000),
+        work("watched connection, a tenth as many", true, &format!("churn 127.96.0.1:{PORT}"), 1000),
+    ];
+
+    // For each work and tool: time, runs, time in programs, and the tool's own CPU.
+    let mut results: BTreeMap<(usize, usize), [Sample; 4]> = BTreeMap::new();
+    for round in 0..ROUNDS {
+        eprintln!("round {} of {ROUNDS}", round + 1);
+        for tool in (0..TOOLS.len()).map(|step| (step + round) % TOOLS.len()) {
+            let daemon = start(TOOLS[tool], &net, watched.daemon.pid());
+            for (index, work) in works.iter().enumerate() {
+                let (dialer, each) =
+                    (if work.watched { &mut watched } else { &mut other }, |total: f64| total / work.count as f64);
+                let (samples, cpu) = (results.entry((index, tool)).or_default(), || {
+                    daemon.as_ref().map_or(0.0, |daemon| daemon.cpu().as_nanos() as f64)
+                });
+                let before = cpu();
+                samples[0].0.push(each(dialer.ask(&work.command) as f64));
+                samples[3].0.push(each(cpu() - before));
+                // The statistics cost two clock readings for each run, so they get a pass of their own.
+                let statistics = KernelStatistics::enable();
+                let read = || daemon.as_ref().map_or((0.0, 0.0), |daemon| statistics.of(daemon));
+                let before = read();
+                dialer.ask(&work.command);
+                samples[1].0.push(each(read().0 - before.0));
+                samples[2].0.push(each(read().1 - before.1));
+            }
+        }
+    }
+    println!(
+        "| work | tool | ns each | program runs each | ns in programs | ns in the tool's process |\n|---|---|---|---|---|---|"
+    );
+    for ((work, tool), [time, runs, in_programs, in_process]) in results {
+        println!(
+            "| {} | {} | {time} | {:.2} | {in_programs} | {in_process} |",
+            works[work].name,
+            TOOLS[tool],
+            runs.percentile(50)
+        );
+    }
+}

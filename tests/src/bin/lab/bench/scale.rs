@@ -1,0 +1,128 @@
+//! The agent's CPU and memory under load, and at rest.
+
+use std::time::Instant;
+
+use hookwatch_lab::{
+    Agent, Cluster, Dialer, Family, Hook, Net,
+    agent::Place,
+    hook::{CRDS, SERVICES},
+    net::filter,
+    sleep_ms,
+};
+use serde_json::json;
+
+use super::{KernelStatistics, timing::delay_ms};
+
+fn mib(agent: &Agent, name: &str) -> f64 {
+    agent.daemon.status(name) as f64 / 1024.0
+}
+
+/// Percent of a core that the agent's process takes during `work`.
+fn load(agent: &Agent, work: impl FnOnce()) -> f64 {
+    let (before, began) = (agent.daemon.cpu(), Instant::now());
+    work();
+    (agent.daemon.cpu() - before).as_secs_f64() / began.elapsed().as_secs_f64() * 100.0
+}
+
+pub fn storm() {
+    for rate in [5000, 50_000] {
+        let net = Net::create();
+        let (mut stormy, mut other, agent) =
+            (Dialer::apiserver(&net), Dialer::apiserver(&net), Agent::start(&net, &[]));
+        net.host.sh("ip route del default");
+        let (statistics, count, mut seconds, mut delays) = (KernelStatistics::enable(), rate * 5, 0.0, Vec::new());
+        let cpu = load(&agent, || {
+            stormy.tell(&format!("fail {} {count} {rate}", Family::V4.cluster_ip(1)));
+            for (family, number) in Family::BOTH.into_iter().cycle().zip(2..12) {
+                delays.push(delay_ms(&agent, &mut other, family.cluster_ip(number)) - family.pick(0.0, 250.0));
+                sleep_ms(100);
+            }
+            seconds = stormy.answer() as f64 / 1e9;
+        });
+        let (probes, counted) =
+            (statistics.of(&agent.daemon).1 / 1e7 / seconds, agent.metric("flow_failures_total", &["10.96.7.1:"]));
+        let late = delays.into_iter().fold(0.0, f64::max);
+        println!(
+            "{:.0} failures a second: {counted} of {count} counted; agent {cpu:.1}% and probes {probes:.1}% of a core; other faults at most {late:.1} ms late",
+            f64::from(count) / seconds
+        );
+    }
+}
+
+pub fn stalls() {
+    for count in [1000, 10_000] {
+        let net = Net::create();
+        let (mut dialer, agent, (service, _)) =
+            (Dialer::apiserver(&net), Agent::start(&net, &[]), net.service(Family::V4, 1));
+        filter(&net.router, "forward", "drop");
+        sleep_ms(1000);
+        // Forgets the peak of the start.
+        std::fs::write(format!("/proc/{}/clear_refs", agent.daemon.pid()), "5").unwrap();
+        dialer.ask(&format!("pend {service} {count}"));
+        let began = Instant::now();
+        agent.await_metric("stalled_flows", &["syn_unanswered"], count);
+        let (took, cpu) = (began.elapsed().as_millis(), load(&agent, || sleep_ms(5000)));
+        println!(
+            "{count} stalled flows: all diagnosed {took} ms after the last connect(); peak {:.1} MiB; then {cpu:.1}% of a core",
+            mib(&agent, "VmHWM")
+        );
+    }
+}
+
+pub fn idle() {
+    for (watched, others) in [(10, 5000), (100, 50_000)] {
+        let net = Net::create();
+        let (service, _) = net.service(Family::V4, 1);
+        // The watched process holds a fifth of the other sockets, as an apiserver would.
+        let mut dialers: Vec<_> =
+            [Dialer::apiserver(&net)].into_iter().chain((0..4).map(|_| Dialer::bystander(&net, &net.host))).collect();
+        dialers.iter_mut().for_each(|dialer| _ = dialer.ask(&format!("pairs {}", others / 10)));
+        dialers[0].ask(&format!("hold {service} {watched}"));
+        let agent = Agent::start(&net, &[]);
+        agent.await_metric("open_flows", &[], watched);
+        let cpu = load(&agent, || sleep_ms(20_000));
+        let maps = agent.daemon.fdinfos().into_iter().filter_map(|info| {
+            Some((hookwatch_lab::daemon::field(&info, "map_id")?, hookwatch_lab::daemon::field(&info, "memlock")?))
+        });
+        let maps = maps.collect::<std::collections::BTreeMap<_, _>>().values().sum::<u64>() as f64 / f64::from(1 << 20);
+        println!(
+            "{watched} watched among {others} sockets: {cpu:.3}% of a core; {:.1} MiB resident, {:.1} of it anonymous; {maps:.1} MiB of maps",
+            mib(&agent, "VmRSS"),
+            mib(&agent, "RssAnon")
+        );
+    }
+}
+
+/// The size of the cluster must not show in the agent's.
+pub fn names() {
+    let cluster = Cluster::start();
+    let hook = Hook::deploy(&cluster, Family::V4);
+    let field = |number| (format!("field{number}"), json!({"type": "string", "description": "d".repeat(1000)}));
+    let schema =
+        json!({"openAPIV3Schema": {"type": "object", "properties": serde_json::Map::from_iter((0..200).map(field))}});
+    for (services, crds) in [(0..1000, 0..50), (1000..10_000, 50..500)] {
+        let sizes = format!("{} Services and {} CRDs of 200 kB", services.end, crds.end);
+        for number in services {
+            cluster.api.create(SERVICES, &json!({"metadata": {"name": format!("other-{number}")}, "spec": {"clusterIP": "None", "ports": [{"port": 80}]}}));
+        }
+        for number in crds {
+            let spec = json!({"group": "example.com", "scope": "Cluster", "names": {"plural": format!("k{number}s"), "kind": format!("K{number}")}, "versions": [{"name": "v1", "served": false, "storage": true, "schema": schema}]});
+            cluster.api.create(CRDS, &json!({"metadata": {"name": format!("k{number}s.example.com")}, "spec": spec}));
+        }
+        let (agent, mut peak) = (Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), 0f64);
+        hookwatch_lab::until("the names", || {
+            let current = agent.metric("names_stale", &[]) == 0;
+            peak = peak.max(mib(&agent, "VmRSS"));
+            current
+        });
+        println!("{sizes}: at most {peak:.1} MiB resident while they are read");
+    }
+
+    let dead: Vec<_> = (0..100).map(|n| hook.entry(&cluster, &json!({"name": format!("dead{n}.example.com"), "clientConfig": {"url": format!("https://10.244.1.10:{}", 20_000 + n)}}))).collect();
+    filter(&cluster.net.router, "forward", "tcp dport >= 20000 drop");
+    let file =
+        cluster.net.write("dead.json", json!({"kind": "ValidatingWebhookConfiguration", "webhooks": dead}).to_string());
+    let began = Instant::now();
+    let (_, findings) = hookwatch_lab::agent::check(Place::new(&cluster.net).command(&["check", "--from"]).arg(file));
+    println!("check: {} dead webhooks in {:.1} s", findings.len(), began.elapsed().as_secs_f64());
+}

@@ -1,0 +1,94 @@
+//! How long things take.
+
+use std::{net::SocketAddr, time::SystemTime};
+
+use hookwatch_lab::{Agent, Cluster, Dialer, Family, Hook, Net, sleep_ms};
+
+use super::Sample;
+
+fn ms(from: SystemTime, to: SystemTime) -> f64 {
+    to.duration_since(from).unwrap_or_default().as_secs_f64() * 1000.0
+}
+
+/// From telling the dialer to connect until the verdict has been read from the agent's pipe.
+pub fn delay_ms(agent: &Agent, dialer: &mut Dialer, to: SocketAddr) -> f64 {
+    let began = SystemTime::now();
+    dialer.dial(to);
+    ms(began, agent.verdict(to).read)
+}
+
+/// Each call has an address of its own, so that no event is folded.
+fn time_verdicts(net: &Net, calls: u16) -> String {
+    let (mut dialer, agent) = (Dialer::apiserver(net), Agent::start(net, &[]));
+    net.host.sh("ip -6 route del default");
+    let [outright, silent] = [(Family::V6, 0.0), (Family::V4, 250.0)].map(|(family, threshold)| {
+        let dial = |number| {
+            sleep_ms(fastrand::u64(5..30));
+            let began = SystemTime::now();
+            dialer.dial(family.cluster_ip(number));
+            (family.cluster_ip(number), began)
+        };
+        let dialled: Vec<_> = (0..calls).map(dial).collect();
+        sleep_ms(400);
+        Sample(dialled.into_iter().map(|(to, began)| ms(began, agent.verdict(to).read) - threshold).collect())
+    });
+    let (resident, [outright_99, silent_99]) =
+        (agent.daemon.status("VmRSS") as f64 / 1024.0, [&outright, &silent].map(|sample| sample.percentile(99)));
+    format!(
+        "outright {outright:.2} ms, p99 {outright_99:.2}; silent SYN {silent:.2} ms past the threshold, p99 {silent_99:.2}; {resident:.1} MiB"
+    )
+}
+
+pub fn latency() {
+    println!("{}", time_verdicts(&Net::create(), 250));
+}
+
+pub fn tables() {
+    for size in [0, 10_000, 100_000] {
+        let net = Net::create();
+        net.service(Family::V4, 999);
+        let routes: String = (0..size)
+            .map(|n| format!("route add 172.{}.{}.{}/32 via 192.0.2.254\n", 16 + n / 65_536, n / 256 % 256, n % 256))
+            .collect();
+        net.host.sh(&format!("ip -batch {}", net.write("routes", routes).display()));
+        net.host.sysctl("netfilter/nf_conntrack_udp_timeout", "600");
+        net.host.enter(|| {
+            let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+            (0..size).for_each(|n: u32| _ = socket.send_to(&[], (std::net::Ipv4Addr::from(0x7f01_0000 + n), 9)));
+        });
+        println!(
+            "{size} routes and {} conntrack entries: {}",
+            net.host.sh("conntrack -C").trim(),
+            time_verdicts(&net, 100)
+        );
+    }
+}
+
+pub fn start() {
+    let net = Net::create();
+    let mut dialer = Dialer::apiserver(&net);
+    dialer.ask("pairs 5000");
+    let once = |_| {
+        let (began, agent) = (SystemTime::now(), Agent::start(&net, &[]));
+        (ms(began, agent.all()[0].read), agent.daemon.status("VmHWM") as f64 / 1024.0)
+    };
+    let (times, peaks) = (0..21).map(once).unzip();
+    println!(
+        "to `started`, beside a process with 10,000 sockets: {} ms, with a peak of {} MiB",
+        Sample(times),
+        Sample(peaks)
+    );
+}
+
+pub fn apiserver() {
+    let cluster = Cluster::start();
+    let (hook, mut medians) = (Hook::deploy(&cluster, Family::V4), [Sample::default(), Sample::default()]);
+    for round in 0..22 {
+        let _agent = (round % 2 == 1).then(|| Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]));
+        sleep_ms(300);
+        medians[round % 2]
+            .0
+            .push(Sample((0..200).map(|_| hook.call().took.as_secs_f64() * 1000.0).collect()).percentile(50));
+    }
+    println!("a request that calls a webhook: bare {:.3} ms, with hookwatch {:.3} ms", medians[0], medians[1]);
+}
