@@ -53,16 +53,19 @@ pub fn connect6(ctx: SockAddrContext) -> i32 {
 
 #[cgroup_sock(sock_release)]
 pub fn release(ctx: SockContext) -> i32 {
-    if let Some(flow) = Flow::find(Address(ctx.sock as u64)) {
+    // SAFETY: the kernel passes a valid context.
+    let current = unsafe { (&raw const (*ctx.sock).state).read_volatile() } as u8;
+    // This hook runs before the close, which `state` then reports.
+    if current != state::SYN_SENT
+        && current != state::ESTABLISHED
+        && let Some(flow) = Flow::find(Address(ctx.sock as u64))
+    {
         // The kernel skips a tracepoint's program while it is running on the same CPU, so the
         // socket has the last word on what has happened.
-        match flow.socket.read(Field::State) {
-            // This hook runs before the close, which `state` then reports.
-            state::SYN_SENT | state::ESTABLISHED => {}
-            _ if flow.sent == 0 && flow.socket.read::<u32>(Field::SegmentsOut) == 0 => {
-                report::failure(flow, kind::NEVER_SENT)
-            }
-            _ => flow.leave(),
+        if flow.sent == 0 && flow.socket.read::<u32>(Field::SegmentsOut) == 0 {
+            report::failure(flow, kind::NEVER_SENT);
+        } else {
+            flow.leave();
         }
     }
     ALLOW

@@ -42,7 +42,7 @@ const OWNERS: u32 = 251;
 static SHARES: Array<i64> = Array::with_max_entries(OWNERS, 0);
 
 #[unsafe(no_mangle)]
-pub static mut TOTALS: Totals = Totals { flows: 0, successes: 0, reports_lost: 0, flows_lost: 0 };
+pub static mut TOTALS: Totals = Totals { entered: 0, left: 0, successes: 0, reports_lost: 0, flows_lost: 0 };
 
 macro_rules! total {
     ($name:ident) => {
@@ -54,9 +54,9 @@ pub(crate) use total;
 
 #[inline(always)]
 pub fn count() -> i64 {
-    let flows = total!(flows);
-    // SAFETY: the pointer is to an aligned global, and a stale value does no harm.
-    unsafe { flows.read_volatile() }
+    let (entered, left) = (total!(entered), total!(left));
+    // SAFETY: the pointers are to aligned globals, and a stale value does no harm.
+    unsafe { entered.read_volatile() - left.read_volatile() }
 }
 
 impl Flow {
@@ -98,7 +98,7 @@ impl Flow {
             return add(total!(flows_lost), 1);
         }
         add(share, 1);
-        add(total!(flows), 1);
+        add(total!(entered), 1);
     }
 
     /// Takes the flow out of the table. Its memory may be reused at once.
@@ -106,7 +106,7 @@ impl Flow {
     pub fn leave(&self) {
         let (socket, owner) = (self.socket, self.owner);
         if FLOWS.remove(socket).is_ok() {
-            add(total!(flows), -1);
+            add(total!(left), 1);
             if let Some(share) = SHARES.get_ptr_mut(owner) {
                 add(share, -1);
             }

@@ -20,6 +20,9 @@ use crate::{
     report,
 };
 
+/// The agent reads the counts once a second, and needs only one recent connection with them.
+const NOTE_EVERY_NS: u64 = 10_000_000;
+
 #[map]
 static TARGETS: LruHashMap<TargetKey, Successes> = LruHashMap::with_max_entries(MAX_TARGETS, 0);
 
@@ -96,8 +99,9 @@ fn count_success(flow: &Flow) -> bool {
     if flow.started != 0 {
         add((&raw mut successes.total_ns).cast(), took as i64);
     }
-    successes.local = flow.socket.local();
-    successes.peer = flow.socket.peer();
+    if now - successes.noted > NOTE_EVERY_NS {
+        (successes.noted, successes.local, successes.peer) = (now, flow.socket.local(), flow.socket.peer());
+    }
     add(total!(successes), 1);
     successes.since == now
 }

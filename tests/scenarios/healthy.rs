@@ -45,7 +45,8 @@ fn calls_of_every_shape_on_every_stack() {
         .zip(Family::BOTH.into_iter().cycle())
         .map(|(tls, family)| agents.deploy(&cluster, family, tls))
         .collect();
-    let shapes: [(&str, fn(&Hook)); 5] = [
+    type Traffic = fn(&Hook);
+    let shapes: [(&str, Traffic); 5] = [
         ("one call, then an idle pooled connection", |hook| drop(hook.call())),
         ("an answer in 300 ms", healthy::answer_in_300_ms),
         ("a 1 MB review", healthy::large_review),

@@ -77,16 +77,20 @@ pub fn check_schema(event: &Value) {
 
 /// The lines of a process's output, collected as they come.
 #[derive(Clone, Default)]
-pub struct Events(Arc<Mutex<(Vec<(String, SystemTime)>, Vec<Event>)>>);
+pub struct Events {
+    /// Parsed only when asked for, so that the reader keeps up and its times are true.
+    unparsed: Arc<Mutex<Vec<(String, SystemTime)>>>,
+    parsed: Arc<Mutex<Vec<Event>>>,
+}
 
 impl Events {
     pub fn collect(from: impl Read + Send + 'static) -> Self {
         let events = Self::default();
-        let shared = events.0.clone();
+        let shared = events.unparsed.clone();
         std::thread::spawn(move || {
             for line in BufReader::new(from).lines().map_while(Result::ok) {
                 let read = SystemTime::now();
-                shared.lock().unwrap().0.push((line, read));
+                shared.lock().unwrap().push((line, read));
             }
         });
         events
@@ -97,13 +101,13 @@ impl Events {
     }
 
     pub fn matching(&self, wanted: impl Fn(&Event) -> bool) -> Vec<Event> {
-        let lines = std::mem::take(&mut self.0.lock().unwrap().0);
+        let lines = std::mem::take(&mut *self.unparsed.lock().unwrap());
         let parsed = lines.into_iter().map(|(line, read)| Event {
             json: serde_json::from_str(&line).unwrap_or_else(|_| panic!("not JSON: {line}")),
             read,
         });
         let parsed: Vec<_> = parsed.inspect(|event| check_schema(event)).collect();
-        let events = &mut self.0.lock().unwrap().1;
+        let events = &mut *self.parsed.lock().unwrap();
         events.extend(parsed);
         events.iter().filter(|event| wanted(event)).cloned().collect()
     }

@@ -148,7 +148,9 @@ pub struct Successes {
     pub since: u64,
     pub total_ns: u64,
     pub buckets: [u64; BUCKETS],
-    /// Both ends of the latest one, with which to ask conntrack whether it was translated.
+    /// When `local` and `peer` were set.
+    pub noted: u64,
+    /// Both ends of a recent one, with which to ask conntrack whether it was translated.
     pub local: Endpoint,
     pub peer: Endpoint,
 }
@@ -157,11 +159,18 @@ pub struct Successes {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Totals {
-    /// Entries in the flow table.
-    pub flows: i64,
+    /// Flows that have entered the table, and that have left it.
+    pub entered: i64,
+    pub left: i64,
     pub successes: i64,
     /// Reports that did not fit the ring buffer.
     pub reports_lost: i64,
     /// Connections that did not fit the flow table.
     pub flows_lost: i64,
+}
+
+impl Totals {
+    pub fn flows(&self) -> i64 {
+        self.entered - self.left
+    }
 }

@@ -38,10 +38,14 @@ struct Followed {
 
 #[derive(Debug, Default)]
 pub struct Flows {
-    followed: HashMap<FlowKey, Followed>,
+    followed: HashMap<FlowKey, Box<Followed>>,
     numbered: u64,
     /// The earliest threshold among the samples of the pass in progress.
     due: Option<Moment>,
+    /// Something has moved, or is waited for, since the last pass.
+    restless: bool,
+    /// Nothing had by the end of the last.
+    rested: bool,
 }
 
 impl Flows {
@@ -53,7 +57,10 @@ impl Flows {
             return;
         }
         let known = self.followed.remove(&flow.key);
-        let Some(mut followed) = known.or_else(|| self.begin(&flow, judge)) else { return };
+        let Some(mut followed) = known.or_else(|| self.begin(&flow, judge).map(Box::new)) else { return };
+        let traffic =
+            |flow: &Flow| if let Phase::Open(tcp) = flow.phase { Some((tcp.written(), tcp.received)) } else { None };
+        self.restless |= traffic(&flow).is_none() || traffic(&flow) != traffic(&followed.latest);
         (followed.latest, followed.misses) = (flow, 0);
         let thresholds = judge.thresholds_for(&followed.latest, thresholds);
         let wait = match followed.latest.phase {
@@ -67,6 +74,7 @@ impl Flows {
             Phase::NotConnected { error, heard } => return followed.not_connected(error, heard, thresholds, judge),
             Phase::Closed { tcp, by } => return followed.closed(&tcp, by, thresholds, judge),
         };
+        self.restless |= wait.is_some();
         match wait.filter(|_| followed.stall.is_none()) {
             Some(wait) if wait.due() <= followed.latest.at => followed.stalled(wait, judge),
             Some(wait) => self.due = Some(self.due.map_or(wait.due(), |due| due.min(wait.due()))),
@@ -97,7 +105,13 @@ impl Flows {
             followed.misses += 1;
             followed.misses > MISSES_UNTIL_GONE
         });
+        self.rested = !std::mem::take(&mut self.restless);
         self.due.take()
+    }
+
+    /// Whether the last pass found everything at rest. It says so once.
+    pub fn take_rest(&mut self) -> bool {
+        std::mem::take(&mut self.rested) && !self.restless
     }
 
     pub fn process_ended(&mut self, pid: Pid, judge: &mut Judge) {

@@ -193,6 +193,17 @@ impl Engine {
         self.next_sample
     }
 
+    /// Skips every other sample while all connections are at rest. Only for when the caller
+    /// knows that none has been dialled: a SYN has the shortest threshold.
+    pub fn skip_sample(&mut self, now: Moment) -> bool {
+        let interval = self.thresholds.sampling_interval();
+        let skip = self.flows.take_rest() && self.thresholds.response >= 2 * interval;
+        if skip {
+            self.next_sample = self.next_sample.min(now) + interval;
+        }
+        skip
+    }
+
     pub fn filter(&self) -> Filter {
         self.memory.scope.filter()
     }

@@ -73,6 +73,8 @@ pub struct Agent {
     flow_capacity: u32,
     /// The kernel's counters when they were last acted on.
     totals: Totals,
+    /// Flows that had entered the table by the last sample.
+    entered: i64,
     rescoped: bool,
     adoption_wanted: bool,
     overflows: u64,
@@ -104,6 +106,7 @@ impl Agent {
             timers,
             flow_capacity,
             totals,
+            entered: 0,
             rescoped: true,
             adoption_wanted: false,
             overflows: 0,
@@ -245,7 +248,12 @@ impl Agent {
 
     fn sample(&mut self) -> Result<()> {
         let began = now();
-        if self.probes.totals()?.flows != 0 {
+        let totals = self.probes.totals()?;
+        let nothing_new = std::mem::replace(&mut self.entered, totals.entered) == totals.entered;
+        if nothing_new && self.engine.skip_sample(began) {
+            return Ok(());
+        }
+        if totals.flows() != 0 {
             let Self { probes, engine, networks, .. } = self;
             probes.sample(|report| {
                 if let Report::Flow(flow) = report {
@@ -292,7 +300,7 @@ impl Agent {
         let widened = std::mem::take(&mut self.rescoped) && self.probes.set_filter(self.engine.filter());
         self.adoption_wanted |= widened;
         // In a table that is still crowded, adopting would only lose the same flows again.
-        let crowded = self.totals.flows >= i64::from(self.flow_capacity / 4 * 3);
+        let crowded = self.totals.flows() >= i64::from(self.flow_capacity / 4 * 3);
         if self.adoption_wanted && (widened || !crowded) && now() >= self.timers.adopt {
             let began = now();
             self.probes.adopt()?;

@@ -161,8 +161,7 @@ impl Plan {
                     .fault("this apiserver's ranges are in OpenShift's own configuration: pass the install-config"));
             }
             let place = words()
-                .filter(|(_, word)| word.contains("service-cluster-ip-range"))
-                .last()
+                .rfind(|(_, word)| word.contains("service-cluster-ip-range"))
                 .map_or(container, |(node, _)| node);
             let service = parse_ranges(flags.get("service-cluster-ip-range").unwrap_or("10.0.0.0/24"), place)?;
             self.apiserver(Networks { service, ..Networks::default() }, &flags, container.get(&["env"])?);
@@ -202,9 +201,8 @@ impl Plan {
     }
 
     fn apiserver(&mut self, networks: Networks, flags: &Flags, environment: Option<&Node>) {
-        let variable = |wanted: &str| {
-            named_values(environment).filter(|(name, _)| *name == wanted).last()?.1.text().map(str::to_owned)
-        };
+        let variable =
+            |wanted: &str| named_values(environment).rfind(|(name, _)| *name == wanted)?.1.text().map(str::to_owned);
         let file = |path: &str| {
             std::fs::metadata(path)
                 .is_ok_and(|about| about.is_file() && about.len() < 1 << 20)
@@ -224,7 +222,7 @@ fn items<'a>(node: &'a Node, path: &[&str]) -> Result<&'a [Node], Fault> {
     Ok(node.get(path)?.map(Node::items).unwrap_or_default())
 }
 
-fn named_values(list: Option<&Node>) -> impl Iterator<Item = (&str, &Node)> {
+fn named_values(list: Option<&Node>) -> impl DoubleEndedIterator<Item = (&str, &Node)> {
     list.into_iter()
         .flat_map(Node::items)
         .filter_map(|item| Some((item.find(&["name"])?.text()?, item.find(&["value"])?)))

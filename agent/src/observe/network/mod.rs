@@ -66,9 +66,9 @@ impl Networks {
     }
 
     pub fn join(&mut self, netns: Netns, pid: Pid) -> Result<()> {
-        if !self.open.contains_key(&netns) {
+        if let std::collections::btree_map::Entry::Vacant(place) = self.open.entry(netns) {
             let visit = std::thread::spawn(move || enter(pid).and_then(|()| Ok(Namespace::open()?)));
-            self.open.insert(netns, visit.join().map_err(|_| anyhow!("the thread died"))??);
+            place.insert(visit.join().map_err(|_| anyhow!("the thread died"))??);
         }
         Ok(())
     }

@@ -1,10 +1,11 @@
 //! Asking the kernel's BTF where its structure members are, and what it can do.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{cell::RefCell, collections::HashMap, fs::File, os::fd::AsRawFd, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
-use btf_rs::{Btf, Struct, Type};
+use btf_rs::{Backend, Btf, Struct, Type};
 use hookwatch_common::Field;
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 pub const PATH: &str = "/sys/kernel/btf/vmlinux";
 
@@ -18,7 +19,7 @@ pub struct Layout {
 
 impl Layout {
     pub fn read() -> Result<Self> {
-        let btf = Btf::from_bytes(&std::fs::read(PATH)?)?;
+        let btf = Types::open()?;
         let offsets = Field::ALL.iter().map(|field| {
             let (offset, size) = member(&btf, field.path())?;
             ensure!([0, size].contains(&field.size()), "{} has {size} bytes, not {}", field.path(), field.size());
@@ -28,8 +29,8 @@ impl Layout {
             .map(|(offset, _)| offset)
             .or_else(|_| member(&btf, "pt_regs.regs").map(|(offset, _)| offset + 8));
         let has_helper = enumerators(&btf, "bpf_func_id").iter().any(|(_, name)| name == "BPF_FUNC_task_pt_regs");
-        let reasons =
-            enumerators(&btf, "skb_drop_reason").into_iter().filter(|_| tracepoint_arguments(&btf, "kfree_skb") >= 3);
+        let gives_reasons = tracepoint_arguments(&btf, "kfree_skb") >= 3;
+        let reasons = enumerators(&btf, "skb_drop_reason").into_iter().filter(|_| gives_reasons);
         let drop_reasons = reasons.filter_map(|(number, name)| {
             let name = name.trim_start_matches("SKB_").trim_start_matches("DROP_REASON_");
             Some((u16::try_from(number).ok().filter(|number| *number < 256)?, name.into()))
@@ -51,19 +52,48 @@ pub fn is_harmless(reason: &str) -> bool {
         || (reason.starts_with("TCP_") && reason != "TCP_CSUM")
 }
 
-fn named(btf: &Btf, name: &str) -> Vec<Type> {
-    btf.resolve_types_by_name(name).unwrap_or_default()
+/// The BTF, parsed only where it is asked about: parsing it all would double the start-up.
+struct Types {
+    btf: Btf,
+    /// Each search by name goes through every type.
+    by_name: RefCell<HashMap<String, Vec<Type>>>,
 }
 
-fn enumerators(btf: &Btf, name: &str) -> Vec<(u32, String)> {
-    let members = named(btf, name)
+impl Types {
+    fn open() -> Result<Self> {
+        // Before Linux 6.16 the file itself cannot be mapped.
+        let mut copy = File::from(memfd_create("btf", MFdFlags::MFD_CLOEXEC)?);
+        std::io::Write::write_all(&mut copy, &std::fs::read(PATH)?)?;
+        let btf = Btf::from_file_with_backend(format!("/proc/self/fd/{}", copy.as_raw_fd()), Backend::Mmap)?;
+        Ok(Self { btf, by_name: RefCell::default() })
+    }
+
+    fn named(&self, name: &str) -> Vec<Type> {
+        self.by_name
+            .borrow_mut()
+            .entry(name.into())
+            .or_insert_with(|| self.btf.resolve_types_by_name(name).unwrap_or_default())
+            .clone()
+    }
+}
+
+impl std::ops::Deref for Types {
+    type Target = Btf;
+    fn deref(&self) -> &Btf {
+        &self.btf
+    }
+}
+
+fn enumerators(btf: &Types, name: &str) -> Vec<(u32, String)> {
+    let members = btf
+        .named(name)
         .into_iter()
         .find_map(|found| if let Type::Enum(found) = found { Some(found.members) } else { None });
     members.iter().flatten().filter_map(|member| Some((member.val(), btf.resolve_name(member).ok()?))).collect()
 }
 
-fn tracepoint_arguments(btf: &Btf, name: &str) -> usize {
-    let chains = named(btf, &format!("btf_trace_{name}"));
+fn tracepoint_arguments(btf: &Types, name: &str) -> usize {
+    let chains = btf.named(&format!("btf_trace_{name}"));
     let mut types = chains.iter().filter_map(Type::as_btf_type).flat_map(|start| btf.chained_type_iter(start));
     // The first parameter is the tracepoint's own.
     types
@@ -74,9 +104,9 @@ fn tracepoint_arguments(btf: &Btf, name: &str) -> usize {
 }
 
 /// The offset and size of `structure.member.member`.
-fn member(btf: &Btf, path: &str) -> Result<(u16, usize)> {
+fn member(btf: &Types, path: &str) -> Result<(u16, usize)> {
     let mut names = path.split('.');
-    let root = named(btf, names.next().unwrap_or_default()).into_iter().find(|found| matches!(found, Type::Struct(_)));
+    let root = btf.named(names.next().unwrap_or_default()).into_iter().find(|found| matches!(found, Type::Struct(_)));
     let (mut current, mut bits) = (root.with_context(|| format!("the kernel has no {path}"))?, 0);
     for name in names {
         let (Type::Struct(parent) | Type::Union(parent)) = &current else { bail!("the kernel has no {path}") };

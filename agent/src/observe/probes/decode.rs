@@ -12,6 +12,7 @@ use hookwatch_common::{self as raw, kind, state};
 use crate::model::{Closer, Direction, Dropped, Flow, FlowKey, Moment, Netns, Phase, Pid, Tcp};
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly every report is a flow, and none is stored")]
 pub enum Report {
     Flow(Flow),
     /// A process with a watched name that the probes have not been told of.

@@ -58,12 +58,13 @@ pub fn load(options: &Options) -> Result<Loaded> {
         libc::RLIM_INFINITY,
         libc::RLIM_INFINITY,
     );
-    // The BTF is parsed three times over, and that is most of the start-up.
-    let (layout, (types, mut loader)) = std::thread::scope(|scope| {
-        let layout = scope.spawn(Layout::read);
-        let others = (Btf::from_sys_fs(), EbpfLoader::new());
-        (layout.join().unwrap_or_else(|_| Err(anyhow!("its BTF could not be parsed"))), others)
-    });
+    // aya parses the BTF twice, and that is most of the start-up.
+    let (layout, types, mut loader) = std::thread::scope(|scope| {
+        let (layout, types) = (scope.spawn(Layout::read), scope.spawn(Btf::from_sys_fs));
+        let loader = EbpfLoader::new();
+        layout.join().ok().zip(types.join().ok()).map(|(layout, types)| (layout, types, loader))
+    })
+    .context("cannot parse the kernel's BTF")?;
     let (mut layout, types) =
         (layout.context("this kernel is not supported")?, types.context("cannot parse the kernel's BTF")?);
     if options.oldest_kernel {

@@ -61,16 +61,19 @@ pub fn obey() {
                 0
             }
             work => {
-                match work {
+                let typical = match work {
                     "churn" => churn(address(), number(2)),
-                    "fail" => fail(address(), number(2), words.get(3).map(|_| number(3))),
+                    "fail" => {
+                        fail(address(), number(2), words.get(3).map(|_| number(3)));
+                        began.elapsed()
+                    }
                     "flood" => flood(address(), number(2)),
                     "bulk" => transfer(64 * 1024, number(1) * 16, false),
                     "pingpong" => transfer(100, number(1), true),
-                    "syscalls" => (0..number(1)).for_each(|_| _ = std::hint::black_box(nix::unistd::getppid())),
+                    "syscalls" => timed(number(1), || _ = std::hint::black_box(nix::unistd::getppid())),
                     _ => panic!("no such command: {line}"),
-                }
-                began.elapsed().as_nanos()
+                };
+                typical.as_nanos()
             }
         };
         println!("{answer}");
@@ -97,10 +100,22 @@ fn pair(listener: &TcpListener) -> [TcpStream; 2] {
     [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0]
 }
 
+/// The time for all, at the pace of the median among 100 batches, which a neighbour's burst
+/// on a shared machine does not move.
+fn timed(count: usize, mut work: impl FnMut()) -> Duration {
+    let mut batches = [(); 100].map(|()| {
+        let began = Instant::now();
+        (0..count / 100).for_each(|_| work());
+        began.elapsed()
+    });
+    batches.sort();
+    batches[50] * 100
+}
+
 /// Both ends are in this thread, so that no scheduler blurs the measurement.
-fn churn(address: SocketAddr, count: usize) {
+fn churn(address: SocketAddr, count: usize) -> Duration {
     let listener = TcpListener::bind(address).unwrap();
-    (0..count).for_each(|_| drop(pair(&listener)));
+    timed(count, || drop(pair(&listener)))
 }
 
 fn fail(to: SocketAddr, count: usize, per_second: Option<usize>) {
@@ -113,19 +128,19 @@ fn fail(to: SocketAddr, count: usize, per_second: Option<usize>) {
     }
 }
 
-fn flood(to: SocketAddr, count: usize) {
+fn flood(to: SocketAddr, count: usize) -> Duration {
     let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
     socket.connect(to).unwrap();
-    (0..count).for_each(|_| drop(socket.send(&[0; 64])));
+    timed(count, || drop(socket.send(&[0; 64])))
 }
 
-fn transfer(size: usize, count: usize, answered: bool) {
+fn transfer(size: usize, count: usize, answered: bool) -> Duration {
     let ([mut near, mut far], mut buffer) = (pair(&TcpListener::bind("127.0.0.1:0").unwrap()), vec![0; size]);
     near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
-    for _ in 0..count {
+    timed(count, || {
         near.write_all(&buffer).and_then(|()| far.read_exact(&mut buffer)).unwrap();
         if answered {
             far.write_all(&buffer).and_then(|()| near.read_exact(&mut buffer)).unwrap();
         }
-    }
+    })
 }

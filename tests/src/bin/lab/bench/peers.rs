@@ -11,7 +11,7 @@ use hookwatch_lab::{
 
 use super::{KernelStatistics, Sample};
 
-const ROUNDS: usize = 11;
+const ROUNDS: usize = 15;
 const TOOLS: [&str; 5] = ["bare", "hookwatch", "tcpstates", "tcplife", "bpftrace"];
 /// Only the watched process dials this port, which gives the peers their cheapest filter.
 const PORT: u16 = 4443;
@@ -19,14 +19,14 @@ const PORT: u16 = 4443;
 /// Follows the same connects, retransmissions and drops, for one process.
 const SCRIPT: &str = r#"
 tracepoint:sock:inet_sock_set_state /args->dport == PORT/ {
-  if (args->newstate == 2 && pid == PID) { @began[args->skaddr] = nsecs; }
-  if (args->oldstate == 2 && @began[args->skaddr]) {
-    if (args->newstate == 1) { @ok = hist(nsecs - @began[args->skaddr]); } else { printf("failed %d\n", args->sport); }
-    delete(@began[args->skaddr]);
+  if (args->newstate == 2 && pid == PID) { @began[(uint64)args->skaddr] = nsecs; }
+  if (args->oldstate == 2 && @began[(uint64)args->skaddr]) {
+    if (args->newstate == 1) { @ok = hist(nsecs - @began[(uint64)args->skaddr]); } else { printf("failed %d\n", args->sport); }
+    delete(@began[(uint64)args->skaddr]);
   }
 }
 tracepoint:tcp:tcp_retransmit_skb /args->dport == PORT/ { printf("retransmit %d\n", args->sport); }
-tracepoint:skb:kfree_skb { $sk = ((struct sk_buff *)args->skbaddr)->sk; if ($sk != 0 && @began[(void *)$sk]) { printf("drop %d\n", args->reason); } }
+tracepoint:skb:kfree_skb { $sk = ((struct sk_buff *)args->skbaddr)->sk; if ($sk != 0 && @began[(uint64)$sk]) { printf("drop %d\n", args->reason); } }
 "#;
 
 struct Work {
@@ -49,7 +49,7 @@ fn start(tool: &str, net: &Net, watched: u32) -> Option<Daemon> {
     };
     let mut daemon = Daemon::start(&mut command, net.folder());
     daemon.await_ready(tool, |daemon| !daemon.fdinfo("prog_id").is_empty());
-    sleep_ms(700);
+    sleep_ms(400);
     Some(daemon)
 }
 
@@ -65,14 +65,14 @@ pub fn cost() {
     let work =
         |name, watched, command: &str, count| Work { name, watched, command: format!("{command} {count}"), count };
     let works = [
-        work("others' bulk transfer, per MiB", false, "bulk", 500),
-        work("others' request and response", false, "pingpong", 20_000),
-        work("others' system call", false, "syscalls", 500_000),
-        work("others' dropped packet", false, "flood 127.0.0.1:9", 100_000),
-        work("others' connection", false, "churn 127.0.0.1:5555", 10_000),
-        work("others' connection, a tenth as many", false, "churn 127.0.0.1:5555", 1000),
-        work("watched connection", true, &format!("churn 127.96.0.1:{PORT}"), 10_000),
-        work("watched connection, a tenth as many", true, &format!("churn 127.96.0.1:{PORT}"), 1000),
+        work("others' bulk transfer, per MiB", false, "bulk", 200),
+        work("others' request and response", false, "pingpong", 5000),
+        work("others' system call", false, "syscalls", 100_000),
+        work("others' dropped packet", false, "flood 127.0.0.1:9", 30_000),
+        work("others' connection", false, "churn 127.0.0.1:5555", 4000),
+        work("others' connection, a tenth as many", false, "churn 127.0.0.1:5555", 400),
+        work("watched connection", true, &format!("churn 127.96.0.1:{PORT}"), 4000),
+        work("watched connection, a tenth as many", true, &format!("churn 127.96.0.1:{PORT}"), 400),
     ];
 
     // For each work and tool: time, runs, time in programs, and the tool's own CPU.
