@@ -37,6 +37,18 @@ pub fn add(counter: *mut i64, amount: i64) {
     unsafe { atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(counter, amount) };
 }
 
+/// Zeroes a record a word at a time. The compiler would call a `memset` that goes byte by byte,
+/// and whose frame counts against the 512 bytes of stack.
+#[inline(always)]
+pub fn zeroed<T: Pod>(place: &mut core::mem::MaybeUninit<T>) -> &mut T {
+    const { assert!(align_of::<T>() == 8) };
+    // SAFETY: `T` is whole aligned words, all of which are written, and zeros are a `Pod`.
+    unsafe {
+        (0..size_of::<T>() / 8).for_each(|word| place.as_mut_ptr().cast::<u64>().add(word).write_volatile(0));
+        place.assume_init_mut()
+    }
+}
+
 /// An argument of a program that the agent runs itself.
 #[inline(always)]
 pub fn argument(ctx: &RawTracePointContext, index: usize) -> u64 {

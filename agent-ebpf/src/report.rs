@@ -1,6 +1,8 @@
 //! Describing a flow to the agent: through the ring buffer when something happens to it, and
 //! through the `sample` program when the agent asks.
 
+use core::mem::MaybeUninit;
+
 use aya_ebpf::{
     bindings::BPF_RB_NO_WAKEUP,
     helpers::generated,
@@ -8,13 +10,12 @@ use aya_ebpf::{
     maps::RingBuf,
     programs::RawTracePointContext,
 };
-use bytemuck::Zeroable;
 use hookwatch_common::{Field, FullReport, RING_BYTES, Report, Tcp, kind, state};
 
 use crate::{
     dropped,
     flows::{Flow, total},
-    kernel::{Address, add, argument, now},
+    kernel::{Address, add, argument, now, zeroed},
 };
 
 const PF_EXITING: u32 = 0x4;
@@ -36,7 +37,7 @@ fn send<T>(record: &T) {
 #[inline(always)]
 pub fn stranger(pid: u32, netns: u32) {
     if let Some(mut entry) = REPORTS.reserve::<Report>(0) {
-        let report = entry.write(Report::zeroed());
+        let report = zeroed(&mut entry);
         (report.kind, report.pid, report.netns) = (kind::STRANGER, pid, netns);
         // SAFETY: the helper writes at most the 16 bytes that the address has.
         unsafe { generated::bpf_get_current_comm(report.asked.address.as_mut_ptr().cast(), 16) };
@@ -47,21 +48,23 @@ pub fn stranger(pid: u32, netns: u32) {
 /// Ends an attempt. The flow leaves the table first, so that no sample can follow its end.
 #[inline(never)]
 pub fn failure(flow: &Flow, kind: u8) {
-    let mut report = Report::zeroed();
-    describe(flow, &mut report);
+    let mut place = MaybeUninit::<Report>::uninit();
+    let report = zeroed(&mut place);
+    describe(flow, report);
     (report.kind, report.state) = (kind, state::CLOSE);
     if kind == kind::NEVER_SENT {
         report.peer = flow.rewritten;
     }
     report.exiting = exiting();
     flow.leave();
-    send(&report);
+    send(report);
 }
 
 /// Reports a connection that is entering `state`.
 #[inline(never)]
 pub fn connection(flow: &Flow, kind: u8, state: u8) {
-    let mut full = FullReport::zeroed();
+    let mut place = MaybeUninit::<FullReport>::uninit();
+    let full = zeroed(&mut place);
     describe(flow, &mut full.report);
     measure(flow.socket, &mut full.tcp, state);
     (full.report.kind, full.report.state) = (kind, state);
@@ -70,7 +73,7 @@ pub fn connection(flow: &Flow, kind: u8, state: u8) {
         full.report.exiting = if state == state::CLOSE_WAIT { 0 } else { exiting() };
         flow.leave();
     }
-    send(&full);
+    send(full);
 }
 
 /// Takes a key of the flow table.
@@ -79,7 +82,8 @@ pub fn sample(ctx: RawTracePointContext) -> i32 {
     let Some(flow) = Flow::find(Address(argument(&ctx, 0))) else { return 0 };
     // Marked before it is read: whatever happens after the read is then reported.
     flow.sampled = 1;
-    let mut full = FullReport::zeroed();
+    let mut place = MaybeUninit::<FullReport>::uninit();
+    let full = zeroed(&mut place);
     describe(flow, &mut full.report);
     full.report.state = flow.socket.read(Field::State);
     match full.report.state {
@@ -91,7 +95,7 @@ pub fn sample(ctx: RawTracePointContext) -> i32 {
     // The entry may have been reused while it was read.
     if crate::kernel::setting(&flow.id) == full.report.id {
         // The agent empties this buffer after each run, so it is never full.
-        let _ = SAMPLES.output::<FullReport>(&full, BPF_RB_NO_WAKEUP.into());
+        let _ = SAMPLES.output::<FullReport>(full, BPF_RB_NO_WAKEUP.into());
     }
     0
 }

@@ -6,7 +6,6 @@ use aya_ebpf::{
     maps::LruHashMap,
     programs::BtfTracePointContext,
 };
-use bytemuck::Zeroable;
 use hookwatch_common::{
     BUCKETS, FIRST_BUCKET_NS, Field, MAX_TARGETS, Successes, TargetKey, kind,
     state::{CLOSE, ESTABLISHED, FIN_WAIT1, SYN_SENT},
@@ -15,7 +14,7 @@ use hookwatch_common::{
 use crate::{
     connect,
     flows::{Flow, total},
-    kernel::{Address, IPPROTO_TCP, SETTINGS, add, now, setting},
+    kernel::{Address, IPPROTO_TCP, SETTINGS, add, now, setting, zeroed},
     process::Watched,
     report,
 };
@@ -57,10 +56,15 @@ fn sending(socket: Address) {
         Some(flow) => flow.leave(),
         None => {}
     }
-    if setting(&SETTINGS.hooks_see_all) == 0
-        && socket.load::<u16>(Field::Protocol) == IPPROTO_TCP
-        && let Some(process) = Watched::current()
-    {
+    if setting(&SETTINGS.hooks_see_all) == 0 && socket.load::<u16>(Field::Protocol) == IPPROTO_TCP {
+        begin_unhooked(socket);
+    }
+}
+
+/// Stands in for the `connect` hooks. Not inlined, so that its frame is not under the reports'.
+#[inline(never)]
+fn begin_unhooked(socket: Address) {
+    if let Some(process) = Watched::current() {
         let peer = socket.untyped().peer();
         connect::begin(socket, process, peer, peer, true);
     }
@@ -83,7 +87,10 @@ fn count_success(flow: &Flow) -> bool {
     let (key, now) = (TargetKey { pid: flow.pid, asked: flow.asked }, now());
     let successes = TARGETS.get_ptr_mut(key).or_else(|| {
         // If another CPU got there first, its entry is the one that the look-up finds.
-        let _ = TARGETS.insert(key, Successes { since: now, ..Successes::zeroed() }, BPF_NOEXIST.into());
+        let mut place = core::mem::MaybeUninit::<Successes>::uninit();
+        let first = zeroed(&mut place);
+        first.since = now;
+        let _ = TARGETS.insert(key, first, BPF_NOEXIST.into());
         TARGETS.get_ptr_mut(key)
     });
     // SAFETY: the map is preallocated, and every member is a number for which any value will do.

@@ -28,6 +28,8 @@ impl Balancer {
         std::fs::create_dir(&cgroup).unwrap();
         std::fs::write(cgroup.join("cgroup.procs"), pid.to_string()).unwrap();
 
+        // Linux 5.10 counts all of root's maps, hookwatch's too, against this limit.
+        let _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_MEMLOCK, u64::MAX, u64::MAX);
         let word = |address: SocketAddr| {
             if let IpAddr::V4(ip) = address.ip() { u32::from_ne_bytes(ip.octets()) } else { unreachable!() }
         };

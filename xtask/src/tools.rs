@@ -71,7 +71,10 @@ pub fn install_packages(wanted: &[(&str, &str)]) -> Result<()> {
     );
     step(&format!("Installing {}", missing.join(", ")));
     as_root("apt-get", &[])?.args(["update", "-qq"]).run()?;
-    as_root("apt-get", &[])?.args(["install", "-qq", "--no-install-recommends"]).args(missing).run()
+    as_root("apt-get", &[])?
+        .args(["install", "-qq", "--no-install-recommends", "-oDPkg::Lock::Timeout=300"])
+        .args(missing)
+        .run()
 }
 
 fn fetch(program: &str) -> Result<()> {
