@@ -73,7 +73,7 @@ fn flow(key: u64, address: u16, phase: Phase) -> Flow {
 
 fn tcp() -> impl Strategy<Value = Tcp> {
     let number = prop_oneof![3 => Just(0), 3 => 0..5000u32, 1 => any::<u32>()];
-    (proptest::array::uniform16(number), any::<bool>()).prop_map(|(n, spoke_last)| {
+    (proptest::collection::vec(number, 16), any::<bool>()).prop_map(|(n, spoke_last)| {
         let time = |at: usize| Duration::from_millis(n[at].into());
         Tcp {
             acked: n[0].into(),
