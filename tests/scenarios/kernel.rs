@@ -137,6 +137,8 @@ fn a_tentative_address_and_disabled_ipv6() {
     scene.net.host.sysctl("ipv6/conf/eth0/dad_transmits", "100");
     scene.host("ip -6 addr del 2001:db8:1::1/64 dev eth0; ip -6 addr add 2001:db8:1::1/64 dev eth0");
     assert!(scene.dial(service(1), "no_source_address").text("summary").contains("tentative"));
+    scene.host("ip -6 addr flush dev eth0; ip -6 addr add fe80::1/64 dev eth0");
+    assert!(scene.dial(service(3), "no_source_address").text("summary").contains("only a link-local"));
     scene.net.host.sysctl("ipv6/conf/all/disable_ipv6", "1");
     scene.dial(service(2), "no_source_address");
 }

@@ -212,7 +212,7 @@ impl Case {
         source.or_else(|| self.way_out()?.source).map_or("this host".into(), |ip| ip.to_string())
     }
 
-    /// " eth0 via 192.0.2.254", to follow "left".
+    /// "eth0 via 192.0.2.254", to follow "left".
     pub fn exit(&self) -> String {
         self.way_out().map_or("this host".into(), ToString::to_string)
     }

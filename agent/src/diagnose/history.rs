@@ -9,7 +9,7 @@ use std::{
 use ipnet::IpNet;
 
 use super::case::Habit;
-use crate::model::{Cause, Change, Details, Evidence, Family, Moment};
+use crate::model::{Cause, Change, Details, Evidence, Family, Moment, can_be_answered};
 
 const MOST_CHANGES: usize = 256;
 /// An older change is not offered as the reason.
@@ -52,9 +52,7 @@ impl History {
         let ends: Vec<_> = verdict.dst.iter().chain(&verdict.backend).map(|end| end.ip()).collect();
         let explains = |change: &Change, ago: Duration| match (verdict.cause(), change) {
             _ if !ends.iter().any(|end| touches(change, *end)) => false,
-            (Cause::NoSourceAddress | Cause::NoRoute, Change::Address { ip, added: false }) => {
-                crate::model::can_be_answered(*ip)
-            }
+            (Cause::NoSourceAddress | Cause::NoRoute, Change::Address { ip, added: false }) => can_be_answered(*ip),
             (Cause::NoRoute, Change::Route { added, refusal, .. }) => *added == refusal.is_some(),
             (Cause::NoRoute, Change::Rule { .. }) => true,
             (Cause::LinkDown, Change::Link(link)) => {

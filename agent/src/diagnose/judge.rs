@@ -12,7 +12,8 @@ use super::{
     wait::{Thresholds, Wait},
 };
 use crate::model::{
-    Cause, Connected, Details, Entry, EventKind, Evidence, Flow, Moment, Names, Network, Phase, Pid, Tcp, Tracking,
+    Cause, Connected, Details, Direction, Entry, EventKind, Evidence, Flow, Moment, Names, Network, Phase, Pid, Tcp,
+    Tracking,
 };
 
 /// In a storm, the cause of a failure is taken from a like one this recent, with no look-up.
@@ -226,7 +227,7 @@ impl Judge<'_> {
             dropped: flow
                 .dropped
                 .clone()
-                .filter(|dropped| dropped.direction == crate::model::Direction::Inbound || !made_good(dropped.at)),
+                .filter(|dropped| dropped.direction == Direction::Inbound || !made_good(dropped.at)),
             drops_visible: subject.witnessed,
             tcp,
             habit: range.map(|range| history.habits.get(&range).copied().unwrap_or_default()),

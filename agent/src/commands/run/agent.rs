@@ -22,7 +22,7 @@ use crate::{
     diagnose::{COUNTING_INTERVAL, Engine, Observation},
     model::{Buffer, Details, EventKind, Moment, Netns, Pid, Process, Profile, Status},
     observe::{
-        network::Networks,
+        network::{Networks, netns_of},
         now,
         probes::{Probes, Report},
         processes::Processes,
@@ -334,7 +334,7 @@ impl Agent {
         match self.processes.hold(pid, false, netns) {
             Ok(process) => self.found(process),
             // Its arguments went with it, so only `--cidr` can say what to watch.
-            Err(_) if self.has_chosen_ranges && crate::observe::network::netns_of(&pid.to_string()).is_err() => {
+            Err(_) if self.has_chosen_ranges && netns_of(&pid.to_string()).is_err() => {
                 self.departed.push(pid);
                 self.observe(Observation::ProcessFound(Process { pid, name, netns, profile: Profile::default() }));
             }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::Page;
 use crate::{
     diagnose::case::{Case, Symptom},
-    model::{Cause, Details, Evidence, Family, Hop, Interfaces, Link, Refusal, Route},
+    model::{Cause, Details, Evidence, Family, Hop, Interfaces, Link, Refusal, Route, can_be_answered},
 };
 
 /// The address that routing refuses, and how.
@@ -76,9 +76,7 @@ pub fn no_source_address(case: &Case) -> Option<Details> {
     let summary = match (case.source, refusal(case)) {
         (_, Some((_, Refusal::Unsupported))) => format!("{family} is disabled on this host, so it cannot reach {to}"),
         (Some(source), refused)
-            if case.facts.source_gone
-                && (unusable || refused.is_some())
-                && crate::model::can_be_answered(source.ip()) =>
+            if case.facts.source_gone && (unusable || refused.is_some()) && can_be_answered(source.ip()) =>
         {
             let summary = format!("The connection's source address {} is no longer on this host", source.ip());
             return Some(Details::verdict(
@@ -90,7 +88,7 @@ pub fn no_source_address(case: &Case) -> Option<Details> {
         (_, None) if !unusable => return None,
         (_, Some(_)) if !none_usable => return None,
         _ if held.is_empty() => format!("This host has no {family} address, so it cannot reach {to}"),
-        _ if held.iter().any(|address| address.tentative) => {
+        _ if held.iter().any(|address| address.tentative && can_be_answered(address.ip)) => {
             format!("This host's {family} address is still tentative, so it cannot reach {to}")
         }
         _ if none_usable => format!("This host has only a link-local {family} address, so {to} cannot answer it"),

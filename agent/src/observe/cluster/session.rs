@@ -12,7 +12,7 @@ use futures_util::{
 use strum::VariantArray;
 
 use super::sources::{Source, Trouble, Value};
-use crate::model::{Client, Cluster, Endpoint, Lock, LockResource, Names, WebhookKind};
+use crate::model::{Client, Cluster, Endpoint, Lock, LockResource, Names, ServiceName, WebhookKind};
 
 const MOST_RETIRED: usize = 16;
 /// Permissions and API groups seldom change.
@@ -30,7 +30,7 @@ pub struct Session {
     values: SelectAll<BoxStream<'static, (Source, Result<Value, Trouble>)>>,
     sources: BTreeMap<Source, (AbortHandle, Standing)>,
     /// Endpoints that came before their Service did.
-    early: BTreeMap<crate::model::ServiceName, Vec<Endpoint>>,
+    early: BTreeMap<ServiceName, Vec<Endpoint>>,
 }
 
 impl Session {
