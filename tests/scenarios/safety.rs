@@ -77,6 +77,16 @@ fn what_keeps_it_from_starting_is_said_once_with_status_2() {
     }
 }
 
+#[test]
+fn under_nohup_it_outlives_its_terminal() {
+    let net = Net::create();
+    let (place, mut dialer) = (Place::new(&net), Dialer::apiserver(&net));
+    let agent = place.start_command(place.apply(net.host.command("nohup").arg(program("hookwatch")).arg("run")));
+    agent.daemon.signal(Signal::SIGHUP);
+    dialer.dial(Family::V4.cluster_ip(1));
+    agent.verdict(Family::V4.cluster_ip(1)).expect("no_service_rule");
+}
+
 fn is_loaded(program: u64) -> bool {
     const BPF_PROG_GET_NEXT_ID: libc::c_int = 11;
     let mut ids = [program as u32 - 1, 0];

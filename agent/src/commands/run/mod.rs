@@ -97,7 +97,7 @@ pub fn run(args: Args, format: Format) -> Result<()> {
     super::raise_descriptor_limit();
     keep_memory_small();
     // Blocked before any thread starts, so that they reach the loop and no one else.
-    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
     signals.thread_block()?;
     let (_claim, control_listener) = control::claim(&args.socket.socket, args.socket_group.as_deref())?;
     let http_listener = TcpListener::bind(args.listen).map_err(|error| {

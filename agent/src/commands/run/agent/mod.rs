@@ -1,6 +1,8 @@
 //! The agent's loop: waits for a source or a deadline, and carries observations to the engine
 //! and events to the feed. Nothing in it waits on a disk, a reader or the API.
 
+mod roster;
+
 use std::{
     collections::HashSet,
     os::fd::{AsFd, BorrowedFd},
@@ -20,9 +22,9 @@ use sd_notify::NotifyState;
 use super::services::Inbox;
 use crate::{
     diagnose::{COUNTING_INTERVAL, Engine, Observation},
-    model::{Buffer, Details, EventKind, Moment, Netns, Pid, Process, Profile, Status},
+    model::{Buffer, Details, EventKind, Moment, Pid, Process, Status},
     observe::{
-        network::{Networks, netns_of},
+        network::Networks,
         now,
         probes::{Probes, Report},
         processes::Processes,
@@ -36,9 +38,6 @@ const STORM_REST: Duration = Duration::from_millis(2);
 const REPORTS_PER_TURN: usize = 8192;
 /// Sampling and adopting each rest this many times as long as they took.
 const REST_FACTOR: u32 = 6;
-/// An apiserver announces itself with its first `connect()`. This finds one that makes none.
-const RESCAN_WHILE_WAITING: Duration = Duration::from_secs(2);
-const RESCAN: Duration = Duration::from_secs(60);
 const RELEASE_MEMORY: Duration = Duration::from_secs(10);
 
 /// The sources that have something to read.
@@ -308,60 +307,6 @@ impl Agent {
                 (false, now() + now().since(began).min(COUNTING_INTERVAL) * REST_FACTOR);
         }
         Ok(())
-    }
-
-    fn found(&mut self, process: Process) {
-        if let Err(error) = self.networks.join(process.netns, process.pid) {
-            tracing::warn!(
-                "cannot read the routes of process {}, so most verdicts on it will be unknown: {error:#}",
-                process.pid
-            );
-        }
-        self.observe(Observation::ProcessFound(process));
-    }
-
-    fn meet(&mut self, pid: Pid, name: String, netns: Netns) {
-        if self.processes.holds(pid) {
-            // The PID may have passed to a new process before we heard of the old one's end.
-            if !self.processes.reap(pid..=pid).is_empty() {
-                self.observe(Observation::ProcessLost(pid));
-                self.probes.set_filter(self.engine.filter());
-            }
-        }
-        if self.processes.holds(pid) || self.refused.contains(&pid) || self.departed.contains(&pid) {
-            return;
-        }
-        match self.processes.hold(pid, false, netns) {
-            Ok(process) => self.found(process),
-            // Its arguments went with it, so only `--cidr` can say what to watch.
-            Err(_) if self.has_chosen_ranges && netns_of(&pid.to_string()).is_err() => {
-                self.departed.push(pid);
-                self.observe(Observation::ProcessFound(Process { pid, name, netns, profile: Profile::default() }));
-            }
-            Err(_) if self.refused.len() < 4096 => drop(self.refused.insert(pid)),
-            Err(_) => {}
-        }
-    }
-
-    fn reap(&mut self) {
-        let ended = [self.processes.reap(..), std::mem::take(&mut self.departed)].concat();
-        self.read_reports();
-        let _ = self.count();
-        for pid in ended {
-            if !self.processes.holds(pid) {
-                self.observe(Observation::ProcessLost(pid));
-            }
-        }
-        self.networks.retain(|netns| self.processes.uses(netns));
-        self.timers.rescan = self.timers.rescan.min(now() + RESCAN_WHILE_WAITING);
-    }
-
-    fn rescan(&mut self) {
-        self.refused.clear();
-        for pid in self.processes.candidates() {
-            self.processes.hold(pid, false, self.networks.home).into_iter().for_each(|process| self.found(process));
-        }
-        self.timers.rescan = now() + if self.processes.is_empty() { RESCAN_WHILE_WAITING } else { RESCAN };
     }
 
     fn status(&self) -> Status {
