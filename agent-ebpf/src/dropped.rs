@@ -48,10 +48,11 @@ pub fn dropped(ctx: BtfTracePointContext) -> i32 {
     }
     let reason = if setting(&SETTINGS.drop_reasons) == 0 { 0 } else { ctx.arg::<u64>(2) as u32 };
     // Larger numbers belong to subsystems, and none of those is routine.
-    if reason < 256 && setting(&SETTINGS.harmless_drops[reason as usize & 0xff]) != 0 {
+    let reason = if reason < 256 { reason as u16 } else { 0 };
+    // The volatile read keeps the compiler from proving the mask needless. Linux 6.1 needs it.
+    if setting(&SETTINGS.harmless_drops[usize::from(setting(&reason)) & 0xff]) != 0 {
         return 0;
     }
-    let reason = if reason < 256 { reason as u16 } else { 0 };
     match packet.load::<u32>(Field::PacketArrival) {
         0 if socket.0 != 0 => leaving(packet, socket, reason),
         0 => {}

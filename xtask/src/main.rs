@@ -152,9 +152,9 @@ fn fuzz(seconds: u32) -> Result<()> {
         step(&format!("Fuzzing {target}"));
         let corpus = root().join("fuzz/corpus").join(target);
         std::fs::create_dir_all(&corpus)?;
-        // With no sanitizer it builds on stable Rust.
+        // With no sanitizer it builds on stable Rust, and the dev profile checks for overflow.
         let mut run = fuzzer();
-        run.args(["run", "--sanitizer=none", target]).arg(corpus).arg(root().join("tests/fixtures"));
+        run.args(["run", "--sanitizer=none", "--dev", target]).arg(corpus).arg(root().join("tests/fixtures"));
         run.args(["--", &format!("-max_total_time={seconds}"), "-timeout=5", "-verbosity=0", "-print_final_stats=1"])
             .run()?;
     }

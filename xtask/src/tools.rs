@@ -69,6 +69,10 @@ pub fn install_packages(wanted: &[(&str, &str)]) -> Result<()> {
         "install these with your package manager (Debian's names): {}",
         missing.join(" ")
     );
+    // Two tasks may run at once, and apt's update does not wait for its own lock.
+    std::fs::create_dir_all(cache())?;
+    let turn = std::fs::File::create(cache().join("apt.lock"))?;
+    turn.lock()?;
     step(&format!("Installing {}", missing.join(", ")));
     as_root("apt-get", &[])?.args(["update", "-qq"]).run()?;
     as_root("apt-get", &[])?
