@@ -77,7 +77,7 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
     }
     let (agent, lab, system) = (cargo::agent(cross)?, cargo::lab(cross)?, system(guest)?);
 
-    let ours = fresh(cargo::target().join("guest"))?;
+    let ours = fresh(cargo::target().join(format!("guest-{guest:?}")))?;
     let files = ours.join("files");
     let unit = root().join("deploy/systemd/hookwatch.service");
     let init = root().join("tests/guest/init");
