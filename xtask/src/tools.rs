@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     download::Release,
-    shell::{Run, as_root, search_path, step},
+    shell::{Run, as_root, fresh, search_path, step},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -87,10 +87,25 @@ fn fetch(program: &str) -> Result<()> {
     std::fs::create_dir_all(cache().join("bin"))?;
     let _ = std::fs::remove_file(&link);
     let (package, release) = origin(program);
-    match conda(&package, &[]) {
-        Some(folder) => Ok(std::os::unix::fs::symlink(folder?.join("bin").join(program), link)?),
+    // conda-forge's prometheus comes without promtool.
+    let folder = if program == "promtool" { unpack_from_debian("prometheus") } else { conda(&package, &[]) };
+    match folder.transpose()?.map(|folder| folder.join("bin").join(program)).filter(|file| file.exists()) {
+        Some(file) => Ok(std::os::unix::fs::symlink(file, link)?),
         None => release.install(&link),
     }
+}
+
+/// Unpacks a package in the cache: installing it would start its service. `None` without apt.
+fn unpack_from_debian(package: &str) -> Option<Result<PathBuf>> {
+    find("apt-get")?;
+    let unpack = || {
+        let folder = fresh(cache().join(format!("debian-{package}")))?;
+        let script = format!("apt-get download -qq {package}; dpkg-deb -x ./*.deb .");
+        let download = || Command::new("sh").current_dir(&folder).args(["-ec", &script]).run();
+        download().or_else(|_| as_root("apt-get", &[])?.args(["update", "-qq"]).run().and_then(|()| download()))?;
+        Ok(folder.join("usr"))
+    };
+    Some(unpack())
 }
 
 /// Installs a conda-forge package in the cache, once. `None` where there is no client.
