@@ -14,11 +14,13 @@ use hookwatch_common::{Dropped, Endpoint, Field};
 
 use crate::{
     flows::{self, Flow},
-    kernel::{Address, IPPROTO_TCP, SETTINGS, now, setting},
+    kernel::{Address, IPPROTO_TCP, SETTINGS, now, volatile},
 };
 
 const SLOTS: u32 = 8192;
 const LOOPBACK: u32 = 1;
+const ETH_P_IP: u16 = 0x0800;
+const ETH_P_IPV6: u16 = 0x86dd;
 const SYN: u8 = 0x02;
 const ACK: u8 = 0x10;
 
@@ -36,21 +38,45 @@ struct Arrival {
 #[map]
 static ARRIVALS: Array<Arrival> = Array::with_max_entries(SLOTS, 0);
 
+/// For kernels from 6.17 on, whose verifier allows loads from a packet's bytes.
+#[btf_tracepoint(function = "kfree_skb")]
+pub fn dropped_with_loads(ctx: BtfTracePointContext) -> i32 {
+    note(&ctx, |head, offset| head.load_at(offset))
+}
+
 #[btf_tracepoint(function = "kfree_skb")]
 pub fn dropped(ctx: BtfTracePointContext) -> i32 {
-    if flows::count() == 0 {
-        return 0;
-    }
+    note(&ctx, |head, offset| head.read_at(offset))
+}
+
+/// This runs for every drop on the host, so other traffic leaves by the shortest way.
+#[inline(always)]
+fn note(ctx: &BtfTracePointContext, byte_at: impl Fn(Address, u64) -> u8) -> i32 {
     let packet = Address(ctx.arg(0));
+    let protocol_at = match u16::from_be(packet.load(Field::PacketProtocol)) {
+        ETH_P_IP => 9,
+        ETH_P_IPV6 => 6,
+        // An outgoing packet has none until it is routed.
+        0 => 0,
+        _ => return 0,
+    };
     let socket = Address(packet.load(Field::PacketSocket));
-    if socket.0 != 0 && socket.load::<u16>(Field::Protocol) != IPPROTO_TCP {
+    let is_tcp = if socket.0 != 0 {
+        socket.load::<u16>(Field::Protocol) == IPPROTO_TCP
+    } else {
+        let offset = u64::from(packet.load::<u16>(Field::PacketNetwork)) + protocol_at;
+        protocol_at != 0
+            && flows::count() != 0
+            && u16::from(byte_at(Address(packet.load(Field::PacketHead)), offset)) == IPPROTO_TCP
+    };
+    if !is_tcp || flows::count() == 0 {
         return 0;
     }
-    let reason = if setting(&SETTINGS.drop_reasons) == 0 { 0 } else { ctx.arg::<u64>(2) as u32 };
+    let reason = if volatile(&SETTINGS.drop_reasons) == 0 { 0 } else { ctx.arg::<u64>(2) as u32 };
     // Larger numbers belong to subsystems, and none of those is routine.
     let reason = if reason < 256 { reason as u16 } else { 0 };
     // The volatile read keeps the compiler from proving the mask needless. Linux 6.1 needs it.
-    if setting(&SETTINGS.harmless_drops[usize::from(setting(&reason)) & 0xff]) != 0 {
+    if volatile(&SETTINGS.harmless_drops[usize::from(volatile(&reason)) & 0xff]) != 0 {
         return 0;
     }
     match packet.load::<u32>(Field::PacketArrival) {
@@ -66,7 +92,7 @@ fn leaving(packet: Address, socket: Address, reason: u16) {
     let Some(flow) = Flow::find(socket) else { return };
     // Past a veth the packet is in another namespace, which for this flow is the network.
     let device = packet.follow(Field::PacketDevice);
-    if device.0 == 0 || device.netns(Field::DeviceNet) == flow.netns {
+    if device.0 == 0 || device.netns(Field::DeviceNet) == flow.socket.netns(Field::Net) {
         let remote = Segment::of(packet).map_or(bytemuck::Zeroable::zeroed(), |segment| segment.destination);
         flow.dropped = Dropped { at: now(), remote, reason, inbound: 0 };
     }
@@ -98,11 +124,11 @@ fn arriving(packet: Address, device: u32, reason: u16) {
 /// Fills in the flow's latest drop. An arrival counts only while the socket still lacks what
 /// that packet carried, which also rules out the copies that packet captures drop.
 #[inline(always)]
-pub fn latest(flow: &Flow, into: &mut Dropped) {
+pub fn latest(flow: &Flow, netns: u32, into: &mut Dropped) {
     *into = flow.dropped;
     let next: u32 = flow.socket.read(Field::SendNext);
     let Some(arrival) = ARRIVALS.get(next % SLOTS) else { return };
-    if arrival.acknowledges != next || arrival.netns != flow.netns || arrival.dropped.at <= flow.dropped.at {
+    if arrival.acknowledges != next || arrival.netns != netns || arrival.dropped.at <= flow.dropped.at {
         return;
     }
     let ahead = arrival.end.wrapping_sub(flow.socket.read(Field::ReceiveNext)) as i32;
@@ -124,7 +150,7 @@ struct Segment {
 impl Segment {
     #[inline(always)]
     fn of(packet: Address) -> Option<Self> {
-        let head = Address(packet.load(Field::PacketHead));
+        let head = packet.untyped().follow(Field::PacketHead);
         let offset = u64::from(packet.load::<u16>(Field::PacketNetwork));
         // Both families put the version, the length and the protocol in these twelve bytes.
         let start: [u8; 12] = head.read_at(offset);

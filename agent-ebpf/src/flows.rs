@@ -1,33 +1,59 @@
 //! The flow table: every watched socket from its `connect()` until it leaves ESTABLISHED.
 
+use core::mem::MaybeUninit;
+
 use aya_ebpf::{
     bindings::BPF_NOEXIST,
     macros::map,
     maps::{Array, HashMap},
 };
-use bytemuck::Zeroable;
-use hookwatch_common::{Dropped, Endpoint, Field, MAX_FLOWS, Totals};
+use bytemuck::{Pod, Zeroable};
+use hookwatch_common::{Dropped, Endpoint, MAX_FLOWS, OWNERS, Totals, crowded_at};
 
-use crate::kernel::{Address, SETTINGS, add, now, setting};
+use crate::{
+    kernel::{Address, SETTINGS, add, now, volatile, zeroed},
+    process::Watched,
+};
+
+/// How far a flow has come. Not an enum, since other CPUs write the table while it is read.
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+pub struct Stage(u8);
+
+impl Stage {
+    pub const DIALLING: Self = Self(0);
+    pub const SYN_SENT: Self = Self(1);
+    pub const OPEN: Self = Self(2);
+}
+
+/// Which program entered a flow.
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+pub struct Origin(u8);
+
+impl Origin {
+    pub const CGROUP_HOOK: Self = Self(0);
+    pub const HOST_WIDE: Self = Self(1);
+    pub const ADOPTED: Self = Self(2);
+}
 
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Flow {
-    /// The kernel reuses a socket's address at once, so the time is mixed in.
-    pub id: u64,
     pub socket: Address,
-    pub started: u64,
+    pub entered: u64,
     pub dropped: Dropped,
     pub asked: Endpoint,
     /// The destination as the hooks before ours left it.
     pub rewritten: Endpoint,
     pub pid: u32,
-    pub netns: u32,
     pub owner: u32,
-    /// `connect()` got as far as SYN-SENT.
-    pub sent: u16,
+    /// As the first sample found it. Another port means another socket at the same address.
+    pub local_port: u16,
+    pub stage: Stage,
+    pub origin: Origin,
     /// The agent has sampled it, and so wants to hear how it goes on.
-    pub sampled: u16,
+    pub sampled: u32,
 }
 
 const _: () = assert!(size_of::<Flow>() == hookwatch_common::FLOW_BYTES);
@@ -35,9 +61,7 @@ const _: () = assert!(size_of::<Flow>() == hookwatch_common::FLOW_BYTES);
 #[map]
 static FLOWS: HashMap<Address, Flow> = HashMap::with_max_entries(MAX_FLOWS, 0);
 
-const OWNERS: u32 = 251;
-
-/// Flows in the table, by a hash of their user and network namespace.
+/// How many flows each owner has in the table.
 #[map]
 static SHARES: Array<i64> = Array::with_max_entries(OWNERS, 0);
 
@@ -61,55 +85,71 @@ pub fn count() -> i64 {
 
 impl Flow {
     #[inline(always)]
-    pub fn new(socket: Address, pid: u32, uid: u32, asked: Endpoint, rewritten: Endpoint) -> Self {
-        let (started, netns) = (now(), socket.netns(Field::Net));
-        Self {
-            id: socket.0.rotate_left(32) ^ started,
-            socket,
-            started,
-            dropped: Dropped::zeroed(),
-            asked,
-            rewritten,
-            pid,
-            netns,
-            owner: uid.wrapping_add(netns) % OWNERS,
-            sent: 0,
-            sampled: 0,
-        }
+    pub fn new<'a>(
+        place: &'a mut MaybeUninit<Self>,
+        socket: Address,
+        process: Watched,
+        asked: &Endpoint,
+        origin: Origin,
+    ) -> &'a mut Self {
+        let flow = zeroed(place);
+        (flow.socket, flow.entered, flow.origin) = (socket, now(), origin);
+        (flow.asked, flow.rewritten) = (*asked, *asked);
+        (flow.pid, flow.owner) = (process.pid, process.owner(socket));
+        flow
+    }
+
+    /// The kernel reuses a socket's address at once, so the time is mixed in.
+    #[inline(always)]
+    pub fn id(&self) -> u64 {
+        volatile(&self.socket).0.rotate_left(32) ^ volatile(&self.entered)
+    }
+
+    /// When `connect()` was called, or 0 if that was not seen.
+    #[inline(always)]
+    pub fn started(&self) -> u64 {
+        if self.origin == Origin::ADOPTED { 0 } else { self.entered }
     }
 
     #[inline(always)]
     pub fn find(socket: Address) -> Option<&'static mut Self> {
         // SAFETY: the map is preallocated, so the memory stays valid. Other CPUs may write to
-        // it meanwhile, and every member is a number for which any value will do.
+        // it meanwhile, and any bytes are a `Pod`.
         FLOWS.get_ptr_mut(socket).map(|flow| unsafe { &mut *flow })
     }
 
+    /// Replaces any entry for the same socket: one whose end was missed, or this same attempt
+    /// as a host-wide probe entered it a moment ago.
     #[inline(always)]
     pub fn enter(&self) {
         let Some(share) = SHARES.get_ptr_mut(self.owner) else { return };
-        let capacity = u64::from(setting(&SETTINGS.flow_capacity));
+        let capacity = volatile(&SETTINGS.flow_capacity);
         // Anyone can name a process kube-apiserver. The last quarter of the table is kept for
         // owners that hold little of it, so that an impostor cannot crowd out the real one.
         // SAFETY: the pointer is into an array map, and a stale value does no harm.
         let held = unsafe { share.read_volatile() };
-        let crowding = count() >= (capacity / 4 * 3) as i64 && held >= (capacity / 64) as i64;
-        if crowding || FLOWS.insert(self.socket, self, BPF_NOEXIST.into()).is_err() {
-            return add(total!(flows_lost), 1);
+        let crowding = count() >= crowded_at(capacity).into() && held >= (capacity / 64).into();
+        let insert = || FLOWS.insert(self.socket, self, BPF_NOEXIST.into()).is_ok();
+        if !crowding && (insert() || (Self::find(self.socket).is_some_and(|old| old.leave()) && insert())) {
+            add(share, 1);
+            add(total!(entered), 1);
+        } else if Self::find(self.socket).is_none() {
+            add(total!(flows_lost), 1);
         }
-        add(share, 1);
-        add(total!(entered), 1);
     }
 
-    /// Takes the flow out of the table. Its memory may be reused at once.
+    /// Takes the flow out of the table, unless another program just has. Its memory may be
+    /// reused at once.
     #[inline(always)]
-    pub fn leave(&self) {
+    pub fn leave(&self) -> bool {
         let (socket, owner) = (self.socket, self.owner);
-        if FLOWS.remove(socket).is_ok() {
-            add(total!(left), 1);
-            if let Some(share) = SHARES.get_ptr_mut(owner) {
-                add(share, -1);
-            }
+        if FLOWS.remove(socket).is_err() {
+            return false;
         }
+        add(total!(left), 1);
+        if let Some(share) = SHARES.get_ptr_mut(owner) {
+            add(share, -1);
+        }
+        true
     }
 }

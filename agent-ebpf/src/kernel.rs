@@ -5,21 +5,21 @@ use aya_ebpf::{
     helpers::{bpf_ktime_get_ns, generated},
     programs::RawTracePointContext,
 };
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use hookwatch_common::{Endpoint, Field, Settings};
 
 pub const AF_INET: u16 = 2;
 pub const AF_INET6: u16 = 10;
 pub const IPPROTO_TCP: u16 = 6;
-pub const SOCK_STREAM: u16 = 1;
+const SOCK_STREAM: u16 = 1;
 
 #[unsafe(no_mangle)]
 // SAFETY: `Settings` is `Pod`, so zero bytes are a value of it.
 pub static SETTINGS: Settings = unsafe { core::mem::zeroed() };
 
-/// Reads a member of [`SETTINGS`], which the loader overwrites behind the compiler's back.
+/// Reads a value that changes behind the compiler's back, as the loader changes [`SETTINGS`].
 #[inline(always)]
-pub fn setting<T: Copy>(member: &T) -> T {
+pub fn volatile<T: Copy>(member: &T) -> T {
     // SAFETY: a reference is valid for reads.
     unsafe { core::ptr::read_volatile(member) }
 }
@@ -49,7 +49,7 @@ pub fn zeroed<T: Pod>(place: &mut core::mem::MaybeUninit<T>) -> &mut T {
     }
 }
 
-/// An argument of a program that the agent runs itself.
+/// An argument of a raw tracepoint, or of a program that the agent runs itself.
 #[inline(always)]
 pub fn argument(ctx: &RawTracePointContext, index: usize) -> u64 {
     // SAFETY: the context is an array of numbers, and the kernel runs no program with fewer
@@ -59,7 +59,7 @@ pub fn argument(ctx: &RawTracePointContext, index: usize) -> u64 {
 
 /// The address of something in the kernel.
 #[repr(transparent)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Address(pub u64);
 
 impl Address {
@@ -67,6 +67,13 @@ impl Address {
     pub fn current_task() -> Self {
         // SAFETY: the helper takes nothing and cannot fail.
         Self(unsafe { generated::bpf_get_current_task() })
+    }
+
+    /// The current task, with its type known to the verifier. Needs [`Settings::typed_task`].
+    #[inline(always)]
+    pub fn current_typed_task() -> Self {
+        // SAFETY: the helper takes nothing and cannot fail.
+        Self(unsafe { generated::bpf_get_current_task_btf() } as u64)
     }
 
     /// Turns a pointer that the verifier allows no arithmetic on into a plain number.
@@ -90,7 +97,7 @@ impl Address {
 
     #[inline(always)]
     pub fn at(self, field: Field) -> Self {
-        Self(self.0 + u64::from(setting(&SETTINGS.offsets[field as usize])))
+        Self(self.0 + u64::from(volatile(&SETTINGS.offsets[field as usize])))
     }
 
     /// The structure of which this is the given member.
@@ -112,9 +119,45 @@ impl Address {
     /// Reads with one instruction. Only for pointers whose type the verifier knows.
     #[inline(always)]
     pub fn load<T: Pod>(self, field: Field) -> T {
-        // SAFETY: the offset is a constant to the verifier, which checks it against BTF and
-        // makes the load survive faults.
-        unsafe { core::ptr::read_volatile(self.at(field).0 as *const T) }
+        self.at(field).load_at(0)
+    }
+
+    #[inline(always)]
+    pub fn load_at<T: Pod>(self, offset: u64) -> T {
+        // SAFETY: the verifier checks the load against BTF, and makes it survive faults.
+        unsafe { core::ptr::read_volatile((self.0 + offset) as *const T) }
+    }
+
+    /// One of a call's first two arguments, where this is a `pt_regs`.
+    #[inline(always)]
+    pub fn argument(self, index: usize) -> Self {
+        Self(self.0 + u64::from(volatile(&SETTINGS.argument_registers[index])))
+    }
+
+    /// The open file with this number, where this is a task's descriptor table.
+    #[inline(always)]
+    pub fn file(self, descriptor: u64) -> Self {
+        Self(self.follow(Field::TableFiles).read_at(descriptor * 8))
+    }
+
+    /// The descriptor table of this task.
+    #[inline(always)]
+    pub fn descriptors(self) -> Self {
+        self.follow(Field::TaskFiles).follow(Field::FilesTable)
+    }
+
+    /// The socket behind this file, if it is one.
+    #[inline(always)]
+    pub fn socket(self) -> Option<Self> {
+        const S_IFMT: u16 = 0o170000;
+        const S_IFSOCK: u16 = 0o140000;
+        let is_socket = self.0 != 0 && self.follow(Field::FileInode).read::<u16>(Field::InodeMode) & S_IFMT == S_IFSOCK;
+        is_socket.then(|| self.follow(Field::FileData).follow(Field::SocketSock))
+    }
+
+    #[inline(always)]
+    pub fn is_tcp(self) -> bool {
+        self.read::<u16>(Field::Protocol) == IPPROTO_TCP && self.read::<u16>(Field::SocketType) == SOCK_STREAM
     }
 
     /// The inode of the network namespace that `field` points to.

@@ -1,18 +1,17 @@
 //! The kernel side of hookwatch.
 //!
-//! | program | runs | job |
+//! | module | runs | job |
 //! |---|---|---|
-//! | `connect4`, `connect6` | per `connect()` | enter a watched process's attempt in the flow table |
-//! | `state` | per TCP state change | count successes, report failures and ends |
-//! | `release` | per closed socket | report an attempt that never sent a SYN |
-//! | `dropped` | per dropped packet | note which flow lost it, and why |
+//! | `cgroup_hooks` | for connections in the watched process's cgroup | follow each from `connect()` to its end |
+//! | `host_wide` | for all connections, and only where those hooks cannot be used | the same |
+//! | `dropped` | for each dropped packet | note which flow lost it, and why |
+//! | `discovery` | for each exec, rename and move to a cgroup | announce watched processes |
 //! | `sample` | when the agent calls it | report one flow as it is now |
 //! | `adopt` | when the agent calls it | enter connections that are already open |
 //!
 //! The last two are attached to nothing. They are not BPF iterators, which some kernels refuse.
 //!
-//! No program runs for a delivered packet, none reads a payload, and the cgroup hooks always
-//! allow. All of them load on Linux 5.10.
+//! No program runs for a delivered packet, and none reads a payload.
 #![no_std]
 #![no_main]
 // The BPF target has no `fetch_add`: before Linux 5.12 an atomic add returns nothing.
@@ -20,13 +19,17 @@
 #![allow(internal_features)]
 
 mod adopt;
-mod connect;
+mod cgroup_hooks;
+mod discovery;
 mod dropped;
 mod flows;
+mod host_wide;
 mod kernel;
+mod lifecycle;
 mod process;
 mod report;
-mod state;
+mod sample;
+mod sockaddr;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -2,81 +2,126 @@
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
-    helpers::{bpf_get_current_pid_tgid, generated},
+    helpers::{bpf_get_current_pid_tgid, bpf_get_current_uid_gid, generated},
     macros::map,
     maps::{HashMap, LpmTrie, lpm_trie::Key},
 };
-use hookwatch_common::{Endpoint, Field, MAX_NAMES, MAX_PROCESSES, MAX_RANGES, Watch};
+use hookwatch_common::{Endpoint, Field, MAX_NAMES, MAX_PROCESSES, MAX_RANGES, OWNERS, Watch, follow, owner};
 
-use crate::kernel::{Address, SETTINGS, setting};
+use crate::kernel::{Address, SETTINGS, volatile};
 
+/// Watched processes, and as many that the agent has turned down.
 #[map]
-static PROCESSES: HashMap<u32, Watch> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+static PROCESSES: HashMap<u32, Watch> = HashMap::with_max_entries(2 * MAX_PROCESSES, 0);
 
 #[map]
 static RANGES: LpmTrie<Endpoint, u8> = LpmTrie::with_max_entries(MAX_RANGES, BPF_F_NO_PREALLOC);
 
+/// A process's name as the kernel keeps it: 16 bytes, padded with zeros.
+pub type Name = [u64; 2];
+
 #[derive(Clone, Copy)]
 pub struct Watched {
     pub pid: u32,
-    /// It has a watched name, and the agent has not read its ranges yet.
-    pub stranger: bool,
-    everything: bool,
+    follow: u32,
+    /// [`OWNERS`] for a process that the agent has not read yet.
+    owner: u32,
 }
 
 impl Watched {
     #[inline(always)]
     pub fn current() -> Option<Self> {
-        let pid = if setting(&SETTINGS.pid_namespace) == 0 {
-            (bpf_get_current_pid_tgid() >> 32) as u32
-        } else {
-            pid_in_agents_namespace(Address::current_task())?
+        let pid = current_pid()?;
+        let started = || {
+            if volatile(&SETTINGS.typed_task) == 0 {
+                start_of(Address::current_task())
+            } else {
+                Address(Address::current_typed_task().load(Field::TaskLeader)).load(Field::TaskStart)
+            }
         };
-        // A stranger's connections are all followed, so a restart loses none.
-        Self::known(pid, Address::current_task)
-            .or_else(|| has_watched_name().then_some(Self { pid, stranger: true, everything: true }))
+        match Self::known(pid, started) {
+            Some(known) => (known.follow != follow::NOTHING).then_some(known),
+            // All of a new process's connections are followed, so a restart loses none.
+            None => is_watched(current_name).then_some(Self { pid, follow: follow::EVERYTHING, owner: OWNERS }),
+        }
+    }
+
+    /// Only a process that the agent has read.
+    #[inline(always)]
+    pub fn task(task: Address) -> Option<Self> {
+        Self::known(pid_of(task)?, || start_of(task)).filter(|known| known.follow != follow::NOTHING)
     }
 
     #[inline(always)]
-    pub fn task(task: Address) -> Option<Self> {
-        if setting(&SETTINGS.pid_namespace) == 0 {
-            Self::known(task.read(Field::TaskGroup), || task)
+    fn known(pid: u32, started: impl FnOnce() -> u64) -> Option<Self> {
+        // SAFETY: the value is plain numbers, copied at once from memory that the map never frees.
+        let watch = unsafe { *PROCESSES.get(pid)? };
+        (started() <= watch.since).then_some(Self { pid, follow: watch.follow, owner: watch.owner })
+    }
+
+    /// It has a watched name, and the agent has not read its ranges yet.
+    #[inline(always)]
+    pub fn is_new(self) -> bool {
+        self.owner == OWNERS
+    }
+
+    /// A new process is always the current one.
+    #[inline(always)]
+    pub fn owner(self, socket: Address) -> u32 {
+        if self.is_new() {
+            owner(bpf_get_current_uid_gid() as u32, socket.untyped().netns(Field::Net))
         } else {
-            Self::known(pid_in_agents_namespace(task)?, || task)
+            self.owner
         }
     }
 
     #[inline(always)]
-    fn known(pid: u32, task: impl FnOnce() -> Address) -> Option<Self> {
-        // SAFETY: the value is two numbers, copied at once from memory that the map never frees.
-        let watch = unsafe { *PROCESSES.get(pid)? };
-        let started: u64 = task().follow(Field::TaskLeader).read(Field::TaskStart);
-        (started <= watch.since).then_some(Self { pid, stranger: false, everything: watch.everything != 0 })
-    }
-
-    #[inline(always)]
     pub fn covers(self, destination: &Endpoint) -> bool {
-        self.everything || RANGES.get(Key::new(144, *destination)).is_some()
+        self.follow == follow::EVERYTHING || RANGES.get(Key::new(144, *destination)).is_some()
     }
 }
 
 #[inline(always)]
-fn has_watched_name() -> bool {
-    let count = setting(&SETTINGS.name_count) as usize;
+fn start_of(task: Address) -> u64 {
+    task.follow(Field::TaskLeader).read(Field::TaskStart)
+}
+
+#[inline(always)]
+pub fn current_name() -> Name {
+    let mut name = [0; 2];
+    // SAFETY: the helper writes at most the 16 bytes that `name` has.
+    unsafe { generated::bpf_get_current_comm(name.as_mut_ptr().cast(), 16) };
+    name
+}
+
+#[inline(always)]
+pub fn is_watched(name: impl FnOnce() -> Name) -> bool {
+    let count = volatile(&SETTINGS.name_count) as usize;
     if count == 0 {
         return false;
     }
-    let mut name = [0u64; 2];
-    // SAFETY: the helper writes at most the 16 bytes that `name` has.
-    unsafe { generated::bpf_get_current_comm(name.as_mut_ptr().cast(), 16) };
+    let name = name();
     (0..MAX_NAMES)
-        .any(|i| i < count && setting(&SETTINGS.names[i][0]) == name[0] && setting(&SETTINGS.names[i][1]) == name[1])
+        .any(|i| i < count && volatile(&SETTINGS.names[i][0]) == name[0] && volatile(&SETTINGS.names[i][1]) == name[1])
 }
 
-/// `struct pid` ends in one `{ int nr; struct pid_namespace *ns; }` for each nested namespace.
 #[inline(always)]
-fn pid_in_agents_namespace(task: Address) -> Option<u32> {
+fn current_pid() -> Option<u32> {
+    if volatile(&SETTINGS.pid_namespace) == 0 {
+        Some((bpf_get_current_pid_tgid() >> 32) as u32)
+    } else {
+        pid_of(Address::current_task())
+    }
+}
+
+/// A task's PID as the agent sees it.
+#[inline(always)]
+pub fn pid_of(task: Address) -> Option<u32> {
     const DEEPEST: u64 = 4;
+    if volatile(&SETTINGS.pid_namespace) == 0 {
+        return Some(task.read(Field::TaskGroup));
+    }
+    // `struct pid` ends in one `{ int nr; struct pid_namespace *ns; }` for each nested namespace.
     let pid = task.follow(Field::TaskLeader).follow(Field::TaskPid);
     let depth = u64::from(pid.read::<u32>(Field::PidLevel));
     for level in 1..=DEEPEST {
@@ -84,7 +129,7 @@ fn pid_in_agents_namespace(task: Address) -> Option<u32> {
             break;
         }
         let [number, namespace]: [u64; 2] = pid.at(Field::PidNumbers).read_at(level * 16);
-        if Address(namespace).read::<u32>(Field::PidNamespaceInode) == setting(&SETTINGS.pid_namespace) {
+        if Address(namespace).read::<u32>(Field::PidNamespaceInode) == volatile(&SETTINGS.pid_namespace) {
             return Some(number as u32);
         }
     }

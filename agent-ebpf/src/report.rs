@@ -1,21 +1,16 @@
 //! Describing a flow to the agent: through the ring buffer when something happens to it, and
-//! through the `sample` program when the agent asks.
+//! through the sample buffer when the agent asks.
 
 use core::mem::MaybeUninit;
 
-use aya_ebpf::{
-    bindings::BPF_RB_NO_WAKEUP,
-    helpers::generated,
-    macros::{map, raw_tracepoint},
-    maps::RingBuf,
-    programs::RawTracePointContext,
-};
+use aya_ebpf::{bindings::BPF_RB_NO_WAKEUP, helpers::generated, macros::map, maps::RingBuf};
 use hookwatch_common::{Field, FullReport, RING_BYTES, Report, Tcp, kind, state};
 
 use crate::{
     dropped,
     flows::{Flow, total},
-    kernel::{Address, add, argument, now, zeroed},
+    kernel::{Address, add, now, zeroed},
+    process::Name,
 };
 
 const PF_EXITING: u32 = 0x4;
@@ -33,14 +28,12 @@ fn send<T>(record: &T) {
     }
 }
 
-/// Announces a process. If this is lost, so be it: its next `connect()` announces it again.
+/// Such a report is not counted if it is lost: the agent also looks through /proc now and then.
 #[inline(always)]
-pub fn stranger(pid: u32, netns: u32) {
+pub fn about_process(kind: u8, pid: u32, netns: u32, name: Name) {
     if let Some(mut entry) = REPORTS.reserve::<Report>(0) {
         let report = zeroed(&mut entry);
-        (report.kind, report.pid, report.netns) = (kind::STRANGER, pid, netns);
-        // SAFETY: the helper writes at most the 16 bytes that the address has.
-        unsafe { generated::bpf_get_current_comm(report.asked.address.as_mut_ptr().cast(), 16) };
+        (report.kind, report.pid, report.netns, report.asked.address) = (kind, pid, netns, bytemuck::cast(name));
         entry.submit(0);
     }
 }
@@ -56,8 +49,9 @@ pub fn failure(flow: &Flow, kind: u8) {
         report.peer = flow.rewritten;
     }
     report.exiting = exiting();
-    flow.leave();
-    send(report);
+    if flow.leave() {
+        send(report);
+    }
 }
 
 /// Reports a connection that is entering `state`.
@@ -68,36 +62,30 @@ pub fn connection(flow: &Flow, kind: u8, state: u8) {
     describe(flow, &mut full.report);
     measure(flow.socket, &mut full.tcp, state);
     (full.report.kind, full.report.state) = (kind, state);
-    if kind == kind::CLOSED {
-        // Only our own close runs in our own process.
-        full.report.exiting = if state == state::CLOSE_WAIT { 0 } else { exiting() };
-        flow.leave();
+    // Only the process's own close runs in that process.
+    full.report.exiting = if state == state::CLOSE_WAIT { 0 } else { exiting() };
+    if kind == kind::SAMPLE || flow.leave() {
+        send(full);
     }
-    send(full);
 }
 
-/// Takes a key of the flow table.
-#[raw_tracepoint]
-pub fn sample(ctx: RawTracePointContext) -> i32 {
-    let Some(flow) = Flow::find(Address(argument(&ctx, 0))) else { return 0 };
-    // Marked before it is read: whatever happens after the read is then reported.
-    flow.sampled = 1;
+/// Gives the agent a flow as it is now.
+#[inline(never)]
+pub fn sample(flow: &Flow, state: u8) {
     let mut place = MaybeUninit::<FullReport>::uninit();
     let full = zeroed(&mut place);
     describe(flow, &mut full.report);
-    full.report.state = flow.socket.read(Field::State);
-    match full.report.state {
-        state::ESTABLISHED => measure(flow.socket, &mut full.tcp, state::ESTABLISHED),
-        state::CLOSE if flow.sent == 0 => full.report.peer = flow.rewritten,
-        state::SYN_SENT => {}
-        _ => return 0,
+    full.report.state = state;
+    match state {
+        state::ESTABLISHED => measure(flow.socket, &mut full.tcp, state),
+        state::CLOSE => full.report.peer = flow.rewritten,
+        _ => {}
     }
     // The entry may have been reused while it was read.
-    if crate::kernel::setting(&flow.id) == full.report.id {
+    if flow.id() == full.report.id {
         // The agent empties this buffer after each run, so it is never full.
         let _ = SAMPLES.output::<FullReport>(full, BPF_RB_NO_WAKEUP.into());
     }
-    0
 }
 
 #[inline(always)]
@@ -108,8 +96,8 @@ fn exiting() -> u8 {
 #[inline(always)]
 fn describe(flow: &Flow, report: &mut Report) {
     let socket = flow.socket;
-    (report.id, report.now, report.started) = (flow.id, now(), flow.started);
-    (report.pid, report.netns, report.asked) = (flow.pid, flow.netns, flow.asked);
+    (report.id, report.now, report.started) = (flow.id(), now(), flow.started());
+    (report.pid, report.netns, report.asked) = (flow.pid, socket.netns(Field::Net), flow.asked);
     report.peer = socket.peer();
     report.local = socket.local();
     report.error = socket.read::<u32>(Field::Error) as u16;
@@ -117,7 +105,7 @@ fn describe(flow: &Flow, report: &mut Report) {
     report.heard = (socket.read::<u32>(Field::SegmentsIn) != 0).into();
     report.transmitted = (socket.read::<u32>(Field::SegmentsOut) != 0).into();
     report.retransmits = socket.read(Field::Retransmits);
-    dropped::latest(flow, &mut report.dropped);
+    dropped::latest(flow, report.netns, &mut report.dropped);
 }
 
 /// Whether a call may be outstanding on a connection that the peer is closing.

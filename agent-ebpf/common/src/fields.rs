@@ -40,6 +40,8 @@ fields! {
     Error = "sock.sk_err", 4;
     SoftError = "sock.sk_err_soft", 4;
     Backlog = "sock.sk_max_ack_backlog", 4;
+    Cookie = "sock.__sk_common.skc_cookie", 0;
+    Owner = "sock.sk_socket", 8;
     NetInode = "net.ns.inum", 4;
 
     Retransmits = "inet_connection_sock.icsk_retransmits", 1;
@@ -66,6 +68,7 @@ fields! {
     ReceiveNext = "tcp_sock.rcv_nxt", 4;
     ReceiveAcked = "tcp_sock.rcv_wup", 4;
     Mss = "tcp_sock.mss_cache", 4;
+    MssClamp = "tcp_sock.rx_opt.mss_clamp", 2;
     SmoothedRtt = "tcp_sock.srtt_us", 4;
     Sacked = "tcp_sock.sacked_out", 4;
     SacksReceived = "tcp_sock.recv_sack_cache", 32;
@@ -76,6 +79,7 @@ fields! {
     PacketDevice = "sk_buff.dev", 8;
     PacketArrival = "sk_buff.skb_iif", 4;
     PacketHead = "sk_buff.head", 8;
+    PacketProtocol = "sk_buff.protocol", 2;
     PacketNetwork = "sk_buff.network_header", 2;
     DeviceNet = "net_device.nd_net.net", 8;
 
@@ -85,6 +89,10 @@ fields! {
     TaskStart = "task_struct.start_time", 8;
     TaskPid = "task_struct.thread_pid", 8;
     TaskPidLinks = "task_struct.pid_links", 0;
+    TaskMemory = "task_struct.mm", 8;
+    ArgumentsEnd = "mm_struct.arg_end", 8;
+    TaskNamespaces = "task_struct.nsproxy", 8;
+    NamespacesNet = "nsproxy.net_ns", 8;
     TaskFiles = "task_struct.files", 8;
     FilesTable = "files_struct.fdt", 8;
     TableSize = "fdtable.max_fds", 4;
@@ -98,6 +106,5 @@ fields! {
     FileInode = "file.f_inode", 8;
     FileData = "file.private_data", 8;
     InodeMode = "inode.i_mode", 2;
-    InodeOwner = "inode.i_uid", 4;
     SocketSock = "socket.sk", 8;
 }

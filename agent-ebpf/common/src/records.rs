@@ -32,9 +32,15 @@ pub mod kind {
     pub const NOT_CONNECTED: u8 = 2;
     /// The connection left ESTABLISHED; [`super::Report::state`] says for what.
     pub const CLOSED: u8 = 3;
-    /// A process with a watched name, which the agent does not know yet, called `connect()`.
-    /// Its name is in the address of [`super::Report::asked`].
-    pub const STRANGER: u8 = 4;
+    /// A process has a watched name, and the agent does not know it yet. Its name is in the
+    /// address of [`super::Report::asked`].
+    pub const NEW_PROCESS: u8 = 4;
+    /// The connection was found closed some time afterwards, so its error may have been read.
+    pub const FOUND_CLOSED: u8 = 5;
+    /// A watched process was moved to another cgroup.
+    pub const MOVED: u8 = 6;
+    /// A watched process released a TCP socket that no cgroup hook had seen it use.
+    pub const UNUSED_SOCKET: u8 = 7;
 }
 
 /// The kernel's numbers for TCP states.

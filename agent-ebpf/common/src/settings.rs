@@ -6,7 +6,7 @@ use crate::Field;
 
 pub const MAX_FLOWS: u32 = 16_384;
 /// The size of a value in the flow table, which only the probes look into.
-pub const FLOW_BYTES: usize = 112;
+pub const FLOW_BYTES: usize = 104;
 pub const MAX_NAMES: usize = 8;
 pub const MAX_PROCESSES: u32 = 1024;
 pub const MAX_RANGES: u32 = 16_384;
@@ -23,12 +23,15 @@ pub struct Settings {
     pub name_count: u32,
     /// Inode of the agent's PID namespace, or 0 for the host's.
     pub pid_namespace: u32,
-    /// Offset in `pt_regs` of a system call's second argument, or 0 where it cannot be read.
-    pub second_argument: u32,
+    /// Offsets in `pt_regs` of a call's first two arguments.
+    pub argument_registers: [u16; 2],
+    /// The number of the `connect` system call.
+    pub connect_syscall: u32,
+    /// Whether the kernel has `bpf_get_current_task_btf` and `bpf_task_pt_regs`.
+    pub typed_task: u32,
     /// Whether `kfree_skb` has its third argument.
     pub drop_reasons: u32,
-    /// Whether the cgroup hooks see every process of the host.
-    pub hooks_see_all: u32,
+    pub zero: u32,
     /// Size of the flow table.
     pub flow_capacity: u32,
     /// Indexed by [`Field`].
@@ -43,6 +46,29 @@ pub struct Settings {
 pub struct Watch {
     /// A process that started after this has only inherited the PID.
     pub since: u64,
-    /// Not 0 to follow all its connections, and not only those that match the `RANGES` map.
-    pub everything: u64,
+    /// One of [`follow`].
+    pub follow: u32,
+    /// The process's share of the flow table: see [`owner`].
+    pub owner: u32,
+}
+
+/// Which of a process's connections are followed.
+pub mod follow {
+    /// Those that match the `RANGES` map.
+    pub const RANGES: u32 = 0;
+    pub const EVERYTHING: u32 = 1;
+    /// It has a watched name, and the agent has turned it down.
+    pub const NOTHING: u32 = 2;
+}
+
+pub const OWNERS: u32 = 251;
+
+/// The flow table is shared out by a hash of the user and the network namespace.
+pub const fn owner(uid: u32, netns: u32) -> u32 {
+    uid.wrapping_add(netns) % OWNERS
+}
+
+/// A flow table with this many entries admits only owners that hold little of it.
+pub const fn crowded_at(capacity: u32) -> u32 {
+    capacity / 4 * 3
 }

@@ -20,6 +20,9 @@ pub struct Selection {
     /// Watch this process
     #[arg(long, env = "HOOKWATCH_PID", value_delimiter = ',')]
     pid: Vec<u32>,
+    /// Watch only processes in this part of the cgroup v2 tree, such as /kubepods.slice
+    #[arg(long, env = "HOOKWATCH_CGROUP", value_name = "PATH")]
+    cgroup: Option<PathBuf>,
     /// Watch these ranges [default: the apiserver's service ranges]
     #[arg(long, env = "HOOKWATCH_CIDR", value_delimiter = ',', value_parser = cidr)]
     pub cidr: Vec<IpNet>,
@@ -32,9 +35,10 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn processes(&self) -> Processes {
+    pub fn processes(&self) -> anyhow::Result<Processes> {
         let by_default = self.process.is_empty() && self.pid.is_empty();
-        Processes::new(if by_default { DEFAULT_NAMES.map(String::from).into() } else { self.process.clone() })
+        let names = if by_default { DEFAULT_NAMES.map(String::from).into() } else { self.process.clone() };
+        Processes::new(names, self.cgroup.as_deref())
     }
 
     pub fn pids(&self) -> impl Iterator<Item = Pid> + use<> {

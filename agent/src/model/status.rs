@@ -16,6 +16,8 @@ pub struct Status {
     pub node: String,
     pub version: String,
     pub processes: Vec<ProcessName>,
+    /// Where the probes are attached.
+    pub probes: Vec<String>,
     /// What the agent cannot see here.
     pub limits: Vec<String>,
     pub names: Names,

@@ -1,5 +1,6 @@
 //! The outside world, one source each.
 
+pub mod cgroup;
 pub mod cluster;
 pub mod dial;
 pub mod dns;

@@ -10,12 +10,13 @@ use std::{
         fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::fs::{MetadataExt, OpenOptionsExt},
     },
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::{network::netns_of, profile};
+use super::{cgroup::Hierarchy, network::netns_of, profile};
 use crate::model::{Netns, Pid, Process};
 
 pub const DEFAULT_NAMES: [&str; 4] = ["kube-apiserver", "k3s-server", "k3s", "kubelite"];
@@ -38,19 +39,34 @@ struct Held {
 
 pub struct Processes {
     pub names: Vec<String>,
+    /// The part of the cgroup tree in which those names count.
+    within: Option<(Hierarchy, PathBuf)>,
     held: BTreeMap<Pid, Held>,
 }
 
 impl Processes {
-    pub fn new(names: Vec<String>) -> Self {
-        Self { names, held: BTreeMap::new() }
+    pub fn new(names: Vec<String>, cgroup: Option<&Path>) -> Result<Self> {
+        let within = cgroup.map(|cgroup| {
+            let hierarchy =
+                Hierarchy::find().context("--cgroup needs the root of cgroup v2 mounted at /sys/fs/cgroup")?;
+            anyhow::Ok((hierarchy, cgroup.strip_prefix("/").unwrap_or(cgroup).to_owned()))
+        });
+        Ok(Self { names, within: within.transpose()?, held: BTreeMap::new() })
+    }
+
+    pub fn is_limited_to_a_cgroup(&self) -> bool {
+        self.within.is_some()
     }
 
     /// The processes with a watched name that are not held yet.
     pub fn candidates(&self) -> Vec<Pid> {
         let entries = std::fs::read_dir("/proc").into_iter().filter(|_| !self.names.is_empty()).flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid));
-        pids.filter(|pid| !self.holds(*pid) && name_of(*pid).is_ok_and(|name| self.is_watched(&name))).collect()
+        pids.filter(|pid| !self.holds(*pid) && self.has_watched_name(*pid)).collect()
+    }
+
+    pub fn has_watched_name(&self, pid: Pid) -> bool {
+        name_of(pid).is_ok_and(|name| self.is_watched(&name))
     }
 
     fn is_watched(&self, name: &[u8]) -> bool {
@@ -62,6 +78,10 @@ impl Processes {
         let pidfd = pidfd_open(pid).with_context(|| format!("there is no process {pid}"))?;
         let name = name_of(pid)?;
         ensure!(chosen || self.is_watched(&name), "only a thread of {pid} has a watched name");
+        let is_within = |(hierarchy, part): &(Hierarchy, PathBuf)| {
+            hierarchy.cgroup_of(pid).is_some_and(|own| own.starts_with(part))
+        };
+        ensure!(chosen || self.within.as_ref().is_none_or(is_within), "process {pid} is outside --cgroup");
         let name = String::from_utf8_lossy(&name).into_owned();
         let uid = real_uid(pid)?;
         let netns = match netns_of(&pid.to_string()) {
@@ -86,6 +106,10 @@ impl Processes {
         let profile = profile::of_process(&name, &arguments, &environment, &|path| file_of(pid, uid, path));
         self.held.insert(pid, Held { pidfd, uid, netns });
         Ok(Process { pid, name, netns, profile })
+    }
+
+    pub fn uid(&self, pid: Pid) -> Option<u32> {
+        self.held.get(&pid).map(|held| held.uid)
     }
 
     pub fn holds(&self, pid: Pid) -> bool {

@@ -30,7 +30,10 @@ pub fn render(status: &Status, palette: Palette) -> String {
         .iter()
         .map(|range| ("range", format!("{} {}", range.range, if range.up { "up" } else { "BROKEN" })));
     let lost = (status.lost > 0).then(|| ("lost", format!("{} records", status.lost)));
-    for (label, line) in ranges.chain(status.limits.iter().map(|limit| ("limit", limit.clone()))).chain(lost) {
+    let probes = status.probes.iter().map(|place| ("probes", place.clone()));
+    for (label, line) in
+        ranges.chain(probes).chain(status.limits.iter().map(|limit| ("limit", limit.clone()))).chain(lost)
+    {
         out += &text::labelled(label, &line, palette);
     }
     out += "\n";

@@ -121,7 +121,7 @@ fn subject(risk: &Details) -> String {
 
 /// Finds the apiserver, and moves to its network namespace while this is the only thread.
 fn find_apiserver(args: &Args, list: &mut Checklist) -> Result<Option<Process>> {
-    let (mut processes, home) = (args.selection.processes(), network::netns_of("self")?);
+    let (mut processes, home) = (args.selection.processes()?, network::netns_of("self")?);
     let mut found = args.selection.pids().map(|pid| processes.hold(pid, true, home)).collect::<Result<Vec<_>>>()?;
     let chosen = !found.is_empty();
     if args.from.is_empty() {

@@ -107,7 +107,7 @@ pub fn run(args: Args, format: Format) -> Result<()> {
     if let Some(credentials) = &credentials {
         runtime.block_on(credentials.client())?;
     }
-    let (mut processes, networks) = (args.selection.processes(), Networks::new()?);
+    let (mut processes, networks) = (args.selection.processes()?, Networks::new()?);
     let chosen =
         args.selection.pids().map(|pid| processes.hold(pid, true, networks.home).context("cannot watch --pid"));
     let chosen = chosen.collect::<Result<Vec<_>>>()?;
@@ -123,7 +123,7 @@ pub fn run(args: Args, format: Format) -> Result<()> {
         .inspect_err(|error| probes.limits.push(format!("No journal and no cluster cache: {error:#}")))
         .ok();
     let (journal, cache) = lock.as_ref().map(|_| (Journal::in_folder(folder), Cache::in_folder(folder))).unzip();
-    privileges::drop_unneeded(&[folder, args.socket.socket.parent().unwrap_or(folder)])
+    privileges::drop_unneeded(&[folder, args.socket.socket.parent().unwrap_or(folder)], probes.needs_perf_events)
         .context("cannot drop privileges")?;
     start_logging()?;
     tracing::info!("serving /metrics on {}", http_listener.local_addr()?);

@@ -152,9 +152,10 @@ pub fn ports_exhausted(case: &Case) -> Option<Details> {
 
 pub const DENIED_LOCALLY: Page = Page {
     hop: Some(Hop::Apiserver),
-    meaning: "`connect()` failed although the host has an address and a route, so a socket hook or a security policy refused it. \
+    meaning: "`connect()` failed although the host has an address and a route, so a socket hook or a security module refused it. \
               Cilium's socket load balancer does that for a Service with no backend.",
-    confirm: "`bpftool cgroup tree` lists the `connect4` and `connect6` programs; `ip xfrm policy` lists blocking policies.",
+    confirm: "`bpftool cgroup tree` lists the `connect4` and `connect6` programs; `ip xfrm policy` lists blocking policies; the \
+              audit log has the denials of SELinux, AppArmor and Landlock.",
     fix: "Allow the destination in that program's policy. With Cilium, check that `cilium-dbg service list` has a backend for it.",
 };
 
@@ -162,6 +163,6 @@ pub fn denied_locally(case: &Case) -> Option<Details> {
     // The route may have been missing at the time, and have come back since.
     (case.symptom == Symptom::NeverSent && case.facts.route.hop().is_some() && !case.overtaken).then(|| {
         let summary = format!("connect() to {} was refused on this host, although it has a route", case.asked);
-        Details::verdict(Cause::DeniedLocally, summary, "Find the hook with `bpftool cgroup tree`. A socket load balancer refuses like this when the Service has no backend")
+        Details::verdict(Cause::DeniedLocally, summary, "Find the hook with `bpftool cgroup tree`, or a security module's denial in the audit log. A socket load balancer refuses like this when the Service has no backend")
     })
 }

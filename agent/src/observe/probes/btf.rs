@@ -11,8 +11,14 @@ pub const PATH: &str = "/sys/kernel/btf/vmlinux";
 
 pub struct Layout {
     pub offsets: Vec<u16>,
-    /// The offset in `pt_regs` of a system call's second argument, where a probe can get there.
-    pub second_argument: Option<u16>,
+    /// The offsets in `pt_regs` of a call's first two arguments.
+    pub argument_registers: [u16; 2],
+    /// Whether a probe can have the current task and its registers as typed pointers (Linux 5.15).
+    pub typed_task: bool,
+    /// Whether a socket keeps its cgroup v2 beside a class or priority from version 1 (Linux 5.15).
+    pub sockets_keep_cgroup: bool,
+    /// Whether uprobes can be attached as links (Linux 6.6). Such a kernel has no need of kprobes.
+    pub uprobe_links: bool,
     /// Empty where `kfree_skb` gives no reason.
     pub drop_reasons: HashMap<u16, Arc<str>>,
 }
@@ -25,10 +31,12 @@ impl Layout {
             ensure!([0, size].contains(&field.size()), "{} has {size} bytes, not {}", field.path(), field.size());
             Ok(offset)
         });
-        let register = member(&btf, "pt_regs.si")
-            .map(|(offset, _)| offset)
-            .or_else(|_| member(&btf, "pt_regs.regs").map(|(offset, _)| offset + 8));
-        let has_helper = enumerators(&btf, "bpf_func_id").iter().any(|(_, name)| name == "BPF_FUNC_task_pt_regs");
+        let offset = |path| member(&btf, path).map(|(offset, _)| offset);
+        let argument_registers = match offset("pt_regs.regs") {
+            Ok(first) => [first, first + 8],
+            Err(_) => [offset("pt_regs.di")?, offset("pt_regs.si")?],
+        };
+        let typed_task = enumerators(&btf, "bpf_func_id").iter().any(|(_, name)| name == "BPF_FUNC_task_pt_regs");
         let gives_reasons = tracepoint_arguments(&btf, "kfree_skb") >= 3;
         let reasons = enumerators(&btf, "skb_drop_reason").into_iter().filter(|_| gives_reasons);
         let drop_reasons = reasons.filter_map(|(number, name)| {
@@ -37,7 +45,10 @@ impl Layout {
         });
         Ok(Self {
             offsets: offsets.collect::<Result<_>>()?,
-            second_argument: register.ok().filter(|_| has_helper),
+            argument_registers,
+            typed_task,
+            sockets_keep_cgroup: offset("sock_cgroup_data.cgroup").is_ok(),
+            uprobe_links: enumerators(&btf, "bpf_attach_type").iter().any(|(_, name)| name == "BPF_TRACE_UPROBE_MULTI"),
             drop_reasons: drop_reasons.collect(),
         })
     }

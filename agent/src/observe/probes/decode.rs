@@ -16,11 +16,15 @@ use crate::model::{Closer, Direction, Dropped, Flow, FlowKey, Moment, Netns, Pha
 pub enum Report {
     Flow(Flow),
     /// A process with a watched name that the probes have not been told of.
-    Stranger {
+    NewProcess {
         pid: Pid,
         name: String,
         netns: Netns,
     },
+    /// A watched process is in another cgroup now.
+    Moved(Pid),
+    /// A watched process closed a socket whose `connect()`, if there was one, no cgroup hook saw.
+    UnusedSocket(Pid),
 }
 
 pub struct Decoder {
@@ -61,9 +65,11 @@ impl Decoder {
         let tcp = || Some(self.tcp(bytemuck::try_pod_read_unaligned(rest).ok()?, report.retransmits));
         let local = known(report.local);
         let phase = match (report.kind, report.state) {
-            (kind::STRANGER, _) => {
+            (kind::MOVED, _) => return Some(Report::Moved(pid)),
+            (kind::UNUSED_SOCKET, _) => return Some(Report::UnusedSocket(pid)),
+            (kind::NEW_PROCESS, _) => {
                 let name = bytemuck::bytes_of(&report.asked.address).split(|byte| *byte == 0).next()?;
-                return Some(Report::Stranger { pid, name: String::from_utf8_lossy(name).into(), netns });
+                return Some(Report::NewProcess { pid, name: String::from_utf8_lossy(name).into(), netns });
             }
             (kind::SAMPLE, state::ESTABLISHED) => Phase::Open(tcp()?),
             (kind::SAMPLE, state::SYN_SENT) => {
@@ -80,15 +86,24 @@ impl Decoder {
                 }
             }
             (kind::NEVER_SENT | kind::NOT_CONNECTED, _) => Phase::NeverSent,
-            (kind::CLOSED, new_state) => {
+            (kind::CLOSED | kind::FOUND_CLOSED, new_state) => {
+                let tcp = tcp()?;
                 let by = match errno(report.error) {
                     _ if new_state == state::CLOSE_WAIT => Closer::PeerFin,
                     Some(libc::ECONNRESET | libc::EPIPE) => Closer::PeerReset,
                     Some(_) => Closer::Timeout,
+                    // The process has read the error, and so cleared it.
+                    None if report.kind == kind::FOUND_CLOSED => {
+                        if tcp.retransmits >= 8 || tcp.probes >= 3 {
+                            Closer::Timeout
+                        } else {
+                            Closer::PeerReset
+                        }
+                    }
                     None if report.exiting != 0 => Closer::Exit,
                     None => Closer::Process,
                 };
-                Phase::Closed { tcp: tcp()?, by }
+                Phase::Closed { tcp, by }
             }
             _ => return None,
         };

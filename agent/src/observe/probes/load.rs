@@ -4,8 +4,8 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
-    Btf, Ebpf, EbpfLoader,
-    programs::{BtfTracePoint, CgroupAttachMode, CgroupSock, CgroupSockAddr, ProgramFd, RawTracePoint},
+    Btf, EbpfLoader,
+    programs::{BtfTracePoint, CgroupSock, CgroupSockAddr, FEntry, KProbe, ProgramError, RawTracePoint, SockOps},
 };
 use bytemuck::Zeroable;
 use caps::{CapSet, Capability};
@@ -14,17 +14,17 @@ use hookwatch_common::{MAX_NAMES, Settings};
 use super::{
     Options,
     btf::{self, Layout},
-    cgroup,
+    programs::{CONNECT_FUNCTION, Programs},
 };
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
+const LOCKDOWN: &str = "kernel lockdown is in confidentiality mode, which forbids BPF programs to read kernel memory: boot with \
+                        lockdown=integrity. `hookwatch check` works under lockdown";
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 pub struct Loaded {
-    pub ebpf: Ebpf,
+    pub programs: Programs,
     pub layout: Layout,
-    pub sample: ProgramFd,
-    pub adopt: ProgramFd,
     pub limits: Vec<String>,
 }
 
@@ -47,7 +47,15 @@ pub fn check_host() -> Result<()> {
         "this kernel's BTF is not at {}: use Linux 5.10 or later built with CONFIG_DEBUG_INFO_BTF=y, and in a container mount /sys. `hookwatch check` works without it",
         btf::PATH
     );
+    ensure!(!is_locked_down(), "{LOCKDOWN}");
     Ok(())
+}
+
+/// A container has no securityfs of its own.
+fn is_locked_down() -> bool {
+    let modes =
+        ["", "/proc/1/root"].map(|root| std::fs::read_to_string(format!("{root}/sys/kernel/security/lockdown")));
+    modes.into_iter().flatten().any(|mode| mode.contains("[confidentiality]"))
 }
 
 pub fn load(options: &Options) -> Result<Loaded> {
@@ -68,53 +76,27 @@ pub fn load(options: &Options) -> Result<Loaded> {
     let (mut layout, types) =
         (layout.context("this kernel is not supported")?, types.context("cannot parse the kernel's BTF")?);
     if options.oldest_kernel {
-        (layout.second_argument, layout.drop_reasons) = (None, Default::default());
+        (layout.typed_task, layout.drop_reasons) = (false, Default::default());
     }
-    let cgroup = cgroup::find();
-    let sees_all = cgroup.as_ref().is_some_and(|cgroup| cgroup.is_root);
     let pid_namespace = std::fs::metadata("/proc/self/ns/pid")
         .map(|file| file.ino())
         .context("/proc must be mounted for the agent's own PID namespace")?;
-    let settings = settings(options, &layout, sees_all, pid_namespace);
+    let settings = settings(options, &layout, pid_namespace);
 
-    let mut ebpf = loader
+    let ebpf = loader
         .btf(None)
         .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
         .map_max_entries("FLOWS", options.flows)
         .map_max_entries("REPORTS", options.ring_bytes)
         .load(OBJECT)
         .context("cannot create the probes' maps; on Linux 5.10, raise the locked memory limit (ulimit -l)")?;
-    // Ends before beginnings, so that no flow is entered that nothing would remove.
-    for (name, tracepoint) in [("state", "inet_sock_set_state"), ("dropped", "kfree_skb")] {
-        let program: &mut BtfTracePoint = program(&mut ebpf, name)?;
-        program.load(tracepoint, &types).and_then(|()| program.attach()).map_err(|error| refused(name, error))?;
-    }
-    if let Some(cgroup) = &cgroup {
-        // A link always stands beside other programs' hooks, and goes when the agent does.
-        let release: &mut CgroupSock = program(&mut ebpf, "release")?;
-        release
-            .load()
-            .and_then(|()| release.attach(&cgroup.directory, CgroupAttachMode::Single))
-            .map_err(|error| refused("release", error))?;
-        for name in ["connect4", "connect6"] {
-            let program: &mut CgroupSockAddr = program(&mut ebpf, name)?;
-            program
-                .load()
-                .and_then(|()| program.attach(&cgroup.directory, CgroupAttachMode::Single))
-                .map_err(|error| refused(name, error))?;
-        }
-    }
-    let (sample, adopt) = (callable(&mut ebpf, "sample")?, callable(&mut ebpf, "adopt")?);
-
+    let mut programs = Programs { ebpf, refused: Default::default() };
+    load_programs(&mut programs, &types, options)?;
     let limits = [
         (layout.drop_reasons.is_empty(), "This kernel gives no reasons for dropped packets (Linux 5.17 does)"),
         (
-            layout.second_argument.is_none(),
-            "Behind a socket load balancer, this kernel shows the backend and not the ClusterIP (Linux 5.15 shows both)",
-        ),
-        (
-            !sees_all,
-            "The root of the cgroup v2 hierarchy is out of reach, so a connect() that fails before its SYN shows only as path_broken",
+            !layout.typed_task,
+            "Behind a socket load balancer on the apiserver's own cgroup, this kernel shows the backend and not the ClusterIP (Linux 5.15 shows both)",
         ),
         (
             pid_namespace != HOST_PID_NAMESPACE,
@@ -122,16 +104,51 @@ pub fn load(options: &Options) -> Result<Loaded> {
         ),
     ];
     let limits = limits.into_iter().filter(|(applies, _)| *applies).map(|(_, limit)| limit.to_owned()).collect();
-    Ok(Loaded { ebpf, layout, sample, adopt, limits })
+    Ok(Loaded { programs, layout, limits })
 }
 
-fn settings(options: &Options, layout: &Layout, sees_all: bool, pid_namespace: u64) -> Settings {
+/// Loads every program while the agent still may, and attaches those that stay attached.
+fn load_programs(programs: &mut Programs, types: &Btf, options: &Options) -> Result<()> {
+    let mut drop_probe = |name| {
+        let program = programs.get::<BtfTracePoint>(name)?;
+        program.load("kfree_skb", types).and_then(|()| program.attach()).map(drop).map_err(refused(name))
+    };
+    if options.oldest_kernel || drop_probe("dropped_with_loads").is_err() {
+        drop_probe("dropped")?;
+    }
+    for (name, tracepoint) in
+        [("executed", "sched_process_exec"), ("renamed", "task_rename"), ("moved", "cgroup_attach_task")]
+    {
+        let program = programs.get::<RawTracePoint>(name)?;
+        program.load().and_then(|()| program.attach(tracepoint)).map_err(refused(name))?;
+    }
+    for name in ["sample", "adopt", "destroyed", "connect_syscall"] {
+        programs.get::<RawTracePoint>(name)?.load().map_err(refused(name))?;
+    }
+    programs
+        .get::<BtfTracePoint>("state_changed")?
+        .load("inet_sock_set_state", types)
+        .map_err(refused("state_changed"))?;
+    let optional = [
+        ("connect_fentry", programs.get::<FEntry>("connect_fentry")?.load(CONNECT_FUNCTION, types)),
+        ("connect_kprobe", programs.get::<KProbe>("connect_kprobe")?.load()),
+        ("connect4", programs.get::<CgroupSockAddr>("connect4")?.load()),
+        ("connect6", programs.get::<CgroupSockAddr>("connect6")?.load()),
+        ("tcp_event", programs.get::<SockOps>("tcp_event")?.load()),
+        ("release", programs.get::<CgroupSock>("release")?.load()),
+    ];
+    programs.refused.extend(optional.into_iter().filter_map(|(name, loaded)| Some((name, last_lines(loaded.err()?)))));
+    Ok(())
+}
+
+fn settings(options: &Options, layout: &Layout, pid_namespace: u64) -> Settings {
     let mut settings = Settings {
         name_count: options.names.len() as u32,
         pid_namespace: if pid_namespace == HOST_PID_NAMESPACE { 0 } else { pid_namespace as u32 },
-        second_argument: layout.second_argument.unwrap_or(0).into(),
+        argument_registers: layout.argument_registers,
+        connect_syscall: libc::SYS_connect as u32,
+        typed_task: layout.typed_task.into(),
         drop_reasons: (!layout.drop_reasons.is_empty()).into(),
-        hooks_see_all: sees_all.into(),
         flow_capacity: options.flows,
         ..Settings::zeroed()
     };
@@ -146,25 +163,23 @@ fn settings(options: &Options, layout: &Layout, sees_all: bool, pid_namespace: u
     settings
 }
 
-fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
-where
-    &'a mut P: TryFrom<&'a mut aya::programs::Program, Error = aya::programs::ProgramError>,
-{
-    Ok(ebpf.program_mut(name).with_context(|| format!("the object has no program {name}"))?.try_into()?)
-}
-
-fn callable(ebpf: &mut Ebpf, name: &str) -> Result<ProgramFd> {
-    let program: &mut RawTracePoint = program(ebpf, name)?;
-    program.load().map_err(|error| refused(name, error))?;
-    Ok(program.fd()?.try_clone()?)
-}
-
 /// The verifier's log can run to megabytes, and only its end says why.
-fn refused(name: &str, error: aya::programs::ProgramError) -> anyhow::Error {
+fn last_lines(error: ProgramError) -> String {
     let text = format!("{:#}", anyhow::Error::from(error));
     let lines: Vec<_> = text.lines().collect();
-    let end = lines[lines.len().saturating_sub(12)..].join("\n");
-    anyhow!(
-        "the kernel refused the {name} probe; it needs Linux 5.10 or later, and no lockdown or seccomp policy against BPF: {end}"
-    )
+    lines[lines.len().saturating_sub(12)..].join("\n")
+}
+
+fn refused(name: &str) -> impl Fn(ProgramError) -> anyhow::Error {
+    move |error| {
+        let end = last_lines(error);
+        // Lockdown withdraws this helper, and says no more than that.
+        if end.contains("unknown func bpf_probe_read_kernel") || end.contains("cannot use helper bpf_probe_read_kernel")
+        {
+            return anyhow!(LOCKDOWN);
+        }
+        anyhow!(
+            "the kernel refused the {name} probe; it needs Linux 5.10 or later, and no seccomp policy against BPF: {end}"
+        )
+    }
 }

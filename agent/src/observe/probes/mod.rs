@@ -1,9 +1,10 @@
 //! The eBPF programs of `agent-ebpf`: telling them what to watch, and reading what they saw.
 
 mod btf;
-mod cgroup;
 pub mod decode;
 mod load;
+mod placement;
+mod programs;
 mod syscall;
 
 use std::{
@@ -12,15 +13,18 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::maps::{self, Array, LpmTrie, MapData, RingBuf, lpm_trie::Key};
+use aya::{
+    maps::{self, Array, LpmTrie, MapData, RingBuf, lpm_trie::Key},
+    programs::{RawTracePoint, RawTracePointRunOptions, TestRun},
+};
 pub use decode::Report;
-use hookwatch_common::{Endpoint, Successes, TargetKey, Totals, Watch};
+use hookwatch_common::{Endpoint, Successes, TargetKey, Totals, Watch, follow};
 pub use load::check_host;
 
-use self::decode::Decoder;
+use self::{decode::Decoder, placement::Placement};
 use crate::{
     diagnose::Filter,
-    model::{Connected, Handshakes, Pid},
+    model::{Connected, Handshakes, Netns, Pid},
 };
 
 pub struct Options<'a> {
@@ -40,8 +44,7 @@ struct Plain<T>(T);
 unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 
 pub struct Probes {
-    /// Owns the links. Nothing is pinned, so they all go with the process, however it ends.
-    _ebpf: aya::Ebpf,
+    pub placement: Placement,
     ring: RingBuf<MapData>,
     samples: RingBuf<MapData>,
     flows: MapData,
@@ -51,19 +54,22 @@ pub struct Probes {
     ranges: LpmTrie<MapData, Plain<Endpoint>, u8>,
     targets: maps::HashMap<MapData, Plain<TargetKey>, Plain<Successes>>,
     totals: Array<MapData, Plain<Totals>>,
-    sample: aya::programs::ProgramFd,
-    adopt: aya::programs::ProgramFd,
     decoder: Decoder,
     filter: Filter,
+    /// Each watched process's share of the flow table.
+    owners: HashMap<Pid, u32>,
+    ignored: HashSet<Pid>,
     counted: HashMap<TargetKey, Successes>,
+    /// Whether probes may have to be attached through `perf_event_open`.
+    pub needs_perf_events: bool,
     /// What this kernel, or this container, cannot show.
     pub limits: Vec<String>,
 }
 
 impl Probes {
     pub fn attach(options: &Options) -> Result<Self> {
-        let load::Loaded { mut ebpf, layout, sample, adopt, limits } = load::load(options)?;
-        let mut map = |name| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
+        let load::Loaded { mut programs, layout, limits } = load::load(options)?;
+        let mut map = |name| programs.ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
         let maps::Map::HashMap(flows) = map("FLOWS")? else { anyhow::bail!("FLOWS is not a hash map") };
         // The coarse clock ticks once a jiffy.
         let jiffy = nix::time::clock_getres(nix::time::ClockId::CLOCK_MONOTONIC_COARSE)?.into();
@@ -76,12 +82,13 @@ impl Probes {
             ranges: map("RANGES")?.try_into()?,
             targets: map("TARGETS")?.try_into()?,
             totals: map(".bss")?.try_into()?,
-            _ebpf: ebpf,
-            sample,
-            adopt,
+            placement: Placement::new(programs, layout.sockets_keep_cgroup),
+            owners: HashMap::new(),
+            ignored: HashSet::new(),
             decoder: Decoder { jiffy, drop_reasons: layout.drop_reasons },
             filter: Filter::default(),
             counted: HashMap::new(),
+            needs_perf_events: !layout.uprobe_links,
             limits,
         })
     }
@@ -102,8 +109,9 @@ impl Probes {
     /// Reports every flow as it is now.
     pub fn sample(&mut self, mut each: impl FnMut(Report)) -> Result<()> {
         syscall::flow_keys(self.flows.fd().as_fd(), &mut self.keys).context("cannot read the flow table")?;
+        let sample = self.placement.programs.get("sample")?;
         for key in &self.keys {
-            syscall::run(self.sample.as_fd(), &[*key]).context("cannot sample a flow")?;
+            run(sample, [*key, 0]).context("cannot sample a flow")?;
             let report = self.samples.next().and_then(|bytes| self.decoder.decode(&bytes));
             report.into_iter().for_each(&mut each);
         }
@@ -111,13 +119,14 @@ impl Probes {
     }
 
     /// Enters the watched processes' open connections that are not in the flow table.
-    pub fn adopt(&self) -> Result<()> {
+    pub fn adopt(&mut self) -> Result<()> {
+        let adopt = self.placement.programs.get("adopt")?;
         for directory in self.filter.processes.keys().filter_map(|pid| std::fs::File::open(format!("/proc/{pid}")).ok())
         {
             let mut next = Some(0);
             while let Some(first) = next {
                 let arguments = [directory.as_raw_fd() as u64, first];
-                let returned = syscall::run(self.adopt.as_fd(), &arguments).context("cannot adopt open connections")?;
+                let returned = run(adopt, arguments).context("cannot adopt open connections")?;
                 next = (returned != 0).then_some(returned.into());
             }
         }
@@ -126,6 +135,30 @@ impl Probes {
 
     pub fn totals(&self) -> Result<Totals> {
         Ok(self.totals.get(&0, 0)?.0)
+    }
+
+    /// Attaches whatever it takes to see a process's connections.
+    pub fn cover(&mut self, pid: Pid, uid: u32, netns: Netns) {
+        self.ignored.remove(&pid);
+        self.owners.insert(pid, hookwatch_common::owner(uid, netns.0));
+        self.placement.cover(pid, super::now());
+    }
+
+    pub fn forget(&mut self, pid: Pid) {
+        self.owners.remove(&pid);
+        self.placement.forget(pid, super::now());
+    }
+
+    /// Stops the probes from following a process for its name alone.
+    pub fn ignore(&mut self, pid: Pid) {
+        if self.ignored.len() < hookwatch_common::MAX_PROCESSES as usize && self.ignored.insert(pid) {
+            let _ = self.processes.insert(pid.0, watch(follow::NOTHING, 0), 0);
+        }
+    }
+
+    pub fn ignore_only(&mut self, pids: &[Pid]) {
+        self.ignored.extract_if(|pid| !pids.contains(pid)).for_each(|pid| drop(self.processes.remove(&pid.0)));
+        pids.iter().for_each(|pid| self.ignore(*pid));
     }
 
     /// Says whether the filter now lets through something that it did not before.
@@ -143,9 +176,10 @@ impl Probes {
         for (pid, everything) in
             filter.processes.iter().filter(|(pid, everything)| self.filter.processes.get(pid) != Some(everything))
         {
-            let watch = Watch { since: super::now().0.as_nanos() as u64, everything: (*everything).into() };
+            let follow = if *everything { follow::EVERYTHING } else { follow::RANGES };
+            let owner = self.owners.get(pid).copied().unwrap_or_default();
             // Left out, a process is still followed by its name.
-            wider |= self.processes.insert(pid.0, Plain(watch), 0).is_ok();
+            wider |= self.processes.insert(pid.0, watch(follow, owner), 0).is_ok();
         }
         for pid in self.filter.processes.keys().filter(|pid| !filter.processes.contains_key(pid)) {
             let _ = self.processes.remove(&pid.0);
@@ -177,6 +211,17 @@ impl Probes {
         self.counted = now;
         connected
     }
+}
+
+fn watch(follow: u32, owner: u32) -> Plain<Watch> {
+    Plain(Watch { since: super::now().0.as_nanos() as u64, follow, owner })
+}
+
+/// Runs a program that is attached to nothing, here and now, and returns its result.
+fn run(program: &RawTracePoint, arguments: [u64; 2]) -> Result<u32> {
+    let mut options = RawTracePointRunOptions::new();
+    options.args[..2].copy_from_slice(&arguments);
+    Ok(program.test_run(options)?.return_value)
 }
 
 fn prefixes(filter: &Filter) -> HashSet<(u32, Endpoint)> {

@@ -1,4 +1,4 @@
-//! Two `bpf()` commands for the hot path, with no allocation for each call.
+//! The `bpf()` commands that aya does not offer.
 
 use std::{
     io,
@@ -7,29 +7,36 @@ use std::{
 
 use hookwatch_common::FLOW_BYTES;
 
-const BPF_PROG_TEST_RUN: libc::c_int = 10;
+const BPF_PROG_QUERY: libc::c_int = 16;
 const BPF_MAP_LOOKUP_BATCH: libc::c_int = 24;
 
-/// Runs a program that is attached to nothing, here and now, and returns its result.
-pub fn run(program: BorrowedFd, arguments: &[u64]) -> io::Result<u32> {
+/// The kinds of hook that the agent uses, with the kernel's numbers for them.
+const HOOKS: [(&str, u32); 4] = [("connect4", 10), ("connect6", 11), ("sock_ops", 3), ("sock_release", 34)];
+
+/// A kind of hook that a program holds on this cgroup without `BPF_F_ALLOW_MULTI`. A program of
+/// the same kind on a cgroup below runs instead of it, and not beside it.
+pub fn exclusive_hook(cgroup: BorrowedFd) -> Option<&'static str> {
+    const BPF_F_ALLOW_MULTI: u32 = 2;
     #[repr(C)]
     #[derive(Default)]
-    struct Run {
-        program: u32,
-        result: u32,
-        packet: [u64; 4],
-        context_size: u32,
-        context_size_out: u32,
-        context: u64,
+    struct Query {
+        cgroup: u32,
+        kind: u32,
+        query_flags: u32,
+        attach_flags: u32,
+        ids: u64,
+        count: u32,
+        /// Later kernels write their own results here, whatever size they are given.
+        rest: [u32; 9],
     }
-    let mut run = Run {
-        program: program.as_raw_fd() as u32,
-        context_size: size_of_val(arguments) as u32,
-        context: arguments.as_ptr() as u64,
-        ..Run::default()
+    let is_exclusive = |kind| {
+        let mut query = Query { cgroup: cgroup.as_raw_fd() as u32, kind, ..Query::default() };
+        // SAFETY: with no array given, the kernel writes only to `query` itself.
+        unsafe { bpf(BPF_PROG_QUERY, &mut query) }.is_ok()
+            && query.count > 0
+            && query.attach_flags & BPF_F_ALLOW_MULTI == 0
     };
-    // SAFETY: the kernel reads `arguments`, whose size is given, and writes only `result`.
-    unsafe { bpf(BPF_PROG_TEST_RUN, &mut run) }.map(|()| run.result)
+    HOOKS.into_iter().find(|(_, kind)| is_exclusive(*kind)).map(|(name, _)| name)
 }
 
 /// The keys of the flow table. Unlike a walk from key to key, this does not start over when

@@ -77,8 +77,8 @@ pub struct Agent {
     rescoped: bool,
     adoption_wanted: bool,
     overflows: u64,
-    /// Strangers that were turned down since the last rescan.
-    refused: HashSet<Pid>,
+    /// Processes that were seen to start, and have closed no unused socket yet.
+    starting: HashSet<Pid>,
     /// Strangers that ended before they could be read. They are known for one turn.
     departed: Vec<Pid>,
     has_chosen_ranges: bool,
@@ -109,7 +109,7 @@ impl Agent {
             rescoped: true,
             adoption_wanted: false,
             overflows: 0,
-            refused: HashSet::new(),
+            starting: HashSet::new(),
             departed: Vec::new(),
             has_chosen_ranges: false,
         }
@@ -128,6 +128,7 @@ impl Agent {
         self.has_chosen_ranges = !chosen_ranges.is_empty();
         chosen.into_iter().for_each(|process| self.found(process));
         self.rescan();
+        self.probes.placement.review(now());
         self.refilter()?;
         let (processes, ranges) = (self.engine.status(now()).processes, Vec::from_iter(self.engine.filter().ranges));
         let summary = if processes.is_empty() {
@@ -139,7 +140,7 @@ impl Agent {
             version: Some(VERSION.into()),
             processes: Some(processes),
             ranges: Some(ranges),
-            limits: Some(self.probes.limits.clone()),
+            limits: Some([self.probes.limits.clone(), self.probes.placement.limits()].concat()),
             ..Details::note(summary)
         };
         self.feed.publish(details.into_event(EventKind::Started));
@@ -163,7 +164,7 @@ impl Agent {
 
     fn wait(&self, signals: BorrowedFd) -> Result<Ready> {
         let resting = now() < self.timers.ring;
-        let deadlines = [self.engine.deadline(), resting.then_some(self.timers.ring)];
+        let deadlines = [self.engine.deadline(), self.probes.placement.deadline(), resting.then_some(self.timers.ring)];
         let deadline = deadlines.into_iter().flatten().fold(self.next_sample(), Moment::min);
         let watched = |fd| PollFd::new(fd, PollFlags::POLLIN);
         let mut fds = vec![watched(signals), watched(self.inbox.fd())];
@@ -209,6 +210,9 @@ impl Agent {
         if now() >= self.timers.rescan {
             self.rescan();
         }
+        if self.probes.placement.deadline().is_some_and(|due| due <= now()) {
+            self.probes.placement.review(now());
+        }
         self.refilter()?;
         if now() >= self.next_sample() || (!mail.askers.is_empty() && now() >= self.timers.sample) {
             self.sample()?;
@@ -233,7 +237,10 @@ impl Agent {
             count += 1;
             match report {
                 Report::Flow(flow) => self.observe(Observation::Flow(flow)),
-                Report::Stranger { pid, name, netns } => self.meet(pid, name, netns),
+                Report::NewProcess { pid, name, netns } => self.meet(pid, name, netns),
+                Report::Moved(pid) if self.processes.holds(pid) => self.probes.placement.cover(pid, now()),
+                Report::Moved(_) => {}
+                Report::UnusedSocket(pid) => self.unused_socket(pid),
             }
         }
         if count > 0 {
@@ -299,7 +306,7 @@ impl Agent {
         let widened = std::mem::take(&mut self.rescoped) && self.probes.set_filter(self.engine.filter());
         self.adoption_wanted |= widened;
         // In a table that is still crowded, adopting would only lose the same flows again.
-        let crowded = self.totals.flows() >= i64::from(self.flow_capacity / 4 * 3);
+        let crowded = self.totals.flows() >= hookwatch_common::crowded_at(self.flow_capacity).into();
         if self.adoption_wanted && (widened || !crowded) && now() >= self.timers.adopt {
             let began = now();
             self.probes.adopt()?;
@@ -310,11 +317,19 @@ impl Agent {
     }
 
     fn status(&self) -> Status {
-        let limits = self.probes.limits.iter().cloned().chain(self.feed.limits()).collect();
+        let limits = self
+            .probes
+            .limits
+            .iter()
+            .cloned()
+            .chain(self.probes.placement.limits())
+            .chain(self.feed.limits())
+            .collect();
         Status {
             node: self.feed.node.clone(),
             version: VERSION.into(),
             limits,
+            probes: self.probes.placement.attached(),
             lost: self.feed.lost(),
             ..self.engine.status(now())
         }

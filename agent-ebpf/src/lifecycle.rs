@@ -1,0 +1,120 @@
+//! What happens to a flow, whichever program sees it. A step that two programs see counts once.
+
+use aya_ebpf::{bindings::BPF_NOEXIST, macros::map, maps::LruHashMap};
+use hookwatch_common::{
+    BUCKETS, Endpoint, FIRST_BUCKET_NS, Field, MAX_TARGETS, Successes, TargetKey, kind,
+    state::{CLOSE, CLOSE_WAIT, ESTABLISHED, FIN_WAIT1, SYN_SENT},
+};
+
+use crate::{
+    flows::{Flow, Origin, Stage, total},
+    kernel::{Address, add, now, zeroed},
+    process::{Watched, current_name},
+    report,
+};
+
+/// The agent reads the counts once a second, and needs only one recent connection with them.
+const NOTE_EVERY_NS: u64 = 10_000_000;
+
+#[map]
+static TARGETS: LruHashMap<TargetKey, Successes> = LruHashMap::with_max_entries(MAX_TARGETS, 0);
+
+/// Enters the current process's attempt, and says whether its destination is watched.
+#[inline(always)]
+pub fn begin(socket: Address, process: Watched, asked: &Endpoint, rewritten: &Endpoint, origin: Origin) -> bool {
+    if process.is_new() {
+        report::about_process(kind::NEW_PROCESS, process.pid, socket.untyped().netns(Field::Net), current_name());
+    }
+    if !process.covers(asked) {
+        return false;
+    }
+    let mut place = core::mem::MaybeUninit::uninit();
+    let flow = Flow::new(&mut place, socket, process, asked, origin);
+    flow.rewritten = *rewritten;
+    flow.enter();
+    true
+}
+
+#[inline(always)]
+pub fn connected(flow: &mut Flow) {
+    if core::mem::replace(&mut flow.stage, Stage::OPEN) == Stage::OPEN {
+        return;
+    }
+    // The first to each target is reported at once, so that the agent learns how it is reached.
+    if count_success(flow) {
+        flow.sampled = 1;
+    }
+    if flow.sampled != 0 {
+        report::connection(flow, kind::SAMPLE, ESTABLISHED);
+    }
+}
+
+/// The socket is leaving SYN-SENT or ESTABLISHED.
+#[inline(always)]
+pub fn ended(flow: &Flow, old: u8, new: u8) {
+    if old == SYN_SENT { report::failure(flow, kind::NOT_CONNECTED) } else { closed(flow, kind::CLOSED, new) }
+}
+
+/// Ends a flow by the state that its socket is in: it is being released, or it has closed with
+/// no program told. Connections that were adopted report no state changes to a cgroup hook.
+#[inline(always)]
+pub fn found_in(flow: &Flow, state: u8) {
+    match state {
+        SYN_SENT => report::failure(flow, kind::NOT_CONNECTED),
+        // The SYN counts as a byte once it is acknowledged.
+        CLOSE if flow.stage != Stage::OPEN && flow.socket.read::<u64>(Field::BytesAcked) == 0 => {
+            let routed = flow.stage == Stage::SYN_SENT || was_routed(flow.socket);
+            report::failure(flow, if routed { kind::NOT_CONNECTED } else { kind::NEVER_SENT });
+        }
+        CLOSE | CLOSE_WAIT => closed(flow, kind::FOUND_CLOSED, state),
+        _ => closed(flow, kind::CLOSED, FIN_WAIT1),
+    }
+}
+
+/// `connect()` sets the default MSS between finding a route and picking a port.
+#[inline(always)]
+pub fn was_routed(socket: Address) -> bool {
+    socket.read::<u16>(Field::MssClamp) != 0
+}
+
+#[inline(always)]
+fn closed(flow: &Flow, kind: u8, new: u8) {
+    // A short connection that ended well is not worth waking the agent for.
+    if flow.sampled == 0 && (new == FIN_WAIT1 || !report::may_be_waiting(flow.socket)) {
+        flow.leave();
+    } else {
+        report::connection(flow, kind, new);
+    }
+}
+
+/// Says whether it is the first to its target.
+#[inline(never)]
+fn count_success(flow: &Flow) -> bool {
+    let (key, now) = (TargetKey { pid: flow.pid, asked: flow.asked }, now());
+    let successes = TARGETS.get_ptr_mut(key).or_else(|| {
+        // If another CPU got there first, its entry is the one that the look-up finds.
+        let mut place = core::mem::MaybeUninit::<Successes>::uninit();
+        let first = zeroed(&mut place);
+        first.since = now;
+        let _ = TARGETS.insert(key, first, BPF_NOEXIST.into());
+        TARGETS.get_ptr_mut(key)
+    });
+    // SAFETY: the map is preallocated, and every member is a number for which any value will do.
+    let Some(successes) = successes.map(|entry| unsafe { &mut *entry }) else { return false };
+    // An adopted attempt has no start, and its time goes in the last bucket.
+    let took = now - flow.started();
+    for bucket in 0..BUCKETS {
+        if took <= FIRST_BUCKET_NS << bucket || bucket == BUCKETS - 1 {
+            add((&raw mut successes.buckets[bucket]).cast(), 1);
+            break;
+        }
+    }
+    if flow.started() != 0 {
+        add((&raw mut successes.total_ns).cast(), took as i64);
+    }
+    if now - successes.noted > NOTE_EVERY_NS {
+        (successes.noted, successes.local, successes.peer) = (now, flow.socket.local(), flow.socket.peer());
+    }
+    add(total!(successes), 1);
+    successes.since == now
+}
