@@ -5,18 +5,63 @@ use std::{net::SocketAddr, process::Command};
 
 use hookwatch_lab::{
     Agent, Dialer, Family, Net,
+    agent::Place,
+    cgroup, cilium,
     net::{filter, serve, unfilter},
     netns::output,
 };
 
-fn lab() -> (Net, Dialer, Agent) {
+fn net() -> Net {
     assert!(
         std::path::Path::new("/busybox").exists(),
         "this changes the whole host: run it with `cargo xtask test --vm`"
     );
-    let net = Net::create();
+    Net::create()
+}
+
+fn lab() -> (Net, Dialer, Agent) {
+    let net = net();
     let (dialer, agent) = (Dialer::apiserver(&net), Agent::start(&net, &[]));
     (net, dialer, agent)
+}
+
+#[test]
+fn whole_host_cilium_detaches_all_that_it_finds_on_the_root_cgroup() {
+    cilium::detaches_all_that_it_finds(&net(), &cgroup::root());
+}
+
+#[test]
+fn whole_host_cilium_attaches_to_the_root_cgroup_without_flags() {
+    cilium::attaches_without_flags(&net(), &cgroup::root());
+}
+
+/// Debian's kernels have fentry or kprobes, so no system call need pay.
+#[test]
+fn whole_host_probes_stay_off_the_system_call_tracepoint() {
+    let net = net();
+    let agent = Agent::start(&net, &[]);
+    for _ in 0..2 {
+        let probes = agent.place.status()["probes"].to_string();
+        assert!(probes.contains("fentry") || probes.contains("kprobe"), "{probes}");
+        let dialer = Dialer::apiserver(&net);
+        agent.await_probes(&[&format!("cgroup {}", net.cgroup.pod())]);
+        drop(dialer);
+        agent.await_metric("watched_processes", &[], 0);
+    }
+}
+
+/// Lockdown cannot be lifted, so this is the last test of its boot.
+#[test]
+fn last_of_all_lockdown_is_named() {
+    let net = net();
+    let lock = "mount -t securityfs none /sys/kernel/security; echo confidentiality > /sys/kernel/security/lockdown";
+    // The second cannot read the mode, and has only the verifier's refusal to go by.
+    for mounts in [lock, "true"] {
+        let mut command = net.host.command_after(mounts, hookwatch_lab::program("hookwatch"));
+        let output = Place::new(&net).apply(command.arg("run")).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(2) && said.contains("lockdown is in confidentiality mode"), "{said}");
+    }
 }
 
 #[test]
@@ -103,15 +148,22 @@ fn under_systemd_the_hardened_unit_works() {
     // This returns only once the agent has said that it is ready.
     run("systemctl start hookwatch || { journalctl -u hookwatch; exit 1; }");
     let mut dialer = Dialer::start(
-        Command::new(Dialer::executable(folder.folder(), "kube-apiserver"))
-            .args(["dialer", "--service-cluster-ip-range=10.96.0.0/16"]),
+        folder.cgroup.contain(
+            Command::new(Dialer::executable(folder.folder(), "kube-apiserver"))
+                .args(["dialer", "--service-cluster-ip-range=10.96.0.0/16"]),
+        ),
         folder.folder(),
     );
     dialer.dial(Family::V4.cluster_ip(1));
     hookwatch_lab::until("the verdict", || {
         run("hookwatch tail --no-follow").contains(r#""event":"flow_failed","cause":"no_source_address""#)
     });
-    assert!(!run("hookwatch status").contains("cgroup"), "the unit must leave the agent its hooks");
+    let status: serde_json::Value = serde_json::from_str(&run("hookwatch status")).unwrap();
+    assert_eq!(
+        status["probes"][0],
+        format!("cgroup {}", folder.cgroup.pod()),
+        "the unit must leave the agent its hooks"
+    );
     assert!(
         run("systemctl stop hookwatch; hookwatch tail --no-follow").contains("flow_failed"),
         "the journal must be written"

@@ -123,7 +123,8 @@ fn it_needs_no_root_and_with_no_dial_it_sends_nothing() {
         as_nobody
             .args(["--reuid=65534", "--regid=65534", "--clear-groups"])
             .arg(copy)
-            .args(["check", &cluster.kubeconfig_flag()]),
+            .args(["check", &cluster.kubeconfig_flag()])
+            .env("HOOKWATCH_CGROUP", &cluster.net.cgroup.name),
     );
     assert_eq!(status, 1);
     findings.into_iter().find(|finding| finding.is_to(hook.backend)).unwrap().expect("syn_unanswered");
@@ -190,7 +191,8 @@ fn it_times_the_apis_name_on_each_name_server() {
         let (status, findings) = check(
             net.host
                 .command_after(&format!("mount --bind {} /etc/resolv.conf", resolv.display()), program("hookwatch"))
-                .args(["check", flag]),
+                .args(["check", flag])
+                .env("HOOKWATCH_CGROUP", &net.cgroup.name),
         );
         (
             status,

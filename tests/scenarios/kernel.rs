@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use hookwatch_lab::{
     Agent, Dialer, Event, Family, Net,
-    balancer::Balancer,
+    neighbour::{Balancer, Manner},
     net::{filter, serve, unfilter},
     until,
 };
@@ -305,7 +305,9 @@ fn beside_a_socket_load_balancer() {
     let mut scene = Scene::new(&[]);
     let (service, refused, backend) =
         (Family::V4.cluster_ip(1), Family::V4.cluster_ip(2), SocketAddr::new(Family::V4.pod(10), 8443));
-    let balancer = Balancer::attach(scene.dialer.daemon.pid(), service, backend, refused);
+    // Below the agent's hooks, so that it runs before them.
+    let container = scene.net.cgroup.container(scene.dialer.daemon.pid());
+    let balancer = Balancer::attach(&container, Manner::Link, service, backend, refused).unwrap();
     serve(&scene.net.pod, backend);
     assert_eq!(scene.dialer.ask(&format!("dial {refused}")), libc::EPERM as u64);
     scene.agent.verdict(refused).expect("denied_locally");
@@ -338,7 +340,7 @@ fn it_waits_for_apiservers_and_keeps_their_namespaces_apart() {
     let mut bystander = Dialer::bystander(&one, &one.host);
     bystander.dial(address);
     for (net, cause) in [(&one, "syn_unanswered"), (&two, "no_route")] {
-        let mut dialer = Dialer::apiserver(net);
+        let mut dialer = Dialer::start(&mut Dialer::command(&one, &net.host, "kube-apiserver"), one.folder());
         dialer.dial("192.0.2.254:2379");
         dialer.dial(address);
         let pid = dialer.daemon.pid();

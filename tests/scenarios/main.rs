@@ -1,5 +1,5 @@
 //! hookwatch against the real thing. Each scenario stages an incident, makes the call, and
-//! expects the verdict. Those in `kernel` need no Kubernetes, and also run in the guests.
+//! expects the verdict. Those in `kernel` and `placement` need no Kubernetes, and also run in the guests.
 
 mod check;
 mod files;
@@ -9,6 +9,7 @@ mod kernel;
 mod monitoring;
 mod names;
 mod open_connections;
+mod placement;
 mod resilience;
 mod responders;
 mod safety;

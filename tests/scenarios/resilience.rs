@@ -35,7 +35,7 @@ fn the_apiserver_restarts_twenty_times() {
     agent.await_names(&hook.target());
     hook.server = None;
     for _ in 0..20 {
-        cluster.plane.restart(cluster.net.folder());
+        cluster.plane.restart(&cluster.net);
         assert!(!hook.caller()(Default::default()).is_ok());
         let verdict = agent.first(|event| event.is("flow_failed") && event["pid"] == cluster.plane.apiserver.pid());
         assert_eq!(verdict.expect("refused")["service"], hook.target());
@@ -56,7 +56,7 @@ fn beside(agent: &Agent, net: &Net, name: &str, pid: u32) -> Dialer {
     command
         .args(["-p", "-m", "-t", &inner_pid(agent).to_string(), "sh", "-c", &script])
         .arg(Dialer::executable(net.folder(), name));
-    Dialer::start(&mut command, net.folder())
+    Dialer::start(net.cgroup.contain(&mut command), net.folder())
 }
 
 fn inner_pid(agent: &Agent) -> i32 {
@@ -102,7 +102,7 @@ fn a_namespace_that_vanishes_is_not_kept_alive() {
     let net = Net::create();
     let (agent, other) = (Agent::start(&net, &[]), Netns::create());
     net.router.sh(&format!("ip link add witness type veth peer name eth0 netns {}", other.path()));
-    let mut dialer = Dialer::start(&mut Dialer::command(&other, net.folder(), "kube-apiserver"), net.folder());
+    let mut dialer = Dialer::start(&mut Dialer::command(&net, &other, "kube-apiserver"), net.folder());
     dialer.dial(Family::V4.cluster_ip(1));
     agent.verdict(Family::V4.cluster_ip(1)).expect("link_down");
     drop((dialer, other));

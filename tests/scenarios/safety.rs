@@ -24,7 +24,7 @@ fn with_no_flag_it_uses_the_default_places() {
         "mount -t tmpfs run /run; mount -t tmpfs lib /var/lib; umount -R /sys/fs/cgroup",
         program("hookwatch"),
     );
-    let agent = Place::new(&net).start_command(command.arg("run"));
+    let agent = Place::new(&net).start_command(command.arg("run").env("HOOKWATCH_CGROUP", &net.cgroup.name));
     assert_eq!(
         (agent.all()[0]["ranges"].to_string(), agent.all()[0]["limits"].to_string()),
         (r#"["10.96.0.0/16","fd00:96::/112"]"#.into(), "[]".into())
@@ -157,7 +157,10 @@ fn impostors_neither_hide_the_real_apiserver_nor_reach_the_terminal() {
     nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::all()).unwrap();
     let impostor = |name| {
         let mut command = net.host.command("setpriv");
-        command.args(["--reuid=65534", "--pdeathsig=KILL"]).arg(Dialer::executable(net.folder(), name));
+        net.cgroup
+            .contain(&mut command)
+            .args(["--reuid=65534", "--pdeathsig=KILL"])
+            .arg(Dialer::executable(net.folder(), name));
         command
             .args([
                 "dialer",

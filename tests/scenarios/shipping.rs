@@ -109,6 +109,7 @@ fn finds_a_fault_from_a_container(cluster: &mut Cluster) {
     let mut status = runc(&["exec", &name, "hookwatch", "status"]);
     let agent = place.start_command(&mut runc(&["run", &name]));
     assert_eq!((agent.all()[0]["node"].clone(), agent.all()[0]["limits"].clone()), (json!("cp"), json!([])));
+    assert_eq!(place.status()["probes"], json!([format!("cgroup {}", cluster.net.cgroup.pod())]));
     hookwatch_lab::until("names", || place.status()["names"] == "current");
     assert!(cluster.net.host.enter(|| std::net::TcpStream::connect("192.0.2.1:9447")).is_ok());
 
@@ -157,6 +158,7 @@ fn write_bundle(cluster: &Cluster, bundle: &Path) {
     let variables: Vec<_> = variables
         .chain(list(&image["Env"]))
         .chain([json!("KUBERNETES_SERVICE_HOST=10.96.99.99"), json!("KUBERNETES_SERVICE_PORT=443")])
+        .chain([json!(format!("HOOKWATCH_CGROUP={}", cluster.net.cgroup.name))])
         .collect();
 
     let account = bundle.join("account");

@@ -157,6 +157,8 @@ pub struct Place {
     pub socket: PathBuf,
     pub state: PathBuf,
     pub port: u16,
+    /// It watches only processes below this, and so none of another lab.
+    pub cgroup: String,
     folder: PathBuf,
 }
 
@@ -169,6 +171,7 @@ impl Place {
             socket: net.fresh("socket"),
             state: net.fresh("state"),
             port,
+            cgroup: net.cgroup.name.clone(),
             folder: net.folder().into(),
         }
     }
@@ -176,6 +179,7 @@ impl Place {
     /// Points a command at this place.
     pub fn apply<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command
+            .env("HOOKWATCH_CGROUP", &self.cgroup)
             .env("HOOKWATCH_SOCKET", &self.socket)
             .env("HOOKWATCH_STATE_DIR", &self.state)
             .env("HOOKWATCH_LISTEN", format!("127.0.0.1:{}", self.port))
@@ -251,6 +255,20 @@ impl Agent {
             sleep_ms(50);
         }
         assert_eq!(self.metric(name, labels), value, "{name} {labels:?}");
+    }
+
+    /// Waits until the probes are in these places and no other.
+    #[track_caller]
+    pub fn await_probes(&self, places: &[&str]) {
+        let attached = || {
+            let listed: Vec<String> = serde_json::from_value(self.place.status()["probes"].take()).unwrap();
+            Vec::from_iter(listed.iter().map(|place| place.split(',').next().unwrap().to_owned()))
+        };
+        let began = Instant::now();
+        while attached() != places && began.elapsed() < PATIENCE / 3 {
+            sleep_ms(50);
+        }
+        assert_eq!(attached(), places, "{}", self.place.status()["limits"]);
     }
 
     /// Waits until the agent has the cluster's present view of a target.

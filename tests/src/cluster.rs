@@ -1,10 +1,6 @@
 //! etcd, kube-apiserver and kube-proxy on a [`Net`].
 
-use std::{
-    cell::Cell,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{cell::Cell, path::PathBuf, process::Command};
 
 use serde_json::{Value, json};
 
@@ -22,9 +18,6 @@ pub enum ProxyMode {
     Iptables,
 }
 
-/// Another process name for this program's apiservers, which hides them from other labs' agents.
-pub static ALIAS: std::sync::OnceLock<&str> = std::sync::OnceLock::new();
-
 /// etcd and an apiserver in one namespace.
 pub struct ControlPlane {
     pub api: Api,
@@ -37,11 +30,12 @@ impl ControlPlane {
     /// `names` go on its certificate, besides the usual ones.
     pub fn start(
         netns: &Netns,
-        folder: &Path,
+        net: &Net,
         authority: &Authority,
         names: &[&str],
         change: impl FnOnce(&mut Command),
     ) -> Self {
+        let folder = net.folder();
         let own = folder.join(format!("plane-{:x}", fastrand::u32(..)));
         std::fs::create_dir(&own).unwrap();
         let mut etcd = netns.command(program("etcd"));
@@ -62,9 +56,8 @@ impl ControlPlane {
             (authority.issue(&own, &names, |_| {}), authority.issue(&own, &["front-proxy".into()], |_| {}));
         std::fs::write(own.join("ca.pem"), authority.pem()).unwrap();
         std::fs::write(own.join("tokens.csv"), format!("{TOKEN},admin,admin,system:masters\n")).unwrap();
-        let alias = own.join(ALIAS.get().unwrap_or(&"kube-apiserver"));
-        std::os::unix::fs::symlink(program("kube-apiserver"), &alias).unwrap();
-        let mut command = netns.command(alias);
+        let mut command = netns.command(program("kube-apiserver"));
+        net.cgroup.contain(&mut command);
         command.current_dir(&own).args([
             "--etcd-servers=http://127.0.0.1:2379",
             "--advertise-address=192.0.2.1",
@@ -99,9 +92,11 @@ impl ControlPlane {
         self.apiserver.await_ready("kube-apiserver", |_| answers("/readyz") && answers("/api/v1/namespaces/default"));
     }
 
-    pub fn restart(&mut self, folder: &Path) {
+    /// In a new cgroup, as the kubelet would.
+    pub fn restart(&mut self, net: &Net) {
         let _ = (self.apiserver.child.kill(), self.apiserver.wait());
-        self.apiserver = Daemon::start(&mut self.command, folder);
+        crate::until("its cgroup to go", || std::fs::remove_dir(net.cgroup.container(self.apiserver.pid())).is_ok());
+        self.apiserver = Daemon::start(&mut self.command, net.folder());
         self.await_ready();
     }
 }
@@ -126,7 +121,7 @@ impl Cluster {
     /// `change` adds to the apiserver's flags or environment.
     pub fn start_with(net: Net, mode: ProxyMode, change: impl FnOnce(&mut Command)) -> Self {
         let authority = Authority::create("lab");
-        let plane = ControlPlane::start(&net.host, net.folder(), &authority, &[], change);
+        let plane = ControlPlane::start(&net.host, &net, &authority, &[], change);
         let kubeconfig = net.write("kubeconfig", kubeconfig("https://127.0.0.1:6443", &authority, TOKEN));
         let addresses = ["192.0.2.1", "2001:db8:1::1"].map(|address| json!({"type": "InternalIP", "address": address}));
         plane.api.create("/api/v1/nodes", &json!({"metadata": {"name": "cp"}, "status": {"addresses": addresses}}));

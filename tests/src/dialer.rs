@@ -15,14 +15,16 @@ pub struct Dialer {
 }
 
 impl Dialer {
+    pub const ARGUMENTS: [&str; 3] = ["dialer", "--service-cluster-ip-range", SERVICE_RANGES];
+
     /// One that looks like kube-apiserver, with the lab's service ranges.
     pub fn apiserver(net: &Net) -> Self {
-        Self::start(&mut Self::command(&net.host, net.folder(), "kube-apiserver"), net.folder())
+        Self::start(&mut Self::command(net, &net.host, "kube-apiserver"), net.folder())
     }
 
-    /// One that nothing should watch.
+    /// One outside the apiserver's pod, which nothing should watch.
     pub fn bystander(net: &Net, netns: &Netns) -> Self {
-        Self::start(&mut Self::command(netns, net.folder(), "bystander"), net.folder())
+        Self::start(netns.command(Self::executable(net.folder(), "bystander")).args(Self::ARGUMENTS), net.folder())
     }
 
     /// The kernel names a process after the file that it was started as.
@@ -36,9 +38,10 @@ impl Dialer {
         link
     }
 
-    pub fn command(netns: &Netns, folder: &Path, name: &str) -> Command {
-        let mut command = netns.command(Self::executable(folder, name));
-        command.args(["dialer", &format!("--service-cluster-ip-range={SERVICE_RANGES}")]);
+    /// Runs in a new container of the apiserver's pod.
+    pub fn command(net: &Net, netns: &Netns, name: &str) -> Command {
+        let mut command = netns.command(Self::executable(net.folder(), name));
+        net.cgroup.contain(command.args(Self::ARGUMENTS));
         command
     }
 

@@ -62,7 +62,7 @@ impl Aggregated {
         let mut service = Hook::service(cluster, Family::V4, Tls::default());
         service.server = None;
         let (net, host, port) = (&cluster.net, format!("{}.default.svc", service.name), service.backend.port());
-        let plane = ControlPlane::start(&net.pod, net.folder(), &cluster.authority, &[&host], |_| {});
+        let plane = ControlPlane::start(&net.pod, net, &cluster.authority, &[&host], |_| {});
         net.pod.sh(&format!("nft 'add table ip api; add chain ip api in {{ type nat hook prerouting priority -100; }}; add rule ip api in tcp dport {port} redirect to 6443'"));
         let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}});
         let spec = json!({"group": "aggregated.example.com", "scope": "Cluster", "names": {"plural": "things", "kind": "Thing"}, "versions": [version]});

@@ -12,16 +12,20 @@
 
 pub mod agent;
 pub mod api;
-pub mod balancer;
+pub mod bpf;
+pub mod cgroup;
+pub mod cilium;
 pub mod cluster;
 pub mod daemon;
 pub mod dialer;
 pub mod faults;
 pub mod healthy;
 pub mod hook;
+pub mod neighbour;
 pub mod net;
 pub mod netns;
 pub mod pki;
+pub mod security_module;
 
 use std::{
     path::{Path, PathBuf},

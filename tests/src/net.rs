@@ -7,7 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::netns::{Netns, has_ipv6};
+use crate::{
+    cgroup::Cgroup,
+    netns::{Netns, has_ipv6},
+};
 
 pub const SERVICE_RANGES: &str = "10.96.0.0/16,fd00:96::/112";
 
@@ -70,6 +73,7 @@ pub struct Net {
     pub host: Netns,
     pub router: Netns,
     pub pod: Netns,
+    pub cgroup: Cgroup,
     folder: tempfile::TempDir,
 }
 
@@ -78,7 +82,13 @@ impl Net {
         let folder = tempfile::Builder::new().prefix("hookwatch-lab-").tempdir().unwrap();
         // Some scenarios run a program as another user.
         std::fs::set_permissions(folder.path(), std::fs::Permissions::from_mode(0o755)).unwrap();
-        let net = Self { host: Netns::create(), router: Netns::create(), pod: Netns::create(), folder };
+        let net = Self {
+            host: Netns::create(),
+            router: Netns::create(),
+            pod: Netns::create(),
+            cgroup: Cgroup::create(),
+            folder,
+        };
         // One segment to a packet, as on a real wire.
         let wire = "gso_max_segs 1";
         let (host, pod) = (net.host.path(), net.pod.path());

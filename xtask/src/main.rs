@@ -103,7 +103,15 @@ fn test(filter: &[String]) -> Result<()> {
         cargo::cargo().args(["test", "--locked", "--workspace", "--lib", "--bins", "--", "--test-threads=4"]).run()?;
     }
     step("Running the scenarios");
-    as_root(&lab.scenarios, &[&agent, &lab.program])?.arg("--test-threads=1").args(filter).run()
+    as_root(&lab.scenarios, &[&agent, &lab.program])?
+        .arg(format!("--test-threads={}", side_by_side()))
+        .args(filter)
+        .run()
+}
+
+/// Scenarios mostly wait, but each control plane takes a few seconds of CPU to start.
+fn side_by_side() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(8) * 2
 }
 
 fn lint() -> Result<()> {

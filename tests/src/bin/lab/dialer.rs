@@ -6,6 +6,7 @@
 //! | `hold ADDRESS N` | opens connections and keeps them | how many opened |
 //! | `pend ADDRESS N` | starts connections and keeps them | how many |
 //! | `write BYTES`, `call BYTES` | writes on the latest held one; `call` reads an answer | 0 |
+//! | `landlock` | forbids itself to connect | 0, or the errno |
 //! | `close` | closes all that it holds | 0 |
 //! | `churn ADDRESS N`, `fail ADDRESS N [PER_SECOND]` | connects and closes, again and again | nanoseconds |
 //! | `flood ADDRESS N`, `bulk MIB`, `pingpong N`, `syscalls N` | other work for the benchmarks | nanoseconds |
@@ -52,6 +53,10 @@ pub fn obey() {
                 stream.set_nodelay(true).and_then(|()| stream.write_all(&bytes)).unwrap();
                 stream.read_exact(&mut [0; 200][..if words[0] == "call" { 200 } else { 0 }]).unwrap();
                 0
+            }
+            "landlock" => {
+                hookwatch_lab::security_module::landlock().err().and_then(|error| error.raw_os_error()).unwrap_or(0)
+                    as u128
             }
             "close" => std::mem::take(&mut held).len() as u128,
             // Both ends of idle connections, as an apiserver's clients and its accepted sockets.

@@ -1,13 +1,12 @@
-//! Long runs, outside CI. Their apiservers have names of their own, so tests can run meanwhile.
+//! Long runs, outside CI.
 
 use std::time::{Duration, Instant};
 
-use hookwatch_lab::{Agent, Cluster, Family, Fault, Hook, cluster::ALIAS, healthy, hook::Tls, sleep_ms};
+use hookwatch_lab::{Agent, Cluster, Family, Fault, Hook, healthy, hook::Tls, sleep_ms};
 use serde_json::json;
 
 /// Mixed healthy traffic before an agent with names and one without. Neither may raise anything.
 pub fn healthy(minutes: u64) {
-    ALIAS.get_or_init(|| "soak-healthy");
     let cluster = Cluster::start();
     let agents = [
         Agent::start(&cluster.net, &[&cluster.pid_flag()]),
@@ -50,14 +49,13 @@ pub fn healthy(minutes: u64) {
 
 /// Random faults and apiserver restarts. Verdicts must stay right, and the agent's size flat.
 pub fn faults(minutes: u64) {
-    ALIAS.get_or_init(|| "soak-faults");
     let mut cluster = Cluster::start();
-    let agent = Agent::start(&cluster.net, &["--process=soak-faults", &cluster.kubeconfig_flag()]);
+    let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
     let (began, mut rounds, mut wrong, mut reported) = (Instant::now(), 0, 0, 0);
     println!("minute  faults  wrong  resident KiB  descriptors");
     while began.elapsed().as_secs() < minutes * 60 {
         if fastrand::u8(..20) == 0 {
-            cluster.plane.restart(cluster.net.folder());
+            cluster.plane.restart(&cluster.net);
         }
         let fault = fastrand::choice(Fault::ALL).unwrap();
         let family = if fault == Fault::LinkLocalOnly || fastrand::bool() { Family::V6 } else { Family::V4 };

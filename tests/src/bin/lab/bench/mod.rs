@@ -53,25 +53,3 @@ impl fmt::Display for Sample {
         )
     }
 }
-
-/// While this lives, the kernel counts and times each run of each BPF program.
-pub struct KernelStatistics(#[expect(dead_code, reason = "held for its effect")] std::os::fd::OwnedFd);
-
-impl KernelStatistics {
-    pub fn enable() -> Self {
-        const BPF_ENABLE_STATS: libc::c_int = 32;
-        Self(hookwatch_lab::balancer::bpf(BPF_ENABLE_STATS, &[0]))
-    }
-
-    /// The runs of a process's programs so far, and their nanoseconds.
-    pub fn of(&self, daemon: &hookwatch_lab::Daemon) -> (f64, f64) {
-        use hookwatch_lab::daemon::field;
-        let programs = daemon.fdinfos().into_iter().filter_map(|info| {
-            Some((field(&info, "prog_id")?, (field(&info, "run_cnt")?, field(&info, "run_time_ns")?)))
-        });
-        programs
-            .collect::<std::collections::BTreeMap<_, _>>()
-            .values()
-            .fold((0.0, 0.0), |sum, own| (sum.0 + own.0 as f64, sum.1 + own.1 as f64))
-    }
-}

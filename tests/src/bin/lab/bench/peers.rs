@@ -5,14 +5,16 @@ use std::collections::BTreeMap;
 use hookwatch_lab::{
     Daemon, Dialer, Net,
     agent::Place,
+    bpf::Statistics,
     net::{filter, serve},
     program, sleep_ms,
 };
 
-use super::{KernelStatistics, Sample};
+use super::Sample;
 
 const ROUNDS: usize = 15;
-const TOOLS: [&str; 5] = ["bare", "hookwatch", "tcpstates", "tcplife", "bpftrace"];
+/// `empty` is a program on the drop tracepoint that only returns.
+const TOOLS: [&str; 6] = ["bare", "empty", "hookwatch", "tcpstates", "tcplife", "bpftrace"];
 /// Only the watched process dials this port, which gives the peers their cheapest filter.
 const PORT: u16 = 4443;
 
@@ -40,7 +42,7 @@ fn start(tool: &str, net: &Net, watched: u32) -> Option<Daemon> {
     let port = PORT.to_string();
     let mut command = net.host.command_after(
         "mount -t tracefs none /sys/kernel/tracing",
-        program(if tool == "bare" { return None } else { tool }),
+        program(if ["bare", "empty"].contains(&tool) { return None } else { tool }),
     );
     match tool {
         "hookwatch" => Place::new(net).apply(command.args(["run", "--cidr=127.96.0.0/16"])),
@@ -80,6 +82,7 @@ pub fn cost() {
     for round in 0..ROUNDS {
         eprintln!("round {} of {ROUNDS}", round + 1);
         for tool in (0..TOOLS.len()).map(|step| (step + round) % TOOLS.len()) {
+            let _empty = (TOOLS[tool] == "empty").then(|| hookwatch_lab::bpf::empty_program(c"kfree_skb"));
             let daemon = start(TOOLS[tool], &net, watched.daemon.pid());
             for (index, work) in works.iter().enumerate() {
                 let (dialer, each) =
@@ -91,7 +94,7 @@ pub fn cost() {
                 samples[0].0.push(each(dialer.ask(&work.command) as f64));
                 samples[3].0.push(each(cpu() - before));
                 // The statistics cost two clock readings for each run, so they get a pass of their own.
-                let statistics = KernelStatistics::enable();
+                let statistics = Statistics::enable();
                 let read = || daemon.as_ref().map_or((0.0, 0.0), |daemon| statistics.of(daemon));
                 let before = read();
                 dialer.ask(&work.command);
@@ -101,13 +104,14 @@ pub fn cost() {
         }
     }
     println!(
-        "| work | tool | ns each | program runs each | ns in programs | ns in the tool's process |\n|---|---|---|---|---|---|"
+        "| work | tool | ns each | ns more than bare in the same round | program runs each | ns in programs | ns in the tool's process |\n|---|---|---|---|---|---|---|"
     );
-    for ((work, tool), [time, runs, in_programs, in_process]) in results {
+    for ((work, tool), [time, runs, in_programs, in_process]) in &results {
+        let added = Sample(time.0.iter().zip(&results[&(*work, 0)][0].0).map(|(own, bare)| own - bare).collect());
         println!(
-            "| {} | {} | {time} | {:.2} | {in_programs} | {in_process} |",
-            works[work].name,
-            TOOLS[tool],
+            "| {} | {} | {time} | {added} | {:.2} | {in_programs} | {in_process} |",
+            works[*work].name,
+            TOOLS[*tool],
             runs.percentile(50)
         );
     }

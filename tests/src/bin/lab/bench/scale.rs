@@ -5,13 +5,14 @@ use std::time::Instant;
 use hookwatch_lab::{
     Agent, Cluster, Dialer, Family, Hook, Net,
     agent::Place,
+    bpf::Statistics,
     hook::{CRDS, SERVICES},
     net::filter,
     sleep_ms,
 };
 use serde_json::json;
 
-use super::{KernelStatistics, timing::delay_ms};
+use super::timing::delay_ms;
 
 fn mib(agent: &Agent, name: &str) -> f64 {
     agent.daemon.status(name) as f64 / 1024.0
@@ -30,7 +31,7 @@ pub fn storm() {
         let (mut stormy, mut other, agent) =
             (Dialer::apiserver(&net), Dialer::apiserver(&net), Agent::start(&net, &[]));
         net.host.sh("ip route del default");
-        let (statistics, count, mut seconds, mut delays) = (KernelStatistics::enable(), rate * 5, 0.0, Vec::new());
+        let (statistics, count, mut seconds, mut delays) = (Statistics::enable(), rate * 5, 0.0, Vec::new());
         let cpu = load(&agent, || {
             stormy.tell(&format!("fail {} {count} {rate}", Family::V4.cluster_ip(1)));
             for (family, number) in Family::BOTH.into_iter().cycle().zip(2..12) {
