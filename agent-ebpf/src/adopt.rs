@@ -5,8 +5,8 @@ use aya_ebpf::programs::RawTracePointContext;
 use hookwatch_common::{Field, state};
 
 use crate::{
-    flows::{Flow, Origin, Stage},
-    kernel::{Address, argument},
+    flows::{FlowEntry, Origin, Stage},
+    kernel::{Pointer, argument},
     process::Watched,
 };
 
@@ -19,7 +19,7 @@ const DESCRIPTORS_PER_RUN: u64 = 32;
 #[unsafe(link_section = "raw_tp")]
 pub extern "C" fn adopt(ctx: *mut core::ffi::c_void) -> i32 {
     let ctx = RawTracePointContext::new(ctx);
-    let directory = Address::current_task().descriptors().file(argument(&ctx, 0));
+    let directory = Pointer::current_task().descriptors().file(argument(&ctx, 0));
     let pid = directory.follow(Field::FileInode).container(Field::ProcInode).follow(Field::ProcPid);
     let task = pid.follow(Field::PidTasks).container(Field::TaskPidLinks);
     let Some(process) = Watched::task(task) else { return 0 };
@@ -44,16 +44,16 @@ pub extern "C" fn adopt(ctx: *mut core::ffi::c_void) -> i32 {
 
 /// If the socket closes just before it is entered, the next sample removes it.
 #[inline(always)]
-fn enter(process: Watched, socket: Address) {
+fn enter(process: Watched, socket: Pointer) {
     let stage = match socket.read(Field::State) {
         state::ESTABLISHED => Stage::OPEN,
         state::SYN_SENT => Stage::SYN_SENT,
         _ => return,
     };
     let peer = socket.peer();
-    if socket.is_tcp() && Flow::find(socket).is_none() && process.covers(&peer) {
+    if socket.is_tcp() && FlowEntry::find(socket).is_none() && process.covers(&peer) {
         let mut place = core::mem::MaybeUninit::uninit();
-        let flow = Flow::new(&mut place, socket, process, &peer, Origin::ADOPTED);
+        let flow = FlowEntry::new(&mut place, socket, process, &peer, Origin::ADOPTED);
         flow.stage = stage;
         flow.enter();
     }

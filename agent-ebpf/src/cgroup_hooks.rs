@@ -9,15 +9,15 @@ use aya_ebpf::{
     macros::{cgroup_sock, cgroup_sock_addr, sock_ops},
     programs::{SockAddrContext, SockContext, SockOpsContext},
 };
-use hookwatch_common::{Endpoint, Field, kind, state};
+use hookwatch_common::{Field, RawEndpoint, kind, state};
 
 use crate::{
-    flows::{Flow, Origin, Stage},
-    kernel::{Address, IPPROTO_TCP, SETTINGS, volatile},
+    flows::{FlowEntry, Origin, Stage},
+    kernel::{IPPROTO_TCP, Pointer, SETTINGS, volatile},
     lifecycle,
     process::Watched,
     report,
-    sockaddr::{self, Memory},
+    sockaddr::{self, AddressSpace},
 };
 
 const ALLOW: i32 = 1;
@@ -34,7 +34,7 @@ macro_rules! context {
 pub fn connect4(ctx: SockAddrContext) -> i32 {
     if let Some(process) = caller(&ctx) {
         let (address, port) = (context!(ctx.sock_addr, user_ip4), context!(ctx.sock_addr, user_port));
-        attempt(&ctx, process, &Endpoint::v4(address, port as u16));
+        attempt(&ctx, process, &RawEndpoint::v4(address, port as u16));
     }
     ALLOW
 }
@@ -49,7 +49,7 @@ pub fn connect6(ctx: SockAddrContext) -> i32 {
             context!(ctx.sock_addr, user_ip6[3]),
         ];
         let port = context!(ctx.sock_addr, user_port);
-        attempt(&ctx, process, &Endpoint::v6(address, port as u16));
+        attempt(&ctx, process, &RawEndpoint::v6(address, port as u16));
     }
     ALLOW
 }
@@ -61,10 +61,10 @@ fn caller(ctx: &SockAddrContext) -> Option<Watched> {
 }
 
 #[inline(always)]
-fn attempt(ctx: &SockAddrContext, process: Watched, rewritten: &Endpoint) {
-    let socket = Address(context!(ctx.sock_addr, __bindgen_anon_1.sk) as u64);
+fn attempt(ctx: &SockAddrContext, process: Watched, rewritten: &RawEndpoint) {
+    let socket = Pointer(context!(ctx.sock_addr, __bindgen_anon_1.sk) as u64);
     let asked = asked_for().unwrap_or(*rewritten);
-    if !lifecycle::begin(socket, process, &asked, rewritten, Origin::CGROUP_HOOK) {
+    if !lifecycle::begin(ctx, socket, process, &asked, rewritten, Origin::CGROUP_HOOK) {
         // Asking for the cookie sets it, by which `release` knows that the socket came this far.
         // SAFETY: the helper takes this kind of context.
         unsafe { generated::bpf_get_socket_cookie(ctx.sock_addr.cast()) };
@@ -74,18 +74,18 @@ fn attempt(ctx: &SockAddrContext, process: Watched, rewritten: &Endpoint) {
 /// The address that the process passed to `connect()`. A socket load balancer whose hook runs
 /// before ours has already rewritten the kernel's copy, but not the process's own.
 #[inline(always)]
-fn asked_for() -> Option<Endpoint> {
+fn asked_for() -> Option<RawEndpoint> {
     if volatile(&SETTINGS.typed_task) == 0 {
         return None;
     }
     // SAFETY: the helper exists where the task is typed, and the task is the current one.
-    let registers = Address(unsafe { generated::bpf_task_pt_regs(Address::current_typed_task().0 as *mut _) } as u64);
-    sockaddr::read(registers.argument(1).load_at(0), Memory::User)
+    let registers = Pointer(unsafe { generated::bpf_task_pt_regs(Pointer::current_typed_task().0 as *mut _) } as u64);
+    sockaddr::read(registers.argument(1).load_at(0), AddressSpace::User)
 }
 
 #[sock_ops]
 pub fn tcp_event(ctx: SockOpsContext) -> u32 {
-    let find = || Flow::find(Address(context!(ctx.ops, __bindgen_anon_2.sk) as u64));
+    let find = || FlowEntry::find(Pointer(context!(ctx.ops, __bindgen_anon_2.sk) as u64));
     // The kernel reports state changes only for sockets that ask. Other programs' requests stay.
     let ask_for_states = || {
         let flags = context!(ctx.ops, bpf_sock_ops_cb_flags);
@@ -128,10 +128,10 @@ pub fn release(ctx: SockContext) -> i32 {
     if protocol != u32::from(IPPROTO_TCP) {
         return ALLOW;
     }
-    let (socket, current) = (Address(ctx.sock as u64), context!(ctx.sock, state) as u8);
+    let (socket, current) = (Pointer(ctx.sock as u64), context!(ctx.sock, state) as u8);
     // A security module refuses a `connect()` before any cgroup hook runs. That shows only as a
     // socket that was never used, and the agent then turns the host-wide probes on for a while.
-    let unseen = match Flow::find(socket) {
+    let unseen = match FlowEntry::find(socket) {
         Some(flow) => {
             let unseen = flow.origin == Origin::HOST_WIDE && flow.stage == Stage::DIALLING;
             lifecycle::found_in(flow, current);
@@ -146,7 +146,7 @@ pub fn release(ctx: SockContext) -> i32 {
 }
 
 #[inline(always)]
-fn is_unused(socket: Address) -> bool {
+fn is_unused(socket: Pointer) -> bool {
     socket.read::<u16>(Field::LocalPort) == 0
         && socket.read::<u64>(Field::Cookie) == 0
         && !lifecycle::was_routed(socket)
@@ -155,7 +155,7 @@ fn is_unused(socket: Address) -> bool {
 /// Not inlined, so that its frame is not under the reports'.
 #[inline(never)]
 fn report_unused() {
-    if let Some(process) = Watched::task(Address::current_task()) {
+    if let Some(process) = Watched::task(Pointer::current_task()) {
         report::about_process(kind::UNUSED_SOCKET, process.pid, 0, [0; 2]);
     }
 }

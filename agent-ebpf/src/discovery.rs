@@ -4,22 +4,22 @@ use aya_ebpf::{helpers::generated, macros::raw_tracepoint, programs::RawTracePoi
 use hookwatch_common::{Field, kind};
 
 use crate::{
-    kernel::{Address, argument},
-    process::{Name, Watched, current_name, is_watched, pid_of},
+    kernel::{Pointer, argument},
+    process::{ProcessNameBytes, Watched, current_name, is_watched, pid_of},
     report,
 };
 
 /// `sched_process_exec`.
 #[raw_tracepoint]
 pub fn executed(_: RawTracePointContext) -> i32 {
-    announce(Address::current_task(), current_name());
+    announce(Pointer::current_task(), current_name());
     0
 }
 
 /// `task_rename`, for a program that names itself, as k3s does.
 #[raw_tracepoint]
 pub fn renamed(ctx: RawTracePointContext) -> i32 {
-    let (task, mut name) = (Address(argument(&ctx, 0)), [0; 2]);
+    let (task, mut name) = (Pointer(argument(&ctx, 0)), [0; 2]);
     // SAFETY: the helper survives faults, and writes at most the 16 bytes that `name` has.
     unsafe { generated::bpf_probe_read_kernel_str(name.as_mut_ptr().cast(), 16, argument(&ctx, 1) as *const _) };
     // An exec renames the task before its arguments can be read, and `executed` follows.
@@ -35,14 +35,14 @@ pub fn renamed(ctx: RawTracePointContext) -> i32 {
 /// `cgroup_attach_task`.
 #[raw_tracepoint]
 pub fn moved(ctx: RawTracePointContext) -> i32 {
-    if let Some(process) = Watched::task(Address(argument(&ctx, 2))) {
+    if let Some(process) = Watched::task(Pointer(argument(&ctx, 2))) {
         report::about_process(kind::MOVED, process.pid, 0, [0; 2]);
     }
     0
 }
 
 #[inline(always)]
-fn announce(task: Address, name: Name) {
+fn announce(task: Pointer, name: ProcessNameBytes) {
     if is_watched(|| name)
         && let Some(pid) = pid_of(task)
     {

@@ -10,11 +10,12 @@ use aya_ebpf::{
     maps::Array,
     programs::BtfTracePointContext,
 };
-use hookwatch_common::{Dropped, Endpoint, Field};
+use aya_log_ebpf::debug;
+use hookwatch_common::{Field, RawDropped, RawEndpoint};
 
 use crate::{
-    flows::{self, Flow},
-    kernel::{Address, IPPROTO_TCP, SETTINGS, now, volatile},
+    flows::{self, FlowEntry},
+    kernel::{IPPROTO_TCP, Pointer, SETTINGS, now, volatile},
 };
 
 const SLOTS: u32 = 8192;
@@ -26,7 +27,7 @@ const ACK: u8 = 0x10;
 
 #[repr(C)]
 struct Arrival {
-    dropped: Dropped,
+    dropped: RawDropped,
     /// The `snd_nxt` of the socket that it belongs to.
     acknowledges: u32,
     /// The end of its data.
@@ -51,8 +52,8 @@ pub fn dropped(ctx: BtfTracePointContext) -> i32 {
 
 /// This runs for every drop on the host, so other traffic leaves by the shortest way.
 #[inline(always)]
-fn note(ctx: &BtfTracePointContext, byte_at: impl Fn(Address, u64) -> u8) -> i32 {
-    let packet = Address(ctx.arg(0));
+fn note(ctx: &BtfTracePointContext, byte_at: impl Fn(Pointer, u64) -> u8) -> i32 {
+    let packet = Pointer(ctx.arg(0));
     let protocol_at = match u16::from_be(packet.load(Field::PacketProtocol)) {
         ETH_P_IP => 9,
         ETH_P_IPV6 => 6,
@@ -60,14 +61,14 @@ fn note(ctx: &BtfTracePointContext, byte_at: impl Fn(Address, u64) -> u8) -> i32
         0 => 0,
         _ => return 0,
     };
-    let socket = Address(packet.load(Field::PacketSocket));
+    let socket = Pointer(packet.load(Field::PacketSocket));
     let is_tcp = if socket.0 != 0 {
         socket.load::<u16>(Field::Protocol) == IPPROTO_TCP
     } else {
         let offset = u64::from(packet.load::<u16>(Field::PacketNetwork)) + protocol_at;
         protocol_at != 0
             && flows::count() != 0
-            && u16::from(byte_at(Address(packet.load(Field::PacketHead)), offset)) == IPPROTO_TCP
+            && u16::from(byte_at(Pointer(packet.load(Field::PacketHead)), offset)) == IPPROTO_TCP
     };
     if !is_tcp || flows::count() == 0 {
         return 0;
@@ -79,6 +80,7 @@ fn note(ctx: &BtfTracePointContext, byte_at: impl Fn(Address, u64) -> u8) -> i32
     if volatile(&SETTINGS.harmless_drops[usize::from(volatile(&reason)) & 0xff]) != 0 {
         return 0;
     }
+    debug!(ctx, "a TCP packet was dropped, for reason {}", reason);
     match packet.load::<u32>(Field::PacketArrival) {
         0 if socket.0 != 0 => leaving(packet, socket, reason),
         0 => {}
@@ -88,18 +90,18 @@ fn note(ctx: &BtfTracePointContext, byte_at: impl Fn(Address, u64) -> u8) -> i32
 }
 
 #[inline(always)]
-fn leaving(packet: Address, socket: Address, reason: u16) {
-    let Some(flow) = Flow::find(socket) else { return };
+fn leaving(packet: Pointer, socket: Pointer, reason: u16) {
+    let Some(flow) = FlowEntry::find(socket) else { return };
     // Past a veth the packet is in another namespace, which for this flow is the network.
     let device = packet.follow(Field::PacketDevice);
     if device.0 == 0 || device.netns(Field::DeviceNet) == flow.socket.netns(Field::Net) {
         let remote = Segment::of(packet).map_or(bytemuck::Zeroable::zeroed(), |segment| segment.destination);
-        flow.dropped = Dropped { at: now(), remote, reason, inbound: 0 };
+        flow.dropped = RawDropped { at: now(), remote, reason, inbound: 0 };
     }
 }
 
 #[inline(always)]
-fn arriving(packet: Address, device: u32, reason: u16) {
+fn arriving(packet: Pointer, device: u32, reason: u16) {
     let Some(segment) = Segment::of(packet) else { return };
     let (acknowledges, remote, inbound) = if segment.flags & ACK != 0 {
         (segment.acknowledgement, segment.source, 1)
@@ -111,7 +113,7 @@ fn arriving(packet: Address, device: u32, reason: u16) {
     };
     let Some(slot) = ARRIVALS.get_ptr_mut(acknowledges % SLOTS) else { return };
     let arrival = Arrival {
-        dropped: Dropped { at: now(), remote, reason, inbound },
+        dropped: RawDropped { at: now(), remote, reason, inbound },
         acknowledges,
         end: segment.sequence.wrapping_add(segment.length),
         has_data: (segment.length != 0).into(),
@@ -124,7 +126,7 @@ fn arriving(packet: Address, device: u32, reason: u16) {
 /// Fills in the flow's latest drop. An arrival counts only while the socket still lacks what
 /// that packet carried, which also rules out the copies that packet captures drop.
 #[inline(always)]
-pub fn latest(flow: &Flow, netns: u32, into: &mut Dropped) {
+pub fn latest(flow: &FlowEntry, netns: u32, into: &mut RawDropped) {
     *into = flow.dropped;
     let next: u32 = flow.socket.read(Field::SendNext);
     let Some(arrival) = ARRIVALS.get(next % SLOTS) else { return };
@@ -139,8 +141,8 @@ pub fn latest(flow: &Flow, netns: u32, into: &mut Dropped) {
 
 /// A packet's IP and TCP headers.
 struct Segment {
-    source: Endpoint,
-    destination: Endpoint,
+    source: RawEndpoint,
+    destination: RawEndpoint,
     sequence: u32,
     acknowledgement: u32,
     length: u32,
@@ -149,7 +151,7 @@ struct Segment {
 
 impl Segment {
     #[inline(always)]
-    fn of(packet: Address) -> Option<Self> {
+    fn of(packet: Pointer) -> Option<Self> {
         let head = packet.untyped().follow(Field::PacketHead);
         let offset = u64::from(packet.load::<u16>(Field::PacketNetwork));
         // Both families put the version, the length and the protocol in these twelve bytes.
@@ -159,11 +161,11 @@ impl Segment {
             4 if u16::from(start[9]) == IPPROTO_TCP => {
                 let [from, to]: [u32; 2] = head.read_at(offset + 12);
                 let header = u32::from(start[0] & 0xf) * 4;
-                (header, word(2).saturating_sub(header), Endpoint::v4(from, 0), Endpoint::v4(to, 0))
+                (header, word(2).saturating_sub(header), RawEndpoint::v4(from, 0), RawEndpoint::v4(to, 0))
             }
             6 if u16::from(start[6]) == IPPROTO_TCP => {
                 let [from, to]: [[u32; 4]; 2] = head.read_at(offset + 8);
-                (40, word(4), Endpoint::v6(from, 0), Endpoint::v6(to, 0))
+                (40, word(4), RawEndpoint::v6(from, 0), RawEndpoint::v6(to, 0))
             }
             _ => return None,
         };

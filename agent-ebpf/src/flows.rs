@@ -8,10 +8,10 @@ use aya_ebpf::{
     maps::{Array, HashMap},
 };
 use bytemuck::{Pod, Zeroable};
-use hookwatch_common::{Dropped, Endpoint, MAX_FLOWS, OWNERS, Totals, crowded_at};
+use hookwatch_common::{MAX_FLOWS, OWNERS, RawDropped, RawEndpoint, Totals, crowded_at};
 
 use crate::{
-    kernel::{Address, SETTINGS, add, now, volatile, zeroed},
+    kernel::{Pointer, SETTINGS, add, now, volatile, zeroed},
     process::Watched,
 };
 
@@ -39,13 +39,13 @@ impl Origin {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Flow {
-    pub socket: Address,
+pub struct FlowEntry {
+    pub socket: Pointer,
     pub entered: u64,
-    pub dropped: Dropped,
-    pub asked: Endpoint,
+    pub dropped: RawDropped,
+    pub asked: RawEndpoint,
     /// The destination as the hooks before ours left it.
-    pub rewritten: Endpoint,
+    pub rewritten: RawEndpoint,
     pub pid: u32,
     pub owner: u32,
     /// As the first sample found it. Another port means another socket at the same address.
@@ -56,10 +56,10 @@ pub struct Flow {
     pub sampled: u32,
 }
 
-const _: () = assert!(size_of::<Flow>() == hookwatch_common::FLOW_BYTES);
+const _: () = assert!(size_of::<FlowEntry>() == hookwatch_common::FLOW_BYTES);
 
 #[map]
-static FLOWS: HashMap<Address, Flow> = HashMap::with_max_entries(MAX_FLOWS, 0);
+static FLOWS: HashMap<Pointer, FlowEntry> = HashMap::with_max_entries(MAX_FLOWS, 0);
 
 /// How many flows each owner has in the table.
 #[map]
@@ -83,13 +83,13 @@ pub fn count() -> i64 {
     unsafe { entered.read_volatile() - left.read_volatile() }
 }
 
-impl Flow {
+impl FlowEntry {
     #[inline(always)]
     pub fn new<'a>(
         place: &'a mut MaybeUninit<Self>,
-        socket: Address,
+        socket: Pointer,
         process: Watched,
-        asked: &Endpoint,
+        asked: &RawEndpoint,
         origin: Origin,
     ) -> &'a mut Self {
         let flow = zeroed(place);
@@ -112,7 +112,7 @@ impl Flow {
     }
 
     #[inline(always)]
-    pub fn find(socket: Address) -> Option<&'static mut Self> {
+    pub fn find(socket: Pointer) -> Option<&'static mut Self> {
         // SAFETY: the map is preallocated, so the memory stays valid. Other CPUs may write to
         // it meanwhile, and any bytes are a `Pod`.
         FLOWS.get_ptr_mut(socket).map(|flow| unsafe { &mut *flow })

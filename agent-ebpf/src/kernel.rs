@@ -6,7 +6,7 @@ use aya_ebpf::{
     programs::RawTracePointContext,
 };
 use bytemuck::{Pod, Zeroable};
-use hookwatch_common::{Endpoint, Field, Settings};
+use hookwatch_common::{Field, RawEndpoint, Settings};
 
 pub const AF_INET: u16 = 2;
 pub const AF_INET6: u16 = 10;
@@ -60,9 +60,9 @@ pub fn argument(ctx: &RawTracePointContext, index: usize) -> u64 {
 /// The address of something in the kernel.
 #[repr(transparent)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Address(pub u64);
+pub struct Pointer(pub u64);
 
-impl Address {
+impl Pointer {
     #[inline(always)]
     pub fn current_task() -> Self {
         // SAFETY: the helper takes nothing and cannot fail.
@@ -167,21 +167,21 @@ impl Address {
     }
 
     #[inline(always)]
-    pub fn peer(self) -> Endpoint {
+    pub fn peer(self) -> RawEndpoint {
         self.endpoint(Field::PeerV4, Field::PeerV6, Field::PeerPort)
     }
 
     #[inline(always)]
-    pub fn local(self) -> Endpoint {
+    pub fn local(self) -> RawEndpoint {
         self.endpoint(Field::LocalV4, Field::LocalV6, Field::LocalPort)
     }
 
     #[inline(always)]
-    fn endpoint(self, v4: Field, v6: Field, port: Field) -> Endpoint {
+    fn endpoint(self, v4: Field, v6: Field, port: Field) -> RawEndpoint {
         if self.read::<u16>(Field::Family) == AF_INET {
-            Endpoint::v4(self.read(v4), self.read(port))
+            RawEndpoint::v4(self.read(v4), self.read(port))
         } else {
-            Endpoint::v6(self.read(v6), self.read(port))
+            RawEndpoint::v6(self.read(v6), self.read(port))
         }
     }
 }

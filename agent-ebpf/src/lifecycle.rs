@@ -1,14 +1,15 @@
 //! What happens to a flow, whichever program sees it. A step that two programs see counts once.
 
-use aya_ebpf::{bindings::BPF_NOEXIST, macros::map, maps::LruHashMap};
+use aya_ebpf::{EbpfContext, bindings::BPF_NOEXIST, macros::map, maps::LruHashMap};
+use aya_log_ebpf::debug;
 use hookwatch_common::{
-    BUCKETS, Endpoint, FIRST_BUCKET_NS, Field, MAX_TARGETS, Successes, TargetKey, kind,
+    BUCKETS, FIRST_BUCKET_NS, Field, MAX_TARGETS, RawEndpoint, Successes, TargetKey, kind,
     state::{CLOSE, CLOSE_WAIT, ESTABLISHED, FIN_WAIT1, SYN_SENT},
 };
 
 use crate::{
-    flows::{Flow, Origin, Stage, total},
-    kernel::{Address, add, now, zeroed},
+    flows::{FlowEntry, Origin, Stage, total},
+    kernel::{Pointer, add, now, zeroed},
     process::{Watched, current_name},
     report,
 };
@@ -21,7 +22,14 @@ static TARGETS: LruHashMap<TargetKey, Successes> = LruHashMap::with_max_entries(
 
 /// Enters the current process's attempt, and says whether its destination is watched.
 #[inline(always)]
-pub fn begin(socket: Address, process: Watched, asked: &Endpoint, rewritten: &Endpoint, origin: Origin) -> bool {
+pub fn begin(
+    ctx: &impl EbpfContext,
+    socket: Pointer,
+    process: Watched,
+    asked: &RawEndpoint,
+    rewritten: &RawEndpoint,
+    origin: Origin,
+) -> bool {
     if process.is_new() {
         report::about_process(kind::NEW_PROCESS, process.pid, socket.untyped().netns(Field::Net), current_name());
     }
@@ -29,14 +37,15 @@ pub fn begin(socket: Address, process: Watched, asked: &Endpoint, rewritten: &En
         return false;
     }
     let mut place = core::mem::MaybeUninit::uninit();
-    let flow = Flow::new(&mut place, socket, process, asked, origin);
+    let flow = FlowEntry::new(&mut place, socket, process, asked, origin);
     flow.rewritten = *rewritten;
     flow.enter();
+    debug!(ctx, "process {} dials port {}, and is followed", process.pid, u16::from_be(asked.port));
     true
 }
 
 #[inline(always)]
-pub fn connected(flow: &mut Flow) {
+pub fn connected(flow: &mut FlowEntry) {
     if core::mem::replace(&mut flow.stage, Stage::OPEN) == Stage::OPEN {
         return;
     }
@@ -51,14 +60,14 @@ pub fn connected(flow: &mut Flow) {
 
 /// The socket is leaving SYN-SENT or ESTABLISHED.
 #[inline(always)]
-pub fn ended(flow: &Flow, old: u8, new: u8) {
+pub fn ended(flow: &FlowEntry, old: u8, new: u8) {
     if old == SYN_SENT { report::failure(flow, kind::NOT_CONNECTED) } else { closed(flow, kind::CLOSED, new) }
 }
 
 /// Ends a flow by the state that its socket is in: it is being released, or it has closed with
 /// no program told. Connections that were adopted report no state changes to a cgroup hook.
 #[inline(always)]
-pub fn found_in(flow: &Flow, state: u8) {
+pub fn found_in(flow: &FlowEntry, state: u8) {
     match state {
         SYN_SENT => report::failure(flow, kind::NOT_CONNECTED),
         // The SYN counts as a byte once it is acknowledged.
@@ -73,12 +82,12 @@ pub fn found_in(flow: &Flow, state: u8) {
 
 /// `connect()` sets the default MSS between finding a route and picking a port.
 #[inline(always)]
-pub fn was_routed(socket: Address) -> bool {
+pub fn was_routed(socket: Pointer) -> bool {
     socket.read::<u16>(Field::MssClamp) != 0
 }
 
 #[inline(always)]
-fn closed(flow: &Flow, kind: u8, new: u8) {
+fn closed(flow: &FlowEntry, kind: u8, new: u8) {
     // A short connection that ended well is not worth waking the agent for.
     if flow.sampled == 0 && (new == FIN_WAIT1 || !report::may_be_waiting(flow.socket)) {
         flow.leave();
@@ -89,7 +98,7 @@ fn closed(flow: &Flow, kind: u8, new: u8) {
 
 /// Says whether it is the first to its target.
 #[inline(never)]
-fn count_success(flow: &Flow) -> bool {
+fn count_success(flow: &FlowEntry) -> bool {
     let (key, now) = (TargetKey { pid: flow.pid, asked: flow.asked }, now());
     let successes = TARGETS.get_ptr_mut(key).or_else(|| {
         // If another CPU got there first, its entry is the one that the look-up finds.

@@ -6,19 +6,19 @@ use aya_ebpf::{
     macros::map,
     maps::{HashMap, LpmTrie, lpm_trie::Key},
 };
-use hookwatch_common::{Endpoint, Field, MAX_NAMES, MAX_PROCESSES, MAX_RANGES, OWNERS, Watch, follow, owner};
+use hookwatch_common::{Field, MAX_NAMES, MAX_PROCESSES, MAX_RANGES, OWNERS, RawEndpoint, Watch, follow, owner};
 
-use crate::kernel::{Address, SETTINGS, volatile};
+use crate::kernel::{Pointer, SETTINGS, volatile};
 
 /// Watched processes, and as many that the agent has turned down.
 #[map]
 static PROCESSES: HashMap<u32, Watch> = HashMap::with_max_entries(2 * MAX_PROCESSES, 0);
 
 #[map]
-static RANGES: LpmTrie<Endpoint, u8> = LpmTrie::with_max_entries(MAX_RANGES, BPF_F_NO_PREALLOC);
+static RANGES: LpmTrie<RawEndpoint, u8> = LpmTrie::with_max_entries(MAX_RANGES, BPF_F_NO_PREALLOC);
 
 /// A process's name as the kernel keeps it: 16 bytes, padded with zeros.
-pub type Name = [u64; 2];
+pub type ProcessNameBytes = [u64; 2];
 
 #[derive(Clone, Copy)]
 pub struct Watched {
@@ -34,9 +34,9 @@ impl Watched {
         let pid = current_pid()?;
         let started = || {
             if volatile(&SETTINGS.typed_task) == 0 {
-                start_of(Address::current_task())
+                start_of(Pointer::current_task())
             } else {
-                Address(Address::current_typed_task().load(Field::TaskLeader)).load(Field::TaskStart)
+                Pointer(Pointer::current_typed_task().load(Field::TaskLeader)).load(Field::TaskStart)
             }
         };
         match Self::known(pid, started) {
@@ -48,7 +48,7 @@ impl Watched {
 
     /// Only a process that the agent has read.
     #[inline(always)]
-    pub fn task(task: Address) -> Option<Self> {
+    pub fn task(task: Pointer) -> Option<Self> {
         Self::known(pid_of(task)?, || start_of(task)).filter(|known| known.follow != follow::NOTHING)
     }
 
@@ -67,7 +67,7 @@ impl Watched {
 
     /// A new process is always the current one.
     #[inline(always)]
-    pub fn owner(self, socket: Address) -> u32 {
+    pub fn owner(self, socket: Pointer) -> u32 {
         if self.is_new() {
             owner(bpf_get_current_uid_gid() as u32, socket.untyped().netns(Field::Net))
         } else {
@@ -76,18 +76,18 @@ impl Watched {
     }
 
     #[inline(always)]
-    pub fn covers(self, destination: &Endpoint) -> bool {
+    pub fn covers(self, destination: &RawEndpoint) -> bool {
         self.follow == follow::EVERYTHING || RANGES.get(Key::new(144, *destination)).is_some()
     }
 }
 
 #[inline(always)]
-fn start_of(task: Address) -> u64 {
+fn start_of(task: Pointer) -> u64 {
     task.follow(Field::TaskLeader).read(Field::TaskStart)
 }
 
 #[inline(always)]
-pub fn current_name() -> Name {
+pub fn current_name() -> ProcessNameBytes {
     let mut name = [0; 2];
     // SAFETY: the helper writes at most the 16 bytes that `name` has.
     unsafe { generated::bpf_get_current_comm(name.as_mut_ptr().cast(), 16) };
@@ -95,7 +95,7 @@ pub fn current_name() -> Name {
 }
 
 #[inline(always)]
-pub fn is_watched(name: impl FnOnce() -> Name) -> bool {
+pub fn is_watched(name: impl FnOnce() -> ProcessNameBytes) -> bool {
     let count = volatile(&SETTINGS.name_count) as usize;
     if count == 0 {
         return false;
@@ -110,13 +110,13 @@ fn current_pid() -> Option<u32> {
     if volatile(&SETTINGS.pid_namespace) == 0 {
         Some((bpf_get_current_pid_tgid() >> 32) as u32)
     } else {
-        pid_of(Address::current_task())
+        pid_of(Pointer::current_task())
     }
 }
 
 /// A task's PID as the agent sees it.
 #[inline(always)]
-pub fn pid_of(task: Address) -> Option<u32> {
+pub fn pid_of(task: Pointer) -> Option<u32> {
     const DEEPEST: u64 = 4;
     if volatile(&SETTINGS.pid_namespace) == 0 {
         return Some(task.read(Field::TaskGroup));
@@ -129,7 +129,7 @@ pub fn pid_of(task: Address) -> Option<u32> {
             break;
         }
         let [number, namespace]: [u64; 2] = pid.at(Field::PidNumbers).read_at(level * 16);
-        if Address(namespace).read::<u32>(Field::PidNamespaceInode) == volatile(&SETTINGS.pid_namespace) {
+        if Pointer(namespace).read::<u32>(Field::PidNamespaceInode) == volatile(&SETTINGS.pid_namespace) {
             return Some(number as u32);
         }
     }

@@ -4,13 +4,13 @@
 use core::mem::MaybeUninit;
 
 use aya_ebpf::{bindings::BPF_RB_NO_WAKEUP, helpers::generated, macros::map, maps::RingBuf};
-use hookwatch_common::{Field, FullReport, RING_BYTES, Report, Tcp, kind, state};
+use hookwatch_common::{Field, FullReport, RING_BYTES, RawReport, RawTcp, kind, state};
 
 use crate::{
     dropped,
-    flows::{Flow, total},
-    kernel::{Address, add, now, zeroed},
-    process::Name,
+    flows::{FlowEntry, total},
+    kernel::{Pointer, add, now, zeroed},
+    process::ProcessNameBytes,
 };
 
 const PF_EXITING: u32 = 0x4;
@@ -30,8 +30,8 @@ fn send<T>(record: &T) {
 
 /// Such a report is not counted if it is lost: the agent also looks through /proc now and then.
 #[inline(always)]
-pub fn about_process(kind: u8, pid: u32, netns: u32, name: Name) {
-    if let Some(mut entry) = REPORTS.reserve::<Report>(0) {
+pub fn about_process(kind: u8, pid: u32, netns: u32, name: ProcessNameBytes) {
+    if let Some(mut entry) = REPORTS.reserve::<RawReport>(0) {
         let report = zeroed(&mut entry);
         (report.kind, report.pid, report.netns, report.asked.address) = (kind, pid, netns, bytemuck::cast(name));
         entry.submit(0);
@@ -40,8 +40,8 @@ pub fn about_process(kind: u8, pid: u32, netns: u32, name: Name) {
 
 /// Ends an attempt. The flow leaves the table first, so that no sample can follow its end.
 #[inline(never)]
-pub fn failure(flow: &Flow, kind: u8) {
-    let mut place = MaybeUninit::<Report>::uninit();
+pub fn failure(flow: &FlowEntry, kind: u8) {
+    let mut place = MaybeUninit::<RawReport>::uninit();
     let report = zeroed(&mut place);
     describe(flow, report);
     (report.kind, report.state) = (kind, state::CLOSE);
@@ -56,7 +56,7 @@ pub fn failure(flow: &Flow, kind: u8) {
 
 /// Reports a connection that is entering `state`.
 #[inline(never)]
-pub fn connection(flow: &Flow, kind: u8, state: u8) {
+pub fn connection(flow: &FlowEntry, kind: u8, state: u8) {
     let mut place = MaybeUninit::<FullReport>::uninit();
     let full = zeroed(&mut place);
     describe(flow, &mut full.report);
@@ -71,7 +71,7 @@ pub fn connection(flow: &Flow, kind: u8, state: u8) {
 
 /// Gives the agent a flow as it is now.
 #[inline(never)]
-pub fn sample(flow: &Flow, state: u8) {
+pub fn sample(flow: &FlowEntry, state: u8) {
     let mut place = MaybeUninit::<FullReport>::uninit();
     let full = zeroed(&mut place);
     describe(flow, &mut full.report);
@@ -90,11 +90,11 @@ pub fn sample(flow: &Flow, state: u8) {
 
 #[inline(always)]
 fn exiting() -> u8 {
-    (Address::current_task().read::<u32>(Field::TaskFlags) & PF_EXITING != 0).into()
+    (Pointer::current_task().read::<u32>(Field::TaskFlags) & PF_EXITING != 0).into()
 }
 
 #[inline(always)]
-fn describe(flow: &Flow, report: &mut Report) {
+fn describe(flow: &FlowEntry, report: &mut RawReport) {
     let socket = flow.socket;
     (report.id, report.now, report.started) = (flow.id(), now(), flow.started());
     (report.pid, report.netns, report.asked) = (flow.pid, socket.netns(Field::Net), flow.asked);
@@ -110,7 +110,7 @@ fn describe(flow: &Flow, report: &mut Report) {
 
 /// Whether a call may be outstanding on a connection that the peer is closing.
 #[inline(always)]
-pub fn may_be_waiting(socket: Address) -> bool {
+pub fn may_be_waiting(socket: Pointer) -> bool {
     let word = |field| socket.read::<u32>(field);
     word(Field::WriteEnd) != word(Field::SendUnacked)
         || (word(Field::DataSegmentsOut) != 0
@@ -121,13 +121,13 @@ pub fn may_be_waiting(socket: Address) -> bool {
 /// in the jiffy in which something arrived. But whatever arrives is acknowledged: if we owe no
 /// acknowledgement, and have sent none since our data was delivered, nothing has come since.
 #[inline(always)]
-fn spoke_last(socket: Address, fin: u32) -> bool {
+fn spoke_last(socket: Pointer, fin: u32) -> bool {
     let owed = socket.read::<u32>(Field::ReceiveNext).wrapping_sub(socket.read(Field::ReceiveAcked));
     owed <= fin && socket.read::<u64>(Field::LastTransmitNs) / 1000 < socket.read(Field::LastDeliveryUs)
 }
 
 #[inline(always)]
-fn measure(socket: Address, tcp: &mut Tcp, state: u8) {
+fn measure(socket: Pointer, tcp: &mut RawTcp, state: u8) {
     let word = |field| socket.read::<u32>(field);
     let fin = u32::from(state == state::CLOSE_WAIT);
     // Our SYN and the peer's FIN each count as a byte.

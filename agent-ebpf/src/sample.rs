@@ -4,8 +4,8 @@ use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use hookwatch_common::{Field, state};
 
 use crate::{
-    flows::{Flow, Stage},
-    kernel::{Address, argument, now},
+    flows::{FlowEntry, Stage},
+    kernel::{Pointer, argument, now},
     lifecycle, report,
 };
 
@@ -14,7 +14,7 @@ const CONNECT_NS: u64 = 100_000_000;
 
 #[raw_tracepoint]
 pub fn sample(ctx: RawTracePointContext) -> i32 {
-    let Some(flow) = Flow::find(Address(argument(&ctx, 0))) else { return 0 };
+    let Some(flow) = FlowEntry::find(Pointer(argument(&ctx, 0))) else { return 0 };
     // Marked before it is read: whatever happens after the read is then reported.
     flow.sampled = 1;
     let socket = flow.socket;

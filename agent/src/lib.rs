@@ -10,6 +10,7 @@
 
 pub mod commands;
 pub mod diagnose;
+pub mod fuzzing;
 pub mod model;
 pub mod observe;
 pub mod report;

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| hookwatch::observe::parsers::kernel(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| hookwatch::fuzzing::kernel(bytes));

@@ -6,13 +6,13 @@ use bytemuck::{Pod, Zeroable};
 /// this is also the key of the longest-prefix map.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable, PartialEq, Eq, Hash)]
-pub struct Endpoint {
+pub struct RawEndpoint {
     pub address: [u32; 4],
     pub port: u16,
     pub zero: u16,
 }
 
-impl Endpoint {
+impl RawEndpoint {
     pub const fn v4(address: u32, port: u16) -> Self {
         Self::v6([0, 0, 0xffff_u32.to_be(), address], port)
     }
@@ -22,7 +22,7 @@ impl Endpoint {
     }
 }
 
-/// The values of [`Report::kind`].
+/// The values of [`RawReport::kind`].
 pub mod kind {
     /// The flow as it is now.
     pub const SAMPLE: u8 = 0;
@@ -30,10 +30,10 @@ pub mod kind {
     pub const NEVER_SENT: u8 = 1;
     /// SYN-SENT ended without a connection.
     pub const NOT_CONNECTED: u8 = 2;
-    /// The connection left ESTABLISHED; [`super::Report::state`] says for what.
+    /// The connection left ESTABLISHED; [`super::RawReport::state`] says for what.
     pub const CLOSED: u8 = 3;
     /// A process has a watched name, and the agent does not know it yet. Its name is in the
-    /// address of [`super::Report::asked`].
+    /// address of [`super::RawReport::asked`].
     pub const NEW_PROCESS: u8 = 4;
     /// The connection was found closed some time afterwards, so its error may have been read.
     pub const FOUND_CLOSED: u8 = 5;
@@ -55,32 +55,32 @@ pub mod state {
 /// A packet of a flow that this host dropped.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Dropped {
+pub struct RawDropped {
     /// 0 where there was none.
     pub at: u64,
     /// The far end in the packet's headers: the backend, once it is translated.
-    pub remote: Endpoint,
+    pub remote: RawEndpoint,
     /// The kernel's number, or 0 where it gives none.
     pub reason: u16,
     pub inbound: u16,
 }
 
-/// A flow's identity and handshake. Reports of open connections are followed by a [`Tcp`].
+/// A flow's identity and handshake. Reports of open connections are followed by a [`RawTcp`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Report {
+pub struct RawReport {
     pub id: u64,
     pub now: u64,
     /// 0 for an adopted connection.
     pub started: u64,
-    pub dropped: Dropped,
+    pub dropped: RawDropped,
     pub pid: u32,
     pub netns: u32,
     /// What the process passed to `connect()`.
-    pub asked: Endpoint,
+    pub asked: RawEndpoint,
     /// What the socket is connected to. A socket load balancer makes the two differ.
-    pub peer: Endpoint,
-    pub local: Endpoint,
+    pub peer: RawEndpoint,
+    pub local: RawEndpoint,
     pub error: u16,
     pub soft_error: u16,
     pub kind: u8,
@@ -99,7 +99,7 @@ pub struct Report {
 /// An open connection's counters. Ages are in jiffies.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Tcp {
+pub struct RawTcp {
     pub bytes_acked: u64,
     pub bytes_received: u64,
     pub in_flight: u32,
@@ -130,8 +130,8 @@ pub struct Tcp {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct FullReport {
-    pub report: Report,
-    pub tcp: Tcp,
+    pub report: RawReport,
+    pub tcp: RawTcp,
 }
 
 /// The key of the `TARGETS` map.
@@ -139,7 +139,7 @@ pub struct FullReport {
 #[derive(Clone, Copy, Pod, Zeroable, PartialEq, Eq, Hash)]
 pub struct TargetKey {
     pub pid: u32,
-    pub asked: Endpoint,
+    pub asked: RawEndpoint,
 }
 
 /// Handshake times fall in buckets that double from this bound; the last has no bound.
@@ -157,8 +157,8 @@ pub struct Successes {
     /// When `local` and `peer` were set.
     pub noted: u64,
     /// Both ends of a recent one, with which to ask conntrack whether it was translated.
-    pub local: Endpoint,
-    pub peer: Endpoint,
+    pub local: RawEndpoint,
+    pub peer: RawEndpoint,
 }
 
 /// The probes' writable data.

@@ -15,13 +15,13 @@ use crate::{
 #[command(
     after_help = "Examples:\n  hookwatch explain                  list the causes\n  hookwatch explain mtu_blackhole"
 )]
-pub struct Args {
+pub struct ExplainArgs {
     #[arg(ignore_case = true, hide_possible_values = true)]
     cause: Option<Cause>,
 }
 
 /// Prose stays prose in a pipe, for the sake of pagers.
-pub fn render(args: &Args, format: Option<Format>) -> String {
+pub fn render(args: &ExplainArgs, format: Option<Format>) -> String {
     let as_json = |&cause: &Cause| json!({"cause": cause, "meaning": page(cause).meaning, "confirm": page(cause).confirm, "fix": page(cause).fix});
     match (args.cause, format) {
         (Some(cause), Some(Format::Json)) => terminal::json(&as_json(&cause)) + "\n",

@@ -7,8 +7,8 @@ use ipnet::IpNet;
 use crate::{
     model::Pid,
     observe::{
-        cluster::Credentials,
-        processes::{DEFAULT_NAMES, Processes},
+        cluster::{Credentials, TokenPrograms},
+        processes::{DEFAULT_NAMES, ProcessSelector},
     },
 };
 
@@ -35,23 +35,23 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn processes(&self) -> anyhow::Result<Processes> {
+    pub fn selector(&self) -> anyhow::Result<ProcessSelector> {
         let by_default = self.process.is_empty() && self.pid.is_empty();
         let names = if by_default { DEFAULT_NAMES.map(String::from).into() } else { self.process.clone() };
-        Processes::new(names, self.cgroup.as_deref())
+        ProcessSelector::new(names, self.cgroup.as_deref())
     }
 
     pub fn pids(&self) -> impl Iterator<Item = Pid> + use<> {
         self.pid.iter().copied().map(Pid).collect::<std::collections::BTreeSet<_>>().into_iter()
     }
 
-    pub fn credentials(&self, may_run_programs: bool) -> Option<Credentials> {
-        Credentials::find(self.kubeconfig.as_deref(), self.api_server.clone(), may_run_programs)
+    pub fn credentials(&self, programs: TokenPrograms) -> Option<Credentials> {
+        Credentials::find(self.kubeconfig.as_deref(), self.api_server.clone(), programs)
     }
 }
 
 #[derive(clap::Args)]
-pub struct Socket {
+pub struct SocketPath {
     /// The agent's control socket
     #[arg(long, env = "HOOKWATCH_SOCKET", value_name = "PATH", default_value = "/run/hookwatch/hookwatch.sock")]
     pub socket: PathBuf,

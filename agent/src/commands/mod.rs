@@ -4,6 +4,7 @@ mod check;
 mod explain;
 mod flags;
 mod generate;
+mod logging;
 mod run;
 mod status;
 mod tail;
@@ -35,17 +36,20 @@ struct Cli {
     /// Text on a terminal, and otherwise JSON, unless this is given
     #[arg(long, short, global = true, env = "HOOKWATCH_OUTPUT", value_name = "FORMAT")]
     output: Option<Format>,
+    /// How much `run` logs to standard error. At `debug`, the probes' own log too
+    #[arg(long, global = true, env = "HOOKWATCH_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    log_level: logging::LogLevel,
     #[command(subcommand)]
     command: Command,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    Run(run::Args),
-    Tail(tail::Args),
-    Status(status::Args),
-    Check(check::Args),
-    Explain(explain::Args),
+    Run(run::RunArgs),
+    Tail(tail::TailArgs),
+    Status(status::StatusArgs),
+    Check(check::CheckArgs),
+    Explain(explain::ExplainArgs),
     /// Print the completion script for a shell
     Completions {
         shell: clap_complete::Shell,
@@ -58,11 +62,11 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { output, command } = Cli::parse();
+    let Cli { output, log_level, command } = Cli::parse();
     let format = Format::or_default(output);
     let outcome = match command {
         Command::Check(args) => check::run(&args, format),
-        Command::Run(args) => run::run(args, format).map(|()| ExitCode::SUCCESS),
+        Command::Run(args) => run::run(args, format, log_level).map(|()| ExitCode::SUCCESS),
         Command::Tail(args) => tail::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Explain(args) => print(&explain::render(&args, output)),
@@ -109,6 +113,7 @@ fn raise_descriptor_limit() {
     let _ = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
 }
 
-fn runtime() -> io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(16).build()
+/// `most_threads` is for work that blocks, such as name look-ups.
+fn runtime(most_threads: usize) -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(most_threads).build()
 }

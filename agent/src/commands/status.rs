@@ -10,8 +10,8 @@ use super::{flags, print};
 use crate::{
     model::Status,
     report::{
-        board,
-        control::{self, Request},
+        control::{self, ControlRequest},
+        status_table,
         terminal::{Format, Palette, harmless},
     },
 };
@@ -21,18 +21,18 @@ use crate::{
 #[command(
     after_help = "Examples:\n  sudo hookwatch status --watch\n  sudo hookwatch status | jq '.targets[] | select(.state != \"ok\")'"
 )]
-pub struct Args {
+pub struct StatusArgs {
     /// Keep it live
     #[arg(long, short, env = "HOOKWATCH_WATCH", value_parser = clap::builder::FalseyValueParser::new())]
     watch: bool,
     #[command(flatten)]
-    socket: flags::Socket,
+    socket: flags::SocketPath,
     // Accepted so that one set of flags serves `run`, `tail` and `status`.
     #[arg(long, hide = true)]
     state_dir: Option<std::path::PathBuf>,
 }
 
-pub fn run(args: &Args, format: Format) -> Result<()> {
+pub fn run(args: &StatusArgs, format: Format) -> Result<()> {
     let redraw = args.watch && format == Format::Text && io::stdout().is_terminal();
     let mut first = true;
     loop {
@@ -59,7 +59,7 @@ pub fn run(args: &Args, format: Format) -> Result<()> {
 
 fn page(socket: &Path, format: Format) -> Result<String> {
     let mut line = String::new();
-    control::ask(socket, &Request::Status)
+    control::ask(socket, &ControlRequest::Status)
         .and_then(|mut answer| answer.read_line(&mut line))
         .map_err(|error| unreachable(socket, &error))?;
     let status: Status =
@@ -67,7 +67,7 @@ fn page(socket: &Path, format: Format) -> Result<String> {
     Ok(if format == Format::Json {
         harmless(line.trim_end()) + "\n"
     } else {
-        board::render(&status, Palette::for_stdout())
+        status_table::render(&status, Palette::for_stdout())
     })
 }
 

@@ -9,11 +9,11 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{ClosedPipe, flags, print, status::unreachable};
 use crate::{
-    model::{Buffer, Cause, Event, EventKind, Record},
+    model::{Buffer, Cause, Event, Record},
     report::{
-        control::{self, Notice, Request},
-        feed,
+        control::{self, ControlRequest, Notice},
         journal::{Journal, Line},
+        publisher,
         terminal::{self, Format, Palette},
         text,
     },
@@ -24,7 +24,7 @@ use crate::{
 #[command(
     after_help = "Examples:\n  sudo hookwatch tail --since 10m --webhook istio\n  sudo hookwatch tail --no-follow --cause syn_unanswered | jq .backend"
 )]
-pub struct Args {
+pub struct TailArgs {
     /// Start this far back
     #[arg(long, env = "HOOKWATCH_SINCE", value_name = "DURATION", default_value = "1h", value_parser = flags::duration)]
     since: Duration,
@@ -38,13 +38,13 @@ pub struct Args {
     #[arg(long, env = "HOOKWATCH_NO_FOLLOW", value_parser = clap::builder::FalseyValueParser::new())]
     no_follow: bool,
     #[command(flatten)]
-    socket: flags::Socket,
+    socket: flags::SocketPath,
     #[command(flatten)]
     state: flags::StateDir,
 }
 
 struct Reader<'a> {
-    args: &'a Args,
+    args: &'a TailArgs,
     format: Format,
     palette: Palette,
     /// Applies to history only, so that a jump of the clock hides no live event.
@@ -54,7 +54,7 @@ struct Reader<'a> {
     run: Option<u64>,
 }
 
-pub fn run(args: &Args, format: Format) -> Result<()> {
+pub fn run(args: &TailArgs, format: Format) -> Result<()> {
     let not_before = SystemTime::now().checked_sub(args.since);
     let mut reader = Reader { args, format, palette: Palette::for_stdout(), not_before, seq: 0, run: None };
     let (socket, journal) = (&args.socket.socket, Journal::in_folder(&args.state.state_dir));
@@ -98,11 +98,11 @@ fn wait(input: Option<std::os::fd::BorrowedFd>, time: Option<Duration>) -> Resul
 impl Reader<'_> {
     /// The outer error ends the command; the inner one says that the agent is not there.
     fn follow_agent(&mut self) -> Result<io::Result<()>> {
-        let mut stream = match control::ask(&self.args.socket.socket, &Request::Tail { after: self.seq, run: self.run })
-        {
-            Ok(stream) => stream,
-            Err(error) => return Ok(Err(error)),
-        };
+        let mut stream =
+            match control::ask(&self.args.socket.socket, &ControlRequest::Tail { after: self.seq, run: self.run }) {
+                Ok(stream) => stream,
+                Err(error) => return Ok(Err(error)),
+            };
         let mut live = false;
         loop {
             if live && stream.buffer().is_empty() {
@@ -141,19 +141,20 @@ impl Reader<'_> {
             return Ok(());
         }
         if missed > 0 {
-            let notice = feed::record(None, &record.node, Event::lost(Buffer::Reader, missed));
+            let notice = publisher::record(None, &record.node, Event::lost(Buffer::Reader, missed));
             self.print(&notice, &terminal::json(&notice))?;
         }
         if self.wants(&record.event) { self.print(&record, &line.json) } else { Ok(()) }
     }
 
     /// A loss passes every filter: what was lost may have matched.
-    fn wants(&self, Event { kind, details }: &Event) -> bool {
-        let Args { cause, webhook, .. } = self.args;
-        let mut names = details.webhooks.iter().map(|webhook| &webhook.name).chain(&details.target);
+    fn wants(&self, event: &Event) -> bool {
+        let (TailArgs { cause, webhook, .. }, topic) = (self.args, event.topic());
+        let mut names =
+            topic.iter().flat_map(|(_, names)| names.webhooks.iter().map(|webhook| &webhook.name).chain(&names.target));
         let named = webhook.is_empty() || names.any(|name| webhook.iter().any(|wanted| name.contains(wanted)));
-        *kind == EventKind::Lost
-            || (named && (cause.is_empty() || details.cause.is_some_and(|own| cause.contains(&own))))
+        matches!(event, Event::Lost { .. })
+            || (named && (cause.is_empty() || topic.is_some_and(|(own, _)| cause.contains(&own))))
     }
 
     /// JSON is passed on as it came, with any fields that a later agent has added.

@@ -78,7 +78,7 @@ pub struct Webhook {
     pub client: Client,
     pub trust: Trust,
     #[serde(default)]
-    pub scope: Scope,
+    pub scope: RequestScope,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -126,7 +126,7 @@ pub enum Trust {
 /// Which requests an admission webhook is called for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Scope {
+pub struct RequestScope {
     pub rules: Vec<Rule>,
     pub namespaces: Selector,
     pub objects: Selector,

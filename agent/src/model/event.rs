@@ -1,34 +1,14 @@
-//! Events and findings as users see them. `docs/event.schema.json` describes the JSON form.
+//! Events as users see them. `docs/event.schema.json` describes the JSON form.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use strum::Display;
+use strum::{Display, EnumDiscriminants};
 
-use super::{Cause, FailurePolicy, Pid, ServiceName, WebhookKind};
+use super::{Cause, Finding, Pid, ProcessName, Recovery, TargetNames};
 
 pub const SCHEMA: u32 = 1;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum EventKind {
-    Started,
-    ProcessFound,
-    ProcessLost,
-    FlowStalled,
-    FlowFailed,
-    FlowRecovered,
-    PathBroken,
-    PathRestored,
-    Risk,
-    Suppressed,
-    Lost,
-    /// An event from a later release.
-    #[serde(other)]
-    Other,
-}
 
 /// An event once it has its number and its time.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,88 +23,90 @@ pub struct Record {
     pub event: Event,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Event {
-    #[serde(rename = "event")]
-    pub kind: EventKind,
-    #[serde(flatten)]
-    pub details: Details,
-}
-
-/// Declares a structure whose JSON form leaves out whatever is unknown or empty.
-macro_rules! sparse {
-    ($(#[$outer:meta])* pub struct $name:ident { $($(#[$inner:meta])* pub $field:ident: $type:ty,)* }) => {
-        $(#[$outer])*
-        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, EnumDiscriminants)]
+#[serde(tag = "event", rename_all = "snake_case")]
+#[strum_discriminants(name(EventKind), derive(PartialOrd, Ord, Serialize, Deserialize, Display))]
+#[strum_discriminants(serde(rename_all = "snake_case"), strum(serialize_all = "snake_case"))]
+pub enum Event {
+    Started {
+        summary: String,
+        version: String,
+        processes: Vec<ProcessName>,
+        ranges: Vec<IpNet>,
+        limits: Vec<String>,
+    },
+    ProcessFound {
+        #[serde(flatten)]
+        process: ProcessName,
+        summary: String,
+        ranges: Vec<IpNet>,
+    },
+    ProcessLost {
+        #[serde(flatten)]
+        process: ProcessName,
+        summary: String,
+    },
+    FlowStalled(Finding),
+    FlowFailed(Finding),
+    FlowRecovered(Recovery),
+    PathBroken(Finding),
+    PathRestored(Recovery),
+    Risk(Finding),
+    Suppressed {
+        cause: Cause,
+        pid: Pid,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        dst: Option<SocketAddr>,
+        #[serde(flatten)]
+        names: TargetNames,
+        summary: String,
+        count: u64,
+        folded: EventKind,
+    },
+    Lost {
+        summary: String,
+        count: u64,
+        buffer: Buffer,
+    },
+    /// An event from a later release.
+    #[serde(untagged)]
+    Other {
         #[serde(default)]
-        pub struct $name {
-            $($(#[$inner])* #[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
-        }
-    };
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
-
-sparse! {
-    /// An event's fields from `cause` on, which are also those of a finding.
-    pub struct Details {
-        pub cause: Option<Cause>,
-        pub flow: Option<u64>,
-        pub elapsed_ms: Option<u64>,
-        pub pid: Option<Pid>,
-        pub process: Option<String>,
-        pub src: Option<SocketAddr>,
-        pub dst: Option<SocketAddr>,
-        pub backend: Option<SocketAddr>,
-        pub range: Option<IpNet>,
-        /// The `target` label of the metrics, unless they count it under `other`.
-        pub target: Option<String>,
-        pub service: Option<ServiceName>,
-        pub pod: Option<String>,
-        pub backend_node: Option<String>,
-        pub webhooks: Vec<WebhookName>,
-        /// The names come from a view of the cluster that the API has not confirmed lately.
-        pub stale: bool,
-        pub summary: String,
-        pub impact: Option<String>,
-        pub evidence: Vec<Evidence>,
-        pub fix: Option<String>,
-        pub count: Option<u64>,
-        pub folded: Option<EventKind>,
-        pub buffer: Option<Buffer>,
-        pub version: Option<String>,
-        pub processes: Option<Vec<ProcessName>>,
-        pub ranges: Option<Vec<IpNet>>,
-        pub limits: Option<Vec<String>>,
-    }
-}
-
-impl Details {
-    pub fn verdict(cause: Cause, summary: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { cause: Some(cause), summary: summary.into(), fix: Some(fix.into()), ..Self::default() }
-    }
-
-    pub fn note(summary: impl Into<String>) -> Self {
-        Self { summary: summary.into(), ..Self::default() }
-    }
-
-    pub fn with(mut self, evidence: Evidence) -> Self {
-        self.evidence.push(evidence);
-        self
-    }
-
-    pub fn cause(&self) -> Cause {
-        self.cause.unwrap_or(Cause::Unknown)
-    }
-
-    pub fn into_event(self, kind: EventKind) -> Event {
-        Event { kind, details: self }
-    }
+        cause: Option<Cause>,
+        #[serde(flatten)]
+        names: TargetNames,
+        summary: String,
+    },
 }
 
 impl Event {
+    pub fn kind(&self) -> EventKind {
+        self.into()
+    }
+
+    pub fn finding(&self) -> Option<&Finding> {
+        match self {
+            Self::FlowStalled(finding)
+            | Self::FlowFailed(finding)
+            | Self::PathBroken(finding)
+            | Self::Risk(finding) => Some(finding),
+            _ => None,
+        }
+    }
+
+    /// The cause and the target, for the events that have them.
+    pub fn topic(&self) -> Option<(Cause, &TargetNames)> {
+        match self {
+            Self::FlowRecovered(recovery) | Self::PathRestored(recovery) => {
+                Some((recovery.cause, &recovery.subject.names))
+            }
+            Self::Suppressed { cause, names, .. } | Self::Other { cause: Some(cause), names, .. } => {
+                Some((*cause, names))
+            }
+            _ => self.finding().map(|finding| (finding.cause, &finding.subject.names)),
+        }
+    }
+
     pub fn lost(buffer: Buffer, count: u64) -> Self {
         let summary = match buffer {
             Buffer::Ring => format!("{count} reports from the probes did not fit the ring buffer"),
@@ -140,7 +122,7 @@ impl Event {
             Buffer::Journal => format!("{count} events could not be written to the journal"),
             Buffer::Reader => format!("{count} events were gone before this reader got to them"),
         };
-        Details { count: Some(count), buffer: Some(buffer), ..Details::note(summary) }.into_event(EventKind::Lost)
+        Self::Lost { summary, count, buffer }
     }
 }
 
@@ -156,111 +138,29 @@ pub enum Buffer {
     Reader,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ProcessName {
-    pub pid: Pid,
-    pub process: String,
-}
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct WebhookName {
-    pub name: String,
-    pub kind: WebhookKind,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub failure_policy: Option<FailurePolicy>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub timeout_seconds: Option<u32>,
-}
+    use super::*;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Direction {
-    Outbound,
-    Inbound,
-}
+    #[test]
+    fn stored_events_keep_their_json() {
+        for line in include_str!("../../../tests/fixtures/state-v1/journal/0000000000000001.jsonl").lines().skip(1) {
+            let record: Record = serde_json::from_str(line).unwrap();
+            assert_ne!(record.event.kind(), EventKind::Other, "{line}");
+            assert_eq!(json!(record), serde_json::from_str::<Value>(line).unwrap());
+        }
+    }
 
-/// One fact that a verdict rests on.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Evidence {
-    Nat {
-        from: SocketAddr,
-        to: SocketAddr,
-    },
-    SocketLb {
-        from: SocketAddr,
-        to: SocketAddr,
-    },
-    Untranslated {
-        dst: SocketAddr,
-    },
-    Route {
-        dev: String,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        via: Option<IpAddr>,
-    },
-    NoRoute {
-        to: IpAddr,
-        reason: String,
-    },
-    Addresses {
-        held: Vec<String>,
-    },
-    Link {
-        dev: String,
-        up: bool,
-        carrier: bool,
-    },
-    Neighbour {
-        address: IpAddr,
-        dev: String,
-    },
-    Drop {
-        direction: Direction,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        reason: Option<String>,
-    },
-    Conntrack {
-        entries: u32,
-        max: u32,
-    },
-    Error {
-        errno: i32,
-        text: String,
-    },
-    Tcp {
-        unacknowledged: u32,
-        unsent: u32,
-        retransmits: u8,
-        window: u32,
-    },
-    Mtu {
-        direction: Direction,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        passes: Option<u32>,
-        vanishes: u32,
-        route_mtu: u32,
-    },
-    Change {
-        what: String,
-        ago_ms: u64,
-    },
-    Endpoints {
-        ready: Vec<SocketAddr>,
-    },
-    OthersAnswer {
-        backends: Vec<SocketAddr>,
-    },
-    Lock {
-        resource: String,
-        name: String,
-    },
-    NameServer {
-        server: SocketAddr,
-        outcome: String,
-    },
-    /// Evidence from a later release.
-    #[serde(other)]
-    Other,
+    #[test]
+    fn an_event_from_a_later_release_keeps_its_summary_and_target() {
+        let event: Event =
+            serde_json::from_value(json!({"event": "new", "cause": "newer", "target": "a/b", "summary": "S"})).unwrap();
+        assert!(matches!(&event, Event::Other { summary, .. } if summary == "S"));
+        assert_eq!(
+            event.topic().map(|(cause, names)| (cause, names.target.as_deref())),
+            Some((Cause::Unknown, Some("a/b")))
+        );
+    }
 }

@@ -7,10 +7,12 @@ use std::{
     time::Duration,
 };
 
+use serde::{Deserialize, Serialize};
+
 use super::{Direction, Netns, Pid};
 
 /// A reading of the monotonic clock, which the probes share and which never jumps.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment(pub Duration);
 
 impl Moment {
@@ -34,10 +36,10 @@ impl Sub<Duration> for Moment {
 }
 
 /// The probes' name for a flow. It derives from a kernel address, so it is never shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct FlowKey(pub u64);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Flow {
     pub key: FlowKey,
     pub at: Moment,
@@ -54,7 +56,7 @@ pub struct Flow {
     pub phase: Phase,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Phase {
     /// `connect()` has not reached SYN-SENT, and the socket is still held.
     Dialling,
@@ -66,10 +68,11 @@ pub enum Phase {
     /// The socket was released with no SYN sent.
     NeverSent,
     NoPort,
-    /// SYN-SENT ended. With no error, the process gave up.
+    /// The SYN was answered with a TCP reset.
+    Refused,
+    /// SYN-SENT ended otherwise. With no error, the process gave up.
     NotConnected {
         error: Option<i32>,
-        heard: bool,
     },
     Closed {
         tcp: Tcp,
@@ -77,7 +80,7 @@ pub enum Phase {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Closer {
     Process,
     Exit,
@@ -87,7 +90,7 @@ pub enum Closer {
     Timeout,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dropped {
     pub at: Moment,
     pub direction: Direction,
@@ -96,7 +99,7 @@ pub struct Dropped {
     pub remote: Option<SocketAddr>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Tcp {
     pub acked: u64,
     pub received: u64,
@@ -126,6 +129,22 @@ pub struct Tcp {
     pub spoke_last: bool,
 }
 
+impl Phase {
+    /// Whether this is a flow's last report.
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Dialling | Self::SynSent { .. } | Self::Open(_))
+    }
+}
+
+impl Flow {
+    pub fn tcp(&self) -> Option<Tcp> {
+        match self.phase {
+            Phase::Open(tcp) | Phase::Closed { tcp, .. } => Some(tcp),
+            _ => None,
+        }
+    }
+}
+
 impl Tcp {
     pub fn queued(&self) -> u64 {
         u64::from(self.in_flight) + u64::from(self.unsent)
@@ -137,11 +156,12 @@ impl Tcp {
 }
 
 /// Connections to one address that have succeeded since the last such report.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Connected {
     pub pid: Pid,
     pub asked: SocketAddr,
     pub handshakes: super::Handshakes,
-    /// The local and the peer address of the latest.
-    pub latest: (SocketAddr, SocketAddr),
+    /// The two ends of the latest.
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
 }

@@ -3,17 +3,17 @@
 use std::{
     fmt,
     net::{IpAddr, SocketAddr},
-    sync::Arc,
 };
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 use strum::Display;
 
 /// A network namespace's inode.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Netns(pub u32);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, Serialize, Deserialize)]
 pub enum Family {
     IPv4,
     IPv6,
@@ -30,17 +30,7 @@ impl Family {
     }
 }
 
-/// The look-ups that a verdict needs. `diagnose` does no I/O but through this.
-pub trait Network {
-    fn route(&mut self, netns: Netns, to: SocketAddr) -> Route;
-    fn interfaces(&mut self, netns: Netns) -> Option<Arc<Interfaces>>;
-    /// Whether ARP or NDP is asking, or has asked, in vain.
-    fn neighbour_silent(&mut self, netns: Netns, device: u32, address: IpAddr) -> bool;
-    fn tracking(&mut self, netns: Netns, from: SocketAddr, to: SocketAddr) -> Tracking;
-    fn conntrack_usage(&mut self, netns: Netns) -> Option<Usage>;
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Route {
     Found(NextHop),
     Refused(Refusal),
@@ -54,7 +44,7 @@ impl Route {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NextHop {
     pub link: Link,
     pub via: Option<IpAddr>,
@@ -70,7 +60,7 @@ impl fmt::Display for NextHop {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]
 #[strum(serialize_all = "lowercase")]
 pub enum Refusal {
     Missing,
@@ -81,7 +71,7 @@ pub enum Refusal {
     Unsupported,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
     pub index: u32,
     pub name: String,
@@ -96,13 +86,13 @@ impl Link {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Interfaces {
     pub links: Vec<Link>,
     pub addresses: Vec<Address>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Address {
     pub ip: IpAddr,
     pub device: u32,
@@ -122,8 +112,20 @@ pub fn can_be_answered(source: IpAddr) -> bool {
     !source.is_loopback() && !source.is_unspecified() && !matches!(source, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
+/// How a service range has been seen to be reached.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ServiceRouting {
+    #[default]
+    Unknown,
+    Translated,
+    /// It answers with no translation on this host: it is announced to the network.
+    Routed,
+    /// A socket load balancer rewrites it inside `connect()`.
+    Balanced,
+}
+
 /// What conntrack holds for one connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tracking {
     Entry(Entry),
     Absent,
@@ -131,7 +133,7 @@ pub enum Tracking {
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     /// The destination after translation.
     pub backend: SocketAddr,
@@ -140,14 +142,14 @@ pub struct Entry {
     pub replied: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     pub entries: u32,
     pub max: u32,
 }
 
 /// A notification from rtnetlink.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
     Route {
         prefix: IpNet,

@@ -1,11 +1,15 @@
 //! A watched process, and what its configuration says about where it dials.
 
-use std::fmt;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::SocketAddr,
+};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::Netns;
+use super::{Netns, ProcessName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Pid(pub u32);
@@ -16,7 +20,7 @@ impl fmt::Display for Pid {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Process {
     pub pid: Pid,
     pub name: String,
@@ -24,8 +28,30 @@ pub struct Process {
     pub profile: Profile,
 }
 
+impl Process {
+    pub fn name(&self) -> ProcessName {
+        ProcessName { pid: self.pid, process: self.name.clone() }
+    }
+}
+
+/// What the probes are to follow. The engine narrows it further.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Filter {
+    pub processes: BTreeMap<Pid, Coverage>,
+    pub ranges: BTreeSet<IpNet>,
+    pub addresses: BTreeSet<SocketAddr>,
+}
+
+/// Which of a process's connections are followed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Coverage {
+    /// Those to the filter's ranges and addresses.
+    Listed,
+    Everything,
+}
+
 /// An apiserver's settings, from a running process or from a file.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     pub service_ranges: Vec<IpNet>,
     /// No range was configured, and `service_ranges` holds the program's default.
@@ -40,7 +66,7 @@ pub struct Profile {
     pub resolves_per_request: Option<bool>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proxy {
     /// Host and port alone. Credentials never get this far.
     pub address: String,
@@ -48,7 +74,7 @@ pub struct Proxy {
 }
 
 /// How traffic for the cluster leaves the apiserver.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Egress {
     #[default]
     Direct,

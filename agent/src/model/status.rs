@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Cause, Details, ProcessName, WebhookName};
+use super::{Cause, Finding, ProcessName, WebhookName};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -25,7 +25,7 @@ pub struct Status {
     pub ranges: Vec<RangeStatus>,
     /// Worst first.
     pub targets: Vec<TargetStatus>,
-    pub risks: Vec<Details>,
+    pub risks: Vec<Finding>,
 }
 
 /// How far the names from the cluster can be trusted.
@@ -45,7 +45,7 @@ pub struct RangeStatus {
     pub range: IpNet,
     pub up: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub verdict: Option<Details>,
+    pub verdict: Option<Finding>,
 }
 
 /// Ordered from worst to best.
@@ -86,7 +86,7 @@ pub struct TargetStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path_up: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub verdict: Option<Details>,
+    pub verdict: Option<Finding>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,7 +2,6 @@
 
 use std::{
     io,
-    net::{SocketAddr, TcpStream},
     os::fd::AsRawFd,
     sync::Arc,
     time::{Duration, Instant},
@@ -11,114 +10,97 @@ use std::{
 use rustls::{ClientConfig, ClientConnection, pki_types::ServerName};
 use socket2::{Domain, Socket, Type};
 
-use super::trust::Inspector;
-use crate::{
-    diagnose::{case::Symptom, causes::configuration::CertificateFault},
-    model::{Tcp, Trust},
-};
+use super::certificate::{self, CertificateChecker};
+use crate::model::{CertificateFault, Dial, DialOutcome, Symptom, Tcp};
 
-pub struct Dial {
-    pub address: SocketAddr,
-    pub server_name: String,
-    pub trust: Trust,
+/// Also returns the socket. While it is held, its conntrack and neighbour entries can be looked up.
+pub fn dial(dial: &Dial) -> (DialOutcome, Option<Socket>) {
+    match Socket::new(Domain::for_address(dial.address), Type::STREAM, None) {
+        Ok(socket) => {
+            let outcome = attempt(dial, &socket);
+            let has_failed = matches!(outcome, DialOutcome::Failed { .. });
+            (outcome, has_failed.then_some(socket))
+        }
+        Err(error) => (DialOutcome::NotTried(error.to_string()), None),
+    }
 }
 
-pub enum Outcome {
-    Passed(Duration),
-    Certificate(CertificateFault),
-    Failed(Failure),
-    /// This process could not try, for want of descriptors or the like.
-    NotTried(io::Error),
-}
-
-pub struct Failure {
-    pub symptom: Symptom,
-    pub source: Option<SocketAddr>,
-    pub tcp: Option<Tcp>,
-    /// Held open, so that its conntrack and neighbour entries can still be looked up.
-    _socket: Socket,
-}
-
-impl Dial {
-    pub fn run(&self, timeout: Duration) -> Outcome {
-        let began = Instant::now();
-        let socket = match Socket::new(Domain::for_address(self.address), Type::STREAM, None) {
-            Ok(socket) => socket,
-            Err(error) => return Outcome::NotTried(error),
+fn attempt(dial: &Dial, socket: &Socket) -> DialOutcome {
+    let began = Instant::now();
+    let connected = socket.connect_timeout(&dial.address.into(), dial.timeout);
+    // A failed socket forgets its address, and keeps its port.
+    let source = socket.local_addr().ok().and_then(|address| address.as_socket()).filter(|source| source.port() != 0);
+    let fail = |symptom, tcp| DialOutcome::Failed { symptom, source, tcp };
+    if let Err(error) = connected {
+        let info = tcp_info(socket);
+        let symptom = match error.raw_os_error() {
+            None => Symptom::SynSilent,
+            Some(libc::EADDRNOTAVAIL) => Symptom::NoPort,
+            _ if info.tcpi_segs_out == 0 => Symptom::NeverSent,
+            Some(libc::ECONNREFUSED) if info.tcpi_segs_in > 0 => Symptom::SynReset,
+            Some(errno) => Symptom::SynError(errno),
         };
-        let connected = socket.connect_timeout(&self.address.into(), timeout);
-        // A failed socket forgets its address, and keeps its port.
-        let source =
-            socket.local_addr().ok().and_then(|address| address.as_socket()).filter(|source| source.port() != 0);
-        let fail = |symptom, tcp, socket| Outcome::Failed(Failure { symptom, source, tcp, _socket: socket });
-        if let Err(error) = connected {
-            let info = tcp_info(&socket);
-            let symptom = match error.raw_os_error() {
-                None => Symptom::SynSilent,
-                Some(libc::EADDRNOTAVAIL) => Symptom::NoPort,
-                _ if info.tcpi_segs_out == 0 => Symptom::NeverSent,
-                Some(libc::ECONNREFUSED) if info.tcpi_segs_in > 0 => Symptom::SynReset,
-                Some(errno) => Symptom::SynError(errno),
-            };
-            return fail(symptom, None, socket);
-        }
-        let (mut stream, inspector) = (TcpStream::from(socket), Inspector::new(&self.trust));
-        let result = self.handshake(&mut stream, inspector.clone(), timeout);
-        let socket = Socket::from(stream);
-        match (inspector.outcome.get(), result) {
-            (Some(Some(fault)), _) => Outcome::Certificate(fault.clone()),
-            // Past the certificate, a server may still want the apiserver's own.
-            (Some(None), _) | (None, Ok(())) => Outcome::Passed(began.elapsed()),
-            (None, Err(error)) => match error.kind() {
-                io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
-                    let tcp = counters(&tcp_info(&socket));
-                    let symptom = if tcp.missing > 0 {
-                        Symptom::Gap
-                    } else if tcp.queued() > 0 {
-                        Symptom::Unacknowledged
-                    } else {
-                        Symptom::HelloUnanswered
-                    };
-                    fail(symptom, Some(tcp), socket)
-                }
-                io::ErrorKind::InvalidData => Outcome::Certificate(CertificateFault::Other(format!(
-                    "the TLS handshake failed before it was shown ({error})"
-                ))),
-                kind => fail(Symptom::PeerClosed { reset: kind == io::ErrorKind::ConnectionReset }, None, socket),
-            },
-        }
+        return fail(symptom, None);
     }
+    let checker = CertificateChecker::new(&dial.trust);
+    let result = handshake(dial, socket, checker.clone());
+    match (checker.outcome.get(), result) {
+        (Some(Some(fault)), _) => DialOutcome::BadCertificate(fault.clone()),
+        // Past the certificate, a server may still want the apiserver's own.
+        (Some(None), _) | (None, Ok(())) => DialOutcome::Passed(began.elapsed()),
+        (None, Err(error)) => match error.kind() {
+            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
+                let tcp = counters(&tcp_info(socket));
+                let symptom = if tcp.missing > 0 {
+                    Symptom::Gap
+                } else if tcp.queued() > 0 {
+                    Symptom::Unacknowledged
+                } else {
+                    Symptom::HelloUnanswered
+                };
+                fail(symptom, Some(tcp))
+            }
+            io::ErrorKind::InvalidData => DialOutcome::BadCertificate(CertificateFault::Other(format!(
+                "the TLS handshake failed before it was shown ({error})"
+            ))),
+            kind => fail(
+                if kind == io::ErrorKind::ConnectionReset { Symptom::PeerReset } else { Symptom::PeerClosed },
+                None,
+            ),
+        },
+    }
+}
 
-    fn handshake(&self, stream: &mut TcpStream, inspector: Arc<Inspector>, timeout: Duration) -> io::Result<()> {
-        let invalid = |error: &dyn std::fmt::Display| io::Error::new(io::ErrorKind::InvalidData, error.to_string());
-        let builder =
-            ClientConfig::builder_with_provider(super::trust::provider().into()).with_safe_default_protocol_versions();
-        let mut config = builder
-            .map_err(|error| invalid(&error))?
-            .dangerous()
-            .with_custom_certificate_verifier(inspector)
-            .with_no_client_auth();
-        // The apiserver's hello is over 1,500 bytes, and finds MTU faults that a short one
-        // passes. Protocols that nobody speaks make ours as long.
-        let padding = (b'a'..=b'e').map(|letter| vec![letter; 250]);
-        config.alpn_protocols = [b"http/1.1".to_vec(), b"h2".to_vec()].into_iter().chain(padding).collect();
-        let name = ServerName::try_from(self.server_name.clone()).map_err(|error| invalid(&error))?;
-        let mut tls = ClientConnection::new(Arc::new(config), name).map_err(|error| invalid(&error))?;
-        let deadline = Instant::now() + timeout;
-        while tls.is_handshaking() {
-            while tls.wants_write() {
-                tls.write_tls(stream)?;
-            }
-            let left = deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
-            stream.set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
-            if tls.read_tls(stream)? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            tls.process_new_packets().map_err(|error| invalid(&error))?;
+fn handshake(dial: &Dial, mut socket: &Socket, checker: Arc<CertificateChecker>) -> io::Result<()> {
+    let stream = &mut socket;
+    let invalid = |error: &dyn std::fmt::Display| io::Error::new(io::ErrorKind::InvalidData, error.to_string());
+    let builder =
+        ClientConfig::builder_with_provider(certificate::provider().into()).with_safe_default_protocol_versions();
+    let mut config = builder
+        .map_err(|error| invalid(&error))?
+        .dangerous()
+        .with_custom_certificate_verifier(checker)
+        .with_no_client_auth();
+    // The apiserver's hello is over 1,500 bytes, and finds MTU faults that a short one
+    // passes. Protocols that nobody speaks make ours as long.
+    let padding = (b'a'..=b'e').map(|letter| vec![letter; 250]);
+    config.alpn_protocols = [b"http/1.1".to_vec(), b"h2".to_vec()].into_iter().chain(padding).collect();
+    let name = ServerName::try_from(dial.server_name.clone()).map_err(|error| invalid(&error))?;
+    let mut tls = ClientConnection::new(Arc::new(config), name).map_err(|error| invalid(&error))?;
+    let deadline = Instant::now() + dial.timeout;
+    while tls.is_handshaking() {
+        while tls.wants_write() {
+            tls.write_tls(stream)?;
         }
-        tls.send_close_notify();
-        tls.complete_io(stream).map(drop)
+        let left = deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
+        stream.set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
+        if tls.read_tls(stream)? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        tls.process_new_packets().map_err(|error| invalid(&error))?;
     }
+    tls.send_close_notify();
+    tls.complete_io(stream).map(drop)
 }
 
 fn tcp_info(socket: &Socket) -> libc::tcp_info {

@@ -1,6 +1,7 @@
 //! Timing one name on each name server. The resolver would hide a dead one behind a delay.
 
 use std::{
+    collections::BTreeSet,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     time::{Duration, Instant},
@@ -8,19 +9,13 @@ use std::{
 
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE};
 
-const TIMEOUT: Duration = Duration::from_secs(2);
+use crate::model::NameAnswer;
 
-#[derive(Debug, PartialEq, Eq)]
-pub enum Answer {
-    Found(Duration),
-    NoSuchName,
-    /// What the server did, to follow its name in a sentence.
-    Failed(String),
-}
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
 pub struct Resolver {
-    pub servers: Vec<SocketAddr>,
+    servers: Vec<SocketAddr>,
     search: Vec<String>,
 }
 
@@ -32,25 +27,43 @@ impl Resolver {
         Self { servers, search: config.get_last_search_or_domain().cloned().collect() }
     }
 
-    pub fn ask(&self, server: SocketAddr, host: &str) -> Answer {
+    /// Asks every server at once. `None` for a name that no server is asked for.
+    pub fn ask_each(&self, host: &str) -> Option<Vec<(SocketAddr, NameAnswer)>> {
+        (!is_local(host)).then(|| {
+            std::thread::scope(|scope| {
+                let threads: Vec<_> =
+                    self.servers.iter().map(|&server| scope.spawn(move || (server, self.ask(server, host)))).collect();
+                threads.into_iter().filter_map(|thread| thread.join().ok()).collect()
+            })
+        })
+    }
+
+    fn ask(&self, server: SocketAddr, host: &str) -> NameAnswer {
         let began = Instant::now();
         let names = [host.to_owned()].into_iter().chain(self.search.iter().map(|domain| format!("{host}.{domain}")));
         for name in names {
             match has_address(server, &name, began + TIMEOUT) {
-                Ok(true) => return Answer::Found(began.elapsed()),
+                Ok(true) => return NameAnswer::Found(began.elapsed()),
                 Ok(false) => {}
                 Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut) => {
-                    return Answer::Failed(format!("did not answer in {} s", TIMEOUT.as_secs()));
+                    return NameAnswer::Failed(format!("did not answer in {} s", TIMEOUT.as_secs()));
                 }
-                Err(error) => return Answer::Failed(format!("failed: {error}")),
+                Err(error) => return NameAnswer::Failed(format!("failed: {error}")),
             }
         }
-        Answer::NoSuchName
+        NameAnswer::NoSuchName
     }
 }
 
+/// A name's addresses, as the apiserver would get them. None if it does not resolve.
+pub async fn resolve(host: &str) -> Vec<IpAddr> {
+    let found = tokio::time::timeout(Duration::from_secs(20), tokio::net::lookup_host((host, 0))).await;
+    let ips: BTreeSet<_> = found.into_iter().flatten().flatten().map(|address| address.ip()).collect();
+    ips.into_iter().collect()
+}
+
 /// No name server is asked for these.
-pub fn is_local(host: &str) -> bool {
+fn is_local(host: &str) -> bool {
     let hosts = std::fs::read_to_string("/etc/hosts").unwrap_or_default();
     let mut names =
         hosts.lines().flat_map(|line| line.split('#').next().unwrap_or_default().split_whitespace().skip(1));

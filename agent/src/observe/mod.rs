@@ -1,18 +1,26 @@
 //! The outside world, one source each.
 
-pub mod cgroup;
+mod certificate;
+mod cgroup;
 pub mod cluster;
 pub mod dial;
 pub mod dns;
 pub mod files;
 pub mod network;
-pub mod parsers;
 pub mod probes;
 pub mod processes;
-pub mod profile;
-pub mod trust;
+
+use std::os::fd::OwnedFd;
+
+use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::model::Moment;
+
+/// Lets the current Tokio runtime wait for a descriptor to be readable.
+pub fn readable(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
 
 /// Reads the clock that the probes use.
 pub fn now() -> Moment {

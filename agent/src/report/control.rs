@@ -22,8 +22,8 @@ use tokio::{
 
 use super::{
     AskStatus,
-    feed::Recent,
     journal::{Journal, Line},
+    publisher::Recent,
     terminal,
 };
 
@@ -31,7 +31,7 @@ const MOST_CLIENTS: usize = 32;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
-pub enum Request {
+pub enum ControlRequest {
     Status,
     /// The events after one, which came from the given run of the agent.
     Tail {
@@ -52,18 +52,18 @@ pub enum Notice {
 }
 
 /// The socket, and the lock that makes it this agent's.
-pub struct Claim {
+pub struct SocketLock {
     path: PathBuf,
     _lock: File,
 }
 
-impl Drop for Claim {
+impl Drop for SocketLock {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.path);
     }
 }
 
-pub fn claim(path: &Path, group: Option<&str>) -> Result<(Claim, UnixListener)> {
+pub fn bind(path: &Path, group: Option<&str>) -> Result<(SocketLock, UnixListener)> {
     let shown = path.display();
     let cannot = || format!("cannot create the control socket {shown}; choose another with --socket");
     let gid = group.map(|group| {
@@ -88,18 +88,18 @@ pub fn claim(path: &Path, group: Option<&str>) -> Result<(Claim, UnixListener)> 
     })();
     nix::sys::stat::umask(mask);
     let (lock, listener) = bound?;
-    let claim = Claim { path: path.to_owned(), _lock: lock };
+    let socket_lock = SocketLock { path: path.to_owned(), _lock: lock };
     if gid.is_some() {
         std::os::unix::fs::chown(path, None, gid)
             .context("cannot give the control socket to --socket-group; that needs CAP_CHOWN")?;
         std::fs::set_permissions(path, Permissions::from_mode(0o660))?;
     }
     listener.set_nonblocking(true)?;
-    Ok((claim, listener))
+    Ok((socket_lock, listener))
 }
 
 #[derive(Clone)]
-pub struct Server {
+pub struct ControlServer {
     pub status: AskStatus,
     pub recent: Recent,
     pub journal: Option<Journal>,
@@ -108,7 +108,7 @@ pub struct Server {
     pub first_seq: u64,
 }
 
-impl Server {
+impl ControlServer {
     pub async fn serve(self, listener: UnixListener) -> io::Result<()> {
         let (listener, places) =
             (tokio::net::UnixListener::from_std(listener)?, Arc::new(Semaphore::new(MOST_CLIENTS)));
@@ -129,11 +129,11 @@ impl Server {
         tokio::time::timeout(Duration::from_secs(5), BufReader::new((&mut stream).take(1024)).read_line(&mut request))
             .await??;
         match serde_json::from_str(&request)? {
-            Request::Status => {
+            ControlRequest::Status => {
                 send(&mut stream, &terminal::json(&(self.status)().await.ok_or(io::ErrorKind::TimedOut)?)).await
             }
-            Request::Tail { after, run } if run == Some(self.run) => self.tail(stream, after).await,
-            Request::Tail { after, .. } => {
+            ControlRequest::Tail { after, run } if run == Some(self.run) => self.tail(stream, after).await,
+            ControlRequest::Tail { after, .. } => {
                 let after = after.min(self.first_seq - 1);
                 self.tail(stream, after).await
             }
@@ -178,7 +178,7 @@ async fn send(stream: &mut UnixStream, line: &str) -> io::Result<()> {
 }
 
 /// Connects to the agent and sends a request.
-pub fn ask(path: &Path, request: &Request) -> io::Result<io::BufReader<std::os::unix::net::UnixStream>> {
+pub fn ask(path: &Path, request: &ControlRequest) -> io::Result<io::BufReader<std::os::unix::net::UnixStream>> {
     let mut stream = std::os::unix::net::UnixStream::connect(path)?;
     stream.set_read_timeout(Some(Duration::from_secs(5)))?;
     io::Write::write_all(&mut stream, format!("{}\n", terminal::json(request)).as_bytes())?;

@@ -89,12 +89,12 @@ impl Journal {
     }
 }
 
-pub struct Writer {
+pub struct JournalWriter {
     journal: Journal,
     file: Option<(File, u64)>,
 }
 
-impl Writer {
+impl JournalWriter {
     pub fn new(journal: Journal) -> Self {
         Self { journal, file: None }
     }
@@ -158,7 +158,7 @@ mod tests {
             std::fs::write(journal.folder.join("0000000000000001.jsonl"), &whole[..cut]).unwrap();
             let mut expected: Vec<u64> = (1..).take(whole[..cut].matches("\"}").count()).collect();
             expected.push(journal.last_seq() + 1);
-            Writer::new(journal.clone()).append(&line(journal.last_seq() + 1, 3)).unwrap();
+            JournalWriter::new(journal.clone()).append(&line(journal.last_seq() + 1, 3)).unwrap();
             assert_eq!(all(&journal), expected, "cut at {cut}");
         }
     }
@@ -167,7 +167,7 @@ mod tests {
     fn it_stays_within_its_size_and_keeps_the_newest() {
         let folder = tempfile::tempdir().unwrap();
         let journal = Journal::in_folder(folder.path());
-        let mut writer = Writer::new(journal.clone());
+        let mut writer = JournalWriter::new(journal.clone());
         (1..=400).for_each(|seq| writer.append(&line(seq, 64 * 1024)).unwrap());
         assert_eq!(journal.files().unwrap().len(), MOST_FILES);
         assert_eq!(all(&journal), (145..=400).collect::<Vec<_>>());
@@ -180,7 +180,7 @@ mod tests {
         std::fs::create_dir(&journal.folder).unwrap();
         let (path, later) = (journal.folder.join("0000000000000007.jsonl"), "{\"hookwatch_journal\":2}\n{\"seq\":7}\n");
         std::fs::write(&path, later).unwrap();
-        Writer::new(journal.clone()).append(&line(journal.last_seq() + 1, 0)).unwrap();
+        JournalWriter::new(journal.clone()).append(&line(journal.last_seq() + 1, 0)).unwrap();
         assert_eq!((all(&journal), std::fs::read_to_string(path).unwrap()), (vec![8], later.into()));
     }
 }

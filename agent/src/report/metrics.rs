@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use prometheus::{
-    TextEncoder,
-    proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType},
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text::encode_registry},
+    metrics::MetricType,
+    registry::Registry,
 };
 
 use super::terminal::harmless;
@@ -13,66 +15,71 @@ use crate::model::{Handshakes, Names, Status, TargetStatus};
 /// For the metrics whose labels come from the cluster's objects.
 const MOST_SERIES: usize = 2048;
 
-struct Family {
+#[derive(Debug)]
+enum SeriesValue {
+    Number(u64),
+    /// Each bucket's upper bound, with its own count.
+    Histogram {
+        sum: f64,
+        buckets: Vec<(f64, u64)>,
+    },
+}
+
+#[derive(Debug)]
+struct MetricFamily {
     name: &'static str,
     help: &'static str,
     kind: MetricType,
-    series: BTreeMap<Vec<(&'static str, String)>, Metric>,
+    series: BTreeMap<Vec<(&'static str, String)>, SeriesValue>,
 }
 
-impl Family {
+impl MetricFamily {
     fn new(kind: MetricType, name: &'static str, help: &'static str) -> Self {
         Self { name, help, kind, series: BTreeMap::new() }
     }
 
     /// An empty label is the same as none.
-    fn series(&mut self, labels: &[(&'static str, &dyn ToString)]) -> &mut Metric {
+    fn insert(&mut self, labels: &[(&'static str, &dyn ToString)], value: SeriesValue) {
         let labels = labels.iter().map(|(name, value)| (*name, harmless(&value.to_string())));
-        self.series.entry(labels.filter(|(_, value)| !value.is_empty()).collect()).or_default()
+        self.series.insert(labels.filter(|(_, value)| !value.is_empty()).collect(), value);
     }
 
     fn set(&mut self, labels: &[(&'static str, &dyn ToString)], value: u64) {
-        let (mut counter, mut gauge) = (Counter::default(), Gauge::default());
-        counter.set_value(value as f64);
-        gauge.set_value(value as f64);
-        if self.kind == MetricType::COUNTER {
-            self.series(labels).set_counter(counter)
-        } else {
-            self.series(labels).set_gauge(gauge)
-        }
+        self.insert(labels, SeriesValue::Number(value));
     }
+}
 
-    fn finish(self) -> Option<MetricFamily> {
-        let label = |(name, value): (&str, String)| {
-            let mut pair = LabelPair::default();
-            pair.set_name(name.into());
-            pair.set_value(value);
-            pair
+impl Collector for MetricFamily {
+    /// The library writes OpenMetrics. Scrapers are promised Prometheus's text format, which
+    /// differs in keeping `_total` in a counter's declared name. So counters go out as plain numbers.
+    fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
+        let write = |encoder: &mut MetricEncoder, value: &SeriesValue| match value {
+            SeriesValue::Number(number) => encoder.encode_gauge(number),
+            SeriesValue::Histogram { sum, buckets } => encoder.encode_histogram::<NoLabelSet>(
+                *sum,
+                buckets.iter().map(|(_, count)| count).sum(),
+                buckets,
+                None,
+            ),
         };
-        let labelled = |(labels, mut metric): (Vec<_>, Metric)| {
-            metric.set_label(labels.into_iter().map(label).collect());
-            metric
-        };
-        let mut family = MetricFamily::default();
-        family.set_name(format!("hookwatch_{}", self.name));
-        family.set_help(self.help.into());
-        family.set_field_type(self.kind);
-        family.set_metric(self.series.into_iter().map(labelled).collect());
-        (!family.get_metric().is_empty()).then_some(family)
+        let mut family = encoder.encode_descriptor(self.name, self.help, None, self.kind)?;
+        self.series.iter().try_for_each(|(labels, value)| {
+            if labels.is_empty() { write(&mut family, value) } else { write(&mut family.encode_family(labels)?, value) }
+        })
     }
 }
 
 pub fn render(status: &Status) -> String {
-    let counter = |name, help| Family::new(MetricType::COUNTER, name, help);
-    let gauge = |name, help| Family::new(MetricType::GAUGE, name, help);
+    let counter = |name, help| MetricFamily::new(MetricType::Counter, name, help);
+    let gauge = |name, help| MetricFamily::new(MetricType::Gauge, name, help);
     let mut connects = counter("connects_total", "Connection attempts that have ended, by result.");
     let mut failures = counter("flow_failures_total", "Flows that ended in an error or were given up.");
     let mut ages = gauge("last_failure_age_seconds", "Time since a flow last failed.");
     let mut stalls = counter("flow_stalls_total", "Flows that waited past their threshold.");
     let mut stalled = gauge("stalled_flows", "Flows that are stalled now.");
     let mut open = gauge("open_flows", "Connections that are open now.");
-    let mut durations = Family::new(
-        MetricType::HISTOGRAM,
+    let mut durations = MetricFamily::new(
+        MetricType::Histogram,
         "connect_duration_seconds",
         "Time from connect() to the end of the TCP handshake.",
     );
@@ -93,7 +100,7 @@ pub fn render(status: &Status) -> String {
         connects.set(&[target, ("result", &"ok")], row.connects_ok);
         connects.set(&[target, ("result", &"failed")], row.connects_failed);
         open.set(&[target], row.open_flows);
-        durations.series(&[target]).set_histogram(histogram(&row.handshakes));
+        durations.insert(&[target], histogram(&row.handshakes));
         row.path_up.into_iter().for_each(|up| paths.set(&[target], up.into()));
         for webhook in row.webhooks.iter().take(MOST_SERIES - webhooks.series.len()) {
             let policy = webhook.failure_policy.map(|policy| policy.to_string()).unwrap_or_default();
@@ -103,18 +110,15 @@ pub fn render(status: &Status) -> String {
     }
     status.ranges.iter().for_each(|range| paths.set(&[("range", &range.range)], range.up.into()));
     for risk in &status.risks {
-        let names = risk.webhooks.iter().map(|webhook| webhook.name.as_str());
-        for name in names.chain(risk.webhooks.is_empty().then_some("")) {
+        let names = risk.subject.names.webhooks.iter().map(|webhook| webhook.name.as_str());
+        for name in names.chain(risk.subject.names.webhooks.is_empty().then_some("")) {
             risks.set(
-                &[
-                    ("cause", &risk.cause()),
-                    ("webhook", &if risks.series.len() < MOST_SERIES { name } else { "other" }),
-                ],
+                &[("cause", &risk.cause), ("webhook", &if risks.series.len() < MOST_SERIES { name } else { "other" })],
                 1,
             );
         }
     }
-    let single = |mut family: Family, labels: &[(&'static str, &dyn ToString)], value| {
+    let single = |mut family: MetricFamily, labels: &[(&'static str, &dyn ToString)], value| {
         family.set(labels, value);
         family
     };
@@ -134,20 +138,15 @@ pub fn render(status: &Status) -> String {
     ];
     let families =
         [connects, failures, ages, stalls, stalled, open, durations, paths, webhooks, risks].into_iter().chain(singles);
-    let families: Vec<_> = families.filter_map(Family::finish).collect();
-    TextEncoder::new().encode_to_string(&families).expect("every family has a name and a series")
+    let (mut registry, mut text) = (Registry::with_prefix("hookwatch"), String::new());
+    families
+        .filter(|family| !family.series.is_empty())
+        .for_each(|family| registry.register_collector(Box::new(family)));
+    encode_registry(&mut text, &registry).expect("a string takes any text");
+    text
 }
 
-fn histogram(handshakes: &Handshakes) -> Histogram {
-    let buckets = Handshakes::bounds().enumerate().map(|(index, bound)| {
-        let mut bucket = Bucket::default();
-        bucket.set_upper_bound(bound.as_secs_f64());
-        bucket.set_cumulative_count(handshakes.buckets[..=index].iter().sum());
-        bucket
-    });
-    let mut histogram = Histogram::default();
-    histogram.set_bucket(buckets.collect());
-    histogram.set_sample_count(handshakes.count());
-    histogram.set_sample_sum(handshakes.total_ns as f64 / 1e9);
-    histogram
+fn histogram(handshakes: &Handshakes) -> SeriesValue {
+    let bounds = Handshakes::bounds().map(|bound| bound.as_secs_f64()).chain([f64::INFINITY]);
+    SeriesValue::Histogram { sum: handshakes.total_ns as f64 / 1e9, buckets: bounds.zip(handshakes.buckets).collect() }
 }

@@ -1,14 +1,14 @@
 //! Putting events and state before people and programs.
 
-pub mod board;
+pub mod background_writer;
 pub mod checklist;
 pub mod control;
-pub mod feed;
 pub mod http;
 pub mod journal;
 pub mod metrics;
-pub mod outlet;
+pub mod publisher;
 pub mod runbook;
+pub mod status_table;
 pub mod terminal;
 pub mod text;
 

@@ -1,42 +1,55 @@
 //! Events and verdicts as text, for someone woken at night: what broke, the evidence, the fix.
 
 use super::terminal::{Palette, Tone};
-use crate::model::{Details, EventKind, Evidence, FailurePolicy, Record, WebhookName};
+use crate::model::{Cause, Event, Evidence, FailurePolicy, Finding, FlowRef, Record, Subject, WebhookName, listed};
 
 pub fn event(record: &Record, palette: Palette) -> String {
-    let (kind, details) = (record.event.kind, &record.event.details);
-    let tone = match kind {
-        EventKind::FlowFailed | EventKind::PathBroken => Tone::Bad,
-        EventKind::FlowStalled | EventKind::Risk | EventKind::Lost => Tone::Warning,
-        EventKind::FlowRecovered | EventKind::PathRestored => Tone::Good,
+    let tone = match record.event {
+        Event::FlowFailed(_) | Event::PathBroken(_) => Tone::Bad,
+        Event::FlowStalled(_) | Event::Risk(_) | Event::Lost { .. } => Tone::Warning,
+        Event::FlowRecovered(_) | Event::PathRestored(_) => Tone::Good,
         _ => Tone::Strong,
     };
     // Milliseconds are enough for people.
     let time = record.time.get(..23).map_or(record.time.clone(), |time| format!("{time}Z"));
-    let mut head = vec![palette.paint(Tone::Faint, time), palette.paint(tone, kind)];
-    head.extend(headline(details, palette));
-    head.extend(details.elapsed_ms.map(|elapsed| palette.paint(Tone::Faint, format!("after {elapsed} ms"))));
-    if details.fix.is_some() {
-        return format!("{}\n{}", head.join("  "), body(details, palette));
+    let start = [palette.paint(Tone::Faint, time), palette.paint(tone, record.event.kind())];
+    let line = |parts: Vec<String>| format!("{}\n", [&start[..], &parts].concat().join("  "));
+    let about = |cause, subject: &Subject, flow: Option<FlowRef>| {
+        let elapsed = flow.map(|flow| palette.paint(Tone::Faint, format!("after {} ms", flow.elapsed_ms)));
+        headline(cause, subject, palette).into_iter().chain(elapsed).collect::<Vec<_>>()
+    };
+    let plain = |summary: &str| vec![palette.paint(Tone::Plain, summary)];
+    match &record.event {
+        Event::FlowStalled(finding)
+        | Event::FlowFailed(finding)
+        | Event::PathBroken(finding)
+        | Event::Risk(finding) => line(about(finding.cause, &finding.subject, finding.flow)) + &body(finding, palette),
+        Event::FlowRecovered(recovery) | Event::PathRestored(recovery) => {
+            line([about(recovery.cause, &recovery.subject, recovery.flow), plain(&recovery.summary)].concat())
+        }
+        Event::Suppressed { cause, names, summary, .. } | Event::Other { cause: Some(cause), names, summary } => {
+            let subject = Subject { names: names.clone(), ..Subject::default() };
+            line([about(*cause, &subject, None), plain(summary)].concat())
+        }
+        Event::Started { summary, limits, .. } => {
+            line(plain(summary)) + &limits.iter().map(|limit| labelled("limit", limit, palette)).collect::<String>()
+        }
+        Event::ProcessFound { summary, .. }
+        | Event::ProcessLost { summary, .. }
+        | Event::Lost { summary, .. }
+        | Event::Other { summary, .. } => line(plain(summary)),
     }
-    let limits = details.limits.iter().flatten().map(|limit| labelled("limit", limit, palette));
-    format!("{}  {}\n{}", head.join("  "), palette.paint(Tone::Plain, &details.summary), limits.collect::<String>())
 }
 
 /// The cause, and what it is about.
-pub fn headline(details: &Details, palette: Palette) -> Vec<String> {
-    let service = details.service.as_ref().map(ToString::to_string);
-    let subject = details
-        .target
-        .clone()
-        .or(service)
-        .or(details.range.map(|range| range.to_string()))
-        .or(details.dst.map(|dst| dst.to_string()));
-    details
-        .cause
-        .map(|cause| palette.paint(Tone::Strong, cause))
+pub fn headline(cause: Cause, Subject { ends, names, .. }: &Subject, palette: Palette) -> Vec<String> {
+    let place = (names.target.clone())
+        .or(names.service.as_ref().map(ToString::to_string))
+        .or(ends.range.map(|range| range.to_string()))
+        .or(ends.dst.map(|dst| dst.to_string()));
+    [palette.paint(Tone::Strong, cause)]
         .into_iter()
-        .chain(subject.map(|subject| palette.paint(Tone::Plain, subject)))
+        .chain(place.map(|place| palette.paint(Tone::Plain, place)))
         .collect()
 }
 
@@ -44,24 +57,25 @@ pub fn labelled(label: &str, text: &str, palette: Palette) -> String {
     format!("    {} {}\n", palette.paint(Tone::Faint, format!("{label:<8}")), palette.paint(Tone::Plain, text))
 }
 
-pub fn body(details: &Details, palette: Palette) -> String {
-    let stale = if details.stale { "  [names from the last view of the cluster]" } else { "" };
-    let webhooks = details.webhooks.iter().map(|name| ("webhook", webhook(name) + stale));
-    let pod = details
+pub fn body(finding: &Finding, palette: Palette) -> String {
+    let names = &finding.subject.names;
+    let stale = if names.stale { "  [names from the last view of the cluster]" } else { "" };
+    let webhooks = names.webhooks.iter().map(|name| ("webhook", webhook(name) + stale));
+    let pod = names
         .pod
         .as_ref()
-        .map(|pod| details.backend_node.as_ref().map_or(pod.clone(), |node| format!("{pod} on {node}")));
-    let evidence: Vec<_> = details.evidence.iter().filter_map(fact).collect();
+        .map(|pod| names.backend_node.as_ref().map_or(pod.clone(), |node| format!("{pod} on {node}")));
+    let evidence: Vec<_> = finding.evidence.iter().filter_map(fact).collect();
     let others = [
         ("pod", pod),
-        ("impact", details.impact.clone()),
+        ("impact", names.impact.clone()),
         ("evidence", (!evidence.is_empty()).then(|| evidence.join("; "))),
-        ("fix", details.fix.clone()),
+        ("fix", Some(finding.fix.clone())),
     ];
     let lines = webhooks.chain(others.into_iter().filter_map(|(label, text)| Some((label, text?))));
     format!(
         "    {}\n{}",
-        palette.paint(Tone::Plain, &details.summary),
+        palette.paint(Tone::Plain, &finding.summary),
         lines.map(|(label, text)| labelled(label, &text, palette)).collect::<String>()
     )
 }
@@ -75,10 +89,6 @@ fn webhook(webhook: &WebhookName) -> String {
     format!("{} ({}{policy}{timeout})", webhook.name, webhook.kind)
 }
 
-pub fn list<T: ToString>(items: &[T]) -> String {
-    if items.is_empty() { "none".into() } else { items.iter().map(T::to_string).collect::<Vec<_>>().join(", ") }
-}
-
 /// `None` for what the summary has already said in full.
 fn fact(evidence: &Evidence) -> Option<String> {
     Some(match evidence {
@@ -88,7 +98,7 @@ fn fact(evidence: &Evidence) -> Option<String> {
         Evidence::Route { dev, via: Some(via) } => format!("route {dev} via {via}"),
         Evidence::Route { dev, via: None } => format!("route {dev}"),
         Evidence::NoRoute { to, reason } => format!("route to {to}: {reason}"),
-        Evidence::Addresses { held } => format!("addresses held: {}", list(held)),
+        Evidence::Addresses { held } => format!("addresses held: {}", listed(held)),
         Evidence::Drop { direction, reason } => {
             format!("{direction} drop ({})", reason.as_deref().unwrap_or("no reason given"))
         }
@@ -96,8 +106,8 @@ fn fact(evidence: &Evidence) -> Option<String> {
         Evidence::Tcp { unacknowledged, unsent, retransmits, window } => {
             format!("{unacknowledged} bytes unacknowledged, {unsent} unsent, {retransmits} timeouts, window {window}")
         }
-        Evidence::Endpoints { ready } => format!("ready endpoints: {}", list(ready)),
-        Evidence::OthersAnswer { backends } => format!("answering: {}", list(backends)),
+        Evidence::Endpoints { ready } => format!("ready endpoints: {}", listed(ready)),
+        Evidence::OthersAnswer { backends } => format!("answering: {}", listed(backends)),
         _ => return None,
     })
 }

@@ -1,43 +1,45 @@
 //! Starting the agent. Whatever can fail for a reason that the user can mend fails here, first.
 
 mod agent;
+mod allocator;
 mod privileges;
+#[cfg(feature = "record")]
+mod recorder;
 mod services;
+mod timers;
 
 use std::{
     fs::File,
-    io::Write,
     net::{SocketAddr, TcpListener},
     os::unix::fs::DirBuilderExt,
     path::Path,
-    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow};
-use hookwatch_common::{MAX_FLOWS, RING_BYTES};
+use hookwatch_common::MAX_FLOWS;
 use nix::sys::{
     signal::{SigSet, Signal},
-    signalfd::SignalFd,
+    signalfd::{SfdFlags, SignalFd},
 };
 
-use self::{agent::Agent, services::Services};
-use super::flags;
+use self::{
+    agent::{Agent, Sources},
+    services::{ClusterSource, Services},
+};
+use super::{
+    flags,
+    logging::{self, LogLevel},
+};
 use crate::{
-    diagnose::{Engine, Observation, Thresholds},
-    model::Names,
+    diagnose::{Setup, Thresholds},
     observe::{
-        cluster::cache::Cache,
+        cluster::{TokenPrograms, cache::Cache},
         network::Networks,
-        probes::{self, Probes},
+        probes::{self, ProbeOptions, Probes},
+        processes::{ChosenBy, Processes},
     },
-    report::{
-        control,
-        feed::Feed,
-        journal::Journal,
-        outlet::Outlet,
-        terminal::{Format, harmless},
-    },
+    report::{control, journal::Journal, publisher::Publisher, terminal::Format},
 };
 
 /// Watch the apiserver's connections. Passive: it sends nothing to a webhook
@@ -45,14 +47,14 @@ use crate::{
 #[command(
     after_help = "Examples:\n  sudo hookwatch run\n  sudo hookwatch run --kubeconfig /etc/kubernetes/admin.conf    with the webhooks' names"
 )]
-pub struct Args {
+pub struct RunArgs {
     #[command(flatten)]
     selection: flags::Selection,
     /// Serve /metrics, /healthz and /readyz here
     #[arg(long, env = "HOOKWATCH_LISTEN", value_name = "ADDR:PORT", default_value = "127.0.0.1:9447", value_parser = listen_address)]
     listen: SocketAddr,
     #[command(flatten)]
-    socket: flags::Socket,
+    socket: flags::SocketPath,
     /// Let this group use the control socket, besides root
     #[arg(long, env = "HOOKWATCH_SOCKET_GROUP", value_name = "GROUP")]
     socket_group: Option<String>,
@@ -92,61 +94,62 @@ fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
     full.parse().map_err(|_| "not an address and a port; write it like 127.0.0.1:9447 or [::]:9447")
 }
 
-pub fn run(args: Args, format: Format) -> Result<()> {
+pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     probes::check_host()?;
     super::raise_descriptor_limit();
-    keep_memory_small();
+    allocator::keep_small();
     // Blocked before any thread starts, so that they reach the loop and no one else.
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
     signals.thread_block()?;
-    let (_claim, control_listener) = control::claim(&args.socket.socket, args.socket_group.as_deref())?;
+    abort_on_panic();
+    let (_socket_lock, control_listener) = control::bind(&args.socket.socket, args.socket_group.as_deref())?;
     let http_listener = TcpListener::bind(args.listen).map_err(|error| {
         anyhow!("cannot listen on {}: {error}; free that port, or choose another with --listen", args.listen)
     })?;
-    let (runtime, credentials) = (super::runtime()?, args.selection.credentials(false));
+    let runtime = super::runtime(1)?;
+    let _inside = runtime.enter();
+    let credentials = args.selection.credentials(TokenPrograms::Refused);
     if let Some(credentials) = &credentials {
         runtime.block_on(credentials.client())?;
     }
-    let (mut processes, networks) = (args.selection.processes()?, Networks::new()?);
-    let chosen =
-        args.selection.pids().map(|pid| processes.hold(pid, true, networks.home).context("cannot watch --pid"));
-    let chosen = chosen.collect::<Result<Vec<_>>>()?;
-    let mut probes = Probes::attach(&probes::Options {
-        names: &processes.names,
+    let (mut processes, networks) = (Processes::new(args.selection.selector()?), Networks::new()?);
+    let chosen = args.selection.pids().map(|pid| processes.hold(pid, ChosenBy::Pid, networks.home));
+    let chosen = chosen.collect::<Result<Vec<_>>>().context("cannot watch --pid")?;
+    let probes = Probes::attach(&ProbeOptions {
+        names: &processes.selector.names,
         flows: args.max_flows,
-        ring_bytes: RING_BYTES,
         oldest_kernel: args.oldest_kernel,
+        log: log_level == LogLevel::Debug,
     })?;
 
     let folder = &args.state.state_dir;
-    let lock = lock_state(folder)
-        .inspect_err(|error| probes.limits.push(format!("No journal and no cluster cache: {error:#}")))
-        .ok();
-    let (journal, cache) = lock.as_ref().map(|_| (Journal::in_folder(folder), Cache::in_folder(folder))).unzip();
-    privileges::drop_unneeded(&[folder, args.socket.socket.parent().unwrap_or(folder)], probes.needs_perf_events)
+    let lock = lock_state(folder);
+    let (journal, cache) = lock.as_ref().ok().map(|_| (Journal::in_folder(folder), Cache::in_folder(folder))).unzip();
+    privileges::drop_unneeded(&[folder, args.socket.socket.parent().unwrap_or(folder)], &probes)
         .context("cannot drop privileges")?;
-    start_logging()?;
+    logging::start(log_level)?;
     tracing::info!("serving /metrics on {}", http_listener.local_addr()?);
 
-    let node = args
-        .node
-        .clone()
-        .unwrap_or_else(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned());
-    let feed = Feed::new(node, format, journal.as_ref())?;
-    let remembered = credentials.as_ref().map(|_| cache.as_ref().and_then(Cache::load).unwrap_or_default());
-    let cluster = credentials.zip(remembered.clone()).map(|(credentials, cluster)| (credentials, cluster, cache));
-    let inbox = Services { http_listener, control_listener, journal, cluster }.start(runtime, &feed)?;
-    let engine = Engine::new(
-        Thresholds { connect: args.connect_stall, response: args.response_stall },
-        args.selection.cidr.clone(),
-        networks.home,
-    );
-    let mut agent = Agent::new(engine, probes, networks, processes, feed, inbox, args.max_flows);
-    if let Some(cluster) = remembered {
-        agent.observe(Observation::Cluster(cluster.into(), Names::Stale));
-    }
-    agent.start(chosen, &args.selection.cidr)?;
-    agent.run(&SignalFd::new(&signals)?)
+    let node =
+        args.node.unwrap_or_else(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned());
+    let mut publisher = Publisher::new(node, format, journal.as_ref())?;
+    publisher.journal_missing = lock.as_ref().err().map(|error| format!("No journal and no cluster cache: {error:#}"));
+    let cluster = credentials.map(|credentials| ClusterSource { credentials, cache });
+    let requests = Services { http_listener, control_listener, journal, cluster }.start(&publisher)?;
+    let signals = crate::observe::readable(SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK)?.into())?;
+    let thresholds = Thresholds { connect: args.connect_stall, response: args.response_stall };
+    let setup = Setup { thresholds, ranges: args.selection.cidr, home: networks.home };
+    runtime
+        .block_on(Agent::new(setup, Sources { signals, probes, networks, processes, requests }, publisher).run(chosen))
+}
+
+/// A thread that dies takes the agent with it, so that the supervisor starts a whole one.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
 }
 
 /// Two agents must not write one journal.
@@ -155,49 +158,4 @@ fn lock_state(folder: &Path) -> Result<File> {
     let lock = lock.with_context(|| format!("cannot use {}", folder.display()))?;
     lock.try_lock().map_err(|_| anyhow!("another agent uses {}", folder.display()))?;
     Ok(lock)
-}
-
-/// Logs go through a queue too: standard error is often the same blocked pipe as the events.
-fn start_logging() -> Result<()> {
-    struct Queue(Arc<Outlet<String>>);
-    impl Write for Queue {
-        fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
-            self.0.send(harmless(String::from_utf8_lossy(line).trim_end()) + "\n");
-            Ok(line.len())
-        }
-        fn flush(&mut self) -> std::io::Result<()> {
-            Ok(())
-        }
-    }
-    use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
-    let outlet = Arc::new(Outlet::spawn("log", |line: String| std::io::stderr().write_all(line.as_bytes()))?);
-    let format = tracing_subscriber::fmt().with_target(false).with_writer(move || Queue(outlet.clone())).finish();
-    // Libraries' messages can quote what the API sent.
-    format.with(Targets::new().with_target("hookwatch", tracing::Level::INFO)).init();
-    // A thread that dies takes the agent with it, so that the supervisor starts a whole one.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::abort();
-    }));
-    Ok(())
-}
-
-/// glibc would give each thread an arena, and keep large blocks that it could return.
-fn keep_memory_small() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: these only set the allocator's parameters, before any other thread exists.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 * 1024);
-    }
-}
-
-/// Returns freed memory to the kernel: parsing BTF at the start takes tens of megabytes.
-fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: this is thread-safe, and touches no memory that is in use.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }

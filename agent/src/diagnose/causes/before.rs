@@ -2,11 +2,8 @@
 
 use std::net::IpAddr;
 
-use super::Page;
-use crate::{
-    diagnose::case::{Case, Symptom},
-    model::{Cause, Details, Evidence, Family, Hop, Interfaces, Link, Refusal, Route, can_be_answered},
-};
+use super::{Case, Page, Verdict};
+use crate::model::{Cause, Evidence, Family, Hop, Interfaces, Link, Refusal, Route, Symptom, can_be_answered};
 
 /// The address that routing refuses, and how.
 fn refusal(case: &Case) -> Option<(IpAddr, Refusal)> {
@@ -26,20 +23,20 @@ pub const LINK_DOWN: Page = Page {
           other end of the veth or tunnel.",
 };
 
-pub fn link_down(case: &Case) -> Option<Details> {
+pub fn link_down(case: &Case) -> Option<Verdict> {
     let link = match refusal(case) {
         Some((_, Refusal::Missing)) => link_that_took_the_route(case, case.facts.interfaces.as_ref()?)?,
         Some(_) => return None,
         None => &case.way_out().filter(|hop| case.symptom.may_be_path() && !hop.link.works())?.link,
     };
-    let (name, to) = (&link.name, case.far_end().ip());
+    let (name, to) = (&link.name, case.named(case.far_end().ip()));
     let (state, fix) = if link.up {
         ("has no carrier", format!("Check the cable, switch port or peer device of {name}"))
     } else {
         ("is down", format!("Run `ip link set {name} up`, then check that its addresses and routes came back"))
     };
     let evidence = Evidence::Link { dev: name.clone(), up: link.up, carrier: link.carrier };
-    Some(Details::verdict(Cause::LinkDown, format!("{name}, the way to {to}, {state}"), fix).with(evidence))
+    Some(Verdict::new(Cause::LinkDown, format!("{name}, the way to {to}, {state}"), fix).with(evidence))
 }
 
 /// Setting a device down deletes its routes and its IPv6 addresses, which hides the cause.
@@ -62,8 +59,8 @@ pub const NO_SOURCE_ADDRESS: Page = Page {
           family first in `ipFamilies`: the apiserver dials only the first ClusterIP.",
 };
 
-pub fn no_source_address(case: &Case) -> Option<Details> {
-    let (family, to) = (case.family(), case.peer.ip());
+pub fn no_source_address(case: &Case) -> Option<Verdict> {
+    let (family, to) = (case.family(), case.named(case.peer.ip()));
     let held: Vec<_> = case
         .facts
         .interfaces
@@ -79,7 +76,7 @@ pub fn no_source_address(case: &Case) -> Option<Details> {
             if case.facts.source_gone && (unusable || refused.is_some()) && can_be_answered(source.ip()) =>
         {
             let summary = format!("The connection's source address {} is no longer on this host", source.ip());
-            return Some(Details::verdict(
+            return Some(Verdict::new(
                 Cause::NoSourceAddress,
                 summary,
                 format!("Restore {}, or find out what removed it: a DHCP lease, a moved virtual IP", source.ip()),
@@ -96,13 +93,24 @@ pub fn no_source_address(case: &Case) -> Option<Details> {
     };
     let other = if family == Family::IPv6 { Family::IPv4 } else { Family::IPv6 };
     let fix = format!(
-        "Give this host a global {family} address and a route to {to}, or put {other} first in the Service's ipFamilies"
+        "Give this host a global {family} address and a route to {}, or put {other} first in the Service's ipFamilies",
+        case.peer.ip()
     );
     let held = held
         .iter()
         .take(8)
         .map(|address| format!("{}{}", address.ip, if address.tentative { " (tentative)" } else { "" }));
-    Some(Details::verdict(Cause::NoSourceAddress, summary, fix).with(Evidence::Addresses { held: held.collect() }))
+    Some(Verdict::new(Cause::NoSourceAddress, summary, fix).with(Evidence::Addresses { held: held.collect() }))
+}
+
+/// For a machine network of a configuration file.
+pub fn no_address_in(range: ipnet::IpNet, held: &[IpAddr]) -> Verdict {
+    let summary =
+        format!("This host has no usable {} address in the machine network {range}", Family::of(range.addr()));
+    let fix =
+        format!("Give each control-plane host an address in {range}, or take that network out of the configuration");
+    Verdict::new(Cause::NoSourceAddress, summary, fix)
+        .with(Evidence::Addresses { held: held.iter().map(ToString::to_string).collect() })
 }
 
 pub const NO_ROUTE: Page = Page {
@@ -114,10 +122,10 @@ pub const NO_ROUTE: Page = Page {
           route or rule. Routes to pods come from the CNI: check its agent on this host.",
 };
 
-pub fn no_route(case: &Case) -> Option<Details> {
+pub fn no_route(case: &Case) -> Option<Verdict> {
     let (to, how) = refusal(case)?;
     let (family, ip) = (Family::of(to), Family::of(to).ip());
-    let what = if to == case.asked.ip() { to.to_string() } else { format!("{to}, the backend of {}", case.asked) };
+    let what = if to == case.asked.ip() { case.named(to) } else { format!("{to}, the backend of {}", case.asked) };
     let (summary, fix) = if how == Refusal::Missing {
         (
             format!("This host has no {family} route to {what}"),
@@ -131,7 +139,7 @@ pub fn no_route(case: &Case) -> Option<Details> {
             ),
         )
     };
-    Some(Details::verdict(Cause::NoRoute, summary, fix).with(Evidence::NoRoute { to, reason: how.to_string() }))
+    Some(Verdict::new(Cause::NoRoute, summary, fix).with(Evidence::NoRoute { to, reason: how.to_string() }))
 }
 
 pub const PORTS_EXHAUSTED: Page = Page {
@@ -141,11 +149,11 @@ pub const PORTS_EXHAUSTED: Page = Page {
     fix: "Widen the range, and find what holds the ports. Many in TIME-WAIT mean that connections are not being reused.",
 };
 
-pub fn ports_exhausted(case: &Case) -> Option<Details> {
+pub fn ports_exhausted(case: &Case) -> Option<Verdict> {
     let to = case.peer;
     (case.symptom == Symptom::NoPort).then(|| {
         let fix = format!("Widen net.ipv4.ip_local_port_range, and see what holds the ports with `ss -tan dst {to}`");
-        Details::verdict(Cause::PortsExhausted, format!("No local port is free for a connection to {to}"), fix)
+        Verdict::new(Cause::PortsExhausted, format!("No local port is free for a connection to {to}"), fix)
             .with(Evidence::Error { errno: libc::EADDRNOTAVAIL, text: "Cannot assign requested address".into() })
     })
 }
@@ -159,10 +167,10 @@ pub const DENIED_LOCALLY: Page = Page {
     fix: "Allow the destination in that program's policy. With Cilium, check that `cilium-dbg service list` has a backend for it.",
 };
 
-pub fn denied_locally(case: &Case) -> Option<Details> {
+pub fn denied_locally(case: &Case) -> Option<Verdict> {
     // The route may have been missing at the time, and have come back since.
     (case.symptom == Symptom::NeverSent && case.facts.route.hop().is_some() && !case.overtaken).then(|| {
         let summary = format!("connect() to {} was refused on this host, although it has a route", case.asked);
-        Details::verdict(Cause::DeniedLocally, summary, "Find the hook with `bpftool cgroup tree`, or a security module's denial in the audit log. A socket load balancer refuses like this when the Service has no backend")
+        Verdict::new(Cause::DeniedLocally, summary, "Find the hook with `bpftool cgroup tree`, or a security module's denial in the audit log. A socket load balancer refuses like this when the Service has no backend")
     })
 }

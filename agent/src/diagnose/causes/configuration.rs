@@ -1,13 +1,13 @@
-//! Causes that lie in configuration. The two with longer rules are in `risks`.
+//! Causes that lie in configuration. The two with longer rules are in `lease` and `proxy`.
 
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
 
-use super::Page;
+use super::{Page, Verdict};
 use crate::{
-    diagnose::directory::{Absence, Target},
-    model::{Cause, Details, Egress, Evidence, Family, Hop},
+    diagnose::memory::{Absence, Target},
+    model::{Cause, CertificateFault, Egress, Evidence, Family, Hop},
 };
 
 pub const SERVICE_MISSING: Page = Page {
@@ -18,7 +18,7 @@ pub const SERVICE_MISSING: Page = Page {
     fix: "Reinstall the webhook, correct its `clientConfig`, or delete its configuration.",
 };
 
-pub fn service_missing(target: &Target) -> Option<Details> {
+pub fn service_missing(target: &Target) -> Option<Verdict> {
     let (name, port) = (&target.name, target.client.port());
     let summary = match target.absence? {
         Absence::Service => format!("The Service {name} does not exist"),
@@ -28,16 +28,15 @@ pub fn service_missing(target: &Target) -> Option<Details> {
     let fix = format!(
         "Create the Service {name} with port {port}, or correct or delete the webhook configuration that names it"
     );
-    Some(Details::verdict(Cause::ServiceMissing, summary, fix))
+    Some(Verdict::new(Cause::ServiceMissing, summary, fix))
 }
 
-pub fn no_endpoints(target: &Target) -> Option<Details> {
+pub fn no_endpoints(target: &Target) -> Option<Verdict> {
     let (namespace, name) = target.client.service().filter(|_| target.has_no_endpoints())?.parts();
     let fix = format!(
         "Get the webhook's pods running and ready: `kubectl -n {namespace} describe service {name}` shows the selector"
     );
-    let verdict =
-        Details::verdict(Cause::NoEndpoints, format!("The Service {} has no ready endpoint", target.name), fix);
+    let verdict = Verdict::new(Cause::NoEndpoints, format!("The Service {} has no ready endpoint", target.name), fix);
     Some(verdict.with(Evidence::Endpoints { ready: Vec::new() }))
 }
 
@@ -50,17 +49,17 @@ pub const DNS_FAILED: Page = Page {
           `clientConfig.service` for those.",
 };
 
-pub fn name_unresolved(host: &str) -> Details {
+pub fn name_unresolved(host: &str) -> Verdict {
     let fix = format!("Add a record for {host} that this host's name servers return, or correct the name");
-    Details::verdict(Cause::DnsFailed, format!("{host} does not resolve on this host"), fix)
+    Verdict::new(Cause::DnsFailed, format!("{host} does not resolve on this host"), fix)
 }
 
-pub fn name_server_failed(host: &str, server: SocketAddr, outcome: &str) -> Details {
+pub fn name_server_failed(host: &str, server: SocketAddr, outcome: &str) -> Verdict {
     let fix = format!(
         "Repair {} or remove it from /etc/resolv.conf: each look-up that tries it first waits for it",
         server.ip()
     );
-    Details::verdict(Cause::DnsFailed, format!("Asked for {host}, the name server {} {outcome}", server.ip()), fix)
+    Verdict::new(Cause::DnsFailed, format!("Asked for {host}, the name server {} {outcome}", server.ip()), fix)
         .with(Evidence::NameServer { server, outcome: outcome.to_owned() })
 }
 
@@ -73,17 +72,7 @@ pub const CERTIFICATE_INVALID: Page = Page {
           loads it, and put its authority in the `caBundle`.",
 };
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum CertificateFault {
-    Expired,
-    NotYetValid,
-    WrongName,
-    WrongAuthority,
-    BadBundle,
-    Other(String),
-}
-
-pub fn certificate_invalid(server: SocketAddr, host: &str, fault: &CertificateFault) -> Details {
+pub fn certificate_invalid(server: SocketAddr, host: &str, fault: &CertificateFault) -> Verdict {
     let (what, fix) = match fault {
         CertificateFault::Expired => ("has expired".into(), "Renew it, and restart the webhook so that it loads the new one".into()),
         CertificateFault::NotYetValid => ("is not valid yet".into(), "Check the clocks of this host and of the issuer".into()),
@@ -93,7 +82,7 @@ pub fn certificate_invalid(server: SocketAddr, host: &str, fault: &CertificateFa
         CertificateFault::Other(why) => (format!("is not accepted: {why}"), format!("Serve TLS on that port, with a certificate for {host}")),
     };
     let (what, fix): (String, String) = (what, fix);
-    Details::verdict(Cause::CertificateInvalid, format!("The certificate of {server} {what}"), fix)
+    Verdict::new(Cause::CertificateInvalid, format!("The certificate of {server} {what}"), fix)
 }
 
 pub const TUNNELLED: Page = Page {
@@ -105,7 +94,7 @@ pub const TUNNELLED: Page = Page {
           proxy-agent --cidr SERVICE_RANGE`. Or set the selection to `Direct`.",
 };
 
-pub fn tunnelled(egress: Egress) -> Option<Details> {
+pub fn tunnelled(egress: Egress) -> Option<Verdict> {
     let summary = match egress {
         Egress::Direct => return None,
         Egress::Tunnel => {
@@ -115,7 +104,7 @@ pub fn tunnelled(egress: Egress) -> Option<Details> {
             "The apiserver has an egress selector file that could not be read; if it sets up a tunnel, webhook calls cannot be followed"
         }
     };
-    Some(Details::verdict(
+    Some(Verdict::new(
         Cause::Tunnelled,
         summary,
         "Do not take silence for health: watch the Konnectivity agents too, or set the cluster selection to Direct",
@@ -132,7 +121,7 @@ pub const FAMILY_MISMATCH: Page = Page {
 };
 
 /// Compares each of the named lists with the first that is not empty.
-pub fn family_mismatch(networks: &[(&str, &[IpNet])]) -> Option<Details> {
+pub fn family_mismatch(networks: &[(&str, &[IpNet])]) -> Option<Verdict> {
     let families = |ranges: &[IpNet]| {
         let first = Family::of(ranges.first()?.addr());
         Some((first, ranges.iter().any(|range| Family::of(range.addr()) != first)))
@@ -144,14 +133,14 @@ pub fn family_mismatch(networks: &[(&str, &[IpNet])]) -> Option<Details> {
         if dual { format!("dual-stack with {first} first") } else { format!("{first} only") }
     };
     let summary = format!("The {name} is {}, but the {other_name} is {}", say(shape), say(other));
-    Some(Details::verdict(
+    Some(Verdict::new(
         Cause::FamilyMismatch,
         summary,
         format!("List the same families, in the same order, in the {name} and the {other_name}"),
     ))
 }
 
-pub fn endpoints_in_other_family(target: &Target) -> Option<Details> {
+pub fn endpoints_in_other_family(target: &Target) -> Option<Verdict> {
     let family = Family::of(target.cluster_ips.first()?.ip());
     let other =
         target.endpoints.as_ref()?.iter().find(|endpoint| endpoint.ready).filter(|_| target.has_no_endpoints())?;
@@ -160,7 +149,7 @@ pub fn endpoints_in_other_family(target: &Target) -> Option<Details> {
         target.name,
         Family::of(other.address.ip())
     );
-    Some(Details::verdict(
+    Some(Verdict::new(
         Cause::FamilyMismatch,
         summary,
         format!("Give the pods {family} addresses, or recreate the Service with their family first"),

@@ -1,10 +1,7 @@
 //! Causes on this host, between the socket and the wire.
 
-use super::Page;
-use crate::{
-    diagnose::case::{Case, Habit, Symptom},
-    model::{Cause, Details, Direction, Evidence, Hop, Tracking},
-};
+use super::{Case, Page, Verdict};
+use crate::model::{Cause, Direction, Evidence, Hop, ServiceRouting, Symptom, Tracking};
 
 fn drop_reason(case: &Case) -> Option<&str> {
     case.dropped.as_ref()?.reason.as_deref()
@@ -18,12 +15,12 @@ pub const NO_ENDPOINTS: Page = Page {
           its namespace or delete its configuration until they run.",
 };
 
-pub fn no_endpoints(case: &Case) -> Option<Details> {
+pub fn no_endpoints(case: &Case) -> Option<Verdict> {
     let target = case.target.as_ref().filter(|target| target.has_no_endpoints())?;
     // The refusal must have come from this host, or from whoever announces the range.
     let refused = match case.symptom {
         Symptom::NeverSent => true,
-        Symptom::SynError(_) | Symptom::SynReset => case.dropped_leaving() || !case.names_stale,
+        Symptom::SynError(_) | Symptom::SynReset => case.dropped_leaving() || !target.stale,
         Symptom::SynSilent => case.dropped_leaving(),
         _ => false,
     };
@@ -40,19 +37,19 @@ pub const STALE_BACKEND: Page = Page {
           them before its pod's network goes away.",
 };
 
-pub fn stale_backend(case: &Case) -> Option<Details> {
+pub fn stale_backend(case: &Case) -> Option<Verdict> {
     let (target, to) = (case.target.as_ref()?, case.far_end());
     let listed = target.endpoints.as_ref()?.iter().any(|endpoint| endpoint.address == to);
     let retired = target.retired.iter().any(|endpoint| endpoint.address == to);
     // An address that an old view does not list may be newer than the view.
-    let gone = !listed && (retired || (!case.names_stale && case.backend().is_some()));
+    let gone = !listed && (retired || (!target.stale && case.backend().is_some()));
     (gone && (case.symptom.unheard() || case.symptom == Symptom::SynReset)).then(|| {
         let fix = if case.symptom.while_connecting() {
             "The service proxy on this host is behind: restart kube-proxy here, and check that it reaches the API"
         } else {
             "A pooled connection outlived its pod: let the webhook close its connections before it stops. New connections are not affected"
         };
-        Details::verdict(Cause::StaleBackend, format!("The call went to {to}, which is no longer an endpoint of {}", target.name), fix)
+        Verdict::new(Cause::StaleBackend, format!("The call went to {to}, which is no longer an endpoint of {}", target.name), fix)
             .with(Evidence::Endpoints { ready: target.ready().collect() })
     })
 }
@@ -64,7 +61,7 @@ pub const CONNTRACK_FULL: Page = Page {
     fix: "Raise `nf_conntrack_max` (kube-proxy sets it from `conntrack.maxPerCore`), and find what fills the table with `conntrack -L`.",
 };
 
-pub fn conntrack_full(case: &Case) -> Option<Details> {
+pub fn conntrack_full(case: &Case) -> Option<Verdict> {
     // Entries come and go while we look.
     let usage = case.facts.usage.filter(|usage| usage.max > 0 && usage.entries >= usage.max - usage.max / 100)?;
     let by_netfilter = case.dropped_leaving() && drop_reason(case).is_none_or(|reason| reason == "NETFILTER_DROP");
@@ -73,7 +70,7 @@ pub fn conntrack_full(case: &Case) -> Option<Details> {
             "The conntrack table is full ({} of {}), so the packet to {} was dropped",
             usage.entries, usage.max, case.asked
         );
-        Details::verdict(
+        Verdict::new(
             Cause::ConntrackFull,
             summary,
             format!(
@@ -92,7 +89,7 @@ pub const NEIGHBOUR_UNREACHABLE: Page = Page {
     fix: "Check that the next hop is up and on this link, and that the route names the right gateway.",
 };
 
-pub fn neighbour_unreachable(case: &Case) -> Option<Details> {
+pub fn neighbour_unreachable(case: &Case) -> Option<Verdict> {
     let hop = case.way_out().filter(|_| case.symptom.unheard())?;
     let address = match drop_reason(case) {
         Some(reason) if reason.starts_with("NEIGH_") => hop.via.unwrap_or(case.far_end().ip()),
@@ -102,7 +99,7 @@ pub fn neighbour_unreachable(case: &Case) -> Option<Details> {
     };
     let (dev, protocol) = (&hop.link.name, if address.is_ipv4() { "ARP" } else { "NDP" });
     let summary = format!("{address}, the next hop to {}, does not answer {protocol} on {dev}", case.far_end());
-    let verdict = Details::verdict(
+    let verdict = Verdict::new(
         Cause::NeighbourUnreachable,
         summary,
         format!("Check that {address} is up and on the same link as {dev}: `ip neigh show {address}`"),
@@ -121,9 +118,9 @@ pub const DROPPED_LOCALLY: Page = Page {
           endpoints also looks like this when hookwatch has no kubeconfig.",
 };
 
-pub fn dropped_locally(case: &Case) -> Option<Details> {
+pub fn dropped_locally(case: &Case) -> Option<Verdict> {
     let direction = match (&case.dropped, case.symptom) {
-        (_, Symptom::PeerClosed { .. } | Symptom::NotReading) => return None,
+        (_, Symptom::PeerClosed | Symptom::PeerReset | Symptom::NotReading) => return None,
         (Some(dropped), _) => dropped.direction,
         // Conntrack saw the answer, and the socket did not.
         (None, Symptom::SynSilent) if case.entry()?.replied => Direction::Inbound,
@@ -151,7 +148,7 @@ pub fn dropped_locally(case: &Case) -> Option<Details> {
         (Some(reason), _) if reason.starts_with("QDISC_") => {
             "The device's queue is full or drops by policy: see `tc -s qdisc`".to_owned()
         }
-        (_, Direction::Outbound) if rejected && case.habit.is_some() && case.backend().is_none() => {
+        (_, Direction::Outbound) if rejected && case.routing.is_some() && case.backend().is_none() => {
             format!(
                 "Check that the Service at {far} exists and has ready endpoints: kube-proxy rejects like this when it has none. Otherwise find the reject rule in `nft list ruleset`"
             )
@@ -167,7 +164,7 @@ pub fn dropped_locally(case: &Case) -> Option<Details> {
             far.port()
         ),
     };
-    let verdict = Details::verdict(Cause::DroppedLocally, summary, fix);
+    let verdict = Verdict::new(Cause::DroppedLocally, summary, fix);
     Some(if case.dropped.is_none() { verdict.with(Evidence::Drop { direction, reason: None }) } else { verdict })
 }
 
@@ -180,30 +177,30 @@ pub const NO_SERVICE_RULE: Page = Page {
           kube-apiserver with `--enable-aggregator-routing` and give the masters routes to the pods.",
 };
 
-pub fn no_service_rule(case: &Case) -> Option<Details> {
+pub fn no_service_rule(case: &Case) -> Option<Verdict> {
     let untranslated = match case.facts.tracking {
         Tracking::Entry(entry) => entry.backend == case.asked,
         // A host with no NAT rule may track nothing. But a packet dropped on the way out leaves
         // no entry either, so we must have been watching, or the table must be out of use.
         Tracking::Absent => {
             case.symptom.while_connecting()
-                && (case.drops_visible || case.facts.usage.is_some_and(|usage| usage.entries == 0))
+                && (case.not_dropped_unseen() || case.facts.usage.is_some_and(|usage| usage.entries == 0))
         }
         Tracking::Unknown => false,
     };
     let expected_translation = match case.symptom {
         // An ICMP error removes the conntrack entry on some paths, so only an entry is proof.
-        Symptom::SynError(_) => case.habit != Some(Habit::Routed) && case.entry().is_some(),
-        Symptom::SynSilent => case.habit != Some(Habit::Routed),
+        Symptom::SynError(_) => case.routing != Some(ServiceRouting::Routed) && case.entry().is_some(),
+        Symptom::SynSilent => case.routing != Some(ServiceRouting::Routed),
         Symptom::Unacknowledged => case.earlier.is_some_and(|entry| entry.backend != case.asked),
         _ => false,
     };
     // IPVS makes each ClusterIP a local address, and need not use conntrack.
     let leaves = case.facts.route.hop().is_some_and(|hop| !hop.local);
-    (case.habit.is_some() && case.peer == case.asked && untranslated && expected_translation && leaves).then(|| {
+    (case.routing.is_some() && case.peer == case.asked && untranslated && expected_translation && leaves).then(|| {
         let summary = format!("The packet for ClusterIP {} left {} untranslated: this host has no Service rule for it", case.asked, case.exit());
         let fix = "Run kube-proxy on this host, make the masters tainted nodes, announce the service range by BGP, or route to endpoints with --enable-aggregator-routing";
-        Details::verdict(Cause::NoServiceRule, summary, fix).with(Evidence::Untranslated { dst: case.asked })
+        Verdict::new(Cause::NoServiceRule, summary, fix).with(Evidence::Untranslated { dst: case.asked })
     })
 }
 
@@ -216,20 +213,20 @@ pub const CONNTRACK_LOST: Page = Page {
           recovers by itself with new connections.",
 };
 
-pub fn conntrack_lost(case: &Case) -> Option<Details> {
+pub fn conntrack_lost(case: &Case) -> Option<Verdict> {
     let earlier = case.earlier.filter(|entry| entry.backend != case.peer)?;
     let lost = match case.facts.tracking {
         Tracking::Entry(entry) => (entry.backend, entry.source) != (earlier.backend, earlier.source),
         // A reset leaves an established entry in place for ten seconds, but removes a new one.
-        Tracking::Absent => case.symptom == Symptom::PeerClosed { reset: true } && !case.overtaken,
+        Tracking::Absent => case.symptom == Symptom::PeerReset && !case.overtaken,
         Tracking::Unknown => false,
     };
-    (lost && matches!(case.symptom, Symptom::Unacknowledged | Symptom::PeerClosed { reset: true })).then(|| {
+    (lost && matches!(case.symptom, Symptom::Unacknowledged | Symptom::PeerReset)).then(|| {
         let summary = format!(
             "The conntrack entry that took {} to {} was removed while the connection was open",
             case.asked, earlier.backend
         );
-        Details::verdict(
+        Verdict::new(
             Cause::ConntrackLost,
             summary,
             "Find what flushes conntrack on this host: a firewall reload, a CNI restart or a script",

@@ -1,14 +1,21 @@
 //! One home for each cause: its page in the runbook, then the rule that recognises it and
 //! words the verdict. The files follow a packet's way.
 
-mod before;
+pub mod before;
+mod case;
 pub mod configuration;
 mod host;
+pub mod lease;
 mod network;
+pub mod proxy;
+mod verdict;
 mod webhook;
 
-use super::case::{Case, Symptom};
-use crate::model::{Cause, Details, Hop};
+pub use self::{
+    case::{Case, LookUpStep, Observer},
+    verdict::Verdict,
+};
+use crate::model::{Cause, Hop, Symptom, Tracking};
 
 /// What `explain` prints, and what the runbook is made from.
 pub struct Page {
@@ -19,11 +26,11 @@ pub struct Page {
     pub fix: &'static str,
 }
 
-type Rule = fn(&Case) -> Option<Details>;
+type CauseRule = fn(&Case) -> Option<Verdict>;
 
 /// The first rule that holds wins, so the nearest fault is named, and a rule may assume that
 /// none above it held.
-const RULES: &[Rule] = &[
+const RULES: &[CauseRule] = &[
     before::link_down,
     before::no_source_address,
     before::no_route,
@@ -46,15 +53,14 @@ const RULES: &[Rule] = &[
     webhook::reset,
 ];
 
-/// The verdict on a case. `None` only for an untried path with nothing wrong.
-pub fn judge(case: &Case) -> Option<Details> {
-    let found = RULES.iter().find_map(|rule| rule(case));
-    let mut verdict = found.or_else(|| (case.symptom != Symptom::Untried).then(|| unknown(case)))?;
-    verdict.evidence.splice(0..0, case.common_evidence());
-    verdict.src = case.source;
-    verdict.dst = Some(case.asked);
-    verdict.backend = case.backend();
-    Some(verdict)
+/// The verdict on a failure.
+pub fn judge(case: &Case) -> Verdict {
+    fault_in(case).unwrap_or_else(|| unknown(case).after(case.common_evidence()))
+}
+
+/// The verdict of the first rule that holds. For an untried path, `None` means that it works.
+pub fn fault_in(case: &Case) -> Option<Verdict> {
+    Some(RULES.iter().find_map(|rule| rule(case))?.after(case.common_evidence()))
 }
 
 pub fn page(cause: Cause) -> &'static Page {
@@ -82,8 +88,8 @@ pub fn page(cause: Cause) -> &'static Page {
         Cause::ServiceMissing => &configuration::SERVICE_MISSING,
         Cause::DnsFailed => &configuration::DNS_FAILED,
         Cause::CertificateInvalid => &configuration::CERTIFICATE_INVALID,
-        Cause::TimeoutExceedsLease => &super::risks::lease::PAGE,
-        Cause::ProxyIntercepts => &super::risks::proxy::PAGE,
+        Cause::TimeoutExceedsLease => &lease::PAGE,
+        Cause::ProxyIntercepts => &proxy::PAGE,
         Cause::Tunnelled => &configuration::TUNNELLED,
         Cause::FamilyMismatch => &configuration::FAMILY_MISMATCH,
         Cause::Unknown => &UNKNOWN,
@@ -98,7 +104,7 @@ const UNKNOWN: Page = Page {
     fix: "Run `hookwatch check` as root on this host: it dials the Service and each endpoint. The next call usually gets a verdict.",
 };
 
-fn unknown(case: &Case) -> Details {
+fn unknown(case: &Case) -> Verdict {
     let to = case.far_end();
     let seen = match case.symptom {
         Symptom::NeverSent => format!("connect() to {to} failed before a packet was sent"),
@@ -106,11 +112,22 @@ fn unknown(case: &Case) -> Details {
         Symptom::Unacknowledged => format!("Data for {to} is not acknowledged"),
         _ => format!("The SYN to {to} has had no answer"),
     };
-    Details::verdict(
-        Cause::Unknown,
-        format!("{seen}, and the evidence does not say why"),
-        "Run `hookwatch check` as root on this host, or wait for the next call",
-    )
+    let (hint, fix) = match case.observer {
+        Observer::OwnDial { endpoints_answer } if case.symptom == Symptom::SynSilent => (
+            if endpoints_answer {
+                ". Its endpoints answer, so look at kube-proxy and the firewall on this host"
+            } else {
+                ""
+            },
+            if case.facts.tracking == Tracking::Unknown {
+                "Run this as root, so that it can read conntrack"
+            } else {
+                "conntrack has no entry for it, so look for a drop in this host's firewall; `hookwatch run` sees those"
+            },
+        ),
+        _ => ("", "Run `hookwatch check` as root on this host, or wait for the next call"),
+    };
+    Verdict::new(Cause::Unknown, format!("{seen}, and the evidence does not say why{hint}"), fix)
 }
 
 #[cfg(test)]

@@ -2,11 +2,8 @@
 
 use std::time::Duration;
 
-use super::Page;
-use crate::{
-    diagnose::case::{Case, Habit, Symptom},
-    model::{Cause, Details, Direction, Evidence, Hop, Tcp},
-};
+use super::{Case, Page, Verdict};
+use crate::model::{Cause, Direction, Evidence, Hop, ServiceRouting, Symptom, Tcp};
 
 fn allow(case: &Case) -> String {
     let (far, asked) = (case.far_end(), case.asked.port());
@@ -26,10 +23,10 @@ pub const ICMP_UNREACHABLE: Page = Page {
     fix: "On that machine, allow the pod's address and port, or restore its route to the pod range.",
 };
 
-pub fn icmp_unreachable(case: &Case) -> Option<Details> {
+pub fn icmp_unreachable(case: &Case) -> Option<Verdict> {
     let Symptom::SynError(errno) = case.symptom else { return None };
     // A reject rule on this host sends the same errors, and only its drop tells them apart.
-    (case.drops_visible || case.entry().is_some() || errno != libc::ECONNREFUSED).then(|| {
+    (case.not_dropped_unseen() || case.entry().is_some() || errno != libc::ECONNREFUSED).then(|| {
         let kind = match errno {
             libc::ECONNREFUSED => "port unreachable",
             libc::ENETUNREACH => "network unreachable",
@@ -37,11 +34,7 @@ pub fn icmp_unreachable(case: &Case) -> Option<Details> {
             _ => "host unreachable or prohibited",
         };
         let summary = format!("The SYN to {} left {} and was answered with ICMP {kind}", case.far_end(), case.exit());
-        Details::verdict(
-            Cause::IcmpUnreachable,
-            summary,
-            format!("{}, and check the routers' routes to it", allow(case)),
-        )
+        Verdict::new(Cause::IcmpUnreachable, summary, format!("{}, and check the routers' routes to it", allow(case)))
     })
 }
 
@@ -54,13 +47,14 @@ pub const SYN_UNANSWERED: Page = Page {
           Check that the pod's node has a route back.",
 };
 
-pub fn syn_unanswered(case: &Case) -> Option<Details> {
-    let went_to_backend = case.backend().is_some() || matches!(case.habit, None | Some(Habit::Routed));
+pub fn syn_unanswered(case: &Case) -> Option<Verdict> {
+    let went_to_backend = case.backend().is_some() || matches!(case.routing, None | Some(ServiceRouting::Routed));
     // With no record of drops, only conntrack can say that the packet got past the firewall.
-    let left = case.drops_visible || case.entry().is_some() || case.facts.usage.is_none_or(|usage| usage.entries == 0);
+    let left =
+        case.not_dropped_unseen() || case.entry().is_some() || case.facts.usage.is_none_or(|usage| usage.entries == 0);
     (case.symptom == Symptom::SynSilent && went_to_backend && left).then(|| {
         let summary = format!("SYN to {} left {} and nothing came back", case.far_end(), case.exit());
-        Details::verdict(Cause::SynUnanswered, summary, allow(case))
+        Verdict::new(Cause::SynUnanswered, summary, allow(case))
     })
 }
 
@@ -76,7 +70,7 @@ pub const MTU_BLACKHOLE: Page = Page {
 /// No link that carries IP today is too small for less than this.
 const LARGE: u32 = 500;
 
-pub fn mtu_blackhole(case: &Case) -> Option<Details> {
+pub fn mtu_blackhole(case: &Case) -> Option<Verdict> {
     let tcp = case.tcp?;
     let (direction, passes, lost) = match case.symptom {
         Symptom::Gap => (Direction::Inbound, tcp.beyond, tcp.missing),
@@ -95,7 +89,7 @@ pub fn mtu_blackhole(case: &Case) -> Option<Details> {
         let way = if direction == Direction::Outbound { "to" } else { "from" };
         let summary = format!("Packets of {vanishes} bytes {way} {far} vanish while those of {passes} pass; the route's MTU is {}", tcp.path_mtu);
         let fix = format!("Lower the MTU of the hosts and pods below {vanishes}, or allow ICMP \"too big\" on the way; find the limit with `ping -M do -s SIZE {}`", far.ip());
-        Details::verdict(Cause::MtuBlackhole, summary, fix).with(Evidence::Mtu { direction, passes: Some(passes), vanishes, route_mtu: tcp.path_mtu })
+        Verdict::new(Cause::MtuBlackhole, summary, fix).with(Evidence::Mtu { direction, passes: Some(passes), vanishes, route_mtu: tcp.path_mtu })
     })
 }
 
@@ -116,7 +110,7 @@ pub const PEER_SILENT: Page = Page {
     fix: "Restore the network or the node. Run the webhook on several nodes, and keep its timeout short.",
 };
 
-pub fn peer_silent(case: &Case) -> Option<Details> {
+pub fn peer_silent(case: &Case) -> Option<Verdict> {
     let tcp = case.tcp.filter(|_| case.symptom == Symptom::Unacknowledged)?;
     let far = case.far_end();
     let summary = format!(
@@ -127,5 +121,5 @@ pub fn peer_silent(case: &Case) -> Option<Details> {
     if tcp.in_flight > 1200 && tcp.in_flight <= tcp.mss {
         fix.push_str("; only one large packet is in flight, so if that is fine, check the MTU");
     }
-    Some(Details::verdict(Cause::PeerSilent, summary, fix))
+    Some(Verdict::new(Cause::PeerSilent, summary, fix))
 }

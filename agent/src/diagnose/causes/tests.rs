@@ -1,24 +1,21 @@
-//! The rules on recorded observations: cases that the lab cannot stage, and those where the
+//! The rules on made-up cases: those that the lab cannot stage, and those where the
 //! evidence must not be over-read.
 
 use std::time::Duration;
 
-use super::judge;
+use super::{Case, Observer, judge};
 use crate::{
-    diagnose::{
-        case::{Case, Habit, Symptom},
-        tests::{BACKEND, CLUSTER_IP, SOURCE, working_route},
-    },
-    model::{Cause, Direction, Dropped, Entry, Moment, Route, Tcp, Tracking, Usage},
+    diagnose::engine::tests::{BACKEND, CLUSTER_IP, SOURCE, working_route},
+    model::{Cause, Direction, Dropped, Entry, Moment, Netns, Route, ServiceRouting, Symptom, Tcp, Tracking, Usage},
 };
 
 /// A watched SYN to a ClusterIP that was translated and left.
 fn silent_syn() -> Case {
     let mut case = Case {
         source: Some(SOURCE),
-        drops_visible: true,
-        habit: Some(Habit::Unknown),
-        ..Case::new(Symptom::SynSilent, CLUSTER_IP)
+        observer: Observer::Probes,
+        routing: Some(ServiceRouting::Unknown),
+        ..Case::new(Netns(0), Symptom::SynSilent, CLUSTER_IP)
     };
     (case.facts.route, case.facts.tracking) =
         (working_route(false), Tracking::Entry(Entry { backend: BACKEND, source: SOURCE, replied: false }));
@@ -71,11 +68,11 @@ fn the_evidence_decides() {
         ("nothing is tracked", |case| untracked(case, 0), Cause::NoServiceRule),
         (
             "the range is announced",
-            |case| _ = (untracked(case, 0), case.habit = Some(Habit::Routed)),
+            |case| _ = (untracked(case, 0), case.routing = Some(ServiceRouting::Routed)),
             Cause::SynUnanswered,
         ),
         ("conntrack cannot be read", |case| case.facts.tracking = Tracking::Unknown, Cause::Unknown),
-        ("adopted, with no entry", |case| _ = (untracked(case, 50), case.drops_visible = false), Cause::Unknown),
+        ("adopted, with no entry", |case| _ = (untracked(case, 50), case.observer = Observer::Nobody), Cause::Unknown),
         (
             "IPVS with no conntrack",
             |case| _ = (untracked(case, 50), case.facts.route = working_route(true)),
@@ -121,6 +118,6 @@ fn the_evidence_decides() {
     for (name, change, expected) in table {
         let mut case = silent_syn();
         change(&mut case);
-        assert_eq!(judge(&case).unwrap().cause(), *expected, "{name}");
+        assert_eq!(judge(&case).cause, *expected, "{name}");
     }
 }

@@ -1,10 +1,7 @@
 //! Causes at the webhook: the network has done its part.
 
-use super::Page;
-use crate::{
-    diagnose::case::{Case, Symptom},
-    model::{Cause, Details, Evidence, Hop},
-};
+use super::{Case, Page, Verdict};
+use crate::model::{Cause, Evidence, Hop, Symptom};
 
 pub const REFUSED: Page = Page {
     hop: Some(Hop::Backend),
@@ -14,12 +11,12 @@ pub const REFUSED: Page = Page {
           a pod that is not listening out of the Service.",
 };
 
-pub fn refused(case: &Case) -> Option<Details> {
+pub fn refused(case: &Case) -> Option<Verdict> {
     if case.symptom != Symptom::SynReset {
         return None;
     }
     // The reset removes the conntrack entry, so the backend is seldom known.
-    let behind_service = case.backend().is_none() && case.habit.is_some();
+    let behind_service = case.backend().is_none() && case.routing.is_some();
     let ready: Vec<_> = case.target.iter().filter(|_| behind_service).flat_map(|target| target.ready()).collect();
     let who = match ready[..] {
         [only] => format!("{only}, the only endpoint of {},", case.asked),
@@ -28,7 +25,7 @@ pub fn refused(case: &Case) -> Option<Details> {
     };
     let fix = "Check that the webhook is running, and that it listens on the Service's targetPort on all addresses";
     let verdict =
-        Details::verdict(Cause::Refused, format!("{who} refused the connection: nothing listens on its port"), fix)
+        Verdict::new(Cause::Refused, format!("{who} refused the connection: nothing listens on its port"), fix)
             .with(Evidence::Error { errno: libc::ECONNREFUSED, text: "Connection refused".into() });
     Some(if ready.is_empty() { verdict } else { verdict.with(Evidence::Endpoints { ready }) })
 }
@@ -41,11 +38,11 @@ pub const TLS_STALLED: Page = Page {
     fix: "Restart the webhook, look at its CPU limit and at any sidecar in front of it, and check the Service's `targetPort`.",
 };
 
-pub fn tls_stalled(case: &Case) -> Option<Details> {
+pub fn tls_stalled(case: &Case) -> Option<Verdict> {
     (case.symptom == Symptom::HelloUnanswered).then(|| {
         let summary =
             format!("{} accepted the connection and received the TLS hello, and does not answer it", case.far_end());
-        Details::verdict(
+        Verdict::new(
             Cause::TlsStalled,
             summary,
             "Check whether the webhook is frozen or CPU-throttled, and that this port is its TLS port",
@@ -62,7 +59,7 @@ pub const SLOW_RESPONSE: Page = Page {
           is meant to be this slow, raise `--response-stall`.",
 };
 
-pub fn slow_response(case: &Case) -> Option<Details> {
+pub fn slow_response(case: &Case) -> Option<Verdict> {
     let far = case.far_end();
     let seen = match case.symptom {
         Symptom::Unanswered => format!("{far} has received the whole request and has not answered"),
@@ -70,7 +67,7 @@ pub fn slow_response(case: &Case) -> Option<Details> {
         Symptom::GivenUp => format!("{far} received the request, and the apiserver gave up waiting for the answer"),
         _ => return None,
     };
-    Some(Details::verdict(
+    Some(Verdict::new(
         Cause::SlowResponse,
         format!("{seen}: the network is fine and the webhook is slow"),
         "Look at the webhook's log, its CPU limit and whatever it calls",
@@ -86,11 +83,14 @@ pub const RESET: Page = Page {
           calls in hand.",
 };
 
-pub fn reset(case: &Case) -> Option<Details> {
-    let Symptom::PeerClosed { reset } = case.symptom else { return None };
-    let summary =
-        format!("{} {} the connection with a call outstanding", case.far_end(), if reset { "reset" } else { "closed" });
-    Some(Details::verdict(
+pub fn reset(case: &Case) -> Option<Verdict> {
+    let how = match case.symptom {
+        Symptom::PeerClosed => "closed",
+        Symptom::PeerReset => "reset",
+        _ => return None,
+    };
+    let summary = format!("{} {how} the connection with a call outstanding", case.far_end());
+    Some(Verdict::new(
         Cause::Reset,
         summary,
         "See whether the webhook crashed or was killed: `kubectl logs --previous`, and the pod's last state",

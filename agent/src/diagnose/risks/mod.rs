@@ -1,17 +1,27 @@
 //! Configuration that will hurt, or that hides flows from the agent. `run` and `check` share it.
 
-pub mod lease;
-pub mod proxy;
+mod active;
 
+pub use self::active::ActiveRisks;
 use super::{
-    causes::configuration,
-    directory::{Absence, Directory},
+    causes::{
+        configuration,
+        lease::{self, LockUse},
+        proxy,
+    },
+    memory::{Absence, Directory},
 };
-use crate::model::{Cluster, Details, Profile};
+use crate::model::{Cause, Cluster, Finding, Names, Profile, Subject};
+
+/// Whether a risk means that calls fail now.
+pub fn breaks_calls(cause: Cause) -> bool {
+    matches!(cause, Cause::ServiceMissing | Cause::NoEndpoints | Cause::DnsFailed)
+}
 
 /// What is wrong with the webhooks, whichever apiserver calls them.
-pub fn in_cluster(cluster: &Cluster, directory: &Directory) -> Vec<Details> {
-    let mut risks = lease::risks(&cluster.webhooks, &cluster.locks);
+pub fn in_cluster(cluster: &Cluster, directory: &Directory, names: Names) -> Vec<Finding> {
+    let mut risks = lease::risks(&cluster.webhooks, &cluster.locks, LockUse::Known);
+    risks.iter_mut().for_each(|risk| risk.subject.names.stale = names == Names::Stale);
     for target in &directory.targets {
         let unresolved = || {
             (target.absence == Some(Absence::Address)).then(|| configuration::name_unresolved(&target.client.host()))
@@ -20,26 +30,21 @@ pub fn in_cluster(cluster: &Cluster, directory: &Directory) -> Vec<Details> {
             .or_else(unresolved)
             .or_else(|| configuration::endpoints_in_other_family(target))
             .or_else(|| configuration::no_endpoints(target));
-        risks.extend(found.map(|mut risk| {
-            target.name_in(&mut risk);
-            risk
-        }));
+        risks.extend(found.map(|verdict| verdict.about(target.subject())));
     }
     risks
 }
 
 /// What is wrong with one apiserver's settings.
-pub fn in_apiserver(profile: &Profile, cluster: &Cluster, directory: &Directory) -> Vec<Details> {
+pub fn in_apiserver(profile: &Profile, cluster: &Cluster, directory: &Directory) -> Vec<Finding> {
+    // Later ServiceCIDRs may add a family, but the one that comes first must agree.
+    let first = |ranges: &'_ [ipnet::IpNet]| ranges.iter().take(1).copied().collect::<Vec<_>>();
+    let mismatch = configuration::family_mismatch(&[
+        ("apiserver's first service range", &first(&profile.service_ranges)),
+        ("cluster's first ServiceCIDR", &first(&cluster.ranges)),
+    ]);
+    let own = configuration::tunnelled(profile.egress).into_iter().chain(mismatch.filter(|_| !profile.ranges_assumed));
     let mut risks = proxy::risks(profile, cluster.minor_version, directory);
-    risks.extend(configuration::tunnelled(profile.egress));
-    if !profile.ranges_assumed {
-        // Later ServiceCIDRs may add a family, but the one that comes first must agree.
-        let first = |ranges: &'_ [ipnet::IpNet]| ranges.iter().take(1).copied().collect::<Vec<_>>();
-        let (own, clusters) = (first(&profile.service_ranges), first(&cluster.ranges));
-        risks.extend(configuration::family_mismatch(&[
-            ("apiserver's first service range", &own),
-            ("cluster's first ServiceCIDR", &clusters),
-        ]));
-    }
+    risks.extend(own.map(|verdict| verdict.about(Subject::default())));
     risks
 }

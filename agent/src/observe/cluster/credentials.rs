@@ -11,28 +11,34 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 
-use crate::observe::files::{self, Fault};
+use crate::observe::files::{self, FileError};
 
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+
+/// Whether a kubeconfig may run a program for its token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenPrograms {
+    Allowed,
+    Refused,
+}
 
 #[derive(Clone, Debug)]
 pub struct Credentials {
     /// Empty for the service account.
     kubeconfigs: Vec<PathBuf>,
     server: Option<http::Uri>,
-    /// Whether a kubeconfig may run a program for its token.
-    may_run_programs: bool,
+    programs: TokenPrograms,
 }
 
 impl Credentials {
     /// `None` where there are none to be had.
-    pub fn find(kubeconfig: Option<&Path>, server: Option<http::Uri>, may_run_programs: bool) -> Option<Self> {
+    pub fn find(kubeconfig: Option<&Path>, server: Option<http::Uri>, programs: TokenPrograms) -> Option<Self> {
         let listed = std::env::var_os("KUBECONFIG")
             .map(|list| std::env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect());
         let kubeconfigs: Vec<_> = kubeconfig.map(|path| vec![path.to_owned()]).or(listed).unwrap_or_default();
         let in_pod =
             || std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(SERVICE_ACCOUNT_TOKEN).exists();
-        (!kubeconfigs.is_empty() || in_pod()).then_some(Self { kubeconfigs, server, may_run_programs })
+        (!kubeconfigs.is_empty() || in_pod()).then_some(Self { kubeconfigs, server, programs })
     }
 
     /// Reads the files afresh, since certificates are renewed in place. Sends nothing.
@@ -68,17 +74,15 @@ impl Credentials {
         let mut merged = Kubeconfig::default();
         // Like kubectl, pass over the missing files of a list.
         for path in self.kubeconfigs.iter().filter(|path| self.kubeconfigs.len() == 1 || path.exists()) {
-            let empty = Fault { line: 1, cause: "the kubeconfig is empty".into() };
-            let one = files::read(path, |documents| documents.first().ok_or(empty)?.to::<Kubeconfig>())?;
             merged = merged
-                .merge(anchored(one, path.parent().unwrap_or(path)))
+                .merge(read_kubeconfig(path)?)
                 .map_err(|_| anyhow!("{}: its kind or apiVersion is not a kubeconfig's", path.display()))?;
         }
         let config = Config::from_custom_kubeconfig(merged, &KubeConfigOptions::default()).await;
         let config = config.map_err(|_| anyhow!("{}: it has no current context with a usable server and certificate authority; `kubectl config view` shows what it has", self.name()))?;
         let runs_a_program = config.auth_info.exec.is_some() || config.auth_info.auth_provider.is_some();
         ensure!(
-            self.may_run_programs || !runs_a_program,
+            self.programs == TokenPrograms::Allowed || !runs_a_program,
             "{}: it runs a program for its token, and the agent runs none; use a token or a client certificate",
             self.name()
         );
@@ -86,19 +90,14 @@ impl Credentials {
     }
 }
 
-/// A kubeconfig's relative paths start at its own folder.
-fn anchored(mut kubeconfig: Kubeconfig, folder: &Path) -> Kubeconfig {
-    let authorities = kubeconfig
-        .clusters
-        .iter_mut()
-        .filter_map(|named| named.cluster.as_mut())
-        .map(|cluster| &mut cluster.certificate_authority);
-    let users = kubeconfig.auth_infos.iter_mut().filter_map(|named| named.auth_info.as_mut());
-    for path in authorities
-        .chain(users.flat_map(|user| [&mut user.client_certificate, &mut user.client_key, &mut user.token_file]))
-        .flatten()
-    {
-        *path = folder.join(&*path).to_string_lossy().into_owned();
+/// The library's errors quote the file, so a file that it refuses is read again for the line and
+/// the cause. That reader also takes what the library cannot: a pipe, or a legacy encoding.
+fn read_kubeconfig(path: &Path) -> Result<Kubeconfig> {
+    let is_plain_file =
+        path.metadata().is_ok_and(|about| about.is_file() && (1..=files::MOST_BYTES).contains(&about.len()));
+    if let Some(Ok(kubeconfig)) = is_plain_file.then(|| Kubeconfig::read_from(path)) {
+        return Ok(kubeconfig);
     }
-    kubeconfig
+    let empty = FileError { line: 1, cause: "the kubeconfig is empty".into() };
+    files::read(path, |documents| documents.first().ok_or(empty)?.to())
 }

@@ -9,7 +9,7 @@ mod sources;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-pub use credentials::Credentials;
+pub use credentials::{Credentials, TokenPrograms};
 
 use self::{cache::Cache, session::Session};
 use crate::model::{Cluster, Names};

@@ -14,7 +14,7 @@ use kube::{
 use serde::{Deserialize, de::IgnoredAny};
 
 use crate::model::{
-    Client, Endpoint, FailurePolicy, Rule, Scope, Selector, Service, ServiceName, Trust, Webhook, WebhookKind,
+    Client, Endpoint, FailurePolicy, RequestScope, Rule, Selector, Service, ServiceName, Trust, Webhook, WebhookKind,
     WebhookName,
 };
 
@@ -143,7 +143,7 @@ impl ServiceReference {
 }
 
 impl ClientConfig {
-    fn webhook(self, id: WebhookName, scope: Scope) -> Result<Webhook, &'static str> {
+    fn webhook(self, id: WebhookName, scope: RequestScope) -> Result<Webhook, &'static str> {
         let client = match (&self.service, &self.url) {
             (Some(service), _) => service.client(),
             (None, Some(url)) => host_and_port(url).map(|(host, port)| Client::Url { host, port })?,
@@ -178,7 +178,7 @@ pub fn admission(kind: WebhookKind, webhook: Admission) -> Result<Webhook, &'sta
         failure_policy: webhook.failure_policy.or(Some(FailurePolicy::Fail)),
         timeout_seconds: Some(timeout),
     };
-    let scope = Scope {
+    let scope = RequestScope {
         rules: webhook.rules.unwrap_or_default(),
         namespaces: webhook.namespace_selector.unwrap_or_default(),
         objects: webhook.object_selector.unwrap_or_default(),
@@ -197,7 +197,7 @@ pub fn conversion(crd: &str, conversion: Conversion) -> Result<Option<Webhook>, 
         .webhook
         .filter(|_| conversion.strategy.as_deref() == Some("Webhook"))
         .and_then(|webhook| webhook.client_config);
-    config.map(|config| config.webhook(plain_name(crd, WebhookKind::Conversion), Scope::default())).transpose()
+    config.map(|config| config.webhook(plain_name(crd, WebhookKind::Conversion), RequestScope::default())).transpose()
 }
 
 pub fn aggregated(name: &str, spec: Spec) -> Option<Webhook> {
@@ -206,7 +206,7 @@ pub fn aggregated(name: &str, spec: Spec) -> Option<Webhook> {
         id: plain_name(name, WebhookKind::Aggregated),
         client: spec.service?.client(),
         trust,
-        scope: Scope::default(),
+        scope: RequestScope::default(),
     })
 }
 

@@ -1,4 +1,4 @@
-//! One spell of contact with the API: keeps a [`Cluster`] current until contact is lost.
+//! One session with the API: keeps a [`Cluster`] current until contact is lost.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,7 +11,7 @@ use futures_util::{
 };
 use strum::VariantArray;
 
-use super::sources::{Source, Trouble, Value};
+use super::sources::{Source, SourceError, Update};
 use crate::model::{Client, Cluster, Endpoint, Lock, LockResource, Names, ServiceName, WebhookKind};
 
 const MOST_RETIRED: usize = 16;
@@ -19,7 +19,7 @@ const MOST_RETIRED: usize = 16;
 const RETRY_REFUSED: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum SourceState {
     Waiting,
     Current,
     Forbidden,
@@ -27,8 +27,8 @@ enum Standing {
 
 pub struct Session {
     client: kube::Client,
-    values: SelectAll<BoxStream<'static, (Source, Result<Value, Trouble>)>>,
-    sources: BTreeMap<Source, (AbortHandle, Standing)>,
+    values: SelectAll<BoxStream<'static, (Source, Result<Update, SourceError>)>>,
+    sources: BTreeMap<Source, (AbortHandle, SourceState)>,
     /// Endpoints that came before their Service did.
     early: BTreeMap<ServiceName, Vec<Endpoint>>,
 }
@@ -43,49 +43,49 @@ impl Session {
         self.follow_what_is_named(cluster);
         let mut next = self.values.next().await;
         while let Some((source, value)) = next {
-            let standing = match value {
+            let state = match value {
                 Ok(value) => {
                     self.apply(value, cluster);
-                    Standing::Current
+                    SourceState::Current
                 }
-                Err(Trouble::Unavailable(why)) => return Err(why),
-                Err(trouble) => self.retry(&source, &trouble, cluster),
+                Err(SourceError::Unavailable(why)) => return Err(why),
+                Err(error) => self.retry(&source, &error, cluster),
             };
-            self.sources.entry(source).and_modify(|(_, own)| *own = standing);
+            self.sources.entry(source).and_modify(|(_, own)| *own = state);
             next = self.values.next().now_or_never().flatten();
         }
         self.follow_what_is_named(cluster);
         Ok(())
     }
 
-    fn retry(&mut self, source: &Source, trouble: &Trouble, cluster: &mut Cluster) -> Standing {
-        let was = self.sources.get(source).map(|(_, standing)| *standing);
-        self.open(source, if matches!(trouble, Trouble::Expired) { Duration::from_secs(1) } else { RETRY_REFUSED });
-        match trouble {
-            Trouble::Forbidden => {
-                if was != Some(Standing::Forbidden) {
+    fn retry(&mut self, source: &Source, error: &SourceError, cluster: &mut Cluster) -> SourceState {
+        let was = self.sources.get(source).map(|(_, state)| *state);
+        self.open(source, if matches!(error, SourceError::Expired) { Duration::from_secs(1) } else { RETRY_REFUSED });
+        match error {
+            SourceError::Forbidden => {
+                if was != Some(SourceState::Forbidden) {
                     tracing::warn!("these credentials may not read {}", source.resource().1);
                 }
                 // Every cluster has this lock, whether or not we may see it.
                 if *source == Source::Locks(LockResource::Leases) && cluster.locks.is_empty() {
                     cluster.locks.push(Lock::controller_manager(LockResource::Leases));
                 }
-                Standing::Forbidden
+                SourceState::Forbidden
             }
-            Trouble::NotServed => Standing::Current,
-            _ => Standing::Waiting,
+            SourceError::NotServed => SourceState::Current,
+            _ => SourceState::Waiting,
         }
     }
 
     /// Whether every source has answered, if only to refuse.
     pub fn settled(&self) -> bool {
-        self.sources.values().all(|(_, standing)| *standing != Standing::Waiting)
+        self.sources.values().all(|(_, state)| *state != SourceState::Waiting)
     }
 
     pub fn names(&self) -> Names {
         let matters = |source: &Source| !matches!(source, Source::Locks(_) | Source::Ranges | Source::Host(_));
         let current =
-            self.sources.iter().all(|(source, (_, standing))| *standing == Standing::Current || !matters(source));
+            self.sources.iter().all(|(source, (_, state))| *state == SourceState::Current || !matters(source));
         if current { Names::Current } else { Names::Stale }
     }
 
@@ -93,7 +93,7 @@ impl Session {
     pub fn forbidden(&self) -> BTreeSet<&'static str> {
         self.sources
             .iter()
-            .filter(|(_, (_, standing))| *standing == Standing::Forbidden)
+            .filter(|(_, (_, state))| *state == SourceState::Forbidden)
             .map(|(source, _)| source.resource().1)
             .collect()
     }
@@ -103,7 +103,7 @@ impl Session {
         let delayed = tokio::time::sleep(after).map(|()| values).flatten_stream();
         let (values, handle) = stream::abortable(delayed.map(move |value| (tag.clone(), value)));
         self.values.push(values.boxed());
-        if let Some((earlier, _)) = self.sources.insert(source.clone(), (handle, Standing::Waiting)) {
+        if let Some((earlier, _)) = self.sources.insert(source.clone(), (handle, SourceState::Waiting)) {
             earlier.abort();
         }
     }
@@ -139,22 +139,22 @@ impl Session {
         }
     }
 
-    fn apply(&mut self, value: Value, cluster: &mut Cluster) {
+    fn apply(&mut self, value: Update, cluster: &mut Cluster) {
         match value {
-            Value::Version(minor) => cluster.minor_version = minor,
-            Value::Ranges(ranges) => cluster.ranges = ranges,
-            Value::Host(host, ips) => drop(cluster.hosts.insert(host, ips)),
-            Value::Webhooks(kind, webhooks) => {
+            Update::Version(minor) => cluster.minor_version = minor,
+            Update::Ranges(ranges) => cluster.ranges = ranges,
+            Update::Host(host, ips) => drop(cluster.hosts.insert(host, ips)),
+            Update::Webhooks(kind, webhooks) => {
                 cluster.webhooks.retain(|webhook| webhook.id.kind != kind);
                 cluster.webhooks.extend(webhooks);
                 cluster.webhooks.sort_by_key(|webhook| webhook.id.kind);
             }
-            Value::Locks(resource, locks) => {
+            Update::Locks(resource, locks) => {
                 cluster.locks.retain(|lock| lock.resource != resource);
                 cluster.locks.extend(locks);
                 cluster.locks.sort_by_key(|lock| lock.resource);
             }
-            Value::Service(name, mut service) => {
+            Update::Service(name, mut service) => {
                 let before = cluster.services.remove(&name).flatten().unwrap_or_default();
                 let endpoints = self.early.remove(&name).or(before.endpoints);
                 match &mut service {
@@ -163,7 +163,7 @@ impl Session {
                 }
                 cluster.services.insert(name, service);
             }
-            Value::Endpoints(name, endpoints) => match cluster.services.get_mut(&name) {
+            Update::Endpoints(name, endpoints) => match cluster.services.get_mut(&name) {
                 Some(Some(service)) => {
                     service.retired.splice(0..0, service.endpoints.take().unwrap_or_default());
                     service.retired.retain(|old| endpoints.iter().all(|new| new.address != old.address));

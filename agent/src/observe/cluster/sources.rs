@@ -37,7 +37,7 @@ pub enum Source {
 }
 
 #[derive(Debug)]
-pub enum Value {
+pub enum Update {
     Version(Option<u32>),
     Webhooks(WebhookKind, Vec<Webhook>),
     Ranges(Vec<IpNet>),
@@ -48,7 +48,7 @@ pub enum Value {
 }
 
 #[derive(Debug)]
-pub enum Trouble {
+pub enum SourceError {
     /// This release has no such kind.
     NotServed,
     Forbidden,
@@ -57,7 +57,7 @@ pub enum Trouble {
     Unavailable(String),
 }
 
-impl Trouble {
+impl SourceError {
     fn of_status(code: u16) -> Self {
         match code {
             404 => Self::NotServed,
@@ -69,7 +69,7 @@ impl Trouble {
     }
 }
 
-impl From<kube::Error> for Trouble {
+impl From<kube::Error> for SourceError {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::of_status(status.code),
@@ -81,7 +81,7 @@ impl From<kube::Error> for Trouble {
     }
 }
 
-impl From<watcher::Error> for Trouble {
+impl From<watcher::Error> for SourceError {
     fn from(error: watcher::Error) -> Self {
         use watcher::Error::*;
         match error {
@@ -92,7 +92,7 @@ impl From<watcher::Error> for Trouble {
     }
 }
 
-pub type Values = BoxStream<'static, Result<Value, Trouble>>;
+pub type Updates = BoxStream<'static, Result<Update, SourceError>>;
 
 fn api(client: &Client, group: &str, plural: &str, namespace: Option<&str>) -> Api<Object> {
     let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", plural), plural);
@@ -122,7 +122,7 @@ impl Source {
         }
     }
 
-    pub fn open(&self, client: &Client) -> Values {
+    pub fn open(&self, client: &Client) -> Updates {
         let (group, plural) = self.resource();
         let within = |namespace| api(client, group, plural, namespace);
         let (all, client) = (watcher::Config::default().page_size(100), client.clone());
@@ -134,7 +134,7 @@ impl Source {
                     within(None),
                     config,
                     move |object| webhooks(kind, object),
-                    move |found| Value::Webhooks(kind, found),
+                    move |found| Update::Webhooks(kind, found),
                 )
             }
             Self::Ranges => {
@@ -149,7 +149,7 @@ impl Source {
                 };
                 watch(within(None), all, ranges, |mut found| {
                     found.sort_by_key(|(added, _)| *added);
-                    Value::Ranges(found.into_iter().map(|(_, range)| range).collect())
+                    Update::Ranges(found.into_iter().map(|(_, range)| range).collect())
                 })
             }
             // One watch for each Service: the API then sends nothing about the other thousands.
@@ -161,7 +161,7 @@ impl Source {
                     api,
                     config,
                     |object| vec![object.service()],
-                    move |mut found| Value::Service(name.clone(), found.pop()),
+                    move |mut found| Update::Service(name.clone(), found.pop()),
                 )
             }
             Self::Endpoints(name) => {
@@ -170,7 +170,7 @@ impl Source {
                     api(&client, group, plural, Some(namespace)),
                     all.labels(&format!("kubernetes.io/service-name={own}")),
                 );
-                watch(api, config, Object::endpoints, move |found| Value::Endpoints(name.clone(), found))
+                watch(api, config, Object::endpoints, move |found| Update::Endpoints(name.clone(), found))
             }
             // Locks are renewed every two seconds, so a watch on them would never rest.
             Self::Locks(resource) => {
@@ -203,8 +203,8 @@ fn watch<T: Clone + Send + 'static>(
     api: Api<Object>,
     config: watcher::Config,
     keep: impl Fn(Object) -> Vec<T> + Send + 'static,
-    value: impl Fn(Vec<T>) -> Value + Send + 'static,
-) -> Values {
+    value: impl Fn(Vec<T>) -> Update + Send + 'static,
+) -> Updates {
     let mut kept: BTreeMap<String, Vec<T>> = BTreeMap::new();
     let mut step = move |event: Event<Object>| {
         let complete = !matches!(event, Event::Init | Event::InitApply(_));
@@ -220,14 +220,14 @@ fn watch<T: Clone + Send + 'static>(
         complete.then(|| value(kept.values().flatten().cloned().collect()))
     };
     watcher::watcher(api, config)
-        .filter_map(move |event| ready(event.map(&mut step).map_err(Trouble::from).transpose()))
+        .filter_map(move |event| ready(event.map(&mut step).map_err(SourceError::from).transpose()))
         .boxed()
 }
 
-fn every<F: Future<Output = Result<Value, Trouble>> + Send + 'static>(
+fn every<F: Future<Output = Result<Update, SourceError>> + Send + 'static>(
     period: Duration,
     ask: impl Fn() -> F + Send + 'static,
-) -> Values {
+) -> Updates {
     let pauses = stream::once(ready(Duration::ZERO)).chain(stream::repeat(period));
     let answers = pauses.then(move |pause| {
         let answer = ask();
@@ -239,22 +239,19 @@ fn every<F: Future<Output = Result<Value, Trouble>> + Send + 'static>(
     answers.boxed()
 }
 
-async fn version(client: Client) -> Result<Value, Trouble> {
+async fn version(client: Client) -> Result<Update, SourceError> {
     let answer = tokio::time::timeout(HEARTBEAT_TIMEOUT, client.apiserver_version()).await;
-    let version = answer.map_err(|_| Trouble::Unavailable("it does not answer".into()))??;
-    Ok(Value::Version(version.minor.trim_end_matches('+').parse().ok()))
+    let version = answer.map_err(|_| SourceError::Unavailable("it does not answer".into()))??;
+    Ok(Update::Version(version.minor.trim_end_matches('+').parse().ok()))
 }
 
-async fn resolve(host: String) -> Result<Value, Trouble> {
-    let found = tokio::time::timeout(Duration::from_secs(20), tokio::net::lookup_host((host.clone(), 0))).await;
-    let mut ips: Vec<_> = found.into_iter().flatten().flatten().map(|address| address.ip()).collect();
-    ips.sort();
-    ips.dedup();
-    Ok(Value::Host(host, ips))
+async fn resolve(host: String) -> Result<Update, SourceError> {
+    let ips = crate::observe::dns::resolve(&host).await;
+    Ok(Update::Host(host, ips))
 }
 
 /// Reads metadata alone, a page at a time.
-async fn locks(client: Client, objects: Api<Object>, resource: LockResource) -> Result<Value, Trouble> {
+async fn locks(client: Client, objects: Api<Object>, resource: LockResource) -> Result<Update, SourceError> {
     let mut request = ListParams::default().limit(100).fields("metadata.namespace!=kube-node-lease");
     let (mut locks, mut namespaces) = (Vec::new(), BTreeMap::<String, Labels>::new());
     if resource == LockResource::Leases {
@@ -297,5 +294,5 @@ async fn locks(client: Client, objects: Api<Object>, resource: LockResource) -> 
         }
         lock.namespace_labels.clone_from(&namespaces[&lock.namespace]);
     }
-    Ok(Value::Locks(resource, locks))
+    Ok(Update::Locks(resource, locks))
 }

@@ -8,16 +8,16 @@ use std::{fmt, io::Read, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-const MOST_BYTES: u64 = 64 << 20;
+pub const MOST_BYTES: u64 = 64 << 20;
 
 /// What is wrong in a file, and where.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct FileError {
     pub line: usize,
     pub cause: String,
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for FileError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "line {}: {}", self.line, self.cause)
     }
@@ -29,7 +29,7 @@ pub fn name(path: &Path) -> String {
 }
 
 /// Reads a YAML or JSON file, or standard input for `-`, and interprets its documents.
-pub fn read<T>(path: &Path, interpret: impl FnOnce(Vec<yaml::Node>) -> Result<T, Fault>) -> Result<T> {
+pub fn read<T>(path: &Path, interpret: impl FnOnce(Vec<yaml::Node>) -> Result<T, FileError>) -> Result<T> {
     let (name, mut bytes) = (name(path), Vec::new());
     let source: Box<dyn Read> = if path == Path::new("-") {
         Box::new(std::io::stdin())

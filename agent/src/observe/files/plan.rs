@@ -2,48 +2,31 @@
 
 use ipnet::IpNet;
 
-use super::{Fault, yaml::Node};
+use super::{FileError, yaml::Node};
 use crate::{
-    model::{Profile, Webhook, WebhookKind},
+    model::{Plan, PlannedNetworks, Profile, WebhookKind},
     observe::{
         cluster::objects::{self, Admission, Conversion, Spec},
-        profile::{self, Flags},
+        processes::profile::{self, Flags},
     },
 };
 
-/// A cluster as its files describe it.
-#[derive(Debug, Default, PartialEq)]
-pub struct Plan {
-    pub networks: Vec<Networks>,
-    pub apiservers: Vec<Profile>,
-    pub webhooks: Vec<Webhook>,
-    /// Names of the API that the hosts will have to resolve.
-    pub api_names: Vec<String>,
-}
-
-#[derive(Debug, Default, PartialEq)]
-pub struct Networks {
-    pub machine: Vec<IpNet>,
-    pub service: Vec<IpNet>,
-    pub pod: Vec<IpNet>,
-}
-
 impl Plan {
     /// Adds one file's documents.
-    pub fn add(&mut self, documents: &[Node]) -> Result<(), Fault> {
+    pub fn add(&mut self, documents: &[Node]) -> Result<(), FileError> {
         let size = |plan: &Self| plan.networks.len() + plan.webhooks.len();
         let before = size(self);
         documents.iter().flat_map(Node::items).try_for_each(|document| self.document(document, None))?;
         if size(self) == before {
             let cause = "nothing to check: expected an OpenShift install-config, a kubeadm ClusterConfiguration, the kube-apiserver pod, \
                          a k3s or RKE2 server configuration, or objects that configure webhooks";
-            return Err(Fault { line: 1, cause: cause.into() });
+            return Err(FileError { line: 1, cause: cause.into() });
         }
         Ok(())
     }
 
     /// The API leaves the kind out of a list's items, so it is `implied` by the list's.
-    fn document(&mut self, document: &Node, implied: Option<&str>) -> Result<(), Fault> {
+    fn document(&mut self, document: &Node, implied: Option<&str>) -> Result<(), FileError> {
         let name = text(document, &["metadata", "name"])?.unwrap_or_default();
         match text(document, &["kind"])?.or(implied) {
             Some(kind) if kind.ends_with("List") => {
@@ -75,7 +58,7 @@ impl Plan {
                     else {
                         continue;
                     };
-                    let shift = |fault: Fault| Fault { line: node.line + fault.line - 1, ..fault };
+                    let shift = |fault: FileError| FileError { line: node.line + fault.line - 1, ..fault };
                     super::yaml::parse(inner.as_bytes())
                         .and_then(|inner| inner.iter().try_for_each(|inner| self.document(inner, None)))
                         .map_err(shift)?;
@@ -92,19 +75,19 @@ impl Plan {
         Ok(())
     }
 
-    fn admission(&mut self, document: &Node, kind: WebhookKind) -> Result<(), Fault> {
+    fn admission(&mut self, document: &Node, kind: WebhookKind) -> Result<(), FileError> {
         for node in items(document, &["webhooks"])? {
             self.webhooks.push(objects::admission(kind, node.to::<Admission>()?).map_err(|cause| node.fault(cause))?);
         }
         Ok(())
     }
 
-    fn openshift(&mut self, document: &Node, name: &str) -> Result<(), Fault> {
+    fn openshift(&mut self, document: &Node, name: &str) -> Result<(), FileError> {
         let list = |key, old_key| {
             Ok([ranges(document, &["networking", key])?, ranges(document, &["networking", old_key])?].concat())
         };
         let service = list("serviceNetwork", "serviceCIDR")?;
-        let networks = Networks {
+        let networks = PlannedNetworks {
             machine: list("machineNetwork", "machineCIDR")?,
             service: or_default(service, "172.30.0.0/16"),
             pod: list("clusterNetwork", "clusterNetworks")?,
@@ -118,7 +101,7 @@ impl Plan {
         Ok(())
     }
 
-    fn kubeadm(&mut self, document: &Node) -> Result<(), Fault> {
+    fn kubeadm(&mut self, document: &Node) -> Result<(), FileError> {
         let mut flags = Flags::default();
         let mut service = ranges(document, &["networking", "serviceSubnet"])?;
         // A map up to v1beta3, and a list since.
@@ -132,7 +115,7 @@ impl Plan {
         let endpoint = text(document, &["controlPlaneEndpoint"])?
             .and_then(|endpoint| objects::host_and_port(&format!("https://{endpoint}")).ok());
         self.api_names.extend(endpoint.map(|(host, _)| host));
-        let networks = Networks {
+        let networks = PlannedNetworks {
             machine: Vec::new(),
             service: or_default(service, "10.96.0.0/12"),
             pod: ranges(document, &["networking", "podSubnet"])?,
@@ -141,7 +124,7 @@ impl Plan {
         Ok(())
     }
 
-    fn static_pod(&mut self, document: &Node) -> Result<(), Fault> {
+    fn static_pod(&mut self, document: &Node) -> Result<(), FileError> {
         for container in items(document, &["spec", "containers"])? {
             let nodes: Vec<_> = items(container, &["command"])?.iter().chain(items(container, &["args"])?).collect();
             // The command may be one line of shell.
@@ -164,12 +147,12 @@ impl Plan {
                 .rfind(|(_, word)| word.contains("service-cluster-ip-range"))
                 .map_or(container, |(node, _)| node);
             let service = parse_ranges(flags.get("service-cluster-ip-range").unwrap_or("10.0.0.0/24"), place)?;
-            self.apiserver(Networks { service, ..Networks::default() }, &flags, container.get(&["env"])?);
+            self.apiserver(PlannedNetworks { service, ..PlannedNetworks::default() }, &flags, container.get(&["env"])?);
         }
         Ok(())
     }
 
-    fn k3s(&mut self, document: &Node) -> Result<(), Fault> {
+    fn k3s(&mut self, document: &Node) -> Result<(), FileError> {
         let telling = [
             "service-cidr",
             "cluster-cidr",
@@ -191,7 +174,7 @@ impl Plan {
             .filter_map(|ip| ip.trim().parse::<std::net::IpAddr>().ok())
             .map(IpNet::from)
             .collect();
-        let networks = Networks {
+        let networks = PlannedNetworks {
             machine,
             service: or_default(list("service-cidr")?, "10.43.0.0/16"),
             pod: list("cluster-cidr")?,
@@ -200,7 +183,7 @@ impl Plan {
         Ok(())
     }
 
-    fn apiserver(&mut self, networks: Networks, flags: &Flags, environment: Option<&Node>) {
+    fn apiserver(&mut self, networks: PlannedNetworks, flags: &Flags, environment: Option<&Node>) {
         let variable =
             |wanted: &str| named_values(environment).rfind(|(name, _)| *name == wanted)?.1.text().map(str::to_owned);
         let file = |path: &str| {
@@ -214,11 +197,11 @@ impl Plan {
     }
 }
 
-fn text<'a>(node: &'a Node, path: &[&str]) -> Result<Option<&'a str>, Fault> {
+fn text<'a>(node: &'a Node, path: &[&str]) -> Result<Option<&'a str>, FileError> {
     Ok(node.get(path)?.and_then(Node::text))
 }
 
-fn items<'a>(node: &'a Node, path: &[&str]) -> Result<&'a [Node], Fault> {
+fn items<'a>(node: &'a Node, path: &[&str]) -> Result<&'a [Node], FileError> {
     Ok(node.get(path)?.map(Node::items).unwrap_or_default())
 }
 
@@ -242,7 +225,7 @@ fn or_default(ranges: Vec<IpNet>, default: &str) -> Vec<IpNet> {
 }
 
 /// Every range in a string, a list of strings, or a list of maps with a `cidr`.
-fn ranges(node: &Node, path: &[&str]) -> Result<Vec<IpNet>, Fault> {
+fn ranges(node: &Node, path: &[&str]) -> Result<Vec<IpNet>, FileError> {
     let mut all = Vec::new();
     for item in items(node, path)? {
         let value = if item.is_map() {
@@ -258,7 +241,7 @@ fn ranges(node: &Node, path: &[&str]) -> Result<Vec<IpNet>, Fault> {
     Ok(all)
 }
 
-fn parse_ranges(list: &str, place: &Node) -> Result<Vec<IpNet>, Fault> {
+fn parse_ranges(list: &str, place: &Node) -> Result<Vec<IpNet>, FileError> {
     let entries = list.split(|c: char| c == ',' || c.is_whitespace()).filter(|entry| !entry.is_empty());
     let parse = |entry: &str| {
         // Only what is plainly an address is safe to repeat.

@@ -1,8 +1,8 @@
 //! From bytes to text: byte order marks, UTF-16, and every kind of line ending.
 
-use super::Fault;
+use super::FileError;
 
-pub fn decode(bytes: &[u8]) -> Result<String, Fault> {
+pub fn decode(bytes: &[u8]) -> Result<String, FileError> {
     let text = match bytes {
         [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
         [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes)?,
@@ -15,7 +15,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, Fault> {
     let text = text.trim_end_matches('\u{1a}');
     // The parser would take a NUL for the end, and miss what follows.
     match text.find('\0') {
-        Some(at) => Err(Fault { line: line_at(&text[..at]), cause: "this is not a text file".into() }),
+        Some(at) => Err(FileError { line: line_at(&text[..at]), cause: "this is not a text file".into() }),
         None => Ok(text.to_owned()),
     }
 }
@@ -24,7 +24,7 @@ fn line_at(before: &str) -> usize {
     before.matches('\n').count() + 1
 }
 
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Fault> {
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, FileError> {
     let (pairs, rest) = bytes.as_chunks();
     let text: String = char::decode_utf16(pairs.iter().copied().map(unit))
         .map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER))
@@ -32,6 +32,6 @@ fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Fault> {
     if rest.is_empty() {
         Ok(text)
     } else {
-        Err(Fault { line: line_at(&text), cause: "the UTF-16 text is cut short".into() })
+        Err(FileError { line: line_at(&text), cause: "the UTF-16 text is cut short".into() })
     }
 }

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_path_to_error::Segment;
 
-use super::Fault;
+use super::FileError;
 
 const DEEPEST: usize = 100;
 const MOST_NODES: usize = 8_000_000;
@@ -49,17 +49,17 @@ struct Open {
 }
 
 /// The documents of a file, without the empty ones.
-pub fn parse(bytes: &[u8]) -> Result<Vec<Node>, Fault> {
+pub fn parse(bytes: &[u8]) -> Result<Vec<Node>, FileError> {
     let text = super::text::decode(bytes)?;
     let (mut documents, mut open, mut anchors) = (Vec::new(), Vec::<Open>::new(), HashMap::<usize, Measured>::new());
     let mut aliased = 0;
     for (count, event) in Parser::new_from_str(&text).enumerate() {
-        let (event, span) = event.map_err(|error| Fault {
+        let (event, span) = event.map_err(|error| FileError {
             line: error.marker().line(),
             cause: format!("not valid YAML or JSON: {}", without_quotation(error.info())),
         })?;
         let line = span.start.line();
-        let refuse = |cause: &str| Fault { line, cause: cause.into() };
+        let refuse = |cause: &str| FileError { line, cause: cause.into() };
         if count > MOST_NODES {
             return Err(refuse("too many values; pass only the objects that matter"));
         }
@@ -135,8 +135,8 @@ fn merged(children: Vec<Node>) -> Rc<[Node]> {
 }
 
 impl Node {
-    pub fn fault(&self, cause: impl Into<String>) -> Fault {
-        Fault { line: self.line, cause: cause.into() }
+    pub fn fault(&self, cause: impl Into<String>) -> FileError {
+        FileError { line: self.line, cause: cause.into() }
     }
 
     fn is_null(&self) -> bool {
@@ -171,7 +171,7 @@ impl Node {
     }
 
     /// The value at a path of keys. A key that is there twice would hide one of its values.
-    pub fn get(&self, path: &[&str]) -> Result<Option<&Node>, Fault> {
+    pub fn get(&self, path: &[&str]) -> Result<Option<&Node>, FileError> {
         let Some((key, rest)) = path.split_first() else { return Ok(Some(self)) };
         let mut found = self.entries().filter(|(own, _)| own == key).map(|(_, value)| value);
         match (found.next(), found.next()) {
@@ -188,7 +188,7 @@ impl Node {
     }
 
     /// Reads this node as a `T`. An error says what was expected, never what was found.
-    pub fn to<T: DeserializeOwned>(&self) -> Result<T, Fault> {
+    pub fn to<T: DeserializeOwned>(&self) -> Result<T, FileError> {
         serde_path_to_error::deserialize(self.json()?).map_err(|error| {
             let (mut node, mut name) = (self, "this value");
             for segment in error.path() {
@@ -218,7 +218,7 @@ impl Node {
         })
     }
 
-    fn json(&self) -> Result<Value, Fault> {
+    fn json(&self) -> Result<Value, FileError> {
         Ok(match &self.content {
             Content::Null => Value::Null,
             Content::Text { text, quoted: false }

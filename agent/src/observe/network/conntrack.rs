@@ -1,49 +1,86 @@
 //! Single conntrack entries over netlink. Subscribing to conntrack's events would make the
 //! kernel build one for every connection on the host.
 
-use std::net::SocketAddr;
+use std::{io, net::SocketAddr};
 
-use netlink_packet_core::{NetlinkDeserializable, NlasIterator};
+use futures_util::StreamExt;
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
     conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Protocol, Tuple},
 };
+use rtnetlink::{
+    packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, Nla},
+    proto::ConnectionHandle,
+    sys::protocols::NETLINK_NETFILTER,
+};
+use tokio::task::JoinSet;
 
-use super::netlink::{Channel, Message};
 use crate::model::{Entry, Tracking, Usage};
 
 const IPS_SEEN_REPLY: u32 = 1 << 1;
 const GET_STATS: u8 = 5;
 
-pub fn tracking(channel: &mut Channel, from: SocketAddr, to: SocketAddr) -> Tracking {
-    let family = if to.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
-    let tuple = vec![
-        Tuple::Ip(vec![IPTuple::SourceAddress(from.ip()), IPTuple::DestinationAddress(to.ip())]),
-        Tuple::Proto(vec![
-            ProtoTuple::Protocol(Protocol::Tcp),
-            ProtoTuple::SourcePort(from.port()),
-            ProtoTuple::DestinationPort(to.port()),
-        ]),
-    ];
-    let request = NetfilterMessage::new(
-        NetfilterHeader::new(family, 0, 0),
-        ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleOrig(tuple)]),
-    );
-    match channel.get(request, entry) {
-        Ok(entry) => Tracking::Entry(entry),
-        Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Tracking::Absent,
-        Err(_) => Tracking::Unknown,
+pub struct Conntrack(ConnectionHandle<NetfilterMessage>);
+
+impl Conntrack {
+    pub fn open(connections: &mut JoinSet<()>) -> io::Result<Self> {
+        let (connection, handle, _) = rtnetlink::proto::new_connection(NETLINK_NETFILTER)?;
+        connections.spawn(connection);
+        Ok(Self(handle))
+    }
+
+    /// The answer, or its `errno`.
+    async fn ask(
+        &self,
+        family: NetfilterProtoFamily,
+        message: ConntrackMessage,
+    ) -> Option<Result<ConntrackMessage, i32>> {
+        let mut request = NetlinkMessage::from(NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), message));
+        request.header.flags = NLM_F_REQUEST;
+        match self.0.request(request, rtnetlink::sys::SocketAddr::new(0, 0)).ok()?.next().await?.payload {
+            NetlinkPayload::InnerMessage(NetfilterMessage {
+                inner: NetfilterMessageInner::Conntrack(answer), ..
+            }) => Some(Ok(answer)),
+            NetlinkPayload::Error(error) => Some(Err(-error.raw_code())),
+            _ => None,
+        }
+    }
+
+    pub async fn tracking(&self, from: SocketAddr, to: SocketAddr) -> Option<Tracking> {
+        let family = if to.is_ipv4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
+        let tuple = vec![
+            Tuple::Ip(vec![IPTuple::SourceAddress(from.ip()), IPTuple::DestinationAddress(to.ip())]),
+            Tuple::Proto(vec![
+                ProtoTuple::Protocol(Protocol::Tcp),
+                ProtoTuple::SourcePort(from.port()),
+                ProtoTuple::DestinationPort(to.port()),
+            ]),
+        ];
+        match self.ask(family, ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleOrig(tuple)])).await? {
+            Ok(ConntrackMessage::New(attributes)) => entry(&attributes).map(Tracking::Entry),
+            Err(libc::ENOENT) => Some(Tracking::Absent),
+            _ => None,
+        }
+    }
+
+    pub async fn usage(&self) -> Option<Usage> {
+        let request = ConntrackMessage::Other { message_type: GET_STATS, attributes: Vec::new() };
+        let Ok(ConntrackMessage::Other { attributes, .. }) = self.ask(NetfilterProtoFamily::Unspec, request).await?
+        else {
+            return None;
+        };
+        let number = |kind| {
+            let mut bytes = [0; 4];
+            attributes.iter().find(|it| it.kind() == kind && it.value_len() == 4)?.emit_value(&mut bytes);
+            Some(u32::from_be_bytes(bytes))
+        };
+        Some(Usage { entries: number(1)?, max: number(2)? })
     }
 }
 
-fn entry(message: Message) -> Option<Entry> {
-    let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) =
-        NetfilterMessage::deserialize(&message.header, message.payload).ok()?.inner
-    else {
-        return None;
-    };
+fn entry(attributes: &[ConntrackAttribute]) -> Option<Entry> {
     let (mut ips, mut ports, mut replied) = ([None; 2], [None; 2], false);
-    for attribute in &attributes {
+    for attribute in attributes {
         match attribute {
             ConntrackAttribute::CtaStatus(status) => replied = status.bits() & IPS_SEEN_REPLY != 0,
             // The reply that is expected comes from the backend, to the translated source.
@@ -64,20 +101,4 @@ fn entry(message: Message) -> Option<Entry> {
         }
     }
     Some(Entry { backend: SocketAddr::new(ips[0]?, ports[0]?), source: SocketAddr::new(ips[1]?, ports[1]?), replied })
-}
-
-pub fn usage(channel: &mut Channel) -> Option<Usage> {
-    let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
-    let request =
-        NetfilterMessage::new(header, ConntrackMessage::Other { message_type: GET_STATS, attributes: Vec::new() });
-    let answer = channel.get(request, |message| {
-        let number = |kind| {
-            let attribute = NlasIterator::new(message.payload.get(4..)?)
-                .map_while(Result::ok)
-                .find(|attribute| attribute.kind() == kind)?;
-            Some(u32::from_be_bytes(*attribute.value().first_chunk()?))
-        };
-        Some(Usage { entries: number(1)?, max: number(2)? })
-    });
-    answer.ok()
 }

@@ -1,52 +1,66 @@
 //! Netlink sockets in each network namespace that holds a watched process.
 
+mod changes;
 mod conntrack;
-pub mod netlink;
-pub mod routing;
+mod routing;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, btree_map::Entry},
     fs::File,
     io,
-    net::{IpAddr, SocketAddr},
-    os::{fd::BorrowedFd, unix::fs::MetadataExt},
-    sync::Arc,
+    os::unix::fs::MetadataExt,
+    task::{Context as TaskContext, Poll},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow};
-use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 use nix::sched::{CloneFlags, setns};
+use tokio::task::JoinSet;
 
-use self::netlink::Channel;
-use crate::model::{Change, Interfaces, Netns, Network, Pid, Route, Tracking, Usage};
+use self::{changes::Changes, conntrack::Conntrack};
+use crate::model::{Answer, Change, KernelQuery, Netns, Pid};
 
-/// Datagrams read in one turn, so that a routing daemon's burst cannot delay a verdict.
-const CHANGES_PER_TURN: usize = 256;
+/// The kernel answers at once, but an answer that the library cannot decode never arrives.
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
 
 struct Namespace {
-    routing: Channel,
-    changes: Channel,
-    conntrack: Option<Channel>,
-    routes: HashMap<SocketAddr, Route>,
-    interfaces: Option<Arc<Interfaces>>,
+    routing: rtnetlink::Handle,
+    conntrack: Option<Conntrack>,
+    changes: Changes,
+    /// The tasks that own the sockets, which close when this is dropped.
+    _connections: JoinSet<()>,
 }
 
 impl Namespace {
     /// A socket belongs for good to the namespace of the thread that opened it.
     fn open() -> io::Result<Self> {
-        Ok(Self {
-            routing: Channel::open(NETLINK_ROUTE, &[])?,
-            changes: Channel::open(NETLINK_ROUTE, routing::GROUPS)?,
-            conntrack: Channel::open(NETLINK_NETFILTER, &[]).ok(),
-            routes: HashMap::new(),
-            interfaces: None,
+        let ((connection, routing, _), mut connections) = (rtnetlink::new_connection()?, JoinSet::new());
+        connections.spawn(connection);
+        let conntrack = Conntrack::open(&mut connections).ok();
+        Ok(Self { routing, conntrack, changes: Changes::subscribe()?, _connections: connections })
+    }
+
+    async fn ask(&self, query: KernelQuery) -> Option<Answer> {
+        Some(match query {
+            KernelQuery::Route { to } => Answer::Route(routing::route(&self.routing, to).await?),
+            KernelQuery::Interfaces => Answer::Interfaces(routing::interfaces(&self.routing).await?.into()),
+            KernelQuery::Neighbour { device, address } => {
+                Answer::NeighbourSilent(routing::neighbour_silent(&self.routing, device, address).await?)
+            }
+            KernelQuery::Tracking { from, to } => Answer::Tracking(self.conntrack.as_ref()?.tracking(from, to).await?),
+            KernelQuery::ConntrackUsage => Answer::ConntrackUsage(self.conntrack.as_ref()?.usage().await?),
         })
     }
 }
 
+/// Must be made and used inside a Tokio runtime.
 pub struct Networks {
     pub home: Netns,
     open: BTreeMap<Netns, Namespace>,
+    /// Many flows share a route, so answers are kept until [`Self::forget_answers`].
+    answers: HashMap<(Netns, KernelQuery), Answer>,
+    changes: Vec<(Netns, Change)>,
+    overflows: u64,
 }
 
 pub fn netns_of(process: &str) -> io::Result<Netns> {
@@ -62,12 +76,17 @@ pub fn enter(pid: Pid) -> Result<()> {
 impl Networks {
     pub fn new() -> Result<Self> {
         let home = netns_of("thread-self").context("cannot read /proc")?;
-        Ok(Self { home, open: [(home, Namespace::open().context("cannot open a netlink socket")?)].into() })
+        let open = [(home, Namespace::open().context("cannot open a netlink socket")?)].into();
+        Ok(Self { home, open, answers: HashMap::new(), changes: Vec::new(), overflows: 0 })
     }
 
     pub fn join(&mut self, netns: Netns, pid: Pid) -> Result<()> {
-        if let std::collections::btree_map::Entry::Vacant(place) = self.open.entry(netns) {
-            let visit = std::thread::spawn(move || enter(pid).and_then(|()| Ok(Namespace::open()?)));
+        if let Entry::Vacant(place) = self.open.entry(netns) {
+            let runtime = tokio::runtime::Handle::current();
+            let visit = std::thread::spawn(move || {
+                let _inside = runtime.enter();
+                enter(pid).and_then(|()| Ok(Namespace::open()?))
+            });
             place.insert(visit.join().map_err(|_| anyhow!("the thread died"))??);
         }
         Ok(())
@@ -78,73 +97,40 @@ impl Networks {
         self.open.retain(|netns, _| *netns == self.home || in_use(*netns));
     }
 
-    /// Readable when [`Self::changes`] has something.
-    pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.open.values().map(|namespace| namespace.changes.fd())
+    pub async fn answer(&mut self, netns: Netns, query: KernelQuery) -> Answer {
+        if let Some(answer) = self.answers.get(&(netns, query)) {
+            return answer.clone();
+        }
+        let Some(namespace) = self.open.get(&netns) else { return Answer::Unavailable };
+        let answer = tokio::time::timeout(ANSWER_TIMEOUT, namespace.ask(query)).await;
+        let answer = answer.ok().flatten().unwrap_or(Answer::Unavailable);
+        if matches!(query, KernelQuery::Route { .. } | KernelQuery::Interfaces) {
+            self.answers.insert((netns, query), answer.clone());
+        }
+        answer
     }
 
-    /// Answers are kept for one turn of the agent's loop, in which many flows share a route.
     pub fn forget_answers(&mut self) {
-        for namespace in self.open.values_mut() {
-            namespace.routes.clear();
-            namespace.interfaces = None;
-        }
+        self.answers.clear();
     }
 
-    /// The changes since the last call, and how many sockets overflowed. Since nothing is
-    /// mirrored, checking every path again is all the resync that an overflow needs.
-    pub fn changes(&mut self) -> (Vec<(Netns, Change)>, u64) {
-        let (mut changes, mut overflows) = (Vec::new(), 0);
+    /// Ready when [`Self::take_changes`] has something.
+    pub fn poll_changes(&mut self, context: &mut TaskContext) -> Poll<()> {
         for (netns, namespace) in &mut self.open {
-            for _ in 0..CHANGES_PER_TURN {
-                match namespace
-                    .changes
-                    .receive(|message| changes.extend(routing::change(&message).map(|change| (*netns, change))))
-                {
-                    Ok(()) => {}
-                    Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {
-                        // The kernel reports no further overflow until the queue has been emptied.
-                        while namespace.changes.receive(|_| {}).is_ok() {}
-                        overflows += 1;
-                        changes.push((*netns, Change::Other));
-                    }
-                    Err(_) => break,
-                }
-            }
+            self.overflows += namespace.changes.poll(context, |change| self.changes.push((*netns, change)));
         }
-        (changes, overflows)
+        if self.changes.is_empty() { Poll::Pending } else { Poll::Ready(()) }
     }
 
-    fn conntrack(&mut self, netns: Netns) -> Option<&mut Channel> {
-        self.open.get_mut(&netns)?.conntrack.as_mut()
-    }
-}
-
-impl Network for Networks {
-    fn route(&mut self, netns: Netns, to: SocketAddr) -> Route {
-        let Some(Namespace { routes, routing, .. }) = self.open.get_mut(&netns) else { return Route::Unknown };
-        routes.entry(to).or_insert_with(|| routing::route(routing, to)).clone()
-    }
-
-    fn interfaces(&mut self, netns: Netns) -> Option<Arc<Interfaces>> {
-        let namespace = self.open.get_mut(&netns)?;
-        if namespace.interfaces.is_none() {
-            namespace.interfaces = routing::interfaces(&mut namespace.routing).map(Arc::new);
+    pub async fn take_changes(&mut self) -> Vec<(Netns, Change)> {
+        if std::future::poll_fn(|context| Poll::Ready(self.poll_changes(context))).await.is_ready() {
+            self.forget_answers();
         }
-        namespace.interfaces.clone()
+        std::mem::take(&mut self.changes)
     }
 
-    fn neighbour_silent(&mut self, netns: Netns, device: u32, address: IpAddr) -> bool {
-        self.open
-            .get_mut(&netns)
-            .is_some_and(|namespace| routing::neighbour_silent(&mut namespace.routing, device, address))
-    }
-
-    fn tracking(&mut self, netns: Netns, from: SocketAddr, to: SocketAddr) -> Tracking {
-        self.conntrack(netns).map_or(Tracking::Unknown, |channel| conntrack::tracking(channel, from, to))
-    }
-
-    fn conntrack_usage(&mut self, netns: Netns) -> Option<Usage> {
-        conntrack::usage(self.conntrack(netns)?)
+    /// How often changes have come faster than they were read, since the last call.
+    pub fn take_overflows(&mut self) -> u64 {
+        std::mem::take(&mut self.overflows)
     }
 }

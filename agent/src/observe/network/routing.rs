@@ -3,33 +3,24 @@
 //! No table is mirrored. The kernel is asked how it would route one address, which takes its
 //! rules into account and costs the same with 100,000 routes as with one.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
-use ipnet::IpNet;
-use netlink_packet_core::{NetlinkDeserializable, NlasIterator};
-use netlink_packet_route::{
-    AddressFamily, RouteNetlinkMessage as Rt,
-    address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
-    link::LinkMessage,
-    neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
-    route::{RouteAddress, RouteAttribute, RouteMessage, RouteType, RouteVia},
+use futures_util::{StreamExt, TryStreamExt};
+use rtnetlink::{
+    Error, Handle, RouteMessageBuilder,
+    packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload},
+    packet_route::{
+        AddressFamily, RouteNetlinkMessage as Rt,
+        address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
+        link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkMessage},
+        neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
+        route::{RouteAddress, RouteAttribute, RouteType, RouteVia},
+    },
 };
 
-use super::netlink::{Channel, Message};
-use crate::model::{Address, Change, Family, Interfaces, Link, NextHop, Refusal, Route};
+use crate::model::{Address, Interfaces, Link, NextHop, Refusal, Route};
 
-/// Links, then addresses, routes and rules in both families, then next-hop objects.
-pub const GROUPS: &[u32] = &[1, 5, 9, 7, 11, 8, 19, 32];
-
-fn decode(message: &Message) -> Option<Rt> {
-    Rt::deserialize(&message.header, message.payload).ok()
-}
-
-fn family_of(ip: IpAddr) -> AddressFamily {
-    if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
-}
-
-fn ip(address: &RouteAddress) -> Option<IpAddr> {
+pub fn ip(address: &RouteAddress) -> Option<IpAddr> {
     match *address {
         RouteAddress::Inet(ip) => Some(ip.into()),
         RouteAddress::Inet6(ip) => Some(ip.into()),
@@ -37,28 +28,13 @@ fn ip(address: &RouteAddress) -> Option<IpAddr> {
     }
 }
 
-pub fn route(channel: &mut Channel, to: SocketAddr) -> Route {
-    let mut request = RouteMessage::default();
-    request.header.address_family = family_of(to.ip());
-    request.header.destination_prefix_length = if to.is_ipv4() { 32 } else { 128 };
-    request.attributes = vec![
-        RouteAttribute::Destination(to.ip().into()),
-        RouteAttribute::IpProto(libc::IPPROTO_TCP as u8),
-        RouteAttribute::Dport(to.port()),
-    ];
-    let answer = match channel.get(Rt::GetRoute(request), |message| decode(&message)) {
-        Ok(Rt::NewRoute(answer)) => answer,
-        Ok(_) => return Route::Unknown,
-        Err(error) => {
-            return match error.raw_os_error() {
-                Some(libc::ENETUNREACH) => Route::Refused(Refusal::Missing),
-                Some(libc::EHOSTUNREACH) => Route::Refused(Refusal::Unreachable),
-                Some(libc::EACCES) => Route::Refused(Refusal::Prohibit),
-                Some(libc::EINVAL) => Route::Refused(Refusal::Blackhole),
-                Some(libc::EOPNOTSUPP | libc::EAFNOSUPPORT) => Route::Refused(Refusal::Unsupported),
-                _ => Route::Unknown,
-            };
-        }
+pub async fn route(handle: &Handle, to: SocketAddr) -> Option<Route> {
+    let request = RouteMessageBuilder::<IpAddr>::new().destination_prefix(to.ip(), if to.is_ipv4() { 32 } else { 128 });
+    let request = request.ok()?.ip_protocol(libc::IPPROTO_TCP as u8).dport(to.port()).build();
+    let answer = match handle.route().get(request).execute().next().await? {
+        Ok(answer) => answer,
+        Err(Error::NetlinkError(error)) => return refusal(-error.raw_code()).map(Route::Refused),
+        Err(_) => return None,
     };
     let (mut device, mut via, mut source) = (0, None, None);
     for attribute in &answer.attributes {
@@ -70,31 +46,39 @@ pub fn route(channel: &mut Channel, to: SocketAddr) -> Route {
             _ => {}
         }
     }
-    let mut request = LinkMessage::default();
-    request.header.index = device;
-    let found = |link| Route::Found(NextHop { link, via, source, local: answer.header.kind == RouteType::Local });
-    channel.get(Rt::GetLink(request), |message| link(&message)).map_or(Route::Unknown, found)
+    let link = link(&links(handle).match_index(device).execute().next().await?.ok()?)?;
+    Some(Route::Found(NextHop { link, via, source, local: answer.header.kind == RouteType::Local }))
 }
 
-/// Reads only the header and the name. A link has a hundred other attributes, which change
-/// with each kernel and driver, and any one that is not understood would fail the whole.
-pub fn link(message: &Message) -> Option<Link> {
-    let (header, attributes) = message.payload.split_at_checked(16)?;
-    let [_, index, flags, _]: [u32; 4] = bytemuck::pod_read_unaligned(header);
+fn refusal(errno: i32) -> Option<Refusal> {
+    match errno {
+        libc::ENETUNREACH => Some(Refusal::Missing),
+        libc::EHOSTUNREACH => Some(Refusal::Unreachable),
+        libc::EACCES => Some(Refusal::Prohibit),
+        libc::EINVAL => Some(Refusal::Blackhole),
+        libc::EOPNOTSUPP | libc::EAFNOSUPPORT => Some(Refusal::Unsupported),
+        _ => None,
+    }
+}
+
+fn links(handle: &Handle) -> rtnetlink::LinkGetRequest {
+    handle.link().get().set_filter_mask(AddressFamily::Unspec, vec![LinkExtentMask::SkipStats])
+}
+
+pub fn link(message: &LinkMessage) -> Option<Link> {
     let name =
-        NlasIterator::new(attributes).map_while(Result::ok).find(|attribute| attribute.kind() == libc::IFLA_IFNAME)?;
-    let has = |flag: libc::c_int| flags & flag as u32 != 0;
-    let name = String::from_utf8_lossy(name.value()).trim_end_matches('\0').to_owned();
+        |attribute: &LinkAttribute| if let LinkAttribute::IfName(name) = attribute { Some(name.clone()) } else { None };
+    let has = |flag| message.header.flags.contains(flag);
     Some(Link {
-        index,
-        name,
-        up: has(libc::IFF_UP),
-        carrier: has(libc::IFF_LOWER_UP),
-        loopback: has(libc::IFF_LOOPBACK),
+        index: message.header.index,
+        name: message.attributes.iter().find_map(name)?,
+        up: has(LinkFlags::Up),
+        carrier: has(LinkFlags::LowerUp),
+        loopback: has(LinkFlags::Loopback),
     })
 }
 
-fn address(message: &AddressMessage) -> Option<Address> {
+pub fn address(message: &AddressMessage) -> Option<Address> {
     // On a point-to-point link `Address` is the far end's, and `Local` comes after it.
     let ip = message.attributes.iter().rev().find_map(|attribute| match attribute {
         AddressAttribute::Address(ip) | AddressAttribute::Local(ip) => Some(*ip),
@@ -105,67 +89,31 @@ fn address(message: &AddressMessage) -> Option<Address> {
     Some(Address { ip, device: message.header.index, tentative })
 }
 
-pub fn interfaces(channel: &mut Channel) -> Option<Interfaces> {
-    let links = channel.dump(Rt::GetLink(LinkMessage::default()), |message| link(&message)).ok()?;
-    let each = |message: Message| if let Rt::NewAddress(found) = decode(&message)? { address(&found) } else { None };
-    let mut addresses = channel.dump(Rt::GetAddress(AddressMessage::default()), each).ok()?;
+pub async fn interfaces(handle: &Handle) -> Option<Interfaces> {
+    let links: Vec<_> =
+        links(handle).execute().try_filter_map(async |found| Ok(link(&found))).try_collect().await.ok()?;
+    let addresses = handle.address().get().execute().try_filter_map(async |found| Ok(address(&found)));
+    let mut addresses: Vec<_> = addresses.try_collect().await.ok()?;
     // IPVS parks every ClusterIP there, and none of them is a source.
     addresses.retain(|address| !links.iter().any(|link| link.index == address.device && link.name == "kube-ipvs0"));
     Some(Interfaces { links, addresses })
 }
 
-pub fn neighbour_silent(channel: &mut Channel, device: u32, ip: IpAddr) -> bool {
-    let mut request = NeighbourMessage::default();
-    (request.header.family, request.header.ifindex) = (family_of(ip), device);
-    request.attributes.push(NeighbourAttribute::Destination(match ip {
-        IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
-        IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
-    }));
-    let answer = channel.get(Rt::GetNeighbour(request), |message| decode(&message));
-    matches!(answer, Ok(Rt::NewNeighbour(found)) if matches!(found.header.state, NeighbourState::Incomplete | NeighbourState::Failed))
-}
-
-/// What a notification says. `None` for those that cannot matter.
-pub fn change(message: &Message) -> Option<Change> {
-    let kind = message.header.message_type;
-    let change = match kind {
-        libc::RTM_NEWLINK => link(message).map(Change::Link),
-        libc::RTM_NEWRULE | libc::RTM_DELRULE => {
-            let family =
-                if message.payload.first() == Some(&(libc::AF_INET as u8)) { Family::IPv4 } else { Family::IPv6 };
-            Some(Change::Rule { family, added: kind == libc::RTM_NEWRULE })
-        }
-        _ => match decode(message) {
-            Some(Rt::NewAddress(found) | Rt::DelAddress(found)) => {
-                address(&found).map(|address| Change::Address { ip: address.ip, added: kind == libc::RTM_NEWADDR })
-            }
-            Some(Rt::NewRoute(route) | Rt::DelRoute(route)) => return route_change(&route, kind == libc::RTM_NEWROUTE),
-            _ => None,
-        },
+/// Asks for one entry. The library's own request would dump the whole table.
+pub async fn neighbour_silent(handle: &Handle, device: u32, ip: IpAddr) -> Option<bool> {
+    let (family, address) = match ip {
+        IpAddr::V4(ip) => (AddressFamily::Inet, NeighbourAddress::Inet(ip)),
+        IpAddr::V6(ip) => (AddressFamily::Inet6, NeighbourAddress::Inet6(ip)),
     };
-    change.or(Some(Change::Other))
-}
-
-fn route_change(route: &RouteMessage, added: bool) -> Option<Change> {
-    let refusal = match route.header.kind {
-        RouteType::BlackHole => Some(Refusal::Blackhole),
-        RouteType::Unreachable => Some(Refusal::Unreachable),
-        RouteType::Prohibit => Some(Refusal::Prohibit),
-        RouteType::Multicast | RouteType::Broadcast => return None,
-        _ => None,
+    let mut neighbour = NeighbourMessage::default();
+    (neighbour.header.family, neighbour.header.ifindex) = (family, device);
+    neighbour.attributes.push(NeighbourAttribute::Destination(address));
+    let mut request = NetlinkMessage::from(Rt::GetNeighbour(neighbour));
+    request.header.flags = NLM_F_REQUEST;
+    let NetlinkPayload::InnerMessage(Rt::NewNeighbour(found)) =
+        handle.clone().request(request).ok()?.next().await?.payload
+    else {
+        return None;
     };
-    let any = if route.header.address_family == AddressFamily::Inet {
-        Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        Ipv6Addr::UNSPECIFIED.into()
-    };
-    let start = route
-        .attributes
-        .iter()
-        .find_map(|attribute| if let RouteAttribute::Destination(address) = attribute { ip(address) } else { None });
-    Some(Change::Route {
-        prefix: IpNet::new(start.unwrap_or(any), route.header.destination_prefix_length).ok()?,
-        added,
-        refusal,
-    })
+    Some(matches!(found.header.state, NeighbourState::Incomplete | NeighbourState::Failed))
 }

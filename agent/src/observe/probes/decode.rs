@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use hookwatch_common::{self as raw, kind, state};
+use hookwatch_common::{RawEndpoint, RawReport, RawTcp, kind, state};
 
 use crate::model::{Closer, Direction, Dropped, Flow, FlowKey, Moment, Netns, Phase, Pid, Tcp};
 
@@ -32,20 +32,20 @@ pub struct Decoder {
     pub drop_reasons: HashMap<u16, Arc<str>>,
 }
 
-pub fn address(endpoint: raw::Endpoint) -> SocketAddr {
+pub fn address(endpoint: RawEndpoint) -> SocketAddr {
     let ip = Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(endpoint.address));
     SocketAddr::new(ip.to_canonical(), u16::from_be(endpoint.port))
 }
 
-pub fn endpoint(ip: IpAddr, port: u16) -> raw::Endpoint {
+pub fn endpoint(ip: IpAddr, port: u16) -> RawEndpoint {
     let ip = match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,
     };
-    raw::Endpoint::v6(bytemuck::cast(ip.octets()), port.to_be())
+    RawEndpoint::v6(bytemuck::cast(ip.octets()), port.to_be())
 }
 
-fn known(endpoint: raw::Endpoint) -> Option<SocketAddr> {
+fn known(endpoint: RawEndpoint) -> Option<SocketAddr> {
     Some(address(endpoint)).filter(|address| address.port() != 0)
 }
 
@@ -59,8 +59,8 @@ fn errno(number: u16) -> Option<i32> {
 
 impl Decoder {
     pub fn decode(&self, bytes: &[u8]) -> Option<Report> {
-        let (head, rest) = bytes.split_at_checked(size_of::<raw::Report>())?;
-        let report: raw::Report = bytemuck::pod_read_unaligned(head);
+        let (head, rest) = bytes.split_at_checked(size_of::<RawReport>())?;
+        let report: RawReport = bytemuck::pod_read_unaligned(head);
         let (pid, netns) = (Pid(report.pid), Netns(report.netns));
         let tcp = || Some(self.tcp(bytemuck::try_pod_read_unaligned(rest).ok()?, report.retransmits));
         let local = known(report.local);
@@ -78,11 +78,11 @@ impl Decoder {
             (kind::SAMPLE, _) => Phase::Dialling,
             // The kernel enters SYN-SENT before it picks a port.
             (kind::NOT_CONNECTED, _) if local.is_none() => Phase::NoPort,
+            // An ICMP error that comes while `connect()` holds the socket is only noted.
             (kind::NOT_CONNECTED, _) if report.transmitted != 0 => {
-                // An ICMP error that comes while `connect()` holds the socket is only noted.
-                Phase::NotConnected {
-                    error: errno(report.error).or(errno(report.soft_error)),
-                    heard: report.heard != 0,
+                match errno(report.error).or(errno(report.soft_error)) {
+                    Some(libc::ECONNREFUSED) if report.heard != 0 => Phase::Refused,
+                    error => Phase::NotConnected { error },
                 }
             }
             (kind::NEVER_SENT | kind::NOT_CONNECTED, _) => Phase::NeverSent,
@@ -130,7 +130,7 @@ impl Decoder {
         }))
     }
 
-    fn tcp(&self, tcp: raw::Tcp, retransmits: u8) -> Tcp {
+    fn tcp(&self, tcp: RawTcp, retransmits: u8) -> Tcp {
         Tcp {
             acked: tcp.bytes_acked,
             received: tcp.bytes_received,

@@ -12,7 +12,7 @@ use caps::{CapSet, Capability};
 use hookwatch_common::{MAX_NAMES, Settings};
 
 use super::{
-    Options,
+    ProbeOptions,
     btf::{self, Layout},
     programs::{CONNECT_FUNCTION, Programs},
 };
@@ -58,7 +58,7 @@ fn is_locked_down() -> bool {
     modes.into_iter().flatten().any(|mode| mode.contains("[confidentiality]"))
 }
 
-pub fn load(options: &Options) -> Result<Loaded> {
+pub fn load(options: &ProbeOptions) -> Result<Loaded> {
     ensure!(options.names.len() <= MAX_NAMES, "at most {MAX_NAMES} process names can be watched: use --pid for more");
     // Before Linux 5.11, maps count as locked memory.
     let _ = nix::sys::resource::setrlimit(
@@ -83,11 +83,13 @@ pub fn load(options: &Options) -> Result<Loaded> {
         .context("/proc must be mounted for the agent's own PID namespace")?;
     let settings = settings(options, &layout, pid_namespace);
 
+    let log_level = if options.log { aya_log::Level::Debug as u8 } else { 0 };
     let ebpf = loader
         .btf(None)
         .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
         .map_max_entries("FLOWS", options.flows)
-        .map_max_entries("REPORTS", options.ring_bytes)
+        .override_global(aya_log::LEVEL, &log_level, true)
+        .map_max_entries("AYA_LOGS", if options.log { 1 << 17 } else { 4096 })
         .load(OBJECT)
         .context("cannot create the probes' maps; on Linux 5.10, raise the locked memory limit (ulimit -l)")?;
     let mut programs = Programs { ebpf, refused: Default::default() };
@@ -108,7 +110,7 @@ pub fn load(options: &Options) -> Result<Loaded> {
 }
 
 /// Loads every program while the agent still may, and attaches those that stay attached.
-fn load_programs(programs: &mut Programs, types: &Btf, options: &Options) -> Result<()> {
+fn load_programs(programs: &mut Programs, types: &Btf, options: &ProbeOptions) -> Result<()> {
     let mut drop_probe = |name| {
         let program = programs.get::<BtfTracePoint>(name)?;
         program.load("kfree_skb", types).and_then(|()| program.attach()).map(drop).map_err(refused(name))
@@ -141,7 +143,7 @@ fn load_programs(programs: &mut Programs, types: &Btf, options: &Options) -> Res
     Ok(())
 }
 
-fn settings(options: &Options, layout: &Layout, pid_namespace: u64) -> Settings {
+fn settings(options: &ProbeOptions, layout: &Layout, pid_namespace: u64) -> Settings {
     let mut settings = Settings {
         name_count: options.names.len() as u32,
         pid_namespace: if pid_namespace == HOST_PID_NAMESPACE { 0 } else { pid_namespace as u32 },

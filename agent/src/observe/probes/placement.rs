@@ -4,7 +4,7 @@
 //! host-wide probes stand in wherever hooks cannot do the job.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     fs::File,
     os::fd::AsFd,
@@ -13,6 +13,7 @@ use std::{
 };
 
 use super::{
+    btf::Layout,
     programs::{Links, Programs},
     syscall,
 };
@@ -113,38 +114,57 @@ pub struct Placement {
     processes: BTreeMap<Pid, Result<PathBuf, Obstacle>>,
     /// While they are wanted: their links and how they see `connect()`, or why they were refused.
     host_wide: Option<Result<(Links, &'static str), String>>,
+    /// Processes that were seen to start, and have closed no unused socket yet.
+    starting: BTreeSet<Pid>,
     refusals_watched_until: Moment,
     reviewed: Moment,
 }
 
 impl Placement {
-    pub fn new(programs: Programs, sockets_keep_cgroup: bool) -> Self {
+    pub fn new(programs: Programs, layout: &Layout) -> Self {
         Self {
             programs,
             hierarchy: Hierarchy::find(),
-            sockets_keep_cgroup,
+            sockets_keep_cgroup: layout.sockets_keep_cgroup,
             sites: BTreeMap::new(),
             processes: BTreeMap::new(),
             host_wide: None,
+            starting: BTreeSet::new(),
             refusals_watched_until: Moment::default(),
             reviewed: Moment::default(),
         }
     }
 
-    /// Sees to it that a process's connections are seen from now on. Also for one that has moved.
+    /// Sees to it that a process's connections are seen from now on.
     pub fn cover(&mut self, pid: Pid, now: Moment) {
         let site = self.site_of(pid);
         self.processes.insert(pid, site);
         self.review(now);
     }
 
+    pub fn moved(&mut self, pid: Pid, now: Moment) {
+        if self.processes.contains_key(&pid) {
+            self.cover(pid, now);
+        }
+    }
+
     pub fn forget(&mut self, pid: Pid, now: Moment) {
-        self.processes.remove(&pid);
-        self.review(now);
+        self.starting.remove(&pid);
+        if self.processes.remove(&pid).is_some() {
+            self.review(now);
+        }
+    }
+
+    /// Go closes one unused socket at its start, to learn whether the host has IPv4.
+    pub fn starting(&mut self, pid: Pid) {
+        self.starting.insert(pid);
     }
 
     /// A security module may be refusing `connect()`, which happens before any cgroup hook runs.
-    pub fn watch_refusals(&mut self, now: Moment) {
+    pub fn unused_socket(&mut self, pid: Pid, now: Moment) {
+        if self.starting.remove(&pid) {
+            return;
+        }
         self.refusals_watched_until = now + WATCH_REFUSALS;
         if self.host_wide.is_none() {
             self.review(now);
@@ -224,7 +244,7 @@ impl Placement {
         let refused = self.host_wide.as_ref().and_then(|probes| probes.as_ref().err());
         // In the root cgroup, hooks would run for every process just as the host-wide probes do.
         let notable = self.obstacles().filter(|obstacle| refused.is_some() || **obstacle != Obstacle::InRoot);
-        let mut limits = std::collections::BTreeSet::from_iter(notable.map(|obstacle| match refused {
+        let mut limits = BTreeSet::from_iter(notable.map(|obstacle| match refused {
             None => format!("No cgroup hooks, since {obstacle}. Host-wide probes stand in, and run for every connection on this host"),
             Some(_) => format!("No cgroup hooks, since {obstacle}. New connections are not seen"),
         }));

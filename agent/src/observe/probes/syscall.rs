@@ -19,7 +19,7 @@ pub fn exclusive_hook(cgroup: BorrowedFd) -> Option<&'static str> {
     const BPF_F_ALLOW_MULTI: u32 = 2;
     #[repr(C)]
     #[derive(Default)]
-    struct Query {
+    struct QueryAttributes {
         cgroup: u32,
         kind: u32,
         query_flags: u32,
@@ -30,7 +30,7 @@ pub fn exclusive_hook(cgroup: BorrowedFd) -> Option<&'static str> {
         rest: [u32; 9],
     }
     let is_exclusive = |kind| {
-        let mut query = Query { cgroup: cgroup.as_raw_fd() as u32, kind, ..Query::default() };
+        let mut query = QueryAttributes { cgroup: cgroup.as_raw_fd() as u32, kind, ..QueryAttributes::default() };
         // SAFETY: with no array given, the kernel writes only to `query` itself.
         unsafe { bpf(BPF_PROG_QUERY, &mut query) }.is_ok()
             && query.count > 0
@@ -41,11 +41,11 @@ pub fn exclusive_hook(cgroup: BorrowedFd) -> Option<&'static str> {
 
 /// The keys of the flow table. Unlike a walk from key to key, this does not start over when
 /// an entry goes, and misses none that stays.
-pub fn flow_keys(map: BorrowedFd, keys: &mut Vec<u64>) -> io::Result<()> {
+pub fn flow_keys(map: BorrowedFd) -> io::Result<Vec<u64>> {
     const BATCH: usize = 128;
     #[repr(C)]
     #[derive(Default)]
-    struct Batch {
+    struct BatchAttributes {
         from: u64,
         to: u64,
         keys: u64,
@@ -55,14 +55,14 @@ pub fn flow_keys(map: BorrowedFd, keys: &mut Vec<u64>) -> io::Result<()> {
     }
     let (mut some, mut values, mut place) = ([0u64; BATCH], [0u8; BATCH * FLOW_BYTES], 0u64);
     let place = &raw mut place as u64;
-    let mut batch = Batch {
+    let mut batch = BatchAttributes {
         to: place,
         keys: some.as_mut_ptr() as u64,
         values: values.as_mut_ptr() as u64,
         map: map.as_raw_fd() as u32,
-        ..Batch::default()
+        ..BatchAttributes::default()
     };
-    keys.clear();
+    let mut keys = Vec::new();
     loop {
         batch.count = BATCH as u32;
         // SAFETY: the arrays have room for `count` entries: the keys are addresses, and the
@@ -72,7 +72,7 @@ pub fn flow_keys(map: BorrowedFd, keys: &mut Vec<u64>) -> io::Result<()> {
         result.or_else(|error| if last { Ok(()) } else { Err(error) })?;
         keys.extend_from_slice(&some[..batch.count as usize]);
         if last {
-            return Ok(());
+            return Ok(keys);
         }
         batch.from = place;
     }

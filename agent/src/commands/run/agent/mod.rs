@@ -1,336 +1,335 @@
-//! The agent's loop: waits for a source or a deadline, and carries observations to the engine
-//! and events to the feed. Nothing in it waits on a disk, a reader or the API.
+//! The agent's loop: waits for a source or a timer, gives the engine its inputs, and carries out
+//! its outputs. Nothing in it waits on a disk, a reader or the API.
 
-mod roster;
+mod process_lifecycle;
 
-use std::{
-    collections::HashSet,
-    os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, future::poll_fn, os::fd::OwnedFd, task::Poll, time::Duration};
 
 use anyhow::Result;
-use hookwatch_common::Totals;
-use ipnet::IpNet;
-use nix::{
-    poll::{PollFd, PollFlags, ppoll},
-    sys::signalfd::SignalFd,
-};
 use sd_notify::NotifyState;
+use strum::VariantArray;
+use tokio::{io::unix::AsyncFd, sync::oneshot};
 
-use super::services::Inbox;
+use super::{
+    allocator,
+    services::ServiceRequests,
+    timers::{Pause, Timer, Timers},
+};
 use crate::{
-    diagnose::{COUNTING_INTERVAL, Engine, Observation},
-    model::{Buffer, Details, EventKind, Moment, Pid, Process, Status},
+    diagnose::{COUNTING_INTERVAL, Engine, Input, Output, Sampling, Setup},
+    model::{Answer, Buffer, Event, Moment, Pid, Query, Status, listed},
     observe::{
         network::Networks,
         now,
         probes::{Probes, Report},
-        processes::Processes,
+        processes::{Identity, Processes, Reading},
     },
-    report::{feed::Feed, text::list},
+    report::publisher::Publisher,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// In a storm the ring buffer is read this seldom, so that one wake-up serves many reports.
-const STORM_REST: Duration = Duration::from_millis(2);
+const STORM_PAUSE: Duration = Duration::from_millis(2);
 const REPORTS_PER_TURN: usize = 8192;
-/// Sampling and adopting each rest this many times as long as they took.
-const REST_FACTOR: u32 = 6;
-const RELEASE_MEMORY: Duration = Duration::from_secs(10);
+/// Thresholds still hold with a full table, or after the agent was stopped in a sample.
+const LONGEST_SAMPLING_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_ADOPTION_PAUSE: Duration = Duration::from_secs(6);
+const HOUSEKEEPING: Duration = Duration::from_secs(10);
 
-/// The sources that have something to read.
-#[derive(Default)]
-struct Ready {
-    signal: bool,
-    mail: bool,
-    changes: bool,
-    exits: bool,
+pub struct Sources {
+    pub signals: AsyncFd<OwnedFd>,
+    pub probes: Probes,
+    pub networks: Networks,
+    pub processes: Processes,
+    pub requests: ServiceRequests,
 }
 
-/// When each periodic or rationed job may next run.
-#[derive(Default)]
-struct Timers {
-    ring: Moment,
-    last_report: Moment,
-    sample: Moment,
-    adopt: Moment,
-    counts: Moment,
-    rescan: Moment,
-    release: Moment,
+/// What ends the loop's wait.
+enum Wake {
+    Stop,
+    ProcessRead(Identity, Reading),
+    ProcessEnded,
+    Cluster,
+    Status(oneshot::Sender<Status>),
+    /// A report, a change to the network or a timer. Every turn looks for those.
+    Routine,
 }
 
 pub struct Agent {
     engine: Engine,
-    probes: Probes,
-    networks: Networks,
-    processes: Processes,
-    feed: Feed,
-    inbox: Arc<Inbox>,
+    sources: Sources,
+    publisher: Publisher,
     timers: Timers,
-    flow_capacity: u32,
-    /// The kernel's counters when they were last acted on.
-    totals: Totals,
-    /// Flows that had entered the table by the last sample.
-    entered: i64,
-    rescoped: bool,
-    adoption_wanted: bool,
-    overflows: u64,
-    /// Processes that were seen to start, and have closed no unused socket yet.
-    starting: HashSet<Pid>,
-    /// Strangers that ended before they could be read. They are known for one turn.
-    departed: Vec<Pid>,
+    /// The sample that [`Timer::Sample`] is set for.
+    sampling: Option<Sampling>,
+    sampling_pause: Pause,
+    adoption_pause: Pause,
+    last_report: Moment,
+    /// The processes that [`Timer::Recheck`] is set for.
+    announced: BTreeSet<Pid>,
     has_chosen_ranges: bool,
+    #[cfg(feature = "record")]
+    recorder: super::recorder::Recorder,
 }
 
 impl Agent {
-    pub fn new(
-        engine: Engine,
-        probes: Probes,
-        networks: Networks,
-        processes: Processes,
-        feed: Feed,
-        inbox: Arc<Inbox>,
-        flow_capacity: u32,
-    ) -> Self {
-        let (timers, totals) = (Timers::default(), bytemuck::Zeroable::zeroed());
+    pub fn new(setup: Setup, sources: Sources, publisher: Publisher) -> Self {
         Self {
-            engine,
-            probes,
-            networks,
-            processes,
-            feed,
-            inbox,
-            timers,
-            flow_capacity,
-            totals,
-            entered: 0,
-            rescoped: true,
-            adoption_wanted: false,
-            overflows: 0,
-            starting: HashSet::new(),
-            departed: Vec::new(),
-            has_chosen_ranges: false,
+            #[cfg(feature = "record")]
+            recorder: super::recorder::Recorder::open(&setup),
+            has_chosen_ranges: !setup.ranges.is_empty(),
+            engine: Engine::new(setup),
+            sources,
+            publisher,
+            timers: Timers::default(),
+            sampling: None,
+            sampling_pause: Pause::default(),
+            adoption_pause: Pause::default(),
+            last_report: Moment::default(),
+            announced: BTreeSet::new(),
         }
     }
 
-    pub fn observe(&mut self, observation: Observation) {
-        self.rescoped |= matches!(
-            observation,
-            Observation::ProcessFound(_) | Observation::ProcessLost(_) | Observation::Cluster(..)
-        );
-        self.engine.observe(observation, now(), &mut self.networks);
-    }
-
-    /// Finds the processes, adopts their connections, and says so.
-    pub fn start(&mut self, chosen: Vec<Process>, chosen_ranges: &[IpNet]) -> Result<()> {
-        self.has_chosen_ranges = !chosen_ranges.is_empty();
-        chosen.into_iter().for_each(|process| self.found(process));
-        self.rescan();
-        self.probes.placement.review(now());
-        self.refilter()?;
-        let (processes, ranges) = (self.engine.status(now()).processes, Vec::from_iter(self.engine.filter().ranges));
-        let summary = if processes.is_empty() {
-            format!("hookwatch {VERSION} is waiting for {}", self.processes.names.join(" or "))
-        } else {
-            format!("hookwatch {VERSION} is watching; ranges: {}", list(&ranges))
-        };
-        let details = Details {
-            version: Some(VERSION.into()),
-            processes: Some(processes),
-            ranges: Some(ranges),
-            limits: Some([self.probes.limits.clone(), self.probes.placement.limits()].concat()),
-            ..Details::note(summary)
-        };
-        self.feed.publish(details.into_event(EventKind::Started));
-        let _ = sd_notify::notify(&[NotifyState::Ready]);
-        Ok(())
-    }
-
-    pub fn run(mut self, signals: &SignalFd) -> Result<()> {
-        let mut ready = Ready::default();
-        while !ready.signal && !self.feed.reader_left() {
-            self.turn(&ready)?;
-            ready = self.wait(signals.as_fd())?;
+    pub async fn run(mut self, chosen: Vec<Identity>) -> Result<()> {
+        self.start(chosen).await?;
+        let mut wake = Wake::Routine;
+        while !matches!(wake, Wake::Stop) && !self.publisher.reader_left() {
+            self.turn(wake).await?;
+            wake = self.wait().await;
         }
         let _ = sd_notify::notify(&[NotifyState::Stopping]);
-        self.read_reports();
-        let last = [self.engine.poll(now(), &mut self.networks), self.engine.folded(now())].concat();
-        last.into_iter().for_each(|event| self.feed.publish(event));
-        self.feed.finish();
+        self.read_reports().await;
+        self.feed(Input::Stopping).await;
+        self.publisher.finish();
         Ok(())
     }
 
-    fn wait(&self, signals: BorrowedFd) -> Result<Ready> {
-        let resting = now() < self.timers.ring;
-        let deadlines = [self.engine.deadline(), self.probes.placement.deadline(), resting.then_some(self.timers.ring)];
-        let deadline = deadlines.into_iter().flatten().fold(self.next_sample(), Moment::min);
-        let watched = |fd| PollFd::new(fd, PollFlags::POLLIN);
-        let mut fds = vec![watched(signals), watched(self.inbox.fd())];
-        fds.extend(self.networks.fds().map(watched));
-        let exits = fds.len();
-        fds.extend(self.processes.fds().map(watched));
-        let ring = fds.len();
-        fds.extend((!resting).then(|| watched(self.probes.fd())));
-        match ppoll(&mut fds, Some(deadline.since(now()).into()), None) {
-            Ok(_) | Err(nix::Error::EINTR) => {}
-            Err(error) => return Err(error.into()),
+    /// Finds the processes and adopts their connections. The engine's first events wait for `started`.
+    async fn start(&mut self, chosen: Vec<Identity>) -> Result<()> {
+        self.take_cluster();
+        chosen.iter().for_each(|process| self.begin_watching(process));
+        self.rescan();
+        while self.sources.processes.is_reading() {
+            let (identity, reading) = poll_fn(|context| self.sources.processes.poll_reading(context)).await;
+            self.process_read(identity, reading);
         }
-        let any = |fds: &[PollFd]| fds.iter().any(|fd| fd.any() == Some(true));
-        Ok(Ready {
-            signal: any(&fds[..1]),
-            mail: any(&fds[1..2]),
-            changes: any(&fds[2..exits]),
-            exits: any(&fds[exits..ring]),
-        })
+        self.sources.probes.placement.review(now());
+        self.sources.probes.watch(self.engine.filter());
+        self.sources.probes.adopt()?;
+
+        let (Status { processes, limits, .. }, ranges) = (self.status(), Vec::from_iter(self.engine.filter().ranges));
+        let summary = if processes.is_empty() {
+            format!("hookwatch {VERSION} is waiting for {}", self.sources.processes.selector.names.join(" or "))
+        } else {
+            format!("hookwatch {VERSION} is watching; ranges: {}", listed(&ranges))
+        };
+        self.publisher.publish(Event::Started { summary, version: VERSION.into(), processes, ranges, limits });
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
+        [Timer::Engine, Timer::Count, Timer::Housekeeping].into_iter().for_each(|timer| self.timers.set(timer, now()));
+        Ok(())
     }
 
-    fn next_sample(&self) -> Moment {
-        self.engine.next_sample().max(self.timers.sample)
+    async fn wait(&mut self) -> Wake {
+        let Sources { signals, probes, networks, processes, requests } = &mut self.sources;
+        self.timers.set(Timer::Engine, self.engine.deadline());
+        self.timers.set(Timer::Placement, probes.placement.deadline());
+        let is_pausing = self.timers.is_set(Timer::Reports);
+        let kernel = poll_fn(|context| match processes.poll_reading(context) {
+            Poll::Ready((identity, reading)) => Poll::Ready(Wake::ProcessRead(identity, reading)),
+            Poll::Pending if processes.poll_exit(context).is_ready() => Poll::Ready(Wake::ProcessEnded),
+            Poll::Pending if !is_pausing && probes.poll_reports(context).is_ready() => Poll::Ready(Wake::Routine),
+            Poll::Pending => networks.poll_changes(context).map(|()| Wake::Routine),
+        });
+        let pause = self.timers.next().map_or(HOUSEKEEPING, |next| next.since(now()));
+        tokio::select! {
+            biased;
+            _ = signals.readable() => Wake::Stop,
+            Ok(()) = requests.cluster.changed() => Wake::Cluster,
+            Some(asker) = requests.status.recv() => Wake::Status(asker),
+            wake = kernel => wake,
+            () = tokio::time::sleep(pause) => Wake::Routine,
+        }
     }
 
-    /// Changes come before the failures that they explain, and a process's last reports before
-    /// its end.
-    fn turn(&mut self, ready: &Ready) -> Result<()> {
-        self.networks.forget_answers();
-        if ready.changes {
-            let (changes, overflows) = self.networks.changes();
-            self.overflows += overflows;
-            changes.into_iter().for_each(|(netns, change)| self.observe(Observation::Changed(netns, change)));
+    /// Changes come before the failures that they explain, and a process's last reports before its end.
+    async fn turn(&mut self, wake: Wake) -> Result<()> {
+        self.sources.networks.forget_answers();
+        self.take_changes().await;
+        let mut asker = None;
+        match wake {
+            Wake::ProcessRead(identity, reading) => self.process_read(identity, reading),
+            Wake::ProcessEnded => self.reap().await?,
+            Wake::Cluster => self.take_cluster(),
+            Wake::Status(sender) => {
+                self.request_sample(Sampling::Always);
+                asker = Some(sender);
+            }
+            Wake::Routine | Wake::Stop => {}
         }
-        let mail = if ready.mail { self.inbox.take() } else { Default::default() };
-        if let Some((cluster, names)) = mail.cluster {
-            self.observe(Observation::Cluster(cluster.into(), names));
+        self.carry_out().await;
+        if !self.timers.is_set(Timer::Reports) {
+            self.read_reports().await;
         }
-        self.read_reports();
-        if ready.exits || !self.departed.is_empty() {
-            self.reap();
+        for &timer in Timer::VARIANTS {
+            match timer {
+                Timer::Adopt if self.sources.probes.wants_adoption()? => {
+                    self.timers.set(timer, self.adoption_pause.until)
+                }
+                Timer::Engine => self.timers.set(timer, self.engine.deadline()),
+                _ => {}
+            }
+            if self.timers.take_due(timer, now()) {
+                self.on_timer(timer).await?;
+                self.carry_out().await;
+            }
         }
-        if now() >= self.timers.rescan {
-            self.rescan();
+        if let Some(asker) = asker {
+            self.count_connections().await?;
+            let _ = asker.send(self.status());
         }
-        if self.probes.placement.deadline().is_some_and(|due| due <= now()) {
-            self.probes.placement.review(now());
-        }
-        self.refilter()?;
-        if now() >= self.next_sample() || (!mail.askers.is_empty() && now() >= self.timers.sample) {
-            self.sample()?;
-        }
-        for event in self.engine.poll(now(), &mut self.networks) {
-            self.feed.publish(event);
-        }
-        if now() >= self.timers.counts {
-            self.each_second()?;
-        }
-        if !mail.askers.is_empty() {
-            self.count()?;
-            let status = self.status();
-            mail.askers.into_iter().for_each(|asker| drop(asker.send(status.clone())));
+        self.sources.probes.flush_log();
+        Ok(())
+    }
+
+    async fn on_timer(&mut self, timer: Timer) -> Result<()> {
+        let began = now();
+        match timer {
+            Timer::Reports => self.read_reports().await,
+            Timer::Recheck => self.recheck_announced(),
+            Timer::Rescan => self.rescan(),
+            Timer::Placement => self.sources.probes.placement.review(began),
+            Timer::Adopt => {
+                self.sources.probes.adopt()?;
+                self.adoption_pause = Pause::after(began, now(), LONGEST_ADOPTION_PAUSE);
+            }
+            Timer::Engine => self.give(Input::Deadline),
+            Timer::Sample => {
+                self.sample().await?;
+                self.sampling_pause = Pause::after(began, now(), LONGEST_SAMPLING_PAUSE);
+            }
+            Timer::Count => {
+                self.timers.set(timer, began + COUNTING_INTERVAL);
+                self.count_connections().await?;
+                self.count_losses()?;
+            }
+            Timer::Housekeeping => {
+                self.timers.set(timer, began + HOUSEKEEPING);
+                allocator::release();
+                let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+            }
         }
         Ok(())
     }
 
-    fn read_reports(&mut self) {
+    fn give(&mut self, input: Input) {
+        let now = now();
+        #[cfg(feature = "record")]
+        self.recorder.input(&input, now);
+        self.engine.handle(input, now);
+    }
+
+    /// Gives the engine an input, and carries out all that follows from it.
+    async fn feed(&mut self, input: Input) {
+        self.give(input);
+        self.carry_out().await;
+    }
+
+    async fn carry_out(&mut self) {
+        while let Some(output) = self.engine.poll() {
+            match output {
+                Output::Event(event) => {
+                    #[cfg(feature = "record")]
+                    self.recorder.event(&event);
+                    self.publisher.publish(*event);
+                }
+                Output::Query(query) => {
+                    let answer = match query {
+                        Query::Kernel(netns, query) => self.sources.networks.answer(netns, query).await,
+                        // `run` sends nothing to a webhook.
+                        Query::Dial(_) => Answer::Unavailable,
+                    };
+                    self.take_changes().await;
+                    self.give(Input::Answer(query, answer));
+                }
+                Output::Watch(filter) => self.sources.probes.watch(filter),
+                Output::Sample(sampling) => self.request_sample(sampling),
+                Output::Checked(_) => {}
+            }
+        }
+    }
+
+    async fn take_changes(&mut self) {
+        for (netns, change) in self.sources.networks.take_changes().await {
+            self.give(Input::Changed(netns, change));
+        }
+    }
+
+    fn take_cluster(&mut self) {
+        let (cluster, names) = self.sources.requests.cluster.borrow_and_update().clone();
+        self.give(Input::Cluster(cluster.into(), names));
+    }
+
+    async fn read_reports(&mut self) {
         let mut count = 0;
-        while let Some(report) = (count < REPORTS_PER_TURN).then(|| self.probes.next_report()).flatten() {
+        while let Some(report) = (count < REPORTS_PER_TURN).then(|| self.sources.probes.next_report()).flatten() {
             count += 1;
             match report {
-                Report::Flow(flow) => self.observe(Observation::Flow(flow)),
-                Report::NewProcess { pid, name, netns } => self.meet(pid, name, netns),
-                Report::Moved(pid) if self.processes.holds(pid) => self.probes.placement.cover(pid, now()),
-                Report::Moved(_) => {}
-                Report::UnusedSocket(pid) => self.unused_socket(pid),
+                Report::Flow(flow) => self.give(Input::Flow(flow)),
+                Report::NewProcess { pid, name, netns } => self.process_announced(pid, name, netns),
+                Report::Moved(pid) => self.sources.probes.placement.moved(pid, now()),
+                Report::UnusedSocket(pid) => self.sources.probes.placement.unused_socket(pid, now()),
             }
+            self.carry_out().await;
         }
         if count > 0 {
-            let now = now();
-            if count > 8 || now.since(self.timers.last_report) < STORM_REST / 2 {
-                self.timers.ring = now + STORM_REST;
-            }
-            self.timers.last_report = now;
+            let previous = std::mem::replace(&mut self.last_report, now());
+            let is_storm = count > 8 || self.last_report.since(previous) < STORM_PAUSE / 2;
+            self.timers.set(Timer::Reports, is_storm.then(|| self.last_report + STORM_PAUSE));
         }
     }
 
-    fn sample(&mut self) -> Result<()> {
-        let began = now();
-        let totals = self.probes.totals()?;
-        let nothing_new = std::mem::replace(&mut self.entered, totals.entered) == totals.entered;
-        if nothing_new && self.engine.skip_sample(began) {
+    fn request_sample(&mut self, sampling: Sampling) {
+        self.sampling = self.sampling.max(Some(sampling));
+        self.timers.set(Timer::Sample, self.sampling_pause.until);
+    }
+
+    async fn sample(&mut self) -> Result<()> {
+        let dialled = self.sources.probes.counters.take_entered()?;
+        if self.sampling.take() == Some(Sampling::IfDialled) && dialled == 0 {
             return Ok(());
         }
-        if totals.flows() != 0 {
-            let Self { probes, engine, networks, .. } = self;
-            probes.sample(|report| {
-                if let Report::Flow(flow) = report {
-                    let at = flow.at;
-                    engine.observe(Observation::Flow(flow), at, networks);
-                }
-            })?;
+        for key in self.sources.probes.flow_keys()? {
+            if let Some(flow) = self.sources.probes.sample(key)? {
+                self.feed(Input::Flow(flow)).await;
+            }
         }
-        self.observe(Observation::Swept);
-        // Thresholds still hold with a full table, or after the agent was stopped mid-sample.
-        self.timers.sample = now() + (now().since(began) * REST_FACTOR).min(Duration::from_millis(250));
+        self.give(Input::Sampled);
         Ok(())
     }
 
-    fn count(&mut self) -> Result<()> {
-        let successes = self.probes.totals()?.successes;
-        if std::mem::replace(&mut self.totals.successes, successes) != successes {
-            self.probes.connected().into_iter().for_each(|connected| self.observe(Observation::Connected(connected)));
+    async fn count_connections(&mut self) -> Result<()> {
+        for connected in self.sources.probes.take_connected()? {
+            self.feed(Input::Connected(connected)).await;
         }
         Ok(())
     }
 
-    fn each_second(&mut self) -> Result<()> {
-        self.timers.counts = now() + COUNTING_INTERVAL;
-        self.count()?;
-        let totals = self.probes.totals()?;
-        let before = self.totals;
-        self.totals = Totals { successes: before.successes, ..totals };
-        self.feed.lose(Buffer::Ring, totals.reports_lost.abs_diff(before.reports_lost));
-        self.feed.lose(Buffer::Flows, totals.flows_lost.abs_diff(before.flows_lost));
-        self.feed.lose(Buffer::Netlink, std::mem::take(&mut self.overflows));
-        self.feed.announce_losses();
-        self.adoption_wanted |= totals.flows_lost != before.flows_lost;
-        if now() >= self.timers.release {
-            self.timers.release = now() + RELEASE_MEMORY;
-            super::release_memory();
-            let _ = sd_notify::notify(&[NotifyState::Watchdog]);
-        }
-        Ok(())
-    }
-
-    /// Tells the probes of a change in what is watched, and adopts what they have not seen.
-    fn refilter(&mut self) -> Result<()> {
-        let widened = std::mem::take(&mut self.rescoped) && self.probes.set_filter(self.engine.filter());
-        self.adoption_wanted |= widened;
-        // In a table that is still crowded, adopting would only lose the same flows again.
-        let crowded = self.totals.flows() >= hookwatch_common::crowded_at(self.flow_capacity).into();
-        if self.adoption_wanted && (widened || !crowded) && now() >= self.timers.adopt {
-            let began = now();
-            self.probes.adopt()?;
-            (self.adoption_wanted, self.timers.adopt) =
-                (false, now() + now().since(began).min(COUNTING_INTERVAL) * REST_FACTOR);
-        }
+    fn count_losses(&mut self) -> Result<()> {
+        let losses = self.sources.probes.take_losses()?;
+        self.publisher.lose(Buffer::Ring, losses.reports);
+        self.publisher.lose(Buffer::Flows, losses.flows);
+        self.publisher.lose(Buffer::Netlink, self.sources.networks.take_overflows());
+        self.publisher.announce_losses();
         Ok(())
     }
 
     fn status(&self) -> Status {
-        let limits = self
-            .probes
-            .limits
-            .iter()
-            .cloned()
-            .chain(self.probes.placement.limits())
-            .chain(self.feed.limits())
-            .collect();
         Status {
-            node: self.feed.node.clone(),
+            node: self.publisher.node.clone(),
             version: VERSION.into(),
-            limits,
-            probes: self.probes.placement.attached(),
-            lost: self.feed.lost(),
+            probes: self.sources.probes.placement.attached(),
+            limits: self.sources.probes.limits().into_iter().chain(self.publisher.limits()).collect(),
+            lost: self.publisher.lost(),
             ..self.engine.status(now())
         }
     }

@@ -1,0 +1,98 @@
+//! Reading the cluster for `check`: from the API or the agent's cache, and from the name servers.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use anyhow::{Result, ensure};
+
+use super::CheckArgs;
+use crate::{
+    model::{ApiContact, Client, Cluster, Fallback, NameTest, Plan, Severity},
+    observe::{
+        cluster::{self, Credentials, TokenPrograms, cache::Cache},
+        dns::{self, Resolver},
+    },
+};
+
+pub struct ClusterReading {
+    pub cluster: Cluster,
+    pub api: ApiContact,
+    pub names: Vec<NameTest>,
+}
+
+pub async fn read(args: &CheckArgs, plan: &Plan) -> Result<ClusterReading> {
+    // Files describe a cluster to be, so ambient credentials are for some other one.
+    let is_wanted = args.from.is_empty() || args.selection.kubeconfig.is_some();
+    let mut reading = match args.selection.credentials(TokenPrograms::Allowed).filter(|_| is_wanted) {
+        Some(credentials) => from_api(args, &credentials).await?,
+        None => {
+            let api = if is_wanted { ApiContact::NoCredentials } else { ApiContact::NotWanted };
+            ClusterReading { cluster: Cluster::default(), api, names: Vec::new() }
+        }
+    };
+    let urls = reading
+        .cluster
+        .webhooks
+        .iter()
+        .chain(&plan.webhooks)
+        .filter(|webhook| matches!(webhook.client, Client::Url { .. }));
+    let is_unresolved = |host: &String| host.parse::<IpAddr>().is_err() && !reading.cluster.hosts.contains_key(host);
+    let hosts: BTreeSet<_> = urls.map(|webhook| webhook.client.host()).filter(is_unresolved).collect();
+    let planned: BTreeSet<_> =
+        plan.api_names.iter().filter(|name| reading.names.iter().all(|test| test.name != **name)).collect();
+    if args.no_dial {
+        let untested = |name: &String| NameTest { name: name.clone(), if_absent: Severity::Warning, answers: None };
+        reading.names.extend(planned.into_iter().chain(&hosts).map(untested));
+    } else {
+        // Their records may be the installer's to create.
+        reading.names.extend(planned.into_iter().filter_map(|name| test_name(name, Severity::Warning)));
+        let resolved = futures_util::future::join_all(hosts.iter().map(|host| dns::resolve(host))).await;
+        reading.cluster.hosts.extend(hosts.into_iter().zip(resolved));
+    }
+    Ok(reading)
+}
+
+fn test_name(name: &str, if_absent: Severity) -> Option<NameTest> {
+    Some(NameTest { name: name.into(), if_absent, answers: Some(Resolver::of_host().ask_each(name)?) })
+}
+
+async fn from_api(args: &CheckArgs, credentials: &Credentials) -> Result<ClusterReading> {
+    let server = credentials.config().await?.cluster_url;
+    let address =
+        server.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default().to_owned();
+    let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
+    let remembered = || match Cache::in_folder(&args.state.state_dir).read() {
+        Ok(cluster) => (cluster, Fallback::Cache),
+        Err(_) => (Cluster::default(), Fallback::Nothing),
+    };
+    if args.no_dial {
+        let (cluster, fallback) = remembered();
+        return Ok(ClusterReading { cluster, api: ApiContact::NotDialled { address, fallback }, names: Vec::new() });
+    }
+    let mut names = Vec::from_iter(test_name(host, Severity::Error));
+    let (cluster, forbidden) = match cluster::snapshot(credentials.client().await?).await {
+        Ok(snapshot) => snapshot,
+        Err(error) => {
+            let (cluster, fallback) = remembered();
+            return Ok(ClusterReading {
+                cluster,
+                api: ApiContact::Unavailable { address, why: error.to_string(), fallback },
+                names,
+            });
+        }
+    };
+    let is_needed = |resource: &&str| {
+        resource.ends_with("webhookconfigurations") || ["services", "endpointslices"].contains(resource)
+    };
+    ensure!(
+        !forbidden.iter().any(is_needed),
+        "these credentials may not read {}; docs/deploying.md lists the permissions",
+        forbidden.join(", ")
+    );
+    if cluster.webhooks.iter().any(|webhook| webhook.id.name.ends_with(".openshift.io")) {
+        names.extend(
+            host.strip_prefix("api.").and_then(|domain| test_name(&format!("api-int.{domain}"), Severity::Warning)),
+        );
+    }
+    let api = ApiContact::Read { address, forbidden: forbidden.into_iter().map(String::from).collect() };
+    Ok(ClusterReading { cluster, api, names })
+}

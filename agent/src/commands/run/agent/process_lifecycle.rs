@@ -1,0 +1,117 @@
+//! Processes coming and going: keeps the engine, the probes and the netlink sockets in step.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::Agent;
+use crate::{
+    commands::run::timers::Timer,
+    diagnose::Input,
+    model::{Netns, Pid, Process, Profile},
+    observe::{
+        network::netns_of,
+        now,
+        processes::{ChosenBy, Identity, Reading},
+    },
+};
+
+const RESCAN_WHILE_WAITING: Duration = Duration::from_secs(2);
+const RESCAN: Duration = Duration::from_secs(60);
+/// The probes announce a new name a moment before /proc shows it.
+const RECHECK_AFTER: Duration = Duration::from_millis(20);
+
+impl Agent {
+    pub(super) fn begin_watching(&mut self, process: &Identity) {
+        self.sources.probes.cover(process);
+        if let Err(error) = self.sources.networks.join(process.netns, process.pid) {
+            tracing::warn!(
+                "cannot read the routes of process {}, so most verdicts on it will be unknown: {error:#}",
+                process.pid
+            );
+        }
+        self.sources.processes.start_reading(process.pid);
+        self.give(Input::ProcessSeen(process.pid));
+    }
+
+    /// Says whether the process is watched now. If not, the probes stop following it.
+    fn consider(&mut self, pid: Pid) -> bool {
+        if !self.sources.processes.holds(pid) {
+            match self.sources.processes.hold(pid, ChosenBy::Name, self.sources.networks.home) {
+                Ok(process) => self.begin_watching(&process),
+                Err(_) => self.sources.probes.filter.ignore(pid),
+            }
+        }
+        self.sources.processes.holds(pid)
+    }
+
+    pub(super) fn process_announced(&mut self, pid: Pid, name: String, netns: Netns) {
+        // The PID may have passed to a new process before we heard of the old one's end.
+        self.sources.processes.reap(pid..=pid).into_iter().for_each(|pid| self.stop_watching(pid));
+        if self.sources.processes.holds(pid) || self.announced.contains(&pid) {
+            return;
+        }
+        if self.consider(pid) {
+            return self.sources.probes.placement.starting(pid);
+        }
+        self.announced.insert(pid);
+        self.timers.set_by(Timer::Recheck, now() + RECHECK_AFTER);
+        // A cgroup can no longer be read, so the namespace stands in for it.
+        let is_ours = netns == self.sources.networks.home || !self.sources.processes.selector.is_limited_to_a_cgroup();
+        if is_ours && netns_of(&pid.to_string()).is_err() {
+            self.found_too_late(pid, name, netns);
+        }
+    }
+
+    /// A process that ended before it could be read took its arguments with it, so only `--cidr`
+    /// can say what to watch. It is known until [`Timer::Recheck`], by when its reports are in.
+    fn found_too_late(&mut self, pid: Pid, name: String, netns: Netns) {
+        if self.has_chosen_ranges {
+            self.announced.insert(pid);
+            self.timers.set_by(Timer::Recheck, now() + RECHECK_AFTER);
+            self.give(Input::ProcessFound(Process { pid, name, netns, profile: Profile::default() }));
+        } else {
+            self.stop_watching(pid);
+        }
+    }
+
+    pub(super) fn recheck_announced(&mut self) {
+        for pid in std::mem::take(&mut self.announced) {
+            if !self.consider(pid) {
+                self.stop_watching(pid);
+            }
+        }
+    }
+
+    pub(super) fn process_read(&mut self, Identity { pid, name, netns, .. }: Identity, reading: Reading) {
+        match reading {
+            Reading::Apiserver(process) => self.give(Input::ProcessFound(process)),
+            Reading::Ended => self.found_too_late(pid, name, netns),
+            Reading::NoServer => {
+                self.stop_watching(pid);
+                self.sources.probes.filter.ignore(pid);
+            }
+        }
+    }
+
+    pub(super) async fn reap(&mut self) -> Result<()> {
+        self.read_reports().await;
+        self.count_connections().await?;
+        self.sources.processes.reap(..).into_iter().for_each(|pid| self.stop_watching(pid));
+        self.timers.set_by(Timer::Rescan, now() + RESCAN_WHILE_WAITING);
+        Ok(())
+    }
+
+    fn stop_watching(&mut self, pid: Pid) {
+        self.sources.probes.forget(pid);
+        self.sources.networks.retain(|netns| self.sources.processes.uses(netns));
+        self.give(Input::ProcessLost(pid));
+    }
+
+    pub(super) fn rescan(&mut self) {
+        self.sources.probes.filter.forget_ended();
+        self.sources.processes.selector.candidates().into_iter().for_each(|pid| _ = self.consider(pid));
+        let pause = if self.sources.processes.is_empty() { RESCAN_WHILE_WAITING } else { RESCAN };
+        self.timers.set(Timer::Rescan, now() + pause);
+    }
+}

@@ -1,0 +1,67 @@
+//! Everything that the agent's loop does by the clock.
+
+use strum::VariantArray;
+
+use crate::model::Moment;
+
+/// In the order in which they are served when several are due.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
+pub enum Timer {
+    /// Read the ring buffer again, after a pause in a storm.
+    Reports,
+    /// Look again at processes that were announced and could not be held.
+    Recheck,
+    /// Look through /proc for processes whose announcement was lost.
+    Rescan,
+    /// See whether the cgroup hooks must make way for a neighbour's.
+    Placement,
+    /// Adopt open connections, once the last adoption's pause is over.
+    Adopt,
+    /// The engine's own deadline.
+    Engine,
+    /// Sample the flows, once the last sample's pause is over.
+    Sample,
+    /// Read the kernel's counters.
+    Count,
+    /// Return freed memory, and tell systemd's watchdog that the loop runs.
+    Housekeeping,
+}
+
+#[derive(Default)]
+pub struct Timers([Option<Moment>; Timer::VARIANTS.len()]);
+
+impl Timers {
+    pub fn set(&mut self, timer: Timer, at: impl Into<Option<Moment>>) {
+        self.0[timer as usize] = at.into();
+    }
+
+    /// Leaves an earlier time in place.
+    pub fn set_by(&mut self, timer: Timer, at: Moment) {
+        self.set(timer, self.0[timer as usize].map_or(at, |earlier| earlier.min(at)));
+    }
+
+    pub fn is_set(&self, timer: Timer) -> bool {
+        self.0[timer as usize].is_some()
+    }
+
+    /// Says whether a timer is due, and if so clears it.
+    pub fn take_due(&mut self, timer: Timer, now: Moment) -> bool {
+        self.0[timer as usize].take_if(|due| *due <= now).is_some()
+    }
+
+    pub fn next(&self) -> Option<Moment> {
+        self.0.iter().flatten().min().copied()
+    }
+}
+
+/// Keeps a job that may be slow from taking more than a seventh of the loop's time.
+#[derive(Default)]
+pub struct Pause {
+    pub until: Moment,
+}
+
+impl Pause {
+    pub fn after(began: Moment, ended: Moment, longest: std::time::Duration) -> Self {
+        Self { until: ended + (ended.since(began) * 6).min(longest) }
+    }
+}

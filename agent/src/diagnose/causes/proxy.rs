@@ -1,0 +1,137 @@
+//! Whether the apiserver's `HTTPS_PROXY` catches webhook calls, by Go's rules for `NO_PROXY`.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::{Page, Verdict};
+use crate::{
+    diagnose::memory::Directory,
+    model::{Cause, Client, Finding, Hop, Profile, Proxy, Subject, WebhookKind},
+};
+
+pub const PAGE: Page = Page {
+    hop: Some(Hop::Apiserver),
+    meaning: "The apiserver has `HTTPS_PROXY` set, and `NO_PROXY` does not exempt the webhook, so the call goes to the proxy, which \
+              seldom reaches Services. kubeadm copies the proxy variables of whoever ran it. Up to Kubernetes 1.36 the name \
+              `NAME.NAMESPACE.svc` decides: `.svc` exempts it, and neither a CIDR nor `.svc.cluster.local` does. From 1.37 the \
+              address that is dialled decides.",
+    confirm: "Look for the variables in the apiserver's manifest or unit.",
+    fix: "Add `.svc`, the service range and the pod range to the apiserver's `NO_PROXY`, and restart it.",
+};
+
+pub fn risks(profile: &Profile, minor_version: Option<u32>, directory: &Directory) -> Vec<Finding> {
+    let Some(proxy) = &profile.proxy else { return Vec::new() };
+    let by_address = profile.resolves_per_request.or(minor_version.map(|minor| minor >= 37));
+    if directory.targets.is_empty() {
+        // With no webhook known, ask about a name and an address that any might have.
+        let name = !exempt(&proxy.no_proxy, "name.namespace.svc", 443);
+        let address = profile
+            .service_ranges
+            .first()
+            .is_some_and(|range| !exempt(&proxy.no_proxy, &range.addr().to_string(), 443));
+        let caught = if by_address == Some(true) { address } else { name };
+        return caught
+            .then(|| risk(proxy, "webhooks behind Services", &exemptions(profile)).about(Subject::default()))
+            .into_iter()
+            .collect();
+    }
+    let admission = directory
+        .targets
+        .iter()
+        .filter(|target| target.webhooks.iter().any(|webhook| webhook.kind != WebhookKind::Aggregated));
+    let caught = admission.filter_map(|target| {
+        let dialled = target.dialled(profile).first().copied();
+        let (host, port) = match (&target.client, dialled) {
+            (Client::Service { .. }, Some(address)) if by_address == Some(true) => {
+                (address.ip().to_string(), address.port())
+            }
+            (client, _) => (client.host(), client.port()),
+        };
+        (!exempt(&proxy.no_proxy, &host, port)).then(|| {
+            let exemptions = if target.client.service().is_some() { exemptions(profile) } else { host.clone() };
+            risk(proxy, &host, &exemptions).about(target.subject())
+        })
+    });
+    caught.collect()
+}
+
+fn exemptions(profile: &Profile) -> String {
+    let ranges = profile.service_ranges.iter().map(ToString::to_string);
+    [".svc".to_owned()].into_iter().chain(ranges).collect::<Vec<_>>().join(",")
+}
+
+fn risk(proxy: &Proxy, what: &str, exemptions: &str) -> Verdict {
+    let summary = format!(
+        "The apiserver sends calls for {what} to its HTTPS_PROXY, {}, where they cannot be followed",
+        proxy.address
+    );
+    Verdict::new(Cause::ProxyIntercepts, summary, format!("Add {exemptions} to the apiserver's NO_PROXY"))
+}
+
+/// Whether Go would go straight to `host`.
+pub fn exempt(no_proxy: &str, host: &str, port: u16) -> bool {
+    let host = host.to_lowercase();
+    let ip = host.parse::<IpAddr>().ok().map(|ip| ip.to_canonical());
+    if host == "localhost" || ip.is_some_and(|ip| ip.is_loopback()) {
+        return true;
+    }
+    no_proxy.to_lowercase().split(',').map(str::trim).any(|entry| {
+        if entry == "*" {
+            return true;
+        }
+        if let Ok(range) = entry.parse::<IpNet>() {
+            return ip.is_some_and(|ip| range.contains(&ip));
+        }
+        let (pattern, only_port) = split_port(entry);
+        let same_host = match (pattern.parse::<IpAddr>(), pattern.strip_prefix("*.").or(pattern.strip_prefix('.'))) {
+            (Ok(listed), _) => ip == Some(listed.to_canonical()),
+            _ if ip.is_some() || pattern.is_empty() => false,
+            (_, Some(domain)) => host.ends_with(&format!(".{domain}")),
+            (_, None) => host == pattern || host.ends_with(&format!(".{pattern}")),
+        };
+        same_host && (only_port.is_empty() || only_port == port.to_string())
+    })
+}
+
+/// A bare IPv6 address has no port, and brackets count only before one.
+fn split_port(entry: &str) -> (&str, &str) {
+    if let Some(parts) = entry.strip_prefix('[').and_then(|rest| rest.split_once("]:")) {
+        return parts;
+    }
+    entry.split_once(':').filter(|(_, port)| !port.contains(':')).unwrap_or((entry, ""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::exempt;
+
+    #[test]
+    fn no_proxy_follows_go() {
+        let name = "guard.default.svc";
+        for (no_proxy, host, expected) in [
+            ("", name, false),
+            (".svc", name, true),
+            ("svc", name, true),
+            ("*.svc", name, true),
+            ("a, .SVC ,b", name, true),
+            ("*", name, true),
+            (".svc:443", name, true),
+            (".svc:8443", name, false),
+            (".svc.cluster.local", name, false),
+            ("10.96.0.0/16", name, false),
+            ("ault.svc", name, false),
+            (".guard.default.svc", name, false),
+            ("10.96.0.0/16", "10.96.7.20", true),
+            ("10.96.7.20:443", "10.96.7.20", true),
+            ("fd00:96::20", "fd00:96::20", true),
+            ("[fd00:96::20]:443", "fd00:96::20", true),
+            ("[fd00:96::20]:80", "fd00:96::20", false),
+            (".svc", "10.96.7.20", false),
+            ("", "localhost", true),
+            ("", "::1", true),
+        ] {
+            assert_eq!(exempt(no_proxy, host, 443), expected, "{no_proxy:?} for {host}");
+        }
+    }
+}

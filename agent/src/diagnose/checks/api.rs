@@ -1,0 +1,53 @@
+//! Whether the API could be read.
+
+use crate::{
+    diagnose::causes::Verdict,
+    model::{ApiContact, Cause, Checklist, Cluster, Fallback, Names, Severity, Step, StepResult, Subject},
+};
+
+/// Returns how far the cluster's names can be trusted.
+pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> Names {
+    match contact {
+        ApiContact::NotWanted => Names::Current,
+        ApiContact::NoCredentials => {
+            list.note(
+                "webhooks",
+                Step::Api,
+                StepResult::Skipped,
+                "no credentials: give --kubeconfig to check each webhook",
+            );
+            Names::Current
+        }
+        ApiContact::Read { address, forbidden } => {
+            list.note(address, Step::Api, StepResult::Passed, format!("{} webhooks", cluster.webhooks.len()));
+            for resource in forbidden {
+                list.note(
+                    address,
+                    Step::Api,
+                    StepResult::Skipped,
+                    format!("these credentials may not read {resource}"),
+                );
+            }
+            Names::Current
+        }
+        ApiContact::NotDialled { address, fallback } => {
+            let detail = match fallback {
+                Fallback::Cache => "--no-dial: using the agent's last view",
+                Fallback::Nothing => "--no-dial, and no agent has left a view: no webhook is checked",
+            };
+            list.note(address, Step::Api, StepResult::Skipped, detail);
+            Names::Stale
+        }
+        ApiContact::Unavailable { address, why, fallback } => {
+            let (severity, then) = match fallback {
+                Fallback::Cache => (Severity::Warning, "the agent's last view is used"),
+                Fallback::Nothing => (Severity::Error, "no webhook was checked"),
+            };
+            let fix = "Check that the apiserver runs, and that the kubeconfig's server and credentials are right";
+            let verdict =
+                Verdict::new(Cause::Unknown, format!("The API at {address} is unavailable, so {then}: {why}"), fix);
+            list.find(address, Step::Api, severity, verdict.about(Subject::default()));
+            Names::Stale
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The path to each webhook's Service and endpoints, then a handshake with each.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
+
+use crate::{
+    diagnose::{
+        causes::{self, Case, Observer, Verdict, configuration},
+        memory::Directory,
+    },
+    model::{
+        Cause, CheckRequest, Checklist, Dial, DialOutcome, Netns, Profile, ServiceRouting, Severity, Step, StepResult,
+        Symptom,
+    },
+};
+
+pub fn paths(directory: &Directory, apiserver: &Profile, netns: Netns, list: &mut Checklist) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for target in &directory.targets {
+        let addresses = target.dialled(apiserver);
+        if addresses.is_empty() && target.absence.is_none() && !target.has_no_endpoints() {
+            list.note(&target.name, Step::Handshake, StepResult::Skipped, "its address is not known yet");
+        }
+        let case = |address| Case { target: Some(target.clone()), ..Case::new(netns, Symptom::Untried, address) };
+        cases.extend(addresses.into_iter().map(case));
+    }
+    cases
+}
+
+/// Returns the cases whose paths are open.
+pub fn judge_paths(cases: Vec<Case>, list: &mut Checklist) -> Vec<Case> {
+    let verdicts: Vec<_> = cases.iter().map(causes::fault_in).collect();
+    let working =
+        cases.iter().zip(&verdicts).filter(|(_, verdict)| verdict.is_none()).map(|(case, _)| case.asked).collect();
+    let mut open = Vec::new();
+    for (case, verdict) in cases.into_iter().zip(verdicts) {
+        match verdict {
+            Some(verdict) => report(&case, Step::Route, verdict, &working, list),
+            None => {
+                if let Some(hop) = case.way_out() {
+                    list.note(name(&case), Step::Route, StepResult::Passed, format!("{}: {hop}", case.asked));
+                }
+                open.push(case);
+            }
+        }
+    }
+    open
+}
+
+/// One for each open path and each `caBundle` that is used on it.
+pub fn handshakes(open: Vec<Case>, request: &CheckRequest) -> Vec<Case> {
+    let (Some(timeout), mut cases) = (request.dial_timeout, Vec::new()) else { return Vec::new() };
+    let mut trusts: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for webhook in &request.cluster.webhooks {
+        trusts.entry(&webhook.client).or_default().insert(&webhook.trust);
+    }
+    for Case { netns, asked: address, target, .. } in open {
+        // A missing Service has been reported as a risk, and a dial would only repeat that.
+        let Some(target) = target.filter(|target| target.absence.is_none() && !target.has_no_endpoints()) else {
+            continue;
+        };
+        cases.extend(trusts.get(&target.client).into_iter().flatten().map(|&trust| Case {
+            dial: Some(Dial { address, server_name: target.client.host(), trust: trust.clone(), timeout }),
+            routing: target.cluster_ips.contains(&address).then_some(ServiceRouting::Unknown),
+            target: Some(target.clone()),
+            ..Case::new(netns, Symptom::Untried, address)
+        }));
+    }
+    cases
+}
+
+pub fn judge_handshakes(cases: Vec<Case>, list: &mut Checklist) {
+    let passed = cases.iter().filter(|case| matches!(case.facts.dialled, Some(DialOutcome::Passed(_))));
+    let (answered, mut failed): (BTreeSet<_>, _) = (passed.map(|case| case.asked).collect(), BTreeSet::new());
+    for mut case in cases {
+        let (Some(dial), Some(outcome)) = (case.dial.take(), case.facts.dialled.take()) else { continue };
+        let verdict = match outcome {
+            DialOutcome::Passed(took) => {
+                let detail = format!("{}: TCP and TLS in {} ms", dial.address, took.as_millis());
+                list.note(name(&case), Step::Handshake, StepResult::Passed, detail);
+                continue;
+            }
+            DialOutcome::BadCertificate(fault) => {
+                configuration::certificate_invalid(dial.address, &dial.server_name, &fault)
+            }
+            // It has failed in the same way with another `caBundle`.
+            _ if !failed.insert((name(&case).to_owned(), dial.address)) => continue,
+            DialOutcome::NotTried(error) => Verdict::new(
+                Cause::Unknown,
+                format!("{} could not be dialled: {error}", dial.address),
+                "Raise this process's limits (ulimit -n)",
+            ),
+            DialOutcome::Failed { .. } => {
+                let mut endpoints = case.target.iter().flat_map(|target| target.ready());
+                let endpoints_answer = case.routing.is_some() && endpoints.all(|endpoint| answered.contains(&endpoint));
+                drop(endpoints);
+                case.observer = Observer::OwnDial { endpoints_answer };
+                causes::judge(&case)
+            }
+        };
+        report(&case, Step::Handshake, verdict, &answered, list);
+    }
+}
+
+fn name(case: &Case) -> &str {
+    case.target.as_ref().map_or("", |target| &target.name)
+}
+
+/// Go tries each address of a name in turn, so one that fails is only a warning while another works.
+fn report(case: &Case, step: Step, verdict: Verdict, working: &BTreeSet<SocketAddr>, list: &mut Checklist) {
+    let mut others = case.target.iter().flat_map(|target| &target.resolved).filter(|other| **other != case.asked);
+    let severity = if others.any(|other| working.contains(other)) { Severity::Warning } else { Severity::Error };
+    list.find(name(case), step, severity, verdict.about(case.subject()));
+}

@@ -1,0 +1,202 @@
+//! The engine. Its driver calls, in a loop:
+//!
+//! 1. [`Engine::handle`] with whatever has happened, or with [`Input::Deadline`] once
+//!    [`Engine::deadline`] has come;
+//! 2. [`Engine::poll`] until it returns `None`.
+
+mod status;
+
+use std::collections::BTreeMap;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    checks::Check,
+    context::{Context, Output},
+    flows::{Flows, Thresholds},
+    look_ups::Purpose,
+    memory::{EventKey, Scope},
+    paths::Paths,
+    risks::ActiveRisks,
+};
+use crate::model::{
+    Answer, Change, CheckRequest, Cluster, Connected, Event, Filter, Flow, Moment, Names, Netns, Pid, Process, Query,
+    TargetNames, listed,
+};
+
+/// How many of a process's reports are kept while its configuration is being read.
+const MOST_HELD: usize = 4096;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Setup {
+    pub thresholds: Thresholds,
+    /// From `--cidr`.
+    pub ranges: Vec<IpNet>,
+    /// The agent's own network namespace.
+    pub home: Netns,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(strum::EnumDiscriminants), strum_discriminants(derive(strum::VariantArray)))]
+pub enum Input {
+    /// A process's configuration is being read. `ProcessFound` or `ProcessLost` follows.
+    ProcessSeen(Pid),
+    ProcessFound(Process),
+    ProcessLost(Pid),
+    Flow(Flow),
+    /// Every flow in the kernel's table has been reported since the last `Sampled`.
+    Sampled,
+    Connected(Connected),
+    Changed(Netns, Change),
+    Cluster(Box<Cluster>, Names),
+    Answer(Query, Answer),
+    /// Makes one round of checks, and ends in `Output::Checked`.
+    Check(Box<CheckRequest>),
+    Deadline,
+    /// The agent is stopping, and wants the counts of all that is still folded.
+    Stopping,
+}
+
+#[derive(Debug)]
+pub struct Engine {
+    context: Context,
+    flows: Flows,
+    paths: Paths,
+    risks: ActiveRisks,
+    check: Option<Check>,
+    /// The reports of processes whose configuration is being read.
+    held: BTreeMap<Pid, Vec<Input>>,
+    filter_changed: bool,
+}
+
+impl Engine {
+    pub fn new(setup: Setup) -> Self {
+        let mut context = Context::default();
+        context.memory.scope = Scope::new(setup.ranges, setup.home);
+        Self {
+            context,
+            flows: Flows::new(setup.thresholds),
+            paths: Paths::default(),
+            risks: ActiveRisks::default(),
+            check: None,
+            held: BTreeMap::new(),
+            filter_changed: false,
+        }
+    }
+
+    pub fn handle(&mut self, input: Input, now: Moment) {
+        self.context.now = now;
+        self.dispatch(input);
+        while let Some((purpose, cases)) = self.context.look_ups.next_complete() {
+            let context = &mut self.context;
+            match purpose {
+                Purpose::Flow(key) => cases.into_iter().for_each(|case| self.flows.looked_up(key, &case, context)),
+                Purpose::Handshake(pid) => {
+                    cases.iter().for_each(|case| super::flows::handshake_looked_up(pid, case, context))
+                }
+                Purpose::Paths => self.paths.looked_up(cases, context),
+                Purpose::Check => self.check = self.check.take().and_then(|check| check.looked_up(cases, context)),
+            }
+        }
+    }
+
+    pub fn poll(&mut self) -> Option<Output> {
+        if std::mem::take(&mut self.filter_changed) {
+            return Some(Output::Watch(self.filter()));
+        }
+        self.context.outputs.pop_front().or_else(|| self.context.look_ups.next_query().map(Output::Query))
+    }
+
+    /// When the engine next wants [`Input::Deadline`].
+    pub fn deadline(&self) -> Moment {
+        let others = [self.paths.deadline(), self.risks.deadline(), self.context.memory.limiter.deadline()];
+        others.into_iter().flatten().fold(self.flows.deadline(), Moment::min)
+    }
+
+    pub fn filter(&self) -> Filter {
+        self.context.memory.scope.filter()
+    }
+
+    fn dispatch(&mut self, input: Input) {
+        if let Input::Flow(Flow { pid, .. }) | Input::Connected(Connected { pid, .. }) = &input
+            && let Some(held) = self.held.get_mut(pid)
+        {
+            return held.extend((held.len() < MOST_HELD).then_some(input));
+        }
+        let context = &mut self.context;
+        match input {
+            Input::ProcessSeen(pid) => drop(self.held.entry(pid).or_default()),
+            Input::ProcessFound(process) => self.process_found(process),
+            Input::ProcessLost(pid) => self.process_lost(pid),
+            Input::Flow(flow) => self.flows.observe(flow, context),
+            Input::Sampled => self.flows.sampled(context),
+            Input::Connected(connected) => super::flows::handshakes_counted(&connected, context),
+            Input::Changed(netns, change) => {
+                self.paths.changed(netns, &change, context.now);
+                self.flows.network_changed();
+                context.memory.history(netns).record(change, context.now);
+            }
+            Input::Cluster(cluster, names) => {
+                context.memory.scope.set_cluster(*cluster, names);
+                self.scope_changed();
+            }
+            Input::Answer(query, answer) => context.look_ups.answer(&query, &answer),
+            Input::Check(request) => self.check = Some(Check::start(*request, context)),
+            Input::Deadline => {
+                self.flows.on_deadline(context);
+                self.paths.on_deadline(context);
+                self.risks.announce(context.now).for_each(|event| context.emit(event));
+                if context.memory.limiter.deadline().is_some_and(|due| due <= context.now) {
+                    self.report_folded();
+                }
+            }
+            Input::Stopping => self.report_folded(),
+        }
+    }
+
+    fn process_found(&mut self, process: Process) {
+        let scope = &mut self.context.memory.scope;
+        scope.add(process.clone());
+        let ranges = scope.ranges(&process);
+        let what = if ranges.is_empty() { "all its connections beyond this host".into() } else { listed(&ranges) };
+        let summary = format!("Watching {} ({}): {what}", process.name, process.pid);
+        self.context.emit(Event::ProcessFound { process: process.name(), summary, ranges });
+        self.scope_changed();
+        self.held.remove(&process.pid).into_iter().flatten().for_each(|input| self.dispatch(input));
+    }
+
+    fn process_lost(&mut self, pid: Pid) {
+        self.held.remove(&pid);
+        self.flows.process_ended(pid, &mut self.context);
+        let Some(process) = self.context.memory.scope.remove(pid) else { return };
+        let summary = format!("{} ({pid}) has ended", process.name);
+        self.context.emit(Event::ProcessLost { process: process.name(), summary });
+        let (scope, histories) = (&self.context.memory.scope, &mut self.context.memory.histories);
+        histories.retain(|netns, _| *netns == scope.home || scope.processes().any(|process| process.netns == *netns));
+        self.scope_changed();
+    }
+
+    fn scope_changed(&mut self) {
+        self.filter_changed = true;
+        self.paths.recheck_by(self.context.now);
+        self.risks.reassess(&self.context.memory.scope, self.context.now);
+    }
+
+    fn report_folded(&mut self) {
+        for (EventKey { pid, kind, cause, dst }, count) in self.context.memory.limiter.flush(self.context.now) {
+            let names = match dst.and_then(|dst| self.context.memory.target(pid, dst)) {
+                Some(target) => target.names(dst),
+                None => TargetNames { target: dst.map(|dst| dst.to_string()), ..TargetNames::default() },
+            };
+            let to = dst.map_or("further addresses".into(), |dst| dst.to_string());
+            let summary = format!("{count} more {kind} events for {to}");
+            self.context.emit(Event::Suppressed { cause, pid, dst, names, summary, count, folded: kind });
+        }
+    }
+}
+
+#[cfg(test)]
+mod replay;
+#[cfg(test)]
+pub mod tests;

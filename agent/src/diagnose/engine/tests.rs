@@ -1,0 +1,277 @@
+//! The engine under any order of inputs, with answers that come late.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use proptest::{prelude::*, strategy::Union, test_runner::RngSeed};
+use strum::VariantArray;
+
+use super::{Engine, Input, InputDiscriminants as InputKind, Output, Setup};
+use crate::model::*;
+
+pub const CLUSTER_IP: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 96, 7, 20)), 443);
+pub const BACKEND: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 244, 1, 10)), 8443);
+pub const SOURCE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), 54584);
+
+pub fn working_route(local: bool) -> Route {
+    let link = Link { index: 2, name: "eth0".into(), up: true, carrier: true, loopback: false };
+    Route::Found(NextHop { link, via: None, source: Some(SOURCE.ip()), local })
+}
+
+/// Whichever answer to a query `choice` picks.
+fn answer(query: &Query, choice: u8) -> Answer {
+    match *query {
+        _ if choice.is_multiple_of(7) => Answer::Unavailable,
+        Query::Kernel(_, KernelQuery::Route { to }) if choice & 1 == 0 => {
+            Answer::Route(working_route(to.ip() == SOURCE.ip()))
+        }
+        Query::Kernel(_, KernelQuery::Route { .. }) => Answer::Route(Route::Refused(Refusal::Missing)),
+        Query::Kernel(_, KernelQuery::Interfaces) => Answer::Interfaces(Arc::default()),
+        Query::Kernel(_, KernelQuery::Neighbour { .. }) => Answer::NeighbourSilent(choice & 8 != 0),
+        Query::Kernel(_, KernelQuery::Tracking { from: source, .. }) if choice & 32 == 0 => {
+            Answer::Tracking(Tracking::Entry(Entry { backend: BACKEND, source, replied: choice & 16 != 0 }))
+        }
+        Query::Kernel(_, KernelQuery::Tracking { .. }) => Answer::Tracking(Tracking::Absent),
+        Query::Kernel(_, KernelQuery::ConntrackUsage) => {
+            Answer::ConntrackUsage(Usage { entries: choice.into(), max: 200 })
+        }
+        Query::Dial(_) if choice & 2 == 0 => Answer::Dialled(DialOutcome::Passed(Duration::ZERO)),
+        Query::Dial(_) => {
+            Answer::Dialled(DialOutcome::Failed { symptom: Symptom::SynSilent, source: Some(SOURCE), tcp: None })
+        }
+    }
+}
+
+fn process(pid: u32) -> Input {
+    let profile = Profile { service_ranges: vec!["10.96.0.0/16".parse().unwrap()], ..Profile::default() };
+    Input::ProcessFound(Process { pid: Pid(pid), name: "kube-apiserver".into(), netns: Netns(pid % 2), profile })
+}
+
+fn flow(key: u64, address: u16, phase: Phase) -> Flow {
+    let ([high, low], pid) = (address.to_be_bytes(), (key % 3) as u32);
+    let asked = SocketAddr::from(([10, 96, high, low], 443));
+    let started = key.is_multiple_of(2).then_some(Moment::default());
+    Flow {
+        key: FlowKey(key),
+        at: Moment::default(),
+        started,
+        pid: Pid(pid),
+        netns: Netns(pid % 2),
+        asked,
+        peer: asked,
+        local: Some(SOURCE),
+        dropped: None,
+        phase,
+    }
+}
+
+fn tcp() -> impl Strategy<Value = Tcp> {
+    let number = prop_oneof![3 => Just(0), 3 => 0..5000u32, 1 => any::<u32>()];
+    (proptest::collection::vec(number, 16), any::<bool>()).prop_map(|(n, spoke_last)| {
+        let time = |at: usize| Duration::from_millis(n[at].into());
+        Tcp {
+            acked: n[0].into(),
+            received: n[1].into(),
+            in_flight: n[2],
+            unsent: n[3],
+            segments_out: n[4],
+            segments_in: n[5],
+            send_age: time(6),
+            receive_age: time(7),
+            ack_age: time(8),
+            busy_age: time(9),
+            window: n[10],
+            mss: n[11] % 65_536,
+            sacked: n[12],
+            missing: n[13],
+            beyond: n[14],
+            path_mtu: n[15],
+            spoke_last,
+            ..Tcp::default()
+        }
+    })
+}
+
+fn phase() -> impl Strategy<Value = Phase> {
+    let errno = || {
+        proptest::option::of(proptest::sample::select(vec![libc::ECONNREFUSED, libc::EHOSTUNREACH, libc::ETIMEDOUT]))
+    };
+    let closer = proptest::sample::select(vec![
+        Closer::Process,
+        Closer::Exit,
+        Closer::PeerFin,
+        Closer::PeerReset,
+        Closer::Timeout,
+    ]);
+    prop_oneof![
+        3 => (errno(), 0..3u8).prop_map(|(icmp, retransmits)| Phase::SynSent { icmp, retransmits }),
+        6 => tcp().prop_map(Phase::Open),
+        1 => proptest::sample::select(vec![Phase::Dialling, Phase::NeverSent, Phase::NoPort, Phase::Refused]),
+        1 => errno().prop_map(|error| Phase::NotConnected { error }),
+        1 => (tcp(), closer).prop_map(|(tcp, by)| Phase::Closed { tcp, by }),
+    ]
+}
+
+/// No webhook, or one on the flows' first address whose Service has an endpoint or none.
+fn cluster() -> impl Strategy<Value = Cluster> {
+    (0..3usize).prop_map(|shape| {
+        let webhook = serde_json::json!({"name": "w", "kind": "validating", "timeout_seconds": 2, "trust": "system", "client": {"service": {"name": "a/b", "port": 443}}});
+        let endpoint = serde_json::json!({"address": BACKEND, "port_name": "", "ready": true});
+        let service = serde_json::json!({"cluster_ips": ["10.96.0.0"], "ports": {"443": ""}, "endpoints": vec![endpoint; shape / 2]});
+        serde_json::from_value(serde_json::json!({"webhooks": vec![webhook; shape.min(1)], "services": {"a/b": service}})).unwrap()
+    })
+}
+
+/// The match is exhaustive, so a new kind of input cannot be left out.
+fn inputs_of(kind: InputKind) -> (u32, BoxedStrategy<Input>) {
+    let pid = || (0..3u32).prop_map(Pid);
+    match kind {
+        InputKind::ProcessSeen => (1, pid().prop_map(Input::ProcessSeen).boxed()),
+        InputKind::ProcessFound => (3, (0..3u32).prop_map(process).boxed()),
+        InputKind::ProcessLost => (1, pid().prop_map(Input::ProcessLost).boxed()),
+        InputKind::Flow => {
+            (30, (0..12u64, phase()).prop_map(|(key, phase)| Input::Flow(flow(key, (key % 4) as u16, phase))).boxed())
+        }
+        InputKind::Sampled => (3, Just(Input::Sampled).boxed()),
+        InputKind::Connected => {
+            let handshakes = Handshakes { buckets: [1; _], total_ns: 1 };
+            let connected =
+                move |pid| Connected { pid, asked: CLUSTER_IP, handshakes, local: SOURCE, peer: CLUSTER_IP };
+            (2, pid().prop_map(connected).prop_map(Input::Connected).boxed())
+        }
+        InputKind::Changed => {
+            let route = Change::Route { prefix: "0.0.0.0/0".parse().unwrap(), added: false, refusal: None };
+            let changes =
+                proptest::sample::select(vec![Change::Other, route, Change::Address { ip: SOURCE.ip(), added: false }]);
+            (1, (0..2u32, changes).prop_map(|(netns, change)| Input::Changed(Netns(netns), change)).boxed())
+        }
+        InputKind::Cluster => {
+            let names = proptest::sample::select(vec![Names::Stale, Names::Current]);
+            (2, (cluster(), names).prop_map(|(cluster, names)| Input::Cluster(cluster.into(), names)).boxed())
+        }
+        // One that nobody asked for. `Driver` gives the others.
+        InputKind::Answer => {
+            (1, Just(Input::Answer(Query::Kernel(Netns(9), KernelQuery::Interfaces), Answer::Unavailable)).boxed())
+        }
+        InputKind::Check => {
+            let request = |cluster| CheckRequest {
+                netns: Netns(0),
+                apiserver: None,
+                plan: Plan::default(),
+                chosen_ranges: vec!["10.96.0.0/16".parse().unwrap()],
+                cluster,
+                api: ApiContact::NotWanted,
+                names: Vec::new(),
+                dial_timeout: Some(Duration::from_secs(1)),
+            };
+            (1, cluster().prop_map(move |cluster| Input::Check(request(cluster).into())).boxed())
+        }
+        InputKind::Deadline => (6, Just(Input::Deadline).boxed()),
+        InputKind::Stopping => (1, Just(Input::Stopping).boxed()),
+    }
+}
+
+struct Driver {
+    engine: Engine,
+    now: Moment,
+    unanswered: VecDeque<Query>,
+    events: Vec<Event>,
+    checks_running: usize,
+}
+
+impl Driver {
+    fn new() -> Self {
+        let engine = Engine::new(Setup::default());
+        Self { engine, now: Moment::default(), unanswered: VecDeque::new(), events: Vec::new(), checks_running: 0 }
+    }
+
+    /// Gives an input, then answers at most so many queries.
+    fn step(&mut self, mut input: Input, mut answers: usize, choice: u8) {
+        match &mut input {
+            Input::Flow(flow) => flow.at = self.now,
+            Input::Check(_) if self.checks_running > 0 => return,
+            Input::Check(_) => self.checks_running += 1,
+            _ => {}
+        }
+        self.engine.handle(input, self.now);
+        loop {
+            match self.engine.poll() {
+                Some(Output::Event(event)) => self.events.push(*event),
+                Some(Output::Query(query)) => self.unanswered.push_back(query),
+                Some(Output::Checked(_)) => self.checks_running -= 1,
+                Some(_) => {}
+                None => {
+                    let Some(query) = self.unanswered.pop_front_if(|_| answers > 0) else { return };
+                    answers -= 1;
+                    self.engine.handle(Input::Answer(query.clone(), answer(&query, choice)), self.now);
+                }
+            }
+        }
+    }
+}
+
+/// Each stall ends once, and nothing follows a flow's failure. Returns the stalls that are left.
+pub fn unended_stalls(events: &[Event]) -> HashSet<u64> {
+    let (mut stalled, mut failed) = (HashSet::new(), HashSet::new());
+    for event in events {
+        let (Event::FlowStalled(Finding { flow, .. })
+        | Event::FlowFailed(Finding { flow, .. })
+        | Event::FlowRecovered(Recovery { flow, .. })) = event
+        else {
+            continue;
+        };
+        let number = flow.unwrap().flow;
+        assert!(!failed.contains(&number), "{event:?}");
+        match event {
+            Event::FlowStalled(_) => assert!(stalled.insert(number), "{event:?}"),
+            Event::FlowRecovered(_) => assert!(stalled.remove(&number), "{event:?}"),
+            _ => _ = (stalled.remove(&number), failed.insert(number)),
+        }
+    }
+    stalled
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn each_stall_ends_once_and_nothing_is_left(steps in proptest::collection::vec(
+        (Union::new_weighted(InputKind::VARIANTS.iter().copied().map(inputs_of).collect()), 0..700u64, 0..12usize, any::<u8>()),
+        0..200,
+    )) {
+        let mut driver = Driver::new();
+        let ending = (0..3).map(|pid| Input::ProcessLost(Pid(pid))).chain(vec![Input::Sampled; 5]).chain(vec![Input::Deadline; 3]);
+        let steps = (0..3).map(|pid| (process(pid), 0, 0, 0)).chain(steps).chain(ending.map(|input| (input, 20_000, usize::MAX, 2)));
+        for (input, pause, answers, choice) in steps {
+            driver.now = driver.now + Duration::from_millis(pause);
+            driver.step(input, answers, choice);
+        }
+        let Driver { engine, now, events, checks_running, .. } = driver;
+        prop_assert!(unended_stalls(&events).is_empty() && checks_running == 0 && engine.held.is_empty());
+        prop_assert!(engine.paths.deadline().is_none() && engine.context.memory.limiter.deadline().is_none());
+        prop_assert!(engine.context.memory.histories.len() <= 1);
+        prop_assert!(engine.status(now).targets.iter().all(|target| target.open_flows == 0 && target.causes.values().all(|counts| counts.stalled == 0)));
+    }
+}
+
+#[test]
+fn failures_to_countless_addresses_are_all_counted_in_bounded_state() {
+    let mut driver = Driver::new();
+    driver.step(process(0), usize::MAX, 1);
+    for address in 0..20_000 {
+        driver.step(Input::Flow(flow(u64::from(address) * 3, address, Phase::NeverSent)), usize::MAX, 1);
+    }
+    driver.step(Input::Stopping, 0, 1);
+    let count = |event: &Event| match event {
+        Event::FlowFailed(_) => 1,
+        Event::Suppressed { count, .. } => *count,
+        _ => 0,
+    };
+    assert_eq!((driver.events.iter().map(count).sum::<u64>(), driver.events.len() < 600), (20_000, true));
+    let targets = driver.engine.status(driver.now).targets;
+    assert_eq!((targets.len(), targets.iter().map(|target| target.failures).sum::<u64>()), (257, 20_000));
+}

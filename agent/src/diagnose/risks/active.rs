@@ -1,0 +1,57 @@
+//! The risks that stand at present. Each is announced once, when it appears.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::breaks_calls;
+use crate::{
+    diagnose::memory::{Directory, Scope},
+    model::{Cluster, Event, Finding, Moment},
+};
+
+/// An install creates its objects one after another, and a restart empties a Service briefly.
+const GRACE: Duration = Duration::from_secs(3);
+
+#[derive(Debug)]
+struct Risk {
+    finding: Finding,
+    /// When to announce it, until it has been.
+    due: Option<Moment>,
+}
+
+#[derive(Debug, Default)]
+pub struct ActiveRisks(Vec<Risk>);
+
+impl ActiveRisks {
+    pub fn reassess(&mut self, scope: &Scope, now: Moment) {
+        let mut found = super::in_cluster(&scope.cluster, &scope.directory, scope.names);
+        for process in scope.processes() {
+            let mut own = if scope.is_named(process) {
+                super::in_apiserver(&process.profile, &scope.cluster, &scope.directory)
+            } else {
+                super::in_apiserver(&process.profile, &Cluster::default(), &Directory::default())
+            };
+            own.iter_mut().for_each(|risk| risk.subject.process = Some(process.name()));
+            found.extend(own);
+        }
+        let known: BTreeMap<_, _> = self.0.iter().map(|risk| (risk.finding.key(), risk.due)).collect();
+        let risks = found.into_iter().map(|finding| {
+            let first_due = if breaks_calls(finding.cause) { now + GRACE } else { now };
+            Risk { due: known.get(&finding.key()).copied().unwrap_or(Some(first_due)), finding }
+        });
+        self.0 = risks.collect();
+    }
+
+    pub fn deadline(&self) -> Option<Moment> {
+        self.0.iter().filter_map(|risk| risk.due).min()
+    }
+
+    pub fn announce(&mut self, now: Moment) -> impl Iterator<Item = Event> {
+        self.0
+            .iter_mut()
+            .filter_map(move |risk| risk.due.take_if(|due| *due <= now).map(|_| Event::Risk(risk.finding.clone())))
+    }
+
+    pub fn announced(&self) -> impl Iterator<Item = &Finding> {
+        self.0.iter().filter(|risk| risk.due.is_none()).map(|risk| &risk.finding)
+    }
+}

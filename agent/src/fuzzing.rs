@@ -1,0 +1,75 @@
+//! Every parser written here, behind one kind of entry point. The property tests below and the
+//! targets in `fuzz/` feed them bytes; none may panic, hang or let a secret through.
+
+use std::time::Duration;
+
+use crate::{
+    diagnose::causes::proxy,
+    model::{Plan, Record},
+    observe::{files::yaml, probes::decode::Decoder, processes::profile},
+    report::{journal, terminal::Palette, text},
+};
+
+/// Configuration files.
+pub fn files(bytes: &[u8]) {
+    if let Err(fault) = yaml::parse(bytes).and_then(|documents| Plan::default().add(&documents)) {
+        assert!(!fault.cause.contains("TOP-SECRET"), "{fault}");
+    }
+}
+
+/// A process's arguments, environment and the files that they name.
+pub fn process(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let words: Vec<_> = text.split_whitespace().map(String::from).collect();
+    for name in ["kube-apiserver", "k3s"] {
+        let profile = profile::of_process(name, &words, &words, &|_| Some(bytes.to_vec()));
+        assert!(profile.service_ranges.len() <= 16 && profile.proxy.is_none_or(|proxy| !proxy.address.contains('@')));
+    }
+    proxy::exempt(&text, words.first().map_or("", String::as_str), 443);
+}
+
+/// The journal, and what `tail` makes of it.
+pub fn journal(bytes: &[u8]) {
+    for record in journal::lines(bytes).iter().filter_map(|line| serde_json::from_str::<Record>(&line.json).ok()) {
+        assert!(!text::event(&record, Palette { coloured: false }).contains(|c: char| c.is_control() && c != '\n'));
+    }
+}
+
+/// The probes' records.
+pub fn kernel(bytes: &[u8]) {
+    Decoder { jiffy: Duration::from_millis(10), drop_reasons: Default::default() }.decode(bytes);
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
+
+    const SAMPLES: [&[u8]; 7] = [
+        include_bytes!("../../tests/fixtures/install-config.yaml"),
+        include_bytes!("../../tests/fixtures/kubeadm.yaml"),
+        include_bytes!("../../tests/fixtures/static-pod.yaml"),
+        include_bytes!("../../tests/fixtures/k3s.yaml"),
+        include_bytes!("../../tests/fixtures/webhooks.yaml"),
+        include_bytes!("../../tests/fixtures/state-v1/journal/0000000000000001.jsonl"),
+        b"--service-cluster-ip-range 10.0.0.0/8,::/0 --etcd-servers=https://a:1/ HTTPS_PROXY=http://a:b@c:1 NO_PROXY=*.a,[::1]:2,10.0.0.0/8",
+    ];
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn damaged_files(sample: Index, edits in proptest::collection::vec((any::<Index>(), 0..8usize, r#"[\[\]{}:,&*<'"|>!#\\\- \n0-9é]{0,3}"#), 0..6)) {
+            let mut bytes = sample.get(&SAMPLES).to_vec();
+            for (at, length, new) in edits {
+                let at = at.index(bytes.len());
+                bytes.splice(at..(at + length).min(bytes.len()), new.bytes());
+            }
+            [super::files, super::process, super::journal].iter().for_each(|parse| parse(&bytes));
+        }
+
+        #[test]
+        fn any_bytes(bytes in proptest::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..300)) {
+            [super::files, super::process, super::journal, super::kernel].iter().for_each(|parse| parse(&bytes));
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The facts that a finding rests on.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Direction {
+    Outbound,
+    Inbound,
+}
+
+/// One fact that a verdict rests on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Evidence {
+    Nat {
+        from: SocketAddr,
+        to: SocketAddr,
+    },
+    SocketLb {
+        from: SocketAddr,
+        to: SocketAddr,
+    },
+    Untranslated {
+        dst: SocketAddr,
+    },
+    Route {
+        dev: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        via: Option<IpAddr>,
+    },
+    NoRoute {
+        to: IpAddr,
+        reason: String,
+    },
+    Addresses {
+        held: Vec<String>,
+    },
+    Link {
+        dev: String,
+        up: bool,
+        carrier: bool,
+    },
+    Neighbour {
+        address: IpAddr,
+        dev: String,
+    },
+    Drop {
+        direction: Direction,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reason: Option<String>,
+    },
+    Conntrack {
+        entries: u32,
+        max: u32,
+    },
+    Error {
+        errno: i32,
+        text: String,
+    },
+    Tcp {
+        unacknowledged: u32,
+        unsent: u32,
+        retransmits: u8,
+        window: u32,
+    },
+    Mtu {
+        direction: Direction,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        passes: Option<u32>,
+        vanishes: u32,
+        route_mtu: u32,
+    },
+    Change {
+        what: String,
+        ago_ms: u64,
+    },
+    Endpoints {
+        ready: Vec<SocketAddr>,
+    },
+    OthersAnswer {
+        backends: Vec<SocketAddr>,
+    },
+    Lock {
+        resource: String,
+        name: String,
+    },
+    NameServer {
+        server: SocketAddr,
+        outcome: String,
+    },
+    /// Evidence from a later release.
+    #[serde(other)]
+    Other,
+}

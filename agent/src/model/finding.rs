@@ -1,0 +1,136 @@
+//! A finding, and the sections that it shares with other events. In JSON the sections are flat,
+//! and whatever is unknown or empty is left out.
+
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{Cause, Evidence, FailurePolicy, Pid, ServiceName, WebhookKind};
+
+/// Something that is wrong: what, where, how it is known, and what to do.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub cause: Cause,
+    #[serde(flatten)]
+    pub flow: Option<FlowRef>,
+    #[serde(flatten)]
+    pub subject: Subject,
+    pub summary: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub evidence: Vec<Evidence>,
+    pub fix: String,
+}
+
+/// Tells one standing finding from another, however each is worded.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FindingKey {
+    cause: Cause,
+    pid: Option<Pid>,
+    dst: Option<SocketAddr>,
+    range: Option<IpNet>,
+    target: Option<String>,
+    /// Only for a finding that is about webhooks, and not about their target.
+    webhooks: Vec<(WebhookKind, String, Option<u32>)>,
+}
+
+impl Finding {
+    pub fn key(&self) -> FindingKey {
+        let Subject { process, ends, names } = &self.subject;
+        let webhooks = names.webhooks.iter().filter(|_| names.target.is_none());
+        FindingKey {
+            cause: self.cause,
+            pid: process.as_ref().map(|process| process.pid),
+            dst: ends.dst,
+            range: ends.range,
+            target: names.target.clone(),
+            webhooks: webhooks.map(|webhook| (webhook.kind, webhook.name.clone(), webhook.timeout_seconds)).collect(),
+        }
+    }
+}
+
+/// Something that was wrong, and is no longer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recovery {
+    pub cause: Cause,
+    #[serde(flatten)]
+    pub flow: Option<FlowRef>,
+    #[serde(flatten)]
+    pub subject: Subject,
+    pub summary: String,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct FlowRef {
+    /// Ties a stall to its end.
+    pub flow: u64,
+    pub elapsed_ms: u64,
+}
+
+/// What an event is about.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Subject {
+    #[serde(flatten)]
+    pub process: Option<ProcessName>,
+    #[serde(flatten)]
+    pub ends: Ends,
+    #[serde(flatten)]
+    pub names: TargetNames,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessName {
+    pub pid: Pid,
+    pub process: String,
+}
+
+/// The addresses of a connection or a path.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Ends {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub src: Option<SocketAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dst: Option<SocketAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backend: Option<SocketAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub range: Option<IpNet>,
+}
+
+/// What the cluster calls a destination.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TargetNames {
+    /// The `target` label of the metrics, unless they count it under `other`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<ServiceName>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backend_node: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub webhooks: Vec<WebhookName>,
+    /// The names come from a view of the cluster that the API has not confirmed lately.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
+    /// What a failure of these webhooks does to requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub impact: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WebhookName {
+    pub name: String,
+    pub kind: WebhookKind,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure_policy: Option<FailurePolicy>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_seconds: Option<u32>,
+}
+
+/// "a, b", or "none".
+pub fn listed<T: ToString>(items: &[T]) -> String {
+    if items.is_empty() { "none".into() } else { items.iter().map(T::to_string).collect::<Vec<_>>().join(", ") }
+}

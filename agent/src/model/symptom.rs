@@ -1,0 +1,58 @@
+//! What was seen to go wrong.
+
+use serde::{Deserialize, Serialize};
+
+/// What went wrong, before any thought of why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Symptom {
+    /// Nothing was dialled: only the path is in question.
+    Untried,
+    /// A machine network from a configuration file: only this host's addresses are in question.
+    Planned,
+    /// Nothing went wrong: only the connection's translation is in question.
+    Connected,
+    NeverSent,
+    NoPort,
+    /// The SYN has had no answer, and the socket holds no error.
+    SynSilent,
+    /// The SYN was answered with a TCP reset.
+    SynReset,
+    /// The attempt got this `errno` from something other than a TCP segment.
+    SynError(i32),
+    Unacknowledged,
+    /// Some of the peer's data does not arrive.
+    Gap,
+    NotReading,
+    HelloUnanswered,
+    Unanswered,
+    /// The apiserver closed a connection that had a call outstanding.
+    GivenUp,
+    /// The peer closed the connection with a call outstanding.
+    PeerClosed,
+    PeerReset,
+}
+
+impl Symptom {
+    pub fn while_connecting(self) -> bool {
+        matches!(self, Self::NeverSent | Self::NoPort | Self::SynSilent | Self::SynReset | Self::SynError(_))
+    }
+
+    /// A packet should have gone out, and nothing shows that it reached the peer.
+    pub fn unheard(self) -> bool {
+        matches!(self, Self::SynSilent | Self::SynError(_) | Self::Unacknowledged)
+    }
+
+    pub fn may_be_path(self) -> bool {
+        self.unheard() || matches!(self, Self::Untried | Self::NeverSent)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CertificateFault {
+    Expired,
+    NotYetValid,
+    WrongName,
+    WrongAuthority,
+    BadBundle,
+    Other(String),
+}

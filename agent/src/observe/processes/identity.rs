@@ -1,0 +1,114 @@
+//! Which processes are to be watched, and what their configuration says.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{procfs, profile};
+use crate::{
+    model::{Netns, Pid, Process},
+    observe::{cgroup::Hierarchy, network::netns_of},
+};
+
+pub const DEFAULT_NAMES: [&str; 4] = ["kube-apiserver", "k3s-server", "k3s", "kubelite"];
+
+/// The kernel keeps the first 15 bytes of a process's name.
+pub fn as_the_kernel_keeps(name: &str) -> &[u8] {
+    &name.as_bytes()[..name.len().min(15)]
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChosenBy {
+    Pid,
+    Name,
+}
+
+/// `--process` and `--cgroup`.
+pub struct ProcessSelector {
+    pub names: Vec<String>,
+    within: Option<(Hierarchy, PathBuf)>,
+}
+
+impl ProcessSelector {
+    pub fn new(names: Vec<String>, cgroup: Option<&Path>) -> Result<Self> {
+        let within = cgroup.map(|cgroup| {
+            let hierarchy =
+                Hierarchy::find().context("--cgroup needs the root of cgroup v2 mounted at /sys/fs/cgroup")?;
+            anyhow::Ok((hierarchy, cgroup.strip_prefix("/").unwrap_or(cgroup).to_owned()))
+        });
+        Ok(Self { names, within: within.transpose()? })
+    }
+
+    pub fn is_limited_to_a_cgroup(&self) -> bool {
+        self.within.is_some()
+    }
+
+    /// The processes with a watched name.
+    pub fn candidates(&self) -> Vec<Pid> {
+        procfs::pids().take_while(|_| !self.names.is_empty()).filter(|pid| self.has_watched_name(*pid)).collect()
+    }
+
+    pub fn has_watched_name(&self, pid: Pid) -> bool {
+        procfs::name_of(pid).is_ok_and(|name| self.names.iter().any(|watched| as_the_kernel_keeps(watched) == name))
+    }
+
+    /// Reads nothing that can wait on a disk. `home` stands in for a namespace that cannot be read.
+    pub fn identify(&self, pid: Pid, chosen_by: ChosenBy, home: Netns) -> Result<Identity> {
+        let name = procfs::name_of(pid).with_context(|| format!("there is no process {pid}"))?;
+        let is_within = |(hierarchy, part): &(Hierarchy, PathBuf)| {
+            hierarchy.cgroup_of(pid).is_some_and(|own| own.starts_with(part))
+        };
+        let is_selected = || self.has_watched_name(pid) && self.within.as_ref().is_none_or(is_within);
+        ensure!(chosen_by == ChosenBy::Pid || is_selected(), "process {pid} is not among those to watch");
+        let netns = match netns_of(&pid.to_string()) {
+            Ok(netns) => netns,
+            // Without CAP_SYS_PTRACE. `check` can still read the arguments.
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => home,
+            Err(error) => return Err(error).context(format!("process {pid} has ended")),
+        };
+        Ok(Identity { pid, name: String::from_utf8_lossy(&name).into(), uid: procfs::real_uid(pid)?, netns, chosen_by })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub pid: Pid,
+    pub name: String,
+    pub uid: u32,
+    pub netns: Netns,
+    pub chosen_by: ChosenBy,
+}
+
+/// How much of a process's configuration to read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    Arguments,
+    /// Also the files that the arguments name, which may lie on a disk that hangs.
+    Files,
+}
+
+#[derive(Debug)]
+pub enum Reading {
+    Apiserver(Process),
+    /// A k3s agent or command, which has the server's name.
+    NoServer,
+    /// It has ended, and its arguments went with it.
+    Ended,
+}
+
+impl Identity {
+    pub fn read(&self, depth: Depth) -> Reading {
+        let Self { pid, ref name, uid, netns, chosen_by } = *self;
+        let (arguments, environment) = (procfs::words(pid, "cmdline"), procfs::words(pid, "environ"));
+        if arguments.iter().all(String::is_empty) {
+            return Reading::Ended;
+        }
+        let is_server = |argument: &String| argument == "server" || argument.ends_with(" server");
+        if name == "k3s" && chosen_by == ChosenBy::Name && !arguments.iter().any(is_server) {
+            return Reading::NoServer;
+        }
+        let files = |path: &str| (depth == Depth::Files).then(|| procfs::file_of(pid, uid, path))?;
+        let profile = profile::of_process(name, &arguments, &environment, &files);
+        Reading::Apiserver(Process { pid, name: name.clone(), netns, profile })
+    }
+}

@@ -1,0 +1,129 @@
+//! The watched processes: holding them, reading them in the background, and learning when they end.
+
+mod identity;
+mod procfs;
+pub mod profile;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::RangeBounds,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+    task::{Context as TaskContext, Poll},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tokio::{io::unix::AsyncFd, sync::oneshot};
+
+pub use self::identity::{ChosenBy, DEFAULT_NAMES, Depth, Identity, ProcessSelector, Reading, as_the_kernel_keeps};
+use crate::model::{Netns, Pid};
+
+/// Limits that keep one user, or one container, from taking every place.
+const MOST_PER_USER: usize = 64;
+const MOST_PER_USER_AND_NAMESPACE: usize = 16;
+/// A process whose files take longer than this is watched by its arguments alone.
+const WAIT_FOR_FILES: Duration = Duration::from_secs(2);
+
+struct HeldProcess {
+    /// Unlike the PID, this never comes to mean another process.
+    pidfd: AsyncFd<OwnedFd>,
+    identity: Identity,
+    is_being_read: bool,
+}
+
+/// Must be used inside a Tokio runtime.
+pub struct Processes {
+    pub selector: ProcessSelector,
+    held: BTreeMap<Pid, HeldProcess>,
+    readings: FuturesUnordered<BoxFuture<'static, (Identity, Reading)>>,
+    /// Each of a user's reading threads holds a clone. One that hangs outlasts its process.
+    readers: HashMap<u32, Arc<()>>,
+}
+
+impl Processes {
+    pub fn new(selector: ProcessSelector) -> Self {
+        Self { selector, held: BTreeMap::new(), readings: FuturesUnordered::new(), readers: HashMap::new() }
+    }
+
+    pub fn hold(&mut self, pid: Pid, chosen_by: ChosenBy, home: Netns) -> Result<Identity> {
+        let pidfd = procfs::pidfd_open(pid).with_context(|| format!("there is no process {pid}"))?;
+        let identity = self.selector.identify(pid, chosen_by, home)?;
+        let Identity { uid, netns, .. } = identity;
+        self.readers.retain(|_, readers| Arc::strong_count(readers) > 1);
+        let reading = self.readers.get(&uid).map_or(0, Arc::strong_count);
+        let same_user = || self.held.values().map(|held| &held.identity).filter(|held| held.uid == uid);
+        let is_crowded = (uid != 0 && same_user().count().max(reading) >= MOST_PER_USER)
+            || same_user().filter(|held| held.netns == netns).count() >= MOST_PER_USER_AND_NAMESPACE
+            || self.held.len() >= hookwatch_common::MAX_PROCESSES as usize;
+        ensure!(chosen_by == ChosenBy::Pid || !is_crowded, "user {uid} already has too many watched processes");
+        let pidfd = super::readable(pidfd)?;
+        self.held.insert(pid, HeldProcess { pidfd, identity: identity.clone(), is_being_read: false });
+        Ok(identity)
+    }
+
+    /// Reads a held process's configuration on a thread of its own. [`Self::poll_reading`] gives it.
+    pub fn start_reading(&mut self, pid: Pid) {
+        let Some(held) = self.held.get_mut(&pid) else { return };
+        held.is_being_read = true;
+        let ((first, mut without_files), (second, with_files)) = (oneshot::channel(), oneshot::channel());
+        let (identity, own) = (held.identity.clone(), held.identity.clone());
+        let reader = self.readers.entry(identity.uid).or_default().clone();
+        let _ = std::thread::Builder::new().name("reader".into()).spawn(move || {
+            let _ = (first.send(own.read(Depth::Arguments)), second.send(own.read(Depth::Files)));
+            drop(reader);
+        });
+        let reading = async move {
+            match tokio::time::timeout(WAIT_FOR_FILES, with_files).await {
+                Ok(Ok(reading @ Reading::Apiserver(_))) => (identity, reading),
+                _ => (identity, without_files.try_recv().unwrap_or(Reading::Ended)),
+            }
+        };
+        self.readings.push(reading.boxed());
+    }
+
+    /// A process that turns out to be no apiserver is no longer held.
+    pub fn poll_reading(&mut self, context: &mut TaskContext) -> Poll<(Identity, Reading)> {
+        let Poll::Ready(Some((identity, reading))) = self.readings.poll_next_unpin(context) else {
+            return Poll::Pending;
+        };
+        if matches!(reading, Reading::Apiserver(_)) {
+            self.held.entry(identity.pid).and_modify(|held| held.is_being_read = false);
+        } else {
+            self.held.remove(&identity.pid);
+        }
+        Poll::Ready((identity, reading))
+    }
+
+    pub fn is_reading(&self) -> bool {
+        !self.readings.is_empty()
+    }
+
+    pub fn holds(&self, pid: Pid) -> bool {
+        self.held.contains_key(&pid)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+
+    pub fn uses(&self, netns: Netns) -> bool {
+        self.held.values().any(|held| held.identity.netns == netns)
+    }
+
+    /// Ready when [`Self::reap`] has something.
+    pub fn poll_exit(&self, context: &mut TaskContext) -> Poll<()> {
+        let has_ended = |held: &HeldProcess| !held.is_being_read && held.pidfd.poll_read_ready(context).is_ready();
+        if self.held.values().any(has_ended) { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// Lets go of those among `pids` that have ended, and have been read.
+    pub fn reap(&mut self, pids: impl RangeBounds<Pid>) -> Vec<Pid> {
+        let has_ended = |held: &HeldProcess| {
+            poll(&mut [PollFd::new(held.pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+        };
+        self.held.extract_if(pids, |_, held| !held.is_being_read && has_ended(held)).map(|(pid, _)| pid).collect()
+    }
+}

@@ -1,0 +1,239 @@
+//! From an apiserver's arguments, environment and configuration files to its [`Profile`].
+
+use ipnet::IpNet;
+
+use crate::{
+    model::{Egress, Profile, Proxy},
+    observe::files::yaml::{self, Node},
+};
+
+const MOST_RANGES: usize = 16;
+const KUBELET_PORT: u16 = 10250;
+const ETCD_PORT: u16 = 2379;
+
+/// Reads a file that the apiserver names.
+pub type Files<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
+
+/// Command-line flags, in order, without their dashes.
+#[derive(Debug, Default)]
+pub struct Flags(Vec<(String, Option<String>)>);
+
+impl Flags {
+    pub fn parse<S: AsRef<str>>(words: &[S]) -> Self {
+        let mut words = words.iter().map(AsRef::as_ref).peekable();
+        let mut flags = Vec::new();
+        while let Some(word) = words.next() {
+            let Some(flag) = word.strip_prefix("--") else { continue };
+            let (name, value) = match flag.split_once('=') {
+                Some((name, value)) => (name, Some(value)),
+                None => (flag, words.next_if(|next| !next.starts_with('-'))),
+            };
+            // Kubernetes takes underscores for dashes.
+            flags.push((name.replace('_', "-"), value.map(|value| value.trim_matches(['"', '\'']).to_owned())));
+        }
+        Self(flags)
+    }
+
+    pub fn push(&mut self, name: &str, value: &str) {
+        self.0.push((name.to_owned(), Some(value.to_owned())));
+    }
+
+    fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.0.iter().filter(move |(own, _)| own == name).filter_map(|(_, value)| value.as_deref())
+    }
+
+    /// The last one wins.
+    pub fn get<'a>(&'a self, name: &'a str) -> Option<&'a str> {
+        self.all(name).last()
+    }
+
+    fn is_on(&self, name: &str) -> bool {
+        let last = self.0.iter().rfind(|(own, _)| own == name);
+        last.is_some_and(|(_, value)| !value.as_deref().is_some_and(is_false))
+    }
+}
+
+fn is_false(value: &str) -> bool {
+    ["false", "f", "0"].contains(&value.trim().to_lowercase().as_str())
+}
+
+pub fn of_process(name: &str, arguments: &[String], environment: &[String], files: Files) -> Profile {
+    let mut flags = Flags::parse(arguments);
+    let document = |path: &str| yaml::parse(&files(path)?).ok()?.into_iter().next();
+    // MicroK8s.
+    if let Some(text) = flags.get("apiserver-args-file").and_then(files) {
+        let text = String::from_utf8_lossy(&text);
+        let words: Vec<_> =
+            text.lines().filter(|line| !line.trim_start().starts_with('#')).flat_map(str::split_whitespace).collect();
+        flags = Flags::parse(&words);
+    }
+    if let Some(config) = flags.get("openshift-config").and_then(document) {
+        add_openshift(&config, &mut flags);
+    }
+    let k3s = name.starts_with("k3s");
+    if k3s {
+        let config = document(flags.get("config").unwrap_or("/etc/rancher/k3s/config.yaml"));
+        flags = k3s_flags(config.as_ref(), &flags);
+    }
+    let variable = |name: &str| {
+        environment.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')).map(str::to_owned)
+    };
+    let mut profile = of_flags(&flags, &variable, files);
+    let default = match name {
+        _ if k3s => "10.43.0.0/16",
+        "kube-apiserver" => "10.0.0.0/24",
+        _ => "",
+    };
+    if let (true, Ok(range)) = (profile.service_ranges.is_empty(), default.parse()) {
+        (profile.service_ranges, profile.ranges_assumed) = (vec![range], true);
+    }
+    profile
+}
+
+pub fn add_openshift(config: &Node, flags: &mut Flags) {
+    for (name, values) in config.find(&["apiServerArguments"]).iter().flat_map(|arguments| arguments.entries()) {
+        flags.push(name, &values.texts().join(","));
+    }
+    if let Some(subnet) = config.find(&["servicesSubnet"]).and_then(Node::text) {
+        flags.push("service-cluster-ip-range", subnet);
+    }
+}
+
+/// The flags that k3s and RKE2 pass to their apiserver.
+pub fn k3s_flags(config: Option<&Node>, own: &Flags) -> Flags {
+    let setting = |name: &str| -> Vec<String> {
+        let in_file = config.and_then(|config| config.find(&[name])).map(Node::texts).unwrap_or_default();
+        let on_command_line: Vec<_> = own.all(name).collect();
+        (if on_command_line.is_empty() { in_file } else { on_command_line }).into_iter().map(str::to_owned).collect()
+    };
+    let passed: Vec<_> = setting("kube-apiserver-arg")
+        .iter()
+        .map(|argument| format!("--{}", argument.trim_start_matches('-')))
+        .collect();
+    let mut flags = Flags::parse(&passed);
+    if !setting("service-cidr").is_empty() {
+        flags.push("service-cluster-ip-range", &setting("service-cidr").join(","));
+    }
+    flags
+}
+
+pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, files: Files) -> Profile {
+    let list = |name| flags.all(name).flat_map(|value| value.split(',')).map(str::trim);
+    let ranges = flags
+        .get("service-cluster-ip-range")
+        .unwrap_or_default()
+        .split(',')
+        .filter_map(|range| range.trim().parse::<IpNet>().ok());
+    let etcd = list("etcd-servers").filter_map(|url| url.trim_end_matches('/').rsplit_once(':')?.1.parse().ok());
+    let mut gates = list("feature-gates").filter_map(|gate| gate.split_once('='));
+    // Go takes the upper-case variable unless it is empty.
+    let either = |name: &str| {
+        variable(name).filter(|value| !value.is_empty()).or_else(|| variable(&name.to_lowercase())).unwrap_or_default()
+    };
+    Profile {
+        service_ranges: ranges.map(|range| range.trunc()).take(MOST_RANGES).collect(),
+        ranges_assumed: false,
+        dials_pods: flags.is_on("enable-aggregator-routing"),
+        other_ports: [KUBELET_PORT, ETCD_PORT].into_iter().chain(etcd).take(MOST_RANGES).collect(),
+        proxy: proxy_address(&either("HTTPS_PROXY"))
+            .map(|address| Proxy { address, no_proxy: either("NO_PROXY").chars().take(32 * 1024).collect() }),
+        egress: flags
+            .get("egress-selector-config-file")
+            .filter(|path| !path.is_empty())
+            .map_or(Egress::Direct, |path| egress(files(path)).unwrap_or(Egress::Unreadable)),
+        resolves_per_request: gates
+            .find(|(gate, _)| gate.ends_with("WebhookRoundTripLoadBalancing"))
+            .map(|(_, value)| !is_false(value)),
+    }
+}
+
+/// The host and port of a proxy's URL. A password may hold any character, so everything up to
+/// the last `@` goes first.
+fn proxy_address(url: &str) -> Option<String> {
+    let rest = url.rsplit_once('@').or(url.split_once("://")).map_or(url, |(_, rest)| rest);
+    let address = rest.split(['/', '?', '#']).next()?.trim();
+    (!address.is_empty()).then(|| address.chars().take(255).collect())
+}
+
+fn egress(file: Option<Vec<u8>>) -> Option<Egress> {
+    let documents = yaml::parse(&file?).ok()?;
+    let selections = documents.first()?.find(&["egressSelections"])?.items();
+    let tunnelled = selections.iter().any(|selection| {
+        let text = |path| selection.find(path).and_then(Node::text).unwrap_or_default();
+        text(&["name"]).eq_ignore_ascii_case("cluster") && text(&["connection", "proxyProtocol"]) != "Direct"
+    });
+    Some(if tunnelled { Egress::Tunnel } else { Egress::Direct })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn profile(name: &str, arguments: &str, environment: &[&str], file: &str) -> Profile {
+        let arguments: Vec<_> = arguments.split(' ').map(String::from).collect();
+        let environment: Vec<_> = environment.iter().map(ToString::to_string).collect();
+        of_process(name, &arguments, &environment, &|_| Some(file.into()))
+    }
+
+    #[test]
+    fn each_distribution_gives_its_ranges() {
+        for (name, arguments, file) in [
+            ("kube-apiserver", "--service-cluster-ip-range=fd00:96::/112,10.96.0.0/16", ""),
+            (
+                "kube-apiserver",
+                "--service-cluster-ip-range=1.0.0.0/8 --service_cluster_ip_range FD00:96::/112,10.96.0.1/16",
+                "",
+            ),
+            ("kube-apiserver", "--openshift-config=/c.yaml", r#"{"servicesSubnet": "fd00:96::/112,10.96.0.0/16"}"#),
+            (
+                "kubelite",
+                "--apiserver-args-file=/args",
+                "# --x\n--service-cluster-ip-range=fd00:96::/112,10.96.0.0/16\n",
+            ),
+            ("k3s-server", "server", "service-cidr:\n- fd00:96::/112\n- 10.96.0.0/16\n"),
+            ("k3s-server", "server --service-cidr fd00:96::/112,10.96.0.0/16", "service-cidr: 1.0.0.0/8"),
+        ] {
+            let found = profile(name, arguments, &[], file);
+            assert_eq!(format!("{:?}", found.service_ranges), "[fd00:96::/112, 10.96.0.0/16]", "{arguments}");
+            assert!(!found.ranges_assumed);
+        }
+        assert_eq!(format!("{:?}", profile("k3s-server", "server", &[], "").service_ranges), "[10.43.0.0/16]");
+    }
+
+    #[test]
+    fn aggregator_routing_is_a_boolean_flag() {
+        assert!(profile("a", "--enable-aggregator-routing --v=2", &[], "").dials_pods);
+        assert!(!profile("a", "--enable-aggregator-routing=false", &[], "").dials_pods);
+        assert!(
+            profile(
+                "a",
+                "--openshift-config=c",
+                &[],
+                r#"{"apiServerArguments": {"enable-aggregator-routing": ["true"]}}"#
+            )
+            .dials_pods
+        );
+    }
+
+    #[test]
+    fn a_proxy_loses_its_credentials() {
+        for url in
+            ["http://me:SECRET@proxy:3128/", "me:SE/C@RET@proxy:3128", "proxy:3128", "http://proxy:3128/?key=SECRET"]
+        {
+            let found = profile("a", "", &["HTTPS_PROXY=", &format!("https_proxy={url}")], "");
+            assert_eq!(found.proxy.unwrap().address, "proxy:3128");
+        }
+    }
+
+    #[test]
+    fn only_a_cluster_selection_is_a_tunnel() {
+        let egress = |name, protocol| {
+            let file = format!("egressSelections:\n- name: {name}\n  connection: {{proxyProtocol: {protocol}}}");
+            profile("a", "--egress-selector-config-file=/e", &[], &file).egress
+        };
+        assert_eq!(
+            [egress("cluster", "GRPC"), egress("cluster", "Direct"), egress("etcd", "GRPC")],
+            [Egress::Tunnel, Egress::Direct, Egress::Direct]
+        );
+    }
+}

@@ -1,0 +1,139 @@
+//! Numbers each event, and hands it to standard output, the journal and `tail`. None of them
+//! can make the agent wait.
+
+use std::{
+    collections::VecDeque,
+    io::{self, Write},
+    time::SystemTime,
+};
+
+use tokio::sync::watch;
+
+use super::{
+    background_writer::BackgroundWriter,
+    journal::{Journal, JournalWriter, Line},
+    terminal::{self, Format, Palette},
+    text,
+};
+use crate::model::{Buffer, Event, Record, SCHEMA};
+
+/// Events kept in memory for `tail`, which gets older ones from the journal.
+const RECENT: usize = 512;
+
+pub type Recent = watch::Receiver<VecDeque<Line>>;
+
+pub fn record(seq: Option<u64>, node: &str, event: Event) -> Record {
+    // The formatter takes no time before 1970, and a clock can be set to anything.
+    let time = humantime::format_rfc3339_micros(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string();
+    Record { schema: SCHEMA, seq, time, node: node.to_owned(), event }
+}
+
+pub struct Publisher {
+    pub node: String,
+    next_seq: u64,
+    format: Format,
+    palette: Palette,
+    stdout: BackgroundWriter<String>,
+    journal: Option<BackgroundWriter<Line>>,
+    recent: watch::Sender<VecDeque<Line>>,
+    /// Why there is no journal.
+    pub journal_missing: Option<String>,
+    /// Losses from every other buffer.
+    lost_elsewhere: u64,
+}
+
+impl Publisher {
+    pub fn new(node: String, format: Format, journal: Option<&Journal>) -> io::Result<Self> {
+        let next_seq = journal.map_or(0, Journal::last_seq) + 1;
+        let journal = journal.map(|journal| {
+            let (mut writer, mut failing) = (JournalWriter::new(journal.clone()), false);
+            BackgroundWriter::spawn("journal", move |line| {
+                let result = writer.append(&line);
+                if let (false, Err(error)) = (std::mem::replace(&mut failing, result.is_err()), &result) {
+                    tracing::warn!("cannot write the journal, and carrying on without it: {error}");
+                }
+                result
+            })
+        });
+        // Not `io::stdout()`: a thread that blocks with its lock held would block the exit.
+        let mut output = std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
+        let stdout = BackgroundWriter::spawn("stdout", move |text: String| output.write_all(text.as_bytes()))?;
+        let (palette, recent) = (Palette::for_stdout(), watch::Sender::default());
+        Ok(Self {
+            node,
+            next_seq,
+            format,
+            palette,
+            stdout,
+            journal: journal.transpose()?,
+            recent,
+            journal_missing: None,
+            lost_elsewhere: 0,
+        })
+    }
+
+    pub fn next_seq(&self) -> u64 {
+        self.next_seq
+    }
+
+    pub fn subscribe(&self) -> Recent {
+        self.recent.subscribe()
+    }
+
+    pub fn publish(&mut self, event: Event) {
+        let record = record(Some(self.next_seq), &self.node, event);
+        let line = Line { seq: self.next_seq, json: terminal::json(&record).into() };
+        self.next_seq += 1;
+        self.journal.iter().for_each(|journal| journal.send(line.clone()));
+        self.stdout.send(if self.format == Format::Json {
+            format!("{}\n", line.json)
+        } else {
+            text::event(&record, self.palette)
+        });
+        self.recent.send_modify(|recent| {
+            recent.drain(..(recent.len() + 1).saturating_sub(RECENT));
+            recent.push_back(line);
+        });
+    }
+
+    pub fn lose(&mut self, buffer: Buffer, count: u64) {
+        if count > 0 {
+            self.lost_elsewhere += count;
+            self.publish(Event::lost(buffer, count));
+        }
+    }
+
+    /// Says what a writer has lost, once it works again and the event can get through.
+    pub fn announce_losses(&mut self) {
+        let journal = self.journal.as_mut().map_or(0, BackgroundWriter::take_unannounced);
+        for (buffer, count) in [(Buffer::Stdout, self.stdout.take_unannounced()), (Buffer::Journal, journal)] {
+            if count > 0 {
+                self.publish(Event::lost(buffer, count));
+            }
+        }
+    }
+
+    pub fn lost(&self) -> u64 {
+        self.lost_elsewhere + self.stdout.lost() + self.journal.as_ref().map_or(0, BackgroundWriter::lost)
+    }
+
+    /// What does not work at present.
+    pub fn limits(&self) -> impl Iterator<Item = String> {
+        let journal = self
+            .journal
+            .as_ref()
+            .is_some_and(BackgroundWriter::is_failing)
+            .then_some("The journal cannot be written; is the state folder full or read-only?");
+        let failing = journal.into_iter().chain(self.stdout.is_failing().then_some("Standard output is blocked"));
+        self.journal_missing.clone().into_iter().chain(failing.map(String::from))
+    }
+
+    pub fn reader_left(&self) -> bool {
+        self.stdout.is_closed()
+    }
+
+    pub fn finish(self) {
+        self.journal.into_iter().for_each(BackgroundWriter::finish);
+        self.stdout.finish();
+    }
+}
