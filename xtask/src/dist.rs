@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 use crate::{
     download::sha256,
-    shell::{Run, fresh, root, step},
+    paths,
+    shell::{Run, fresh, step},
     tools,
 };
 
@@ -35,14 +36,10 @@ set -e
 systemctl disable --now hookwatch || true
 "#;
 
-pub fn folder() -> PathBuf {
-    crate::cargo::target().join("dist")
-}
-
 pub fn build(agent: &Path) -> Result<()> {
     step("Packaging");
     tools::install_packages(&[("dpkg-deb", "dpkg")])?;
-    let (out, tree) = (fresh(folder())?, fresh(crate::cargo::target().join("dist-tree"))?);
+    let (out, tree) = (fresh(paths::packages())?, fresh(paths::target().join("dist-tree"))?);
     let files = tree.join("files");
     lay_out(agent, &files)?;
     let names = [
@@ -77,10 +74,10 @@ fn lay_out(agent: &Path, files: &Path) -> Result<()> {
     for (arguments, path) in printed {
         put(&files.join("usr/share").join(path), Command::new(agent).env_clear().args(arguments).read()?, 0o644)?;
     }
-    let copy = |from: &Path, to: &str| put(&files.join(to), std::fs::read(root().join(from))?, 0o644);
+    let copy = |from: &Path, to: &str| put(&files.join(to), std::fs::read(paths::root().join(from))?, 0o644);
     copy("deploy/systemd/hookwatch.service".as_ref(), "usr/lib/systemd/system/hookwatch.service")?;
     copy("deploy/systemd/hookwatch.default".as_ref(), "etc/default/hookwatch")?;
-    let docs = std::fs::read_dir(root().join("docs"))?.flatten().map(|entry| entry.path());
+    let docs = std::fs::read_dir(paths::root().join("docs"))?.flatten().map(|entry| entry.path());
     for path in docs.chain(
         ["README.md", "LICENSE-MIT", "LICENSE-GPL", "deploy/alerts.yaml", "deploy/dashboard.json"].map(PathBuf::from),
     ) {

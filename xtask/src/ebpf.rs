@@ -6,35 +6,16 @@ use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSection, SectionKind};
 
 use crate::{
-    cargo::{cargo, target},
-    shell::{Run, fresh, root, step},
-    tools,
+    paths,
+    shell::{Run, fresh, step},
+    toolchain::{RUST, cargo, sysroot, with_library_source},
 };
 
 const OBJECT: &str = "agent/src/observe/probes/probes.bpf.o";
-/// Another compiler makes other instructions, and the linker must match its LLVM.
-const RUST: &str = "1.95.0";
-
-fn sysroot() -> Result<PathBuf> {
-    Ok(Command::new("rustc").args(["--print", "sysroot"]).read()?.trim().into())
-}
-
-/// Lets a command build the standard library, whose source comes from rustup or conda-forge.
-pub fn with_library_source(command: &mut Command) -> Result<&mut Command> {
-    const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let mut folder = sysroot()?;
-    if !folder.join(LIBRARY).exists() {
-        match tools::conda(&format!("rust-src={RUST}"), &["--no-deps"]) {
-            Some(installed) => folder = installed?,
-            None => Command::new("rustup").args(["component", "add", "rust-src"]).run()?,
-        }
-    }
-    Ok(command.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", folder.join(LIBRARY)))
-}
 
 /// Built against the compiler's own LLVM, so that no other need be installed.
 fn linker() -> Result<PathBuf> {
-    let folder = tools::cache().join(format!("bpf-linker-for-{RUST}"));
+    let folder = paths::cache().join(format!("bpf-linker-for-{RUST}"));
     let linker = folder.join("bin/bpf-linker");
     if !linker.exists() {
         step("Building bpf-linker");
@@ -64,14 +45,14 @@ fn for_bpf(action: &str) -> Result<Command> {
     let version = Command::new("rustc").arg("-V").read()?;
     ensure!(version.contains(RUST), "the probes are built with Rust {RUST}: run `cargo +{RUST} xtask …`");
     let mut command = cargo();
-    with_library_source(&mut command)?.current_dir(root().join("agent-ebpf"));
+    with_library_source(&mut command)?.current_dir(paths::root().join("agent-ebpf"));
     // aya wants an architecture named, but the probes use nothing that depends on it.
     command
         .env("RUSTFLAGS", r#"--cfg bpf_target_arch="x86_64""#)
         .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker()?);
     command
         .args([action, "--locked", "--release", "--target=bpfel-unknown-none", "-Zbuild-std=core", "--target-dir"])
-        .arg(target().join("ebpf"));
+        .arg(paths::target().join("ebpf"));
     Ok(command)
 }
 
@@ -82,12 +63,12 @@ pub fn clippy() -> Result<()> {
 pub fn build(check: bool) -> Result<()> {
     step("Building the probes");
     for_bpf("build")?.run()?;
-    let built = std::fs::read(target().join("ebpf/bpfel-unknown-none/release/probes"))?;
-    let current = std::fs::read(root().join(OBJECT))
+    let built = std::fs::read(paths::target().join("ebpf/bpfel-unknown-none/release/probes"))?;
+    let current = std::fs::read(paths::root().join(OBJECT))
         .is_ok_and(|committed| loaded_parts(&committed).ok() == loaded_parts(&built).ok());
     ensure!(current || !check, "{OBJECT} is stale: run `cargo xtask build-ebpf`, and commit it");
     if !current {
-        std::fs::write(root().join(OBJECT), built)?;
+        std::fs::write(paths::root().join(OBJECT), built)?;
     }
     Ok(())
 }

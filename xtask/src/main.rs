@@ -1,10 +1,12 @@
 //! The project's chores. Each fetches what it needs, and asks for root only to run the lab.
 
-mod cargo;
+mod binaries;
 mod dist;
 mod download;
 mod ebpf;
+mod paths;
 mod shell;
+mod toolchain;
 mod tools;
 mod vm;
 
@@ -14,7 +16,8 @@ use anyhow::Result;
 use clap::Parser;
 
 use crate::{
-    shell::{Run, as_root, root, step},
+    shell::{Run, as_root, step},
+    toolchain::cargo,
     tools::Needs,
 };
 
@@ -26,7 +29,7 @@ enum Task {
     /// Run every test
     Test {
         /// Run the kernel scenarios in these guests instead [default: 6.1]
-        #[arg(long, num_args = 0.., value_delimiter = ',', default_missing_value = "6.1")]
+        #[arg(long, num_args = 0..=1, value_delimiter = ',', default_missing_value = "6.1")]
         vm: Option<Vec<vm::Guest>>,
         /// Only the scenarios with this in their name
         filter: Vec<String>,
@@ -41,6 +44,8 @@ enum Task {
     },
     /// Remake docs/causes.md and deploy/hookwatch.yaml
     Generate,
+    /// Remake the recordings that the engine's tests replay
+    Record,
     /// Measure hookwatch beside its peers
     Bench {
         /// Only these parts: cost, storm, stalls, idle, tables, latency, start, apiserver, names
@@ -70,6 +75,7 @@ fn main() -> ExitCode {
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Generate => generate(),
+        Task::Record => record(),
         Task::Bench { parts } => {
             lab(Needs::Benchmarks, &["bench"].into_iter().chain(parts.iter().map(String::as_str)).collect::<Vec<_>>())
         }
@@ -77,7 +83,7 @@ fn main() -> ExitCode {
             lab(Needs::Lab, &["soak", &kind, &minutes.unwrap_or(if kind == "healthy" { 10 } else { 30 }).to_string()])
         }
         Task::Fuzz { seconds } => fuzz(seconds),
-        Task::Dist => cargo::agent(None).and_then(|agent| dist::build(&agent)),
+        Task::Dist => binaries::agent(None).and_then(|agent| dist::build(&agent)),
     };
     done.map_or_else(
         |error| {
@@ -90,19 +96,27 @@ fn main() -> ExitCode {
 
 fn lab(needs: Needs, arguments: &[&str]) -> Result<()> {
     tools::provide(needs)?;
-    let (agent, lab) = (cargo::agent(None)?, cargo::lab(None)?);
+    let (agent, lab) = (binaries::agent(None)?, binaries::lab(None)?);
     as_root(&lab.program, &[&agent, &lab.program])?.args(arguments).run()
+}
+
+fn record() -> Result<()> {
+    tools::provide(Needs::Lab)?;
+    let (agent, lab) = (binaries::recording_agent()?, binaries::lab(None)?);
+    as_root(&lab.program, &[&agent, &lab.program])?.arg("record").run()
 }
 
 fn test(filter: &[String]) -> Result<()> {
     tools::provide(Needs::Tests)?;
-    let (agent, lab) = (cargo::agent(None)?, cargo::lab(None)?);
+    let (agent, lab) = (binaries::agent(None)?, binaries::lab(None)?);
     dist::build(&agent)?;
     if filter.is_empty() {
         step("Running the tests that need no root");
-        cargo::cargo().args(["test", "--locked", "--workspace", "--lib", "--bins", "--", "--test-threads=4"]).run()?;
+        cargo().args(["test", "--locked", "--workspace", "--lib", "--bins", "--", "--test-threads=4"]).run()?;
     }
     step("Running the scenarios");
+    let listed = Command::new(&lab.scenarios).arg("--list").args(filter).read()?;
+    anyhow::ensure!(listed.contains(": test"), "no scenario matches {}", filter.join(" or "));
     as_root(&lab.scenarios, &[&agent, &lab.program])?
         .arg(format!("--test-threads={}", side_by_side()))
         .args(filter)
@@ -117,52 +131,62 @@ fn side_by_side() -> usize {
 fn lint() -> Result<()> {
     step("Checking the format");
     for folder in [".", "agent-ebpf", "fuzz"] {
-        cargo::cargo().current_dir(root().join(folder)).args(["fmt", "--all", "--check"]).run()?;
+        cargo().current_dir(paths::root().join(folder)).args(["fmt", "--all", "--check"]).run()?;
     }
     step("Running clippy and cargo check");
-    cargo::cargo()
-        .args(["clippy", "--locked", "--workspace", "--all-targets", "--test", "guest", "--", "-Dwarnings"])
+    cargo()
+        .args([
+            "clippy",
+            "--locked",
+            "--workspace",
+            "--all-targets",
+            "--all-features",
+            "--test",
+            "guest",
+            "--",
+            "-Dwarnings",
+        ])
         .run()?;
-    cargo::cargo().args(["check", "--locked", "--workspace"]).run()?;
-    cargo::cargo()
+    cargo().args(["check", "--locked", "--workspace"]).run()?;
+    cargo()
         .args(["clippy", "--locked", "--manifest-path", "fuzz/Cargo.toml", "--target-dir"])
-        .arg(cargo::target())
+        .arg(paths::target())
         .args(["--", "-Dwarnings"])
         .run()?;
     ebpf::clippy()
 }
 
 fn generate() -> Result<()> {
-    let runbook = cargo::cargo().args(["run", "--quiet", "--package", "hookwatch", "runbook"]).read()?;
-    std::fs::write(root().join("docs/causes.md"), runbook)?;
+    let runbook = cargo().args(["run", "--quiet", "--package", "hookwatch", "runbook"]).read()?;
+    std::fs::write(paths::root().join("docs/causes.md"), runbook)?;
     tools::provide(Needs::Tests)?;
     let helm = tools::find("helm").unwrap_or("helm".into());
     let manifest = Command::new(helm)
-        .current_dir(root())
+        .current_dir(paths::root())
         .args(["template", "hookwatch", "deploy/chart", "--namespace=kube-system", "--kube-version=1.34.0"])
         .read()?;
     Ok(std::fs::write(
-        root().join("deploy/hookwatch.yaml"),
+        paths::root().join("deploy/hookwatch.yaml"),
         format!("# Made by `cargo xtask generate` from deploy/chart. Edit the chart.\n{manifest}"),
     )?)
 }
 
 fn fuzz(seconds: u32) -> Result<()> {
     if tools::find("cargo-fuzz").is_none() {
-        cargo::cargo().args(["install", "--locked", "cargo-fuzz", "--root"]).arg(tools::cache()).run()?;
+        cargo().args(["install", "--locked", "cargo-fuzz", "--root"]).arg(paths::cache()).run()?;
     }
     let fuzzer = || {
         let mut command = Command::new(tools::find("cargo-fuzz").unwrap_or_default());
-        command.current_dir(root()).arg("fuzz");
+        command.current_dir(paths::root()).arg("fuzz");
         command
     };
     for target in fuzzer().arg("list").read()?.lines() {
         step(&format!("Fuzzing {target}"));
-        let corpus = root().join("fuzz/corpus").join(target);
+        let corpus = paths::root().join("fuzz/corpus").join(target);
         std::fs::create_dir_all(&corpus)?;
         // With no sanitizer it builds on stable Rust, and the dev profile checks for overflow.
         let mut run = fuzzer();
-        run.args(["run", "--sanitizer=none", "--dev", target]).arg(corpus).arg(root().join("tests/fixtures"));
+        run.args(["run", "--sanitizer=none", "--dev", target]).arg(corpus).arg(paths::root().join("tests/fixtures"));
         run.args(["--", &format!("-max_total_time={seconds}"), "-timeout=5", "-verbosity=0", "-print_final_stats=1"])
             .run()?;
     }

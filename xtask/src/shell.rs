@@ -9,9 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace")
-}
+use crate::paths;
 
 pub fn step(what: &str) {
     eprintln!("==> {what}");
@@ -43,7 +41,7 @@ impl Run for Command {
 /// `PATH`, and the folders that ordinary users often lack in it.
 pub fn search_path() -> Vec<PathBuf> {
     let own = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&own).chain(["/usr/sbin".into(), "/sbin".into(), crate::tools::cache().join("bin")]).collect()
+    std::env::split_paths(&own).chain(["/usr/sbin".into(), "/sbin".into(), paths::cache().join("bin")]).collect()
 }
 
 /// A command that runs as root, with the folders of the `first` programs ahead on its `PATH`.
@@ -57,7 +55,7 @@ pub fn as_root(program: impl AsRef<OsStr>, first: &[&Path]) -> Result<Command> {
     command.args((!is_root).then_some("env")).arg(format!("PATH={}", std::env::join_paths(folders)?.display()));
     command
         .arg("DEBIAN_FRONTEND=noninteractive")
-        .arg(format!("HOOKWATCH_DIST={}", crate::dist::folder().display()))
+        .arg(format!("HOOKWATCH_DIST={}", paths::packages().display()))
         .arg(program);
     Ok(command)
 }

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     download::Release,
+    paths,
     shell::{Run, as_root, fresh, search_path, step},
 };
 
@@ -20,11 +21,6 @@ pub enum Needs {
 }
 
 const KUBERNETES: &str = "1.34.3";
-
-pub fn cache() -> PathBuf {
-    let home = || PathBuf::from(std::env::var_os("HOME").unwrap_or_default()).join(".cache");
-    std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("hookwatch")
-}
 
 pub fn find(program: &str) -> Option<PathBuf> {
     search_path().into_iter().map(|folder| folder.join(program)).find(|path| path.is_file())
@@ -70,8 +66,8 @@ pub fn install_packages(wanted: &[(&str, &str)]) -> Result<()> {
         missing.join(" ")
     );
     // Two tasks may run at once, and apt's update does not wait for its own lock.
-    std::fs::create_dir_all(cache())?;
-    let turn = std::fs::File::create(cache().join("apt.lock"))?;
+    std::fs::create_dir_all(paths::cache())?;
+    let turn = std::fs::File::create(paths::cache().join("apt.lock"))?;
     turn.lock()?;
     step(&format!("Installing {}", missing.join(", ")));
     as_root("apt-get", &[])?.args(["update", "-qq"]).run()?;
@@ -83,8 +79,8 @@ pub fn install_packages(wanted: &[(&str, &str)]) -> Result<()> {
 
 fn fetch(program: &str) -> Result<()> {
     step(&format!("Fetching {program}"));
-    let link = cache().join("bin").join(program);
-    std::fs::create_dir_all(cache().join("bin"))?;
+    let link = paths::cache().join("bin").join(program);
+    std::fs::create_dir_all(paths::cache().join("bin"))?;
     let _ = std::fs::remove_file(&link);
     let (package, release) = origin(program);
     // conda-forge's prometheus comes without promtool.
@@ -99,7 +95,7 @@ fn fetch(program: &str) -> Result<()> {
 fn unpack_from_debian(package: &str) -> Option<Result<PathBuf>> {
     find("apt-get")?;
     let unpack = || {
-        let folder = fresh(cache().join(format!("debian-{package}")))?;
+        let folder = fresh(paths::cache().join(format!("debian-{package}")))?;
         let script = format!("apt-get download -qq {package}; dpkg-deb -x ./*.deb .");
         let download = || Command::new("sh").current_dir(&folder).args(["-ec", &script]).run();
         download().or_else(|_| as_root("apt-get", &[])?.args(["update", "-qq"]).run().and_then(|()| download()))?;
@@ -110,7 +106,7 @@ fn unpack_from_debian(package: &str) -> Option<Result<PathBuf>> {
 
 /// Installs a conda-forge package in the cache, once. `None` where there is no client.
 pub fn conda(package: &str, flags: &[&str]) -> Option<Result<PathBuf>> {
-    let folder = cache().join(package.replace('=', "-"));
+    let folder = paths::cache().join(package.replace('=', "-"));
     let client = ["micromamba", "mamba", "conda"].into_iter().find_map(find)?;
     let install = |folder: &Path| {
         if !folder.join("complete").exists() {

@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    cargo, dist,
-    shell::{Run, fresh, root, step},
+    binaries, dist, paths,
+    shell::{Run, fresh, step},
     tools,
 };
 
@@ -75,12 +75,12 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
     if cross.is_some() {
         tools::install_packages(&[("aarch64-linux-gnu-gcc", "crossbuild-essential-arm64")])?;
     }
-    let (agent, lab, system) = (cargo::agent(cross)?, cargo::lab(cross)?, system(guest)?);
+    let (agent, lab, system) = (binaries::agent(cross)?, binaries::lab(cross)?, system(guest)?);
 
-    let ours = fresh(cargo::target().join(format!("guest-{guest:?}")))?;
+    let ours = fresh(paths::target().join(format!("guest-{guest:?}")))?;
     let files = ours.join("files");
-    let unit = root().join("deploy/systemd/hookwatch.service");
-    let init = root().join("tests/guest/init");
+    let unit = paths::root().join("deploy/systemd/hookwatch.service");
+    let init = paths::root().join("tests/guest/init");
     for (from, to) in [
         (&agent, "usr/bin/hookwatch"),
         (&lab.program, "usr/bin/lab"),
@@ -125,21 +125,31 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
         ])
         .args(machine);
         qemu.arg("-kernel").arg(system.join("vmlinuz")).arg("-initrd").arg(&initramfs);
-        qemu.args(["-append", &format!("console={console} quiet loglevel=1 panic=-1 mitigations=off {options}")]);
+        qemu.args([
+            "-append",
+            &format!("console={console} quiet loglevel=1 panic=-1 mitigations=off lsm=lockdown,landlock,bpf {options}"),
+        ]);
         let mut child = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
         let lines = BufReader::new(child.stdout.take().context("no console")?).split(b'\n').map_while(Result::ok);
         let lines = lines
             .map(|line| String::from_utf8_lossy(&line).replace(char::is_control, ""))
             .inspect(|line| println!("{line}"));
-        let passed = lines.filter(|line| line.ends_with("guest: all passed")).count() == 1;
+        let lines: Vec<_> = lines.collect();
+        let passed = lines.iter().any(|line| line.ends_with("guest: all passed"));
         ensure!(child.wait()?.success() && passed, "the scenarios failed in {guest:?}");
+        ensure!(tests_passed(&lines) > 0, "no scenario matches {}", filter.join(" or "));
     }
     Ok(())
 }
 
+fn tests_passed(console: &[String]) -> u32 {
+    let count = |line: &String| line.split_once("test result: ok. ")?.1.split(' ').next()?.parse::<u32>().ok();
+    console.iter().filter_map(count).sum()
+}
+
 /// A folder with a guest's `vmlinuz` and `system.cpio`, made once from Debian's packages.
 fn system(guest: Guest) -> Result<PathBuf> {
-    let folder = tools::cache().join(format!("guest-{guest:?}"));
+    let folder = paths::cache().join(format!("guest-{guest:?}"));
     if folder.join("system.cpio").exists() {
         return Ok(folder);
     }
@@ -237,5 +247,15 @@ impl Apt {
             .args([format!("-oAPT::Architecture={arch}"), format!("-oAPT::Architectures={arch}")])
             .args(["-oDebug::NoLocking=1", "-oAPT::Sandbox::User=root"]);
         command
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_run_of_no_tests_counts_as_none() {
+        let result = |count| format!("test result: ok. {count} passed; 0 failed");
+        assert_eq!(super::tests_passed(&[result(0), result(0), "guest: all passed".into()]), 0);
+        assert_eq!(super::tests_passed(&[result(17), result(0), result(3)]), 20);
     }
 }

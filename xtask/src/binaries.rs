@@ -1,29 +1,14 @@
 //! Building the agent and the lab.
 
-use std::{path::PathBuf, process::Command};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::{
-    ebpf,
-    shell::{Run, root, step},
+    shell::{Run, step},
+    toolchain::{cargo, with_library_source},
 };
-
-pub fn cargo() -> Command {
-    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    command.current_dir(root());
-    // What `cargo run` set for this program would make build scripts look changed.
-    let ours = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-    std::env::vars_os()
-        .filter(|(name, _)| name.to_str().is_some_and(ours))
-        .for_each(|(name, _)| _ = command.env_remove(name));
-    command
-}
-
-pub fn target() -> PathBuf {
-    root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
-}
 
 /// Builds, and returns a look-up from a target's name to its executable.
 fn build(arguments: &[&str], cross: Option<&str>) -> Result<impl Fn(&str) -> Result<PathBuf> + use<>> {
@@ -31,7 +16,7 @@ fn build(arguments: &[&str], cross: Option<&str>) -> Result<impl Fn(&str) -> Res
     command.args(&arguments[..1]).args(["--locked", "--message-format=json-render-diagnostics"]);
     if let Some(triple) = cross {
         // rustup may be unable to fetch that target's standard library, so it is built too.
-        ebpf::with_library_source(&mut command)?.args(["--target", triple, "-Zbuild-std=std,panic_abort"]);
+        with_library_source(&mut command)?.args(["--target", triple, "-Zbuild-std=std,panic_abort"]);
         command.env(
             format!("CARGO_TARGET_{}_LINKER", triple.to_uppercase().replace('-', "_")),
             triple.replace("-unknown", "") + "-gcc",
@@ -55,6 +40,11 @@ pub fn agent(cross: Option<&str>) -> Result<PathBuf> {
         &["rustc", "--release", "--package=hookwatch", "--bin=hookwatch", "--", "-Ctarget-feature=+crt-static"],
         cross,
     )?("hookwatch")
+}
+
+pub fn recording_agent() -> Result<PathBuf> {
+    step("Building hookwatch with the recorder");
+    build(&["build", "--package=hookwatch", "--bin=hookwatch", "--features=record"], None)?("hookwatch")
 }
 
 pub struct Lab {
