@@ -94,7 +94,7 @@ fn a_webhook_that_outlasts_the_lease() {
         |timeout| json!({"rules": rules, "objectSelector": {}, "failurePolicy": "Ignore", "timeoutSeconds": timeout});
     let hook = Hook::deploy_with(&cluster, Family::V4, Default::default(), &settings(3));
     agent.await_names(&hook.target());
-    until("a renewal to call the webhook", || agent.metric("open_flows", &[]) > 0);
+    until("a renewal to call the webhook", || agent.find_metric("open_flows", &[]) > Some(0));
 
     // With 3 s the call hangs, and the leader goes on renewing.
     filter(&cluster.net.router, "forward", "drop");

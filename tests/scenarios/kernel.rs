@@ -14,6 +14,8 @@ struct Scene {
     agent: Agent,
     dialer: Dialer,
     numbered: u16,
+    /// The release of Linux whose features the agent is to use.
+    kernel: (u32, u32),
     net: Net,
 }
 
@@ -29,7 +31,8 @@ impl Scene {
     fn new(flags: &[&str]) -> Self {
         let net = Net::create();
         let dialer = Dialer::apiserver(&net);
-        Self { agent: Agent::start(&net, flags), dialer, numbered: 0, net }
+        let kernel = if flags.contains(&"--oldest-kernel") { (5, 10) } else { hookwatch_lab::kernel_release() };
+        Self { agent: Agent::start(&net, flags), dialer, numbered: 0, kernel, net }
     }
 
     /// Plays a scenario in both families, on a new Service and a mended network.
@@ -71,7 +74,8 @@ impl Scene {
     /// The kernel's reason, where it gives reasons.
     #[track_caller]
     fn assert_drop(&self, verdict: &Event, direction: &str, reason: &str) {
-        let gives_reasons = !self.agent.all()[0]["limits"].to_string().contains("no reasons");
+        let gives_reasons = self.kernel >= (5, 17);
+        assert_eq!(self.agent.all()[0]["limits"].to_string().contains("no reasons"), !gives_reasons);
         let drop = verdict.evidence("drop");
         assert_eq!(
             (drop["direction"].as_str(), drop["reason"].as_str()),
@@ -313,7 +317,8 @@ fn beside_a_socket_load_balancer() {
     scene.agent.verdict(refused).expect("denied_locally");
 
     // An older kernel shows only the backend, which must then be in a watched range.
-    let shows_both = !scene.agent.all()[0]["limits"].to_string().contains("socket load balancer");
+    let shows_both = scene.kernel >= (5, 15);
+    assert_eq!(scene.agent.all()[0]["limits"].to_string().contains("socket load balancer"), !shows_both);
     let mut agent = Agent::start(&scene.net, &["--cidr=10.96.0.0/16,10.244.0.0/16"]);
     filter(&scene.net.router, "forward", "drop");
     scene.dialer.dial(service);

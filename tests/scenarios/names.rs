@@ -24,7 +24,7 @@ fn shared_services_urls_missing_services_and_one_bad_backend() {
         &VALIDATING.replace("validating", "mutating"),
         &json!({"metadata": {"name": "inject"}, "webhooks": [mutating]}),
     );
-    until("both webhooks", || agent.metric("webhook_info", &[&shared.target()]) == 2);
+    agent.await_metric("webhook_info", &[&shared.target()], 2);
     let _call = shared.start_call(Ask::sleep(5000));
     let verdict = agent.verdict(shared.cluster_ip).expect("slow_response");
     assert!(verdict.is("flow_stalled"), "half of the shortest timeout is the threshold: {verdict}");
@@ -75,7 +75,7 @@ fn a_proxy_catches_calls_by_gos_rules() {
 
         let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
         agent.await_names(&hook.target());
-        assert_eq!(agent.metric("risk", &["proxy_intercepts", &hook.webhook()]), u64::from(caught));
+        assert_eq!(agent.find_metric("risk", &["proxy_intercepts", &hook.webhook()]), caught.then_some(1));
         let (status, findings) = check(&mut Place::new(&cluster.net).command(&["check", &cluster.kubeconfig_flag()]));
         assert_eq!(
             (status, findings.iter().filter(|finding| finding["cause"] == "proxy_intercepts").count()),

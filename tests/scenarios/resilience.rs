@@ -276,3 +276,38 @@ fn a_second_agent_on_the_same_socket_leaves_the_first_alone() {
     assert_eq!(agent.place.status()["schema"], 1);
     still_works(&net, &agent);
 }
+
+/// Opening a file waits while another process holds a lease on it, as it would for a disk that hangs.
+#[test]
+fn a_configuration_file_that_hangs_holds_up_no_verdict() {
+    let net = Net::create();
+    let (mut first, agent) = (Dialer::apiserver(&net), Agent::start(&net, &[]));
+    let path = net.write("egress.yaml", "egressSelections: []");
+    let file = std::fs::File::open(&path).unwrap();
+    let fd = std::os::fd::AsRawFd::as_raw_fd(&file);
+    // SAFETY: all the arguments are numbers. With no owner, no signal is sent for the lease.
+    unsafe {
+        assert_eq!((libc::fcntl(fd, libc::F_SETLEASE, libc::F_WRLCK), libc::fcntl(fd, libc::F_SETOWN, 0)), (0, 0))
+    };
+    let mut command = Dialer::command(&net, &net.host, "kube-apiserver");
+    let mut second = Dialer::start(command.arg("--egress-selector-config-file").arg(&path), net.folder());
+
+    net.host.sh("ip route del default");
+    for (dialer, number) in [(&mut first, 1), (&mut second, 2)] {
+        dialer.dial(Family::V4.cluster_ip(number));
+        agent.verdict(Family::V4.cluster_ip(number)).expect("no_route");
+    }
+    assert!(agent.first(|event| event.is("risk")).text("summary").contains("could not be read"));
+}
+
+#[test]
+fn the_probes_log_only_at_debug() {
+    let net = Net::create();
+    let mut dialer = Dialer::apiserver(&net);
+    let (quiet, mut verbose) = (Agent::start(&net, &[]), Agent::start(&net, &["--log-level=debug"]));
+    dialer.dial(Family::V4.cluster_ip(1));
+    let line = format!("probes: process {} dials port 443", dialer.daemon.pid());
+    verbose.daemon.await_ready("the probes' log", |daemon| daemon.log().contains(&line));
+    quiet.verdict(Family::V4.cluster_ip(1));
+    assert!(!quiet.daemon.log().contains("probes:"));
+}

@@ -1,4 +1,4 @@
-//! Every fault, in both families and both kube-proxy modes, before four agents at once.
+//! Every fault, in both families and both kube-proxy modes, before three agents at once.
 
 use hookwatch_lab::{
     Agent, Cluster, Family, Fault, Hook, Net,
@@ -14,7 +14,7 @@ fn every_fault(mode: ProxyMode, family: Family) {
     let plain = Agent::start(&cluster.net, &[]);
     let named = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
     let unreachable = cluster.net.write("unreachable", kubeconfig("https://127.0.0.1:1", &cluster.authority, TOKEN));
-    for fault in Fault::ALL.into_iter().filter(|fault| *fault != Fault::LinkLocalOnly || family == Family::V6) {
+    for fault in Fault::ALL.iter().copied().filter(|fault| *fault != Fault::LinkLocalOnly || family == Family::V6) {
         println!("{fault:?}");
         let (cause, mut hook) =
             (fault.story().1, Hook::deploy_with(&cluster, family, Default::default(), &json!({"timeoutSeconds": 2})));
@@ -26,8 +26,6 @@ fn every_fault(mode: ProxyMode, family: Family) {
         let call = fault.call(&hook);
         fault.strike(&mut hook);
         let verdict = named.verdict(hook.cluster_ip).expect(cause);
-        let hangs = verdict.is("flow_stalled") && !call.is_finished();
-        let late = (hangs && LATE.contains(&fault)).then(|| Agent::start(&cluster.net, &[]));
 
         assert_eq!(verdict["service"], hook.target());
         assert_eq!(
@@ -38,7 +36,6 @@ fn every_fault(mode: ProxyMode, family: Family) {
         plain.verdict(hook.cluster_ip).expect(fault.cause_without_names());
         let remembered = restarted.verdict(hook.cluster_ip).expect(cause);
         assert_eq!((&remembered["webhooks"], &remembered["stale"]), (&verdict["webhooks"], &json!(true)));
-        late.inspect(|late| drop(late.verdict(hook.cluster_ip).expect(fault.cause_without_names())));
         assert!(!call.join().unwrap().is_ok(), "the fault must break the call");
 
         if matches!(fault, Fault::CniRestart | Fault::SlowWebhook) {
@@ -52,16 +49,34 @@ fn every_fault(mode: ProxyMode, family: Family) {
     named.await_metric("stalled_flows", &[], 0);
 }
 
-/// Stalls that last long enough for an agent to start in the middle of them.
-const LATE: [Fault; 7] = [
-    Fault::NoKubeProxy,
-    Fault::PodPortFiltered,
-    Fault::HostFirewall,
-    Fault::CniRestart,
-    Fault::Mtu,
-    Fault::MtuInbound,
-    Fault::FrozenWebhook,
-];
+/// The timeout is long, so that the call still hangs however slowly the agent starts.
+fn an_agent_that_starts_late(mode: ProxyMode, family: Family) {
+    use Fault::*;
+    let mut cluster = Cluster::start_with(Net::create(), mode, |_| {});
+    let witness = Agent::start(&cluster.net, &[]);
+    for fault in [NoKubeProxy, PodPortFiltered, HostFirewall, CniRestart, Mtu, MtuInbound, FrozenWebhook] {
+        println!("{fault:?}");
+        let mut hook = Hook::deploy_with(&cluster, family, Default::default(), &json!({"timeoutSeconds": 30}));
+        fault.stage(&mut cluster, &mut hook);
+        let call = fault.call(&hook);
+        assert!(witness.verdict(hook.cluster_ip).is("flow_stalled"));
+        let late = Agent::start(&cluster.net, &[]);
+        assert!(!call.is_finished(), "the call must still hang");
+        late.verdict(hook.cluster_ip).expect(fault.cause_without_names());
+        hook.remove();
+        fault.mend(&mut cluster);
+    }
+}
+
+#[test]
+fn a_late_start_with_nftables() {
+    Family::BOTH.into_iter().for_each(|family| an_agent_that_starts_late(ProxyMode::Nftables, family));
+}
+
+#[test]
+fn a_late_start_with_iptables() {
+    Family::BOTH.into_iter().for_each(|family| an_agent_that_starts_late(ProxyMode::Iptables, family));
+}
 
 /// An agent that has another's state folder, and no API.
 fn restart_from(agent: &Agent, net: &Net, hook: &Hook, flag: &str) -> Agent {

@@ -222,13 +222,9 @@ impl Place {
     }
 
     /// The sum of a metric's series that have all the given pieces of text among their labels.
-    pub fn metric(&self, name: &str, labels: &[&str]) -> u64 {
-        let metrics = self.metrics();
-        let series = metrics.lines().filter(|line| line.split(['{', ' ']).next() == Some(&format!("hookwatch_{name}")));
-        series
-            .filter(|line| labels.iter().all(|label| line.contains(label)))
-            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64)
-            .sum()
+    /// `None` if there is no such series.
+    pub fn find_metric(&self, name: &str, labels: &[&str]) -> Option<u64> {
+        sum_of_series(&self.metrics(), &format!("hookwatch_{name}"), labels)
     }
 }
 
@@ -244,17 +240,23 @@ impl Agent {
         Place::new(net).start(flags)
     }
 
+    pub fn find_metric(&self, name: &str, labels: &[&str]) -> Option<u64> {
+        self.place.find_metric(name, labels)
+    }
+
+    #[track_caller]
     pub fn metric(&self, name: &str, labels: &[&str]) -> u64 {
-        self.place.metric(name, labels)
+        let found = self.find_metric(name, labels);
+        found.unwrap_or_else(|| panic!("no series of {name} has {labels:?}"))
     }
 
     #[track_caller]
     pub fn await_metric(&self, name: &str, labels: &[&str], value: u64) {
         let began = Instant::now();
-        while self.metric(name, labels) != value && began.elapsed() < PATIENCE / 2 {
+        while self.find_metric(name, labels) != Some(value) && began.elapsed() < PATIENCE / 2 {
             sleep_ms(50);
         }
-        assert_eq!(self.metric(name, labels), value, "{name} {labels:?}");
+        assert_eq!(self.find_metric(name, labels), Some(value), "{name} {labels:?}");
     }
 
     /// Waits until the probes are in these places and no other.
@@ -276,7 +278,8 @@ impl Agent {
         // The view comes in a few steps, and the last change may still be on its way.
         sleep_ms(100);
         crate::until("the agent's names", || {
-            self.metric("webhook_info", &[&format!("\"{target}\"")]) > 0 && self.metric("names_stale", &[]) == 0
+            self.find_metric("webhook_info", &[&format!("\"{target}\"")]).is_some()
+                && self.metric("names_stale", &[]) == 0
         });
     }
 
@@ -286,6 +289,12 @@ impl Agent {
         sleep_ms(1500);
         assert_eq!(self.alarms(), Vec::<String>::new());
     }
+}
+
+pub fn sum_of_series(metrics: &str, name: &str, labels: &[&str]) -> Option<u64> {
+    let series = metrics.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
+    let matching = series.filter(|line| labels.iter().all(|label| line.contains(label)));
+    matching.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).reduce(|sum, own| sum + own)
 }
 
 /// Runs `hookwatch check`, and returns its exit status and its findings.

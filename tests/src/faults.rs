@@ -12,7 +12,7 @@ use crate::{
     sleep_ms,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::VariantArray)]
 pub enum Fault {
     LinkLocalOnly,
     NoDefaultRoute,
@@ -33,22 +33,7 @@ pub enum Fault {
 use Fault::*;
 
 impl Fault {
-    pub const ALL: [Self; 14] = [
-        LinkLocalOnly,
-        NoDefaultRoute,
-        NoKubeProxy,
-        PodPortFiltered,
-        PortClosed,
-        HostFirewall,
-        CniRestart,
-        Mtu,
-        MtuInbound,
-        FrozenWebhook,
-        SlowWebhook,
-        CrashInCall,
-        NoEndpoints,
-        StaleBackend,
-    ];
+    pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 
     /// What is done, and the cause that hookwatch must name.
     pub fn story(self) -> (&'static str, &'static str) {

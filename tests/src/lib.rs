@@ -13,6 +13,7 @@
 pub mod agent;
 pub mod api;
 pub mod bpf;
+pub mod callers;
 pub mod cgroup;
 pub mod cilium;
 pub mod cluster;
@@ -73,4 +74,11 @@ pub fn program(name: &str) -> PathBuf {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let found = std::env::split_paths(&path).map(|folder| folder.join(name)).find(|file| file.is_file());
     found.unwrap_or_else(|| panic!("the lab needs {name} on PATH: run it through `cargo xtask`, which fetches it"))
+}
+
+/// The running kernel's major and minor numbers.
+pub fn kernel_release() -> (u32, u32) {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse().unwrap());
+    (numbers.next().unwrap(), numbers.next().unwrap())
 }

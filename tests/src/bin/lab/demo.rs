@@ -15,7 +15,7 @@ pub fn run() {
     println!("50 healthy calls raised nothing. Times below count from the API request; the webhook's timeout is 3 s.");
 
     let mut wrong = 0;
-    for fault in Fault::ALL {
+    for &fault in Fault::ALL {
         let ipv6 = matches!(fault, Fault::LinkLocalOnly | Fault::NoDefaultRoute);
         let mut hook = Hook::deploy(&cluster, if ipv6 { Family::V6 } else { Family::V4 });
         fault.stage(&mut cluster, &mut hook);

@@ -1,8 +1,9 @@
-//! The lab's own programs. `cargo xtask` runs the first four, and the lab runs the others.
+//! The lab's own programs. `cargo xtask` runs the first five, and the lab runs the others.
 
 mod bench;
 mod demo;
 mod dialer;
+mod record;
 mod soak;
 mod webhook;
 
@@ -12,6 +13,7 @@ fn main() {
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
     match arguments[..] {
         ["demo"] => demo::run(),
+        ["record"] => record::run(),
         ["bench", ref parts @ ..] => bench::run(parts),
         ["soak", "healthy", minutes] => soak::healthy(minutes.parse().unwrap()),
         ["soak", "faults", minutes] => soak::faults(minutes.parse().unwrap()),

@@ -57,7 +57,7 @@ pub fn faults(minutes: u64) {
         if fastrand::u8(..20) == 0 {
             cluster.plane.restart(&cluster.net);
         }
-        let fault = fastrand::choice(Fault::ALL).unwrap();
+        let fault = *fastrand::choice(Fault::ALL).unwrap();
         let family = if fault == Fault::LinkLocalOnly || fastrand::bool() { Family::V6 } else { Family::V4 };
         let mut hook = Hook::deploy_with(&cluster, family, Tls::default(), &json!({"timeoutSeconds": 2}));
         agent.await_names(&hook.target());
