@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::{
+    go::{self, GoPrograms},
     shell::{Run, step},
     toolchain::{cargo, with_library_source},
 };
@@ -51,10 +52,11 @@ pub struct Lab {
     pub program: PathBuf,
     pub scenarios: PathBuf,
     pub guest: PathBuf,
+    pub go: GoPrograms,
 }
 
 pub fn lab(cross: Option<&str>) -> Result<Lab> {
     step("Building the lab");
     let built = build(&["build", "--package=hookwatch-lab", "--bin=lab", "--test=scenarios", "--test=guest"], cross)?;
-    Ok(Lab { program: built("lab")?, scenarios: built("scenarios")?, guest: built("guest")? })
+    Ok(Lab { program: built("lab")?, scenarios: built("scenarios")?, guest: built("guest")?, go: go::build(cross)? })
 }

@@ -76,6 +76,8 @@ fn lay_out(agent: &Path, files: &Path) -> Result<()> {
     }
     let copy = |from: &Path, to: &str| put(&files.join(to), std::fs::read(paths::root().join(from))?, 0o644);
     copy("deploy/systemd/hookwatch.service".as_ref(), "usr/lib/systemd/system/hookwatch.service")?;
+    let generator = std::fs::read(paths::root().join("deploy/systemd/hookwatch-generator"))?;
+    put(&files.join("usr/lib/systemd/system-generators/hookwatch"), generator, 0o755)?;
     copy("deploy/systemd/hookwatch.default".as_ref(), "etc/default/hookwatch")?;
     let docs = std::fs::read_dir(paths::root().join("docs"))?.flatten().map(|entry| entry.path());
     for path in docs.chain(

@@ -4,6 +4,7 @@ mod binaries;
 mod dist;
 mod download;
 mod ebpf;
+mod go;
 mod paths;
 mod shell;
 mod toolchain;
@@ -48,7 +49,7 @@ enum Task {
     Record,
     /// Measure hookwatch beside its peers
     Bench {
-        /// Only these parts: cost, storm, stalls, idle, tables, latency, start, apiserver, names
+        /// Only these parts: cost, storm, stalls, idle, tables, latency, start, apiserver, calls, names
         parts: Vec<String>,
     },
     /// Run healthy traffic, or random faults, for a long time
@@ -97,13 +98,13 @@ fn main() -> ExitCode {
 fn lab(needs: Needs, arguments: &[&str]) -> Result<()> {
     tools::provide(needs)?;
     let (agent, lab) = (binaries::agent(None)?, binaries::lab(None)?);
-    as_root(&lab.program, &[&agent, &lab.program])?.args(arguments).run()
+    as_root(&lab.program, &[&agent, &lab.program, &lab.go.webhook])?.args(arguments).run()
 }
 
 fn record() -> Result<()> {
     tools::provide(Needs::Lab)?;
     let (agent, lab) = (binaries::recording_agent()?, binaries::lab(None)?);
-    as_root(&lab.program, &[&agent, &lab.program])?.arg("record").run()
+    as_root(&lab.program, &[&agent, &lab.program, &lab.go.webhook])?.arg("record").run()
 }
 
 fn test(filter: &[String]) -> Result<()> {
@@ -117,7 +118,7 @@ fn test(filter: &[String]) -> Result<()> {
     step("Running the scenarios");
     let listed = Command::new(&lab.scenarios).arg("--list").args(filter).read()?;
     anyhow::ensure!(listed.contains(": test"), "no scenario matches {}", filter.join(" or "));
-    as_root(&lab.scenarios, &[&agent, &lab.program])?
+    as_root(&lab.scenarios, &[&agent, &lab.program, &lab.go.webhook])?
         .arg(format!("--test-threads={}", side_by_side()))
         .args(filter)
         .run()

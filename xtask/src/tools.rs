@@ -21,6 +21,8 @@ pub enum Needs {
 }
 
 const KUBERNETES: &str = "1.34.3";
+/// The oldest that conda-forge has from 1.26 on.
+const OLDEST_KUBERNETES: &str = "1.29.4";
 
 pub fn find(program: &str) -> Option<PathBuf> {
     search_path().into_iter().map(|folder| folder.join(program)).find(|path| path.is_file())
@@ -45,7 +47,14 @@ pub fn provide(needs: Needs) -> Result<()> {
                 ("script", "bsdutils"),
                 ("setpriv", "util-linux"),
             ]);
-            programs.extend(["kube-controller-manager", "helm", "prometheus", "promtool"]);
+            programs.extend([
+                "kube-apiserver-oldest",
+                "kube-proxy-oldest",
+                "kube-controller-manager",
+                "helm",
+                "prometheus",
+                "promtool",
+            ]);
         }
         Needs::Benchmarks => system.extend([("tcpstates", "libbpf-tools"), ("bpftrace", "bpftrace")]),
     }
@@ -82,7 +91,9 @@ fn fetch(program: &str) -> Result<()> {
     let link = paths::cache().join("bin").join(program);
     std::fs::create_dir_all(paths::cache().join("bin"))?;
     let _ = std::fs::remove_file(&link);
-    let (package, release) = origin(program);
+    let (program, kubernetes) =
+        program.strip_suffix("-oldest").map_or((program, KUBERNETES), |program| (program, OLDEST_KUBERNETES));
+    let (package, release) = origin(program, kubernetes);
     // conda-forge's prometheus comes without promtool.
     let folder = if program == "promtool" { unpack_from_debian("prometheus") } else { conda(&package, &[]) };
     match folder.transpose()?.map(|folder| folder.join("bin").join(program)).filter(|file| file.exists()) {
@@ -125,7 +136,7 @@ pub fn conda(package: &str, flags: &[&str]) -> Option<Result<PathBuf>> {
 }
 
 /// A program's conda-forge package, and its makers' release.
-fn origin(program: &str) -> (String, Release) {
+fn origin(program: &str, kubernetes: &str) -> (String, Release) {
     let arch = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
     let archive = |site: &str, name: String, folder: Option<String>, sums: &str| Release {
         url: format!("{site}/{name}.tar.gz"),
@@ -161,9 +172,9 @@ fn origin(program: &str) -> (String, Release) {
                 "kube-proxy" => "node",
                 _ => "server",
             };
-            let url = format!("https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{arch}/{program}");
+            let url = format!("https://dl.k8s.io/release/v{kubernetes}/bin/linux/{arch}/{program}");
             (
-                format!("kubernetes-{part}={KUBERNETES}"),
+                format!("kubernetes-{part}={kubernetes}"),
                 Release { checksums: format!("{url}.sha256"), url, member: None },
             )
         }

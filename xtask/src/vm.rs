@@ -80,13 +80,16 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
     let ours = fresh(paths::target().join(format!("guest-{guest:?}")))?;
     let files = ours.join("files");
     let unit = paths::root().join("deploy/systemd/hookwatch.service");
+    let generator = paths::root().join("deploy/systemd/hookwatch-generator");
     let init = paths::root().join("tests/guest/init");
     for (from, to) in [
         (&agent, "usr/bin/hookwatch"),
         (&lab.program, "usr/bin/lab"),
         (&lab.scenarios, "usr/bin/scenarios"),
         (&lab.guest, "usr/bin/guest"),
+        (&lab.go.stand_in, "usr/bin/go-standin"),
         (&unit, "etc/systemd/system/hookwatch.service"),
+        (&generator, "usr/lib/systemd/system-generators/hookwatch"),
         (&init, "init"),
     ] {
         dist::put(&files.join(to), std::fs::read(from)?, 0o755)?;

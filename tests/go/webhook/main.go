@@ -1,0 +1,98 @@
+// An admission and conversion webhook on Go's own HTTP server, as most real ones are.
+//
+// Usage: go-webhook IP PORT CERTIFICATE BEHAVIOUR-FILE. The file holds one of the words of the
+// lab's `Behaviour`. It is read for each call, and once at the start for those that shape the server.
+package main
+
+import (
+	"crypto/tls"
+	"encoding/json"
+	"fmt"
+	"io"
+	"log"
+	"math/rand"
+	"net"
+	"net/http"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+)
+
+type review struct {
+	APIVersion string `json:"apiVersion"`
+	Kind       string `json:"kind"`
+	Request    struct {
+		UID               string
+		Object            struct{ Data map[string]string }
+		Objects           []map[string]any
+		DesiredAPIVersion string
+	}
+}
+
+func behaviour() string {
+	word, _ := os.ReadFile(os.Args[4])
+	return string(word)
+}
+
+func serve(w http.ResponseWriter, r *http.Request) {
+	var in review
+	body, _ := io.ReadAll(r.Body)
+	_ = json.Unmarshal(body, &in)
+	wanted, asked := behaviour(), in.Request.Object.Data
+	switch wanted {
+	case "panic":
+		panic(http.ErrAbortHandler)
+	case "panic_rarely":
+		if rand.Intn(50) == 0 {
+			panic(http.ErrAbortHandler)
+		}
+	case "error500":
+		http.Error(w, "the body holds hunter2", 500)
+		return
+	case "garbage":
+		fmt.Fprint(w, "<html>the body holds hunter2</html>")
+		return
+	case "hang_after_headers":
+		w.(http.Flusher).Flush()
+		fallthrough
+	case "hang":
+		<-r.Context().Done()
+		return
+	}
+	if ms, _ := strconv.Atoi(asked["sleep"]); ms > 0 {
+		log.Print("sleeping")
+		time.Sleep(time.Duration(ms) * time.Millisecond)
+	}
+	for _, object := range in.Request.Objects {
+		object["apiVersion"] = in.Request.DesiredAPIVersion
+	}
+	padding, _ := strconv.Atoi(asked["answer"])
+	w.Header().Set("Content-Type", "application/json")
+	_ = json.NewEncoder(w).Encode(map[string]any{
+		"apiVersion": in.APIVersion, "kind": in.Kind, "padding": strings.Repeat("x", padding),
+		"response": map[string]any{
+			"uid": in.Request.UID, "allowed": wanted != "deny",
+			"convertedObjects": in.Request.Objects, "result": map[string]string{"status": "Success"},
+		},
+	})
+}
+
+func main() {
+	server := http.Server{Handler: http.HandlerFunc(serve), ErrorLog: log.New(io.Discard, "", 0)}
+	listener, err := net.Listen("tcp", net.JoinHostPort(os.Args[1], os.Args[2]))
+	if err != nil {
+		log.Fatal(err)
+	}
+	wanted := behaviour()
+	log.Print("listening")
+	switch wanted {
+	case "plain_http":
+		log.Fatal(server.Serve(listener))
+	case "close_after_two_idle_seconds":
+		server.IdleTimeout, server.ReadHeaderTimeout = 2*time.Second, 2*time.Second
+	case "require_client_certificate":
+		server.TLSConfig = &tls.Config{ClientAuth: tls.RequireAnyClientCert}
+	}
+	log.Fatal(server.ServeTLS(listener, os.Args[3], os.Args[3]))
+}

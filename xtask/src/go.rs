@@ -1,0 +1,33 @@
+//! Building the lab's Go programs, which need only Go's own library.
+
+use std::{path::PathBuf, process::Command};
+
+use anyhow::{Context, Result};
+
+use crate::{
+    paths,
+    shell::{Run, step},
+    tools,
+};
+
+pub struct GoPrograms {
+    pub webhook: PathBuf,
+    pub stand_in: PathBuf,
+}
+
+pub fn build(cross: Option<&str>) -> Result<GoPrograms> {
+    step("Building the Go programs");
+    let go = match tools::find("go") {
+        Some(go) => go,
+        None => tools::conda("go-nocgo", &[]).context("install Go 1.22 or later, or micromamba")??.join("bin/go"),
+    };
+    let folder = paths::target().join("go").join(cross.unwrap_or("host"));
+    let build = |package: &str| {
+        let (mut command, program) = (Command::new(&go), folder.join(format!("go-{package}")));
+        command.current_dir(paths::root().join("tests/go")).env("CGO_ENABLED", "0");
+        command.env("GOCACHE", paths::cache().join("go-build")).envs(cross.map(|_| ("GOARCH", "arm64")));
+        command.args(["build", "-buildvcs=false", "-ldflags=-s -w", "-o"]).arg(&program).arg(format!("./{package}"));
+        command.run().map(|()| program)
+    };
+    Ok(GoPrograms { webhook: build("webhook")?, stand_in: build("standin")? })
+}
