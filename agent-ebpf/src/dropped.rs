@@ -130,7 +130,10 @@ pub fn latest(flow: &FlowEntry, netns: u32, into: &mut RawDropped) {
     *into = flow.dropped;
     let next: u32 = flow.socket.read(Field::SendNext);
     let Some(arrival) = ARRIVALS.get(next % SLOTS) else { return };
-    if arrival.acknowledges != next || arrival.netns != netns || arrival.dropped.at <= flow.dropped.at {
+    if arrival.acknowledges != next
+        || arrival.netns != netns
+        || arrival.dropped.at <= flow.dropped.at.max(flow.started())
+    {
         return;
     }
     let ahead = arrival.end.wrapping_sub(flow.socket.read(Field::ReceiveNext)) as i32;

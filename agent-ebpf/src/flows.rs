@@ -24,6 +24,8 @@ impl Stage {
     pub const DIALLING: Self = Self(0);
     pub const SYN_SENT: Self = Self(1);
     pub const OPEN: Self = Self(2);
+    /// The process has closed it. It stays until its last bytes are acknowledged, or for a second.
+    pub const CLOSING: Self = Self(3);
 }
 
 /// Which program entered a flow.
@@ -54,6 +56,9 @@ pub struct FlowEntry {
     pub origin: Origin,
     /// The agent has sampled it, and so wants to hear how it goes on.
     pub sampled: u32,
+    /// For a closing flow: the first byte that was unacknowledged, and the time in milliseconds.
+    pub unacknowledged: u32,
+    pub closed_ms: u32,
 }
 
 const _: () = assert!(size_of::<FlowEntry>() == hookwatch_common::FLOW_BYTES);
@@ -66,7 +71,8 @@ static FLOWS: HashMap<Pointer, FlowEntry> = HashMap::with_max_entries(MAX_FLOWS,
 static SHARES: Array<i64> = Array::with_max_entries(OWNERS, 0);
 
 #[unsafe(no_mangle)]
-pub static mut TOTALS: Totals = Totals { entered: 0, left: 0, successes: 0, reports_lost: 0, flows_lost: 0 };
+pub static mut TOTALS: Totals =
+    Totals { entered: 0, left: 0, successes: 0, reports_lost: 0, calls_lost: 0, flows_lost: 0 };
 
 macro_rules! total {
     ($name:ident) => {
@@ -111,8 +117,14 @@ impl FlowEntry {
         if self.origin == Origin::ADOPTED { 0 } else { self.entered }
     }
 
+    /// Leaves out a closing flow, whose socket's address may already be another's.
     #[inline(always)]
     pub fn find(socket: Pointer) -> Option<&'static mut Self> {
+        Self::find_any(socket).filter(|flow| flow.stage != Stage::CLOSING)
+    }
+
+    #[inline(always)]
+    pub fn find_any(socket: Pointer) -> Option<&'static mut Self> {
         // SAFETY: the map is preallocated, so the memory stays valid. Other CPUs may write to
         // it meanwhile, and any bytes are a `Pod`.
         FLOWS.get_ptr_mut(socket).map(|flow| unsafe { &mut *flow })
@@ -130,7 +142,7 @@ impl FlowEntry {
         let held = unsafe { share.read_volatile() };
         let crowding = count() >= crowded_at(capacity).into() && held >= (capacity / 64).into();
         let insert = || FLOWS.insert(self.socket, self, BPF_NOEXIST.into()).is_ok();
-        if !crowding && (insert() || (Self::find(self.socket).is_some_and(|old| old.leave()) && insert())) {
+        if !crowding && (insert() || (Self::find_any(self.socket).is_some_and(|old| old.leave()) && insert())) {
             add(share, 1);
             add(total!(entered), 1);
         } else if Self::find(self.socket).is_none() {

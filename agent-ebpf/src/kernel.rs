@@ -30,6 +30,12 @@ pub fn now() -> u64 {
     unsafe { bpf_ktime_get_ns() }
 }
 
+/// Roughly, and wrapping around.
+#[inline(always)]
+pub fn milliseconds(nanoseconds: u64) -> u32 {
+    (nanoseconds >> 20) as u32
+}
+
 #[inline(always)]
 pub fn add(counter: *mut i64, amount: i64) {
     use core::intrinsics::{AtomicOrdering, atomic_xadd};

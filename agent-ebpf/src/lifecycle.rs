@@ -60,20 +60,20 @@ pub fn connected(flow: &mut FlowEntry) {
 
 /// The socket is leaving SYN-SENT or ESTABLISHED.
 #[inline(always)]
-pub fn ended(flow: &FlowEntry, old: u8, new: u8) {
-    if old == SYN_SENT { report::failure(flow, kind::NOT_CONNECTED) } else { closed(flow, kind::CLOSED, new) }
+pub fn ended(flow: &mut FlowEntry, old: u8, new: u8) {
+    if old == SYN_SENT { report::failure(flow, kind::NOT_CONNECTED, SYN_SENT) } else { closed(flow, kind::CLOSED, new) }
 }
 
 /// Ends a flow by the state that its socket is in: it is being released, or it has closed with
 /// no program told. Connections that were adopted report no state changes to a cgroup hook.
 #[inline(always)]
-pub fn found_in(flow: &FlowEntry, state: u8) {
+pub fn found_in(flow: &mut FlowEntry, state: u8) {
     match state {
-        SYN_SENT => report::failure(flow, kind::NOT_CONNECTED),
+        SYN_SENT => report::failure(flow, kind::NOT_CONNECTED, SYN_SENT),
         // The SYN counts as a byte once it is acknowledged.
         CLOSE if flow.stage != Stage::OPEN && flow.socket.read::<u64>(Field::BytesAcked) == 0 => {
             let routed = flow.stage == Stage::SYN_SENT || was_routed(flow.socket);
-            report::failure(flow, if routed { kind::NOT_CONNECTED } else { kind::NEVER_SENT });
+            report::failure(flow, if routed { kind::NOT_CONNECTED } else { kind::NEVER_SENT }, CLOSE);
         }
         CLOSE | CLOSE_WAIT => closed(flow, kind::FOUND_CLOSED, state),
         _ => closed(flow, kind::CLOSED, FIN_WAIT1),
@@ -87,7 +87,7 @@ pub fn was_routed(socket: Pointer) -> bool {
 }
 
 #[inline(always)]
-fn closed(flow: &FlowEntry, kind: u8, new: u8) {
+fn closed(flow: &mut FlowEntry, kind: u8, new: u8) {
     // A short connection that ended well is not worth waking the agent for.
     if flow.sampled == 0 && (new == FIN_WAIT1 || !report::may_be_waiting(flow.socket)) {
         flow.leave();

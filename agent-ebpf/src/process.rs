@@ -106,7 +106,7 @@ pub fn is_watched(name: impl FnOnce() -> ProcessNameBytes) -> bool {
 }
 
 #[inline(always)]
-fn current_pid() -> Option<u32> {
+pub fn current_pid() -> Option<u32> {
     if volatile(&SETTINGS.pid_namespace) == 0 {
         Some((bpf_get_current_pid_tgid() >> 32) as u32)
     } else {

@@ -8,8 +8,8 @@ use hookwatch_common::{Field, FullReport, RING_BYTES, RawReport, RawTcp, kind, s
 
 use crate::{
     dropped,
-    flows::{FlowEntry, total},
-    kernel::{Pointer, add, now, zeroed},
+    flows::{FlowEntry, Stage, total},
+    kernel::{Pointer, add, milliseconds, now, zeroed},
     process::ProcessNameBytes,
 };
 
@@ -38,13 +38,26 @@ pub fn about_process(kind: u8, pid: u32, netns: u32, name: ProcessNameBytes) {
     }
 }
 
-/// Ends an attempt. The flow leaves the table first, so that no sample can follow its end.
+/// Reading `SO_ERROR` clears an ICMP error that came during `connect()`, and Go then closes the
+/// socket. The kernels that wake Go for such an error also queue it, and there it stays.
+#[inline(always)]
+fn queued_error(socket: Pointer) -> u16 {
+    let queue = socket.at(Field::ErrorQueue);
+    let first = Pointer(queue.read_at(0));
+    if first.0 == queue.0 { 0 } else { first.at(Field::PacketControl).read::<u32>(Field::QueuedError) as u16 }
+}
+
+/// Ends an attempt. Its `state` is CLOSE if it was over before, so that its error may have been read.
+/// The flow leaves the table first, so that no sample can follow its end.
 #[inline(never)]
-pub fn failure(flow: &FlowEntry, kind: u8) {
+pub fn failure(flow: &FlowEntry, kind: u8, state: u8) {
     let mut place = MaybeUninit::<RawReport>::uninit();
     let report = zeroed(&mut place);
     describe(flow, report);
-    (report.kind, report.state) = (kind, state::CLOSE);
+    (report.kind, report.state) = (kind, state);
+    if report.soft_error == 0 {
+        report.soft_error = queued_error(flow.socket);
+    }
     if kind == kind::NEVER_SENT {
         report.peer = flow.rewritten;
     }
@@ -56,7 +69,7 @@ pub fn failure(flow: &FlowEntry, kind: u8) {
 
 /// Reports a connection that is entering `state`.
 #[inline(never)]
-pub fn connection(flow: &FlowEntry, kind: u8, state: u8) {
+pub fn connection(flow: &mut FlowEntry, kind: u8, state: u8) {
     let mut place = MaybeUninit::<FullReport>::uninit();
     let full = zeroed(&mut place);
     describe(flow, &mut full.report);
@@ -64,18 +77,23 @@ pub fn connection(flow: &FlowEntry, kind: u8, state: u8) {
     (full.report.kind, full.report.state) = (kind, state);
     // Only the process's own close runs in that process.
     full.report.exiting = if state == state::CLOSE_WAIT { 0 } else { exiting() };
-    if kind == kind::SAMPLE || flow.leave() {
-        send(full);
+    // Whether the close is acknowledged tells a slow webhook from a network that has died.
+    if state == state::FIN_WAIT1 && full.tcp.in_flight != 0 {
+        (flow.unacknowledged, flow.closed_ms) = (flow.socket.read(Field::SendUnacked), milliseconds(full.report.now));
+        (flow.local_port, flow.stage) = (full.report.local.port, Stage::CLOSING);
+    } else if kind != kind::SAMPLE && !flow.leave() {
+        return;
     }
+    send(full);
 }
 
 /// Gives the agent a flow as it is now.
 #[inline(never)]
-pub fn sample(flow: &FlowEntry, state: u8) {
+pub fn sample(flow: &FlowEntry, kind: u8, state: u8) {
     let mut place = MaybeUninit::<FullReport>::uninit();
     let full = zeroed(&mut place);
     describe(flow, &mut full.report);
-    full.report.state = state;
+    (full.report.kind, full.report.state) = (kind, state);
     match state {
         state::ESTABLISHED => measure(flow.socket, &mut full.tcp, state),
         state::CLOSE => full.report.peer = flow.rewritten,
@@ -142,6 +160,7 @@ fn measure(socket: Pointer, tcp: &mut RawTcp, state: u8) {
     tcp.mss = word(Field::Mss);
     tcp.path_mtu = word(Field::PathMtu);
     tcp.rtt_us = word(Field::SmoothedRtt) >> 3;
+    tcp.repairs = word(Field::TotalRetransmits).wrapping_add(word(Field::ArrivedOutOfOrder));
     tcp.probes = socket.read(Field::Probes);
     tcp.spoke_last = spoke_last(socket, fin).into();
 

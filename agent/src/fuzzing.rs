@@ -3,10 +3,21 @@
 
 use std::time::Duration;
 
+use hookwatch_common::{CallHeader, SHORT_TEXT};
+
 use crate::{
     diagnose::causes::proxy,
-    model::{Plan, Record},
-    observe::{files::yaml, probes::decode::Decoder, processes::profile},
+    model::{Moment, Pid, Plan, Record},
+    observe::{
+        calls::{
+            assembler::{Assembler, CallReports},
+            executable, reason,
+            record::{self, FunctionEntry},
+        },
+        files::yaml,
+        probes::decode::Decoder,
+        processes::profile,
+    },
     report::{journal, terminal::Palette, text},
 };
 
@@ -40,6 +51,28 @@ pub fn kernel(bytes: &[u8]) {
     Decoder { jiffy: Duration::from_millis(10), drop_reasons: Default::default() }.decode(bytes);
 }
 
+/// The apiserver's executable.
+pub fn executable(bytes: &[u8]) {
+    if let Ok(found) = executable::read(std::io::Cursor::new(bytes), &["a.first", "a.second"]) {
+        assert!(found.functions.iter().flatten().all(|place| place.file_offset < bytes.len() as u64));
+    }
+}
+
+/// What the call probe copies from the apiserver's memory.
+pub fn calls(bytes: &[u8]) {
+    let (mut assembler, mut reports) = (Assembler::new(Pid(1)), CallReports::default());
+    let records = bytes.chunks(size_of::<CallHeader>() + 3 * SHORT_TEXT).filter_map(record::decode);
+    records.for_each(|entry| assembler.take(FunctionEntry { goroutine: entry.goroutine % 2, ..entry }, &mut reports));
+    assembler.expire(Moment(Duration::MAX), &mut reports);
+
+    let text = String::from_utf8_lossy(bytes).replace("TOP-SECRET", "");
+    let in_url = format!(r#"failed to call webhook: Post "https://a/TOP-SECRET?timeout=1s": {text}"#);
+    let quoted = format!(r#"failed to call webhook: Post "https://a/?timeout=1s": {text} "TOP-SECRET""#);
+    for message in [in_url, quoted, format!("failed to call webhook: TOP-SECRET {text}")] {
+        assert!(!format!("{:?}", reason::of_admission(&message, 503)).contains("TOP-SECRET"));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
@@ -69,7 +102,7 @@ mod tests {
 
         #[test]
         fn any_bytes(bytes in proptest::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..300)) {
-            [super::files, super::process, super::journal, super::kernel].iter().for_each(|parse| parse(&bytes));
+            [super::files, super::process, super::journal, super::kernel, super::executable, super::calls].iter().for_each(|parse| parse(&bytes));
         }
     }
 }

@@ -39,6 +39,7 @@ fields! {
     SocketType = "sock.sk_type", 2;
     Error = "sock.sk_err", 4;
     SoftError = "sock.sk_err_soft", 4;
+    ErrorQueue = "sock.sk_error_queue", 0;
     Backlog = "sock.sk_max_ack_backlog", 4;
     Cookie = "sock.__sk_common.skc_cookie", 0;
     Owner = "sock.sk_socket", 8;
@@ -70,6 +71,7 @@ fields! {
     Mss = "tcp_sock.mss_cache", 4;
     MssClamp = "tcp_sock.rx_opt.mss_clamp", 2;
     SmoothedRtt = "tcp_sock.srtt_us", 4;
+    ArrivedOutOfOrder = "tcp_sock.rcv_ooopack", 4;
     Sacked = "tcp_sock.sacked_out", 4;
     SacksReceived = "tcp_sock.recv_sack_cache", 32;
     SacksSent = "tcp_sock.selective_acks", 32;
@@ -78,6 +80,8 @@ fields! {
     PacketSocket = "sk_buff.sk", 8;
     PacketDevice = "sk_buff.dev", 8;
     PacketArrival = "sk_buff.skb_iif", 4;
+    PacketControl = "sk_buff.cb", 0;
+    QueuedError = "sock_exterr_skb.ee.ee_errno", 4;
     PacketHead = "sk_buff.head", 8;
     PacketProtocol = "sk_buff.protocol", 2;
     PacketNetwork = "sk_buff.network_header", 2;

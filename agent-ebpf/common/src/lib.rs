@@ -4,10 +4,12 @@
 //! hand uninitialised bytes to a map.
 #![no_std]
 
+mod calls;
 mod fields;
 mod records;
 mod settings;
 
+pub use calls::*;
 pub use fields::Field;
 pub use records::*;
 pub use settings::*;

@@ -41,6 +41,10 @@ pub mod kind {
     pub const MOVED: u8 = 6;
     /// A watched process released a TCP socket that no cgroup hook had seen it use.
     pub const UNUSED_SOCKET: u8 = 7;
+    /// The process has closed the connection, and its last bytes are still not acknowledged.
+    pub const CLOSE_PENDING: u8 = 8;
+    /// They have been now.
+    pub const CLOSE_ACKNOWLEDGED: u8 = 9;
 }
 
 /// The kernel's numbers for TCP states.
@@ -121,10 +125,12 @@ pub struct RawTcp {
     pub missing: u32,
     /// Length of a run of the peer's bytes that arrived beyond that gap.
     pub beyond: u32,
+    /// Segments that we have resent, and that have reached us out of order.
+    pub repairs: u32,
     pub probes: u8,
     /// Whether it is certain that nothing has arrived since our data was acknowledged.
     pub spoke_last: u8,
-    pub zero: u16,
+    pub zero: [u16; 3],
 }
 
 #[repr(C)]
@@ -171,6 +177,8 @@ pub struct Totals {
     pub successes: i64,
     /// Reports that did not fit the ring buffer.
     pub reports_lost: i64,
+    /// Records of the call probe that did not fit its ring buffer.
+    pub calls_lost: i64,
     /// Connections that did not fit the flow table.
     pub flows_lost: i64,
 }

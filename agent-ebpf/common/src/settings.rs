@@ -2,16 +2,16 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Field;
+use crate::{Field, GoRegisters};
 
 pub const MAX_FLOWS: u32 = 16_384;
 /// The size of a value in the flow table, which only the probes look into.
-pub const FLOW_BYTES: usize = 104;
+pub const FLOW_BYTES: usize = 112;
 pub const MAX_NAMES: usize = 8;
 pub const MAX_PROCESSES: u32 = 1024;
 pub const MAX_RANGES: u32 = 16_384;
 pub const MAX_TARGETS: u32 = 2048;
-pub const RING_BYTES: u32 = 1 << 21;
+pub const RING_BYTES: u32 = 1 << 20;
 
 /// Fixed before the programs load, so that the verifier sees constants and prunes the branches
 /// that this kernel could not run.
@@ -34,6 +34,7 @@ pub struct Settings {
     pub zero: u32,
     /// Size of the flow table.
     pub flow_capacity: u32,
+    pub go: GoRegisters,
     /// Indexed by [`Field`].
     pub offsets: [u16; Field::ALL.len().next_multiple_of(4)],
     /// Indexed by drop reason: not 0 for those that are part of normal operation.

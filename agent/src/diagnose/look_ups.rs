@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, VecDeque};
 use strum::VariantArray;
 
 use super::causes::{Case, LookUpStep};
-use crate::model::{Answer, FlowKey, Pid, Query};
+use crate::model::{Answer, CallId, FlowKey, Pid, Query};
 
 /// Who is waiting for a batch of cases.
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
     Flow(FlowKey),
+    Call(CallId),
     /// To learn from a process's recent handshake how its target is reached.
     Handshake(Pid),
     Paths,
@@ -78,6 +79,10 @@ impl LookUps {
         if batch.incomplete == 0 {
             self.complete.extend(self.batches.remove(&waiter.batch));
         }
+    }
+
+    pub fn waits_for_a_flow(&self) -> bool {
+        self.batches.values().any(|batch| matches!(batch.purpose, Purpose::Flow(_)))
     }
 
     pub fn next_query(&mut self) -> Option<Query> {

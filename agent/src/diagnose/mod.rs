@@ -4,12 +4,14 @@
 //! |---|---|
 //! | `engine` | Takes each input to its place, and queues the outputs. |
 //! | `flows` | Says when a connection has stalled or failed. |
+//! | `calls` | Counts the calls to each webhook, and finds the cause of each that failed. |
 //! | `paths` | Says when the way to a range or target is cut, with no traffic. |
 //! | `risks` | Finds configuration that will hurt. |
 //! | `checks` | The one round of all this that `check` makes. |
 //! | `causes` | Gathers the facts of a case, and names its cause. |
 //! | `memory` | Names, recent changes and counts, which all of the above share. |
 
+mod calls;
 pub mod causes;
 mod checks;
 mod context;

@@ -63,9 +63,20 @@ pub enum WebhookKind {
     Conversion,
     /// An APIService.
     Aggregated,
+    /// These three come from the apiserver's own configuration, and are never in the cache.
+    Authentication,
+    Authorization,
+    Audit,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+impl WebhookKind {
+    /// Whether the call probe sees calls of this kind.
+    pub fn is_probed(self) -> bool {
+        matches!(self, Self::Validating | Self::Mutating | Self::Conversion)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 pub enum FailurePolicy {
     Fail,
     Ignore,
@@ -101,6 +112,17 @@ impl Client {
             Self::Service { name, .. } => name.host(),
             Self::Url { host, .. } => host.clone(),
         }
+    }
+
+    /// The Service, or the URL's host and port.
+    pub fn name(&self) -> String {
+        self.service().map_or_else(|| self.authority(), ToString::to_string)
+    }
+
+    /// The host and port of the apiserver's request.
+    pub fn authority(&self) -> String {
+        let (host, port) = (self.host(), self.port());
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     }
 
     pub fn port(&self) -> u16 {
@@ -172,6 +194,9 @@ pub enum Operator {
 pub struct Service {
     /// The apiserver dials the first.
     pub cluster_ips: Vec<IpAddr>,
+    /// Its cluster IP is `None`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub headless: bool,
     /// Each TCP port, with its name.
     pub ports: BTreeMap<u16, String>,
     pub external_name: Option<String>,

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumDiscriminants};
 
-use super::{Cause, Finding, Pid, ProcessName, Recovery, TargetNames};
+use super::{Cause, FailedCall, Finding, Outcome, Pid, ProcessName, Recovery, TargetNames};
 
 pub const SCHEMA: u32 = 1;
 
@@ -49,6 +49,7 @@ pub enum Event {
     FlowStalled(Finding),
     FlowFailed(Finding),
     FlowRecovered(Recovery),
+    CallFailed(FailedCall),
     PathBroken(Finding),
     PathRestored(Recovery),
     Risk(Finding),
@@ -62,6 +63,9 @@ pub enum Event {
         summary: String,
         count: u64,
         folded: EventKind,
+        /// For folded calls.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        outcome: Option<Outcome>,
     },
     Lost {
         summary: String,
@@ -90,6 +94,7 @@ impl Event {
             | Self::FlowFailed(finding)
             | Self::PathBroken(finding)
             | Self::Risk(finding) => Some(finding),
+            Self::CallFailed(call) => Some(&call.finding),
             _ => None,
         }
     }

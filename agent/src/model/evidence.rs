@@ -93,6 +93,17 @@ pub enum Evidence {
         server: SocketAddr,
         outcome: String,
     },
+    Loss {
+        lost: u32,
+        segments: u32,
+    },
+    /// When the backend last acknowledged anything, on any connection.
+    Heard {
+        ago_ms: u64,
+    },
+    HttpStatus {
+        status: u16,
+    },
     /// Evidence from a later release.
     #[serde(other)]
     Other,

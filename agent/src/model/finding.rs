@@ -13,7 +13,7 @@ use super::{Cause, Evidence, FailurePolicy, Pid, ServiceName, WebhookKind};
 pub struct Finding {
     pub cause: Cause,
     #[serde(flatten)]
-    pub flow: Option<FlowRef>,
+    pub timing: Option<Timing>,
     #[serde(flatten)]
     pub subject: Subject,
     pub summary: String,
@@ -54,16 +54,17 @@ impl Finding {
 pub struct Recovery {
     pub cause: Cause,
     #[serde(flatten)]
-    pub flow: Option<FlowRef>,
+    pub timing: Option<Timing>,
     #[serde(flatten)]
     pub subject: Subject,
     pub summary: String,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct FlowRef {
-    /// Ties a stall to its end.
-    pub flow: u64,
+pub struct Timing {
+    /// Ties a stall to its end, and a failed call to the flow that explains it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flow: Option<u64>,
     pub elapsed_ms: u64,
 }
 
@@ -120,7 +121,7 @@ pub struct TargetNames {
     pub impact: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct WebhookName {
     pub name: String,
     pub kind: WebhookKind,

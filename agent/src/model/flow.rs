@@ -70,6 +70,8 @@ pub enum Phase {
     NoPort,
     /// The SYN was answered with a TCP reset.
     Refused,
+    /// The kernel ended SYN-SENT, and the process has read the error before the probes could.
+    ErrorRead,
     /// SYN-SENT ended otherwise. With no error, the process gave up.
     NotConnected {
         error: Option<i32>,
@@ -78,6 +80,9 @@ pub enum Phase {
         tcp: Tcp,
         by: Closer,
     },
+    /// These follow a close by the process that left bytes unacknowledged.
+    ClosePending,
+    CloseAcknowledged,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,6 +128,8 @@ pub struct Tcp {
     pub missing: u32,
     /// Bytes of the peer's that arrived beyond that gap.
     pub beyond: u32,
+    /// Segments that we have resent, and that have reached us out of order.
+    pub repairs: u32,
     pub retransmits: u8,
     pub probes: u8,
     /// It is certain that nothing has arrived since our data was acknowledged.
@@ -130,7 +137,7 @@ pub struct Tcp {
 }
 
 impl Phase {
-    /// Whether this is a flow's last report.
+    /// Whether the connection is over.
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Dialling | Self::SynSent { .. } | Self::Open(_))
     }

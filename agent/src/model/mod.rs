@@ -1,5 +1,6 @@
 //! The types that pass between observing, diagnosing and reporting.
 
+mod call;
 mod cause;
 mod check;
 mod cluster;
@@ -13,6 +14,7 @@ mod query;
 mod status;
 mod symptom;
 
+pub use call::*;
 pub use cause::*;
 pub use check::*;
 pub use cluster::*;

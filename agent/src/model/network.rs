@@ -139,7 +139,8 @@ pub struct Entry {
     pub backend: SocketAddr,
     /// The source after translation.
     pub source: SocketAddr,
-    pub replied: bool,
+    /// Conntrack has seen the SYN answered, and nothing since.
+    pub syn_answered: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

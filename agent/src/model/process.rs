@@ -9,7 +9,7 @@ use std::{
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Netns, ProcessName};
+use super::{Netns, ProcessName, WebhookKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Pid(pub u32);
@@ -61,6 +61,8 @@ pub struct Profile {
     /// Ports of etcd and the kubelets, whose connections are not ours to judge.
     pub other_ports: Vec<u16>,
     pub proxy: Option<Proxy>,
+    /// Authentication, authorization and audit webhooks.
+    pub own_webhooks: Vec<OwnWebhook>,
     pub egress: Egress,
     /// The `WebhookRoundTripLoadBalancing` feature gate, where it is set.
     pub resolves_per_request: Option<bool>,
@@ -71,6 +73,15 @@ pub struct Proxy {
     /// Host and port alone. Credentials never get this far.
     pub address: String,
     pub no_proxy: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OwnWebhook {
+    pub kind: WebhookKind,
+    pub host: String,
+    pub port: u16,
+    /// What a host name resolved to when the process was found.
+    pub addresses: Vec<std::net::IpAddr>,
 }
 
 /// How traffic for the cluster leaves the apiserver.

@@ -53,6 +53,9 @@ pub enum Answer {
 pub enum DialOutcome {
     Passed(Duration),
     BadCertificate(CertificateFault),
+    NotTls,
+    /// The handshake failed before a certificate was shown.
+    TlsFailed,
     Failed {
         symptom: Symptom,
         source: Option<SocketAddr>,

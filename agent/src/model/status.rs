@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Cause, Finding, ProcessName, WebhookName};
+use super::{Cause, Finding, Netns, Outcome, ProcessName, WebhookName};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -21,6 +21,8 @@ pub struct Status {
     /// What the agent cannot see here.
     pub limits: Vec<String>,
     pub names: Names,
+    /// Whether calls are seen exactly.
+    pub calls_watched: bool,
     pub lost: u64,
     pub ranges: Vec<RangeStatus>,
     /// Worst first.
@@ -58,7 +60,7 @@ pub enum State {
     Stalled,
     /// Its latest call failed.
     Failing,
-    /// A call failed in the last minute, and a later one worked.
+    /// Some calls have failed or stalled lately, and others work.
     Degraded,
     Ok,
     /// No call has been seen.
@@ -70,13 +72,20 @@ pub enum State {
 #[serde(default)]
 pub struct TargetStatus {
     pub target: String,
+    /// The network namespace of its apiserver, where that is not the first cluster's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub netns: Option<Netns>,
     pub state: State,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
     pub webhooks: Vec<WebhookName>,
+    /// For each webhook whose calls are seen exactly.
+    pub calls: Vec<CallCounts>,
     pub open_flows: u64,
     pub connects_ok: u64,
     pub connects_failed: u64,
+    pub connects_abandoned: u64,
+    /// Of flows. `calls` has those of calls.
     pub failures: u64,
     /// The mean.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -119,5 +128,37 @@ impl Handshakes {
     pub fn add(&mut self, more: &Self) {
         self.total_ns = self.total_ns.saturating_add(more.total_ns);
         self.buckets.iter_mut().zip(more.buckets).for_each(|(bucket, more)| *bucket += more);
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CallCounts {
+    pub webhook: String,
+    pub outcomes: BTreeMap<Outcome, u64>,
+    pub failures: BTreeMap<Cause, u64>,
+    pub durations: CallDurations,
+}
+
+impl CallCounts {
+    pub fn failed(&self) -> u64 {
+        self.failures.values().sum()
+    }
+}
+
+/// A histogram of the time that calls took, however they ended.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct CallDurations {
+    pub buckets: [u64; CallDurations::BOUNDS_MS.len() + 1],
+    pub total_ns: u64,
+}
+
+impl CallDurations {
+    /// The upper bounds of all buckets but the last. No timeout is longer than 30 s.
+    pub const BOUNDS_MS: [u64; 13] = [1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000, 30_000];
+
+    pub fn add(&mut self, took: Duration) {
+        self.buckets[Self::BOUNDS_MS.partition_point(|bound| Duration::from_millis(*bound) < took)] += 1;
+        self.total_ns = self.total_ns.saturating_add(took.as_nanos() as u64);
     }
 }

@@ -19,6 +19,8 @@ pub enum Symptom {
     SynReset,
     /// The attempt got this `errno` from something other than a TCP segment.
     SynError(i32),
+    /// The kernel ended the attempt, and its error was read before the probes saw it.
+    ErrorRead,
     Unacknowledged,
     /// Some of the peer's data does not arrive.
     Gap,
@@ -34,12 +36,20 @@ pub enum Symptom {
 
 impl Symptom {
     pub fn while_connecting(self) -> bool {
-        matches!(self, Self::NeverSent | Self::NoPort | Self::SynSilent | Self::SynReset | Self::SynError(_))
+        matches!(
+            self,
+            Self::NeverSent | Self::NoPort | Self::SynSilent | Self::SynReset | Self::SynError(_) | Self::ErrorRead
+        )
     }
 
     /// A packet should have gone out, and nothing shows that it reached the peer.
     pub fn unheard(self) -> bool {
-        matches!(self, Self::SynSilent | Self::SynError(_) | Self::Unacknowledged)
+        matches!(self, Self::SynSilent | Self::SynError(_) | Self::ErrorRead | Self::Unacknowledged)
+    }
+
+    /// All that was sent has been delivered, and the next word is the webhook's.
+    pub fn awaits_the_webhook(self) -> bool {
+        matches!(self, Self::HelloUnanswered | Self::Unanswered | Self::GivenUp)
     }
 
     pub fn may_be_path(self) -> bool {

@@ -11,7 +11,7 @@ use rustls::{ClientConfig, ClientConnection, pki_types::ServerName};
 use socket2::{Domain, Socket, Type};
 
 use super::certificate::{self, CertificateChecker};
-use crate::model::{CertificateFault, Dial, DialOutcome, Symptom, Tcp};
+use crate::model::{Dial, DialOutcome, Symptom, Tcp};
 
 /// Also returns the socket. While it is held, its conntrack and neighbour entries can be looked up.
 pub fn dial(dial: &Dial) -> (DialOutcome, Option<Socket>) {
@@ -60,9 +60,10 @@ fn attempt(dial: &Dial, socket: &Socket) -> DialOutcome {
                 };
                 fail(symptom, Some(tcp))
             }
-            io::ErrorKind::InvalidData => DialOutcome::BadCertificate(CertificateFault::Other(format!(
-                "the TLS handshake failed before it was shown ({error})"
-            ))),
+            io::ErrorKind::InvalidData => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+                Some(rustls::Error::InvalidMessage(_)) => DialOutcome::NotTls,
+                _ => DialOutcome::TlsFailed,
+            },
             kind => fail(
                 if kind == io::ErrorKind::ConnectionReset { Symptom::PeerReset } else { Symptom::PeerClosed },
                 None,
@@ -97,7 +98,7 @@ fn handshake(dial: &Dial, mut socket: &Socket, checker: Arc<CertificateChecker>)
         if tls.read_tls(stream)? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        tls.process_new_packets().map_err(|error| invalid(&error))?;
+        tls.process_new_packets().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
     }
     tls.send_close_notify();
     tls.complete_io(stream).map(drop)

@@ -55,11 +55,17 @@ impl Resolver {
     }
 }
 
-/// A name's addresses, as the apiserver would get them. None if it does not resolve.
-pub async fn resolve(host: &str) -> Vec<IpAddr> {
-    let found = tokio::time::timeout(Duration::from_secs(20), tokio::net::lookup_host((host, 0))).await;
-    let ips: BTreeSet<_> = found.into_iter().flatten().flatten().map(|address| address.ip()).collect();
-    ips.into_iter().collect()
+/// A name's addresses, as the apiserver would get them: none if there is no such name. `None` if no
+/// name server gave an answer.
+pub async fn resolve(host: &str) -> Option<Vec<IpAddr>> {
+    match tokio::time::timeout(Duration::from_secs(20), tokio::net::lookup_host((host, 0))).await.ok()? {
+        Ok(found) => Some(found.map(|address| address.ip()).collect::<BTreeSet<_>>().into_iter().collect()),
+        // The standard library keeps only the text of EAI_AGAIN.
+        Err(error) if error.to_string().contains("Temporary failure") || error.to_string().contains("Try again") => {
+            None
+        }
+        Err(_) => Some(Vec::new()),
+    }
 }
 
 /// No name server is asked for these.

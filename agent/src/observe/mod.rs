@@ -1,5 +1,6 @@
 //! The outside world, one source each.
 
+pub mod calls;
 mod certificate;
 mod cgroup;
 pub mod cluster;

@@ -1,6 +1,6 @@
 //! The metrics, made afresh from the agent's [`Status`] for each scrape.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use prometheus_client::{
     collector::Collector,
@@ -8,12 +8,16 @@ use prometheus_client::{
     metrics::MetricType,
     registry::Registry,
 };
+use strum::VariantArray;
 
 use super::terminal::harmless;
-use crate::model::{Handshakes, Names, Status, TargetStatus};
+use crate::model::{CallDurations, Handshakes, Names, Outcome, Status, TargetStatus};
 
 /// For the metrics whose labels come from the cluster's objects.
 const MOST_SERIES: usize = 2048;
+
+type LabelValues<'a> = [(&'static str, &'a dyn ToString)];
+type LabelSet = Vec<(&'static str, String)>;
 
 #[derive(Debug)]
 enum SeriesValue {
@@ -30,7 +34,7 @@ struct MetricFamily {
     name: &'static str,
     help: &'static str,
     kind: MetricType,
-    series: BTreeMap<Vec<(&'static str, String)>, SeriesValue>,
+    series: BTreeMap<LabelSet, SeriesValue>,
 }
 
 impl MetricFamily {
@@ -38,15 +42,40 @@ impl MetricFamily {
         Self { name, help, kind, series: BTreeMap::new() }
     }
 
-    /// An empty label is the same as none.
-    fn insert(&mut self, labels: &[(&'static str, &dyn ToString)], value: SeriesValue) {
-        let labels = labels.iter().map(|(name, value)| (*name, harmless(&value.to_string())));
-        self.series.insert(labels.filter(|(_, value)| !value.is_empty()).collect(), value);
+    fn set(&mut self, labels: &LabelSet, value: u64) {
+        self.series.insert(labels.clone(), SeriesValue::Number(value));
     }
 
-    fn set(&mut self, labels: &[(&'static str, &dyn ToString)], value: u64) {
-        self.insert(labels, SeriesValue::Number(value));
+    /// A mutating and a validating webhook may have one name, and then share their series.
+    fn add_for(&mut self, row: &TargetStatus, own: &LabelValues, value: impl Into<SeriesValue>) {
+        let (labels, mut value) = (of_row(row, own), value.into());
+        match (&mut value, self.series.get(&labels)) {
+            (SeriesValue::Number(number), Some(SeriesValue::Number(more))) => *number += more,
+            (SeriesValue::Histogram { sum, buckets }, Some(SeriesValue::Histogram { sum: more, buckets: others })) => {
+                *sum += more;
+                buckets.iter_mut().zip(others).for_each(|((_, count), (_, more))| *count += more);
+            }
+            _ => {}
+        }
+        self.series.insert(labels, value);
     }
+}
+
+impl From<u64> for SeriesValue {
+    fn from(number: u64) -> Self {
+        Self::Number(number)
+    }
+}
+
+/// An empty label is the same as none.
+fn labels(labels: &LabelValues) -> LabelSet {
+    let labels = labels.iter().map(|(name, value)| (*name, harmless(&value.to_string())));
+    labels.filter(|(_, value)| !value.is_empty()).collect()
+}
+
+fn of_row(row: &TargetStatus, own: &LabelValues) -> LabelSet {
+    let netns = row.netns.map_or(String::new(), |netns| netns.0.to_string());
+    [labels(&[("target", &row.target), ("netns", &netns)]), labels(own)].concat()
 }
 
 impl Collector for MetricFamily {
@@ -70,74 +99,7 @@ impl Collector for MetricFamily {
 }
 
 pub fn render(status: &Status) -> String {
-    let counter = |name, help| MetricFamily::new(MetricType::Counter, name, help);
-    let gauge = |name, help| MetricFamily::new(MetricType::Gauge, name, help);
-    let mut connects = counter("connects_total", "Connection attempts that have ended, by result.");
-    let mut failures = counter("flow_failures_total", "Flows that ended in an error or were given up.");
-    let mut ages = gauge("last_failure_age_seconds", "Time since a flow last failed.");
-    let mut stalls = counter("flow_stalls_total", "Flows that waited past their threshold.");
-    let mut stalled = gauge("stalled_flows", "Flows that are stalled now.");
-    let mut open = gauge("open_flows", "Connections that are open now.");
-    let mut durations = MetricFamily::new(
-        MetricType::Histogram,
-        "connect_duration_seconds",
-        "Time from connect() to the end of the TCP handshake.",
-    );
-    let mut paths = gauge("path_up", "Whether this host's addresses, routes and links lead to a range or target.");
-    let mut webhooks = gauge("webhook_info", "The webhooks behind each target.");
-    let mut risks = gauge("risk", "Configuration that will hurt, or that hides flows from the agent.");
-    for TargetStatus { target, causes, .. } in &status.targets {
-        for (cause, counts) in causes {
-            let labels: [(_, &dyn ToString); 2] = [("target", target), ("cause", cause)];
-            failures.set(&labels, counts.failures);
-            counts.last_failure_age_seconds.into_iter().for_each(|age| ages.set(&labels, age));
-            stalls.set(&labels, counts.stalls);
-            stalled.set(&labels, counts.stalled);
-        }
-    }
-    for row in &status.targets {
-        let target: (_, &dyn ToString) = ("target", &row.target);
-        connects.set(&[target, ("result", &"ok")], row.connects_ok);
-        connects.set(&[target, ("result", &"failed")], row.connects_failed);
-        open.set(&[target], row.open_flows);
-        durations.insert(&[target], histogram(&row.handshakes));
-        row.path_up.into_iter().for_each(|up| paths.set(&[target], up.into()));
-        for webhook in row.webhooks.iter().take(MOST_SERIES - webhooks.series.len()) {
-            let policy = webhook.failure_policy.map(|policy| policy.to_string()).unwrap_or_default();
-            webhooks
-                .set(&[target, ("webhook", &webhook.name), ("kind", &webhook.kind), ("failure_policy", &policy)], 1);
-        }
-    }
-    status.ranges.iter().for_each(|range| paths.set(&[("range", &range.range)], range.up.into()));
-    for risk in &status.risks {
-        let names = risk.subject.names.webhooks.iter().map(|webhook| webhook.name.as_str());
-        for name in names.chain(risk.subject.names.webhooks.is_empty().then_some("")) {
-            risks.set(
-                &[("cause", &risk.cause), ("webhook", &if risks.series.len() < MOST_SERIES { name } else { "other" })],
-                1,
-            );
-        }
-    }
-    let single = |mut family: MetricFamily, labels: &[(&'static str, &dyn ToString)], value| {
-        family.set(labels, value);
-        family
-    };
-    let singles = [
-        single(
-            gauge("watched_processes", "Processes whose connections are followed."),
-            &[],
-            status.processes.len() as u64,
-        ),
-        single(
-            gauge("names_stale", "Whether the API has failed to confirm the cluster's names lately."),
-            &[],
-            (status.names == Names::Stale).into(),
-        ),
-        single(counter("events_lost_total", "Records that did not fit a buffer."), &[], status.lost),
-        single(gauge("build_info", "The agent's version."), &[("version", &status.version)], 1),
-    ];
-    let families =
-        [connects, failures, ages, stalls, stalled, open, durations, paths, webhooks, risks].into_iter().chain(singles);
+    let families = [flows(status), calls(status), configuration(status), agent(status)].into_iter().flatten();
     let (mut registry, mut text) = (Registry::with_prefix("hookwatch"), String::new());
     families
         .filter(|family| !family.series.is_empty())
@@ -146,7 +108,119 @@ pub fn render(status: &Status) -> String {
     text
 }
 
-fn histogram(handshakes: &Handshakes) -> SeriesValue {
-    let bounds = Handshakes::bounds().map(|bound| bound.as_secs_f64()).chain([f64::INFINITY]);
-    SeriesValue::Histogram { sum: handshakes.total_ns as f64 / 1e9, buckets: bounds.zip(handshakes.buckets).collect() }
+fn counter(name: &'static str, help: &'static str) -> MetricFamily {
+    MetricFamily::new(MetricType::Counter, name, help)
+}
+
+fn gauge(name: &'static str, help: &'static str) -> MetricFamily {
+    MetricFamily::new(MetricType::Gauge, name, help)
+}
+
+fn histogram(total_ns: u64, bounds: impl Iterator<Item = Duration>, counts: &[u64]) -> SeriesValue {
+    let bounds = bounds.map(|bound| bound.as_secs_f64()).chain([f64::INFINITY]);
+    SeriesValue::Histogram { sum: total_ns as f64 / 1e9, buckets: bounds.zip(counts.iter().copied()).collect() }
+}
+
+fn flows(status: &Status) -> Vec<MetricFamily> {
+    let mut connects = counter("connects_total", "Connection attempts that have ended, by result.");
+    let mut failures = counter("flow_failures_total", "Flows that ended in an error or were given up.");
+    let mut ages = gauge("last_failure_age_seconds", "Time since a flow last failed.");
+    let mut stalls = counter("flow_stalls_total", "Flows that waited past their threshold.");
+    let mut stalled = gauge("stalled_flows", "Flows that are stalled now.");
+    let mut open = gauge("open_flows", "Connections that are open now.");
+    let help = "Time from connect() to the end of the TCP handshake.";
+    let mut durations = MetricFamily::new(MetricType::Histogram, "connect_duration_seconds", help);
+    for row in &status.targets {
+        for (cause, counts) in &row.causes {
+            let labels: &LabelValues = &[("cause", cause)];
+            failures.add_for(row, labels, counts.failures);
+            counts.last_failure_age_seconds.into_iter().for_each(|age| ages.add_for(row, labels, age));
+            stalls.add_for(row, labels, counts.stalls);
+            stalled.add_for(row, labels, counts.stalled);
+        }
+        for (result, count) in
+            [("ok", row.connects_ok), ("failed", row.connects_failed), ("abandoned", row.connects_abandoned)]
+        {
+            connects.add_for(row, &[("result", &result)], count);
+        }
+        open.add_for(row, &[], row.open_flows);
+        durations.add_for(row, &[], histogram(row.handshakes.total_ns, Handshakes::bounds(), &row.handshakes.buckets));
+    }
+    vec![connects, failures, ages, stalls, stalled, open, durations]
+}
+
+fn calls(status: &Status) -> Vec<MetricFamily> {
+    let mut calls = counter("calls_total", "Calls to admission and conversion webhooks that have ended, by outcome.");
+    let mut failures = counter("call_failures_total", "Calls that failed, by cause.");
+    let mut durations = MetricFamily::new(MetricType::Histogram, "call_duration_seconds", "The time that calls took.");
+    for row in &status.targets {
+        // A counter that starts at 0 lets Prometheus see its first step.
+        let expected = row.webhooks.iter().filter(|webhook| status.calls_watched && webhook.kind.is_probed());
+        for webhook in expected.take(MOST_SERIES.saturating_sub(calls.series.len())) {
+            Outcome::VARIANTS
+                .iter()
+                .for_each(|outcome| calls.add_for(row, &[("webhook", &webhook.name), ("outcome", outcome)], 0));
+        }
+        for counts in &row.calls {
+            let webhook: (_, &dyn ToString) = ("webhook", &counts.webhook);
+            for outcome in Outcome::VARIANTS {
+                calls.add_for(
+                    row,
+                    &[webhook, ("outcome", outcome)],
+                    counts.outcomes.get(outcome).copied().unwrap_or(0),
+                );
+            }
+            counts
+                .failures
+                .iter()
+                .for_each(|(cause, count)| failures.add_for(row, &[webhook, ("cause", cause)], *count));
+            let bounds = CallDurations::BOUNDS_MS.into_iter().map(Duration::from_millis);
+            durations.add_for(row, &[webhook], histogram(counts.durations.total_ns, bounds, &counts.durations.buckets));
+        }
+    }
+    vec![calls, failures, durations]
+}
+
+fn configuration(status: &Status) -> Vec<MetricFamily> {
+    let mut paths = gauge("path_up", "Whether this host's addresses, routes and links lead to a range or target.");
+    let mut webhooks = gauge("webhook_info", "The webhooks behind each target.");
+    let mut risks = gauge("risk", "Configuration that will hurt, or that hides flows from the agent.");
+    for row in &status.targets {
+        row.path_up.into_iter().for_each(|up| paths.add_for(row, &[], u64::from(up)));
+        for webhook in row.webhooks.iter().take(MOST_SERIES - webhooks.series.len()) {
+            let policy = webhook.failure_policy.map(|policy| policy.to_string()).unwrap_or_default();
+            webhooks.set(
+                &of_row(row, &[("webhook", &webhook.name), ("kind", &webhook.kind), ("failure_policy", &policy)]),
+                1,
+            );
+        }
+    }
+    status.ranges.iter().for_each(|range| paths.set(&labels(&[("range", &range.range)]), range.up.into()));
+    for risk in &status.risks {
+        let names = &risk.subject.names.webhooks;
+        for name in names.iter().map(|webhook| webhook.name.as_str()).chain(names.is_empty().then_some("")) {
+            let name = if risks.series.len() < MOST_SERIES { name } else { "other" };
+            risks.set(&labels(&[("cause", &risk.cause), ("webhook", &name)]), 1);
+        }
+    }
+    vec![paths, webhooks, risks]
+}
+
+fn agent(status: &Status) -> Vec<MetricFamily> {
+    let single = |mut family: MetricFamily, own: &LabelValues, value| {
+        family.set(&labels(own), value);
+        family
+    };
+    let stale = u64::from(status.names == Names::Stale);
+    vec![
+        single(
+            gauge("watched_processes", "Processes whose connections are followed."),
+            &[],
+            status.processes.len() as u64,
+        ),
+        single(gauge("calls_watched", "Whether calls are seen exactly."), &[], status.calls_watched.into()),
+        single(gauge("names_stale", "Whether the API has failed to confirm the cluster's names lately."), &[], stale),
+        single(counter("events_lost_total", "Records that did not fit a buffer."), &[], status.lost),
+        single(gauge("build_info", "The agent's version."), &[("version", &status.version)], 1),
+    ]
 }

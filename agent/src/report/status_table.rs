@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     diagnose::causes,
-    model::{Finding, Hop, Names, State, Status, TargetStatus},
+    model::{CallCounts, Finding, Hop, Names, State, Status, TargetStatus},
 };
 
 pub fn render(status: &Status, palette: Palette) -> String {
@@ -41,13 +41,13 @@ pub fn render(status: &Status, palette: Palette) -> String {
     out += &if rows.is_empty() {
         "No webhook has been called yet.\n".to_owned()
     } else {
-        palette.table(&["TARGET", "STATE", "CAUSE", "OPEN", "FAILURES", "HANDSHAKE", "WEBHOOKS"], &rows)
+        palette.table(&["TARGET", "STATE", "CAUSE", "OPEN", "CALLS", "FAILURES", "HANDSHAKE", "WEBHOOKS"], &rows)
     };
 
     let targets = status
         .targets
         .iter()
-        .filter(|target| target.state <= State::Failing)
+        .filter(|target| target.state <= State::Degraded)
         .filter_map(|target| target.verdict.as_ref());
     let broken: Vec<_> = targets.chain(status.ranges.iter().filter_map(|range| range.verdict.as_ref())).collect();
     for verdict in &broken {
@@ -81,13 +81,19 @@ fn row(target: &TargetStatus) -> Vec<(Tone, String)> {
         [only] => Some(only.name.clone()),
         [first, rest @ ..] => Some(format!("{} and {} more", first.name, rest.len())),
     };
+    let calls =
+        (!target.calls.is_empty()).then(|| target.calls.iter().flat_map(|calls| calls.outcomes.values()).sum::<u64>());
+    let failures = calls.map_or(target.failures, |_| target.calls.iter().map(CallCounts::failed).sum());
     let plain = |text: Option<String>| (Tone::Plain, text.unwrap_or_else(|| "-".into()));
     vec![
-        plain(Some(target.target.clone())),
+        plain(Some(
+            target.netns.map_or(target.target.clone(), |netns| format!("{} (netns {})", target.target, netns.0)),
+        )),
         (tone, target.state.to_string()),
         plain(target.cause.map(|cause| cause.to_string())),
         plain(Some(target.open_flows.to_string())),
-        plain(Some(target.failures.to_string())),
+        plain(calls.map(|calls| calls.to_string())),
+        plain(Some(failures.to_string())),
         plain(target.handshake_ms.map(|ms| format!("{ms:.2} ms"))),
         plain(webhooks),
     ]

@@ -1,11 +1,13 @@
 //! Events and verdicts as text, for someone woken at night: what broke, the evidence, the fix.
 
 use super::terminal::{Palette, Tone};
-use crate::model::{Cause, Event, Evidence, FailurePolicy, Finding, FlowRef, Record, Subject, WebhookName, listed};
+use crate::model::{
+    Cause, Event, Evidence, FailedCall, FailurePolicy, Finding, Record, Subject, Timing, WebhookName, listed,
+};
 
 pub fn event(record: &Record, palette: Palette) -> String {
     let tone = match record.event {
-        Event::FlowFailed(_) | Event::PathBroken(_) => Tone::Bad,
+        Event::CallFailed(_) | Event::FlowFailed(_) | Event::PathBroken(_) => Tone::Bad,
         Event::FlowStalled(_) | Event::Risk(_) | Event::Lost { .. } => Tone::Warning,
         Event::FlowRecovered(_) | Event::PathRestored(_) => Tone::Good,
         _ => Tone::Strong,
@@ -14,7 +16,7 @@ pub fn event(record: &Record, palette: Palette) -> String {
     let time = record.time.get(..23).map_or(record.time.clone(), |time| format!("{time}Z"));
     let start = [palette.paint(Tone::Faint, time), palette.paint(tone, record.event.kind())];
     let line = |parts: Vec<String>| format!("{}\n", [&start[..], &parts].concat().join("  "));
-    let about = |cause, subject: &Subject, flow: Option<FlowRef>| {
+    let about = |cause, subject: &Subject, flow: Option<Timing>| {
         let elapsed = flow.map(|flow| palette.paint(Tone::Faint, format!("after {} ms", flow.elapsed_ms)));
         headline(cause, subject, palette).into_iter().chain(elapsed).collect::<Vec<_>>()
     };
@@ -23,9 +25,16 @@ pub fn event(record: &Record, palette: Palette) -> String {
         Event::FlowStalled(finding)
         | Event::FlowFailed(finding)
         | Event::PathBroken(finding)
-        | Event::Risk(finding) => line(about(finding.cause, &finding.subject, finding.flow)) + &body(finding, palette),
+        | Event::Risk(finding) => {
+            line(about(finding.cause, &finding.subject, finding.timing)) + &body(finding, palette)
+        }
+        Event::CallFailed(FailedCall { finding, error, .. }) => {
+            line(about(finding.cause, &finding.subject, finding.timing))
+                + &body(finding, palette)
+                + &labelled("error", error, palette)
+        }
         Event::FlowRecovered(recovery) | Event::PathRestored(recovery) => {
-            line([about(recovery.cause, &recovery.subject, recovery.flow), plain(&recovery.summary)].concat())
+            line([about(recovery.cause, &recovery.subject, recovery.timing), plain(&recovery.summary)].concat())
         }
         Event::Suppressed { cause, names, summary, .. } | Event::Other { cause: Some(cause), names, summary } => {
             let subject = Subject { names: names.clone(), ..Subject::default() };
@@ -106,6 +115,7 @@ fn fact(evidence: &Evidence) -> Option<String> {
         Evidence::Tcp { unacknowledged, unsent, retransmits, window } => {
             format!("{unacknowledged} bytes unacknowledged, {unsent} unsent, {retransmits} timeouts, window {window}")
         }
+        Evidence::Heard { ago_ms } => format!("last acknowledgement {ago_ms} ms ago"),
         Evidence::Endpoints { ready } => format!("ready endpoints: {}", listed(ready)),
         Evidence::OthersAnswer { backends } => format!("answering: {}", listed(backends)),
         _ => return None,

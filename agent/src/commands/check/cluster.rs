@@ -46,7 +46,7 @@ pub async fn read(args: &CheckArgs, plan: &Plan) -> Result<ClusterReading> {
         // Their records may be the installer's to create.
         reading.names.extend(planned.into_iter().filter_map(|name| test_name(name, Severity::Warning)));
         let resolved = futures_util::future::join_all(hosts.iter().map(|host| dns::resolve(host))).await;
-        reading.cluster.hosts.extend(hosts.into_iter().zip(resolved));
+        reading.cluster.hosts.extend(hosts.into_iter().zip(resolved.into_iter().map(Option::unwrap_or_default)));
     }
     Ok(reading)
 }

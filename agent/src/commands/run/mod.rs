@@ -72,6 +72,9 @@ pub struct RunArgs {
     /// The most connections that are followed at once
     #[arg(long, env = "HOOKWATCH_MAX_FLOWS", value_name = "N", default_value_t = MAX_FLOWS, value_parser = clap::value_parser!(u32).range(64..=1 << 20))]
     max_flows: u32,
+    /// Attach nothing to the apiserver's executable. Calls are then not counted, and only flows are reported
+    #[arg(long, env = "HOOKWATCH_NO_CALL_PROBES", value_parser = clap::builder::FalseyValueParser::new())]
+    no_call_probes: bool,
     /// Do without the kernel features that Linux 5.10 lacks
     #[arg(long, env = "HOOKWATCH_OLDEST_KERNEL", hide = true)]
     oldest_kernel: bool,
@@ -106,7 +109,7 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     let http_listener = TcpListener::bind(args.listen).map_err(|error| {
         anyhow!("cannot listen on {}: {error}; free that port, or choose another with --listen", args.listen)
     })?;
-    let runtime = super::runtime(1)?;
+    let runtime = super::runtime(8)?;
     let _inside = runtime.enter();
     let credentials = args.selection.credentials(TokenPrograms::Refused);
     if let Some(credentials) = &credentials {
@@ -115,10 +118,11 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     let (mut processes, networks) = (Processes::new(args.selection.selector()?), Networks::new()?);
     let chosen = args.selection.pids().map(|pid| processes.hold(pid, ChosenBy::Pid, networks.home));
     let chosen = chosen.collect::<Result<Vec<_>>>().context("cannot watch --pid")?;
-    let probes = Probes::attach(&ProbeOptions {
+    let (probes, calls) = Probes::attach(&ProbeOptions {
         names: &processes.selector.names,
         flows: args.max_flows,
         oldest_kernel: args.oldest_kernel,
+        calls: !args.no_call_probes,
         log: log_level == LogLevel::Debug,
     })?;
 
@@ -139,8 +143,9 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     let signals = crate::observe::readable(SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK)?.into())?;
     let thresholds = Thresholds { connect: args.connect_stall, response: args.response_stall };
     let setup = Setup { thresholds, ranges: args.selection.cidr, home: networks.home };
-    runtime
-        .block_on(Agent::new(setup, Sources { signals, probes, networks, processes, requests }, publisher).run(chosen))
+    runtime.block_on(
+        Agent::new(setup, Sources { signals, probes, calls, networks, processes, requests }, publisher).run(chosen),
+    )
 }
 
 /// A thread that dies takes the agent with it, so that the supervisor starts a whole one.

@@ -9,6 +9,8 @@ use crate::model::Moment;
 pub enum Timer {
     /// Read the ring buffer again, after a pause in a storm.
     Reports,
+    /// Settle the calls whose last records have not come.
+    Calls,
     /// Look again at processes that were announced and could not be held.
     Recheck,
     /// Look through /proc for processes whose announcement was lost.

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use strum::VariantArray;
 
 use crate::{
-    diagnose::memory::Target,
+    diagnose::memory::{Contact, Loss, Target},
     model::{
         Answer, Dial, DialOutcome, Direction, Dropped, Ends, Entry, Evidence, Family, Interfaces, KernelQuery, Netns,
         NextHop, Query, Route, ServiceRouting, Subject, Symptom, Tcp, Tracking, Usage, can_be_answered,
@@ -65,6 +65,11 @@ pub struct Case {
     pub earlier_device: Option<u32>,
     /// Routes or addresses have changed between the failure and the look-ups.
     pub overtaken: bool,
+    /// The Service has only just got a ready endpoint, which the service proxy may not know yet.
+    pub just_became_ready: bool,
+    /// What the backend's other connections show.
+    pub contact: Contact,
+    pub loss: Option<Loss>,
     pub facts: Facts,
 }
 
@@ -101,6 +106,9 @@ impl Case {
             earlier: None,
             earlier_device: None,
             overtaken: false,
+            just_became_ready: false,
+            contact: Contact::Unknown,
+            loss: None,
             facts: Facts {
                 dialled: None,
                 tracking: Tracking::Unknown,

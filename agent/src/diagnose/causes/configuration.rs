@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{Page, Verdict};
 use crate::{
     diagnose::memory::{Absence, Target},
-    model::{Cause, CertificateFault, Egress, Evidence, Family, Hop},
+    model::{Cause, CertificateFault, Client, Egress, Evidence, Family, Hop, ServiceName},
 };
 
 pub const SERVICE_MISSING: Page = Page {
@@ -19,25 +19,50 @@ pub const SERVICE_MISSING: Page = Page {
 };
 
 pub fn service_missing(target: &Target) -> Option<Verdict> {
-    let (name, port) = (&target.name, target.client.port());
-    let summary = match target.absence? {
-        Absence::Service => format!("The Service {name} does not exist"),
-        Absence::Port => format!("The Service {name} has no TCP port {port}"),
+    let what = match target.absence? {
+        Absence::Service => "does not exist".into(),
+        Absence::Port => format!("has no TCP port {}", target.client.port()),
         Absence::Address => return None,
     };
+    Some(service_lacking(&target.client, &what))
+}
+
+pub fn service_lacking(client: &Client, what: &str) -> Verdict {
+    let (name, port) = (client.name(), client.port());
     let fix = format!(
         "Create the Service {name} with port {port}, or correct or delete the webhook configuration that names it"
     );
-    Some(Verdict::new(Cause::ServiceMissing, summary, fix))
+    Verdict::new(Cause::ServiceMissing, format!("The Service {name} {what}"), fix)
+}
+
+pub const SERVICE_UNUSABLE: Page = Page {
+    hop: Some(Hop::Apiserver),
+    meaning: "The apiserver refuses to dial this kind of Service: a headless one, which has no ClusterIP, or an ExternalName while \
+              `--enable-aggregator-routing` is on.",
+    confirm: "`kubectl -n NAMESPACE get service NAME` shows `None` for its cluster IP, or the type `ExternalName`.",
+    fix: "Point the webhook at a Service that has a ClusterIP, or use `clientConfig.url`.",
+};
+
+pub fn service_unusable(name: &str) -> Verdict {
+    let summary = format!("The apiserver refuses to dial the Service {name}, which is headless: it has no ClusterIP");
+    Verdict::new(
+        Cause::ServiceUnusable,
+        summary,
+        "Point the webhook at a Service that has a ClusterIP, or use clientConfig.url",
+    )
 }
 
 pub fn no_endpoints(target: &Target) -> Option<Verdict> {
-    let (namespace, name) = target.client.service().filter(|_| target.has_no_endpoints())?.parts();
+    target.client.service().filter(|_| target.has_no_endpoints()).map(service_empty)
+}
+
+pub fn service_empty(service: &ServiceName) -> Verdict {
+    let (namespace, name) = service.parts();
     let fix = format!(
         "Get the webhook's pods running and ready: `kubectl -n {namespace} describe service {name}` shows the selector"
     );
-    let verdict = Verdict::new(Cause::NoEndpoints, format!("The Service {} has no ready endpoint", target.name), fix);
-    Some(verdict.with(Evidence::Endpoints { ready: Vec::new() }))
+    Verdict::new(Cause::NoEndpoints, format!("The Service {service} has no ready endpoint"), fix)
+        .with(Evidence::Endpoints { ready: Vec::new() })
 }
 
 pub const DNS_FAILED: Page = Page {
@@ -66,13 +91,13 @@ pub fn name_server_failed(host: &str, server: SocketAddr, outcome: &str) -> Verd
 pub const CERTIFICATE_INVALID: Page = Page {
     hop: Some(Hop::Tls),
     meaning: "The webhook's certificate has expired, is not for the name that the apiserver asks for, or is not signed by the \
-              `caBundle`. Only `check` sees this: the agent reads no payload.",
+              `caBundle`. `run` learns this from a failed call, and `check` from a handshake of its own.",
     confirm: "`openssl s_client -connect BACKEND -servername NAME.NAMESPACE.svc -CAfile BUNDLE -verify_hostname NAME.NAMESPACE.svc`.",
     fix: "Issue a certificate with `NAME.NAMESPACE.svc` among its subject alternative names, restart the webhook so that it \
           loads it, and put its authority in the `caBundle`.",
 };
 
-pub fn certificate_invalid(server: SocketAddr, host: &str, fault: &CertificateFault) -> Verdict {
+pub fn certificate_invalid(server: impl std::fmt::Display, host: &str, fault: &CertificateFault) -> Verdict {
     let (what, fix) = match fault {
         CertificateFault::Expired => ("has expired".into(), "Renew it, and restart the webhook so that it loads the new one".into()),
         CertificateFault::NotYetValid => ("is not valid yet".into(), "Check the clocks of this host and of the issuer".into()),

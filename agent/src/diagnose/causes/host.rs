@@ -1,6 +1,6 @@
 //! Causes on this host, between the socket and the wire.
 
-use super::{Case, Page, Verdict};
+use super::{Case, Page, Verdict, case::Observer};
 use crate::model::{Cause, Direction, Evidence, Hop, ServiceRouting, Symptom, Tracking};
 
 fn drop_reason(case: &Case) -> Option<&str> {
@@ -16,7 +16,10 @@ pub const NO_ENDPOINTS: Page = Page {
 };
 
 pub fn no_endpoints(case: &Case) -> Option<Verdict> {
-    let target = case.target.as_ref().filter(|target| target.has_no_endpoints())?;
+    let target = case
+        .target
+        .as_ref()
+        .filter(|target| target.has_no_endpoints() || (case.just_became_ready && case.dropped_leaving()))?;
     // The refusal must have come from this host, or from whoever announces the range.
     let refused = match case.symptom {
         Symptom::NeverSent => true,
@@ -25,7 +28,11 @@ pub fn no_endpoints(case: &Case) -> Option<Verdict> {
         _ => false,
     };
     (refused && case.backend().is_none() && target.cluster_ips.contains(&case.asked))
-        .then(|| super::configuration::no_endpoints(target))?
+        .then(|| {
+let summary = format!("The Service {} had no ready endpoint until a moment ago, and the service proxy on this host still rejects it", target.name);
+let fix = "If this lasts more than a few seconds, read kube-proxy's log on this host. Keep a replica running, so that the Service is never empty";
+super::configuration::no_endpoints(target).unwrap_or_else(|| Verdict::new(Cause::NoEndpoints, summary, fix))
+})
 }
 
 pub const STALE_BACKEND: Page = Page {
@@ -122,8 +129,11 @@ pub fn dropped_locally(case: &Case) -> Option<Verdict> {
     let direction = match (&case.dropped, case.symptom) {
         (_, Symptom::PeerClosed | Symptom::PeerReset | Symptom::NotReading) => return None,
         (Some(dropped), _) => dropped.direction,
-        // Conntrack saw the answer, and the socket did not.
-        (None, Symptom::SynSilent) if case.entry()?.replied => Direction::Inbound,
+        // Conntrack saw an answer, and the socket did not. The probes would have seen the drop, so
+        // where they saw none, the answer was for an earlier flow from the same port.
+        (None, Symptom::SynSilent) if case.observer != Observer::Probes && case.entry()?.syn_answered => {
+            Direction::Inbound
+        }
         // TCP may send, and what it hands down is turned back.
         (None, Symptom::Unacknowledged) if case.tcp.is_some_and(|tcp| tcp.in_flight == 0 && tcp.window >= tcp.mss) => {
             Direction::Outbound

@@ -9,7 +9,7 @@ pub mod lease;
 mod network;
 pub mod proxy;
 mod verdict;
-mod webhook;
+pub mod webhook;
 
 pub use self::{
     case::{Case, LookUpStep, Observer},
@@ -46,6 +46,7 @@ const RULES: &[CauseRule] = &[
     webhook::refused,
     network::icmp_unreachable,
     network::syn_unanswered,
+    network::random_loss,
     network::mtu_blackhole,
     network::peer_silent,
     webhook::tls_stalled,
@@ -88,6 +89,10 @@ pub fn page(cause: Cause) -> &'static Page {
         Cause::ServiceMissing => &configuration::SERVICE_MISSING,
         Cause::DnsFailed => &configuration::DNS_FAILED,
         Cause::CertificateInvalid => &configuration::CERTIFICATE_INVALID,
+        Cause::NotTls => &webhook::NOT_TLS,
+        Cause::TlsFailed => &webhook::TLS_FAILED,
+        Cause::BadResponse => &webhook::BAD_RESPONSE,
+        Cause::ServiceUnusable => &configuration::SERVICE_UNUSABLE,
         Cause::TimeoutExceedsLease => &lease::PAGE,
         Cause::ProxyIntercepts => &proxy::PAGE,
         Cause::Tunnelled => &configuration::TUNNELLED,
@@ -104,10 +109,18 @@ const UNKNOWN: Page = Page {
     fix: "Run `hookwatch check` as root on this host: it dials the Service and each endpoint. The next call usually gets a verdict.",
 };
 
+/// For a failed call that neither its error nor any flow explains.
+pub fn unexplained(who: impl std::fmt::Display, error: &str) -> Verdict {
+    let fix =
+        "Run `hookwatch check` as root on this host, and look for `Failed calling webhook` in the apiserver's log";
+    Verdict::new(Cause::Unknown, format!("The call to {who} failed ({error}), and no connection shows why"), fix)
+}
+
 fn unknown(case: &Case) -> Verdict {
     let to = case.far_end();
     let seen = match case.symptom {
         Symptom::NeverSent => format!("connect() to {to} failed before a packet was sent"),
+        Symptom::ErrorRead => format!("The attempt to connect to {to} ended in an error"),
         Symptom::Gap => format!("Some of the data from {to} does not arrive"),
         Symptom::Unacknowledged => format!("Data for {to} is not acknowledged"),
         _ => format!("The SYN to {to} has had no answer"),

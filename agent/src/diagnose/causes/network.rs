@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use super::{Case, Page, Verdict};
-use crate::model::{Cause, Direction, Evidence, Hop, ServiceRouting, Symptom, Tcp};
+use crate::{
+    diagnose::memory::{Contact, Loss},
+    model::{Cause, Direction, Evidence, Hop, ServiceRouting, Symptom, Tcp},
+};
 
 fn allow(case: &Case) -> String {
     let (far, asked) = (case.far_end(), case.asked.port());
@@ -105,19 +108,41 @@ fn first_large_packet_vanished(tcp: &Tcp) -> bool {
 pub const PEER_SILENT: Page = Page {
     hop: Some(Hop::Network),
     meaning: "An open connection's data is no longer acknowledged. The webhook is not slow: its kernel would still acknowledge. \
-              The CNI is restarting, the node is gone, or a firewall has lost its state.",
+              The CNI is restarting, the node is gone, or a firewall has lost its state. Or so many packets are lost at random \
+              that calls stall, and then the evidence gives the share.",
     confirm: "`ss -tin dst ADDRESS` shows `unacked` and a growing `backoff`. Look at the pod's node and at the CNI on both ends.",
     fix: "Restore the network or the node. Run the webhook on several nodes, and keep its timeout short.",
 };
 
+/// With random loss, a stall can look like any other fault of an open connection.
+pub fn random_loss(case: &Case) -> Option<Verdict> {
+    let is_stall = case.symptom.awaits_the_webhook() || matches!(case.symptom, Symptom::Unacknowledged | Symptom::Gap);
+    let (Loss { lost, segments }, far) =
+        (case.loss.filter(|_| is_stall && case.contact != Contact::Silent)?, case.far_end());
+    let summary = format!(
+        "Packets to or from {far} are lost at random: {lost} of the last {segments} had to be repaired. This is the network"
+    );
+    let fix = format!(
+        "Look for a congested or faulty link on the way: `mtr {}`, and the error and drop counters of its devices",
+        far.ip()
+    );
+    Some(Verdict::new(Cause::PeerSilent, summary, fix).with(Evidence::Loss { lost, segments }))
+}
+
 pub fn peer_silent(case: &Case) -> Option<Verdict> {
-    let tcp = case.tcp.filter(|_| case.symptom == Symptom::Unacknowledged)?;
     let far = case.far_end();
+    let mut fix = format!("Check the node of {} and the CNI on both ends for a restart or an outage", far.ip());
+    if case.symptom.awaits_the_webhook() && case.contact == Contact::Silent {
+        let summary = format!(
+            "{far} received the request and has since stopped acknowledging. This is the network or the node, not a slow webhook"
+        );
+        return Some(Verdict::new(Cause::PeerSilent, summary, fix));
+    }
+    let tcp = case.tcp.filter(|_| case.symptom == Symptom::Unacknowledged)?;
     let summary = format!(
         "{far} has stopped acknowledging: {} bytes are waiting. This is the network or the node, not a slow webhook",
         tcp.queued()
     );
-    let mut fix = format!("Check the node of {} and the CNI on both ends for a restart or an outage", far.ip());
     if tcp.in_flight > 1200 && tcp.in_flight <= tcp.mss {
         fix.push_str("; only one large packet is in flight, so if that is fine, check the MTU");
     }

@@ -69,6 +69,12 @@ fn risk(proxy: &Proxy, what: &str, exemptions: &str) -> Verdict {
     Verdict::new(Cause::ProxyIntercepts, summary, format!("Add {exemptions} to the apiserver's NO_PROXY"))
 }
 
+/// For a call that failed at the proxy.
+pub fn call_failed(profile: &Profile, what: &str) -> Verdict {
+    let unknown = Proxy { address: "whose address cannot be read".into(), no_proxy: String::new() };
+    risk(profile.proxy.as_ref().unwrap_or(&unknown), what, &exemptions(profile))
+}
+
 /// Whether Go would go straight to `host`.
 pub fn exempt(no_proxy: &str, host: &str, port: u16) -> bool {
     let host = host.to_lowercase();

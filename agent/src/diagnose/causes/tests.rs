@@ -18,7 +18,7 @@ fn silent_syn() -> Case {
         ..Case::new(Netns(0), Symptom::SynSilent, CLUSTER_IP)
     };
     (case.facts.route, case.facts.tracking) =
-        (working_route(false), Tracking::Entry(Entry { backend: BACKEND, source: SOURCE, replied: false }));
+        (working_route(false), Tracking::Entry(Entry { backend: BACKEND, source: SOURCE, syn_answered: false }));
     case
 }
 
@@ -80,7 +80,10 @@ fn the_evidence_decides() {
         ),
         (
             "the answer reached conntrack",
-            |case| case.facts.tracking = Tracking::Entry(Entry { backend: BACKEND, source: SOURCE, replied: true }),
+            |case| {
+                case.observer = Observer::Nobody;
+                case.facts.tracking = Tracking::Entry(Entry { backend: BACKEND, source: SOURCE, syn_answered: true })
+            },
             Cause::DroppedLocally,
         ),
         ("refused with a route", |case| case.symptom = Symptom::NeverSent, Cause::DeniedLocally),

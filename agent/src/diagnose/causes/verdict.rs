@@ -50,6 +50,6 @@ impl Verdict {
             _ => None,
         };
         let summary = std::iter::once(self.statement).chain(self.evidence.iter().filter_map(clause)).collect();
-        Finding { cause: self.cause, flow: None, subject, summary, evidence: self.evidence, fix: self.fix }
+        Finding { cause: self.cause, timing: None, subject, summary, evidence: self.evidence, fix: self.fix }
     }
 }

@@ -1,7 +1,12 @@
 //! Causes at the webhook: the network has done its part.
 
+use std::fmt::Display;
+
 use super::{Case, Page, Verdict};
-use crate::model::{Cause, Evidence, Hop, Symptom};
+use crate::{
+    diagnose::memory::Contact,
+    model::{Cause, Evidence, Hop, Symptom},
+};
 
 pub const REFUSED: Page = Page {
     hop: Some(Hop::Backend),
@@ -52,8 +57,8 @@ pub fn tls_stalled(case: &Case) -> Option<Verdict> {
 
 pub const SLOW_RESPONSE: Page = Page {
     hop: Some(Hop::Answer),
-    meaning: "The request was delivered and acknowledged, or the webhook has stopped reading it. The network is fine; the \
-              webhook is slow.",
+    meaning: "The request was delivered and acknowledged, or the webhook has stopped reading it, and no answer has come. The \
+              summary says that the network is fine only if the backend was still acknowledging at the time.",
     confirm: "Read the webhook's log and its CPU throttling. `apiserver_admission_webhook_admission_duration_seconds` rises too.",
     fix: "Find what the webhook waits for, often the API or a registry. Give it more CPU or replicas, and narrow its rules. If it \
           is meant to be this slow, raise `--response-stall`.",
@@ -67,11 +72,16 @@ pub fn slow_response(case: &Case) -> Option<Verdict> {
         Symptom::GivenUp => format!("{far} received the request, and the apiserver gave up waiting for the answer"),
         _ => return None,
     };
-    Some(Verdict::new(
-        Cause::SlowResponse,
-        format!("{seen}: the network is fine and the webhook is slow"),
-        "Look at the webhook's log, its CPU limit and whatever it calls",
-    ))
+    let fix = "Look at the webhook's log, its CPU limit and whatever it calls";
+    Some(match case.contact {
+        Contact::Heard(ago) => {
+            Verdict::new(Cause::SlowResponse, format!("{seen}: the network is fine and the webhook is slow"), fix)
+                .with(Evidence::Heard { ago_ms: ago.as_millis() as u64 })
+        }
+        _ => {
+            Verdict::new(Cause::SlowResponse, seen, format!("{fix}. Nothing shows yet whether the network still works"))
+        }
+    })
 }
 
 pub const RESET: Page = Page {
@@ -89,10 +99,66 @@ pub fn reset(case: &Case) -> Option<Verdict> {
         Symptom::PeerReset => "reset",
         _ => return None,
     };
-    let summary = format!("{} {how} the connection with a call outstanding", case.far_end());
-    Some(Verdict::new(
-        Cause::Reset,
-        summary,
-        "See whether the webhook crashed or was killed: `kubectl logs --previous`, and the pod's last state",
-    ))
+    Some(ended_early(case.far_end(), how))
+}
+
+pub fn ended_early(who: impl Display, how: &str) -> Verdict {
+    let fix =
+        "See whether the webhook crashed, panicked or was killed: `kubectl logs --previous`, and the pod's last state";
+    Verdict::new(Cause::Reset, format!("{who} {how} the connection with a call outstanding"), fix)
+}
+
+pub const NOT_TLS: Page = Page {
+    hop: Some(Hop::Tls),
+    meaning: "The port answers, but not in TLS. The apiserver calls webhooks only over HTTPS. Often the Service's `targetPort` is \
+              the pod's metrics or health port.",
+    confirm: "`curl http://BACKEND/` gets an answer, and `openssl s_client -connect BACKEND` does not.",
+    fix: "Make the Service's `targetPort` the webhook's TLS port, or give the webhook a certificate and have it serve TLS.",
+};
+
+pub fn not_tls(who: impl Display) -> Verdict {
+    Verdict::new(
+        Cause::NotTls,
+        format!("{who} answers, but not in TLS"),
+        "Make the Service's targetPort the webhook's TLS port, or have the webhook serve TLS",
+    )
+}
+
+pub const TLS_FAILED: Page = Page {
+    hop: Some(Hop::Tls),
+    meaning: "The TLS handshake fails, and not over the server's certificate. The server demands a client certificate, shares no \
+              version or cipher with the apiserver, or hangs up: a service mesh's sidecar does that to a client outside the mesh.",
+    confirm: "`openssl s_client -connect BACKEND -servername NAME.NAMESPACE.svc` shows the alert, or the close.",
+    fix: "Exempt the webhook's port from the mesh's mutual TLS. Or stop demanding a client certificate, or give the apiserver one \
+          with `--admission-control-config-file`.",
+};
+
+pub fn tls_failed(who: impl Display) -> Verdict {
+    let fix =
+        "See whether it, or a sidecar in front of it, demands a client certificate, and which TLS versions it accepts";
+    Verdict::new(Cause::TlsFailed, format!("The TLS handshake with {who} fails"), fix)
+}
+
+pub const BAD_RESPONSE: Page = Page {
+    hop: Some(Hop::Answer),
+    meaning: "The webhook answers with an HTTP error, or with something that is not the review that was asked for. The network and \
+              TLS work. hookwatch never prints the answer, which may hold a Secret.",
+    confirm: "The apiserver's log has the whole message: look for `Failed calling webhook`.",
+    fix: "For 404, correct the `path` in the `clientConfig`. For 5xx, read the webhook's log. Otherwise have it answer with the \
+          request's `apiVersion`, `kind` and `uid`.",
+};
+
+pub fn bad_response(who: impl Display, status: Option<u16>) -> Verdict {
+    let (what, fix) = match status {
+        Some(status @ 404) => (format!("HTTP status {status}"), "Correct the path in the webhook's clientConfig"),
+        Some(status) => {
+            (format!("HTTP status {status}"), "Read the webhook's log, and that of any proxy in front of it")
+        }
+        None => (
+            "something that is not a valid review".into(),
+            "Read the webhook's log. Its answer needs the request's apiVersion, kind and uid",
+        ),
+    };
+    Verdict::new(Cause::BadResponse, format!("{who} answers with {what}"), fix)
+        .with(status.map(|status| Evidence::HttpStatus { status }))
 }

@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     diagnose::{
-        causes::{self, Case, Observer, Verdict, configuration},
+        causes::{self, Case, Observer, Verdict, configuration, webhook},
         memory::Directory,
     },
     model::{
@@ -87,6 +87,8 @@ pub fn judge_handshakes(cases: Vec<Case>, list: &mut Checklist) {
             }
             // It has failed in the same way with another `caBundle`.
             _ if !failed.insert((name(&case).to_owned(), dial.address)) => continue,
+            DialOutcome::NotTls => webhook::not_tls(dial.address),
+            DialOutcome::TlsFailed => webhook::tls_failed(dial.address),
             DialOutcome::NotTried(error) => Verdict::new(
                 Cause::Unknown,
                 format!("{} could not be dialled: {error}", dial.address),

@@ -5,6 +5,7 @@
 //! 2. [`Engine::poll`] until it returns `None`.
 
 mod status;
+mod tidy;
 
 use std::collections::BTreeMap;
 
@@ -12,6 +13,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    calls::{Calls, Learned},
     checks::Check,
     context::{Context, Output},
     flows::{Flows, Thresholds},
@@ -21,8 +23,8 @@ use super::{
     risks::ActiveRisks,
 };
 use crate::model::{
-    Answer, Change, CheckRequest, Cluster, Connected, Event, Filter, Flow, Moment, Names, Netns, Pid, Process, Query,
-    TargetNames, listed,
+    Answer, CallReport, Change, CheckRequest, Cluster, Connected, Event, Filter, Flow, Moment, Names, Netns, Phase,
+    Pid, Process, Query, TargetNames, listed,
 };
 
 /// How many of a process's reports are kept while its configuration is being read.
@@ -48,6 +50,9 @@ pub enum Input {
     /// Every flow in the kernel's table has been reported since the last `Sampled`.
     Sampled,
     Connected(Connected),
+    Call(CallReport),
+    /// Some call reports were lost, so no outstanding call can be expected to end.
+    CallsLost,
     Changed(Netns, Change),
     Cluster(Box<Cluster>, Names),
     Answer(Query, Answer),
@@ -62,12 +67,15 @@ pub enum Input {
 pub struct Engine {
     context: Context,
     flows: Flows,
+    calls: Calls,
     paths: Paths,
     risks: ActiveRisks,
     check: Option<Check>,
     /// The reports of processes whose configuration is being read.
     held: BTreeMap<Pid, Vec<Input>>,
     filter_changed: bool,
+    /// When deleted targets were last forgotten.
+    tidied: Moment,
 }
 
 impl Engine {
@@ -77,6 +85,8 @@ impl Engine {
         Self {
             context,
             flows: Flows::new(setup.thresholds),
+            calls: Calls::default(),
+            tidied: Moment::default(),
             paths: Paths::default(),
             risks: ActiveRisks::default(),
             check: None,
@@ -87,11 +97,23 @@ impl Engine {
 
     pub fn handle(&mut self, input: Input, now: Moment) {
         self.context.now = now;
+        // A flow's report comes many times a sample, and `Sampled` follows.
+        let may_explain = !matches!(input, Input::Flow(Flow { phase: Phase::Open(_), .. }));
         self.dispatch(input);
+        self.finish_look_ups();
+        // A flow that is being looked up may be the one that explains a call.
+        if may_explain && !self.context.look_ups.waits_for_a_flow() {
+            self.calls.explain(&self.flows, &mut self.context);
+            self.finish_look_ups();
+        }
+    }
+
+    fn finish_look_ups(&mut self) {
         while let Some((purpose, cases)) = self.context.look_ups.next_complete() {
             let context = &mut self.context;
             match purpose {
-                Purpose::Flow(key) => cases.into_iter().for_each(|case| self.flows.looked_up(key, &case, context)),
+                Purpose::Flow(key) => cases.iter().for_each(|case| self.flows.looked_up(key, case, context)),
+                Purpose::Call(id) => cases.iter().for_each(|case| self.calls.looked_up(id, case, context)),
                 Purpose::Handshake(pid) => {
                     cases.iter().for_each(|case| super::flows::handshake_looked_up(pid, case, context))
                 }
@@ -110,7 +132,12 @@ impl Engine {
 
     /// When the engine next wants [`Input::Deadline`].
     pub fn deadline(&self) -> Moment {
-        let others = [self.paths.deadline(), self.risks.deadline(), self.context.memory.limiter.deadline()];
+        let others = [
+            self.paths.deadline(),
+            self.risks.deadline(),
+            self.calls.deadline().filter(|_| !self.context.look_ups.waits_for_a_flow()),
+            self.context.memory.limiter.deadline(),
+        ];
         others.into_iter().flatten().fold(self.flows.deadline(), Moment::min)
     }
 
@@ -130,7 +157,15 @@ impl Engine {
             Input::ProcessFound(process) => self.process_found(process),
             Input::ProcessLost(pid) => self.process_lost(pid),
             Input::Flow(flow) => self.flows.observe(flow, context),
-            Input::Sampled => self.flows.sampled(context),
+            Input::Sampled => {
+                self.flows.sampled(context);
+                self.calls.find_flows(&mut self.flows, context);
+                self.calls.next_overdue(context.now).into_iter().for_each(|due| self.flows.sample_by(due));
+            }
+            Input::Call(report) => {
+                self.filter_changed |= self.calls.observe(report, &mut self.flows, context) == Learned::Address
+            }
+            Input::CallsLost => self.calls.forget_outstanding(&mut self.flows, context),
             Input::Connected(connected) => super::flows::handshakes_counted(&connected, context),
             Input::Changed(netns, change) => {
                 self.paths.changed(netns, &change, context.now);
@@ -138,18 +173,20 @@ impl Engine {
                 context.memory.history(netns).record(change, context.now);
             }
             Input::Cluster(cluster, names) => {
-                context.memory.scope.set_cluster(*cluster, names);
+                context.memory.scope.set_cluster(*cluster, names, context.now);
                 self.scope_changed();
             }
             Input::Answer(query, answer) => context.look_ups.answer(&query, &answer),
             Input::Check(request) => self.check = Some(Check::start(*request, context)),
             Input::Deadline => {
+                self.calls.next_overdue(context.now).into_iter().for_each(|due| self.flows.sample_by(due));
                 self.flows.on_deadline(context);
                 self.paths.on_deadline(context);
                 self.risks.announce(context.now).for_each(|event| context.emit(event));
                 if context.memory.limiter.deadline().is_some_and(|due| due <= context.now) {
                     self.report_folded();
                 }
+                self.forget_deleted();
             }
             Input::Stopping => self.report_folded(),
         }
@@ -168,6 +205,7 @@ impl Engine {
 
     fn process_lost(&mut self, pid: Pid) {
         self.held.remove(&pid);
+        self.calls.process_ended(pid);
         self.flows.process_ended(pid, &mut self.context);
         let Some(process) = self.context.memory.scope.remove(pid) else { return };
         let summary = format!("{} ({pid}) has ended", process.name);
@@ -184,14 +222,27 @@ impl Engine {
     }
 
     fn report_folded(&mut self) {
-        for (EventKey { pid, kind, cause, dst }, count) in self.context.memory.limiter.flush(self.context.now) {
-            let names = match dst.and_then(|dst| self.context.memory.target(pid, dst)) {
-                Some(target) => target.names(dst),
-                None => TargetNames { target: dst.map(|dst| dst.to_string()), ..TargetNames::default() },
+        for (EventKey { pid, kind, cause, dst, call }, count) in self.context.memory.limiter.flush(self.context.now) {
+            let (about, names) = match (&call, dst) {
+                (Some(call), _) => {
+                    let names = TargetNames {
+                        target: call.target.clone(),
+                        webhooks: vec![call.webhook.clone()],
+                        ..TargetNames::default()
+                    };
+                    (call.webhook.name.clone(), names)
+                }
+                (None, Some(dst)) => {
+                    let unnamed = || TargetNames { target: Some(dst.to_string()), ..TargetNames::default() };
+                    (
+                        dst.to_string(),
+                        self.context.memory.target(pid, dst).map_or_else(unnamed, |target| target.names(Some(dst))),
+                    )
+                }
+                (None, None) => ("further addresses".into(), TargetNames::default()),
             };
-            let to = dst.map_or("further addresses".into(), |dst| dst.to_string());
-            let summary = format!("{count} more {kind} events for {to}");
-            self.context.emit(Event::Suppressed { cause, pid, dst, names, summary, count, folded: kind });
+            let (summary, outcome) = (format!("{count} more {kind} events for {about}"), call.map(|call| call.outcome));
+            self.context.emit(Event::Suppressed { cause, pid, dst, names, summary, count, folded: kind, outcome });
         }
     }
 }

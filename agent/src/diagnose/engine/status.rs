@@ -1,35 +1,112 @@
 //! The engine's state, as `status` and the metrics show it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use super::Engine;
 use crate::{
     diagnose::{
-        memory::{Destination, MOST_TARGETS, Memory},
+        calls::WebhookCalls,
+        memory::{Destination, Label, MOST_TARGETS, Memory},
         risks::breaks_calls,
     },
     model::{Finding, Moment, Process, RangeStatus, SCHEMA, State, Status, TargetStatus},
 };
 
+/// A target with stalled flows is only degraded if it has answered a call that started this lately.
+const STILL_ANSWERS: Duration = Duration::from_secs(1);
+
+type Rows = BTreeMap<Label, TargetStatus>;
+
 impl Engine {
     pub fn status(&self, now: Moment) -> Status {
         let Memory { scope, stats, .. } = &self.context.memory;
-        let mut targets = stats.statuses(now);
-        for target in scope.directory.targets.iter().take(MOST_TARGETS) {
-            let status = targets
-                .entry(target.name.clone())
-                .or_insert_with(|| TargetStatus { target: target.name.to_string(), ..TargetStatus::default() });
-            status.webhooks.extend_from_slice(&target.webhooks);
-        }
+        let mut rows = stats.statuses(now);
+        self.add_names(&mut rows);
         for label in self.flows.open() {
-            let status = targets
-                .entry(label.clone())
-                .or_insert_with(|| TargetStatus { target: label.to_string(), ..TargetStatus::default() });
-            status.open_flows += 1;
-            status.state = status.state.min(State::Ok);
+            let row = rows.entry(label.clone()).or_default();
+            (row.open_flows, row.state) = (row.open_flows + 1, row.state.min(State::Ok));
         }
+        self.add_calls(&mut rows, now);
+        let ranges = self.add_paths(&mut rows);
+        for risk in self.risks.announced().filter(|risk| breaks_calls(risk.cause)) {
+            let label = risk
+                .subject
+                .names
+                .target
+                .as_deref()
+                .map(|name| Label { name: name.into(), netns: scope.first_netns() });
+            label.and_then(|label| rows.get_mut(&label)).into_iter().for_each(|row| mark_broken(row, risk));
+        }
+        let has_several = rows.keys().any(|label| Some(label.netns) != rows.keys().next().map(|first| first.netns));
+        let labelled = |(label, row): (Label, TargetStatus)| TargetStatus {
+            target: label.name.to_string(),
+            netns: (has_several && label.netns != scope.first_netns()).then_some(label.netns),
+            ..row
+        };
+        let mut targets: Vec<_> = rows.into_iter().map(labelled).collect();
+        targets.sort_by_key(|row| row.state);
+        Status {
+            schema: SCHEMA,
+            processes: scope.processes().map(Process::name).collect(),
+            names: scope.names,
+            ranges,
+            targets,
+            risks: self.risks.announced().cloned().collect(),
+            ..Status::default()
+        }
+    }
+
+    fn add_names(&self, rows: &mut Rows) {
+        let scope = &self.context.memory.scope;
+        let listed = scope.directory.targets.iter().map(|target| (scope.first_netns(), target));
+        let own =
+            scope.processes().flat_map(|process| scope.own_targets(process).map(|target| (process.netns, target)));
+        for (netns, target) in listed.take(MOST_TARGETS).chain(own.take(MOST_TARGETS)) {
+            rows.entry(Label { name: target.name.clone(), netns })
+                .or_default()
+                .webhooks
+                .extend_from_slice(&target.webhooks);
+        }
+    }
+
+    /// Where calls are seen they decide the state, since a flow can fail with no call on it, and a
+    /// call with no fault in its flow.
+    fn add_calls(&self, rows: &mut Rows, now: Moment) {
+        let mut by_row: BTreeMap<Label, Vec<&WebhookCalls>> = BTreeMap::new();
+        self.calls
+            .stats
+            .rows(&self.context.memory.scope)
+            .for_each(|(label, calls)| by_row.entry(label).or_default().push(calls));
+        for (label, webhooks) in by_row {
+            let row = rows.entry(label).or_default();
+            for calls in &webhooks {
+                row.calls.push(calls.counts.clone());
+                if !row
+                    .webhooks
+                    .iter()
+                    .any(|known| (&known.name, known.kind) == (&calls.webhook.name, calls.webhook.kind))
+                {
+                    row.webhooks.push(calls.webhook.clone());
+                }
+            }
+            let Some((state, finding)) = webhooks.iter().map(|calls| calls.state(now)).min_by_key(|(state, _)| *state)
+            else {
+                continue;
+            };
+            let has_unseen_calls = row.webhooks.iter().any(|webhook| !webhook.kind.is_probed());
+            if row.state == State::Stalled {
+                if state > State::Failing && webhooks.iter().any(|calls| calls.answered > Some(now - STILL_ANSWERS)) {
+                    row.state = State::Degraded;
+                }
+            } else if state != State::Idle && (state <= row.state || !has_unseen_calls) {
+                (row.state, row.cause, row.verdict) = (state, finding.map(|finding| finding.cause), finding.cloned());
+            }
+        }
+    }
+
+    fn add_paths(&self, rows: &mut Rows) -> Vec<RangeStatus> {
         let mut ranges = BTreeMap::new();
-        for (to, broken) in self.paths.all() {
+        for (netns, to, broken) in self.paths.all() {
             match to {
                 Destination::Range(range) => {
                     let status = ranges.entry(*range).or_insert(RangeStatus { range: *range, up: true, verdict: None });
@@ -38,35 +115,16 @@ impl Engine {
                     }
                 }
                 Destination::Target { name, .. } => {
-                    let Some(status) = targets.get_mut(name) else { continue };
-                    status.path_up = Some(status.path_up != Some(false) && broken.is_none());
-                    broken.iter().for_each(|verdict| mark_broken(status, verdict));
+                    let Some(row) = rows.get_mut(&Label { name: name.clone(), netns }) else { continue };
+                    row.path_up = Some(row.path_up != Some(false) && broken.is_none());
+                    broken.iter().for_each(|finding| mark_broken(row, finding));
                 }
             }
         }
-        for risk in self.risks.announced().filter(|risk| breaks_calls(risk.cause)) {
-            risk.subject
-                .names
-                .target
-                .as_deref()
-                .and_then(|name| targets.get_mut(name))
-                .into_iter()
-                .for_each(|status| mark_broken(status, risk));
-        }
-        let mut targets: Vec<_> = targets.into_values().collect();
-        targets.sort_by_key(|status| status.state);
-        Status {
-            schema: SCHEMA,
-            processes: scope.processes().map(Process::name).collect(),
-            names: scope.names,
-            ranges: ranges.into_values().collect(),
-            targets,
-            risks: self.risks.announced().cloned().collect(),
-            ..Status::default()
-        }
+        ranges.into_values().collect()
     }
 }
 
-fn mark_broken(status: &mut TargetStatus, verdict: &Finding) {
-    (status.state, status.cause, status.verdict) = (State::Broken, Some(verdict.cause), Some(verdict.clone()));
+fn mark_broken(row: &mut TargetStatus, finding: &Finding) {
+    (row.state, row.cause, row.verdict) = (State::Broken, Some(finding.cause), Some(finding.clone()));
 }

@@ -33,7 +33,7 @@ fn answer(query: &Query, choice: u8) -> Answer {
         Query::Kernel(_, KernelQuery::Interfaces) => Answer::Interfaces(Arc::default()),
         Query::Kernel(_, KernelQuery::Neighbour { .. }) => Answer::NeighbourSilent(choice & 8 != 0),
         Query::Kernel(_, KernelQuery::Tracking { from: source, .. }) if choice & 32 == 0 => {
-            Answer::Tracking(Tracking::Entry(Entry { backend: BACKEND, source, replied: choice & 16 != 0 }))
+            Answer::Tracking(Tracking::Entry(Entry { backend: BACKEND, source, syn_answered: choice & 16 != 0 }))
         }
         Query::Kernel(_, KernelQuery::Tracking { .. }) => Answer::Tracking(Tracking::Absent),
         Query::Kernel(_, KernelQuery::ConntrackUsage) => {
@@ -110,7 +110,7 @@ fn phase() -> impl Strategy<Value = Phase> {
     prop_oneof![
         3 => (errno(), 0..3u8).prop_map(|(icmp, retransmits)| Phase::SynSent { icmp, retransmits }),
         6 => tcp().prop_map(Phase::Open),
-        1 => proptest::sample::select(vec![Phase::Dialling, Phase::NeverSent, Phase::NoPort, Phase::Refused]),
+        1 => proptest::sample::select(vec![Phase::Dialling, Phase::NeverSent, Phase::NoPort, Phase::Refused, Phase::ErrorRead, Phase::ClosePending, Phase::CloseAcknowledged]),
         1 => errno().prop_map(|error| Phase::NotConnected { error }),
         1 => (tcp(), closer).prop_map(|(tcp, by)| Phase::Closed { tcp, by }),
     ]
@@ -124,6 +124,34 @@ fn cluster() -> impl Strategy<Value = Cluster> {
         let service = serde_json::json!({"cluster_ips": ["10.96.0.0"], "ports": {"443": ""}, "endpoints": vec![endpoint; shape / 2]});
         serde_json::from_value(serde_json::json!({"webhooks": vec![webhook; shape.min(1)], "services": {"a/b": service}})).unwrap()
     })
+}
+
+fn call_step() -> impl Strategy<Value = CallStep> {
+    let webhook = || WebhookName {
+        name: "w".into(),
+        kind: WebhookKind::Validating,
+        failure_policy: None,
+        timeout_seconds: Some(2),
+    };
+    let clients = [
+        Client::Service { name: ServiceName::new("a", "b"), port: 443 },
+        Client::Url { host: "127.0.0.1".into(), port: 443 },
+    ];
+    let address = |last| SocketAddr::from(([10, 96, 0, last], 443));
+    let kinds = [
+        ErrorKind::Timeout,
+        ErrorKind::Closed,
+        ErrorKind::NotTls,
+        ErrorKind::Dial { address: Some(address(1)), errno: Some(libc::ENETUNREACH) },
+    ];
+    let failures = kinds.map(|kind| CallResult::Rejected(CallError { kind, text: String::new() }));
+    let results = proptest::sample::select([&failures[..], &[CallResult::Answered, CallResult::Cancelled]].concat());
+    let client = proptest::option::of(proptest::sample::select(clients.to_vec()));
+    prop_oneof![
+        3 => client.prop_map(move |client| CallStep::Started { id: CallId(0), webhook: webhook(), client }),
+        3 => (results, 0..3000u64).prop_map(move |(result, ms)| CallStep::Ended { id: CallId(0), webhook: webhook(), took: Duration::from_millis(ms), result }),
+        1 => (0..4u8, proptest::sample::select(clients.to_vec())).prop_map(move |(last, client)| CallStep::Dialled { host: client.authority(), address: address(last) }),
+    ]
 }
 
 /// The match is exhaustive, so a new kind of input cannot be left out.
@@ -143,6 +171,13 @@ fn inputs_of(kind: InputKind) -> (u32, BoxedStrategy<Input>) {
                 move |pid| Connected { pid, asked: CLUSTER_IP, handshakes, local: SOURCE, peer: CLUSTER_IP };
             (2, pid().prop_map(connected).prop_map(Input::Connected).boxed())
         }
+        InputKind::Call => (
+            12,
+            (pid(), call_step())
+                .prop_map(|(pid, step)| Input::Call(CallReport { pid, at: Moment::default(), step }))
+                .boxed(),
+        ),
+        InputKind::CallsLost => (1, Just(Input::CallsLost).boxed()),
         InputKind::Changed => {
             let route = Change::Route { prefix: "0.0.0.0/0".parse().unwrap(), added: false, refusal: None };
             let changes =
@@ -181,18 +216,46 @@ struct Driver {
     unanswered: VecDeque<Query>,
     events: Vec<Event>,
     checks_running: usize,
+    next_call: u64,
+    ended_calls: u64,
+    failed_calls: u64,
 }
 
 impl Driver {
     fn new() -> Self {
         let engine = Engine::new(Setup::default());
-        Self { engine, now: Moment::default(), unanswered: VecDeque::new(), events: Vec::new(), checks_running: 0 }
+        Self {
+            engine,
+            now: Moment::default(),
+            unanswered: VecDeque::new(),
+            events: Vec::new(),
+            checks_running: 0,
+            next_call: 0,
+            ended_calls: 0,
+            failed_calls: 0,
+        }
     }
 
     /// Gives an input, then answers at most so many queries.
     fn step(&mut self, mut input: Input, mut answers: usize, choice: u8) {
         match &mut input {
             Input::Flow(flow) => flow.at = self.now,
+            Input::Call(report) => {
+                report.at = self.now;
+                // Calls end in the order that they start, and some end that were not seen to start.
+                match &mut report.step {
+                    CallStep::Started { id, .. } => {
+                        (*id, self.next_call) = (CallId(self.next_call), self.next_call + 1)
+                    }
+                    CallStep::Ended { id, result, .. } => {
+                        (*id, self.ended_calls) = (CallId(self.ended_calls), self.ended_calls + 1);
+                        self.next_call = self.next_call.max(self.ended_calls);
+                        let is_watched = self.engine.context.memory.scope.process(report.pid).is_some();
+                        self.failed_calls += u64::from(is_watched && result.outcome() == Outcome::Rejected);
+                    }
+                    CallStep::Dialled { .. } => {}
+                }
+            }
             Input::Check(_) if self.checks_running > 0 => return,
             Input::Check(_) => self.checks_running += 1,
             _ => {}
@@ -214,17 +277,26 @@ impl Driver {
     }
 }
 
+/// Shown or folded.
+pub fn count(events: &[Event], kind: EventKind) -> u64 {
+    let count = |event: &Event| match event {
+        Event::Suppressed { count, folded, .. } if *folded == kind => *count,
+        _ => (event.kind() == kind).into(),
+    };
+    events.iter().map(count).sum()
+}
+
 /// Each stall ends once, and nothing follows a flow's failure. Returns the stalls that are left.
 pub fn unended_stalls(events: &[Event]) -> HashSet<u64> {
     let (mut stalled, mut failed) = (HashSet::new(), HashSet::new());
     for event in events {
-        let (Event::FlowStalled(Finding { flow, .. })
-        | Event::FlowFailed(Finding { flow, .. })
-        | Event::FlowRecovered(Recovery { flow, .. })) = event
+        let (Event::FlowStalled(Finding { timing, .. })
+        | Event::FlowFailed(Finding { timing, .. })
+        | Event::FlowRecovered(Recovery { timing, .. })) = event
         else {
             continue;
         };
-        let number = flow.unwrap().flow;
+        let number = timing.unwrap().flow.unwrap();
         assert!(!failed.contains(&number), "{event:?}");
         match event {
             Event::FlowStalled(_) => assert!(stalled.insert(number), "{event:?}"),
@@ -239,7 +311,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn each_stall_ends_once_and_nothing_is_left(steps in proptest::collection::vec(
+    fn each_stall_ends_once_each_failed_call_is_reported_and_nothing_is_left(steps in proptest::collection::vec(
         (Union::new_weighted(InputKind::VARIANTS.iter().copied().map(inputs_of).collect()), 0..700u64, 0..12usize, any::<u8>()),
         0..200,
     )) {
@@ -250,7 +322,8 @@ proptest! {
             driver.now = driver.now + Duration::from_millis(pause);
             driver.step(input, answers, choice);
         }
-        let Driver { engine, now, events, checks_running, .. } = driver;
+        let Driver { engine, now, events, checks_running, failed_calls, .. } = driver;
+        prop_assert_eq!(count(&events, EventKind::CallFailed), failed_calls);
         prop_assert!(unended_stalls(&events).is_empty() && checks_running == 0 && engine.held.is_empty());
         prop_assert!(engine.paths.deadline().is_none() && engine.context.memory.limiter.deadline().is_none());
         prop_assert!(engine.context.memory.histories.len() <= 1);
@@ -266,12 +339,7 @@ fn failures_to_countless_addresses_are_all_counted_in_bounded_state() {
         driver.step(Input::Flow(flow(u64::from(address) * 3, address, Phase::NeverSent)), usize::MAX, 1);
     }
     driver.step(Input::Stopping, 0, 1);
-    let count = |event: &Event| match event {
-        Event::FlowFailed(_) => 1,
-        Event::Suppressed { count, .. } => *count,
-        _ => 0,
-    };
-    assert_eq!((driver.events.iter().map(count).sum::<u64>(), driver.events.len() < 600), (20_000, true));
+    assert_eq!((count(&driver.events, EventKind::FlowFailed), driver.events.len() < 600), (20_000, true));
     let targets = driver.engine.status(driver.now).targets;
     assert_eq!((targets.len(), targets.iter().map(|target| target.failures).sum::<u64>()), (257, 20_000));
 }

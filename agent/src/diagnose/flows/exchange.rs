@@ -3,11 +3,10 @@
 //! On HTTP/1.1 the client is waiting exactly when it spoke last. Three things also leave the
 //! client speaking last, and are healthy: the end of a TLS 1.3 handshake on a connection that is
 //! then not used, HTTP/2's control frames, and the closing alert. All three are small writes, so
-//! the sizes between two samples tell them from a request. One thing does the opposite: session
-//! tickets that follow the first request look like its answer.
+//! the sizes between two samples tell them from a request.
 //!
-//! Where the sizes do not decide, the call is `Perhaps` outstanding. That raises nothing until
-//! the apiserver gives up on it.
+//! Where the sizes do not decide, nothing counts as pending. The call probe covers those cases:
+//! session tickets or headers that look like the answer, HTTP/2, and a small first request.
 
 use std::time::Duration;
 
@@ -39,7 +38,6 @@ pub enum Pending {
     Nothing,
     Hello(Moment),
     Answer(Moment),
-    Perhaps(Moment),
 }
 
 #[derive(Debug, Default)]
@@ -49,8 +47,6 @@ pub struct Exchange {
     last: Tcp,
     /// More than the handshake has been written.
     called: bool,
-    /// More than one call has been made, so no session tickets are due.
-    reused: bool,
     /// A control frame has given the connection away as HTTP/2.
     multiplexed: bool,
 }
@@ -123,20 +119,15 @@ impl Exchange {
         let handshake_over = self.last.received > 0 && (unprompted || self.last.segments_out >= 3);
         if handshake_over && span.received == 0 && span.holds_a_request() {
             // The first call on a connection that was dialled earlier.
-            (self.called, self.reused) = (true, true);
+            self.called = true;
             return Pending::Answer(sent_at);
         }
         if span.written < SMALLEST_ANSWER && span.received < SMALLEST_ANSWER {
             return self.pending;
         }
         self.called = whole.goes_beyond_handshake();
-        // Two tickets and the end of a TLS 1.2 handshake are the most that precede an answer.
-        self.reused = whole.extra_writes_in() > 2;
-        if tcp.send_age > LONGEST_CALL {
+        if tcp.send_age > LONGEST_CALL || !we_spoke_last(tcp) {
             return Pending::Nothing;
-        }
-        if !we_spoke_last(tcp) {
-            return if self.may_be_tickets(tcp) { Pending::Perhaps(sent_at) } else { Pending::Nothing };
         }
         // HTTP/2 opens with several small writes each way; reviews are large for their number.
         let requests = whole.written.saturating_sub(HANDSHAKE);
@@ -146,7 +137,7 @@ impl Exchange {
         // An API sends more than it gets, and a webhook less.
         let sends_little = whole.received <= whole.written.max(LONGEST_SERVER_HANDSHAKE);
         let like_a_webhook = protocol == Protocol::OneAtATime || (few_and_large && sends_little);
-        if self.called && like_a_webhook { Pending::Answer(sent_at) } else { Pending::Perhaps(sent_at) }
+        if self.called && like_a_webhook { Pending::Answer(sent_at) } else { Pending::Nothing }
     }
 
     fn after_opening(&mut self, span: &Span, tcp: &Tcp, now: Moment, protocol: Protocol) -> Pending {
@@ -154,25 +145,15 @@ impl Exchange {
         let answered = span.received >= SMALLEST_ANSWER;
         if span.written < SMALLEST_REQUEST {
             self.multiplexed |= span.written > 0 && self.pending == Pending::Nothing;
-            return match self.pending {
-                Pending::Answer(since) if answered && self.may_be_tickets(tcp) => Pending::Perhaps(since),
-                _ if answered => Pending::Nothing,
-                pending => pending,
-            };
+            return if answered { Pending::Nothing } else { self.pending };
         }
-        self.reused |= answered || !matches!(self.pending, Pending::Answer(_));
         if answered && !we_spoke_last(tcp) {
             return Pending::Nothing;
         }
         let mostly_reviews = span.written >= span.received.max(SMALLEST_REVIEW * span.extra_writes_in().max(1));
         let like_a_webhook =
             protocol == Protocol::OneAtATime || (span.holds_a_request() && (!answered || mostly_reviews));
-        if like_a_webhook { Pending::Answer(sent_at) } else { Pending::Perhaps(sent_at) }
-    }
-
-    /// Tickets answer the end of the handshake, so they come within a round trip of the request.
-    fn may_be_tickets(&self, tcp: &Tcp) -> bool {
-        !self.reused && tcp.send_age.saturating_sub(tcp.receive_age) <= 2 * tcp.rtt + Duration::from_millis(50)
+        if like_a_webhook { Pending::Answer(sent_at) } else { Pending::Nothing }
     }
 
     /// Looks for TLS alerts in what a connection's last counters add to its last sample.
@@ -180,7 +161,6 @@ impl Exchange {
         let (span, alert) = (Span::between(&self.last, tcp), 1..SMALLEST_ANSWER);
         let just_now = tcp.send_age <= 2 * tcp.rtt + Duration::from_millis(8);
         CloseAlerts {
-            ours: alert.contains(&span.written),
             theirs: alert.contains(&span.received),
             ours_perhaps: span.received >= SMALLEST_ANSWER && tcp.queued() < SMALLEST_REQUEST && just_now,
         }
@@ -191,7 +171,6 @@ impl Exchange {
 /// that dies sends none.
 #[derive(Clone, Copy, Debug)]
 pub struct CloseAlerts {
-    pub ours: bool,
     pub theirs: bool,
     /// Our last write may be a TLS close_notify that other traffic hides, and not a request.
     pub ours_perhaps: bool,
@@ -254,8 +233,8 @@ mod tests {
     }
 
     #[test]
-    fn tickets_leave_the_first_call_undecided() {
-        assert_eq!(after(&[totals(2900, 5, 2610, 4, false)], Protocol::OneAtATime), Pending::Perhaps(NOW));
+    fn tickets_hide_the_first_call() {
+        assert_eq!(after(&[totals(2900, 5, 2610, 4, false)], Protocol::OneAtATime), Pending::Nothing);
     }
 
     #[test]

@@ -31,7 +31,8 @@ pub fn handshake_looked_up(pid: Pid, case: &Case, context: &mut Context) {
     learn_routing(pid, case, Freshness::MayHaveExpired, context);
     if let Some(label) = context.memory.label(pid, case.asked) {
         // The count is read up to a second after the handshake.
-        context.memory.stats.of(&label).backend_answered(case.far_end(), context.now - COUNTING_INTERVAL);
+        context.memory.stats.of(&label).backends.of(case.far_end()).connected_at =
+            Some(context.now - COUNTING_INTERVAL);
     }
 }
 

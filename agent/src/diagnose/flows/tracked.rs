@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    exchange::{Pending, SMALLEST_ANSWER},
+    carried::{CarriedCall, GivingUp},
+    exchange::Pending,
     handshakes::{Freshness, learn_routing},
     outcomes::{Ending, RecentCauses, Stall},
     wait::{Progress, Thresholds, Wait, moved},
@@ -20,9 +21,6 @@ use crate::{
 
 /// A SYN is resent after a second or two, and the probes then see what becomes of it.
 const NEXT_SYN: Duration = Duration::from_millis(2200);
-/// How far from a whole timeout the apiserver's close may come. The timeout starts before the
-/// dial, and the close can be late on a busy host.
-const GIVE_UP_SLACK: Duration = Duration::from_millis(150);
 
 /// What becomes of a flow after a report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,10 +60,14 @@ pub struct TrackedFlow {
     pub misses: u8,
     pub entry: FirstEntry,
     pub stall: Option<Stall>,
+    pub call: Option<CarriedCall>,
+    pub giving_up: Option<GivingUp>,
+    /// Its counters when they were last added to its backend's.
+    pub counted: Option<Tcp>,
     first_seen: Moment,
     /// How often it had resent its SYN when it was first seen.
     first_resends: u8,
-    progress: Progress,
+    pub progress: Progress,
     question: Option<Question>,
     /// The reports that came during a look-up: the latest sample, and the flow's end.
     backlog: Vec<Flow>,
@@ -81,6 +83,9 @@ impl TrackedFlow {
             misses: 0,
             entry: FirstEntry::NotLookedUp,
             stall: None,
+            call: None,
+            giving_up: None,
+            counted: None,
             first_seen: flow.at,
             first_resends: resends(flow),
             progress: Progress::default(),
@@ -120,6 +125,15 @@ impl TrackedFlow {
             self.backlog.extend(self.backlog.is_empty().then_some(flow));
             return Next::Waiting;
         }
+        if matches!(flow.phase, Phase::ClosePending | Phase::CloseAcknowledged) {
+            return self.close_sampled(&flow, context);
+        }
+        if self.giving_up.is_some() {
+            // This is the close, or on HTTP/2 a sample of a connection that outlives the call.
+            self.latest = flow;
+            self.tell_backend(context);
+            return Next::Waiting;
+        }
         self.latest = flow;
         let target = context.memory.target(self.latest.pid, self.latest.asked);
         let halves = target.into_iter().flat_map(|target| target.timeouts()).map(|timeout| timeout / 2);
@@ -134,13 +148,17 @@ impl TrackedFlow {
             Phase::NeverSent => Some((Symptom::NeverSent, self.started())),
             Phase::NoPort => Some((Symptom::NoPort, self.started())),
             Phase::Refused => Some((Symptom::SynReset, self.started())),
+            Phase::ErrorRead => Some((Symptom::ErrorRead, self.started())),
+            Phase::ClosePending | Phase::CloseAcknowledged => None,
             Phase::NotConnected { error } => self.not_connected(error, thresholds, context).zip(Some(self.started())),
             Phase::Closed { tcp, by } => self.closed(&tcp, by, thresholds, context),
         };
         match failure {
-            Some((symptom, since)) if !self.fail_like_recent(symptom, recent, context) => {
-                self.ask(Question::Failure { since }, self.case(symptom, since, context), context)
+            Some((symptom, since)) if !self.fail_like_recent(symptom, since, recent, context) => {
+                let case = self.case(symptom, since, context);
+                self.ask(Question::Failure { since }, case, context)
             }
+            _ if self.giving_up.is_some() => Next::Waiting,
             _ => Next::Forget,
         }
     }
@@ -179,7 +197,7 @@ impl TrackedFlow {
         (if self.stall.is_some() { Next::Waiting } else { Next::Idle }, std::mem::take(&mut self.backlog))
     }
 
-    fn started(&self) -> Moment {
+    pub fn started(&self) -> Moment {
         self.latest.started.unwrap_or(self.first_seen)
     }
 
@@ -189,11 +207,14 @@ impl TrackedFlow {
         Wait { symptom, since, limit: thresholds.connect }
     }
 
-    fn wait(&mut self, wait: Wait, context: &mut Context) -> Next {
+    pub(super) fn wait(&mut self, wait: Wait, context: &mut Context) -> Next {
         match wait.due() {
             _ if self.stall.is_some() => Next::Waiting,
             due if due > self.latest.at => Next::SampleAt(due),
-            _ => self.ask(Question::Stall { since: wait.since }, self.case(wait.symptom, wait.since, context), context),
+            _ => {
+                let case = self.case(wait.symptom, wait.since, context);
+                self.ask(Question::Stall { since: wait.since }, case, context)
+            }
         }
     }
 
@@ -203,7 +224,12 @@ impl TrackedFlow {
         if self.progress.update(tcp, self.latest.at, target.map_or(Protocol::Unknown, |target| target.protocol())) {
             self.answered(self.latest.at - tcp.receive_age, context);
         }
-        if self.stall.as_ref().is_some_and(|stall| moved(stall.symptom, stall.tcp.as_ref(), tcp)) {
+        self.tell_backend(context);
+        if self
+            .stall
+            .as_ref()
+            .is_some_and(|stall| !self.ends_with_its_call(stall) && moved(stall.symptom, stall.tcp.as_ref(), tcp))
+        {
             self.recovered(context);
         }
     }
@@ -222,7 +248,9 @@ impl TrackedFlow {
             }
         }
         self.advance(tcp, context);
-        self.progress.wait(tcp, self.latest.at, thresholds).map_or(Next::Idle, |wait| self.wait(wait, context))
+        let wait = self.progress.wait(tcp, self.latest.at, thresholds);
+        wait.inspect(|wait| self.warn_backend(wait, context));
+        wait.or_else(|| self.known_wait()).map_or(Next::Idle, |wait| self.wait(wait, context))
     }
 
     /// The symptom, if the attempt has failed in a way that its stall did not already say.
@@ -233,10 +261,12 @@ impl TrackedFlow {
                 self.give_up(Ending::DialGivenUp, context);
                 None
             }
-            // A dial that is cancelled early has not failed.
+            // A dial that is cancelled early has not failed, and is only counted.
             _ => {
                 let is_overdue = self.connecting(Symptom::SynSilent, thresholds).due() <= self.latest.at;
-                (is_overdue || self.latest.dropped.is_some()).then_some(Symptom::SynSilent)
+                let has_failed = is_overdue || self.latest.dropped.is_some();
+                context.memory.stats.of(&self.label).connects_abandoned += u64::from(!has_failed);
+                has_failed.then_some(Symptom::SynSilent)
             }
         }
     }
@@ -261,33 +291,20 @@ impl TrackedFlow {
             }
             // The peer's alert came before its FIN, and the apiserver closed on reading it.
             (Closer::Process, Pending::Answer(since)) if alerts.theirs => Some((Symptom::PeerClosed, since)),
+            (Closer::Process, _) if self.stall.as_ref().is_some_and(|stall| stall.symptom == Symptom::Unanswered) => {
+                self.begin_giving_up(now);
+                None
+            }
             _ if self.stall.is_some() => {
                 self.give_up(Ending::Closed(by), context);
                 None
             }
-            // A timeout that came between two samples, or before the agent knew of the call.
+            // A timeout that came between two samples, or before the agent knew of the connection.
             (Closer::Process, Pending::Hello(since)) if is_overdue(since) && tcp.queued() == 0 => {
                 Some((Symptom::HelloUnanswered, since))
             }
-            (Closer::Process, Pending::Answer(since)) if is_overdue(since) && tcp.queued() < SMALLEST_ANSWER => {
-                Some((Symptom::GivenUp, since))
-            }
-            (Closer::Process, Pending::Perhaps(since))
-                if alerts.ours && self.is_a_timeout(now.since(since), context) =>
-            {
-                Some((Symptom::GivenUp, since))
-            }
             _ => None,
         }
-    }
-
-    /// The apiserver closes a healthy connection at once, or after 90 idle seconds. It closes
-    /// one with a call on it at the webhook's timeout: a whole number of seconds, up to 30.
-    fn is_a_timeout(&self, waited: Duration, context: &Context) -> bool {
-        let target = context.memory.target(self.latest.pid, self.latest.asked);
-        let known: Vec<_> = target.iter().flat_map(|target| target.timeouts()).collect();
-        let near = |timeout: Duration| waited.abs_diff(timeout) <= GIVE_UP_SLACK;
-        if known.is_empty() { (1..=30).map(Duration::from_secs).any(near) } else { known.into_iter().any(near) }
     }
 }
 

@@ -93,7 +93,7 @@ impl Progress {
         match self.exchange.pending {
             Pending::Hello(since) => wait(Symptom::HelloUnanswered, since, thresholds.response),
             Pending::Answer(since) => wait(Symptom::Unanswered, since, thresholds.response),
-            Pending::Nothing | Pending::Perhaps(_) => None,
+            Pending::Nothing => None,
         }
     }
 }

@@ -8,7 +8,8 @@ use std::{
 };
 
 use crate::model::{
-    Client, Cluster, Endpoint, FailurePolicy, Names, Profile, Subject, TargetNames, WebhookKind, WebhookName,
+    Client, Cluster, Endpoint, FailurePolicy, Moment, Names, OwnWebhook, Profile, Subject, TargetNames, Trust, Webhook,
+    WebhookKind, WebhookName,
 };
 
 /// One port of a Service, or one host and port of a URL, with all the webhooks that name it.
@@ -28,6 +29,8 @@ pub struct Target {
     pub absence: Option<Absence>,
     /// The API has not confirmed all this lately.
     pub stale: bool,
+    /// When it got a ready endpoint after having none, if that was seen.
+    pub ready_since: Option<Moment>,
 }
 
 /// What the cluster says that a target speaks.
@@ -51,13 +54,8 @@ pub enum Absence {
 impl Target {
     fn new(client: &Client, webhooks: Vec<WebhookName>, cluster: &Cluster, names: Names) -> Self {
         let port = client.port();
-        let name = match client {
-            Client::Service { name, .. } => name.to_string(),
-            Client::Url { host, .. } if host.contains(':') => format!("[{host}]:{port}"),
-            Client::Url { host, .. } => format!("{host}:{port}"),
-        };
         let mut target = Self {
-            name: name.into(),
+            name: client.name().into(),
             client: client.clone(),
             webhooks,
             cluster_ips: Vec::new(),
@@ -65,6 +63,7 @@ impl Target {
             endpoints: None,
             retired: Vec::new(),
             absence: None,
+            ready_since: None,
             stale: names == Names::Stale,
         };
         let at_port = |ips: &[IpAddr]| ips.iter().map(|ip| SocketAddr::new(*ip, port)).collect::<Vec<_>>();
@@ -114,7 +113,7 @@ impl Target {
         cluster_ip.into_iter().chain(&self.resolved).copied().chain(self.ready()).collect()
     }
 
-    fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
         let endpoints = self.endpoints.iter().flatten().map(|endpoint| endpoint.address);
         self.cluster_ips.iter().chain(&self.resolved).copied().chain(endpoints)
     }
@@ -123,7 +122,11 @@ impl Target {
         let aggregated = self.webhooks.iter().filter(|webhook| webhook.kind == WebhookKind::Aggregated).count();
         // The apiserver allows HTTP/2 to a webhook on its own host.
         match aggregated {
-            0 if !self.resolved.iter().any(|address| address.ip().is_loopback()) => Protocol::OneAtATime,
+            0 if !self.resolved.iter().any(|address| address.ip().is_loopback())
+                && self.webhooks.iter().all(|webhook| webhook.kind.is_probed()) =>
+            {
+                Protocol::OneAtATime
+            }
             all if all == self.webhooks.len() => Protocol::Multiplexed,
             _ => Protocol::Unknown,
         }
@@ -160,6 +163,9 @@ fn impact(webhooks: &[WebhookName]) -> String {
         let effect = match (webhook.kind, webhook.failure_policy) {
             (WebhookKind::Conversion, _) => "requests that need conversion are rejected",
             (WebhookKind::Aggregated, _) => "the aggregated API is unavailable",
+            (WebhookKind::Authentication, _) => "the tokens that it checks are refused",
+            (WebhookKind::Authorization, _) => "the requests that it decides may be denied",
+            (WebhookKind::Audit, _) => "audit events are delayed or lost",
             (_, Some(FailurePolicy::Ignore)) => "matching requests are admitted unchecked",
             _ => "matching requests are rejected",
         };
@@ -174,20 +180,43 @@ fn impact(webhooks: &[WebhookName]) -> String {
 
 #[derive(Debug, Default)]
 pub struct Directory {
+    /// In the order of their clients.
     pub targets: Vec<Arc<Target>>,
     by_address: HashMap<SocketAddr, Arc<Target>>,
 }
 
 impl Directory {
     pub fn new(cluster: &Cluster, names: Names) -> Self {
+        Self::default().updated(cluster, names, Moment::default())
+    }
+
+    /// The authentication, authorization and audit webhooks in an apiserver's own configuration.
+    pub fn of_own_webhooks(profile: &Profile) -> Self {
+        let mut cluster = Cluster::default();
+        for OwnWebhook { kind, host, port, addresses } in profile.own_webhooks.iter().cloned() {
+            let id = WebhookName { name: kind.to_string(), kind, failure_policy: None, timeout_seconds: None };
+            cluster.hosts.insert(host.clone(), addresses);
+            cluster.webhooks.push(Webhook {
+                id,
+                client: Client::Url { host, port },
+                trust: Trust::System,
+                scope: Default::default(),
+            });
+        }
+        Self::new(&cluster, Names::Current)
+    }
+
+    pub fn updated(&self, cluster: &Cluster, names: Names, now: Moment) -> Self {
         let mut clients: BTreeMap<&Client, Vec<WebhookName>> = BTreeMap::new();
         for webhook in &cluster.webhooks {
             clients.entry(&webhook.client).or_default().push(webhook.id.clone());
         }
-        let targets: Vec<_> = clients
-            .into_iter()
-            .map(|(client, webhooks)| Arc::new(Target::new(client, webhooks, cluster, names)))
-            .collect();
+        let target = |(client, webhooks)| {
+            let ready_since =
+                self.of_client(client).and_then(|old| if old.has_no_endpoints() { Some(now) } else { old.ready_since });
+            Arc::new(Target { ready_since, ..Target::new(client, webhooks, cluster, names) })
+        };
+        let targets: Vec<_> = clients.into_iter().map(target).collect();
         let mut by_address: HashMap<SocketAddr, Arc<Target>> = HashMap::new();
         for target in &targets {
             for address in target.addresses() {
@@ -206,6 +235,10 @@ impl Directory {
             }
         }
         Self { targets, by_address }
+    }
+
+    pub fn of_client(&self, client: &Client) -> Option<&Arc<Target>> {
+        self.targets.binary_search_by(|target| target.client.cmp(client)).ok().map(|index| &self.targets[index])
     }
 
     pub fn find(&self, address: SocketAddr) -> Option<&Arc<Target>> {

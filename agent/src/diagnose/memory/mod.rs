@@ -1,19 +1,23 @@
 //! What the engine remembers, for every verdict to draw on.
 
+mod backends;
 mod directory;
 mod history;
 mod rate_limiter;
 mod scope;
 mod target_stats;
+mod troubles;
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 pub use self::{
+    backends::{Backend, CLOCK_SLACK, Contact, Loss},
     directory::{Absence, Directory, Protocol, Target},
     history::{Destination, History, touches},
-    rate_limiter::{EventKey, RateLimiter},
+    rate_limiter::{EventKey, FoldedCall, RateLimiter},
     scope::Scope,
-    target_stats::{Label, MOST_TARGETS, TargetStats},
+    target_stats::{FailedWhile, Label, MOST_TARGETS, Naming, OVERFLOW, SHOWN_FOR, TargetStats},
+    troubles::{EndedTroubles, FlowTrouble},
 };
 use crate::model::{Netns, Pid};
 
@@ -23,13 +27,14 @@ pub struct Memory {
     pub histories: BTreeMap<Netns, History>,
     pub stats: TargetStats,
     pub limiter: RateLimiter,
+    pub troubles: EndedTroubles,
 }
 
 impl Memory {
     /// `None` for a destination that is not watched.
     pub fn label(&mut self, pid: Pid, address: SocketAddr) -> Option<Label> {
         let process = self.scope.process(pid).filter(|process| self.scope.covers(process, address))?;
-        Some(self.stats.label(self.scope.target(process, address).map(|target| &target.name), address))
+        Some(self.stats.label(process.netns, self.scope.target(process, address).map(|target| &target.name), address))
     }
 
     pub fn target(&self, pid: Pid, address: SocketAddr) -> Option<&Arc<Target>> {

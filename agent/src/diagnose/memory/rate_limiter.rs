@@ -1,8 +1,8 @@
 //! Folding a storm of identical events into `suppressed` counts.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::model::{Cause, EventKind, Moment, Pid};
+use crate::model::{Cause, EventKind, Moment, Outcome, Pid, WebhookName};
 
 /// How many identical events are shown before folding begins.
 const BURST: u32 = 10;
@@ -14,12 +14,20 @@ const STORM_ENDS_AFTER: Duration = Duration::from_secs(10);
 const MOST_PER_PROCESS: usize = 512;
 
 /// Events with the same key count as identical.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct EventKey {
     pub pid: Pid,
     pub kind: EventKind,
     pub cause: Cause,
     pub dst: Option<SocketAddr>,
+    pub call: Option<Arc<FoldedCall>>,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FoldedCall {
+    pub webhook: WebhookName,
+    pub target: Option<String>,
+    pub outcome: Outcome,
 }
 
 #[derive(Debug)]
@@ -42,7 +50,7 @@ impl RateLimiter {
         if !self.storms.contains_key(&key) {
             let count = self.per_process.entry(key.pid).or_default();
             if *count >= MOST_PER_PROCESS {
-                key.dst = None;
+                (key.dst, key.call) = (None, None);
             } else {
                 *count += 1;
             }
@@ -71,7 +79,7 @@ impl RateLimiter {
 
     /// Counts an event only if it would be folded anyway.
     pub fn fold_if_limited(&mut self, key: EventKey, now: Moment) -> bool {
-        self.storm(key, now).allowance == 0 && !self.admit(key, now)
+        self.storm(key.clone(), now).allowance == 0 && !self.admit(key, now)
     }
 
     /// Counts an event that must not be shown.
@@ -86,7 +94,7 @@ impl RateLimiter {
     /// How many events of each key have been folded since the last call.
     pub fn flush(&mut self, now: Moment) -> Vec<(EventKey, u64)> {
         let folding = self.storms.iter_mut().filter(|(_, storm)| storm.folded > 0);
-        let counts = folding.map(|(key, storm)| (*key, std::mem::take(&mut storm.folded))).collect();
+        let counts = folding.map(|(key, storm)| (key.clone(), std::mem::take(&mut storm.folded))).collect();
         self.storms.retain(|_, storm| now.since(storm.latest) < STORM_ENDS_AFTER);
         self.per_process.clear();
         for key in self.storms.keys() {

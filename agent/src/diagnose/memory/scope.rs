@@ -9,7 +9,9 @@ use std::{
 use ipnet::IpNet;
 
 use super::directory::{Directory, Target};
-use crate::model::{Cluster, Coverage, Filter, Names, Netns, Pid, Process};
+use crate::model::{Client, Cluster, Coverage, Filter, Moment, Names, Netns, Pid, Process};
+
+const MOST_DIALLED: usize = 512;
 
 #[derive(Debug, Default)]
 pub struct Scope {
@@ -20,6 +22,10 @@ pub struct Scope {
     /// The namespace whose apiservers belong to the cluster that the agent has credentials for.
     named: Option<Netns>,
     processes: BTreeMap<Pid, Process>,
+    /// Each process's authentication, authorization and audit webhooks.
+    own_webhooks: BTreeMap<Pid, Directory>,
+    /// What each process was seen to dial for its webhooks, most recent last. This needs no API.
+    dialled: BTreeMap<Pid, Vec<(Client, SocketAddr)>>,
     pub cluster: Cluster,
     pub directory: Directory,
     pub names: Names,
@@ -31,18 +37,21 @@ impl Scope {
     }
 
     pub fn add(&mut self, process: Process) {
+        self.own_webhooks.insert(process.pid, Directory::of_own_webhooks(&process.profile));
         self.processes.insert(process.pid, process);
         self.choose_named();
     }
 
     pub fn remove(&mut self, pid: Pid) -> Option<Process> {
+        self.own_webhooks.remove(&pid);
+        self.dialled.remove(&pid);
         let process = self.processes.remove(&pid);
         self.choose_named();
         process
     }
 
-    pub fn set_cluster(&mut self, cluster: Cluster, names: Names) {
-        self.directory = Directory::new(&cluster, names);
+    pub fn set_cluster(&mut self, cluster: Cluster, names: Names, now: Moment) {
+        self.directory = self.directory.updated(&cluster, names, now);
         (self.cluster, self.names) = (cluster, names);
     }
 
@@ -70,7 +79,63 @@ impl Scope {
     }
 
     pub fn target(&self, process: &Process, address: SocketAddr) -> Option<&Arc<Target>> {
-        self.directory.find(address).filter(|_| self.is_named(process))
+        let named = self.directory.find(address).filter(|_| self.is_named(process));
+        named.or_else(|| self.own_webhooks.get(&process.pid)?.find(address))
+    }
+
+    /// A process's own webhooks, and those of the cluster if it belongs to that.
+    pub fn targets(&self, process: &Process) -> impl Iterator<Item = &Arc<Target>> {
+        let named = if self.is_named(process) { &self.directory.targets[..] } else { &[] };
+        named.iter().chain(self.own_targets(process))
+    }
+
+    pub fn own_targets(&self, process: &Process) -> impl Iterator<Item = &Arc<Target>> + use<'_> {
+        self.own_webhooks.get(&process.pid).into_iter().flat_map(|own| &own.targets)
+    }
+
+    pub fn target_of_client(&self, netns: Netns, client: &Client) -> Option<&Arc<Target>> {
+        self.directory.of_client(client).filter(|_| self.named == Some(netns))
+    }
+
+    /// Says whether that is news.
+    pub fn note_dialled(&mut self, pid: Pid, client: &Client, address: SocketAddr) -> bool {
+        let known = self.dialled.entry(pid).or_default();
+        if known.iter().any(|(own, to)| (own, *to) == (client, address)) {
+            return false;
+        }
+        // An address that has passed to another Service no longer stands for the old one.
+        known.retain(|(own, to)| *to != address || own.service().is_none() || client.service().is_none());
+        known.drain(..(known.len() + 1).saturating_sub(MOST_DIALLED));
+        known.push((client.clone(), address));
+        true
+    }
+
+    pub fn dialled(&self, pid: Pid) -> impl Iterator<Item = &(Client, SocketAddr)> {
+        self.dialled.get(&pid).into_iter().flatten()
+    }
+
+    /// The addresses that a process's calls to a client may go to. Empty if none is known.
+    pub fn addresses_of(&self, process: &Process, client: &Client) -> Vec<SocketAddr> {
+        let named = self.target_of_client(process.netns, client).into_iter();
+        let named =
+            named.flat_map(|target| target.addresses().chain(target.retired.iter().map(|endpoint| endpoint.address)));
+        named.chain(self.dialled(process.pid).filter(|(own, _)| own == client).map(|(_, address)| *address)).collect()
+    }
+
+    /// Whether an address is known to be that of some webhook.
+    pub fn is_claimed(&self, process: &Process, address: SocketAddr) -> bool {
+        self.target(process, address).is_some() || self.dialled(process.pid).any(|(_, own)| *own == address)
+    }
+
+    /// All such addresses.
+    pub fn claimed(&self, process: &Process) -> BTreeSet<SocketAddr> {
+        let named = self.targets(process).flat_map(|target| target.addresses());
+        named.chain(self.dialled(process.pid).map(|(_, address)| *address)).collect()
+    }
+
+    /// The namespace of the cluster that needs no label to tell it from others.
+    pub fn first_netns(&self) -> Netns {
+        self.named.unwrap_or(self.home)
     }
 
     fn service_ranges<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = IpNet> + 'a {
@@ -116,7 +181,7 @@ impl Scope {
             self.chosen.iter().copied().any(within)
         };
         let elsewhere = || !address.ip().is_loopback() && !process.profile.other_ports.contains(&address.port());
-        in_range || self.target(process, address).is_some() || (self.dials_anywhere(process) && elsewhere())
+        in_range || self.is_claimed(process, address) || (self.dials_anywhere(process) && elsewhere())
     }
 
     pub fn filter(&self) -> Filter {
@@ -132,7 +197,9 @@ impl Scope {
                 .flat_map(|process| self.ranges(process))
                 .chain(self.chosen.iter().copied())
                 .collect(),
-            addresses: self.directory.addresses().collect(),
+            addresses: (self.own_webhooks.values().chain([&self.directory]).flat_map(Directory::addresses))
+                .chain(self.dialled.values().flatten().map(|(_, address)| *address))
+                .collect(),
         }
     }
 }

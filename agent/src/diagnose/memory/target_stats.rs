@@ -1,4 +1,4 @@
-//! The counts for each target, from which `status` and the metrics are made.
+//! The counts for each target's flows, from which `status` and the metrics are made.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -7,38 +7,53 @@ use std::{
     time::Duration,
 };
 
-use crate::model::{Cause, CauseCounts, Finding, Handshakes, Moment, State, Symptom, TargetStatus};
+use super::backends::Backends;
+use crate::model::{Cause, CauseCounts, Finding, Handshakes, Moment, Netns, State, Symptom, TargetStatus};
 
 /// The limit for targets that the cluster names, and again for those that are only an address.
 /// So a process that dials at random cannot push a webhook out.
 pub const MOST_TARGETS: usize = 256;
-const MOST_BACKENDS: usize = 64;
 /// The label under which the rest are counted.
 pub const OVERFLOW: &str = "other";
-const RECENT: Duration = Duration::from_secs(60);
+/// A failure shows in `status` for this long, which outlasts any alert that it can keep firing.
+pub const SHOWN_FOR: Duration = Duration::from_secs(180);
 
-/// A target's label in the metrics.
-pub type Label = Arc<str>;
+/// A target's row. Clusters in other network namespaces may use the same addresses.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Label {
+    /// The `target` label of the metrics.
+    pub name: Arc<str>,
+    pub netns: Netns,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Naming {
+    ByCluster,
+    #[default]
+    ByAddress,
+}
 
 #[derive(Debug, Default)]
 pub struct TargetStats {
-    targets: HashMap<Label, TargetCounts>,
+    targets: BTreeMap<Label, TargetCounts>,
     /// Labels by address, to spare formatting one for each failure.
-    addresses: HashMap<SocketAddr, Label>,
+    addresses: HashMap<SocketAddr, Arc<str>>,
     named: usize,
 }
 
 #[derive(Debug, Default)]
 pub struct TargetCounts {
+    naming: Naming,
     pub handshakes: Handshakes,
     pub connects_failed: u64,
+    pub connects_abandoned: u64,
     pub causes: BTreeMap<Cause, CauseCounts>,
     /// The latest finding. Folded failures get none of their own.
-    pub verdict: Option<Finding>,
+    pub verdict: Option<Arc<Finding>>,
+    pub backends: Backends,
     failure: Option<LatestFailure>,
     failed_at: BTreeMap<Cause, Moment>,
     last_good: Option<Moment>,
-    backends: HashMap<SocketAddr, BackendHealth>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,34 +74,39 @@ impl From<Symptom> for FailedWhile {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-enum BackendHealth {
-    AnsweredAt(Moment),
-    FailingSince(Moment),
-}
-
 impl TargetStats {
-    pub fn label(&mut self, name: Option<&Label>, address: SocketAddr) -> Label {
-        match name {
-            Some(name) if self.targets.contains_key(name) => name.clone(),
-            Some(name) if self.named < MOST_TARGETS => {
+    pub fn label(&mut self, netns: Netns, name: Option<&Arc<str>>, address: SocketAddr) -> Label {
+        let name = match name.map(|name| Label { name: name.clone(), netns }) {
+            Some(label) if self.targets.contains_key(&label) => return label,
+            Some(label) if self.named < MOST_TARGETS => {
                 self.named += 1;
-                self.targets.insert(name.clone(), TargetCounts::default());
-                name.clone()
+                self.of(&label).naming = Naming::ByCluster;
+                return label;
             }
             None if self.addresses.len() < MOST_TARGETS || self.addresses.contains_key(&address) => {
                 self.addresses.entry(address).or_insert_with(|| address.to_string().into()).clone()
             }
             _ => OVERFLOW.into(),
-        }
+        };
+        let label = Label { name, netns };
+        self.of(&label);
+        label
     }
 
     pub fn of(&mut self, label: &Label) -> &mut TargetCounts {
         self.targets.entry(label.clone()).or_default()
     }
 
+    /// Makes room for live targets.
+    pub fn forget(&mut self, is_gone: impl Fn(&Label, Naming) -> bool) {
+        self.targets.retain(|label, counts| !is_gone(label, counts.naming));
+        self.named = self.targets.values().filter(|counts| counts.naming == Naming::ByCluster).count();
+        let in_use: std::collections::BTreeSet<_> = self.targets.keys().map(|label| &label.name).collect();
+        self.addresses.retain(|_, name| in_use.contains(name));
+    }
+
     pub fn statuses(&self, now: Moment) -> BTreeMap<Label, TargetStatus> {
-        self.targets.iter().map(|(label, counts)| (label.clone(), counts.status(label, now))).collect()
+        self.targets.iter().map(|(label, counts)| (label.clone(), counts.status(now))).collect()
     }
 }
 
@@ -105,7 +125,9 @@ impl TargetCounts {
     /// A handshake says nothing about a webhook that accepts and then hangs or crashes.
     pub fn connected(&mut self, handshakes: &Handshakes, at: Moment) {
         self.handshakes.add(handshakes);
-        if self.failure.is_none_or(|failure| failure.during == FailedWhile::Connecting || at.since(failure.at) > RECENT)
+        if self
+            .failure
+            .is_none_or(|failure| failure.during == FailedWhile::Connecting || at.since(failure.at) > SHOWN_FOR)
         {
             self.last_good = Some(at);
         }
@@ -115,43 +137,17 @@ impl TargetCounts {
         self.last_good = Some(at);
     }
 
-    pub fn backend_answered(&mut self, backend: SocketAddr, at: Moment) {
-        self.make_room();
-        self.backends.insert(backend, BackendHealth::AnsweredAt(at));
-    }
-
-    /// Notes a backend's failure, and returns the others that have answered since it began.
-    pub fn backend_failed(&mut self, backend: SocketAddr, since: Moment) -> Vec<SocketAddr> {
-        let since = match self.backends.get(&backend) {
-            Some(BackendHealth::FailingSince(earlier)) => *earlier,
-            _ => since,
-        };
-        self.make_room();
-        self.backends.insert(backend, BackendHealth::FailingSince(since));
-        let answering =
-            self.backends.iter().filter(|(_, health)| matches!(health, BackendHealth::AnsweredAt(at) if *at > since));
-        let mut others: Vec<_> = answering.map(|(address, _)| *address).collect();
-        others.sort();
-        others
-    }
-
-    fn make_room(&mut self) {
-        if self.backends.len() >= MOST_BACKENDS {
-            self.backends.clear();
-        }
-    }
-
-    fn status(&self, label: &Label, now: Moment) -> TargetStatus {
+    fn status(&self, now: Moment) -> TargetStatus {
         let stalled =
             self.causes.iter().filter(|(_, counts)| counts.stalled > 0).max_by_key(|(_, counts)| counts.stalled);
         let state = match self.failure {
             _ if stalled.is_some() => State::Stalled,
             Some(failure) if self.last_good < Some(failure.at) => State::Failing,
-            Some(failure) if now.since(failure.at) < RECENT => State::Degraded,
+            Some(failure) if now.since(failure.at) < SHOWN_FOR => State::Degraded,
             _ if self.last_good.is_some() => State::Ok,
             _ => State::Idle,
         };
-        let verdict = self.verdict.clone().filter(|_| state < State::Ok);
+        let verdict = self.verdict.as_deref().cloned().filter(|_| state < State::Ok);
         let aged = |(cause, counts): (&Cause, &CauseCounts)| {
             (
                 *cause,
@@ -163,11 +159,11 @@ impl TargetCounts {
         };
         let connects_ok = self.handshakes.count();
         TargetStatus {
-            target: label.to_string(),
             state,
             cause: stalled.map(|(cause, _)| *cause).or(verdict.as_ref().map(|finding| finding.cause)),
             connects_ok,
             connects_failed: self.connects_failed,
+            connects_abandoned: self.connects_abandoned,
             failures: self.causes.values().map(|counts| counts.failures).sum(),
             handshake_ms: (connects_ok > 0).then(|| (self.handshakes.total_ns / connects_ok / 1000) as f64 / 1000.0),
             handshakes: self.handshakes,

@@ -39,8 +39,8 @@ pub struct Paths {
 
 impl Paths {
     /// Each destination, with the finding if its path is broken.
-    pub fn all(&self) -> impl Iterator<Item = (&Destination, Option<&Finding>)> {
-        self.all.iter().map(|(key, path)| (&key.to, path.broken.as_ref()))
+    pub fn all(&self) -> impl Iterator<Item = (Netns, &Destination, Option<&Finding>)> {
+        self.all.iter().map(|(key, path)| (key.netns, &key.to, path.broken.as_ref()))
     }
 
     pub fn deadline(&self) -> Option<Moment> {
@@ -100,7 +100,7 @@ impl Paths {
                     let summary = format!("The path to {} works again", case.named(case.asked.ip()));
                     context.emit(Event::PathRestored(Recovery {
                         cause: known.cause,
-                        flow: None,
+                        timing: None,
                         subject: subject(),
                         summary,
                     }));

@@ -2,6 +2,8 @@
 
 mod active;
 
+use std::sync::Arc;
+
 pub use self::active::ActiveRisks;
 use super::{
     causes::{
@@ -9,13 +11,13 @@ use super::{
         lease::{self, LockUse},
         proxy,
     },
-    memory::{Absence, Directory},
+    memory::{Absence, Directory, Target},
 };
 use crate::model::{Cause, Cluster, Finding, Names, Profile, Subject};
 
 /// Whether a risk means that calls fail now.
 pub fn breaks_calls(cause: Cause) -> bool {
-    matches!(cause, Cause::ServiceMissing | Cause::NoEndpoints | Cause::DnsFailed)
+    matches!(cause, Cause::ServiceMissing | Cause::NoEndpoints | Cause::DnsFailed | Cause::ServiceUnusable)
 }
 
 /// What is wrong with the webhooks, whichever apiserver calls them.
@@ -45,6 +47,13 @@ pub fn in_apiserver(profile: &Profile, cluster: &Cluster, directory: &Directory)
     ]);
     let own = configuration::tunnelled(profile.egress).into_iter().chain(mismatch.filter(|_| !profile.ranges_assumed));
     let mut risks = proxy::risks(profile, cluster.minor_version, directory);
+    let is_undialable = |target: &&Arc<Target>| {
+        let service = target.client.service().and_then(|name| cluster.services.get(name)?.as_ref());
+        service
+            .is_some_and(|service| if profile.dials_pods { service.external_name.is_some() } else { service.headless })
+    };
+    let unusable = directory.targets.iter().filter(is_undialable);
+    risks.extend(unusable.map(|target| configuration::service_unusable(&target.name).about(target.subject())));
     risks.extend(own.map(|verdict| verdict.about(Subject::default())));
     risks
 }

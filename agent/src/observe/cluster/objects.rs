@@ -224,6 +224,7 @@ impl Object {
         let cluster_ips = self.spec.cluster_ips.iter().filter_map(|ip| ip.parse().ok()).collect();
         Service {
             cluster_ips,
+            headless: self.spec.cluster_ips.iter().any(|ip| ip == "None"),
             ports: tcp_ports(&self.spec.ports).collect(),
             external_name: self.spec.external_name,
             ..Service::default()

@@ -143,7 +143,9 @@ impl Session {
         match value {
             Update::Version(minor) => cluster.minor_version = minor,
             Update::Ranges(ranges) => cluster.ranges = ranges,
-            Update::Host(host, ips) => drop(cluster.hosts.insert(host, ips)),
+            Update::Host(host, Some(ips)) => drop(cluster.hosts.insert(host, ips)),
+            // One lost answer does not mean that the addresses have changed.
+            Update::Host(host, None) => drop(cluster.hosts.entry(host).or_default()),
             Update::Webhooks(kind, webhooks) => {
                 cluster.webhooks.retain(|webhook| webhook.id.kind != kind);
                 cluster.webhooks.extend(webhooks);

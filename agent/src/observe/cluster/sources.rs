@@ -44,7 +44,8 @@ pub enum Update {
     Service(ServiceName, Option<Service>),
     Endpoints(ServiceName, Vec<Endpoint>),
     Locks(LockResource, Vec<Lock>),
-    Host(String, Vec<IpAddr>),
+    /// With no addresses if no name server answered.
+    Host(String, Option<Vec<IpAddr>>),
 }
 
 #[derive(Debug)]
@@ -118,7 +119,10 @@ impl Source {
             Self::Locks(LockResource::Leases) => ("coordination.k8s.io", "leases"),
             Self::Locks(LockResource::ConfigMaps) => ("", "configmaps"),
             Self::Locks(LockResource::Endpoints) => ("", "endpoints"),
-            Self::Version | Self::Host(_) => ("", "/version"),
+            // The apiserver's own files name these three kinds, so no such source is opened.
+            Self::Webhooks(WebhookKind::Authentication | WebhookKind::Authorization | WebhookKind::Audit)
+            | Self::Version
+            | Self::Host(_) => ("", "/version"),
         }
     }
 

@@ -6,7 +6,7 @@ use std::{io, net::SocketAddr};
 use futures_util::StreamExt;
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-    conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Protocol, Tuple},
+    conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Protocol, Tuple},
 };
 use rtnetlink::{
     packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, Nla},
@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 
 use crate::model::{Entry, Tracking, Usage};
 
-const IPS_SEEN_REPLY: u32 = 1 << 1;
+const SYN_RECV: u8 = 2;
 const GET_STATS: u8 = 5;
 
 pub struct Conntrack(ConnectionHandle<NetfilterMessage>);
@@ -79,10 +79,15 @@ impl Conntrack {
 }
 
 fn entry(attributes: &[ConntrackAttribute]) -> Option<Entry> {
-    let (mut ips, mut ports, mut replied) = ([None; 2], [None; 2], false);
+    let (mut ips, mut ports, mut syn_answered) = ([None; 2], [None; 2], false);
     for attribute in attributes {
         match attribute {
-            ConntrackAttribute::CtaStatus(status) => replied = status.bits() & IPS_SEEN_REPLY != 0,
+            // The entry of an earlier connection with the same ports has seen replies too, so its state decides.
+            ConntrackAttribute::CtaProtoInfo(parts) => {
+                syn_answered = parts.iter().any(
+                    |part| matches!(part, ProtoInfo::TCP(fields) if fields.contains(&ProtoInfoTCP::State(SYN_RECV))),
+                );
+            }
             // The reply that is expected comes from the backend, to the translated source.
             ConntrackAttribute::CtaTupleReply(parts) => parts.iter().for_each(|part| match part {
                 Tuple::Ip(fields) => fields.iter().for_each(|field| match field {
@@ -100,5 +105,9 @@ fn entry(attributes: &[ConntrackAttribute]) -> Option<Entry> {
             _ => {}
         }
     }
-    Some(Entry { backend: SocketAddr::new(ips[0]?, ports[0]?), source: SocketAddr::new(ips[1]?, ports[1]?), replied })
+    Some(Entry {
+        backend: SocketAddr::new(ips[0]?, ports[0]?),
+        source: SocketAddr::new(ips[1]?, ports[1]?),
+        syn_answered,
+    })
 }

@@ -24,6 +24,7 @@ impl Cursor {
 pub struct Losses {
     pub reports: u64,
     pub flows: u64,
+    pub calls: u64,
 }
 
 pub struct Counters {
@@ -34,13 +35,14 @@ pub struct Counters {
     successes: Cursor,
     reports_lost: Cursor,
     flows_lost: Cursor,
+    calls_lost: Cursor,
 }
 
 impl Counters {
     pub(super) fn new(totals: maps::Map, targets: maps::Map) -> Result<Self> {
-        let [entered, successes, reports_lost, flows_lost] = Default::default();
+        let [entered, successes, reports_lost, flows_lost, calls_lost] = Default::default();
         let (totals, targets) = (totals.try_into()?, targets.try_into()?);
-        Ok(Self { totals, targets, counted: HashMap::new(), entered, successes, reports_lost, flows_lost })
+        Ok(Self { totals, targets, counted: HashMap::new(), entered, successes, reports_lost, flows_lost, calls_lost })
     }
 
     fn totals(&self) -> Result<Totals> {
@@ -62,6 +64,7 @@ impl Counters {
         let totals = self.totals()?;
         Ok(Losses {
             reports: self.reports_lost.advance(totals.reports_lost),
+            calls: self.calls_lost.advance(totals.calls_lost),
             flows: self.flows_lost.advance(totals.flows_lost),
         })
     }

@@ -71,6 +71,8 @@ impl Decoder {
                 let name = bytemuck::bytes_of(&report.asked.address).split(|byte| *byte == 0).next()?;
                 return Some(Report::NewProcess { pid, name: String::from_utf8_lossy(name).into(), netns });
             }
+            (kind::CLOSE_PENDING, _) => Phase::ClosePending,
+            (kind::CLOSE_ACKNOWLEDGED, _) => Phase::CloseAcknowledged,
             (kind::SAMPLE, state::ESTABLISHED) => Phase::Open(tcp()?),
             (kind::SAMPLE, state::SYN_SENT) => {
                 Phase::SynSent { icmp: errno(report.soft_error), retransmits: report.retransmits }
@@ -82,6 +84,8 @@ impl Decoder {
             (kind::NOT_CONNECTED, _) if report.transmitted != 0 => {
                 match errno(report.error).or(errno(report.soft_error)) {
                     Some(libc::ECONNREFUSED) if report.heard != 0 => Phase::Refused,
+                    None if report.state == state::CLOSE && report.heard != 0 => Phase::Refused,
+                    None if report.state == state::CLOSE => Phase::ErrorRead,
                     error => Phase::NotConnected { error },
                 }
             }
@@ -149,6 +153,7 @@ impl Decoder {
             sacked: tcp.sacked,
             missing: tcp.missing,
             beyond: tcp.beyond,
+            repairs: tcp.repairs,
             retransmits,
             probes: tcp.probes,
             spoke_last: tcp.spoke_last != 0,

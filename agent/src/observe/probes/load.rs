@@ -17,7 +17,7 @@ use super::{
     programs::{CONNECT_FUNCTION, Programs},
 };
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
+pub static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
 const LOCKDOWN: &str = "kernel lockdown is in confidentiality mode, which forbids BPF programs to read kernel memory: boot with \
                         lockdown=integrity. `hookwatch check` works under lockdown";
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -76,20 +76,23 @@ pub fn load(options: &ProbeOptions) -> Result<Loaded> {
     let (mut layout, types) =
         (layout.context("this kernel is not supported")?, types.context("cannot parse the kernel's BTF")?);
     if options.oldest_kernel {
-        (layout.typed_task, layout.drop_reasons) = (false, Default::default());
+        (layout.typed_task, layout.uprobe_links, layout.drop_reasons) = (false, false, Default::default());
     }
     let pid_namespace = std::fs::metadata("/proc/self/ns/pid")
         .map(|file| file.ino())
         .context("/proc must be mounted for the agent's own PID namespace")?;
     let settings = settings(options, &layout, pid_namespace);
 
+    // aya rounds a ring buffer up to the size of a page.
+    let page = 4096;
     let log_level = if options.log { aya_log::Level::Debug as u8 } else { 0 };
     let ebpf = loader
         .btf(None)
         .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
+        .map_max_entries("CALLS", if options.calls { hookwatch_common::CALL_RING_BYTES } else { page })
         .map_max_entries("FLOWS", options.flows)
         .override_global(aya_log::LEVEL, &log_level, true)
-        .map_max_entries("AYA_LOGS", if options.log { 1 << 17 } else { 4096 })
+        .map_max_entries("AYA_LOGS", if options.log { 1 << 17 } else { page })
         .load(OBJECT)
         .context("cannot create the probes' maps; on Linux 5.10, raise the locked memory limit (ulimit -l)")?;
     let mut programs = Programs { ebpf, refused: Default::default() };
@@ -147,6 +150,7 @@ fn settings(options: &ProbeOptions, layout: &Layout, pid_namespace: u64) -> Sett
     let mut settings = Settings {
         name_count: options.names.len() as u32,
         pid_namespace: if pid_namespace == HOST_PID_NAMESPACE { 0 } else { pid_namespace as u32 },
+        go: layout.go_registers,
         argument_registers: layout.argument_registers,
         connect_syscall: libc::SYS_connect as u32,
         typed_task: layout.typed_task.into(),
@@ -175,9 +179,8 @@ fn last_lines(error: ProgramError) -> String {
 fn refused(name: &str) -> impl Fn(ProgramError) -> anyhow::Error {
     move |error| {
         let end = last_lines(error);
-        // Lockdown withdraws this helper, and says no more than that.
-        if end.contains("unknown func bpf_probe_read_kernel") || end.contains("cannot use helper bpf_probe_read_kernel")
-        {
+        // Lockdown withdraws the helpers that read kernel memory, and says no more than that.
+        if end.contains("unknown func bpf_probe_read") || end.contains("cannot use helper bpf_probe_read") {
             return anyhow!(LOCKDOWN);
         }
         anyhow!(

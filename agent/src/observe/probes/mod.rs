@@ -9,6 +9,7 @@ mod log;
 mod placement;
 mod programs;
 mod syscall;
+mod uprobes;
 
 use std::{
     os::fd::{AsFd, AsRawFd, OwnedFd},
@@ -23,8 +24,8 @@ use aya::{
 use tokio::io::unix::AsyncFd;
 
 use self::{counters::Counters, decode::Decoder, filter::KernelFilter, log::ProbeLog, placement::Placement};
-pub use self::{counters::Losses, decode::Report, load::check_host};
-use super::{now, processes::Identity};
+pub use self::{counters::Losses, decode::Report, load::check_host, uprobes::CallProgram};
+use super::{calls::CallProbes, now, processes::Identity};
 use crate::model::{Connected, Filter, Flow, Pid};
 
 pub struct ProbeOptions<'a> {
@@ -33,12 +34,13 @@ pub struct ProbeOptions<'a> {
     /// Do without what Linux 5.10 lacks.
     pub oldest_kernel: bool,
     pub log: bool,
+    pub calls: bool,
 }
 
 /// Lends aya's `Pod` to the shared records, whose crate does not know aya.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
-struct Plain<T>(T);
+pub struct Plain<T>(pub T);
 
 // SAFETY: bytemuck's `Pod` promises all that aya's does: no padding, and any bytes are valid.
 unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
@@ -75,15 +77,20 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn attach(options: &ProbeOptions) -> Result<Self> {
+    pub fn attach(options: &ProbeOptions) -> Result<(Self, CallProbes)> {
         let load::Loaded { mut programs, layout, limits } = load::load(options)?;
+        let kind = if layout.uprobe_links { syscall::UprobeKind::Link } else { syscall::UprobeKind::PerfEvent };
+        let call_program = options.calls.then(|| CallProgram::load(load::OBJECT, &programs.ebpf, kind));
+        let needs_perf_events =
+            !layout.uprobe_links || call_program.iter().flatten().any(CallProgram::needs_perf_events);
         let log = options.log.then(|| ProbeLog::open(&mut programs.ebpf)).transpose()?;
         let mut map = |name| programs.ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
         let maps::Map::HashMap(flows) = map("FLOWS")? else { anyhow::bail!("FLOWS is not a hash map") };
         let ring: RingBuf<_> = map("REPORTS")?.try_into()?;
         // The coarse clock ticks once a jiffy.
         let jiffy = nix::time::clock_getres(nix::time::ClockId::CLOCK_MONOTONIC_COARSE)?.into();
-        Ok(Self {
+        let calls = CallProbes::new(call_program, map("FUNCTIONS")?, map("CALLS")?)?;
+        let probes = Self {
             filter: KernelFilter::new(map("PROCESSES")?, map("RANGES")?)?,
             counters: Counters::new(map(".bss")?, map("TARGETS")?)?,
             ring_ready: super::readable(ring.as_fd().try_clone_to_owned()?)?,
@@ -93,11 +100,12 @@ impl Probes {
             flows,
             capacity: options.flows,
             adoption: Adoption::NotWanted,
-            needs_perf_events: !layout.uprobe_links,
+            needs_perf_events,
             decoder: Decoder { jiffy, drop_reasons: layout.drop_reasons },
             log,
             kernel_limits: limits,
-        })
+        };
+        Ok((probes, calls))
     }
 
     /// What this kernel, this container or a neighbour keeps the probes from.

@@ -1,12 +1,16 @@
 //! The `bpf()` commands that aya does not offer.
 
 use std::{
+    ffi::CStr,
     io,
-    os::fd::{AsRawFd, BorrowedFd},
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
 };
 
 use hookwatch_common::FLOW_BYTES;
 
+const BPF_PROG_LOAD: libc::c_int = 5;
+const BPF_LINK_CREATE: libc::c_int = 28;
+const BPF_TRACE_UPROBE_MULTI: u64 = 48;
 const BPF_PROG_QUERY: libc::c_int = 16;
 const BPF_MAP_LOOKUP_BATCH: libc::c_int = 24;
 
@@ -69,7 +73,7 @@ pub fn flow_keys(map: BorrowedFd) -> io::Result<Vec<u64>> {
         // probes assert at build time that a value is `FLOW_BYTES` long.
         let result = unsafe { bpf(BPF_MAP_LOOKUP_BATCH, &mut batch) };
         let last = matches!(&result, Err(error) if error.kind() == io::ErrorKind::NotFound);
-        result.or_else(|error| if last { Ok(()) } else { Err(error) })?;
+        result.map(drop).or_else(|error| if last { Ok(()) } else { Err(error) })?;
         keys.extend_from_slice(&some[..batch.count as usize]);
         if last {
             return Ok(keys);
@@ -78,11 +82,37 @@ pub fn flow_keys(map: BorrowedFd) -> io::Result<Vec<u64>> {
     }
 }
 
+/// How a uprobe program will be attached, which the kernel must know when it is loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UprobeKind {
+    Link,
+    PerfEvent,
+}
+
+pub fn load_uprobe(code: &[aya_obj::generated::bpf_insn], license: &CStr, kind: UprobeKind) -> io::Result<OwnedFd> {
+    const BPF_PROG_TYPE_KPROBE: u64 = 2;
+    let attach_type = if kind == UprobeKind::Link { BPF_TRACE_UPROBE_MULTI } else { 0 };
+    let (head, name) = (BPF_PROG_TYPE_KPROBE | (code.len() as u64) << 32, u64::from_ne_bytes(*b"call\0\0\0\0"));
+    let mut attributes = [head, code.as_ptr() as u64, license.as_ptr() as u64, 0, 0, 0, name, 0, attach_type << 32];
+    // SAFETY: the kernel only reads the code, whose length is given, and the licence. The
+    // descriptor is new, so nothing else owns it.
+    unsafe { bpf(BPF_PROG_LOAD, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+pub fn link_uprobes(program: BorrowedFd, path: &CStr, offsets: &[u64], pid: u32) -> io::Result<OwnedFd> {
+    let (path, count) = (path.as_ptr() as u64, offsets.len() as u64);
+    let mut attributes =
+        [program.as_raw_fd() as u64, BPF_TRACE_UPROBE_MULTI, path, offsets.as_ptr() as u64, 0, 0, count, pid.into()];
+    // SAFETY: the kernel only reads the path and the offsets, whose number is given. The
+    // descriptor is new, so nothing else owns it.
+    unsafe { bpf(BPF_LINK_CREATE, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
 /// # Safety
 ///
 /// The addresses in `attributes` must be valid for whatever `command` does with them.
-unsafe fn bpf<T>(command: libc::c_int, attributes: &mut T) -> io::Result<()> {
+unsafe fn bpf<T>(command: libc::c_int, attributes: &mut T) -> io::Result<i32> {
     // SAFETY: `attributes` is writable and its size is given; the caller vouches for the rest.
     let result = unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>()) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }

@@ -68,20 +68,39 @@ impl Processes {
     pub fn start_reading(&mut self, pid: Pid) {
         let Some(held) = self.held.get_mut(&pid) else { return };
         held.is_being_read = true;
-        let ((first, mut without_files), (second, with_files)) = (oneshot::channel(), oneshot::channel());
-        let (identity, own) = (held.identity.clone(), held.identity.clone());
-        let reader = self.readers.entry(identity.uid).or_default().clone();
-        let _ = std::thread::Builder::new().name("reader".into()).spawn(move || {
-            let _ = (first.send(own.read(Depth::Arguments)), second.send(own.read(Depth::Files)));
-            drop(reader);
+        let ((first, mut without_files), identity, own) =
+            (oneshot::channel(), held.identity.clone(), held.identity.clone());
+        let with_files = self.in_background(pid, move || {
+            let _ = first.send(own.read(Depth::Arguments));
+            own.read(Depth::Files)
         });
         let reading = async move {
-            match tokio::time::timeout(WAIT_FOR_FILES, with_files).await {
-                Ok(Ok(reading @ Reading::Apiserver(_))) => (identity, reading),
-                _ => (identity, without_files.try_recv().unwrap_or(Reading::Ended)),
-            }
+            let Ok(Some(Reading::Apiserver(mut process))) = tokio::time::timeout(WAIT_FOR_FILES, with_files).await
+            else {
+                return (identity, without_files.try_recv().unwrap_or(Reading::Ended));
+            };
+            let resolving = process.profile.own_webhooks.iter_mut().map(async |webhook| {
+                webhook.addresses = super::dns::resolve(&webhook.host).await.unwrap_or_default();
+            });
+            let _ = tokio::time::timeout(WAIT_FOR_FILES, futures_util::future::join_all(resolving)).await;
+            (identity, Reading::Apiserver(process))
         };
         self.readings.push(reading.boxed());
+    }
+
+    /// Runs work that reads a held process's files, and so may never end, on a thread of its own.
+    pub fn in_background<T: Send + 'static>(
+        &mut self,
+        pid: Pid,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> BoxFuture<'static, Option<T>> {
+        let (result, receiver) = oneshot::channel();
+        if let Some(held) = self.held.get(&pid) {
+            let reader = self.readers.entry(held.identity.uid).or_default().clone();
+            let _ =
+                std::thread::Builder::new().name("reader".into()).spawn(move || drop((result.send(work()), reader)));
+        }
+        receiver.map(Result::ok).boxed()
     }
 
     /// A process that turns out to be no apiserver is no longer held.

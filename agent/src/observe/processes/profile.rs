@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 
 use crate::{
-    model::{Egress, Profile, Proxy},
+    model::{Egress, OwnWebhook, Profile, Proxy, WebhookKind},
     observe::files::yaml::{self, Node},
 };
 
@@ -137,6 +137,7 @@ pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, files:
         other_ports: [KUBELET_PORT, ETCD_PORT].into_iter().chain(etcd).take(MOST_RANGES).collect(),
         proxy: proxy_address(&either("HTTPS_PROXY"))
             .map(|address| Proxy { address, no_proxy: either("NO_PROXY").chars().take(32 * 1024).collect() }),
+        own_webhooks: own_webhooks(flags, files),
         egress: flags
             .get("egress-selector-config-file")
             .filter(|path| !path.is_empty())
@@ -145,6 +146,37 @@ pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, files:
             .find(|(gate, _)| gate.ends_with("WebhookRoundTripLoadBalancing"))
             .map(|(_, value)| !is_false(value)),
     }
+}
+
+/// Each is configured by a kubeconfig, of which only the servers' hosts and ports are kept.
+fn own_webhooks(flags: &Flags, files: Files) -> Vec<OwnWebhook> {
+    let document = |path: &str| yaml::parse(&files(path)?).ok()?.into_iter().next();
+    let items = |node: &Node, key| node.find(&[key]).map_or(Vec::new(), |list| list.items().to_vec());
+    let text = |node: &Node, path: &[&str]| Some(node.find(path)?.text()?.to_owned());
+    let flagged = [
+        (WebhookKind::Authentication, "authentication-token-webhook-config-file"),
+        (WebhookKind::Authorization, "authorization-webhook-config-file"),
+        (WebhookKind::Audit, "audit-webhook-config-file"),
+    ];
+    let flagged = flagged.into_iter().filter_map(|(kind, flag)| Some((kind, flags.get(flag)?.to_owned())));
+    let authorizers =
+        flags.get("authorization-config").and_then(document).map_or(Vec::new(), |config| items(&config, "authorizers"));
+    let structured = authorizers.iter().filter_map(|it| text(it, &["webhook", "connectionInfo", "kubeConfigFile"]));
+    let kubeconfigs = flagged.chain(structured.map(|path| (WebhookKind::Authorization, path))).take(MOST_RANGES);
+    let servers = kubeconfigs.flat_map(|(kind, path)| {
+        let clusters = document(&path).map_or(Vec::new(), |kubeconfig| items(&kubeconfig, "clusters"));
+        clusters.into_iter().filter_map(move |cluster| {
+            let url: http::Uri = text(&cluster, &["cluster", "server"])?.parse().ok()?;
+            let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 });
+            Some(OwnWebhook {
+                kind,
+                host: url.host()?.trim_matches(['[', ']']).to_lowercase(),
+                port,
+                addresses: Vec::new(),
+            })
+        })
+    });
+    servers.take(MOST_RANGES).collect()
 }
 
 /// The host and port of a proxy's URL. A password may hold any character, so everything up to

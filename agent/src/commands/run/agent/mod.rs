@@ -19,6 +19,7 @@ use crate::{
     diagnose::{COUNTING_INTERVAL, Engine, Input, Output, Sampling, Setup},
     model::{Answer, Buffer, Event, Moment, Pid, Query, Status, listed},
     observe::{
+        calls::CallProbes,
         network::Networks,
         now,
         probes::{Probes, Report},
@@ -39,6 +40,7 @@ const HOUSEKEEPING: Duration = Duration::from_secs(10);
 pub struct Sources {
     pub signals: AsyncFd<OwnedFd>,
     pub probes: Probes,
+    pub calls: CallProbes,
     pub networks: Networks,
     pub processes: Processes,
     pub requests: ServiceRequests,
@@ -113,6 +115,9 @@ impl Agent {
             let (identity, reading) = poll_fn(|context| self.sources.processes.poll_reading(context)).await;
             self.process_read(identity, reading);
         }
+        while self.sources.calls.is_attaching() {
+            poll_fn(|context| self.sources.calls.poll_attached(context)).await;
+        }
         self.sources.probes.placement.review(now());
         self.sources.probes.watch(self.engine.filter());
         self.sources.probes.adopt()?;
@@ -130,14 +135,21 @@ impl Agent {
     }
 
     async fn wait(&mut self) -> Wake {
-        let Sources { signals, probes, networks, processes, requests } = &mut self.sources;
+        let Sources { signals, probes, calls, networks, processes, requests } = &mut self.sources;
         self.timers.set(Timer::Engine, self.engine.deadline());
         self.timers.set(Timer::Placement, probes.placement.deadline());
+        self.timers.set(Timer::Calls, calls.deadline());
         let is_pausing = self.timers.is_set(Timer::Reports);
         let kernel = poll_fn(|context| match processes.poll_reading(context) {
             Poll::Ready((identity, reading)) => Poll::Ready(Wake::ProcessRead(identity, reading)),
             Poll::Pending if processes.poll_exit(context).is_ready() => Poll::Ready(Wake::ProcessEnded),
-            Poll::Pending if !is_pausing && probes.poll_reports(context).is_ready() => Poll::Ready(Wake::Routine),
+            Poll::Pending if calls.poll_attached(context).is_ready() => Poll::Ready(Wake::Routine),
+            Poll::Pending
+                if !is_pausing
+                    && (probes.poll_reports(context).is_ready() || calls.poll_records(context).is_ready()) =>
+            {
+                Poll::Ready(Wake::Routine)
+            }
             Poll::Pending => networks.poll_changes(context).map(|()| Wake::Routine),
         });
         let pause = self.timers.next().map_or(HOUSEKEEPING, |next| next.since(now()));
@@ -194,7 +206,7 @@ impl Agent {
     async fn on_timer(&mut self, timer: Timer) -> Result<()> {
         let began = now();
         match timer {
-            Timer::Reports => self.read_reports().await,
+            Timer::Reports | Timer::Calls => self.read_reports().await,
             Timer::Recheck => self.recheck_announced(),
             Timer::Rescan => self.rescan(),
             Timer::Placement => self.sources.probes.placement.review(began),
@@ -269,7 +281,9 @@ impl Agent {
         self.give(Input::Cluster(cluster.into(), names));
     }
 
+    /// A flow's end is reported before that of the call that it fails, so calls are read first and given last.
     async fn read_reports(&mut self) {
+        self.sources.calls.read();
         let mut count = 0;
         while let Some(report) = (count < REPORTS_PER_TURN).then(|| self.sources.probes.next_report()).flatten() {
             count += 1;
@@ -280,6 +294,9 @@ impl Agent {
                 Report::UnusedSocket(pid) => self.sources.probes.placement.unused_socket(pid, now()),
             }
             self.carry_out().await;
+        }
+        while let Some(report) = self.sources.calls.next_report() {
+            self.feed(Input::Call(report)).await;
         }
         if count > 0 {
             let previous = std::mem::replace(&mut self.last_report, now());
@@ -316,7 +333,11 @@ impl Agent {
 
     fn count_losses(&mut self) -> Result<()> {
         let losses = self.sources.probes.take_losses()?;
-        self.publisher.lose(Buffer::Ring, losses.reports);
+        self.publisher.lose(Buffer::Ring, losses.reports + losses.calls);
+        if losses.calls > 0 {
+            self.sources.calls.forget_open_calls();
+            self.give(Input::CallsLost);
+        }
         self.publisher.lose(Buffer::Flows, losses.flows);
         self.publisher.lose(Buffer::Netlink, self.sources.networks.take_overflows());
         self.publisher.announce_losses();
@@ -328,7 +349,15 @@ impl Agent {
             node: self.publisher.node.clone(),
             version: VERSION.into(),
             probes: self.sources.probes.placement.attached(),
-            limits: self.sources.probes.limits().into_iter().chain(self.publisher.limits()).collect(),
+            calls_watched: self.sources.calls.are_watched(),
+            limits: self
+                .sources
+                .probes
+                .limits()
+                .into_iter()
+                .chain(self.sources.calls.limits())
+                .chain(self.publisher.limits())
+                .collect(),
             lost: self.publisher.lost(),
             ..self.engine.status(now())
         }

@@ -85,7 +85,10 @@ impl Agent {
 
     pub(super) fn process_read(&mut self, Identity { pid, name, netns, .. }: Identity, reading: Reading) {
         match reading {
-            Reading::Apiserver(process) => self.give(Input::ProcessFound(process)),
+            Reading::Apiserver(process) => {
+                self.sources.calls.start_attaching(pid, &mut self.sources.processes);
+                self.give(Input::ProcessFound(process));
+            }
             Reading::Ended => self.found_too_late(pid, name, netns),
             Reading::NoServer => {
                 self.stop_watching(pid);
@@ -104,6 +107,10 @@ impl Agent {
 
     fn stop_watching(&mut self, pid: Pid) {
         self.sources.probes.forget(pid);
+        self.sources.calls.forget(pid);
+        while let Some(report) = self.sources.calls.next_report() {
+            self.give(Input::Call(report));
+        }
         self.sources.networks.retain(|netns| self.sources.processes.uses(netns));
         self.give(Input::ProcessLost(pid));
     }

@@ -1,8 +1,11 @@
 //! The cgroup v2 hierarchy: finding a process in it, and the cgroup that its hooks belong on.
 
+mod mount;
+
 use std::{
     collections::VecDeque,
     fs::File,
+    os::fd::{AsRawFd, OwnedFd},
     path::{Component, Path, PathBuf},
 };
 
@@ -16,6 +19,8 @@ const MOST_SEARCHED: usize = 20_000;
 /// The whole hierarchy. Paths in it are relative to its root, whose own path is empty.
 pub struct Hierarchy {
     root: PathBuf,
+    /// A mount of the agent's own, which `root` then leads to.
+    _mount: Option<OwnedFd>,
 }
 
 impl Hierarchy {
@@ -24,9 +29,16 @@ impl Hierarchy {
         let mounts = ["", "/host", "/proc/1/root"]
             .into_iter()
             .flat_map(|prefix| ["", "/unified"].map(|end| PathBuf::from(format!("{prefix}/sys/fs/cgroup{end}"))));
-        let mut mounts = mounts.filter(|path| statfs(path).is_ok_and(|it| it.filesystem_type() == CGROUP2_SUPER_MAGIC));
-        // Every cgroup but the root has this file.
-        mounts.find(|path| !path.join("cgroup.events").exists()).map(|root| Self { root })
+        // Every cgroup but the root has `cgroup.events`.
+        let is_root = |it: &Self| {
+            statfs(&it.root).is_ok_and(|it| it.filesystem_type() == CGROUP2_SUPER_MAGIC)
+                && !it.root.join("cgroup.events").exists()
+        };
+        let own = || {
+            mount::privately()
+                .map(|fd| Self { root: format!("/proc/self/fd/{}", fd.as_raw_fd()).into(), _mount: Some(fd) })
+        };
+        mounts.map(|root| Self { root, _mount: None }).find(is_root).or_else(|| own().filter(is_root))
     }
 
     pub fn open(&self, cgroup: &Path) -> std::io::Result<File> {
@@ -124,7 +136,7 @@ mod tests {
             std::fs::create_dir_all(folder.path().join(cgroup)).unwrap();
             std::fs::write(folder.path().join(cgroup).join("cgroup.events"), "populated 1\n").unwrap();
         }
-        let hierarchy = Hierarchy { root: folder.path().into() };
+        let hierarchy = Hierarchy { root: folder.path().into(), _mount: None };
         for (cgroup, site) in &table {
             assert_eq!(hierarchy.hook_site(cgroup.as_ref()), Path::new(site));
         }

@@ -1,0 +1,266 @@
+//! Calls to webhooks. The apiserver says whether one failed, and its error or its flow says why.
+
+mod explain;
+mod stats;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    ops::Range,
+    sync::Arc,
+    time::Duration,
+};
+
+pub use self::stats::{CallStats, WebhookCalls};
+use self::{explain::Explanation, stats::WebhookKey};
+use super::{
+    causes::{self, Case},
+    context::Context,
+    flows::{CallAddresses, Flows, OverdueCall},
+    look_ups::Purpose,
+    memory::{EventKey, FoldedCall, Scope},
+};
+use crate::model::{
+    CallError, CallId, CallReport, CallResult, CallStep, Client, Event, EventKind, FailedCall, Finding, FlowKey,
+    Moment, Outcome, Pid, Process, Timing, WebhookName,
+};
+
+/// For each process.
+const MOST_KNOWN_CLIENTS: usize = 1024;
+
+#[derive(Debug)]
+struct OutstandingCall {
+    pid: Pid,
+    client: Option<Client>,
+    started: Moment,
+    threshold: Duration,
+    /// The flow that carries it, once it is overdue and one has been found.
+    flow: Option<FlowKey>,
+}
+
+struct CallEnd {
+    pid: Pid,
+    webhook: WebhookName,
+    client: Option<Client>,
+    span: Range<Moment>,
+    result: CallResult,
+    flow: Option<u64>,
+}
+
+/// A failed call that has no cause yet.
+#[derive(Debug)]
+struct UnexplainedCall {
+    process: Process,
+    webhook: WebhookName,
+    client: Option<Client>,
+    started: Moment,
+    ended: Moment,
+    outcome: Outcome,
+    error: CallError,
+    /// The number of the flow that carried it.
+    flow: Option<u64>,
+    /// When to stop waiting for a flow's verdict. `None` while its own case is looked up.
+    until: Option<Moment>,
+}
+
+#[derive(Debug, Default)]
+pub struct Calls {
+    outstanding: BTreeMap<CallId, OutstandingCall>,
+    unexplained: BTreeMap<CallId, UnexplainedCall>,
+    /// The webhooks that each process has called, by which its dials are recognised.
+    clients: BTreeMap<Pid, BTreeSet<Client>>,
+    pub stats: CallStats,
+}
+
+/// Whether a report has added to the addresses that are watched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Learned {
+    Address,
+    Nothing,
+}
+
+impl Calls {
+    pub fn observe(
+        &mut self,
+        CallReport { pid, at, step }: CallReport,
+        flows: &mut Flows,
+        context: &mut Context,
+    ) -> Learned {
+        let Some(process) = context.memory.scope.process(pid) else { return Learned::Nothing };
+        let dialled = match step {
+            CallStep::Started { id, webhook, client } => {
+                let timeout =
+                    webhook.timeout_seconds.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
+                let threshold = flows.thresholds().response.min(timeout / 2);
+                self.stats.started(WebhookKey::new(process, &webhook), &webhook, client.as_ref(), at);
+                let dialled = client.as_ref().and_then(|client| self.note_client(pid, client));
+                self.outstanding.insert(id, OutstandingCall { pid, client, started: at, threshold, flow: None });
+                dialled
+            }
+            CallStep::Dialled { host, address } => {
+                let mut clients = self.clients.get(&pid).into_iter().flatten();
+                clients.find(|client| client.authority() == host).map(|client| (client.clone(), address))
+            }
+            CallStep::Ended { id, webhook, took, result } => {
+                let call = self.outstanding.remove(&id);
+                let flow =
+                    call.as_ref().and_then(|call| flows.call_ended(call.flow?, id, result.outcome(), at, context));
+                let end = CallEnd {
+                    pid,
+                    webhook,
+                    client: call.and_then(|call| call.client),
+                    span: at - took..at,
+                    result,
+                    flow,
+                };
+                self.ended(id, end, &context.memory.scope);
+                None
+            }
+        };
+        let is_news = dialled.is_some_and(|(client, address)| context.memory.scope.note_dialled(pid, &client, address));
+        if is_news { Learned::Address } else { Learned::Nothing }
+    }
+
+    /// Returns a new client with its address, if its URL has one for a host.
+    fn note_client(&mut self, pid: Pid, client: &Client) -> Option<(Client, SocketAddr)> {
+        let clients = self.clients.entry(pid).or_default();
+        if clients.contains(client) {
+            return None;
+        }
+        if clients.len() >= MOST_KNOWN_CLIENTS {
+            clients.clear();
+        }
+        clients.insert(client.clone());
+        Some((client.clone(), (client.host().parse::<IpAddr>().ok()?, client.port()).into()))
+    }
+
+    fn ended(&mut self, id: CallId, CallEnd { pid, webhook, client, span, result, flow }: CallEnd, scope: &Scope) {
+        let Some(process) = scope.process(pid) else { return };
+        let (key, outcome) = (WebhookKey::new(process, &webhook), result.outcome());
+        let (CallResult::Rejected(error) | CallResult::AdmittedUnchecked(error)) = result else {
+            return self.stats.ended(key, &webhook, outcome, span, None);
+        };
+        // For a call that began before the probe was attached, a later one or the API may know.
+        let client =
+            client.or_else(|| self.stats.client(&key).cloned()).or_else(|| client_in_cluster(scope, process, &webhook));
+        let (Range { start: started, end: ended }, process) = (span, process.clone());
+        self.unexplained.insert(
+            id,
+            UnexplainedCall { process, webhook, client, started, ended, outcome, error, flow, until: Some(ended) },
+        );
+    }
+
+    /// When [`Self::explain`] is next due.
+    pub fn deadline(&self) -> Option<Moment> {
+        self.unexplained.values().filter_map(|call| call.until).min()
+    }
+
+    /// When the next call becomes overdue, after `now`.
+    pub fn next_overdue(&self, now: Moment) -> Option<Moment> {
+        self.outstanding.values().map(|call| call.started + call.threshold).filter(|due| *due > now).min()
+    }
+
+    /// Finds the flows of the calls that are overdue, once all flows have been sampled.
+    pub fn find_flows(&mut self, flows: &mut Flows, context: &mut Context) {
+        let now = context.now;
+        for (id, call) in
+            self.outstanding.iter_mut().filter(|(_, call)| call.flow.is_none() && call.started + call.threshold <= now)
+        {
+            let Some(process) = context.memory.scope.process(call.pid) else { continue };
+            let addresses = addresses(&context.memory.scope, process, call.client.as_ref(), call.started);
+            let is_multiplexed = call.client.as_ref().is_some_and(allows_http2);
+            let overdue = OverdueCall { id: *id, started: call.started, threshold: call.threshold, is_multiplexed };
+            call.flow = flows.assign(call.pid, &overdue, &addresses, context);
+        }
+    }
+
+    /// Reports the failed calls whose causes are known by now.
+    pub fn explain(&mut self, flows: &Flows, context: &mut Context) {
+        for (id, mut call) in std::mem::take(&mut self.unexplained) {
+            match call.until.map(|_| call.explain(flows, context)) {
+                Some(Explanation::Found(finding)) => {
+                    self.report(call, *finding, context);
+                    continue;
+                }
+                Some(Explanation::LookUp(case)) => {
+                    call.until = None;
+                    context.look_up(Purpose::Call(id), vec![*case]);
+                }
+                Some(Explanation::WaitUntil(until)) => call.until = Some(until),
+                None => {}
+            }
+            self.unexplained.insert(id, call);
+        }
+    }
+
+    pub fn looked_up(&mut self, id: CallId, case: &Case, context: &mut Context) {
+        if let Some(call) = self.unexplained.remove(&id) {
+            self.report(call, causes::judge(case).about(case.subject()), context);
+        }
+    }
+
+    /// `finding` may be that of a flow, which names every webhook behind its target.
+    fn report(&mut self, call: UnexplainedCall, mut finding: Finding, context: &mut Context) {
+        let key = WebhookKey::new(&call.process, &call.webhook);
+        let elapsed_ms = call.ended.since(call.started).as_millis() as u64;
+        finding.timing = Some(Timing { flow: finding.timing.and_then(|timing| timing.flow), elapsed_ms });
+        finding.subject.process = Some(call.process.name());
+        let names = &mut finding.subject.names;
+        names.target = names
+            .target
+            .take()
+            .or_else(|| Some(stats::label(&context.memory.scope, call.process.netns, call.client.as_ref()?)));
+        names.service = call.client.as_ref().and_then(Client::service).cloned().or(names.service.take());
+        names.webhooks = vec![call.webhook.clone()];
+        names.impact = Some(format!(
+            "The request was {}",
+            if call.outcome == Outcome::Rejected { "rejected" } else { "admitted unchecked" }
+        ));
+
+        let folded = FoldedCall { webhook: call.webhook.clone(), target: names.target.clone(), outcome: call.outcome };
+        let event_key = EventKey {
+            pid: call.process.pid,
+            kind: EventKind::CallFailed,
+            cause: finding.cause,
+            dst: None,
+            call: Some(Arc::new(folded)),
+        };
+        if context.memory.limiter.admit(event_key, context.now) {
+            context.emit(Event::CallFailed(FailedCall {
+                finding: finding.clone(),
+                outcome: call.outcome,
+                error: call.error.text,
+            }));
+        }
+        self.stats.ended(key, &call.webhook, call.outcome, call.started..call.ended, Some(finding));
+    }
+
+    /// For when their ends will not be reported.
+    pub fn forget_outstanding(&mut self, flows: &mut Flows, context: &mut Context) {
+        for (id, call) in std::mem::take(&mut self.outstanding) {
+            call.flow.and_then(|flow| flows.call_ended(flow, id, Outcome::Cancelled, context.now, context));
+        }
+    }
+
+    pub fn process_ended(&mut self, pid: Pid) {
+        self.clients.remove(&pid);
+        self.outstanding.retain(|_, call| call.pid != pid);
+    }
+}
+
+fn addresses(scope: &Scope, process: &Process, client: Option<&Client>, started: Moment) -> CallAddresses {
+    match client.map(|client| scope.addresses_of(process, client)) {
+        Some(known) if !known.is_empty() => CallAddresses::Known(known),
+        _ => CallAddresses::ByTime { started, other_webhooks: scope.claimed(process) },
+    }
+}
+
+fn client_in_cluster(scope: &Scope, process: &Process, webhook: &WebhookName) -> Option<Client> {
+    let has_it = |listed: &WebhookName| (&listed.name, listed.kind) == (&webhook.name, webhook.kind);
+    scope.targets(process).find(|target| target.webhooks.iter().any(has_it)).map(|target| target.client.clone())
+}
+
+/// The apiserver uses HTTP/1.1 for all other webhooks, so that calls spread over the replicas.
+fn allows_http2(client: &Client) -> bool {
+    matches!(client, Client::Url { host, .. } if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()))
+}

@@ -1,0 +1,163 @@
+//! The counts for each webhook's calls, and what they say of its health.
+
+use std::{collections::BTreeMap, ops::Range, time::Duration};
+
+use crate::{
+    diagnose::memory::{Label, OVERFLOW, SHOWN_FOR, Scope},
+    model::{CallCounts, Client, Finding, Moment, Netns, Outcome, Process, State, WebhookKind, WebhookName},
+};
+
+const MOST_WEBHOOKS: usize = 512;
+/// A webhook is degraded, and not failing, if it has answered within this of its latest failure.
+const ANSWERS_COUNT_FOR: Duration = Duration::from_secs(5);
+/// A webhook that has been idle for this long gives up its place when there is no other.
+const IDLE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WebhookKey {
+    pub netns: Netns,
+    pub kind: WebhookKind,
+    pub name: String,
+}
+
+impl WebhookKey {
+    pub fn new(process: &Process, webhook: &WebhookName) -> Self {
+        Self { netns: process.netns, kind: webhook.kind, name: webhook.name.clone() }
+    }
+}
+
+#[derive(Debug)]
+pub struct WebhookCalls {
+    pub webhook: WebhookName,
+    client: Option<Client>,
+    pub counts: CallCounts,
+    pub last_active: Moment,
+    /// When the latest call that was answered started.
+    pub answered: Option<Moment>,
+    trouble: Option<FailingCalls>,
+}
+
+/// Failures with no long pause between them.
+#[derive(Debug)]
+struct FailingCalls {
+    first_ended: Moment,
+    latest_ended: Moment,
+    finding: Finding,
+}
+
+#[derive(Debug, Default)]
+pub struct CallStats(BTreeMap<WebhookKey, WebhookCalls>);
+
+impl CallStats {
+    fn of(&mut self, mut key: WebhookKey, webhook: &WebhookName, now: Moment) -> &mut WebhookCalls {
+        if self.0.len() >= MOST_WEBHOOKS && !self.0.contains_key(&key) {
+            let idlest = self
+                .0
+                .iter()
+                .min_by_key(|(_, calls)| calls.last_active)
+                .filter(|(_, calls)| now.since(calls.last_active) > IDLE);
+            match idlest.map(|(key, _)| key.clone()) {
+                Some(idlest) => drop(self.0.remove(&idlest)),
+                None => key.name = OVERFLOW.into(),
+            }
+        }
+        let calls = self.0.entry(key).or_insert_with_key(|key| WebhookCalls {
+            webhook: WebhookName { name: key.name.clone(), ..webhook.clone() },
+            client: None,
+            counts: CallCounts { webhook: key.name.clone(), ..CallCounts::default() },
+            last_active: now,
+            answered: None,
+            trouble: None,
+        });
+        calls.last_active = calls.last_active.max(now);
+        calls
+    }
+
+    pub fn started(&mut self, key: WebhookKey, webhook: &WebhookName, client: Option<&Client>, at: Moment) {
+        let calls = self.of(key, webhook, at);
+        if calls.webhook.name == webhook.name && (&calls.webhook, calls.client.as_ref()) != (webhook, client) {
+            (calls.webhook, calls.client) = (webhook.clone(), client.cloned());
+        }
+    }
+
+    /// A failed call comes with its finding.
+    pub fn ended(
+        &mut self,
+        key: WebhookKey,
+        webhook: &WebhookName,
+        outcome: Outcome,
+        span: Range<Moment>,
+        finding: Option<Finding>,
+    ) {
+        let calls = self.of(key, webhook, span.end);
+        *calls.counts.outcomes.entry(outcome).or_default() += 1;
+        calls.counts.durations.add(span.end.since(span.start));
+        if outcome == Outcome::Answered {
+            calls.answered = calls.answered.max(Some(span.start));
+        }
+        if let Some(finding) = finding {
+            *calls.counts.failures.entry(finding.cause).or_default() += 1;
+            let ongoing = calls.trouble.take().filter(|trouble| span.end.since(trouble.latest_ended) < SHOWN_FOR);
+            let first_ended = ongoing.map_or(span.end, |trouble| trouble.first_ended);
+            calls.trouble = Some(FailingCalls { first_ended, latest_ended: span.end, finding });
+        }
+    }
+
+    pub fn client(&self, key: &WebhookKey) -> Option<&Client> {
+        self.0.get(key)?.client.as_ref()
+    }
+
+    pub fn forget(&mut self, is_gone: impl Fn(&WebhookKey, &WebhookCalls) -> bool) {
+        self.0.retain(|key, calls| !is_gone(key, calls));
+    }
+
+    /// Each webhook with the row of its target.
+    pub fn rows<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = (Label, &'a WebhookCalls)> {
+        self.0.iter().map(move |(key, calls)| {
+            let has_it = |webhook: &WebhookName| (&webhook.name, webhook.kind) == (&key.name, key.kind);
+            let listed = || {
+                scope
+                    .cluster
+                    .webhooks
+                    .iter()
+                    .find(|it| key.netns == scope.first_netns() && has_it(&it.id))
+                    .map(|it| &it.client)
+            };
+            let name = calls
+                .client
+                .as_ref()
+                .or_else(listed)
+                .map_or(key.name.clone(), |client| label(scope, key.netns, client));
+            (Label { name: name.into(), netns: key.netns }, calls)
+        })
+    }
+}
+
+impl WebhookCalls {
+    /// With the finding that accounts for it.
+    pub fn state(&self, now: Moment) -> (State, Option<&Finding>) {
+        let Some(trouble) = &self.trouble else {
+            return (if self.answered.is_some() { State::Ok } else { State::Idle }, None);
+        };
+        let still_answers =
+            self.answered.is_some_and(|at| at > trouble.first_ended && at + ANSWERS_COUNT_FOR > trouble.latest_ended);
+        if !still_answers {
+            (State::Failing, Some(&trouble.finding))
+        } else if now.since(trouble.latest_ended) < SHOWN_FOR || self.answered < Some(trouble.latest_ended) {
+            (State::Degraded, Some(&trouble.finding))
+        } else {
+            (State::Ok, None)
+        }
+    }
+}
+
+/// The `target` of a client's calls: the one that its flows have, where they are known.
+pub fn label(scope: &Scope, netns: Netns, client: &Client) -> String {
+    let dialled =
+        scope.processes().filter(|process| process.netns == netns).flat_map(|process| scope.dialled(process.pid));
+    let mut addresses = dialled.filter(|(own, _)| own == client).map(|(_, address)| address);
+    match (addresses.next(), addresses.next()) {
+        (Some(only), None) if scope.target_of_client(netns, client).is_none() => only.to_string(),
+        _ => client.name(),
+    }
+}

@@ -1,0 +1,113 @@
+//! What all the connections to one backend show together.
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use super::FailedWhile;
+use crate::model::Moment;
+
+const MOST_BACKENDS: usize = 64;
+/// The kernel's times are in jiffies, and what was on the wire when a network died still arrives.
+pub const CLOCK_SLACK: Duration = Duration::from_millis(20);
+/// What comes this soon after a request may be TLS session tickets, and not the answer.
+const TICKETS: Duration = Duration::from_millis(100);
+const LOSS_WINDOW: Duration = Duration::from_secs(10);
+/// A network is lossy from this many losses on, if they are also this share of its segments.
+const LEAST_LOSSES: u32 = 3;
+const LEAST_LOSS_PERCENT: u32 = 3;
+
+/// Segments that were lost and soon repaired, among all.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Loss {
+    pub lost: u32,
+    pub segments: u32,
+}
+
+/// Whether a backend's host is still reachable, by any connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Contact {
+    #[default]
+    Unknown,
+    /// It acknowledged something this long ago.
+    Heard(Duration),
+    /// Something that was sent to it has not been acknowledged, and it has not been heard since.
+    Silent,
+}
+
+#[derive(Debug, Default)]
+pub struct Backend {
+    pub connected_at: Option<Moment>,
+    answered_at: Option<Moment>,
+    failing_since: Option<Moment>,
+    pub heard_at: Option<Moment>,
+    /// When the latest data was sent that went unacknowledged for long.
+    pub unacknowledged_since: Option<Moment>,
+    /// For this window and the one before, and when this one began.
+    losses: [Loss; 2],
+    window: Moment,
+}
+
+impl Backend {
+    pub fn answered(&mut self, at: Moment) {
+        (self.answered_at, self.failing_since) = (Some(at), None);
+    }
+
+    pub fn heard(&mut self, at: Moment) {
+        self.heard_at = self.heard_at.max(Some(at));
+    }
+
+    /// `recent` is the earliest time from which an acknowledgement counts as evidence.
+    pub fn contact(&self, recent: Moment, now: Moment) -> Contact {
+        match self.heard_at {
+            heard if self.unacknowledged_since.is_some_and(|since| heard <= Some(since + CLOCK_SLACK)) => {
+                Contact::Silent
+            }
+            Some(at) if at >= recent => Contact::Heard(now.since(at)),
+            _ => Contact::Unknown,
+        }
+    }
+
+    pub fn count_segments(&mut self, more: Loss, now: Moment) {
+        if now.since(self.window) >= LOSS_WINDOW / 2 {
+            let earlier = if now.since(self.window) < LOSS_WINDOW { self.losses[0] } else { Loss::default() };
+            (self.losses, self.window) = ([Loss::default(), earlier], now);
+        }
+        let Loss { lost, segments } = self.losses[0];
+        self.losses[0] =
+            Loss { lost: lost.saturating_add(more.lost), segments: segments.saturating_add(more.segments) };
+    }
+
+    /// `None` unless packets have been getting lost at random lately.
+    pub fn loss(&self, now: Moment) -> Option<Loss> {
+        let [recent, earlier] = self.losses;
+        let (lost, segments) =
+            (recent.lost.saturating_add(earlier.lost), recent.segments.saturating_add(earlier.segments));
+        let is_lossy =
+            lost >= LEAST_LOSSES && u64::from(lost) * 100 >= u64::from(segments) * u64::from(LEAST_LOSS_PERCENT);
+        (is_lossy && now.since(self.window) < LOSS_WINDOW).then_some(Loss { lost, segments })
+    }
+}
+
+/// The backends of one target.
+#[derive(Debug, Default)]
+pub struct Backends(BTreeMap<SocketAddr, Backend>);
+
+impl Backends {
+    pub fn of(&mut self, address: SocketAddr) -> &mut Backend {
+        if self.0.len() >= MOST_BACKENDS && !self.0.contains_key(&address) {
+            self.0.clear();
+        }
+        self.0.entry(address).or_default()
+    }
+
+    /// Notes a backend's failure, and returns the others that have got further since it began.
+    /// A handshake counts only against a failure to connect: a frozen webhook's kernel still makes one.
+    pub fn failed(&mut self, address: SocketAddr, during: FailedWhile, since: Moment) -> Vec<SocketAddr> {
+        let since = *self.of(address).failing_since.get_or_insert(since);
+        let gets_further = |other: &Backend| {
+            other.answered_at > Some(since + TICKETS)
+                || (during == FailedWhile::Connecting && other.connected_at > Some(since))
+        };
+        let others = self.0.iter().filter(|(_, other)| other.failing_since.is_none() && gets_further(other));
+        others.map(|(address, _)| *address).collect()
+    }
+}

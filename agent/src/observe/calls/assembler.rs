@@ -1,0 +1,349 @@
+//! From entries into the apiserver's functions to calls and their results.
+//!
+//! All of one call happens on one goroutine, in one of these orders:
+//!
+//! | result | entries after the call's start |
+//! |---|---|
+//! | allowed | end, with status 200 |
+//! | denied | rejection of type `no_error`, end |
+//! | rejected | rejection, end, error |
+//! | admitted unchecked | end, error, fail-open |
+//! | cancelled | end, error, and neither a rejection nor a fail-open |
+//!
+//! A function is entered again after its stack has grown, so any entry may come twice.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use super::{
+    reason,
+    record::{Arguments, FunctionEntry, RejectionType},
+};
+use crate::model::{
+    CallError, CallId, CallReport, CallResult, CallStep, CertificateFault, ErrorKind, Moment, Outcome, Pid,
+    WebhookKind, WebhookName,
+};
+
+/// The last entries of a call follow within microseconds, unless the goroutine is descheduled.
+const WAIT_FOR_REST: Duration = Duration::from_secs(1);
+/// The type of a conversion's error may have no function that says more.
+const WAIT_FOR_DETAIL: Duration = Duration::from_millis(25);
+/// The apiserver ends any request after a minute. A call that is older has ended in a panic.
+const LONGEST_CALL: Duration = Duration::from_secs(65);
+/// For each process.
+const MOST_GOROUTINES: usize = 16_384;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Goroutine(u64);
+
+#[derive(Debug)]
+struct OpenCall {
+    id: CallId,
+    webhook: WebhookName,
+    started: Moment,
+    /// When it ended, and how long it took by the apiserver's clock.
+    end: Option<(Moment, Duration)>,
+    status: u64,
+    error: Option<CallError>,
+    /// What is reported if nothing more comes.
+    expected: Expected,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Expected {
+    Answered,
+    Rejected,
+    /// Only a fail-open would make it a failure.
+    Cancelled,
+    /// It has been reported, and is kept to recognise repeated entries.
+    Reported(Outcome),
+}
+
+#[derive(Debug, Default)]
+struct GoroutineState {
+    call: Option<OpenCall>,
+    rejection: Option<RejectionType>,
+    dial_host: Option<String>,
+    due: Moment,
+}
+
+/// Follows one process.
+#[derive(Debug)]
+pub struct Assembler {
+    pid: Pid,
+    goroutines: BTreeMap<Goroutine, GoroutineState>,
+    /// No later than the earliest of the goroutines' own.
+    due: Option<Moment>,
+    /// Entries in a row that made no sense.
+    pub senseless: u32,
+}
+
+/// Where reports go, and the numbering that all processes share.
+#[derive(Debug, Default)]
+pub struct CallReports {
+    pub queue: VecDeque<CallReport>,
+    numbered: u64,
+}
+
+impl CallReports {
+    fn open(&mut self, webhook: WebhookName, started: Moment) -> OpenCall {
+        self.numbered += 1;
+        OpenCall {
+            id: CallId(self.numbered),
+            webhook,
+            started,
+            end: None,
+            status: 0,
+            error: None,
+            expected: Expected::Cancelled,
+        }
+    }
+
+    fn end(&mut self, pid: Pid, call: &mut OpenCall, result: CallResult, now: Moment) {
+        let (at, took) = call.end.unwrap_or((now, now.since(call.started)));
+        call.expected = Expected::Reported(result.outcome());
+        self.queue.push_back(CallReport {
+            pid,
+            at,
+            step: CallStep::Ended { id: call.id, webhook: call.webhook.clone(), took, result },
+        });
+    }
+
+    /// Reports a call with what is known of it, unless it has been.
+    fn settle(&mut self, pid: Pid, call: &mut OpenCall, now: Moment) {
+        let result = match call.expected {
+            Expected::Reported(_) => return,
+            Expected::Answered => CallResult::Answered,
+            Expected::Cancelled => CallResult::Cancelled,
+            Expected::Rejected => CallResult::Rejected(call.error.take().unwrap_or_else(reason::unread)),
+        };
+        self.end(pid, call, result, now);
+    }
+}
+
+impl Assembler {
+    pub fn new(pid: Pid) -> Self {
+        Self { pid, goroutines: BTreeMap::new(), due: None, senseless: 0 }
+    }
+
+    pub fn deadline(&self) -> Option<Moment> {
+        self.due
+    }
+
+    /// Only for when all entries up to `now` have been taken.
+    pub fn expire(&mut self, now: Moment, reports: &mut CallReports) {
+        if self.due.is_some_and(|due| due <= now) {
+            for (_, state) in self.goroutines.extract_if(.., |_, state| state.due <= now) {
+                state.call.into_iter().for_each(|mut call| reports.settle(self.pid, &mut call, now));
+            }
+            self.due = self.goroutines.values().map(|state| state.due).min();
+        }
+    }
+
+    /// Settles the calls that have ended. Those that have not are no longer followed.
+    pub fn finish(&mut self, now: Moment, reports: &mut CallReports) {
+        let ended =
+            self.goroutines.values_mut().filter_map(|state| state.call.as_mut().filter(|call| call.end.is_some()));
+        ended.for_each(|call| reports.settle(self.pid, call, now));
+    }
+
+    pub fn take(&mut self, entry: FunctionEntry, reports: &mut CallReports) {
+        let goroutine = Goroutine(entry.goroutine);
+        let Some(arguments) = entry.arguments else { return self.senseless += 1 };
+        if matches!(arguments, Arguments::End { .. }) {
+            self.senseless = 0;
+        }
+        if self.goroutines.len() < MOST_GOROUTINES || self.goroutines.contains_key(&goroutine) {
+            let state = self.goroutines.entry(goroutine).or_default();
+            state.due = state.take(self.pid, entry.at, arguments, reports);
+            self.due = Some(self.due.map_or(state.due, |due| due.min(state.due)));
+        }
+    }
+}
+
+impl GoroutineState {
+    /// Returns when to settle the call, if nothing more comes.
+    fn take(&mut self, pid: Pid, at: Moment, arguments: Arguments, reports: &mut CallReports) -> Moment {
+        match arguments {
+            Arguments::Call { webhook, client } => {
+                if !self.call.as_ref().is_some_and(|call| call.end.is_none() && call.webhook == webhook) {
+                    let id = self.begin(pid, webhook.clone(), at, reports).id;
+                    reports.queue.push_back(CallReport { pid, at, step: CallStep::Started { id, webhook, client } });
+                }
+            }
+            Arguments::Rejection(rejection) => self.rejection = Some(rejection),
+            Arguments::End { webhook, took, status, rejected } => {
+                let rejection = self.rejection.take();
+                let call = match &mut self.call {
+                    Some(call) if call.end.is_some_and(|(_, own)| own == took) => return self.due,
+                    Some(call) if call.end.is_none() && call.webhook.name == webhook.name => call,
+                    // It started before the probe was attached.
+                    _ => self.begin(pid, webhook, at - took, reports),
+                };
+                (call.end, call.status) = (Some((at, took)), status);
+                match rejection {
+                    Some(RejectionType::CallFailed) => call.expected = Expected::Rejected,
+                    Some(RejectionType::Internal) => {
+                        let error =
+                            reason::fixed(ErrorKind::BadResponse(None), "the apiserver could not apply the response");
+                        reports.end(pid, call, CallResult::Rejected(error), at);
+                    }
+                    Some(RejectionType::Denied) => reports.end(pid, call, CallResult::Answered, at),
+                    None if rejected => reports.end(pid, call, CallResult::Cancelled, at),
+                    None if status == 200 => reports.end(pid, call, CallResult::Answered, at),
+                    None => {}
+                }
+            }
+            Arguments::CallError(message) => {
+                if let Some(call) =
+                    self.call.as_mut().filter(|call| call.end.is_some() && call.webhook.kind != WebhookKind::Conversion)
+                {
+                    call.error = Some(reason::of_admission(&message, call.status));
+                    let is_cancelled = message.ends_with("context canceled")
+                        && call.error.as_ref().is_some_and(|error| !matches!(error.kind, ErrorKind::BadResponse(_)));
+                    if call.expected == Expected::Rejected || is_cancelled {
+                        reports.settle(pid, call, at);
+                    }
+                }
+            }
+            Arguments::FailOpen(webhook) => {
+                let call = match &mut self.call {
+                    Some(call) if call.webhook.name == webhook.name => call,
+                    _ => self.begin(pid, webhook, at, reports),
+                };
+                if call.expected != Expected::Reported(Outcome::AdmittedUnchecked) {
+                    let error = call.error.take().unwrap_or_else(reason::unread);
+                    call.end.get_or_insert((at, at.since(call.started)));
+                    reports.end(pid, call, CallResult::AdmittedUnchecked(error), at);
+                }
+            }
+            Arguments::DialHost(host) => self.dial_host = Some(host),
+            Arguments::DialAddress(address) => {
+                let dialled = self.dial_host.clone().zip(address);
+                reports.queue.extend(dialled.map(|(host, address)| CallReport {
+                    pid,
+                    at,
+                    step: CallStep::Dialled { host, address },
+                }));
+            }
+            other => return self.take_for_conversion(pid, at, other, reports),
+        }
+        at + if self.call.as_ref().is_some_and(|call| call.end.is_none()) { LONGEST_CALL } else { WAIT_FOR_REST }
+    }
+
+    /// The functions that format errors also run for much else, and count only around a conversion.
+    fn take_for_conversion(&mut self, pid: Pid, at: Moment, arguments: Arguments, reports: &mut CallReports) -> Moment {
+        let is_open = |call: &&mut OpenCall| {
+            call.webhook.kind == WebhookKind::Conversion && !matches!(call.expected, Expected::Reported(_))
+        };
+        let Some(call) = self.call.as_mut().filter(is_open) else { return self.due };
+        match (arguments, call.expected) {
+            (Arguments::StatusError(status), Expected::Cancelled) => call.error = Some(reason::http_status(status)),
+            // A failure may still follow, if the objects in the answer are not as they should be.
+            (Arguments::ConversionAnswered, Expected::Cancelled) => {
+                (call.end, call.expected) = (Some((at, at.since(call.started))), Expected::Answered);
+                return at + WAIT_FOR_REST;
+            }
+            (Arguments::ConversionFailed { took }, Expected::Cancelled | Expected::Answered) => {
+                let is_explained = call.expected == Expected::Answered || call.error.is_some();
+                call.error.get_or_insert_with(|| {
+                    reason::fixed(ErrorKind::BadResponse(None), "the response is not a valid conversion")
+                });
+                (call.end, call.expected) = (Some((at, took)), Expected::Rejected);
+                return if is_explained { at } else { at + WAIT_FOR_DETAIL };
+            }
+            (Arguments::UrlError(first_field), Expected::Rejected) => {
+                call.error = Some(reason::of_url_error(&first_field));
+                return at + WAIT_FOR_DETAIL;
+            }
+            (Arguments::CertificateError, Expected::Rejected) => {
+                let fault = CertificateFault::Other("it could not be verified; `hookwatch check` says why".into());
+                call.error = Some(reason::fixed(ErrorKind::Certificate(fault), "tls: failed to verify certificate"));
+                reports.settle(pid, call, at);
+            }
+            _ => {}
+        }
+        self.due
+    }
+
+    fn begin(&mut self, pid: Pid, webhook: WebhookName, started: Moment, reports: &mut CallReports) -> &mut OpenCall {
+        self.call.iter_mut().for_each(|earlier| reports.settle(pid, earlier, started));
+        self.call.insert(reports.open(webhook, started))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn webhook(kind: WebhookKind) -> WebhookName {
+        WebhookName { name: "w.example.com".into(), kind, failure_policy: None, timeout_seconds: None }
+    }
+
+    /// A letter for each entry on one goroutine.
+    fn outcomes(entries: &str) -> Vec<Outcome> {
+        let (mut assembler, mut reports, mut calls) = (Assembler::new(Pid(1)), CallReports::default(), 0);
+        let error =
+            |end: &str| Arguments::CallError(format!(r#"failed to call webhook: Post "https://a/?timeout=1s": {end}"#));
+        for letter in entries.chars() {
+            calls += u64::from(letter == ' ');
+            let (admission, took) = (webhook(WebhookKind::Validating), Duration::from_nanos(calls));
+            let end = |status, rejected| Arguments::End { webhook: admission.clone(), took, status, rejected };
+            let arguments = match letter {
+                's' => Arguments::Call { webhook: admission, client: None },
+                'a' => end(200, false),
+                'e' => end(503, false),
+                'E' => end(503, true),
+                'd' => Arguments::Rejection(RejectionType::Denied),
+                'r' => Arguments::Rejection(RejectionType::CallFailed),
+                'm' => error("EOF"),
+                'c' => error("context canceled"),
+                'o' => Arguments::FailOpen(admission),
+                'v' => Arguments::Call { webhook: webhook(WebhookKind::Conversion), client: None },
+                'g' => Arguments::ConversionAnswered,
+                'f' => Arguments::ConversionFailed { took },
+                'u' => Arguments::UrlError("dial".into()),
+                _ => continue,
+            };
+            assembler.take(
+                FunctionEntry { pid: Pid(1), goroutine: 1, at: Moment::default(), arguments: Some(arguments) },
+                &mut reports,
+            );
+        }
+        assembler.expire(Moment(Duration::from_secs(100)), &mut reports);
+        assert!(assembler.goroutines.is_empty());
+        let outcome = |report: CallReport| {
+            if let CallStep::Ended { result, .. } = report.step { Some(result.outcome()) } else { None }
+        };
+        reports.queue.into_iter().filter_map(outcome).collect()
+    }
+
+    #[test]
+    fn each_call_ends_once_whichever_entry_is_repeated_or_missed_at_its_start() {
+        use Outcome::*;
+        let table = [
+            ("sa", Answered),
+            ("sdE", Answered),
+            ("srEmm", Rejected),
+            ("semom", AdmittedUnchecked),
+            ("sEc", Cancelled),
+            ("sec", Cancelled),
+            ("sem", Cancelled),
+            ("vg", Answered),
+            ("vgf", Rejected),
+            ("vfu", Rejected),
+        ];
+        for (entries, outcome) in table {
+            for at in 0..entries.len() {
+                let repeated = format!("{}{}", &entries[..=at], &entries[at..]);
+                assert_eq!(outcomes(&repeated), [outcome], "{repeated}");
+            }
+            assert_eq!(outcomes(&format!("{entries} {entries} sa")), [outcome, outcome, Answered], "{entries}");
+            if let Some(attached_late) = entries.strip_prefix('s') {
+                assert_eq!(outcomes(attached_late), [outcome], "{attached_late}");
+            }
+        }
+    }
+}

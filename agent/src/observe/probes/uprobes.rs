@@ -1,0 +1,92 @@
+//! Attaching the call probe to one process.
+//!
+//! From Linux 6.6 that is one link, which needs no more privilege than loading did. aya can make
+//! such links only with a later Rust than ours, so the program is loaded here. Before 6.6 it takes
+//! a perf event for each function. Either way all goes when the descriptors close.
+
+use std::{
+    collections::HashSet,
+    ffi::CString,
+    fs::File,
+    io,
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+};
+
+use anyhow::{Context, Result};
+use aya::{Ebpf, maps::Map};
+
+use super::syscall::{self, UprobeKind};
+use crate::model::Pid;
+
+pub struct CallProgram {
+    fd: OwnedFd,
+    kind: UprobeKind,
+}
+
+impl CallProgram {
+    /// Loads it from the same object, and with the same maps, as the other programs.
+    pub fn load(bytes: &[u8], ebpf: &Ebpf, kind: UprobeKind) -> Result<Self> {
+        let mut object = aya_obj::Object::parse(bytes)?;
+        let maps = std::mem::take(&mut object.maps);
+        let descriptor = |name: &str| match ebpf.map(name)? {
+            Map::Array(map) | Map::HashMap(map) | Map::LruHashMap(map) | Map::LpmTrie(map) | Map::RingBuf(map) => {
+                Some(map.fd().as_fd().as_raw_fd())
+            }
+            _ => None,
+        };
+        let code: HashSet<_> = object.functions.keys().map(|(section, _)| *section).collect();
+        object.relocate_maps(
+            maps.iter().filter_map(|(name, map)| Some((name.as_str(), descriptor(name)?, map))),
+            &code,
+        )?;
+        object.relocate_calls(&code)?;
+        let function =
+            &object.functions[&object.programs.get("call").context("the object has no call probe")?.function_key()];
+        let load =
+            |kind| anyhow::Ok(Self { fd: syscall::load_uprobe(&function.instructions, &object.license, kind)?, kind });
+        let program = load(kind)?;
+        if kind == UprobeKind::Link && !program.link_sees_all_threads() {
+            load(UprobeKind::PerfEvent)
+        } else {
+            Ok(program)
+        }
+    }
+
+    /// Until Linux 6.10, and 6.6.35, a link for one process ran only for its first thread. The
+    /// change that mended this also began to refuse a negative PID.
+    fn link_sees_all_threads(&self) -> bool {
+        syscall::link_uprobes(self.fd.as_fd(), c"/", &[0], u32::MAX)
+            .is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+    }
+
+    pub fn needs_perf_events(&self) -> bool {
+        self.kind == UprobeKind::PerfEvent
+    }
+
+    /// The probes stay for as long as the descriptors do. This reads the file, and so may block.
+    pub fn attach(&self, executable: &File, offsets: &[u64], pid: Pid) -> io::Result<Vec<OwnedFd>> {
+        let path = CString::new(format!("/proc/self/fd/{}", executable.as_raw_fd()))?;
+        match self.kind {
+            UprobeKind::Link => Ok(vec![syscall::link_uprobes(self.fd.as_fd(), &path, offsets, pid.0)?]),
+            UprobeKind::PerfEvent => offsets.iter().map(|offset| self.perf_event(&path, *offset, pid)).collect(),
+        }
+    }
+
+    fn perf_event(&self, path: &CString, offset: u64, pid: Pid) -> io::Result<OwnedFd> {
+        const FD_CLOEXEC: libc::c_ulong = 8;
+        const SET_BPF: libc::c_ulong = 0x4004_2408;
+        let source: u64 = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?
+            .trim()
+            .parse()
+            .map_err(io::Error::other)?;
+        // A `perf_event_attr` up to `config2`: its type and size, and at the end the file and the offset.
+        let attributes = [source | 72 << 32, 0, 0, 0, 0, 0, 0, path.as_ptr() as u64, offset];
+        // SAFETY: the kernel only reads the attributes, which hold their size, and the path.
+        let fd = unsafe { libc::syscall(libc::SYS_perf_event_open, attributes.as_ptr(), pid.0, -1, -1, FD_CLOEXEC) };
+        // SAFETY: the call has just returned this descriptor, so nothing else owns it.
+        let event = unsafe { OwnedFd::from_raw_fd(nix::errno::Errno::result(fd)? as i32) };
+        // SAFETY: the request takes a descriptor, and touches no memory.
+        nix::errno::Errno::result(unsafe { libc::ioctl(event.as_raw_fd(), SET_BPF as _, self.fd.as_raw_fd()) })?;
+        Ok(event)
+    }
+}
