@@ -15,7 +15,8 @@ extraArgs: []
 
 # When false, the container has only the capabilities below.
 privileged: false
-# Add SYS_RESOURCE on Linux 5.10, and SYS_ADMIN for apiservers in other network namespaces.
+# Add SYS_RESOURCE on Linux 5.10. Add SYS_ADMIN to see calls before Linux 6.6, and for apiservers in
+# other network namespaces.
 capabilities: [BPF, PERFMON, NET_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
 
 priorityClassName: system-node-critical

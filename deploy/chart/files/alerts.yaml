@@ -1,75 +1,106 @@
 groups:
   - name: hookwatch
+    interval: 10s
     rules:
-      # A counter appears with its first failure, and increase() cannot see a step up from
-      # nothing. The failure's age covers an agent that restarts at the same count, and keeps a
-      # Prometheus that has only just begun to scrape from taking old failures for new.
-      - record: hookwatch:flow_failures:recent
+      # An alert on calls has no label for the cause or the host, so that one outage pages once.
+      - record: hookwatch:calls:increase1m
+        expr: sum by (job, instance, webhook, outcome) (increase(hookwatch_calls_total{outcome!="cancelled"}[1m]))
+      # For a webhook that is called too seldom for the one-minute window: it has failed in three
+      # different half minutes, once of late, and has answered nothing.
+      - record: hookwatch:seldom_called:failing
         expr: |
-          count by (job, instance, target, cause) (
-            increase(hookwatch_flow_failures_total[5m]) > 0
-            or (hookwatch_flow_failures_total > 0 unless hookwatch_flow_failures_total offset 5m)
-            or hookwatch_last_failure_age_seconds < 300
+          sum by (job, instance, webhook, outcome) (
+            changes(hookwatch_calls_total{outcome=~"rejected|admitted_unchecked"}[5m:30s]) >= 3
+            and increase(hookwatch_calls_total[100s]) > 0
           )
-          unless on (job, instance, target, cause) hookwatch_last_failure_age_seconds >= 300
-      # One cause for each target, since a target may also have several webhooks to join with.
-      - record: hookwatch:failing_targets
+          unless on (job, instance, webhook) increase(hookwatch_calls_total{outcome="answered"}[2m]) > 0
+      # Targets whose calls are not seen are judged by their dials, and have `target` for `webhook`.
+      - record: hookwatch:rejecting
         expr: |
-          topk by (job, instance, target) (1,
-            hookwatch:flow_failures:recent * on (job, instance, target, cause) hookwatch_flow_failures_total)
-      - record: hookwatch:failing_webhooks
+          sum by (job, instance, webhook) (hookwatch:calls:increase1m{outcome="rejected"})
+            / sum by (job, instance, webhook) (hookwatch:calls:increase1m) >= 0.1
+          or sum by (job, instance, webhook) (hookwatch:seldom_called:failing{outcome="rejected"})
+          or (
+            sum by (job, instance, target) (increase(hookwatch_connects_total{result="failed"}[1m]))
+              / sum by (job, instance, target) (increase(hookwatch_connects_total[1m])) >= 0.5
+            unless on (job, instance, target) hookwatch_calls_total
+          )
+      - record: hookwatch:failing_open
         expr: |
-          hookwatch:failing_targets * on (job, instance, target) group_right (cause) hookwatch_webhook_info
-          or on (job, instance, target) hookwatch:failing_targets
-      - record: hookwatch:stalled_targets
-        expr: topk by (job, instance, target) (1, hookwatch_stalled_flows > 0)
+          sum by (job, instance, webhook) (
+            hookwatch:calls:increase1m{outcome="admitted_unchecked"} > 0
+            or hookwatch:seldom_called:failing{outcome="admitted_unchecked"}
+          )
+      - record: hookwatch:failing
+        expr: hookwatch:rejecting or hookwatch:failing_open
+      - record: hookwatch:failures_by_cause:recent
+        expr: |
+          sum by (job, webhook, cause) (increase(hookwatch_call_failures_total[2m]))
+          or sum by (job, target, cause) (increase(hookwatch_flow_failures_total[2m]))
 
-      - alert: HookwatchFlowsStalled
+      # One failure stays in the window for less than a minute, so 70 s outlast any blip.
+      - alert: HookwatchFlowsFailing
+        expr: count by (job, webhook, target) (hookwatch:rejecting)
+        for: 70s
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ if $labels.webhook }}Calls{{ else }}Connections{{ end }} to {{ or $labels.webhook $labels.target }} fail on {{ $value }} of the masters:
+            {{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
+          description: Run `hookwatch status` on a master for the evidence and the fix.
+          runbook_url: >-
+            file:///usr/share/doc/hookwatch/causes.md#{{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
+      - alert: HookwatchWebhookFailingOpen
+        expr: count by (job, webhook) (hookwatch:failing_open)
+        for: 70s
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.webhook }} fails open on {{ $value }} of the masters, so requests are admitted unchecked:
+            {{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
+          description: Run `hookwatch status` on a master for the evidence and the fix.
+          runbook_url: >-
+            file:///usr/share/doc/hookwatch/causes.md#{{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
+      - alert: HookwatchOneMasterFailing
         expr: |
-          hookwatch:stalled_targets * on (job, instance, target) group_right (cause) hookwatch_webhook_info
-          or on (job, instance, target) hookwatch:stalled_targets
+          hookwatch:failing
+          and on (job, webhook, target) count by (job, webhook, target) (hookwatch:failing) == 1
+          and on (job, webhook, target) (
+            (
+              hookwatch:calls:increase1m{outcome="answered"} > 0
+              or increase(hookwatch_connects_total{result="ok"}[5m]) > 0
+              or hookwatch_open_flows > 0
+            )
+            unless on (job, instance, webhook, target) hookwatch:failing
+          )
+        for: 70s
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Only {{ $labels.instance }} cannot call {{ or $labels.webhook $labels.target }}:
+            {{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
+          description: The other masters reach it, so look at this host and its network before the webhook.
+          runbook_url: >-
+            file:///usr/share/doc/hookwatch/causes.md#{{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
+      - alert: HookwatchFlowsStalled
+        expr: sum by (job, instance, target) (hookwatch_stalled_flows) > 0
         for: 30s
         labels: {severity: warning}
         annotations:
-          summary: "Calls from {{ $labels.instance }} to {{ or $labels.webhook $labels.target }} hang: {{ $labels.cause }}"
+          summary: >-
+            Calls from {{ $labels.instance }} to {{ $labels.target }} hang:
+            {{ with printf "topk(1, hookwatch_stalled_flows{job=%q,instance=%q,target=%q})" $labels.job $labels.instance $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
           description: Run `hookwatch status` on that host for the evidence and the fix.
-          runbook_url: "file:///usr/share/doc/hookwatch/causes.md#{{ $labels.cause }}"
-      - alert: HookwatchFlowsFailing
-        expr: hookwatch:failing_webhooks{failure_policy!="Ignore"}
-        labels: {severity: critical}
-        annotations:
-          summary: "Calls from {{ $labels.instance }} to {{ or $labels.webhook $labels.target }} fail: {{ $labels.cause }}"
-          description: Run `hookwatch status` on that host for the evidence and the fix.
-          runbook_url: "file:///usr/share/doc/hookwatch/causes.md#{{ $labels.cause }}"
-      - alert: HookwatchWebhookFailingOpen
-        expr: hookwatch:failing_webhooks{failure_policy="Ignore"}
-        labels: {severity: critical}
-        annotations:
-          summary: "{{ $labels.webhook }} fails open on {{ $labels.instance }}, so requests are admitted unchecked: {{ $labels.cause }}"
-          description: Run `hookwatch status` on that host for the evidence and the fix.
-          runbook_url: "file:///usr/share/doc/hookwatch/causes.md#{{ $labels.cause }}"
+          runbook_url: >-
+            file:///usr/share/doc/hookwatch/causes.md#{{ with printf "topk(1, hookwatch_stalled_flows{job=%q,instance=%q,target=%q})" $labels.job $labels.instance $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
       - alert: HookwatchPathBroken
         expr: hookwatch_path_up == 0
         for: 30s
-        labels: {severity: critical}
+        labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has no way to {{ or $labels.range $labels.target }}"
           description: Run `hookwatch status` on that host to see whether it lacks an address, a route or a link.
           runbook_url: file:///usr/share/doc/hookwatch/metrics.md#alerts
-      - alert: HookwatchOneMasterFailing
-        expr: |
-          hookwatch:failing_targets
-          and on (job, target) count by (job, target) (hookwatch:failing_targets) == 1
-          and on (job, target) (
-            (increase(hookwatch_connects_total{result="ok"}[5m]) > 0 or hookwatch_open_flows > 0)
-            unless on (job, instance, target) hookwatch:failing_targets
-          )
-        for: 1m
-        labels: {severity: warning}
-        annotations:
-          summary: "Only {{ $labels.instance }} cannot call {{ $labels.target }}: {{ $labels.cause }}"
-          description: The other masters reach it, so look at this host and its network before the webhook.
-          runbook_url: "file:///usr/share/doc/hookwatch/causes.md#{{ $labels.cause }}"
       - alert: HookwatchRisk
         expr: max by (job, cause, webhook) (hookwatch_risk) > 0
         for: 5m
