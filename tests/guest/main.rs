@@ -164,6 +164,12 @@ fn under_systemd_the_hardened_unit_works() {
         format!("cgroup {}", folder.cgroup.pod()),
         "the unit must leave the agent its hooks"
     );
+    drop(dialer);
+    let mut apiserver = hookwatch_lab::stand_in::StandIn::start_in(&folder, Command::new);
+    hookwatch_lab::until("a failed call", || {
+        apiserver.ask("validate Fail unit.example.com https://127.0.0.1:1/");
+        run("hookwatch tail --no-follow").contains(r#""event":"call_failed","cause":"refused""#)
+    });
     assert!(
         run("systemctl stop hookwatch; hookwatch tail --no-follow").contains("flow_failed"),
         "the journal must be written"

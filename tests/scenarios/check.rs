@@ -1,6 +1,6 @@
 //! `hookwatch check` against a cluster and against name servers.
 
-use std::{net::UdpSocket, process::Command};
+use std::process::Command;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use hookwatch_lab::{
@@ -8,13 +8,14 @@ use hookwatch_lab::{
     agent::{Place, check},
     api::TOKEN,
     cluster::kubeconfig,
+    name_server::name_server,
     net::filter,
     netns::output,
     pki::Authority,
-    program, sleep_ms, source, until,
+    program, source, until,
 };
 use serde_json::json;
-use simple_dns::{CLASS, Packet, RCODE, ResourceRecord, rdata::RData};
+use simple_dns::RCODE;
 
 fn check_cluster(cluster: &Cluster) -> (i32, Vec<Event>) {
     check(&mut Place::new(&cluster.net).command(&["check", &cluster.kubeconfig_flag(), "--timeout=700ms"]))
@@ -142,30 +143,6 @@ fn it_needs_no_root_and_with_no_dial_it_sends_nothing() {
     );
     assert_eq!((status, findings[0].text("cause"), findings[0].text("service")), (1, "no_route", &*hook.target()));
     assert!(quiet.host.sh("nft list ruleset").contains("packets 0 "));
-}
-
-/// Knows every name under lab.test.
-fn name_server(net: &Net, address: &str, delay_ms: u64, code: RCODE) {
-    net.router.sh(&format!("ip addr add {address}/32 dev lo"));
-    let socket = net.router.enter(|| UdpSocket::bind((address, 53)).unwrap());
-    std::thread::spawn(move || {
-        let mut buffer = [0; 512];
-        while let Ok((length, client)) = socket.recv_from(&mut buffer) {
-            let mut reply = Packet::parse(&buffer[..length]).unwrap().into_reply();
-            let question = reply.questions[0].clone();
-            *reply.rcode_mut() = code;
-            if code == RCODE::NoError && question.qtype == simple_dns::TYPE::A.into() {
-                sleep_ms(delay_ms);
-                reply.answers.push(ResourceRecord::new(
-                    question.qname,
-                    CLASS::IN,
-                    1,
-                    RData::A(std::net::Ipv4Addr::LOCALHOST.into()),
-                ));
-            }
-            socket.send_to(&reply.build_bytes_vec().unwrap(), client).unwrap();
-        }
-    });
 }
 
 #[test]

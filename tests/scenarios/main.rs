@@ -1,7 +1,11 @@
 //! hookwatch against the real thing. Each scenario stages an incident, makes the call, and
 //! expects the verdict. Those in `kernel` and `placement` need no Kubernetes, and also run in the guests.
 
+mod alerts;
+mod call_probes;
+mod calls;
 mod check;
+mod false_alarms;
 mod files;
 mod healthy;
 mod incidents;

@@ -7,8 +7,9 @@ use hookwatch_lab::{
     agent::{Place, check},
     cluster::ProxyMode,
     hook::{Ask, VALIDATING},
+    name_server::name_server,
     net::filter,
-    sleep_ms, until,
+    program, sleep_ms, until,
 };
 use serde_json::json;
 
@@ -130,4 +131,25 @@ fn added_service_ranges_are_watched_and_only_real_locks_count() {
         &json!({"metadata": {"name": "old-operator", "annotations": annotations}}),
     );
     assert_eq!(lease_risks()[0].evidence("lock")["name"], "default/old-operator");
+}
+
+#[test]
+fn a_name_server_that_times_out_leaves_the_last_addresses_watched() {
+    let cluster = Cluster::start();
+    let (net, place) = (&cluster.net, Place::new(&cluster.net));
+    name_server(net, "198.51.100.1", 0, simple_dns::RCODE::NoError);
+    let client = json!({"url": "https://guard.lab.test:8443/"});
+    Hook::deploy_with(&cluster, Family::V4, Default::default(), &json!({"clientConfig": client}));
+    let resolv = net.write("resolv.conf", "nameserver 198.51.100.1\noptions timeout:1 attempts:1\n");
+    let mount = format!("mount --bind {} /etc/resolv.conf", resolv.display());
+    let mut command = net.host.command_after(&mount, program("hookwatch"));
+    let agent = place.start_command(place.apply(command.args(["run", &cluster.kubeconfig_flag()])));
+    agent.await_metric("path_up", &["guard.lab.test:8443"], 1);
+
+    filter(&net.router, "input", "udp dport 53 counter drop");
+    until("the next look-up", || !net.router.sh("nft list ruleset").contains("packets 0 "));
+    // Its timeout, and then the time for which a risk must stand.
+    sleep_ms(5000);
+    agent.assert_silent();
+    assert_eq!(agent.metric("path_up", &["guard.lab.test:8443"]), 1);
 }

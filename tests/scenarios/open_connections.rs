@@ -29,10 +29,7 @@ fn a_slow_call_is_seen_on_every_stack_first_later_and_busy() {
                 .each_ref()
                 .map(|agent| agent.verdict(hook.cluster_ip).expect("slow_response").is("flow_stalled"));
             println!("{tls:?} {name}: seen live {live:?}");
-            // Tickets that follow the first request look like its answer, until the apiserver gives up.
-            let hidden_by_tickets =
-                name == "first" && tls.stack == Stack::OpenSsl && tls.version == "1.3" && tls.tickets;
-            assert!(hidden_by_tickets || live == [true; 2]);
+            assert_eq!(live, [true; 2]);
         }
         calls.into_iter().for_each(|call| assert!(!call.join().unwrap().is_ok()));
     }

@@ -116,6 +116,7 @@ fn finds_a_fault_from_a_container(cluster: &mut Cluster) {
     Fault::NoDefaultRoute.stage(cluster, &mut hook);
     hook.caller()(Default::default());
     assert_eq!(agent.verdict(hook.cluster_ip).expect("no_route")["service"], hook.target());
+    agent.failed_call(&hook.webhook()).expect("no_route");
     assert!(output(&mut status).contains("no_route"));
     assert!(!agent.daemon.log().contains("WARN"), "{}", agent.daemon.log());
     Fault::NoDefaultRoute.mend(cluster);

@@ -14,7 +14,8 @@ fn every_fault(mode: ProxyMode, family: Family) {
     let plain = Agent::start(&cluster.net, &[]);
     let named = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
     let unreachable = cluster.net.write("unreachable", kubeconfig("https://127.0.0.1:1", &cluster.authority, TOKEN));
-    for fault in Fault::ALL.iter().copied().filter(|fault| *fault != Fault::LinkLocalOnly || family == Family::V6) {
+    let applies = |fault: &Fault| fault.has_flow_event() && (*fault != Fault::LinkLocalOnly || family == Family::V6);
+    for fault in Fault::ALL.iter().copied().filter(applies) {
         println!("{fault:?}");
         let (cause, mut hook) =
             (fault.story().1, Hook::deploy_with(&cluster, family, Default::default(), &json!({"timeoutSeconds": 2})));
@@ -37,6 +38,10 @@ fn every_fault(mode: ProxyMode, family: Family) {
         let remembered = restarted.verdict(hook.cluster_ip).expect(cause);
         assert_eq!((&remembered["webhooks"], &remembered["stale"]), (&verdict["webhooks"], &json!(true)));
         assert!(!call.join().unwrap().is_ok(), "the fault must break the call");
+        named.failed_call(&hook.webhook()).expect(cause);
+        plain.failed_call(&hook.webhook()).expect(fault.cause_without_names());
+        plain.assert_counts_equal();
+        drop(restarted);
 
         if matches!(fault, Fault::CniRestart | Fault::SlowWebhook) {
             let end = named.end_of(&verdict).expect(cause);

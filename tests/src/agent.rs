@@ -12,9 +12,14 @@ use std::{
 
 use serde_json::Value;
 
-use crate::{Daemon, Net, Netns, PATIENCE, api, netns::output, program, sleep_ms};
+use crate::{
+    Daemon, Net, Netns, PATIENCE, api,
+    counts::{self, ApiserverCounts, FailureCounts},
+    netns::output,
+    program, sleep_ms,
+};
 
-const ALARMS: [&str; 5] = ["flow_stalled", "flow_failed", "path_broken", "risk", "lost"];
+const ALARMS: [&str; 6] = ["call_failed", "flow_stalled", "flow_failed", "path_broken", "risk", "lost"];
 
 #[derive(Clone, Debug)]
 pub struct Event {
@@ -133,10 +138,16 @@ impl Events {
         self.first(|event| (event.is("flow_stalled") || event.is("flow_failed")) && event.is_to(dst))
     }
 
+    /// The first failed call of a webhook.
+    #[track_caller]
+    pub fn failed_call(&self, webhook: &str) -> Event {
+        self.first(|event| event.is("call_failed") && event["webhooks"][0]["name"] == webhook)
+    }
+
     /// The event that ends a stall.
     #[track_caller]
     pub fn end_of(&self, stall: &Event) -> Event {
-        self.first(|event| event["flow"] == stall["flow"] && !event.is("flow_stalled"))
+        self.first(|event| event["flow"] == stall["flow"] && (event.is("flow_failed") || event.is("flow_recovered")))
     }
 
     pub fn alarms(&self) -> Vec<String> {
@@ -144,10 +155,13 @@ impl Events {
     }
 }
 
+/// When it is dropped, its counts of failed calls are held to the apiserver's.
 pub struct Agent {
     pub daemon: Daemon,
     pub events: Events,
     pub place: Place,
+    /// The apiserver's counts just before it started, and just after.
+    counted_before: [FailureCounts; 2],
 }
 
 /// Where an agent listens and keeps its state. An agent that restarts keeps it.
@@ -160,6 +174,7 @@ pub struct Place {
     /// It watches only processes below this, and so none of another lab.
     pub cgroup: String,
     folder: PathBuf,
+    counts: ApiserverCounts,
 }
 
 impl Place {
@@ -173,6 +188,7 @@ impl Place {
             port,
             cgroup: net.cgroup.name.clone(),
             folder: net.folder().into(),
+            counts: net.counts.clone(),
         }
     }
 
@@ -197,11 +213,12 @@ impl Place {
 
     /// Returns once the agent has said `started`.
     pub fn start_command(&self, command: &mut Command) -> Agent {
+        let before = self.counts.read().unwrap_or_default();
         let mut daemon = Daemon::piped(command, &self.folder);
         let events = Events::collect(daemon.child.stdout.take().unwrap());
         daemon.await_ready("hookwatch", |_| !events.all().is_empty());
         assert!(events.all()[0].is("started"));
-        Agent { daemon, events, place: self.clone() }
+        Agent { daemon, events, place: self.clone(), counted_before: [before, self.counts.read().unwrap_or_default()] }
     }
 
     /// What `tail --no-follow` prints.
@@ -283,11 +300,53 @@ impl Agent {
         });
     }
 
+    /// Where the agent's counts of failed calls differ from the apiserver's. `None` if either
+    /// does not answer, or calls are not watched.
+    fn miscounted(&self) -> Option<Vec<String>> {
+        let metrics = api::http(&self.place.netns, self.place.port, "GET", "/metrics").ok()?.body;
+        sum_of_series(&metrics, "hookwatch_calls_watched", &[]).filter(|watched| *watched == 1)?;
+        let (ours, theirs) = (counts::of_agent(&metrics), self.place.counts.read()?);
+        let differs = |key: &(String, &'static str)| {
+            let count = |counts: &FailureCounts| counts.get(key).copied().unwrap_or(0);
+            let [most, least] =
+                self.counted_before.each_ref().map(|before| count(&theirs).saturating_sub(count(before)));
+            // Conversions have no counter by name, and a deleted webhook is forgotten.
+            let is_wrong = !(least..=most).contains(&count(&ours)) && self.place.counts.is_registered(&key.0);
+            is_wrong.then(|| format!("{key:?}: {}, and by the apiserver {least} to {most}", count(&ours)))
+        };
+        Some(ours.keys().chain(theirs.keys()).filter_map(differs).collect())
+    }
+
+    /// Calls may be ending, so it looks until the two agree.
+    fn settled_counts(&self) -> Option<Vec<String>> {
+        let began = Instant::now();
+        loop {
+            let wrong = self.miscounted()?;
+            if wrong.is_empty() || began.elapsed() > PATIENCE / 6 {
+                return Some(wrong);
+            }
+            sleep_ms(200);
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_counts_equal(&self) {
+        assert_eq!(self.settled_counts().expect("calls must be watched, in a running apiserver"), [""; 0]);
+    }
+
     /// Waits past every threshold, and asserts that nothing was raised.
     #[track_caller]
     pub fn assert_silent(&self) {
         sleep_ms(1500);
         assert_eq!(self.alarms(), Vec::<String>::new());
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            assert_eq!(self.settled_counts().unwrap_or_default(), [""; 0]);
+        }
     }
 }
 

@@ -56,7 +56,9 @@ impl ControlPlane {
             (authority.issue(&own, &names, |_| {}), authority.issue(&own, &["front-proxy".into()], |_| {}));
         std::fs::write(own.join("ca.pem"), authority.pem()).unwrap();
         std::fs::write(own.join("tokens.csv"), format!("{TOKEN},admin,admin,system:masters\n")).unwrap();
-        let mut command = netns.command(program("kube-apiserver"));
+        let link = own.join("kube-apiserver");
+        std::os::unix::fs::symlink(program(&format!("kube-apiserver{}", net.release)), &link).unwrap();
+        let mut command = netns.command(link);
         net.cgroup.contain(&mut command);
         command.current_dir(&own).args([
             "--etcd-servers=http://127.0.0.1:2379",
@@ -94,6 +96,7 @@ impl ControlPlane {
 
     /// In a new cgroup, as the kubelet would.
     pub fn restart(&mut self, net: &Net) {
+        net.counts.carry_over();
         let _ = (self.apiserver.child.kill(), self.apiserver.wait());
         crate::until("its cgroup to go", || std::fs::remove_dir(net.cgroup.container(self.apiserver.pid())).is_ok());
         self.apiserver = Daemon::start(&mut self.command, net.folder());
@@ -122,6 +125,7 @@ impl Cluster {
     pub fn start_with(net: Net, mode: ProxyMode, change: impl FnOnce(&mut Command)) -> Self {
         let authority = Authority::create("lab");
         let plane = ControlPlane::start(&net.host, &net, &authority, &[], change);
+        net.counts.read_from(&plane.api);
         let kubeconfig = net.write("kubeconfig", kubeconfig("https://127.0.0.1:6443", &authority, TOKEN));
         let addresses = ["192.0.2.1", "2001:db8:1::1"].map(|address| json!({"type": "InternalIP", "address": address}));
         plane.api.create("/api/v1/nodes", &json!({"metadata": {"name": "cp"}, "status": {"addresses": addresses}}));
@@ -140,7 +144,7 @@ impl Cluster {
     }
 
     pub fn start_proxy(&mut self) {
-        let mut command = self.net.host.command(program("kube-proxy"));
+        let mut command = self.net.host.command(program(&format!("kube-proxy{}", self.net.release)));
         command
             .arg(format!("--kubeconfig={}", self.kubeconfig.display()))
             .arg(format!("--proxy-mode={:?}", self.mode).to_lowercase());

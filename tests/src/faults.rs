@@ -28,6 +28,7 @@ pub enum Fault {
     CrashInCall,
     NoEndpoints,
     StaleBackend,
+    ExpiredCertificate,
 }
 
 use Fault::*;
@@ -52,7 +53,13 @@ impl Fault {
             CrashInCall => ("The webhook crashes in a call", "reset"),
             NoEndpoints => ("The Service has no endpoints", "no_endpoints"),
             StaleBackend => ("kube-proxy is down, and the pod has moved", "stale_backend"),
+            ExpiredCertificate => ("The webhook's certificate has expired", "certificate_invalid"),
         }
+    }
+
+    /// Whether the wire shows it. Otherwise only the call does.
+    pub fn has_flow_event(self) -> bool {
+        self != ExpiredCertificate
     }
 
     /// The cause for an agent with no kubeconfig.
@@ -85,6 +92,10 @@ impl Fault {
             MtuInbound => filter(&net.router, "forward", &format!("tcp sport {port} meta length gt 1300 drop")),
             FrozenWebhook => hook.server.as_ref().unwrap().signal(Signal::SIGSTOP),
             SlowWebhook | CrashInCall => {}
+            ExpiredCertificate => {
+                hook.reissue(cluster, |params| params.not_after = rcgen::date_time_ymd(2020, 1, 1));
+                hook.restart(cluster);
+            }
             NoEndpoints => hook.set_endpoints(cluster, &[]),
             StaleBackend => {
                 hook.set_endpoints(cluster, &[11]);

@@ -11,14 +11,34 @@ use crate::{
 };
 
 pub const VALIDATING: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+pub const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";
-const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stack {
     Rustls,
     OpenSsl,
+    Go,
+}
+
+/// What a webhook on Go does with every call. The last three take a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum Behaviour {
+    Answer,
+    Deny,
+    Panic,
+    /// In one call of 50.
+    PanicRarely,
+    Error500,
+    Garbage,
+    Hang,
+    HangAfterHeaders,
+    PlainHttp,
+    CloseAfterTwoIdleSeconds,
+    RequireClientCertificate,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +55,8 @@ impl Default for Tls {
 }
 
 impl Tls {
+    pub const GO: Self = Self { stack: Stack::Go, version: "1.3", tickets: true };
+
     pub fn all() -> Vec<Self> {
         let stacks = [Stack::Rustls, Stack::OpenSsl].into_iter();
         stacks
@@ -70,6 +92,7 @@ pub struct Hook {
     pub server: Option<Daemon>,
     pub certificate: PathBuf,
     pub tls: Tls,
+    behaviour: PathBuf,
     api: Api,
 }
 
@@ -95,8 +118,17 @@ impl Hook {
             &[format!("{name}.default.svc"), backend.ip().to_string()],
             |_| {},
         );
-        let mut hook =
-            Self { name, family, cluster_ip, backend, server: None, certificate, tls, api: cluster.api.clone() };
+        let mut hook = Self {
+            name,
+            family,
+            cluster_ip,
+            backend,
+            server: None,
+            certificate,
+            tls,
+            behaviour: cluster.net.fresh("behaviour"),
+            api: cluster.api.clone(),
+        };
         hook.server = Some(hook.serve(cluster, backend));
         let spec = json!({"clusterIP": cluster_ip.ip(), "ipFamilies": [family.pick("IPv4", "IPv6")], "ports": [{"name": "https", "port": 443, "targetPort": backend.port()}]});
         cluster.api.create(SERVICES, &json!({"metadata": {"name": hook.name}, "spec": spec}));
@@ -106,18 +138,42 @@ impl Hook {
         hook
     }
 
+    /// A webhook on Go, with a timeout of 2 s.
+    pub fn go(cluster: &Cluster) -> Self {
+        Self::deploy_with(cluster, Family::V4, Tls::GO, &json!({"timeoutSeconds": 2}))
+    }
+
+    pub fn behave(&self, behaviour: Behaviour) {
+        let draft = self.behaviour.with_extension("new");
+        std::fs::write(&draft, behaviour.to_string()).unwrap();
+        std::fs::rename(draft, &self.behaviour).unwrap();
+    }
+
+    pub fn restart(&mut self, cluster: &Cluster) {
+        self.server = None;
+        self.server = Some(self.serve(cluster, self.backend));
+    }
+
+    /// Takes effect with the next restart.
+    pub fn reissue(&mut self, cluster: &Cluster, change: impl FnOnce(&mut rcgen::CertificateParams)) {
+        let names = [format!("{}.default.svc", self.name), self.backend.ip().to_string()];
+        self.certificate = cluster.authority.issue(cluster.net.folder(), &names, change);
+    }
+
+    /// On the control plane for a loopback address, and otherwise in the pod namespace.
     pub fn serve(&self, cluster: &Cluster, address: SocketAddr) -> Daemon {
-        let mut command =
-            cluster.net.pod.command(program(if self.tls.stack == Stack::Rustls { "lab" } else { "python3" }));
-        command.arg(if self.tls.stack == Stack::Rustls {
-            "webhook".into()
-        } else {
-            source("tests/fixtures/openssl_webhook.py")
-        });
-        command
-            .args([address.ip().to_string(), address.port().to_string()])
-            .arg(&self.certificate)
-            .args([self.tls.version, &self.tls.tickets.to_string()]);
+        let netns = if address.ip().is_loopback() { &cluster.net.host } else { &cluster.net.pod };
+        let (name, first) = match self.tls.stack {
+            Stack::Rustls => ("lab", Some("webhook".into())),
+            Stack::OpenSsl => ("python3", Some(source("tests/fixtures/openssl_webhook.py"))),
+            Stack::Go => ("go-webhook", None),
+        };
+        let mut command = netns.command(program(name));
+        command.args(first).args([address.ip().to_string(), address.port().to_string()]).arg(&self.certificate);
+        match self.tls.stack {
+            Stack::Go => command.arg(&self.behaviour),
+            _ => command.args([self.tls.version, &self.tls.tickets.to_string()]),
+        };
         let mut server = Daemon::start(&mut command, cluster.net.folder());
         server.await_ready("the webhook", |server| server.log().contains("listening"));
         server
@@ -157,10 +213,13 @@ impl Hook {
     }
 
     pub fn register(&self, cluster: &Cluster, overrides: &Value) {
-        cluster.api.create(
-            VALIDATING,
-            &json!({"metadata": {"name": self.name}, "webhooks": [self.entry(cluster, overrides)]}),
-        );
+        self.register_as(VALIDATING, cluster, overrides);
+    }
+
+    pub fn register_as(&self, kind: &str, cluster: &Cluster, overrides: &Value) {
+        cluster
+            .api
+            .create(kind, &json!({"metadata": {"name": self.name}, "webhooks": [self.entry(cluster, overrides)]}));
         // Nothing shows that the apiserver has taken it up, short of a call, and scenarios need
         // the first call for themselves.
         sleep_ms(250);

@@ -17,16 +17,20 @@ pub mod callers;
 pub mod cgroup;
 pub mod cilium;
 pub mod cluster;
+pub mod counts;
 pub mod daemon;
 pub mod dialer;
 pub mod faults;
 pub mod healthy;
 pub mod hook;
+pub mod name_server;
 pub mod neighbour;
 pub mod net;
 pub mod netns;
 pub mod pki;
+pub mod prometheus;
 pub mod security_module;
+pub mod stand_in;
 
 use std::{
     path::{Path, PathBuf},

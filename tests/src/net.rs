@@ -9,6 +9,7 @@ use std::{
 
 use crate::{
     cgroup::Cgroup,
+    counts::ApiserverCounts,
     netns::{Netns, has_ipv6},
 };
 
@@ -74,6 +75,9 @@ pub struct Net {
     pub router: Netns,
     pub pod: Netns,
     pub cgroup: Cgroup,
+    /// What follows the names of its Kubernetes programs: nothing, or `-oldest`.
+    pub release: &'static str,
+    pub counts: ApiserverCounts,
     folder: tempfile::TempDir,
 }
 
@@ -87,6 +91,8 @@ impl Net {
             router: Netns::create(),
             pod: Netns::create(),
             cgroup: Cgroup::create(),
+            release: "",
+            counts: ApiserverCounts::default(),
             folder,
         };
         // One segment to a packet, as on a real wire.

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use hookwatch_lab::{Agent, Cluster, Family, Fault, Hook, healthy};
+use hookwatch_lab::{Agent, Cluster, Event, Family, Fault, Hook, api::Reply, healthy};
+use serde_json::json;
 
 pub fn run() {
     println!("Starting etcd, kube-apiserver and kube-proxy in network namespaces of their own...");
@@ -22,25 +23,34 @@ pub fn run() {
         agent.await_names(&hook.target());
         let call = fault.call(&hook);
         fault.strike(&mut hook);
-        let (reply, verdict) = (call.join().unwrap(), agent.verdict(hook.cluster_ip));
+        let reply = call.join().unwrap();
+        let verdict =
+            if fault.has_flow_event() { agent.verdict(hook.cluster_ip) } else { agent.failed_call(&hook.webhook()) };
         let (story, cause) = fault.story();
         let error =
             reply.json()["message"].as_str().unwrap_or_default().rsplit(": ").next().unwrap_or_default().to_owned();
-        println!("\n{story}");
-        println!("  apiserver {}  {error}", time(reply.took));
-        println!(
-            "  hookwatch {}  {}: {}",
-            time(verdict.read.duration_since(reply.sent).unwrap_or_default()),
-            verdict.text("cause"),
-            verdict.text("summary")
-        );
-        println!("                       fix: {}", verdict.text("fix"));
+        show(story, &reply, &error, &verdict);
         wrong += usize::from(verdict["cause"] != cause);
         hook.remove();
         fault.mend(&mut cluster);
     }
+    let mut hook = Hook::deploy_with(&cluster, Family::V4, Default::default(), &json!({"failurePolicy": "Ignore"}));
+    agent.await_names(&hook.target());
+    Fault::PortClosed.stage(&mut cluster, &mut hook);
+    let (reply, verdict) = (hook.call(), agent.failed_call(&hook.webhook()));
+    show("A webhook that fails open is not running", &reply, "created, with no error", &verdict);
+    println!("                       impact: {}", verdict.text("impact"));
+    wrong += usize::from(verdict["cause"] != "refused" || verdict["outcome"] != "admitted_unchecked");
     assert!(wrong == 0, "{wrong} verdicts were wrong");
-    println!("\nAll {} verdicts were right.", Fault::ALL.len());
+    println!("\nAll {} verdicts were right.", Fault::ALL.len() + 1);
+}
+
+fn show(story: &str, reply: &Reply, said: &str, verdict: &Event) {
+    println!("\n{story}");
+    println!("  apiserver {}  {said}", time(reply.took));
+    let delay = time(verdict.read.duration_since(reply.sent).unwrap_or_default());
+    println!("  hookwatch {delay}  {}: {}", verdict.text("cause"), verdict.text("summary"));
+    println!("                       fix: {}", verdict.text("fix"));
 }
 
 fn time(time: Duration) -> String {

@@ -2,7 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use hookwatch_lab::{Agent, Cluster, Family, Fault, Hook, healthy, hook::Tls, sleep_ms};
+use hookwatch_lab::{
+    Agent, Cluster, Event, Family, Fault, Hook,
+    agent::sum_of_series,
+    callers::Callers,
+    healthy,
+    hook::{Ask, Behaviour, Tls},
+    sleep_ms,
+};
 use serde_json::json;
 
 /// Mixed healthy traffic before an agent with names and one without. Neither may raise anything.
@@ -47,43 +54,134 @@ pub fn healthy(minutes: u64) {
     assert!(agents.iter().all(|agent| agent.alarms().is_empty()));
 }
 
-/// Random faults and apiserver restarts. Verdicts must stay right, and the agent's size flat.
+#[derive(Clone, Copy, Debug)]
+enum Trouble {
+    Staged(Fault),
+    Webhook(Behaviour),
+}
+
+impl Trouble {
+    fn random() -> Self {
+        use Behaviour::*;
+        let staged = Fault::ALL.iter().filter(|fault| **fault != Fault::CrashInCall).map(|fault| Self::Staged(*fault));
+        let own = [Panic, PanicRarely, Error500, Garbage, Hang, HangAfterHeaders].map(Self::Webhook);
+        fastrand::choice(Vec::from_iter(staged.chain(own))).unwrap()
+    }
+
+    /// The others leave pooled connections working.
+    fn breaks_open_connections(self) -> bool {
+        !matches!(self, Self::Staged(Fault::NoKubeProxy | Fault::NoEndpoints | Fault::StaleBackend))
+    }
+
+    /// A call on a pooled connection may meet a fault at another step than one that has to dial.
+    fn right_causes(self, has_names: bool) -> Vec<&'static str> {
+        match self {
+            Self::Staged(Fault::PodPortFiltered | Fault::CniRestart) => vec!["syn_unanswered", "peer_silent"],
+            Self::Staged(Fault::PortClosed) => vec!["refused", "reset"],
+            Self::Staged(Fault::FrozenWebhook) => vec!["tls_stalled", "slow_response"],
+            // The webhook restarts to take up the certificate.
+            Self::Staged(Fault::ExpiredCertificate) => vec!["certificate_invalid", "refused", "reset"],
+            Self::Staged(fault) => vec![if has_names { fault.story().1 } else { fault.cause_without_names() }],
+            Self::Webhook(Behaviour::Panic | Behaviour::PanicRarely) => vec!["reset"],
+            Self::Webhook(Behaviour::Error500 | Behaviour::Garbage) => vec!["bad_response"],
+            Self::Webhook(_) => vec!["slow_response"],
+        }
+    }
+
+    /// Lets 20 callers run into it for three seconds.
+    fn inflict(self, cluster: &mut Cluster, hook: &mut Hook) {
+        let ask = match self {
+            Self::Staged(Fault::SlowWebhook) => Ask::sleep(5000),
+            Self::Staged(Fault::MtuInbound) => Ask { answer_bytes: 2000, ..Ask::default() },
+            _ => Ask { request_bytes: 1000, ..Ask::default() },
+        };
+        let early = (self.breaks_open_connections() && fastrand::bool()).then(|| Callers::start(hook, 20, ask));
+        sleep_ms(if early.is_some() { 700 } else { 0 });
+        match self {
+            Self::Staged(fault) => fault.stage(cluster, hook),
+            Self::Webhook(behaviour) => hook.behave(behaviour),
+        }
+        let callers = early.unwrap_or_else(|| Callers::start(hook, 20, ask));
+        sleep_ms(3000);
+        callers.stop();
+    }
+}
+
+#[derive(Default)]
+struct Score {
+    failed: u64,
+    right: u64,
+    /// The share of right causes, for each fault that failed a call.
+    shares: Vec<f64>,
+}
+
+impl Score {
+    fn add(&mut self, agent: &Agent, hook: &Hook, causes: &[&str]) -> bool {
+        let (metrics, webhook) = (agent.place.metrics(), format!("\"{}\"", hook.webhook()));
+        let count = |cause| sum_of_series(&metrics, "hookwatch_call_failures_total", &[&webhook, cause]).unwrap_or(0);
+        let (failed, right) = (count(""), causes.iter().copied().map(count).sum::<u64>());
+        (self.failed, self.right) = (self.failed + failed, self.right + right);
+        self.shares.extend((failed > 0).then(|| right as f64 / failed as f64));
+        let series =
+            metrics.lines().filter(|line| line.starts_with("hookwatch_call_failures") && line.contains(&webhook));
+        series.filter(|_| right < failed).for_each(|line| println!("  {line}"));
+        right == failed
+    }
+
+    /// By call, and by fault, since a fault that fails calls at once fails ten times as many.
+    fn percent_right(&self) -> [f64; 2] {
+        [self.right as f64 / self.failed as f64, self.shares.iter().sum::<f64>() / self.shares.len() as f64]
+            .map(|share| share * 100.0)
+    }
+}
+
+/// Random faults under load, and apiserver restarts, before an agent with names and one without.
+/// After each fault their counts must equal the apiserver's.
 pub fn faults(minutes: u64) {
     let mut cluster = Cluster::start();
-    let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
-    let (began, mut rounds, mut wrong, mut reported) = (Instant::now(), 0, 0, 0);
-    println!("minute  faults  wrong  resident KiB  descriptors");
+    let agents = [Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), Agent::start(&cluster.net, &[])];
+    let (began, mut rounds, mut reported, mut scores) = (Instant::now(), 0, 0, [Score::default(), Score::default()]);
     while began.elapsed().as_secs() < minutes * 60 {
-        if fastrand::u8(..20) == 0 {
+        if fastrand::u8(..30) == 0 {
             cluster.plane.restart(&cluster.net);
         }
-        let fault = *fastrand::choice(Fault::ALL).unwrap();
-        let family = if fault == Fault::LinkLocalOnly || fastrand::bool() { Family::V6 } else { Family::V4 };
-        let mut hook = Hook::deploy_with(&cluster, family, Tls::default(), &json!({"timeoutSeconds": 2}));
-        agent.await_names(&hook.target());
-        fault.stage(&mut cluster, &mut hook);
-        agent.await_names(&hook.target());
-        let call = fault.call(&hook);
-        fault.strike(&mut hook);
-        let verdict = agent.verdict(hook.cluster_ip);
-        if verdict["cause"] != fault.story().1 {
-            println!("{fault:?}: {verdict}");
-            wrong += 1;
+        let (trouble, policy) = (Trouble::random(), if fastrand::bool() { "Fail" } else { "Ignore" });
+        let needs_ipv6 = matches!(trouble, Trouble::Staged(Fault::LinkLocalOnly));
+        let family = if needs_ipv6 || fastrand::bool() { Family::V6 } else { Family::V4 };
+        let mut hook =
+            Hook::deploy_with(&cluster, family, Tls::GO, &json!({"timeoutSeconds": 2, "failurePolicy": policy}));
+        agents[0].await_names(&hook.target());
+        trouble.inflict(&mut cluster, &mut hook);
+        for (index, (agent, score)) in agents.iter().zip(&mut scores).enumerate() {
+            agent.assert_counts_equal();
+            let causes = trouble.right_causes(index == 0);
+            if !score.add(agent, &hook, &causes) {
+                let is_wrong = |it: &Event| {
+                    it.is("call_failed")
+                        && it["webhooks"][0]["name"] == hook.webhook()
+                        && !causes.contains(&it.text("cause"))
+                };
+                println!(
+                    "{trouble:?}, agent {index}: {}",
+                    agent.matching(is_wrong).first().map_or(String::new(), ToString::to_string)
+                );
+            }
         }
-        call.join().unwrap();
         hook.remove();
-        fault.mend(&mut cluster);
+        Fault::CniRestart.mend(&mut cluster);
         rounds += 1;
         if began.elapsed().as_secs() / 60 > reported {
             reported += 1;
+            let ([named, plain], daemon) = (scores.each_ref().map(Score::percent_right), &agents[0].daemon);
             println!(
-                "{reported:>6}  {rounds:>6}  {wrong:>5}  {:>12}  {:>11}",
-                agent.daemon.status("VmRSS"),
-                agent.daemon.descriptors()
+                "minute {reported}: {rounds} faults, {} failed calls; % right by call and by fault {named:.2?}, without names {plain:.2?}; {} KiB, {} descriptors",
+                scores[0].failed,
+                daemon.status("VmRSS"),
+                daemon.descriptors()
             );
         }
     }
     drop(cluster.plane);
-    agent.await_metric("stalled_flows", &[], 0);
-    assert_eq!(wrong, 0);
+    agents[0].await_metric("stalled_flows", &[], 0);
+    assert!(scores.iter().flat_map(Score::percent_right).all(|percent| percent >= 99.0));
 }

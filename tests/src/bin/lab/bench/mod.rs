@@ -7,7 +7,7 @@ mod timing;
 use std::fmt;
 
 pub fn run(chosen: &[&str]) {
-    let parts: [(&str, fn()); 9] = [
+    let parts: [(&str, fn()); 10] = [
         ("cost", peers::cost),
         ("storm", scale::storm),
         ("stalls", scale::stalls),
@@ -16,6 +16,7 @@ pub fn run(chosen: &[&str]) {
         ("latency", timing::latency),
         ("start", timing::start),
         ("apiserver", timing::apiserver),
+        ("calls", timing::calls),
         ("names", scale::names),
     ];
     assert!(

@@ -2,7 +2,14 @@
 
 use std::{net::SocketAddr, time::SystemTime};
 
-use hookwatch_lab::{Agent, Cluster, Dialer, Family, Hook, Net, sleep_ms};
+use hookwatch_lab::{
+    Agent, Cluster, Dialer, Family, Hook, Net,
+    hook::{Behaviour, Tls},
+    net::filter,
+    sleep_ms,
+    stand_in::StandIn,
+};
+use serde_json::json;
 
 use super::Sample;
 
@@ -91,4 +98,41 @@ pub fn apiserver() {
             .push(Sample((0..200).map(|_| hook.call().took.as_secs_f64() * 1000.0).collect()).percentile(50));
     }
     println!("a request that calls a webhook: bare {:.3} ms, with hookwatch {:.3} ms", medians[0], medians[1]);
+}
+
+/// What the probes add to a call, and how long after its caller hears of a failure the event comes.
+pub fn calls() {
+    let net = Net::create();
+    let (mut apiserver, mut times) = (StandIn::start(&net), [Sample::default(), Sample::default()]);
+    apiserver.ask("time 1");
+    for round in 0..22 {
+        let _agent = (round % 2 == 1).then(|| Agent::start(&net, &[]));
+        sleep_ms(100);
+        let batches = (0..20).map(|_| (apiserver.ask("time 500").parse().unwrap(), sleep_ms(5)).0);
+        times[round % 2].0.push(Sample(batches.collect()).percentile(50));
+    }
+    println!("the probed functions of one call: bare {} ns, with hookwatch {} ns", times[0], times[1]);
+
+    let cluster = Cluster::start();
+    let agent = Agent::start(&cluster.net, &[]);
+    for (name, behaviour) in [
+        ("an answer of 500", Behaviour::Error500),
+        ("a timeout", Behaviour::Hang),
+        ("a timeout on a dead network", Behaviour::Hang),
+    ] {
+        // Each call has a webhook of its own, so that no event is folded.
+        let delay = |_| {
+            let hook = Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"timeoutSeconds": 1}));
+            hook.behave(behaviour);
+            let call = hook.start_call(Default::default());
+            if name.ends_with("network") {
+                sleep_ms(200);
+                filter(&cluster.net.router, "forward", &format!("tcp dport {} drop", hook.backend.port()));
+            }
+            let reply = call.join().unwrap();
+            ms(reply.sent + reply.took, agent.failed_call(&hook.webhook()).read)
+        };
+        let delays = Sample((0..10).map(delay).collect());
+        println!("to `call_failed` after {name}: {delays:.1} ms, at most {:.1}", delays.percentile(100));
+    }
 }

@@ -1,0 +1,61 @@
+//! A real Prometheus with the shipped rules, which scrapes agents every second.
+
+use std::io::{Read, Write};
+
+use serde_json::{Value, json};
+
+use crate::{Agent, Daemon, Net, Netns, api::http, program, source};
+
+pub struct Prometheus {
+    netns: Netns,
+    _daemon: Daemon,
+}
+
+impl Prometheus {
+    /// The agents' instances are `m0`, `m1` and so on.
+    pub fn start(net: &Net, agents: &[&Agent]) -> Self {
+        let target = |(number, agent)| json!({"targets": [relay(&net.host, agent)], "labels": {"instance": format!("m{number}")}});
+        let targets = Vec::from_iter(agents.iter().copied().enumerate().map(target));
+        let scrape = json!({"job_name": "hookwatch", "static_configs": targets});
+        let config = json!({"global": {"scrape_interval": "1s"}, "rule_files": [source("deploy/alerts.yaml")], "scrape_configs": [scrape]});
+        let mut command = net.host.command(program("prometheus"));
+        command.arg("--config.file").arg(net.write("prometheus.yml", config.to_string()));
+        command.arg("--storage.tsdb.path").arg(net.fresh("tsdb")).arg("--web.listen-address=127.0.0.1:9090");
+        let prometheus = Self { netns: net.host.clone(), _daemon: Daemon::start(&mut command, net.folder()) };
+        crate::until("a scrape", || prometheus.query("up == 1").len() == agents.len());
+        prometheus
+    }
+
+    fn list(&self, path: &str, field: &str) -> Vec<Value> {
+        let reply = http(&self.netns, 9090, "GET", path).ok().filter(|reply| reply.code != 503);
+        reply.and_then(|reply| reply.ok().json()["data"][field].as_array().cloned()).unwrap_or_default()
+    }
+
+    pub fn query(&self, expression: &str) -> Vec<Value> {
+        let encoded: String = expression.bytes().map(|byte| format!("%{byte:02x}")).collect();
+        self.list(&format!("/api/v1/query?query={encoded}"), "result")
+    }
+
+    /// Those that are pending too.
+    pub fn alerts(&self) -> Vec<Value> {
+        self.list("/api/v1/alerts", "alerts")
+    }
+}
+
+/// An address in `netns` that passes requests to an agent, which may be in another namespace.
+fn relay(netns: &Netns, agent: &Agent) -> String {
+    let (listener, place) = (netns.enter(|| std::net::TcpListener::bind("127.0.0.1:0").unwrap()), agent.place.clone());
+    let address = listener.local_addr().unwrap().to_string();
+    std::thread::spawn(move || {
+        for mut scraper in listener.incoming().flatten() {
+            let mut pass = || {
+                let mut agent = place.netns.enter(|| std::net::TcpStream::connect(("127.0.0.1", place.port)))?;
+                let _request = scraper.read(&mut [0; 4096])?;
+                agent.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+                std::io::copy(&mut agent, &mut scraper)
+            };
+            let _ = pass();
+        }
+    });
+    address
+}
