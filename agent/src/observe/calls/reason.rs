@@ -7,8 +7,8 @@
 use crate::model::{CallError, CertificateFault, ErrorKind};
 
 const LONGEST_TEXT: usize = 300;
-/// The apiserver gives this status to every error that is not an HTTP answer.
-const NO_ANSWER: u64 = 503;
+/// The statuses that the apiserver gives to an error that is not an HTTP answer. Older ones use 400.
+const NO_ANSWER: [u64; 2] = [400, 503];
 
 pub fn fixed(kind: ErrorKind, text: impl Into<String>) -> CallError {
     CallError { kind, text: text.into() }
@@ -26,7 +26,11 @@ pub fn http_status(status: u64) -> CallError {
 /// `message` may lack its middle. `status` is the one that the apiserver recorded for the call.
 pub fn of_admission(message: &str, status: u64) -> CallError {
     if let Some(reason) = message.strip_prefix("failed to call webhook: ") {
-        return if status == NO_ANSWER { of_request(reason) } else { http_status(status) };
+        return NO_ANSWER
+            .contains(&status)
+            .then(|| of_request(reason))
+            .flatten()
+            .unwrap_or_else(|| http_status(status));
     }
     if let Some(reason) = message.strip_prefix("received invalid webhook response: ") {
         let known = ["expected response.uid", "expected webhook response of", "webhook response was absent"];
@@ -50,9 +54,10 @@ pub fn of_admission(message: &str, status: u64) -> CallError {
     }
 }
 
-fn of_request(reason: &str) -> CallError {
+/// `None` if the text is not the client's own, and so is the webhook's answer.
+fn of_request(reason: &str) -> Option<CallError> {
     if let Some(transport) = reason.strip_prefix("Post \"").and_then(after_url) {
-        return of_transport(transport);
+        return Some(of_transport(transport));
     }
     // The headers have come, and the body has not.
     if ["unexpected error when reading response body", "stream error when reading response body"]
@@ -64,10 +69,10 @@ fn of_request(reason: &str) -> CallError {
         } else {
             (ErrorKind::Closed, "unexpected EOF")
         };
-        return fixed(kind, format!("error when reading response body: {what}"));
+        return Some(fixed(kind, format!("error when reading response body: {what}")));
     }
     if reason == "context deadline exceeded" || reason.starts_with("client rate limiter Wait returned an error") {
-        return fixed(ErrorKind::Timeout, "context deadline exceeded");
+        return Some(fixed(ErrorKind::Timeout, "context deadline exceeded"));
     }
     let undecodable = [
         "couldn't get version/kind",
@@ -79,10 +84,8 @@ fn of_request(reason: &str) -> CallError {
         "no kind",
         "converting (",
     ];
-    if undecodable.iter().any(|start| reason.starts_with(start)) {
-        return fixed(ErrorKind::BadResponse(None), "the response could not be decoded as a review");
-    }
-    http_status(NO_ANSWER)
+    let is_undecodable = undecodable.iter().any(|start| reason.starts_with(start));
+    is_undecodable.then(|| fixed(ErrorKind::BadResponse(None), "the response could not be decoded as a review"))
 }
 
 /// The apiserver ends each webhook's URL with its timeout, which an answer that merely quotes
@@ -253,6 +256,8 @@ mod tests {
             ),
             (post("proxyconnect tcp: dial tcp 127.0.0.1:3128: connect: connection refused"), 503, Proxy),
             (post("EOF"), 503, Closed),
+            (post("EOF"), 400, Closed),
+            (answer("TOP-SECRET"), 400, BadResponse(Some(400))),
             (post(r#"http2: server sent GOAWAY and closed the connection; debug="TOP-SECRET""#), 503, Closed),
             (
                 x509(

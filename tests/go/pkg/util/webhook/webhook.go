@@ -37,7 +37,8 @@ func (hook *Webhook) Post(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, time.Duration(*hook.Timeout)*time.Second)
 	defer cancel()
-	request, _ := http.NewRequestWithContext(ctx, "POST", *hook.URL, nil)
+	url := fmt.Sprintf("%s?timeout=%ds", *hook.URL, *hook.Timeout)
+	request, _ := http.NewRequestWithContext(ctx, "POST", url, nil)
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {
 		return &ErrCallingWebhook{hook.Name, fmt.Errorf("failed to call webhook: %w", err)}
