@@ -22,11 +22,13 @@ use super::{
 };
 use crate::model::{
     CallError, CallId, CallReport, CallResult, CallStep, Client, Event, EventKind, FailedCall, Finding, FlowKey,
-    Moment, Outcome, Pid, Process, Timing, WebhookName,
+    Moment, Outcome, Pid, Process, Profile, Timing, WebhookName,
 };
 
 /// For each process.
 const MOST_KNOWN_CLIENTS: usize = 1024;
+const DNS_PORT: u16 = 53;
+const KUBELET_PORT: u16 = 10250;
 
 #[derive(Debug)]
 struct OutstandingCall {
@@ -99,7 +101,10 @@ impl Calls {
             }
             CallStep::Dialled { host, address } => {
                 let mut clients = self.clients.get(&pid).into_iter().flatten();
-                clients.find(|client| client.authority() == host).map(|client| (client.clone(), address))
+                let client = clients.find(|client| client.authority() == host);
+                client
+                    .filter(|client| may_dial(&process.profile, client, address))
+                    .map(|client| (client.clone(), address))
             }
             CallStep::Ended { id, webhook, took, result } => {
                 let call = self.outstanding.remove(&id);
@@ -248,6 +253,16 @@ impl Calls {
     }
 }
 
+/// Go reuses goroutines, so after a dial that ended early the next address may be anyone's.
+fn may_dial(profile: &Profile, client: &Client, address: SocketAddr) -> bool {
+    let port = address.port();
+    if client.service().is_none() || !profile.dials_pods {
+        return port == client.port();
+    }
+    // Many webhooks listen on the kubelet's port, since firewalls let that one pass.
+    !address.ip().is_loopback() && port != DNS_PORT && (port == KUBELET_PORT || !profile.other_ports.contains(&port))
+}
+
 fn addresses(scope: &Scope, process: &Process, client: Option<&Client>, started: Moment) -> CallAddresses {
     match client.map(|client| scope.addresses_of(process, client)) {
         Some(known) if !known.is_empty() => CallAddresses::Known(known),
@@ -263,4 +278,29 @@ fn client_in_cluster(scope: &Scope, process: &Process, webhook: &WebhookName) ->
 /// The apiserver uses HTTP/1.1 for all other webhooks, so that calls spread over the replicas.
 fn allows_http2(client: &Client) -> bool {
     matches!(client, Client::Url { host, .. } if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::ServiceName;
+
+    #[test]
+    fn another_dial_on_a_reused_goroutine_is_not_the_webhooks() {
+        let client = Client::Service { name: ServiceName::new("a", "b"), port: 443 };
+        let table = [
+            ("10.96.0.9:443", true, true),
+            ("10.244.1.9:8443", false, true),
+            ("10.244.1.9:10250", false, true),
+            ("127.0.0.1:2379", false, false),
+            ("192.0.2.7:2379", false, false),
+            ("192.0.2.53:53", false, false),
+        ];
+        for (address, by_cluster_ip, by_pod) in table {
+            for (dials_pods, expected) in [(false, by_cluster_ip), (true, by_pod)] {
+                let profile = Profile { dials_pods, other_ports: vec![2379, 10250], ..Profile::default() };
+                assert_eq!(may_dial(&profile, &client, address.parse().unwrap()), expected, "{address} {dials_pods}");
+            }
+        }
+    }
 }
