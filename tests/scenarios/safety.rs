@@ -25,10 +25,10 @@ fn with_no_flag_it_uses_the_default_places() {
         program("hookwatch"),
     );
     let agent = Place::new(&net).start_command(command.arg("run").env("HOOKWATCH_CGROUP", &net.cgroup.name));
-    assert_eq!(
-        (agent.all()[0]["ranges"].to_string(), agent.all()[0]["limits"].to_string()),
-        (r#"["10.96.0.0/16","fd00:96::/112"]"#.into(), "[]".into())
-    );
+    let started = &agent.all()[0];
+    assert_eq!(started["ranges"].to_string(), r#"["10.96.0.0/16","fd00:96::/112"]"#);
+    let limits = started["limits"].as_array().unwrap();
+    assert!(limits.len() == 1 && limits[0].to_string().contains("not a Go program"), "{limits:?}");
     net.host.sh("ip route del default");
     dialer.dial(Family::V4.cluster_ip(1));
     agent.verdict(Family::V4.cluster_ip(1)).expect("no_route");

@@ -11,7 +11,7 @@ use prometheus_client::{
 use strum::VariantArray;
 
 use super::terminal::harmless;
-use crate::model::{CallDurations, Handshakes, Names, Outcome, Status, TargetStatus};
+use crate::model::{CallCounts, CallDurations, Handshakes, Names, Outcome, Status, TargetStatus};
 
 /// For the metrics whose labels come from the cluster's objects.
 const MOST_SERIES: usize = 2048;
@@ -154,14 +154,13 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
     let mut failures = counter("call_failures_total", "Calls that failed, by cause.");
     let mut durations = MetricFamily::new(MetricType::Histogram, "call_duration_seconds", "The time that calls took.");
     for row in &status.targets {
-        // A counter that starts at 0 lets Prometheus see its first step.
+        // A series that starts at 0 lets Prometheus see its first step.
         let expected = row.webhooks.iter().filter(|webhook| status.calls_watched && webhook.kind.is_probed());
-        for webhook in expected.take(MOST_SERIES.saturating_sub(calls.series.len())) {
-            Outcome::VARIANTS
-                .iter()
-                .for_each(|outcome| calls.add_for(row, &[("webhook", &webhook.name), ("outcome", outcome)], 0));
-        }
-        for counts in &row.calls {
+        let uncalled: Vec<_> = expected
+            .take(MOST_SERIES.saturating_sub(calls.series.len()) / Outcome::VARIANTS.len())
+            .map(|webhook| CallCounts { webhook: webhook.name.clone(), ..CallCounts::default() })
+            .collect();
+        for counts in uncalled.iter().chain(&row.calls) {
             let webhook: (_, &dyn ToString) = ("webhook", &counts.webhook);
             for outcome in Outcome::VARIANTS {
                 calls.add_for(
