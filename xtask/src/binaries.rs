@@ -57,6 +57,7 @@ pub struct Lab {
 
 pub fn lab(cross: Option<&str>) -> Result<Lab> {
     step("Building the lab");
-    let built = build(&["build", "--package=hookwatch-lab", "--bin=lab", "--test=scenarios", "--test=guest"], cross)?;
+    // With `--workspace`, the dependencies get the same features as for the unit tests, and are built once.
+    let built = build(&["build", "--workspace", "--bin=lab", "--test=scenarios", "--test=guest"], cross)?;
     Ok(Lab { program: built("lab")?, scenarios: built("scenarios")?, guest: built("guest")?, go: go::build(cross)? })
 }

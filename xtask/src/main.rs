@@ -135,20 +135,9 @@ fn lint() -> Result<()> {
         cargo().current_dir(paths::root().join(folder)).args(["fmt", "--all", "--check"]).run()?;
     }
     step("Running clippy and cargo check");
-    cargo()
-        .args([
-            "clippy",
-            "--locked",
-            "--workspace",
-            "--all-targets",
-            "--all-features",
-            "--test",
-            "guest",
-            "--",
-            "-Dwarnings",
-        ])
-        .run()?;
-    cargo().args(["check", "--locked", "--workspace"]).run()?;
+    let all_code = ["--locked", "--workspace", "--all-targets", "--all-features", "--test=guest"];
+    cargo().arg("clippy").args(all_code).args(["--", "-Dwarnings"]).run()?;
+    cargo().arg("check").args(all_code).run()?;
     cargo()
         .args(["clippy", "--locked", "--manifest-path", "fuzz/Cargo.toml", "--target-dir"])
         .arg(paths::target())

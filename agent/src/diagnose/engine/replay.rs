@@ -12,7 +12,7 @@ use crate::model::{Answer, Cause, Event, Moment, Query};
 #[serde(rename_all = "lowercase")]
 enum RecordedLine {
     Setup(Setup),
-    Input(Moment, Input),
+    Input(Moment, Box<Input>),
     Event(Value),
 }
 
@@ -30,7 +30,7 @@ impl Recording {
         for line in std::fs::read_to_string(path).unwrap().lines() {
             match serde_json::from_str(line).expect("the inputs have changed: run `cargo xtask record`") {
                 RecordedLine::Setup(setup) => recording.setup = setup,
-                RecordedLine::Input(now, input) => recording.inputs.push((now, input)),
+                RecordedLine::Input(now, input) => recording.inputs.push((now, *input)),
                 RecordedLine::Event(event) => recording.events.push(event),
             }
         }
