@@ -1,6 +1,10 @@
 //! The counts for each webhook's calls, and what they say of its health.
 
-use std::{collections::BTreeMap, ops::Range, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::Duration,
+};
 
 use crate::{
     diagnose::memory::{Label, OVERFLOW, SHOWN_FOR, Scope},
@@ -105,6 +109,10 @@ impl CallStats {
 
     pub fn client(&self, key: &WebhookKey) -> Option<&Client> {
         self.0.get(key)?.client.as_ref()
+    }
+
+    pub fn clients(&self) -> BTreeSet<&Client> {
+        self.0.values().filter_map(|calls| calls.client.as_ref()).collect()
     }
 
     pub fn forget(&mut self, is_gone: impl Fn(&WebhookKey, &WebhookCalls) -> bool) {

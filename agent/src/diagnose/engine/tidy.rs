@@ -20,22 +20,37 @@ impl Engine {
         }
         self.tidied = now;
         let Memory { scope, stats, .. } = &mut self.context.memory;
-        let (first, is_current) = (scope.first_netns(), scope.names == Names::Current);
+        let (home, first, is_current) = (scope.home, scope.first_netns(), scope.names == Names::Current);
         // The counts outlast a restart, unless an apiserver elsewhere shows that this is none.
         let namespaces: BTreeSet<_> = scope.processes().map(|process| process.netns).collect();
-        let is_left = |netns| netns != scope.home && !namespaces.is_empty() && !namespaces.contains(&netns);
-        let targets = scope.processes().flat_map(|process| scope.targets(process)).chain(&scope.directory.targets);
-        let targets: BTreeSet<_> = targets.map(|target| &target.name).collect();
-        let in_use: BTreeSet<_> = self.flows.labels().collect();
-        stats.forget(|label, naming| {
-            let is_deleted = naming == Naming::ByCluster && is_current && !targets.contains(&label.name);
-            (is_deleted || is_left(label.netns)) && !in_use.contains(label)
-        });
+        let is_left = |netns| netns != home && !namespaces.is_empty() && !namespaces.contains(&netns);
         let webhooks: BTreeSet<_> =
             scope.cluster.webhooks.iter().map(|webhook| (webhook.id.kind, &webhook.id.name)).collect();
         self.calls.stats.forget(|key, calls| {
             let is_deleted = is_current && key.netns == first && !webhooks.contains(&(key.kind, &key.name));
             (is_deleted && now.since(calls.last_active) > GRACE) || is_left(key.netns)
+        });
+
+        let called = self.calls.stats.clients();
+        self.filter_changed |= is_current && scope.forget_dialled(|client| !called.contains(client));
+
+        let targets = scope.processes().flat_map(|process| scope.targets(process)).chain(&scope.directory.targets);
+        let targets: BTreeSet<_> = targets.map(|target| &target.name).collect();
+        let in_use: BTreeSet<_> = self.flows.labels().collect();
+        let has_room = stats.has_room();
+        stats.forget(|label, naming| {
+            // A webhook that was called before the API told of it has a row by its address.
+            let is_watched = |address| {
+                scope.processes().any(|process| process.netns == label.netns && scope.covers(process, address))
+            };
+            let is_deleted = is_current
+                && match naming {
+                    Naming::ByCluster => !targets.contains(&label.name),
+                    Naming::ByAddress => {
+                        label.netns == first && label.name.parse().map_or(has_room, |address| !is_watched(address))
+                    }
+                };
+            (is_deleted || is_left(label.netns)) && !in_use.contains(label)
         });
     }
 }

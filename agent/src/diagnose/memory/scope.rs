@@ -110,6 +110,17 @@ impl Scope {
         true
     }
 
+    /// Forgets the addresses of the idle clients that the cluster no longer has. Says whether there were any.
+    pub fn forget_dialled(&mut self, is_idle: impl Fn(&Client) -> bool) -> bool {
+        let named = self
+            .dialled
+            .iter_mut()
+            .filter(|(pid, _)| self.processes.get(pid).map(|process| process.netns) == self.named);
+        let is_gone =
+            |(client, _): &mut (Client, SocketAddr)| is_idle(client) && self.directory.of_client(client).is_none();
+        named.map(|(_, known)| known.extract_if(.., is_gone).count()).sum::<usize>() > 0
+    }
+
     pub fn dialled(&self, pid: Pid) -> impl Iterator<Item = &(Client, SocketAddr)> {
         self.dialled.get(&pid).into_iter().flatten()
     }

@@ -97,6 +97,11 @@ impl TargetStats {
         self.targets.entry(label.clone()).or_default()
     }
 
+    /// Whether a new target would get a row of its own.
+    pub fn has_room(&self) -> bool {
+        self.named < MOST_TARGETS && self.addresses.len() < MOST_TARGETS
+    }
+
     /// Makes room for live targets.
     pub fn forget(&mut self, is_gone: impl Fn(&Label, Naming) -> bool) {
         self.targets.retain(|label, counts| !is_gone(label, counts.naming));
