@@ -51,7 +51,7 @@ fn every_fault(mode: ProxyMode, family: Family) {
         fault.mend(&mut cluster);
     }
     drop(cluster.plane);
-    named.await_metric("stalled_flows", &[], 0);
+    named.await_no_stalls();
 }
 
 /// The timeout is long, so that the call still hangs however slowly the agent starts.

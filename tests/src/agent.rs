@@ -276,6 +276,17 @@ impl Agent {
         assert_eq!(self.find_metric(name, labels), Some(value), "{name} {labels:?}");
     }
 
+    /// A deleted target has no series, so this asks `status`.
+    pub fn await_no_stalls(&self) {
+        crate::until("every stall to end", || {
+            self.place.status()["targets"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|target| target["causes"].as_object().unwrap().values().all(|counts| counts["stalled"] == 0))
+        });
+    }
+
     /// Waits until the probes are in these places and no other.
     #[track_caller]
     pub fn await_probes(&self, places: &[&str]) {

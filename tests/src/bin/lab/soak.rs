@@ -182,6 +182,6 @@ pub fn faults(minutes: u64) {
         }
     }
     drop(cluster.plane);
-    agents[0].await_metric("stalled_flows", &[], 0);
+    agents.iter().for_each(Agent::await_no_stalls);
     assert!(scores.iter().flat_map(Score::percent_right).all(|percent| percent >= 99.0));
 }
