@@ -1,0 +1,89 @@
+//! What can be added about packets that left this host and were not answered: the tunnel that
+//! carries them, a NetworkPolicy that may stop them, and how far the agent's own SYNs get.
+
+use super::{Case, Verdict, cni};
+use crate::model::{Cause, DeviceHook, Evidence, NetworkPolicy, Reach};
+
+/// `fix` is for when nothing more is known.
+pub fn verdict(case: &Case, cause: Cause, mut statement: String, fix: String) -> Verdict {
+    let probe = case.facts.probe.as_deref();
+    let (reach, node) = (probe.and_then(|probe| probe.reach), case.far_node_address());
+    let node = node.map_or("the pod's node".into(), |node| format!("its node {node}"));
+    let (mut evidence, mut fixes) = (Vec::new(), Vec::new());
+
+    let last_hop = probe.and_then(|probe| probe.routers.last().copied());
+    let last_hop = if reach == Some(Reach::Node) { case.far_node_address() } else { last_hop };
+    evidence.extend(reach.map(|reach| Evidence::Probe { reach, last_hop }));
+    statement += &match reach {
+        None => String::new(),
+        Some(Reach::Port) => ". A SYN of hookwatch's own was answered a moment later".into(),
+        Some(Reach::Pod) => ". Another port of it answers, so this port is filtered".into(),
+        Some(Reach::Node) => format!(". No port of it answers, but {node} does"),
+        Some(Reach::NotTheNode) => format!(". No port of it answers, nor does {node}"),
+        Some(Reach::NotThePod) => ". No other port of it answers either".into(),
+    };
+    if let Some(hop) = last_hop.filter(|_| !matches!(reach, Some(Reach::Node | Reach::Port))) {
+        statement += &format!("; the last hop that answered is {hop}");
+    }
+    if reach == Some(Reach::NotTheNode) {
+        fixes.push(format!("Check that {node} is up, and the network beyond the last hop"));
+    }
+    if let Some(tunnel) = case.tunnel().filter(|_| !matches!(reach, Some(Reach::Pod | Reach::Port))) {
+        let (outer, far_node) = (tunnel.outer(), tunnel.far_node());
+        fixes.push(format!(
+            "Allow {outer} between this host and {far_node} in firewalls on the way: they see only the {} packets",
+            tunnel.protocol
+        ));
+    }
+
+    let suspects = if reach == Some(Reach::NotTheNode) { Vec::new() } else { suspects(case) };
+    if let Some(first) = suspects.first() {
+        let (origin, port) = (case.origin(), case.far_end().port());
+        statement +=
+            &format!(". A suspect: the NetworkPolicy {first} selects the pod, and none admits {origin} to port {port}");
+        fixes.insert(0, format!("Add an ingress rule to the NetworkPolicy {first} for port {port}, with no `from` or with an ipBlock that holds {origin}"));
+    }
+    evidence.extend(suspects.into_iter().map(|name| Evidence::NetworkPolicy { name }));
+
+    // What a driver's XDP program drops never becomes a packet that the probes could see.
+    for program in probe.iter().flat_map(|probe| &probe.programs).filter(|it| it.hook == DeviceHook::Xdp) {
+        statement += &format!(". A reply that {program} drops would not be seen");
+        evidence.push(Evidence::Program(program.clone()));
+    }
+    fixes.push(if cni::is_handed_to_ovn(case) { ovn_fix(case) } else { fix });
+    evidence.into_iter().fold(Verdict::new(cause, statement, fixes.join(". ")), Verdict::with)
+}
+
+fn ovn_fix(case: &Case) -> String {
+    let ready = Vec::from_iter(case.target.iter().flat_map(|target| target.ready()).take(4));
+    let pods = if ready.is_empty() { "the Service's pods".into() } else { crate::model::listed(&ready) };
+    format!(
+        "OVN translates this address beyond the host's conntrack: check ovnkube-node on this host, UDP 6081 between the nodes, and the network policies of {pods}"
+    )
+}
+
+/// The policies that select the pod, if none of them may admit the call. A pod's own node is always admitted.
+fn suspects(case: &Case) -> Vec<String> {
+    let (Some(target), Some(source), Some(_), pod) =
+        (&case.target, case.source_address(), case.other_node(), case.pod())
+    else {
+        return Vec::new();
+    };
+    // Without the pod, only the labels that its Service selects it by are known.
+    let labels = pod.map_or(&target.selector, |pod| &pod.labels);
+    let is_known = |key: &String| pod.is_some() || labels.contains_key(key);
+    let selects = |policy: &NetworkPolicy| {
+        let keys = policy.pods.match_labels.keys().chain(policy.pods.match_expressions.iter().map(|it| &it.key));
+        keys.into_iter().all(is_known).then(|| policy.pods.selects(labels))
+    };
+    let may_admit =
+        |policy: &NetworkPolicy| policy.ingress.iter().any(|rule| rule.may_admit(source, case.far_end().port(), pod));
+    if pod.is_some_and(|pod| pod.host_network)
+        || target.policies.iter().any(|it| selects(it) != Some(false) && may_admit(it))
+    {
+        return Vec::new();
+    }
+    let namespace = target.client.service().map_or("", |service| service.parts().0);
+    let selecting = target.policies.iter().filter(|policy| selects(policy) == Some(true));
+    selecting.take(8).map(|policy| format!("{namespace}/{}", policy.name)).collect()
+}

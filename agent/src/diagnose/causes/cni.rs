@@ -1,0 +1,63 @@
+//! States that look like faults of routing, and are not what they look like.
+
+use super::{Case, Verdict};
+use crate::model::{Cause, Evidence, Refusal, Route, Symptom};
+
+/// The bridges of container runtimes and hypervisors. Docker also makes `br-` and twelve hex digits.
+const OWN_BRIDGES: [&str; 7] = ["docker", "podman", "cni-podman", "nerdctl", "virbr", "lxcbr", "lxdbr"];
+
+/// Calico gives each of a host's blocks of pods a blackhole route, and each live pod a narrower one.
+pub fn is_in_calico_block(case: &Case) -> bool {
+    let has_calico = case.facts.interfaces.as_ref().is_some_and(|interfaces| interfaces.has_calico());
+    let is_pod = case.range.is_none() && (case.routing.is_none() || case.backend().is_some());
+    let is_block = |prefix: ipnet::IpNet| prefix.prefix_len() < prefix.max_prefix_len();
+    is_pod && case.facts.blackhole.is_some_and(|route| (route.by_calico || has_calico) && is_block(route.prefix))
+}
+
+pub fn deleted_local_pod(case: &Case) -> Option<Verdict> {
+    if *case.last_route() != Route::Refused(Refusal::Blackhole) || case.symptom == Symptom::Untried {
+        return None;
+    }
+    super::host::stale_backend(case).or_else(|| {
+        let summary = format!(
+            "The call went to {}, a pod of this host that is gone: only Calico's route for the whole block is left",
+            case.far_end()
+        );
+        let fix = "If this lasts more than a few seconds, check that kube-proxy and the kubelet on this host reach the API. \
+            Calico's route is as it should be";
+        is_in_calico_block(case).then(|| Verdict::new(Cause::StaleBackend, summary, fix))
+    })
+}
+
+pub fn has_ovn(case: &Case) -> bool {
+    case.facts.interfaces.as_ref().is_some_and(|interfaces| interfaces.has_ovn())
+}
+
+/// OVN-Kubernetes translates ClusterIPs in Open vSwitch, where this host's conntrack does not show it.
+pub fn is_handed_to_ovn(case: &Case) -> bool {
+    let is_ovns = |name: &str| name.starts_with("br") || name.starts_with("ovn-k8s-");
+    let is_untranslated = case.routing.is_some() && case.backend().is_none();
+    is_untranslated && has_ovn(case) && case.way_out().is_some_and(|hop| is_ovns(&hop.link.name))
+}
+
+pub fn overlap(case: &Case) -> Option<Verdict> {
+    let hop = case.way_out().filter(|hop| hop.via.is_none() && !hop.local && case.symptom.may_be_path())?;
+    let (dev, node, pod) = (&hop.link.name, case.other_node()?, case.far_end().ip());
+    let is_dockers =
+        dev.strip_prefix("br-").is_some_and(|id| id.len() == 12 && id.bytes().all(|c| c.is_ascii_hexdigit()));
+    if !is_dockers && !OWN_BRIDGES.iter().any(|name| dev.starts_with(name)) {
+        return None;
+    }
+    let cause = match case.symptom {
+        _ if !hop.link.works() => Cause::LinkDown,
+        Symptom::Untried | Symptom::NeverSent => return None,
+        _ => Cause::NeighbourUnreachable,
+    };
+    let summary = format!(
+        "The subnet of {dev} overlaps the pod network: {pod} is on the node {node}, and this host looks for it on {dev}"
+    );
+    let fix = format!(
+        "Move {dev} to a subnet outside the pod network (for Docker, `bip` and `default-address-pools` in daemon.json), or remove it"
+    );
+    Some(Verdict::new(cause, summary, fix).with(Evidence::Overlap { dev: dev.clone() }))
+}

@@ -1,0 +1,132 @@
+//! Packets that this host dropped, and what dropped them.
+
+use super::{Case, Observer, Page, Verdict};
+use crate::model::{Cause, DeviceHook, Direction, Evidence, Hop, Layer, Symptom, listed};
+
+pub const PAGE: Page = Page {
+    hop: Some(Hop::Network),
+    meaning: "This host's kernel dropped the packet, or the reply to it. The evidence gives the direction and, from Linux 5.17, \
+              the kernel's reason. With `--probe`, and in `hookwatch trace`, it also names the rule or the program.",
+    confirm: "For `NETFILTER_DROP`, watch the counters in `nft list ruleset` or `iptables-save -c`. For `IP_RPFILTER`, compare \
+              `ip route get BACKEND` with the device that replies arrive on.",
+    fix: "Allow the traffic in the host's firewall, by the pod's address and port: rules see the packet after translation. For \
+          `IP_RPFILTER`, make the route symmetric or set `rp_filter` to 2. kube-proxy's own reject rule for a Service with no \
+          endpoints also looks like this when hookwatch has no kubeconfig.",
+};
+
+pub fn dropped_locally(case: &Case) -> Option<Verdict> {
+    let direction = direction(case)?;
+    let (far, reason) = (case.far_end(), case.drop_reason());
+    let tunnel = case.tunnel().filter(|_| case.dropped.as_ref().is_some_and(|dropped| dropped.layer == Layer::Outer));
+    let mut summary = match (tunnel, direction) {
+        (None, Direction::Outbound) => format!("This host dropped its own packet to {far}"),
+        (None, Direction::Inbound) => format!("The reply from {far} reached this host and was dropped"),
+        (Some(tunnel), Direction::Outbound) => {
+            format!("This host dropped the tunnel's packet ({tunnel}) that carries the call to {far}")
+        }
+        (Some(tunnel), Direction::Inbound) => {
+            format!(
+                "This host dropped the tunnel's packets from {} ({}), which carry the replies from {far}",
+                tunnel.far_node(),
+                tunnel.outer()
+            )
+        }
+    };
+    summary.extend(reason.map(|reason| format!(" ({reason})")));
+    let traffic = match (tunnel, direction) {
+        (None, Direction::Outbound) => format!("outgoing TCP to {} port {}", far.ip(), far.port()),
+        (None, Direction::Inbound) => format!("replies from {} port {} to {}", far.ip(), far.port(), case.origin()),
+        (Some(tunnel), _) => format!("{} to and from {}", tunnel.outer(), tunnel.far_node()),
+    };
+    let verdict = by_rule(case, direction, &summary, &traffic)
+        .or_else(|| by_program(case, &summary, &traffic))
+        .unwrap_or_else(|| Verdict::new(Cause::DroppedLocally, &summary, fix(case, direction, &traffic)));
+    Some(verdict.with(case.dropped.is_none().then_some(Evidence::Drop { direction, reason: None })))
+}
+
+fn direction(case: &Case) -> Option<Direction> {
+    match (&case.dropped, case.symptom) {
+        (_, Symptom::PeerClosed | Symptom::PeerReset | Symptom::NotReading) => None,
+        (Some(dropped), _) => Some(dropped.direction),
+        // Conntrack saw an answer, and the socket did not. The probes would have seen the drop, so
+        // where they saw none, the answer was for an earlier flow from the same port.
+        (None, Symptom::SynSilent) if case.observer != Observer::Probes && case.entry()?.syn_answered => {
+            Some(Direction::Inbound)
+        }
+        // TCP may send, and what it hands down is turned back.
+        (None, Symptom::Unacknowledged) if case.tcp.is_some_and(|tcp| tcp.in_flight == 0 && tcp.window >= tcp.mss) => {
+            Some(Direction::Outbound)
+        }
+        _ => None,
+    }
+}
+
+fn by_rule(case: &Case, direction: Direction, summary: &str, traffic: &str) -> Option<Verdict> {
+    let (own, rule) = case.facts.probe.as_ref()?.dropped_by.as_ref()?;
+    (*own == direction && case.drop_reason().is_none_or(|reason| reason == "NETFILTER_DROP")).then(|| {
+        let place = if rule.handle.is_some() { "ahead of that rule" } else { "in that chain" };
+        let fix = if is_like_no_endpoints(case, direction) {
+            format!(
+                "Check that the Service at {} has ready endpoints, or allow it {place}: see `{}`",
+                case.asked,
+                rule.listing()
+            )
+        } else {
+            format!("Allow {traffic} {place}: see `{}`", rule.listing())
+        };
+        Verdict::new(Cause::DroppedLocally, format!("{summary}, by {rule}"), fix).with(Evidence::Rule(rule.clone()))
+    })
+}
+
+fn by_program(case: &Case, summary: &str, traffic: &str) -> Option<Verdict> {
+    let is_inbound = case.dropped.as_ref()?.direction == Direction::Inbound;
+    let hook = match case.drop_reason()? {
+        // Some kernels give XDP's drops no reason of their own.
+        "NOT_SPECIFIED" if is_inbound => DeviceHook::Xdp,
+        "TC_INGRESS" => DeviceHook::TcIngress,
+        "TC_EGRESS" => DeviceHook::TcEgress,
+        "XDP" => DeviceHook::Xdp,
+        _ => return None,
+    };
+    let programs = Vec::from_iter(case.facts.probe.as_ref()?.programs.iter().filter(|program| program.hook == hook));
+    let (dev, which) = (&programs.first()?.dev, if programs.len() == 1 { "" } else { "one of " });
+    let fix = format!(
+        "Allow {traffic} in the policy of whatever loaded that program, usually the CNI: see `bpftool net show dev {dev}`"
+    );
+    let verdict = Verdict::new(Cause::DroppedLocally, format!("{summary}, by {which}{}", listed(&programs)), fix);
+    Some(programs.into_iter().map(|program| Evidence::Program(program.clone())).fold(verdict, Verdict::with))
+}
+
+fn is_like_no_endpoints(case: &Case, direction: Direction) -> bool {
+    let is_rejected = matches!(case.symptom, Symptom::SynError(_) | Symptom::SynReset);
+    direction == Direction::Outbound && is_rejected && case.routing.is_some() && case.backend().is_none()
+}
+
+fn fix(case: &Case, direction: Direction, traffic: &str) -> String {
+    let far = case.far_end();
+    match case.drop_reason().unwrap_or_default() {
+        "IP_RPFILTER" => format!(
+            "Replies from {} arrive on a device that the route back does not use: fix the route, or set rp_filter to 2",
+            far.ip()
+        ),
+        reason if reason.starts_with("TC_") || reason.starts_with("BPF_") || reason == "XDP" => {
+            format!("A BPF program or tc filter drops it: allow {traffic} in the CNI's host policy (`bpftool net`)")
+        }
+        reason if reason.starts_with("QDISC_") => {
+            "The device's queue is full or drops by policy: see `tc -s qdisc`".into()
+        }
+        reason if reason.starts_with("VXLAN_") || reason == "NO_TX_TARGET" => {
+            format!(
+                "The tunnel has no forwarding entry for the node of {}: check the CNI's agent on this host (`bridge fdb`)",
+                far.ip()
+            )
+        }
+        _ if is_like_no_endpoints(case, direction) => format!(
+            "Check that the Service at {far} exists and has ready endpoints: kube-proxy rejects like this when it has none. Otherwise find the reject rule in `nft list ruleset`"
+        ),
+        _ => format!(
+            "Allow {traffic} in this host's firewall: see `nft list ruleset` or `iptables-save -c`. `hookwatch trace {}` names the rule",
+            case.asked
+        ),
+    }
+}
