@@ -1,0 +1,55 @@
+//! What `trace` is given, and what it finds.
+
+use std::{net::SocketAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+use super::{Client, Cluster, Finding, Names, Netns, Process, StepResult, Trust};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TraceRequest {
+    pub netns: Netns,
+    pub apiserver: Option<Process>,
+    pub cluster: Cluster,
+    pub names: Names,
+    pub target: TraceTarget,
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum TraceTarget {
+    /// A webhook's `clientConfig`, or any Service.
+    Client(Client, Trust),
+    Address(SocketAddr),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Display, strum::VariantArray)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum TraceStage {
+    Address,
+    Route,
+    Translation,
+    Rules,
+    Tunnel,
+    Hops,
+    #[strum(serialize = "TLS")]
+    Tls,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TraceStep {
+    pub step: TraceStage,
+    pub result: StepResult,
+    pub details: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Trace {
+    pub schema: u32,
+    pub target: String,
+    pub steps: Vec<TraceStep>,
+    /// Empty if the connection works. There is never more than one.
+    pub findings: Vec<Finding>,
+}
