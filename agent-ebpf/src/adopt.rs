@@ -51,7 +51,7 @@ fn enter(process: Watched, socket: Pointer) {
         _ => return,
     };
     let peer = socket.peer();
-    if socket.is_tcp() && FlowEntry::find(socket).is_none() && process.covers(&peer) {
+    if socket.is_tcp() && FlowEntry::find(socket).is_none() && process.covers(socket, &peer) {
         let mut place = core::mem::MaybeUninit::uninit();
         let flow = FlowEntry::new(&mut place, socket, process, &peer, Origin::ADOPTED);
         flow.stage = stage;

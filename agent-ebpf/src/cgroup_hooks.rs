@@ -2,8 +2,8 @@
 
 use aya_ebpf::{
     bindings::{
-        BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB, BPF_SOCK_OPS_STATE_CB_FLAG,
-        BPF_SOCK_OPS_TCP_CONNECT_CB,
+        BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB, BPF_SOCK_OPS_HDR_OPT_LEN_CB, BPF_SOCK_OPS_STATE_CB,
+        BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_SOCK_OPS_WRITE_HDR_OPT_CB_FLAG,
     },
     helpers::generated,
     macros::{cgroup_sock, cgroup_sock_addr, sock_ops},
@@ -21,6 +21,8 @@ use crate::{
 };
 
 const ALLOW: i32 = 1;
+/// In `syn_headers`: the flag that asks for the SYN is ours, and ours to clear.
+const ASKED: Pointer = Pointer(1);
 
 macro_rules! context {
     ($pointer:expr, $($member:tt)+) => {
@@ -87,22 +89,32 @@ fn asked_for() -> Option<RawEndpoint> {
 pub fn tcp_event(ctx: SockOpsContext) -> u32 {
     let find = || FlowEntry::find(Pointer(context!(ctx.ops, __bindgen_anon_2.sk) as u64));
     // The kernel reports state changes only for sockets that ask. Other programs' requests stay.
-    let ask_for_states = || {
-        let flags = context!(ctx.ops, bpf_sock_ops_cb_flags);
-        if flags & BPF_SOCK_OPS_STATE_CB_FLAG == 0 {
-            let _ = ctx.set_cb_flags((flags | BPF_SOCK_OPS_STATE_CB_FLAG) as i32);
+    let flags = context!(ctx.ops, bpf_sock_ops_cb_flags);
+    let set_flags = |new: u32| {
+        if new != flags {
+            let _ = ctx.set_cb_flags(new as i32);
         }
     };
     match context!(ctx.ops, op) {
         BPF_SOCK_OPS_TCP_CONNECT_CB => {
             if let Some(flow) = find() {
                 flow.stage = Stage::SYN_SENT;
-                ask_for_states();
+                // The second flag brings one call as the SYN is built. No option is ever written.
+                flow.syn_headers = if flags & BPF_SOCK_OPS_WRITE_HDR_OPT_CB_FLAG == 0 { ASKED } else { Pointer(0) };
+                set_flags(flags | BPF_SOCK_OPS_STATE_CB_FLAG | BPF_SOCK_OPS_WRITE_HDR_OPT_CB_FLAG);
+            }
+        }
+        BPF_SOCK_OPS_HDR_OPT_LEN_CB => {
+            if let Some(flow) = find().filter(|flow| flow.stage == Stage::SYN_SENT && flow.syn_headers.0 <= ASKED.0) {
+                if flow.syn_headers.0 == ASKED.0 {
+                    set_flags(flags & !BPF_SOCK_OPS_WRITE_HDR_OPT_CB_FLAG);
+                }
+                flow.syn_headers = Pointer(context!(ctx.ops, __bindgen_anon_3.skb_data) as u64);
             }
         }
         BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB => {
             if let Some(flow) = find() {
-                ask_for_states();
+                set_flags(flags | BPF_SOCK_OPS_STATE_CB_FLAG);
                 lifecycle::connected(flow);
             }
         }

@@ -16,6 +16,7 @@ use hookwatch_common::{Field, RawDropped, RawEndpoint};
 use crate::{
     flows::{self, FlowEntry},
     kernel::{IPPROTO_TCP, Pointer, SETTINGS, now, volatile},
+    tunnels,
 };
 
 const SLOTS: u32 = 8192;
@@ -70,7 +71,9 @@ fn note(ctx: &BtfTracePointContext, byte_at: impl Fn(Pointer, u64) -> u8) -> i32
             && flows::count() != 0
             && u16::from(byte_at(Pointer(packet.load(Field::PacketHead)), offset)) == IPPROTO_TCP
     };
-    if !is_tcp || flows::count() == 0 {
+    let header_byte =
+        |at| byte_at(Pointer(packet.load(Field::PacketHead)), u64::from(packet.load::<u16>(Field::PacketNetwork)) + at);
+    if flows::count() == 0 || !(is_tcp || (protocol_at != 0 && tunnels::is_outer(header_byte))) {
         return 0;
     }
     let reason = if volatile(&SETTINGS.drop_reasons) == 0 { 0 } else { ctx.arg::<u64>(2) as u32 };
@@ -78,6 +81,10 @@ fn note(ctx: &BtfTracePointContext, byte_at: impl Fn(Pointer, u64) -> u8) -> i32
     let reason = if reason < 256 { reason as u16 } else { 0 };
     // The volatile read keeps the compiler from proving the mask needless. Linux 6.1 needs it.
     if volatile(&SETTINGS.harmless_drops[usize::from(volatile(&reason)) & 0xff]) != 0 {
+        return 0;
+    }
+    if !is_tcp {
+        tunnels::note(packet, reason);
         return 0;
     }
     debug!(ctx, "a TCP packet was dropped, for reason {}", reason);
@@ -95,8 +102,12 @@ fn leaving(packet: Pointer, socket: Pointer, reason: u16) {
     // Past a veth the packet is in another namespace, which for this flow is the network.
     let device = packet.follow(Field::PacketDevice);
     if device.0 == 0 || device.netns(Field::DeviceNet) == flow.socket.netns(Field::Net) {
-        let remote = Segment::of(packet).map_or(bytemuck::Zeroable::zeroed(), |segment| segment.destination);
-        flow.dropped = RawDropped { at: now(), remote, reason, inbound: 0 };
+        // Once a tunnel has wrapped it, it still has its socket, and its header is no longer TCP's.
+        let segment = Segment::of(packet);
+        let outer = segment.is_none().into();
+        let remote = segment.map_or(bytemuck::Zeroable::zeroed(), |segment| segment.destination);
+        flow.dropped =
+            RawDropped { at: now(), remote, reason, inbound: 0, mark: packet.load(Field::PacketMark), outer };
     }
 }
 
@@ -113,7 +124,7 @@ fn arriving(packet: Pointer, device: u32, reason: u16) {
     };
     let Some(slot) = ARRIVALS.get_ptr_mut(acknowledges % SLOTS) else { return };
     let arrival = Arrival {
-        dropped: RawDropped { at: now(), remote, reason, inbound },
+        dropped: RawDropped { at: now(), remote, reason, inbound, mark: 0, outer: 0 },
         acknowledges,
         end: segment.sequence.wrapping_add(segment.length),
         has_data: (segment.length != 0).into(),

@@ -44,6 +44,8 @@ impl Origin {
 pub struct FlowEntry {
     pub socket: Pointer,
     pub entered: u64,
+    /// The end of the first SYN's headers, while its sending has been seen and nothing since.
+    pub syn_headers: Pointer,
     pub dropped: RawDropped,
     pub asked: RawEndpoint,
     /// The destination as the hooks before ours left it.

@@ -33,7 +33,7 @@ pub fn begin(
     if process.is_new() {
         report::about_process(kind::NEW_PROCESS, process.pid, socket.untyped().netns(Field::Net), current_name());
     }
-    if !process.covers(asked) {
+    if !process.covers(socket, asked) {
         return false;
     }
     let mut place = core::mem::MaybeUninit::uninit();

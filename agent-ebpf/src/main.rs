@@ -33,6 +33,8 @@ mod process;
 mod report;
 mod sample;
 mod sockaddr;
+mod syn;
+mod tunnels;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -26,6 +26,7 @@ pub struct Watched {
     follow: u32,
     /// [`OWNERS`] for a process that the agent has not read yet.
     owner: u32,
+    has_kubelet: bool,
 }
 
 impl Watched {
@@ -42,7 +43,12 @@ impl Watched {
         match Self::known(pid, started) {
             Some(known) => (known.follow != follow::NOTHING).then_some(known),
             // All of a new process's connections are followed, so a restart loses none.
-            None => is_watched(current_name).then_some(Self { pid, follow: follow::EVERYTHING, owner: OWNERS }),
+            None => is_watched(current_name).then_some(Self {
+                pid,
+                follow: follow::EVERYTHING,
+                owner: OWNERS,
+                has_kubelet: false,
+            }),
         }
     }
 
@@ -56,7 +62,12 @@ impl Watched {
     fn known(pid: u32, started: impl FnOnce() -> u64) -> Option<Self> {
         // SAFETY: the value is plain numbers, copied at once from memory that the map never frees.
         let watch = unsafe { *PROCESSES.get(pid)? };
-        (started() <= watch.since).then_some(Self { pid, follow: watch.follow, owner: watch.owner })
+        (started() <= watch.since).then_some(Self {
+            pid,
+            follow: watch.follow,
+            owner: watch.owner,
+            has_kubelet: watch.has_kubelet != 0,
+        })
     }
 
     /// It has a watched name, and the agent has not read its ranges yet.
@@ -76,8 +87,10 @@ impl Watched {
     }
 
     #[inline(always)]
-    pub fn covers(self, destination: &RawEndpoint) -> bool {
-        self.follow == follow::EVERYTHING || RANGES.get(Key::new(144, *destination)).is_some()
+    pub fn covers(self, socket: Pointer, destination: &RawEndpoint) -> bool {
+        // The kubelet sets SO_LINGER before it dials for a probe, and the apiserver never does.
+        let is_kubelets = self.has_kubelet && socket.untyped().read::<u64>(Field::LingerTime) != 0;
+        !is_kubelets && (self.follow == follow::EVERYTHING || RANGES.get(Key::new(144, *destination)).is_some())
     }
 }
 

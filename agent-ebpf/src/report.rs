@@ -11,6 +11,7 @@ use crate::{
     flows::{FlowEntry, Stage, total},
     kernel::{Pointer, add, milliseconds, now, zeroed},
     process::ProcessNameBytes,
+    syn,
 };
 
 const PF_EXITING: u32 = 0x4;
@@ -57,6 +58,9 @@ pub fn failure(flow: &FlowEntry, kind: u8, state: u8) {
     (report.kind, report.state) = (kind, state);
     if report.soft_error == 0 {
         report.soft_error = queued_error(flow.socket);
+    }
+    if state == state::SYN_SENT && report.error != 0 {
+        syn::destination(flow, &mut report.backend);
     }
     if kind == kind::NEVER_SENT {
         report.peer = flow.rewritten;
@@ -118,6 +122,7 @@ fn describe(flow: &FlowEntry, report: &mut RawReport) {
     (report.pid, report.netns, report.asked) = (flow.pid, socket.netns(Field::Net), flow.asked);
     report.peer = socket.peer();
     report.local = socket.local();
+    report.mark = socket.read(Field::Mark);
     report.error = socket.read::<u32>(Field::Error) as u16;
     report.soft_error = socket.read::<u32>(Field::SoftError) as u16;
     report.heard = (socket.read::<u32>(Field::SegmentsIn) != 0).into();

@@ -33,7 +33,8 @@ pub fn process(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let words: Vec<_> = text.split_whitespace().map(String::from).collect();
     for name in ["kube-apiserver", "k3s"] {
-        let profile = profile::of_process(name, &words, &words, &|_| Some(bytes.to_vec()));
+        let profile =
+            profile::of_process(name, &words, &words, &profile::Surroundings::of_files(&|_| Some(bytes.to_vec())));
         assert!(profile.service_ranges.len() <= 16 && profile.proxy.is_none_or(|proxy| !proxy.address.contains('@')));
     }
     proxy::exempt(&text, words.first().map_or("", String::as_str), 443);

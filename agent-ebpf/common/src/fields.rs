@@ -43,6 +43,8 @@ fields! {
     Backlog = "sock.sk_max_ack_backlog", 4;
     Cookie = "sock.__sk_common.skc_cookie", 0;
     Owner = "sock.sk_socket", 8;
+    Mark = "sock.sk_mark", 4;
+    LingerTime = "sock.sk_lingertime", 8;
     NetInode = "net.ns.inum", 4;
 
     Retransmits = "inet_connection_sock.icsk_retransmits", 1;
@@ -82,6 +84,9 @@ fields! {
     PacketArrival = "sk_buff.skb_iif", 4;
     PacketControl = "sk_buff.cb", 0;
     QueuedError = "sock_exterr_skb.ee.ee_errno", 4;
+    PacketMark = "sk_buff.mark", 4;
+    PacketRoute = "sk_buff._skb_refdst", 8;
+    RouteDevice = "dst_entry.dev", 8;
     PacketHead = "sk_buff.head", 8;
     PacketProtocol = "sk_buff.protocol", 2;
     PacketNetwork = "sk_buff.network_header", 2;

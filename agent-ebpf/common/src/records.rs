@@ -67,6 +67,17 @@ pub struct RawDropped {
     /// The kernel's number, or 0 where it gives none.
     pub reason: u16,
     pub inbound: u16,
+    pub mark: u32,
+    /// Not 0 if it was a tunnel's outer packet. `remote` is then the far node, if it is set.
+    pub outer: u32,
+}
+
+/// The key of the `OUTER_DROPS` map, which has the latest tunnel packet dropped for each far node.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct FarNodeKey {
+    pub netns: u32,
+    pub address: [u32; 4],
 }
 
 /// A flow's identity and handshake. Reports of open connections are followed by a [`RawTcp`].
@@ -85,6 +96,9 @@ pub struct RawReport {
     /// What the socket is connected to. A socket load balancer makes the two differ.
     pub peer: RawEndpoint,
     pub local: RawEndpoint,
+    /// Where a SYN that failed at once was sent, after translation. Zeros if that is not known.
+    pub backend: RawEndpoint,
+    pub mark: u32,
     pub error: u16,
     pub soft_error: u16,
     pub kind: u8,

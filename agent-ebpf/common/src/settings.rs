@@ -6,7 +6,7 @@ use crate::{Field, GoRegisters};
 
 pub const MAX_FLOWS: u32 = 16_384;
 /// The size of a value in the flow table, which only the probes look into.
-pub const FLOW_BYTES: usize = 112;
+pub const FLOW_BYTES: usize = 128;
 pub const MAX_NAMES: usize = 8;
 pub const MAX_PROCESSES: u32 = 1024;
 pub const MAX_RANGES: u32 = 16_384;
@@ -51,6 +51,18 @@ pub struct Watch {
     pub follow: u32,
     /// The process's share of the flow table: see [`owner`].
     pub owner: u32,
+    /// Not 0 if a kubelet runs in it, whose probes of pods are left out.
+    pub has_kubelet: u64,
+}
+
+/// The value of the `TUNNELS` map.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct TunnelPorts {
+    /// Not 0 if the host has any tunnel, with a port or without.
+    pub any: u16,
+    /// Their UDP ports in network byte order, then zeros.
+    pub ports: [u16; 7],
 }
 
 /// Which of a process's connections are followed.

@@ -64,6 +64,21 @@ pub struct StateDir {
     pub state_dir: PathBuf,
 }
 
+#[derive(clap::Args)]
+pub struct NodeName {
+    /// This host's name in events and in the cluster [default: the host name]
+    #[arg(long, env = "HOOKWATCH_NODE", value_name = "NAME")]
+    node: Option<String>,
+}
+
+impl NodeName {
+    pub fn or_host_name(&self) -> String {
+        self.node
+            .clone()
+            .unwrap_or_else(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned())
+    }
+}
+
 fn cidr(text: &str) -> Result<IpNet, &'static str> {
     let range: IpNet = text.trim().parse().map_err(|_| "not a CIDR; write it like 10.96.0.0/16 or fd00:96::/112")?;
     // Flows to IPv4-mapped addresses count as IPv4.

@@ -4,10 +4,12 @@ mod check;
 mod explain;
 mod flags;
 mod generate;
+mod local_apiserver;
 mod logging;
 mod run;
 mod status;
 mod tail;
+mod trace;
 
 use std::{
     io::{self, Write},
@@ -27,10 +29,11 @@ Examples:
   sudo hookwatch run                            watch this host's apiserver
   sudo hookwatch status                         which webhooks work, and which do not
   sudo hookwatch tail --since 10m               what has happened, then what happens
+  sudo hookwatch trace guard.example.com        one connection, hop by hop
   hookwatch check --from install-config.yaml    before there is a cluster
   hookwatch explain no_service_rule
 
-Exit status: 0 fine; 1 check found a broken path; 2 bad usage, bad input or cannot start."
+Exit status: 0 fine; 1 check or trace found a broken path; 2 bad usage, bad input or cannot start."
 )]
 struct Cli {
     /// Text on a terminal, and otherwise JSON, unless this is given
@@ -49,6 +52,7 @@ enum Command {
     Tail(tail::TailArgs),
     Status(status::StatusArgs),
     Check(check::CheckArgs),
+    Trace(trace::TraceArgs),
     Explain(explain::ExplainArgs),
     /// Print the completion script for a shell
     Completions {
@@ -66,6 +70,7 @@ pub fn main() -> ExitCode {
     let format = Format::or_default(output);
     let outcome = match command {
         Command::Check(args) => check::run(&args, format),
+        Command::Trace(args) => trace::run(&args, format),
         Command::Run(args) => run::run(args, format, log_level).map(|()| ExitCode::SUCCESS),
         Command::Tail(args) => tail::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::run(&args, format).map(|()| ExitCode::SUCCESS),
@@ -105,6 +110,11 @@ fn print(text: &str) -> anyhow::Result<ExitCode> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(anyhow::Error::msg(ClosedPipe)),
         Err(error) => Err(anyhow::Error::from(error).context("cannot write to standard output")),
     }
+}
+
+/// For a command whose exit status must be right even if no one reads what it prints.
+fn print_result(text: &str) -> anyhow::Result<()> {
+    print(text).map(drop).or_else(|error| if is_closed_pipe(&error) { Ok(()) } else { Err(error) })
 }
 
 /// `run` holds two descriptors or more for each process, and `check` one for each dial.

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 
 use super::{
-    causes::Case,
+    causes::{Case, Probing},
     look_ups::{LookUps, Purpose},
     memory::Memory,
 };
-use crate::model::{Checklist, Event, Filter, Moment, Query};
+use crate::model::{Checklist, Event, Filter, Moment, Query, Trace};
 
 #[derive(Debug)]
 pub enum Output {
@@ -20,6 +20,8 @@ pub enum Output {
     Sample(Sampling),
     /// The result of `Input::Check`.
     Checked(Checklist),
+    /// The result of `Input::Trace`.
+    Traced(Trace),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +34,7 @@ pub enum Sampling {
 #[derive(Debug, Default)]
 pub struct Context {
     pub now: Moment,
+    pub probing: Probing,
     pub memory: Memory,
     pub look_ups: LookUps,
     pub outputs: VecDeque<Output>,

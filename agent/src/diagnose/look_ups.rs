@@ -16,6 +16,7 @@ pub enum Purpose {
     Handshake(Pid),
     Paths,
     Check,
+    Trace,
 }
 
 #[derive(Debug)]

@@ -8,6 +8,7 @@
 //! | `paths` | Says when the way to a range or target is cut, with no traffic. |
 //! | `risks` | Finds configuration that will hurt. |
 //! | `checks` | The one round of all this that `check` makes. |
+//! | `trace` | The one connection that `trace` follows, step by step. |
 //! | `causes` | Gathers the facts of a case, and names its cause. |
 //! | `memory` | Names, recent changes and counts, which all of the above share. |
 
@@ -21,8 +22,10 @@ mod look_ups;
 mod memory;
 mod paths;
 mod risks;
+mod trace;
 
 pub use self::{
+    causes::Probing,
     context::{Output, Sampling},
     engine::{Engine, Input, Setup},
     flows::{COUNTING_INTERVAL, Thresholds},

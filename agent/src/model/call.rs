@@ -98,6 +98,8 @@ pub enum ErrorKind {
     NoEndpoints,
     ServiceUnusable,
     Proxy,
+    /// The egress proxy or tunnel gave an error, for this backend if it says so.
+    Egress(Option<SocketAddr>),
     Other,
 }
 

@@ -49,6 +49,7 @@ pub enum Cause {
     TlsFailed,
     BadResponse,
     ServiceUnusable,
+    TunnelFailed,
     TimeoutExceedsLease,
     ProxyIntercepts,
     Tunnelled,

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::WebhookName;
+use super::{NetworkPolicy, Pod, WebhookName};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -23,6 +23,12 @@ pub struct Cluster {
     /// The addresses of the hosts that `url` webhooks and ExternalName Services name. Empty
     /// where the name does not resolve.
     pub hosts: BTreeMap<String, Vec<IpAddr>>,
+    /// For each namespace of those Services that has any.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub policies: BTreeMap<String, Vec<NetworkPolicy>>,
+    /// The pods of those Services, where they may be read.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub pods: BTreeMap<ServiceName, Vec<Pod>>,
     /// The 34 of Kubernetes 1.34.
     pub minor_version: Option<u32>,
 }
@@ -199,6 +205,8 @@ pub struct Service {
     pub headless: bool,
     /// Each TCP port, with its name.
     pub ports: BTreeMap<u16, String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub selector: Labels,
     pub external_name: Option<String>,
     /// `None` until the API has listed them.
     pub endpoints: Option<Vec<Endpoint>>,

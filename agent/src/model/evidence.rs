@@ -5,6 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
+use super::{DeviceProgram, FirewallRule, Reach, Tunnel};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -103,6 +105,30 @@ pub enum Evidence {
     },
     HttpStatus {
         status: u16,
+    },
+    Tunnel {
+        dev: String,
+        #[serde(flatten)]
+        tunnel: Tunnel,
+    },
+    /// The firewall mark that the route was looked up with.
+    Mark {
+        mark: u32,
+    },
+    /// A device's own subnet covers the pod's address.
+    Overlap {
+        dev: String,
+    },
+    /// One that selects the pod, where none admits the call.
+    NetworkPolicy {
+        name: String,
+    },
+    Rule(FirewallRule),
+    Program(DeviceProgram),
+    Probe {
+        reach: Reach,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        last_hop: Option<IpAddr>,
     },
     /// Evidence from a later release.
     #[serde(other)]

@@ -52,6 +52,10 @@ pub struct Flow {
     /// What the socket is connected to, before any NAT.
     pub peer: SocketAddr,
     pub local: Option<SocketAddr>,
+    /// Where a SYN that failed at once was sent, after translation.
+    pub sent_to: Option<SocketAddr>,
+    /// The socket's firewall mark.
+    pub mark: u32,
     pub dropped: Option<Dropped>,
     pub phase: Phase,
 }
@@ -102,6 +106,16 @@ pub struct Dropped {
     /// The kernel's name for the reason, without its prefix.
     pub reason: Option<Arc<str>>,
     pub remote: Option<SocketAddr>,
+    pub mark: u32,
+    pub layer: Layer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Layer {
+    /// The flow's own packet.
+    Inner,
+    /// A tunnel's packet around it.
+    Outer,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -9,6 +9,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
+use super::Tunnel;
+
 /// A network namespace's inode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Netns(pub u32);
@@ -30,11 +32,22 @@ impl Family {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// What routing rules can ask about a packet, besides where it goes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Sender {
+    /// `None` for the one that `connect()` would pick.
+    pub source: Option<IpAddr>,
+    pub mark: u32,
+    /// `None` for this process's own.
+    pub uid: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Route {
     Found(NextHop),
     Refused(Refusal),
     /// The kernel could not be asked.
+    #[default]
     Unknown,
 }
 
@@ -67,6 +80,9 @@ pub enum Refusal {
     Unreachable,
     Prohibit,
     Blackhole,
+    /// There is a route, but not for the source address that goes with it.
+    #[strum(to_string = "refused for the source {0}")]
+    ForSource(IpAddr),
     /// The kernel has no support for the address family.
     Unsupported,
 }
@@ -78,6 +94,7 @@ pub struct Link {
     pub up: bool,
     pub carrier: bool,
     pub loopback: bool,
+    pub tunnel: Option<Tunnel>,
 }
 
 impl Link {
@@ -90,6 +107,24 @@ impl Link {
 pub struct Interfaces {
     pub links: Vec<Link>,
     pub addresses: Vec<Address>,
+}
+
+impl Interfaces {
+    pub fn has_calico(&self) -> bool {
+        self.links.iter().any(|link| link.name.starts_with("cali") || link.name.ends_with(".calico"))
+    }
+
+    pub fn has_ovn(&self) -> bool {
+        self.links.iter().any(|link| link.name.starts_with("ovn-k8s-") || ["br-int", "br-ex"].contains(&&*link.name))
+    }
+}
+
+/// The blackhole route that covers an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blackhole {
+    pub prefix: IpNet,
+    /// BIRD or Felix added it.
+    pub by_calico: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -125,11 +160,12 @@ pub enum ServiceRouting {
 }
 
 /// What conntrack holds for one connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tracking {
     Entry(Entry),
     Absent,
     /// The kernel could not be asked.
+    #[default]
     Unknown,
 }
 

@@ -24,6 +24,7 @@ impl fmt::Display for Pid {
 pub struct Process {
     pub pid: Pid,
     pub name: String,
+    pub uid: u32,
     pub netns: Netns,
     pub profile: Profile,
 }
@@ -38,6 +39,8 @@ impl Process {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Filter {
     pub processes: BTreeMap<Pid, Coverage>,
+    /// Those in which a kubelet runs too.
+    pub kubelets: BTreeSet<Pid>,
     pub ranges: BTreeSet<IpNet>,
     pub addresses: BTreeSet<SocketAddr>,
 }
@@ -58,7 +61,11 @@ pub struct Profile {
     pub ranges_assumed: bool,
     /// `--enable-aggregator-routing`: it dials pods, not ClusterIPs.
     pub dials_pods: bool,
-    /// Ports of etcd and the kubelets, whose connections are not ours to judge.
+    /// Where pods are, if the distribution says so.
+    pub pod_ranges: Vec<IpNet>,
+    /// A kubelet runs in the same process.
+    pub has_kubelet: bool,
+    /// Ports of etcd, the kubelets and the like, whose connections are not ours to judge.
     pub other_ports: Vec<u16>,
     pub proxy: Option<Proxy>,
     /// Authentication, authorization and audit webhooks.
@@ -89,6 +96,10 @@ pub struct OwnWebhook {
 pub enum Egress {
     #[default]
     Direct,
+    /// Through an HTTP CONNECT proxy, which dials the pods itself if it runs on this host.
+    Proxy(SocketAddr),
+    /// Through a proxy in the same process, as in k3s.
+    OwnProxy,
     Tunnel,
     /// There is an egress selector file, and it could not be read.
     Unreadable,

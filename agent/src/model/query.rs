@@ -8,21 +8,50 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{CertificateFault, Interfaces, Netns, Route, Symptom, Tcp, Tracking, Trust, Usage};
+use super::{
+    Blackhole, CertificateFault, Dropped, Interfaces, Netns, NextHop, ProbeReport, ProbeRequest, Route, Sender,
+    Symptom, Tcp, Tracking, Trust, Tunnel, Usage,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Query {
     /// The kernel answers these at once, over netlink.
     Kernel(Netns, KernelQuery),
+    /// The latest of a tunnel's packets to or from this node that the probes saw dropped.
+    OuterDrop(Netns, IpAddr),
     Dial(Dial),
+    Probe(Netns, ProbeRequest),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum KernelQuery {
-    Route { to: SocketAddr },
+    Route {
+        to: SocketAddr,
+        sender: Sender,
+    },
+    /// The routes for each firewall mark that a routing rule names.
+    MarkedRoutes {
+        to: SocketAddr,
+        sender: Sender,
+    },
+    Blackhole {
+        address: IpAddr,
+    },
+    /// Where a tunnel device sends what is routed to `next_hop` for `to`.
+    FarNode {
+        device: u32,
+        next_hop: IpAddr,
+        to: IpAddr,
+    },
     Interfaces,
-    Neighbour { device: u32, address: IpAddr },
-    Tracking { from: SocketAddr, to: SocketAddr },
+    Neighbour {
+        device: u32,
+        address: IpAddr,
+    },
+    Tracking {
+        from: SocketAddr,
+        to: SocketAddr,
+    },
     ConntrackUsage,
 }
 
@@ -39,14 +68,27 @@ pub struct Dial {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Answer {
     Route(Route),
+    MarkedRoutes(Vec<(u32, NextHop)>),
+    Blackhole(Blackhole),
+    FarNode(Tunnel),
+    OuterDrop(Dropped),
+    Probed(Box<ProbeReport>),
     Interfaces(Arc<Interfaces>),
     /// Whether ARP or NDP is asking, or has asked, in vain.
     NeighbourSilent(bool),
     Tracking(Tracking),
     ConntrackUsage(Usage),
-    Dialled(DialOutcome),
-    /// The kernel could not be asked.
+    Dialled(Dialled),
+    /// It could not be asked, or there is no such thing.
     Unavailable,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Dialled {
+    pub outcome: DialOutcome,
+    pub source: Option<SocketAddr>,
+    /// The connection as the probes saw it, if they watched.
+    pub flow: Option<Box<super::Flow>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -58,7 +100,6 @@ pub enum DialOutcome {
     TlsFailed,
     Failed {
         symptom: Symptom,
-        source: Option<SocketAddr>,
         tcp: Option<Tcp>,
     },
     /// This process could not try, for want of descriptors or the like.

@@ -11,26 +11,27 @@ use rustls::{ClientConfig, ClientConnection, pki_types::ServerName};
 use socket2::{Domain, Socket, Type};
 
 use super::certificate::{self, CertificateChecker};
-use crate::model::{Dial, DialOutcome, Symptom, Tcp};
+use crate::model::{Dial, DialOutcome, Dialled, Symptom, Tcp};
 
 /// Also returns the socket. While it is held, its conntrack and neighbour entries can be looked up.
-pub fn dial(dial: &Dial) -> (DialOutcome, Option<Socket>) {
-    match Socket::new(Domain::for_address(dial.address), Type::STREAM, None) {
-        Ok(socket) => {
-            let outcome = attempt(dial, &socket);
-            let has_failed = matches!(outcome, DialOutcome::Failed { .. });
-            (outcome, has_failed.then_some(socket))
+pub fn dial(dial: &Dial) -> (Dialled, Option<Socket>) {
+    let socket = match Socket::new(Domain::for_address(dial.address), Type::STREAM, None) {
+        Ok(socket) => socket,
+        Err(error) => {
+            return (Dialled { outcome: DialOutcome::NotTried(error.to_string()), source: None, flow: None }, None);
         }
-        Err(error) => (DialOutcome::NotTried(error.to_string()), None),
-    }
+    };
+    let outcome = attempt(dial, &socket);
+    // A failed socket forgets its address, and keeps its port.
+    let source = socket.local_addr().ok().and_then(|address| address.as_socket()).filter(|source| source.port() != 0);
+    let has_failed = matches!(outcome, DialOutcome::Failed { .. });
+    (Dialled { outcome, source, flow: None }, has_failed.then_some(socket))
 }
 
 fn attempt(dial: &Dial, socket: &Socket) -> DialOutcome {
     let began = Instant::now();
     let connected = socket.connect_timeout(&dial.address.into(), dial.timeout);
-    // A failed socket forgets its address, and keeps its port.
-    let source = socket.local_addr().ok().and_then(|address| address.as_socket()).filter(|source| source.port() != 0);
-    let fail = |symptom, tcp| DialOutcome::Failed { symptom, source, tcp };
+    let fail = |symptom, tcp| DialOutcome::Failed { symptom, tcp };
     if let Err(error) = connected {
         let info = tcp_info(socket);
         let symptom = match error.raw_os_error() {

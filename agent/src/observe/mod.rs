@@ -10,6 +10,7 @@ pub mod files;
 pub mod network;
 pub mod probes;
 pub mod processes;
+pub mod syn_probe;
 
 use std::os::fd::OwnedFd;
 

@@ -11,6 +11,7 @@ pub mod runbook;
 pub mod status_table;
 pub mod terminal;
 pub mod text;
+pub mod trace;
 
 use crate::model::Status;
 

@@ -115,6 +115,9 @@ fn fact(evidence: &Evidence) -> Option<String> {
         Evidence::Tcp { unacknowledged, unsent, retransmits, window } => {
             format!("{unacknowledged} bytes unacknowledged, {unsent} unsent, {retransmits} timeouts, window {window}")
         }
+        Evidence::Tunnel { dev, tunnel } => format!("tunnel {dev} ({tunnel})"),
+        Evidence::Mark { mark } => format!("firewall mark {mark:#x}"),
+        Evidence::NetworkPolicy { name } => format!("NetworkPolicy {name}"),
         Evidence::Heard { ago_ms } => format!("last acknowledgement {ago_ms} ms ago"),
         Evidence::Endpoints { ready } => format!("ready endpoints: {}", listed(ready)),
         Evidence::OthersAnswer { backends } => format!("answering: {}", listed(backends)),

@@ -69,7 +69,7 @@ async fn from_api(args: &CheckArgs, credentials: &Credentials) -> Result<Cluster
         return Ok(ClusterReading { cluster, api: ApiContact::NotDialled { address, fallback }, names: Vec::new() });
     }
     let mut names = Vec::from_iter(test_name(host, Severity::Error));
-    let (cluster, forbidden) = match cluster::snapshot(credentials.client().await?).await {
+    let (cluster, forbidden) = match cluster::snapshot(credentials.client().await?, None).await {
         Ok(snapshot) => snapshot,
         Err(error) => {
             let (cluster, fallback) = remembered();

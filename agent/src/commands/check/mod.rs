@@ -7,18 +7,15 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 use anyhow::{Result, ensure};
 use tokio::task::JoinSet;
 
-use super::{flags, is_closed_pipe, print};
+use super::{
+    flags,
+    local_apiserver::{self, Search},
+    print_result,
+};
 use crate::{
     diagnose::{Engine, Input, Output, Setup},
     model::{Answer, ApiContact, CheckRequest, Checklist, Cluster, Plan, Process, Query, Severity},
-    observe::{
-        cluster::TokenPrograms,
-        dial::dial,
-        files,
-        network::{self, Networks},
-        now,
-        processes::{ChosenBy, Depth, Identity, Reading},
-    },
+    observe::{dial::dial, files, network::Networks, now},
     report::{
         checklist,
         terminal::{self, Format, Palette},
@@ -62,7 +59,9 @@ pub fn run(args: &CheckArgs, format: Format) -> Result<ExitCode> {
     for path in &args.from {
         files::read(path, |documents| plan.add(&documents))?;
     }
-    let apiserver = find_apiserver(args)?;
+    // Files describe a cluster to be, which an apiserver that runs here is no part of.
+    let search = if args.from.is_empty() { Search::ByName } else { Search::OnlyChosen };
+    let apiserver = local_apiserver::find_and_enter(&args.selection, search)?;
     let runtime = super::runtime(MOST_DIALS_AT_ONCE)?;
     let checked = runtime.block_on(check(args, plan, apiserver));
     runtime.shutdown_background();
@@ -73,8 +72,7 @@ pub fn run(args: &CheckArgs, format: Format) -> Result<ExitCode> {
     } else {
         checklist::text(&list, Palette::for_stdout())
     };
-    // The status must be right even if no one reads the table.
-    print(&text).map(drop).or_else(|error| if is_closed_pipe(&error) { Ok(()) } else { Err(error) })?;
+    print_result(&text)?;
     let failed = list.count(Severity::Error) > 0 || (args.strict && !list.findings.is_empty());
     Ok(ExitCode::from(u8::from(failed)))
 }
@@ -103,7 +101,8 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
                 dials.spawn_blocking(move || (dial(&request), request));
                 continue;
             }
-            Some(Output::Event(_) | Output::Watch(_) | Output::Sample(_)) => continue,
+            Some(Output::Query(query @ (Query::OuterDrop(..) | Query::Probe(..)))) => (query, Answer::Unavailable),
+            Some(Output::Event(_) | Output::Watch(_) | Output::Sample(_) | Output::Traced(_)) => continue,
             None => {
                 let ((outcome, socket), request) = dials.join_next().await.expect("the engine waits for a dial")?;
                 failed_sockets.extend(socket);
@@ -112,29 +111,4 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
         };
         engine.handle(Input::Answer(query, answer), now());
     }
-}
-
-/// Finds the apiserver, and moves to its network namespace while this is the only thread.
-fn find_apiserver(args: &CheckArgs) -> Result<Option<Process>> {
-    let (selector, home) = (args.selection.selector()?, network::netns_of("self")?);
-    let read = |identity: Identity| {
-        if let Reading::Apiserver(process) = identity.read(Depth::Files) { Some(process) } else { None }
-    };
-    let chosen =
-        args.selection.pids().map(|pid| selector.identify(pid, ChosenBy::Pid, home)).collect::<Result<Vec<_>>>()?;
-    let process = chosen.into_iter().find_map(read).or_else(|| {
-        let candidates = selector.candidates().into_iter().filter(|_| args.from.is_empty());
-        let mut found: Vec<_> =
-            candidates.filter_map(|pid| read(selector.identify(pid, ChosenBy::Name, home).ok()?)).collect();
-        // One in another namespace may serve another cluster, so it counts only if nothing else is given.
-        let is_the_only_lead = found.len() == 1
-            && args.selection.cidr.is_empty()
-            && args.selection.credentials(TokenPrograms::Allowed).is_none();
-        found.retain(|process| process.netns == home || is_the_only_lead);
-        found.into_iter().next()
-    });
-    if let Some(process) = process.as_ref().filter(|process| process.netns != home) {
-        network::enter(process.pid)?;
-    }
-    Ok(process)
 }

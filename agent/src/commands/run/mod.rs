@@ -32,7 +32,7 @@ use super::{
     logging::{self, LogLevel},
 };
 use crate::{
-    diagnose::{Setup, Thresholds},
+    diagnose::{Probing, Setup, Thresholds},
     observe::{
         cluster::{TokenPrograms, cache::Cache},
         network::Networks,
@@ -42,7 +42,7 @@ use crate::{
     report::{control, journal::Journal, publisher::Publisher, terminal::Format},
 };
 
-/// Watch the apiserver's connections. Passive: it sends nothing to a webhook
+/// Watch the apiserver's connections. Without --probe, it sends nothing to a webhook
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  sudo hookwatch run\n  sudo hookwatch run --kubeconfig /etc/kubernetes/admin.conf    with the webhooks' names"
@@ -66,15 +66,17 @@ pub struct RunArgs {
     /// Report a call that has had no answer for this long, or for half its webhook's timeout
     #[arg(long, env = "HOOKWATCH_RESPONSE_STALL", value_name = "DURATION", default_value = "1s", value_parser = flags::threshold)]
     response_stall: Duration,
-    /// This host's name in events [default: the host name]
-    #[arg(long, env = "HOOKWATCH_NODE", value_name = "NAME")]
-    node: Option<String>,
+    #[command(flatten)]
+    node: flags::NodeName,
     /// The most connections that are followed at once
     #[arg(long, env = "HOOKWATCH_MAX_FLOWS", value_name = "N", default_value_t = MAX_FLOWS, value_parser = clap::value_parser!(u32).range(64..=1 << 20))]
     max_flows: u32,
     /// Attach nothing to the apiserver's executable. Calls are then not counted, and only flows are reported
     #[arg(long, env = "HOOKWATCH_NO_CALL_PROBES", value_parser = clap::builder::FalseyValueParser::new())]
     no_call_probes: bool,
+    /// After a failure, send a few SYNs of its own, to name the rule that drops the call or the last hop that answers
+    #[arg(long, env = "HOOKWATCH_PROBE", value_parser = clap::builder::FalseyValueParser::new())]
+    probe: bool,
     /// Do without the kernel features that Linux 5.10 lacks
     #[arg(long, env = "HOOKWATCH_OLDEST_KERNEL", hide = true)]
     oldest_kernel: bool,
@@ -134,18 +136,17 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     logging::start(log_level)?;
     tracing::info!("serving /metrics on {}", http_listener.local_addr()?);
 
-    let node =
-        args.node.unwrap_or_else(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned());
-    let mut publisher = Publisher::new(node, format, journal.as_ref())?;
+    let node = args.node.or_host_name();
+    let mut publisher = Publisher::new(node.clone(), format, journal.as_ref())?;
     publisher.journal_missing = lock.as_ref().err().map(|error| format!("No journal and no cluster cache: {error:#}"));
     let cluster = credentials.map(|credentials| ClusterSource { credentials, cache });
     let requests = Services { http_listener, control_listener, journal, cluster }.start(&publisher)?;
     let signals = crate::observe::readable(SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK)?.into())?;
     let thresholds = Thresholds { connect: args.connect_stall, response: args.response_stall };
-    let setup = Setup { thresholds, ranges: args.selection.cidr, home: networks.home };
-    runtime.block_on(
-        Agent::new(setup, Sources { signals, probes, calls, networks, processes, requests }, publisher).run(chosen),
-    )
+    let probing = if args.probe { Probing::OnFailure } else { Probing::Never };
+    let setup = Setup { thresholds, ranges: args.selection.cidr, home: networks.home, node, probing };
+    let sources = Sources { signals, probes, calls, networks, processes, requests, prober: Default::default() };
+    runtime.block_on(Agent::new(setup, sources, publisher).run(chosen))
 }
 
 /// A thread that dies takes the agent with it, so that the supervisor starts a whole one.

@@ -5,12 +5,12 @@ use std::time::Duration;
 use super::{UnexplainedCall, addresses};
 use crate::{
     diagnose::{
-        causes::{self, Case, Verdict, configuration, proxy, webhook},
+        causes::{self, Case, Verdict, configuration, egress, proxy, webhook},
         context::Context,
         flows::Flows,
         memory::{CLOCK_SLACK, FlowTrouble, Memory},
     },
-    model::{Cause, Client, ErrorKind, Finding, Moment, ServiceRouting, Subject, Symptom, Timing},
+    model::{Cause, Client, Egress, ErrorKind, Finding, Moment, ServiceRouting, Subject, Symptom, Timing},
 };
 
 /// A call that timed out waits this long for the verdict on its flow's close.
@@ -31,7 +31,36 @@ impl UnexplainedCall {
         let who = client.map_or(self.webhook.name.clone(), Client::name);
         let unexplained =
             || self.in_configuration(memory).unwrap_or_else(|| causes::unexplained(&who, &self.error.text));
+        let egress = self.process.profile.egress;
+        let is_proxied = egress != Egress::Direct && client.is_none_or(|client| client.service().is_some());
         let verdict = match *self.error_kind() {
+            ErrorKind::Dial { address: Some(address), errno }
+                if is_proxied && egress == Egress::Tunnel && !address.ip().is_loopback() =>
+            {
+                match errno {
+                    Some(libc::ECONNREFUSED) => {
+                        causes::judge(&Case::new(self.process.netns, Symptom::SynReset, address))
+                    }
+                    _ => egress::unreachable_from_agent(address, &self.error.text),
+                }
+            }
+            ErrorKind::Dial { .. } if is_proxied && egress != Egress::Unreadable => egress::tunnel_failed(egress, &who),
+            // A proxy on this host says only that its own dial failed.
+            ErrorKind::Egress(address) => {
+                let is_the_dial = |trouble: &&FlowTrouble| {
+                    (trouble.pid, Some(trouble.asked)) == (self.process.pid, address) && self.saw_the_end_of(trouble)
+                };
+                match memory.troubles.iter().filter(is_the_dial).last() {
+                    Some(trouble) => return found_in(trouble),
+                    None if address.is_some()
+                        && egress != Egress::Tunnel
+                        && context.now < self.ended + WAIT_FOR_FLOW =>
+                    {
+                        return Explanation::WaitUntil(context.now + LOOK_AGAIN);
+                    }
+                    None => egress::tunnel_failed(egress, &who),
+                }
+            }
             ErrorKind::Timeout => match self.best_flow(flows, memory, |trouble| self.was_held_up_by(trouble)) {
                 // Whether the webhook was slow or the network died shows only in the close.
                 Some(trouble)
@@ -45,6 +74,7 @@ impl UnexplainedCall {
                 None if context.now < self.ended + WAIT_FOR_FLOW => {
                     return Explanation::WaitUntil(self.ended + WAIT_FOR_FLOW);
                 }
+                None if is_proxied && egress == Egress::Tunnel => egress::timed_out(&who),
                 None => unexplained(),
             },
             ErrorKind::Dial { address, errno } => {
@@ -164,6 +194,7 @@ impl UnexplainedCall {
         };
         Case {
             target: memory.scope.target(&self.process, address).cloned(),
+            uid: Some(self.process.uid),
             routing: memory.scope.service_range(&self.process, address).map(|_| ServiceRouting::Unknown),
             ..Case::new(self.process.netns, symptom, address)
         }

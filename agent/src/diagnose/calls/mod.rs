@@ -21,8 +21,8 @@ use super::{
     memory::{EventKey, FoldedCall, Scope},
 };
 use crate::model::{
-    CallError, CallId, CallReport, CallResult, CallStep, Client, Event, EventKind, FailedCall, Finding, FlowKey,
-    Moment, Outcome, Pid, Process, Profile, Timing, WebhookName,
+    CallError, CallId, CallReport, CallResult, CallStep, Client, Egress, Event, EventKind, FailedCall, Finding,
+    FlowKey, Moment, Outcome, Pid, Process, Profile, Timing, WebhookName,
 };
 
 /// For each process.
@@ -256,6 +256,10 @@ impl Calls {
 /// Go reuses goroutines, so after a dial that ended early the next address may be anyone's.
 fn may_dial(profile: &Profile, client: &Client, address: SocketAddr) -> bool {
     let port = address.port();
+    // For a Service, it is then the egress proxy that is dialled.
+    if client.service().is_some() && profile.egress != Egress::Direct {
+        return false;
+    }
     if client.service().is_none() || !profile.dials_pods {
         return port == client.port();
     }

@@ -2,16 +2,19 @@
 
 use std::net::IpAddr;
 
-use super::{Case, Page, Verdict};
+use super::{Case, Page, Verdict, cni};
 use crate::model::{Cause, Evidence, Family, Hop, Interfaces, Link, Refusal, Route, Symptom, can_be_answered};
 
 /// The address that routing refuses, and how.
 fn refusal(case: &Case) -> Option<(IpAddr, Refusal)> {
     match (&case.facts.route, &case.facts.backend_route) {
-        _ if !case.symptom.may_be_path() => None,
+        _ if !case.symptom.may_be_path() || cni::is_in_calico_block(case) => None,
         (Route::Refused(how), _) => Some((case.peer.ip(), *how)),
         (_, Some(Route::Refused(how))) => Some((case.far_end().ip(), *how)),
-        _ => None,
+        _ => match case.facts.outer_route {
+            Some(Route::Refused(how)) => Some((case.tunnel()?.remote?, how)),
+            _ => None,
+        },
     }
 }
 
@@ -119,25 +122,35 @@ pub const NO_ROUTE: Page = Page {
               ClusterIP although kube-proxy translates it afterwards, and the translated packet is routed again.",
     confirm: "`ip route get ADDRESS` fails for the ClusterIP or for the pod. `ip rule` lists the rules.",
     fix: "Restore the default route, or add routes for the service and pod ranges. Remove the blackhole, unreachable or prohibit \
-          route or rule. Routes to pods come from the CNI: check its agent on this host.",
+        route or rule, unless the CNI made it. Routes to pods come from the CNI: check its agent on this host.",
 };
 
 pub fn no_route(case: &Case) -> Option<Verdict> {
     let (to, how) = refusal(case)?;
     let (family, ip) = (Family::of(to), Family::of(to).ip());
-    let what = if to == case.asked.ip() { case.named(to) } else { format!("{to}, the backend of {}", case.asked) };
-    let (summary, fix) = if how == Refusal::Missing {
-        (
+    let what = match to {
+        _ if to == case.asked.ip() => case.named(to),
+        _ if to == case.far_end().ip() => format!("{to}, the backend of {}", case.asked),
+        _ => format!("{to}, the far node of the tunnel to {}", case.far_end()),
+    };
+    let mark = case.facts.mark.or(Some(case.mark)).filter(|mark| *mark != 0).map(|mark| format!(" mark {mark:#x}"));
+    let uid = case.uid.filter(|uid| *uid != 0).map(|uid| format!(" uid {uid}"));
+    let get = format!("{ip} route get {to}{}", String::from_iter(mark.into_iter().chain(uid)));
+    let (summary, fix) = match how {
+        Refusal::Missing => (
             format!("This host has no {family} route to {what}"),
-            format!("Add an {family} default route, or one that covers {to}; `{ip} route get {to}` must succeed"),
-        )
-    } else {
-        (
+            format!("Add an {family} default route, or one that covers {to}; `{get}` must succeed"),
+        ),
+        Refusal::ForSource(source) => (
+            format!("A routing rule refuses packets from {source} to {what}"),
+            format!("Find the rule for that source in `{ip} rule`; `{get} from {source}` must succeed"),
+        ),
+        _ => (
             format!("A route or rule of type {how} refuses {what}"),
             format!(
                 "Remove the {how} entry that covers {to}: see `{ip} route show table all type {how}` and `{ip} rule`"
             ),
-        )
+        ),
     };
     Some(Verdict::new(Cause::NoRoute, summary, fix).with(Evidence::NoRoute { to, reason: how.to_string() }))
 }

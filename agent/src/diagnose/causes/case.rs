@@ -6,13 +6,14 @@ use std::{
 };
 
 use ipnet::IpNet;
-use strum::VariantArray;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     diagnose::memory::{Contact, Loss, Target},
     model::{
-        Answer, Dial, DialOutcome, Direction, Dropped, Ends, Entry, Evidence, Family, Interfaces, KernelQuery, Netns,
-        NextHop, Query, Route, ServiceRouting, Subject, Symptom, Tcp, Tracking, Usage, can_be_answered,
+        Blackhole, Dial, DialOutcome, Direction, Dropped, Endpoint, Ends, Entry, Evidence, Family, Interfaces, Moment,
+        Netns, NextHop, Pod, ProbeReport, Route, ServiceRouting, Subject, Symptom, Tcp, Tracking, Tunnel, Usage,
+        can_be_answered,
     },
 };
 
@@ -28,17 +29,15 @@ pub enum Observer {
     OwnDial { endpoints_answer: bool },
 }
 
-/// The look-ups for a case, in order. Each may depend on the answers before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
-pub enum LookUpStep {
-    Dial,
-    Tracking,
-    Route,
-    BackendRoute,
-    Source,
-    Interfaces,
-    Neighbour,
-    ConntrackUsage,
+/// When the agent may send SYNs of its own for a case.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Probing {
+    #[default]
+    Never,
+    /// Where they can add to the verdict.
+    OnFailure,
+    /// All is looked up, whatever the symptom.
+    Always,
 }
 
 #[derive(Clone, Debug)]
@@ -53,6 +52,18 @@ pub struct Case {
     pub asked: SocketAddr,
     /// The socket's peer. It differs from `asked` behind a socket load balancer.
     pub peer: SocketAddr,
+    /// Where the probes saw its SYN go.
+    pub sent_to: Option<SocketAddr>,
+    /// The ClusterIP by which `asked` is reached, where `asked` is an endpoint whose path is untried.
+    pub cluster_ip: Option<SocketAddr>,
+    /// The socket's firewall mark, and its user.
+    pub mark: u32,
+    pub uid: Option<u32>,
+    /// This host's name.
+    pub node: Arc<str>,
+    /// When the trouble began.
+    pub since: Moment,
+    pub probing: Probing,
     pub dropped: Option<Dropped>,
     pub observer: Observer,
     pub tcp: Option<Tcp>,
@@ -74,15 +85,26 @@ pub struct Case {
 }
 
 /// The answers to the look-ups.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Facts {
     pub dialled: Option<DialOutcome>,
     pub tracking: Tracking,
     pub route: Route,
     /// Routing runs again after NAT.
     pub backend_route: Option<Route>,
+    /// The source that the host picks for [`Case::cluster_ip`].
+    pub service_source: Option<IpAddr>,
+    /// The mark that `backend_route` is for, where that is not the socket's.
+    pub mark: Option<u32>,
+    /// Other routes that the packet takes if the firewall marks it so.
+    pub marked_routes: Vec<(u32, NextHop)>,
+    pub blackhole: Option<Blackhole>,
+    /// With the far node for this destination.
+    pub tunnel: Option<Tunnel>,
+    pub outer_route: Option<Route>,
+    pub probe: Option<Box<ProbeReport>>,
     pub source_gone: bool,
-    /// Read only when the route or its source is bad.
+    /// Read only where a rule may need them.
     pub interfaces: Option<Arc<Interfaces>>,
     pub silent_neighbour: Option<IpAddr>,
     pub usage: Option<Usage>,
@@ -98,6 +120,13 @@ impl Case {
             source: None,
             asked,
             peer: asked,
+            sent_to: None,
+            cluster_ip: None,
+            mark: 0,
+            uid: None,
+            node: Arc::default(),
+            since: Moment::default(),
+            probing: Probing::Never,
             dropped: None,
             observer: Observer::Nobody,
             tcp: None,
@@ -109,16 +138,7 @@ impl Case {
             just_became_ready: false,
             contact: Contact::Unknown,
             loss: None,
-            facts: Facts {
-                dialled: None,
-                tracking: Tracking::Unknown,
-                route: Route::Unknown,
-                backend_route: None,
-                source_gone: false,
-                interfaces: None,
-                silent_neighbour: None,
-                usage: None,
-            },
+            facts: Facts::default(),
         }
     }
 
@@ -128,63 +148,35 @@ impl Case {
         Self { range: Some(range), ..Self::new(netns, symptom, address) }
     }
 
-    /// What to ask at a step, if this symptom calls for it.
-    pub fn query(&self, step: LookUpStep) -> Option<Query> {
-        let refused = |route: &Route| matches!(route, Route::Refused(_));
-        let query = match step {
-            LookUpStep::Dial => return self.dial.clone().map(Query::Dial),
-            LookUpStep::Tracking => KernelQuery::Tracking { from: self.source?, to: self.peer },
-            LookUpStep::Interfaces if self.symptom == Symptom::Planned => KernelQuery::Interfaces,
-            _ if matches!(self.symptom, Symptom::Connected | Symptom::Planned) => return None,
-            LookUpStep::Route => KernelQuery::Route { to: self.peer },
-            _ if !self.symptom.may_be_path() => return None,
-            LookUpStep::BackendRoute => {
-                KernelQuery::Route { to: self.backend().filter(|backend| *backend != self.peer)? }
-            }
-            LookUpStep::Source => KernelQuery::Route { to: SocketAddr::new(self.source?.ip(), 1) },
-            LookUpStep::Interfaces
-                if refused(&self.facts.route)
-                    || self.facts.backend_route.as_ref().is_some_and(refused)
-                    || self.source_unusable() =>
-            {
-                KernelQuery::Interfaces
-            }
-            LookUpStep::Neighbour if self.symptom.unheard() => {
-                KernelQuery::Neighbour { device: self.way_out()?.link.index, address: self.next_hop()? }
-            }
-            LookUpStep::ConntrackUsage if self.symptom.unheard() && self.facts.tracking == Tracking::Absent => {
-                KernelQuery::ConntrackUsage
-            }
-            _ => return None,
-        };
-        Some(Query::Kernel(self.netns, query))
+    /// The way onto the wire, which for a tunnel is that of its outer packets, and the neighbour there.
+    pub fn next_hop(&self) -> Option<(&NextHop, IpAddr)> {
+        let outer = self.facts.outer_route.as_ref().and_then(Route::hop).zip(self.tunnel().and_then(|it| it.remote));
+        let (hop, to) = outer.or(self.way_out().zip(Some(self.far_end().ip())))?;
+        (!hop.local).then_some((hop, hop.via.unwrap_or(to)))
     }
 
-    /// Takes the answer to a step's query.
-    pub fn learn(&mut self, step: LookUpStep, answer: Answer) {
-        match answer {
-            Answer::Dialled(outcome) => {
-                (self.symptom, self.source, self.tcp) = match outcome {
-                    DialOutcome::Failed { symptom, source, tcp } => (symptom, source, tcp),
-                    _ => (Symptom::Connected, None, None),
-                };
-                self.facts.dialled = Some(outcome);
-            }
-            Answer::Route(route) if step == LookUpStep::BackendRoute => self.facts.backend_route = Some(route),
-            Answer::Route(route) if step == LookUpStep::Source => {
-                self.facts.source_gone = route != Route::Unknown && route.hop().is_none_or(|hop| !hop.local);
-            }
-            Answer::Route(route) => self.facts.route = route,
-            Answer::Tracking(tracking) => self.facts.tracking = tracking,
-            Answer::Interfaces(interfaces) => self.facts.interfaces = Some(interfaces),
-            Answer::NeighbourSilent(silent) => self.facts.silent_neighbour = self.next_hop().filter(|_| silent),
-            Answer::ConntrackUsage(usage) => self.facts.usage = Some(usage),
-            Answer::Unavailable => {}
-        }
+    pub fn tunnel(&self) -> Option<Tunnel> {
+        self.facts.tunnel.or_else(|| self.way_out()?.link.tunnel)
     }
 
-    fn next_hop(&self) -> Option<IpAddr> {
-        self.way_out().filter(|hop| !hop.local).map(|hop| hop.via.unwrap_or(self.far_end().ip()))
+    /// What the cluster says of the far end.
+    pub fn endpoint(&self) -> Option<&Endpoint> {
+        self.target.as_ref()?.endpoint(self.far_end())
+    }
+
+    pub fn pod(&self) -> Option<&Pod> {
+        let name = self.endpoint()?.pod.as_ref()?;
+        self.target.as_ref()?.pods.iter().find(|pod| pod.name == *name)
+    }
+
+    /// The far end's node, if that is known not to be this host.
+    pub fn other_node(&self) -> Option<&str> {
+        let short = |name: &str| name.split('.').next().map(str::to_lowercase);
+        self.endpoint()?.node.as_deref().filter(|node| short(node) != short(&self.node))
+    }
+
+    pub fn far_node_address(&self) -> Option<IpAddr> {
+        self.tunnel().and_then(|tunnel| tunnel.remote).or_else(|| self.pod()?.host)
     }
 
     /// What a finding on this case is about, but for the process.
@@ -221,11 +213,17 @@ impl Case {
     pub fn backend(&self) -> Option<SocketAddr> {
         // A packet dropped on the way out leaves no conntrack entry, but it was translated.
         let dropped = self.dropped.as_ref().and_then(|dropped| dropped.remote);
-        [self.entry().map(|entry| entry.backend), dropped, self.earlier.map(|entry| entry.backend), Some(self.peer)]
-            .into_iter()
-            .flatten()
-            .next()
-            .filter(|backend| *backend != self.asked)
+        [
+            self.entry().map(|entry| entry.backend),
+            dropped,
+            self.sent_to,
+            self.earlier.map(|entry| entry.backend),
+            Some(self.peer),
+        ]
+        .into_iter()
+        .flatten()
+        .next()
+        .filter(|backend| *backend != self.asked)
     }
 
     pub fn far_end(&self) -> SocketAddr {
@@ -245,19 +243,37 @@ impl Case {
         self.facts.source_gone || !self.source.map(|source| source.ip()).or(hop.source).is_some_and(can_be_answered)
     }
 
+    pub fn drop_reason(&self) -> Option<&str> {
+        self.dropped.as_ref()?.reason.as_deref()
+    }
+
     pub fn dropped_leaving(&self) -> bool {
         self.dropped.as_ref().is_some_and(|dropped| dropped.direction == Direction::Outbound)
     }
 
+    /// The source as the backend sees it.
+    pub fn source_address(&self) -> Option<IpAddr> {
+        let source = self.entry().map(|entry| entry.source).or(self.source).map(|source| source.ip());
+        source.filter(|ip| !ip.is_unspecified()).or_else(|| self.way_out()?.source)
+    }
+
     /// "this host", or its address where that is known.
     pub fn origin(&self) -> String {
-        let source = self.entry().map(|entry| entry.source).or(self.source).map(|source| source.ip());
-        source.or_else(|| self.way_out()?.source).map_or("this host".into(), |ip| ip.to_string())
+        self.source_address().map_or("this host".into(), |ip| ip.to_string())
     }
 
     /// "eth0 via 192.0.2.254", to follow "left".
     pub fn exit(&self) -> String {
-        self.way_out().map_or("this host".into(), ToString::to_string)
+        let way = match (self.way_out(), self.tunnel()) {
+            (Some(hop), Some(tunnel)) => format!("{} ({tunnel})", hop.link.name),
+            (hop, _) => hop.map_or("this host".into(), ToString::to_string),
+        };
+        let marked = self
+            .facts
+            .marked_routes
+            .iter()
+            .map(|(mark, hop)| format!(" (or {hop}, if the firewall marks it {mark:#x})"));
+        [way].into_iter().chain(marked.take(2)).collect()
     }
 
     /// The facts that every verdict cites.
@@ -271,7 +287,10 @@ impl Case {
         }
         if let Some(hop) = self.way_out().filter(|_| self.symptom.may_be_path()) {
             evidence.push(Evidence::Route { dev: hop.link.name.clone(), via: hop.via });
+            evidence.extend(self.tunnel().map(|tunnel| Evidence::Tunnel { dev: hop.link.name.clone(), tunnel }));
         }
+        evidence
+            .extend(self.facts.mark.or(Some(self.mark)).filter(|mark| *mark != 0).map(|mark| Evidence::Mark { mark }));
         if let Some(dropped) = &self.dropped {
             evidence.push(Evidence::Drop {
                 direction: dropped.direction,

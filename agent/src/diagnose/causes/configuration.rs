@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{Page, Verdict};
 use crate::{
     diagnose::memory::{Absence, Target},
-    model::{Cause, CertificateFault, Client, Egress, Evidence, Family, Hop, ServiceName},
+    model::{Cause, CertificateFault, Client, Evidence, Family, Hop, ServiceName},
 };
 
 pub const SERVICE_MISSING: Page = Page {
@@ -108,32 +108,6 @@ pub fn certificate_invalid(server: impl std::fmt::Display, host: &str, fault: &C
     };
     let (what, fix): (String, String) = (what, fix);
     Verdict::new(Cause::CertificateInvalid, format!("The certificate of {server} {what}"), fix)
-}
-
-pub const TUNNELLED: Page = Page {
-    hop: Some(Hop::Apiserver),
-    meaning: "The apiserver sends cluster traffic through a Konnectivity tunnel. It makes no connection to a webhook from this \
-              host, so hookwatch's silence says nothing about webhooks behind Services.",
-    confirm: "The file in `--egress-selector-config-file` has a `cluster` selection whose `proxyProtocol` is not `Direct`.",
-    fix: "Watch the Konnectivity agents, which make the real connections: run hookwatch on their nodes with `--process \
-          proxy-agent --cidr SERVICE_RANGE`. Or set the selection to `Direct`.",
-};
-
-pub fn tunnelled(egress: Egress) -> Option<Verdict> {
-    let summary = match egress {
-        Egress::Direct => return None,
-        Egress::Tunnel => {
-            "The apiserver reaches the cluster through a Konnectivity tunnel, where its webhook calls cannot be followed"
-        }
-        Egress::Unreadable => {
-            "The apiserver has an egress selector file that could not be read; if it sets up a tunnel, webhook calls cannot be followed"
-        }
-    };
-    Some(Verdict::new(
-        Cause::Tunnelled,
-        summary,
-        "Do not take silence for health: watch the Konnectivity agents too, or set the cluster selection to Direct",
-    ))
 }
 
 pub const FAMILY_MISMATCH: Page = Page {

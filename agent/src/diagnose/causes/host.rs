@@ -1,11 +1,7 @@
 //! Causes on this host, between the socket and the wire.
 
-use super::{Case, Page, Verdict, case::Observer};
-use crate::model::{Cause, Direction, Evidence, Hop, ServiceRouting, Symptom, Tracking};
-
-fn drop_reason(case: &Case) -> Option<&str> {
-    case.dropped.as_ref()?.reason.as_deref()
-}
+use super::{Case, Page, Verdict, cni};
+use crate::model::{Cause, Evidence, Hop, ServiceRouting, Symptom, Tracking};
 
 pub const NO_ENDPOINTS: Page = Page {
     hop: Some(Hop::Translation),
@@ -50,7 +46,7 @@ pub fn stale_backend(case: &Case) -> Option<Verdict> {
     let retired = target.retired.iter().any(|endpoint| endpoint.address == to);
     // An address that an old view does not list may be newer than the view.
     let gone = !listed && (retired || (!target.stale && case.backend().is_some()));
-    (gone && (case.symptom.unheard() || case.symptom == Symptom::SynReset)).then(|| {
+    (gone && (case.symptom.unheard() || matches!(case.symptom, Symptom::SynReset | Symptom::NeverSent))).then(|| {
         let fix = if case.symptom.while_connecting() {
             "The service proxy on this host is behind: restart kube-proxy here, and check that it reaches the API"
         } else {
@@ -71,7 +67,7 @@ pub const CONNTRACK_FULL: Page = Page {
 pub fn conntrack_full(case: &Case) -> Option<Verdict> {
     // Entries come and go while we look.
     let usage = case.facts.usage.filter(|usage| usage.max > 0 && usage.entries >= usage.max - usage.max / 100)?;
-    let by_netfilter = case.dropped_leaving() && drop_reason(case).is_none_or(|reason| reason == "NETFILTER_DROP");
+    let by_netfilter = case.dropped_leaving() && case.drop_reason().is_none_or(|reason| reason == "NETFILTER_DROP");
     (by_netfilter && case.backend().is_none()).then(|| {
         let summary = format!(
             "The conntrack table is full ({} of {}), so the packet to {} was dropped",
@@ -97,9 +93,9 @@ pub const NEIGHBOUR_UNREACHABLE: Page = Page {
 };
 
 pub fn neighbour_unreachable(case: &Case) -> Option<Verdict> {
-    let hop = case.way_out().filter(|_| case.symptom.unheard())?;
-    let address = match drop_reason(case) {
-        Some(reason) if reason.starts_with("NEIGH_") => hop.via.unwrap_or(case.far_end().ip()),
+    let (hop, next_hop) = case.next_hop().filter(|_| case.symptom.unheard())?;
+    let address = match case.drop_reason() {
+        Some(reason) if reason.starts_with("NEIGH_") => next_hop,
         // Something else dropped the packet before it needed a neighbour.
         Some(reason) if reason != "NOT_SPECIFIED" => return None,
         _ => case.facts.silent_neighbour?,
@@ -112,70 +108,6 @@ pub fn neighbour_unreachable(case: &Case) -> Option<Verdict> {
         format!("Check that {address} is up and on the same link as {dev}: `ip neigh show {address}`"),
     );
     Some(verdict.with(Evidence::Neighbour { address, dev: dev.clone() }))
-}
-
-pub const DROPPED_LOCALLY: Page = Page {
-    hop: Some(Hop::Network),
-    meaning: "This host's kernel dropped the packet, or the reply to it. The evidence gives the direction and, from Linux 5.17, \
-              the kernel's reason.",
-    confirm: "For `NETFILTER_DROP`, watch the counters in `nft list ruleset` or `iptables-save -c`. For `IP_RPFILTER`, compare \
-              `ip route get BACKEND` with the device that replies arrive on.",
-    fix: "Allow the traffic in the host's firewall, by the pod's address and port: rules see the packet after translation. For \
-          `IP_RPFILTER`, make the route symmetric or set `rp_filter` to 2. kube-proxy's own reject rule for a Service with no \
-          endpoints also looks like this when hookwatch has no kubeconfig.",
-};
-
-pub fn dropped_locally(case: &Case) -> Option<Verdict> {
-    let direction = match (&case.dropped, case.symptom) {
-        (_, Symptom::PeerClosed | Symptom::PeerReset | Symptom::NotReading) => return None,
-        (Some(dropped), _) => dropped.direction,
-        // Conntrack saw an answer, and the socket did not. The probes would have seen the drop, so
-        // where they saw none, the answer was for an earlier flow from the same port.
-        (None, Symptom::SynSilent) if case.observer != Observer::Probes && case.entry()?.syn_answered => {
-            Direction::Inbound
-        }
-        // TCP may send, and what it hands down is turned back.
-        (None, Symptom::Unacknowledged) if case.tcp.is_some_and(|tcp| tcp.in_flight == 0 && tcp.window >= tcp.mss) => {
-            Direction::Outbound
-        }
-        _ => return None,
-    };
-    let (far, origin) = (case.far_end(), case.origin());
-    let what = match direction {
-        Direction::Outbound => format!("This host dropped its own packet to {far}"),
-        Direction::Inbound => format!("The reply from {far} reached this host and was dropped"),
-    };
-    let summary = drop_reason(case).map_or(what.clone(), |reason| format!("{what} ({reason})"));
-    let rejected = matches!(case.symptom, Symptom::SynError(_) | Symptom::SynReset);
-    let fix = match (drop_reason(case), direction) {
-        (Some("IP_RPFILTER"), _) => format!(
-            "Replies from {} arrive on a device that the route back does not use: fix the route, or set rp_filter to 2",
-            far.ip()
-        ),
-        (Some(reason), _) if reason.starts_with("TC_") || reason.starts_with("BPF_") || reason == "XDP" => {
-            format!("A BPF program or tc filter drops it: allow {far} in the CNI's host policy (`bpftool net`)")
-        }
-        (Some(reason), _) if reason.starts_with("QDISC_") => {
-            "The device's queue is full or drops by policy: see `tc -s qdisc`".to_owned()
-        }
-        (_, Direction::Outbound) if rejected && case.routing.is_some() && case.backend().is_none() => {
-            format!(
-                "Check that the Service at {far} exists and has ready endpoints: kube-proxy rejects like this when it has none. Otherwise find the reject rule in `nft list ruleset`"
-            )
-        }
-        (_, Direction::Outbound) => format!(
-            "Allow outgoing TCP to {} port {} in this host's firewall: see `nft list ruleset` or `iptables-save -c`",
-            far.ip(),
-            far.port()
-        ),
-        (_, Direction::Inbound) => format!(
-            "Allow replies from {} port {} to {origin} in this host's firewall: see `nft list ruleset` or `iptables-save -c`",
-            far.ip(),
-            far.port()
-        ),
-    };
-    let verdict = Verdict::new(Cause::DroppedLocally, summary, fix);
-    Some(if case.dropped.is_none() { verdict.with(Evidence::Drop { direction, reason: None }) } else { verdict })
 }
 
 pub const NO_SERVICE_RULE: Page = Page {
@@ -206,10 +138,14 @@ pub fn no_service_rule(case: &Case) -> Option<Verdict> {
         _ => false,
     };
     // IPVS makes each ClusterIP a local address, and need not use conntrack.
-    let leaves = case.facts.route.hop().is_some_and(|hop| !hop.local);
+    let leaves = case.facts.route.hop().is_some_and(|hop| !hop.local) && !cni::is_handed_to_ovn(case);
     (case.routing.is_some() && case.peer == case.asked && untranslated && expected_translation && leaves).then(|| {
         let summary = format!("The packet for ClusterIP {} left {} untranslated: this host has no Service rule for it", case.asked, case.exit());
-        let fix = "Run kube-proxy on this host, make the masters tainted nodes, announce the service range by BGP, or route to endpoints with --enable-aggregator-routing";
+        let fix = if cni::has_ovn(case) {
+            "OVN has not routed the service range to its bridge: check ovnkube-node on this host"
+        } else {
+            "Run kube-proxy on this host, make the masters tainted nodes, announce the service range by BGP, or route to endpoints with --enable-aggregator-routing"
+        };
         Verdict::new(Cause::NoServiceRule, summary, fix).with(Evidence::Untranslated { dst: case.asked })
     })
 }

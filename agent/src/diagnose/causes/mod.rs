@@ -2,20 +2,26 @@
 //! words the verdict. The files follow a packet's way.
 
 pub mod before;
+mod beyond;
 mod case;
+mod cni;
 pub mod configuration;
+pub mod egress;
 mod host;
 pub mod lease;
+mod local_drop;
+mod look_up_steps;
 mod network;
 pub mod proxy;
 mod verdict;
 pub mod webhook;
 
 pub use self::{
-    case::{Case, LookUpStep, Observer},
+    case::{Case, Observer, Probing},
+    look_up_steps::LookUpStep,
     verdict::Verdict,
 };
-use crate::model::{Cause, Hop, Symptom, Tracking};
+use crate::model::{Cause, Dial, DialOutcome, Hop, Symptom, Tracking};
 
 /// What `explain` prints, and what the runbook is made from.
 pub struct Page {
@@ -31,8 +37,10 @@ type CauseRule = fn(&Case) -> Option<Verdict>;
 /// The first rule that holds wins, so the nearest fault is named, and a rule may assume that
 /// none above it held.
 const RULES: &[CauseRule] = &[
+    cni::overlap,
     before::link_down,
     before::no_source_address,
+    cni::deleted_local_pod,
     before::no_route,
     before::ports_exhausted,
     host::no_endpoints,
@@ -40,7 +48,7 @@ const RULES: &[CauseRule] = &[
     host::stale_backend,
     host::conntrack_full,
     host::neighbour_unreachable,
-    host::dropped_locally,
+    local_drop::dropped_locally,
     host::no_service_rule,
     host::conntrack_lost,
     webhook::refused,
@@ -64,6 +72,22 @@ pub fn fault_in(case: &Case) -> Option<Verdict> {
     Some(RULES.iter().find_map(|rule| rule(case))?.after(case.common_evidence()))
 }
 
+/// The verdict on a handshake that got past the network, or was never tried.
+pub fn fault_in_handshake(dial: &Dial, outcome: &DialOutcome) -> Option<Verdict> {
+    match outcome {
+        DialOutcome::Passed(_) | DialOutcome::Failed { .. } => None,
+        DialOutcome::BadCertificate(fault) => {
+            Some(configuration::certificate_invalid(dial.address, &dial.server_name, fault))
+        }
+        DialOutcome::NotTls => Some(webhook::not_tls(dial.address)),
+        DialOutcome::TlsFailed => Some(webhook::tls_failed(dial.address)),
+        DialOutcome::NotTried(error) => {
+            let summary = format!("{} could not be dialled: {error}", dial.address);
+            Some(Verdict::new(Cause::Unknown, summary, "Raise this process's limits (ulimit -n)"))
+        }
+    }
+}
+
 pub fn page(cause: Cause) -> &'static Page {
     match cause {
         Cause::NoSourceAddress => &before::NO_SOURCE_ADDRESS,
@@ -74,7 +98,7 @@ pub fn page(cause: Cause) -> &'static Page {
         Cause::NoServiceRule => &host::NO_SERVICE_RULE,
         Cause::NoEndpoints => &host::NO_ENDPOINTS,
         Cause::StaleBackend => &host::STALE_BACKEND,
-        Cause::DroppedLocally => &host::DROPPED_LOCALLY,
+        Cause::DroppedLocally => &local_drop::PAGE,
         Cause::ConntrackFull => &host::CONNTRACK_FULL,
         Cause::ConntrackLost => &host::CONNTRACK_LOST,
         Cause::NeighbourUnreachable => &host::NEIGHBOUR_UNREACHABLE,
@@ -95,7 +119,8 @@ pub fn page(cause: Cause) -> &'static Page {
         Cause::ServiceUnusable => &configuration::SERVICE_UNUSABLE,
         Cause::TimeoutExceedsLease => &lease::PAGE,
         Cause::ProxyIntercepts => &proxy::PAGE,
-        Cause::Tunnelled => &configuration::TUNNELLED,
+        Cause::Tunnelled => &egress::TUNNELLED,
+        Cause::TunnelFailed => &egress::TUNNEL_FAILED,
         Cause::FamilyMismatch => &configuration::FAMILY_MISMATCH,
         Cause::Unknown => &UNKNOWN,
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Case, Page, Verdict};
+use super::{Case, Page, Verdict, beyond, cni};
 use crate::{
     diagnose::memory::{Contact, Loss},
     model::{Cause, Direction, Evidence, Hop, ServiceRouting, Symptom, Tcp},
@@ -11,12 +11,12 @@ use crate::{
 fn allow(case: &Case) -> String {
     let (far, asked) = (case.far_end(), case.asked.port());
     let which = if far.port() == asked { String::new() } else { format!(" (the pod's port, not {asked})") };
-    format!(
-        "Allow TCP from {} to {} port {}{which} in firewalls and network policies",
-        case.origin(),
-        far.ip(),
-        far.port()
-    )
+    let places = if case.tunnel().is_some() {
+        "network policies and the node's own firewall"
+    } else {
+        "firewalls and network policies"
+    };
+    format!("Allow TCP from {} to {} port {}{which} in {places}", case.origin(), far.ip(), far.port())
 }
 
 pub const ICMP_UNREACHABLE: Page = Page {
@@ -37,27 +37,35 @@ pub fn icmp_unreachable(case: &Case) -> Option<Verdict> {
             _ => "host unreachable or prohibited",
         };
         let summary = format!("The SYN to {} left {} and was answered with ICMP {kind}", case.far_end(), case.exit());
-        Verdict::new(Cause::IcmpUnreachable, summary, format!("{}, and check the routers' routes to it", allow(case)))
+        beyond::verdict(
+            case,
+            Cause::IcmpUnreachable,
+            summary,
+            format!("{}, and check the routers' routes to it", allow(case)),
+        )
     })
 }
 
 pub const SYN_UNANSWERED: Page = Page {
     hop: Some(Hop::Network),
     meaning: "The SYN left this host for the backend and nothing came back. Most often a firewall allows the Service's port, \
-              443, and not the pod's.",
+              443, and not the pod's. Behind a tunnel, firewalls on the way see only its outer packets, which the evidence \
+        describes. A NetworkPolicy that may stop the call is named as a suspect.",
     confirm: "`tcpdump -ni any host BACKEND` on the pod's node shows whether the SYN arrives and whether it is answered.",
     fix: "Allow TCP from the control-plane hosts to the pod's port in cloud firewalls, security groups and network policies. \
           Check that the pod's node has a route back.",
 };
 
 pub fn syn_unanswered(case: &Case) -> Option<Verdict> {
-    let went_to_backend = case.backend().is_some() || matches!(case.routing, None | Some(ServiceRouting::Routed));
+    let went_to_backend = case.backend().is_some()
+        || matches!(case.routing, None | Some(ServiceRouting::Routed))
+        || cni::is_handed_to_ovn(case);
     // With no record of drops, only conntrack can say that the packet got past the firewall.
     let left =
         case.not_dropped_unseen() || case.entry().is_some() || case.facts.usage.is_none_or(|usage| usage.entries == 0);
     (case.symptom == Symptom::SynSilent && went_to_backend && left).then(|| {
         let summary = format!("SYN to {} left {} and nothing came back", case.far_end(), case.exit());
-        Verdict::new(Cause::SynUnanswered, summary, allow(case))
+        beyond::verdict(case, Cause::SynUnanswered, summary, allow(case))
     })
 }
 
@@ -146,5 +154,5 @@ pub fn peer_silent(case: &Case) -> Option<Verdict> {
     if tcp.in_flight > 1200 && tcp.in_flight <= tcp.mss {
         fix.push_str("; only one large packet is in flight, so if that is fine, check the MTU");
     }
-    Some(Verdict::new(Cause::PeerSilent, summary, fix))
+    Some(beyond::verdict(case, Cause::PeerSilent, summary, fix))
 }

@@ -15,7 +15,7 @@ pub const PAGE: Page = Page {
     meaning: "The apiserver has `HTTPS_PROXY` set, and `NO_PROXY` does not exempt the webhook, so the call goes to the proxy, which \
               seldom reaches Services. kubeadm copies the proxy variables of whoever ran it. Up to Kubernetes 1.36 the name \
               `NAME.NAMESPACE.svc` decides: `.svc` exempts it, and neither a CIDR nor `.svc.cluster.local` does. From 1.37 the \
-              address that is dialled decides.",
+              address that is dialled decides, as it always has for aggregated APIs.",
     confirm: "Look for the variables in the apiserver's manifest or unit.",
     fix: "Add `.svc`, the service range and the pod range to the apiserver's `NO_PROXY`, and restart it.",
 };
@@ -36,16 +36,15 @@ pub fn risks(profile: &Profile, minor_version: Option<u32>, directory: &Director
             .into_iter()
             .collect();
     }
-    let admission = directory
-        .targets
-        .iter()
-        .filter(|target| target.webhooks.iter().any(|webhook| webhook.kind != WebhookKind::Aggregated));
-    let caught = admission.filter_map(|target| {
+    let caught = directory.targets.iter().filter_map(|target| {
         let dialled = target.dialled(profile).first().copied();
+        // The aggregator has always put the address in its URLs.
+        let is_aggregated = target.webhooks.iter().all(|webhook| webhook.kind == WebhookKind::Aggregated);
         let (host, port) = match (&target.client, dialled) {
-            (Client::Service { .. }, Some(address)) if by_address == Some(true) => {
+            (Client::Service { .. }, Some(address)) if by_address == Some(true) || is_aggregated => {
                 (address.ip().to_string(), address.port())
             }
+            _ if is_aggregated => return None,
             (client, _) => (client.host(), client.port()),
         };
         (!exempt(&proxy.no_proxy, &host, port)).then(|| {
@@ -58,7 +57,8 @@ pub fn risks(profile: &Profile, minor_version: Option<u32>, directory: &Director
 
 fn exemptions(profile: &Profile) -> String {
     let ranges = profile.service_ranges.iter().map(ToString::to_string);
-    [".svc".to_owned()].into_iter().chain(ranges).collect::<Vec<_>>().join(",")
+    let list = [".svc".to_owned()].into_iter().chain(ranges).collect::<Vec<_>>().join(",");
+    if profile.dials_pods { list + " and the pod range" } else { list }
 }
 
 fn risk(proxy: &Proxy, what: &str, exemptions: &str) -> Verdict {

@@ -6,7 +6,9 @@ use std::time::Duration;
 use super::{Case, Observer, judge};
 use crate::{
     diagnose::engine::tests::{BACKEND, CLUSTER_IP, SOURCE, working_route},
-    model::{Cause, Direction, Dropped, Entry, Moment, Netns, Route, ServiceRouting, Symptom, Tcp, Tracking, Usage},
+    model::{
+        Cause, Direction, Dropped, Entry, Layer, Moment, Netns, Route, ServiceRouting, Symptom, Tcp, Tracking, Usage,
+    },
 };
 
 /// A watched SYN to a ClusterIP that was translated and left.
@@ -32,6 +34,8 @@ fn dropped(case: &mut Case, reason: Option<&str>) {
         direction: Direction::Outbound,
         reason: reason.map(Into::into),
         remote: Some(CLUSTER_IP),
+        mark: 0,
+        layer: Layer::Inner,
     });
 }
 

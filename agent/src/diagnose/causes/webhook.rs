@@ -20,7 +20,7 @@ pub fn refused(case: &Case) -> Option<Verdict> {
     if case.symptom != Symptom::SynReset {
         return None;
     }
-    // The reset removes the conntrack entry, so the backend is seldom known.
+    // The reset removes the conntrack entry, so only the cgroup hooks can tell the backend.
     let behind_service = case.backend().is_none() && case.routing.is_some();
     let ready: Vec<_> = case.target.iter().filter(|_| behind_service).flat_map(|target| target.ready()).collect();
     let who = match ready[..] {

@@ -20,7 +20,7 @@ use super::{
     risks::{self, breaks_calls},
 };
 use crate::model::{
-    Cause, CheckRequest, Checklist, Cluster, Finding, Lock, LockResource, Names, Plan, Profile, Severity, Step,
+    Cause, CheckRequest, Checklist, Cluster, Egress, Finding, Lock, LockResource, Names, Plan, Profile, Severity, Step,
     StepResult,
 };
 
@@ -73,7 +73,8 @@ impl Check {
                 ranges::judge(&self.request.plan, &self.ranges, &cases, &mut self.list);
                 self.check_configuration();
                 let dials_pods = self.apiservers.iter().any(|profile| profile.dials_pods);
-                let apiserver = Profile { dials_pods, ..Profile::default() };
+                let egress = self.request.apiserver.as_ref().map_or(Egress::Direct, |process| process.profile.egress);
+                let apiserver = Profile { dials_pods, egress, ..Profile::default() };
                 (Round::Paths, targets::paths(&self.directory, &apiserver, self.request.netns, &mut self.list))
             }
             Round::Paths => {
@@ -111,6 +112,9 @@ impl Check {
 fn service_ranges(request: &CheckRequest, apiservers: &[Profile]) -> Vec<IpNet> {
     if !request.chosen_ranges.is_empty() {
         return request.chosen_ranges.clone();
+    }
+    if request.apiserver.as_ref().is_some_and(|process| process.profile.egress == Egress::Tunnel) {
+        return Vec::new();
     }
     let trusted = apiservers.iter().filter(|profile| !profile.ranges_assumed || request.cluster.ranges.is_empty());
     trusted.flat_map(|profile| &profile.service_ranges).chain(&request.cluster.ranges).copied().collect()

@@ -7,11 +7,11 @@ use std::{
 
 use crate::{
     diagnose::{
-        causes::{self, Case, Observer, Verdict, configuration, webhook},
+        causes::{self, Case, Observer, Verdict},
         memory::Directory,
     },
     model::{
-        Cause, CheckRequest, Checklist, Dial, DialOutcome, Netns, Profile, ServiceRouting, Severity, Step, StepResult,
+        CheckRequest, Checklist, Dial, DialOutcome, Egress, Netns, Profile, ServiceRouting, Severity, Step, StepResult,
         Symptom,
     },
 };
@@ -21,9 +21,18 @@ pub fn paths(directory: &Directory, apiserver: &Profile, netns: Netns, list: &mu
     for target in &directory.targets {
         let addresses = target.dialled(apiserver);
         if addresses.is_empty() && target.absence.is_none() && !target.has_no_endpoints() {
-            list.note(&target.name, Step::Handshake, StepResult::Skipped, "its address is not known yet");
+            let why = if apiserver.egress == Egress::Tunnel {
+                "it is reached through a tunnel"
+            } else {
+                "its address is not known yet"
+            };
+            list.note(&target.name, Step::Handshake, StepResult::Skipped, why);
         }
-        let case = |address| Case { target: Some(target.clone()), ..Case::new(netns, Symptom::Untried, address) };
+        let case = |address| Case {
+            target: Some(target.clone()),
+            cluster_ip: target.cluster_ip_for(address, apiserver),
+            ..Case::new(netns, Symptom::Untried, address)
+        };
         cases.extend(addresses.into_iter().map(case));
     }
     cases
@@ -76,32 +85,20 @@ pub fn judge_handshakes(cases: Vec<Case>, list: &mut Checklist) {
     let (answered, mut failed): (BTreeSet<_>, _) = (passed.map(|case| case.asked).collect(), BTreeSet::new());
     for mut case in cases {
         let (Some(dial), Some(outcome)) = (case.dial.take(), case.facts.dialled.take()) else { continue };
-        let verdict = match outcome {
-            DialOutcome::Passed(took) => {
-                let detail = format!("{}: TCP and TLS in {} ms", dial.address, took.as_millis());
-                list.note(name(&case), Step::Handshake, StepResult::Passed, detail);
-                continue;
-            }
-            DialOutcome::BadCertificate(fault) => {
-                configuration::certificate_invalid(dial.address, &dial.server_name, &fault)
-            }
-            // It has failed in the same way with another `caBundle`.
-            _ if !failed.insert((name(&case).to_owned(), dial.address)) => continue,
-            DialOutcome::NotTls => webhook::not_tls(dial.address),
-            DialOutcome::TlsFailed => webhook::tls_failed(dial.address),
-            DialOutcome::NotTried(error) => Verdict::new(
-                Cause::Unknown,
-                format!("{} could not be dialled: {error}", dial.address),
-                "Raise this process's limits (ulimit -n)",
-            ),
-            DialOutcome::Failed { .. } => {
-                let mut endpoints = case.target.iter().flat_map(|target| target.ready());
-                let endpoints_answer = case.routing.is_some() && endpoints.all(|endpoint| answered.contains(&endpoint));
-                drop(endpoints);
-                case.observer = Observer::OwnDial { endpoints_answer };
-                causes::judge(&case)
-            }
-        };
+        if let DialOutcome::Passed(took) = outcome {
+            let detail = format!("{}: TCP and TLS in {} ms", dial.address, took.as_millis());
+            list.note(name(&case), Step::Handshake, StepResult::Passed, detail);
+            continue;
+        }
+        // It may have failed in the same way with another `caBundle`.
+        if !matches!(outcome, DialOutcome::BadCertificate(_)) && !failed.insert((name(&case).to_owned(), dial.address))
+        {
+            continue;
+        }
+        let endpoints_answer = case.routing.is_some()
+            && case.target.iter().flat_map(|target| target.ready()).all(|endpoint| answered.contains(&endpoint));
+        case.observer = Observer::OwnDial { endpoints_answer };
+        let verdict = causes::fault_in_handshake(&dial, &outcome).unwrap_or_else(|| causes::judge(&case));
         report(&case, Step::Handshake, verdict, &answered, list);
     }
 }

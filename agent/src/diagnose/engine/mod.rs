@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     calls::{Calls, Learned},
+    causes::Probing,
     checks::Check,
     context::{Context, Output},
     flows::{Flows, Thresholds},
@@ -21,10 +22,11 @@ use super::{
     memory::{EventKey, Scope},
     paths::Paths,
     risks::ActiveRisks,
+    trace,
 };
 use crate::model::{
     Answer, CallReport, Change, CheckRequest, Cluster, Connected, Event, Filter, Flow, Moment, Names, Netns, Phase,
-    Pid, Process, Query, TargetNames, listed,
+    Pid, Process, Query, TargetNames, TraceRequest, listed,
 };
 
 /// How many of a process's reports are kept while its configuration is being read.
@@ -37,6 +39,9 @@ pub struct Setup {
     pub ranges: Vec<IpNet>,
     /// The agent's own network namespace.
     pub home: Netns,
+    /// This host's name.
+    pub node: String,
+    pub probing: Probing,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,6 +50,11 @@ pub enum Input {
     /// A process's configuration is being read. `ProcessFound` or `ProcessLost` follows.
     ProcessSeen(Pid),
     ProcessFound(Process),
+    /// The process on this host that dials the pods for an apiserver. `ProcessLost` ends that too.
+    ProxyFound {
+        proxy: Pid,
+        apiserver: Pid,
+    },
     ProcessLost(Pid),
     Flow(Flow),
     /// Every flow in the kernel's table has been reported since the last `Sampled`.
@@ -58,6 +68,8 @@ pub enum Input {
     Answer(Query, Answer),
     /// Makes one round of checks, and ends in `Output::Checked`.
     Check(Box<CheckRequest>),
+    /// Follows one connection of its own, and ends in `Output::Traced`.
+    Trace(Box<TraceRequest>),
     Deadline,
     /// The agent is stopping, and wants the counts of all that is still folded.
     Stopping,
@@ -80,8 +92,8 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(setup: Setup) -> Self {
-        let mut context = Context::default();
-        context.memory.scope = Scope::new(setup.ranges, setup.home);
+        let mut context = Context { probing: setup.probing, ..Context::default() };
+        context.memory.scope = Scope::new(setup.ranges, setup.home, &setup.node);
         Self {
             context,
             flows: Flows::new(setup.thresholds),
@@ -117,6 +129,7 @@ impl Engine {
                 Purpose::Handshake(pid) => {
                     cases.iter().for_each(|case| super::flows::handshake_looked_up(pid, case, context))
                 }
+                Purpose::Trace => cases.iter().for_each(|case| trace::looked_up(case, context)),
                 Purpose::Paths => self.paths.looked_up(cases, context),
                 Purpose::Check => self.check = self.check.take().and_then(|check| check.looked_up(cases, context)),
             }
@@ -145,7 +158,10 @@ impl Engine {
         self.context.memory.scope.filter()
     }
 
-    fn dispatch(&mut self, input: Input) {
+    fn dispatch(&mut self, mut input: Input) {
+        if let Input::Flow(Flow { pid, .. }) | Input::Connected(Connected { pid, .. }) = &mut input {
+            *pid = self.context.memory.scope.dialling_for(*pid);
+        }
         if let Input::Flow(Flow { pid, .. }) | Input::Connected(Connected { pid, .. }) = &input
             && let Some(held) = self.held.get_mut(pid)
         {
@@ -155,6 +171,11 @@ impl Engine {
         match input {
             Input::ProcessSeen(pid) => drop(self.held.entry(pid).or_default()),
             Input::ProcessFound(process) => self.process_found(process),
+            Input::ProxyFound { proxy, apiserver } => {
+                context.memory.scope.add_proxy(proxy, apiserver);
+                self.filter_changed = true;
+            }
+            Input::Trace(request) => trace::start(*request, context),
             Input::ProcessLost(pid) => self.process_lost(pid),
             Input::Flow(flow) => self.flows.observe(flow, context),
             Input::Sampled => {

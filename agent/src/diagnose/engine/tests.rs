@@ -10,7 +10,7 @@ use std::{
 use proptest::{prelude::*, strategy::Union, test_runner::RngSeed};
 use strum::VariantArray;
 
-use super::{Engine, Input, InputDiscriminants as InputKind, Output, Setup};
+use super::{Engine, Input, InputDiscriminants as InputKind, Output, Probing, Setup};
 use crate::model::*;
 
 pub const CLUSTER_IP: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 96, 7, 20)), 443);
@@ -18,15 +18,28 @@ pub const BACKEND: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 244
 pub const SOURCE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), 54584);
 
 pub fn working_route(local: bool) -> Route {
-    let link = Link { index: 2, name: "eth0".into(), up: true, carrier: true, loopback: false };
+    let link = Link { index: 2, name: "eth0".into(), up: true, carrier: true, loopback: false, tunnel: None };
     Route::Found(NextHop { link, via: None, source: Some(SOURCE.ip()), local })
+}
+
+const TUNNEL: Tunnel = Tunnel {
+    protocol: TunnelProtocol::Vxlan,
+    port: Some(8472),
+    remote: Some(IpAddr::V4(Ipv4Addr::new(198, 51, 100, 2))),
+};
+
+fn tunnel_route() -> Route {
+    let mut hop = working_route(false).hop().unwrap().clone();
+    hop.link.tunnel = Some(TUNNEL);
+    Route::Found(hop)
 }
 
 /// Whichever answer to a query `choice` picks.
 fn answer(query: &Query, choice: u8) -> Answer {
     match *query {
         _ if choice.is_multiple_of(7) => Answer::Unavailable,
-        Query::Kernel(_, KernelQuery::Route { to }) if choice & 1 == 0 => {
+        Query::Kernel(_, KernelQuery::Route { .. }) if choice & 65 == 64 => Answer::Route(tunnel_route()),
+        Query::Kernel(_, KernelQuery::Route { to, .. }) if choice & 1 == 0 => {
             Answer::Route(working_route(to.ip() == SOURCE.ip()))
         }
         Query::Kernel(_, KernelQuery::Route { .. }) => Answer::Route(Route::Refused(Refusal::Missing)),
@@ -39,16 +52,44 @@ fn answer(query: &Query, choice: u8) -> Answer {
         Query::Kernel(_, KernelQuery::ConntrackUsage) => {
             Answer::ConntrackUsage(Usage { entries: choice.into(), max: 200 })
         }
-        Query::Dial(_) if choice & 2 == 0 => Answer::Dialled(DialOutcome::Passed(Duration::ZERO)),
+        Query::Kernel(_, KernelQuery::MarkedRoutes { .. }) => {
+            Answer::MarkedRoutes(vec![(1, tunnel_route().hop().unwrap().clone()); usize::from(choice & 2)])
+        }
+        Query::Kernel(_, KernelQuery::Blackhole { address }) => {
+            Answer::Blackhole(Blackhole { prefix: address.into(), by_calico: true })
+        }
+        Query::Kernel(_, KernelQuery::FarNode { .. }) => Answer::FarNode(TUNNEL),
+        Query::OuterDrop(..) => {
+            let at = Moment(Duration::from_secs(choice.into()));
+            Answer::OuterDrop(Dropped {
+                at,
+                direction: Direction::Inbound,
+                reason: None,
+                remote: None,
+                mark: 0,
+                layer: Layer::Outer,
+            })
+        }
+        Query::Probe(..) => {
+            Answer::Probed(ProbeReport { reach: Some(Reach::Node), mark: Some(1), ..ProbeReport::default() }.into())
+        }
         Query::Dial(_) => {
-            Answer::Dialled(DialOutcome::Failed { symptom: Symptom::SynSilent, source: Some(SOURCE), tcp: None })
+            let failed = DialOutcome::Failed { symptom: Symptom::SynSilent, tcp: None };
+            let outcome = if choice & 2 == 0 { DialOutcome::Passed(Duration::ZERO) } else { failed };
+            Answer::Dialled(Dialled { outcome, source: Some(SOURCE), flow: None })
         }
     }
 }
 
 fn process(pid: u32) -> Input {
     let profile = Profile { service_ranges: vec!["10.96.0.0/16".parse().unwrap()], ..Profile::default() };
-    Input::ProcessFound(Process { pid: Pid(pid), name: "kube-apiserver".into(), netns: Netns(pid % 2), profile })
+    Input::ProcessFound(Process {
+        pid: Pid(pid),
+        name: "kube-apiserver".into(),
+        uid: 0,
+        netns: Netns(pid % 2),
+        profile,
+    })
 }
 
 fn flow(key: u64, address: u16, phase: Phase) -> Flow {
@@ -64,6 +105,8 @@ fn flow(key: u64, address: u16, phase: Phase) -> Flow {
         asked,
         peer: asked,
         local: Some(SOURCE),
+        sent_to: None,
+        mark: 0,
         dropped: None,
         phase,
     }
@@ -160,6 +203,9 @@ fn inputs_of(kind: InputKind) -> (u32, BoxedStrategy<Input>) {
     match kind {
         InputKind::ProcessSeen => (1, pid().prop_map(Input::ProcessSeen).boxed()),
         InputKind::ProcessFound => (3, (0..3u32).prop_map(process).boxed()),
+        InputKind::ProxyFound => {
+            (1, (pid(), pid()).prop_map(|(proxy, apiserver)| Input::ProxyFound { proxy, apiserver }).boxed())
+        }
         InputKind::ProcessLost => (1, pid().prop_map(Input::ProcessLost).boxed()),
         InputKind::Flow => {
             (30, (0..12u64, phase()).prop_map(|(key, phase)| Input::Flow(flow(key, (key % 4) as u16, phase))).boxed())
@@ -205,6 +251,22 @@ fn inputs_of(kind: InputKind) -> (u32, BoxedStrategy<Input>) {
             };
             (1, cluster().prop_map(move |cluster| Input::Check(request(cluster).into())).boxed())
         }
+        InputKind::Trace => {
+            let service = Client::Service { name: ServiceName::new("a", "b"), port: 443 };
+            let targets = proptest::sample::select(vec![
+                TraceTarget::Address(BACKEND),
+                TraceTarget::Client(service, Trust::Anyone),
+            ]);
+            let request = |(cluster, target)| TraceRequest {
+                netns: Netns(0),
+                apiserver: None,
+                cluster,
+                names: Names::Current,
+                target,
+                timeout: Duration::ZERO,
+            };
+            (1, (cluster(), targets).prop_map(move |parts| Input::Trace(request(parts).into())).boxed())
+        }
         InputKind::Deadline => (6, Just(Input::Deadline).boxed()),
         InputKind::Stopping => (1, Just(Input::Stopping).boxed()),
     }
@@ -216,6 +278,7 @@ struct Driver {
     unanswered: VecDeque<Query>,
     events: Vec<Event>,
     checks_running: usize,
+    traces_running: usize,
     next_call: u64,
     ended_calls: u64,
     failed_calls: u64,
@@ -223,13 +286,14 @@ struct Driver {
 
 impl Driver {
     fn new() -> Self {
-        let engine = Engine::new(Setup::default());
+        let engine = Engine::new(Setup { probing: Probing::OnFailure, ..Setup::default() });
         Self {
             engine,
             now: Moment::default(),
             unanswered: VecDeque::new(),
             events: Vec::new(),
             checks_running: 0,
+            traces_running: 0,
             next_call: 0,
             ended_calls: 0,
             failed_calls: 0,
@@ -258,6 +322,7 @@ impl Driver {
             }
             Input::Check(_) if self.checks_running > 0 => return,
             Input::Check(_) => self.checks_running += 1,
+            Input::Trace(_) => self.traces_running += 1,
             _ => {}
         }
         self.engine.handle(input, self.now);
@@ -266,6 +331,7 @@ impl Driver {
                 Some(Output::Event(event)) => self.events.push(*event),
                 Some(Output::Query(query)) => self.unanswered.push_back(query),
                 Some(Output::Checked(_)) => self.checks_running -= 1,
+                Some(Output::Traced(_)) => self.traces_running -= 1,
                 Some(_) => {}
                 None => {
                     let Some(query) = self.unanswered.pop_front_if(|_| answers > 0) else { return };
@@ -322,9 +388,9 @@ proptest! {
             driver.now = driver.now + Duration::from_millis(pause);
             driver.step(input, answers, choice);
         }
-        let Driver { engine, now, events, checks_running, failed_calls, .. } = driver;
+        let Driver { engine, now, events, checks_running, traces_running, failed_calls, .. } = driver;
         prop_assert_eq!(count(&events, EventKind::CallFailed), failed_calls);
-        prop_assert!(unended_stalls(&events).is_empty() && checks_running == 0 && engine.held.is_empty());
+        prop_assert!(unended_stalls(&events).is_empty() && checks_running + traces_running == 0 && engine.held.is_empty());
         prop_assert!(engine.paths.deadline().is_none() && engine.context.memory.limiter.deadline().is_none());
         prop_assert!(engine.context.memory.histories.len() <= 1);
         prop_assert!(engine.status(now).targets.iter().all(|target| target.open_flows == 0 && target.causes.values().all(|counts| counts.stalled == 0)));

@@ -66,6 +66,7 @@ struct Signature {
     pid: Pid,
     asked: SocketAddr,
     symptom: Symptom,
+    sent_to: Option<SocketAddr>,
     was_dropped: bool,
 }
 
@@ -92,6 +93,12 @@ impl TrackedFlow {
         Case {
             source: flow.local,
             peer: flow.peer,
+            sent_to: flow.sent_to,
+            mark: flow.mark,
+            uid: memory.scope.process(flow.pid).map(|process| process.uid),
+            node: memory.scope.node.clone(),
+            since,
+            probing: context.probing,
             dropped: flow.dropped.clone().filter(|drop| drop.direction == Direction::Inbound || !was_resent(drop.at)),
             observer: if self.syn_was_watched() { Observer::Probes } else { Observer::Nobody },
             tcp,
@@ -144,6 +151,7 @@ impl TrackedFlow {
             pid: self.latest.pid,
             asked: self.latest.asked,
             symptom,
+            sent_to: self.latest.sent_to,
             was_dropped: self.latest.dropped.is_some(),
         }
     }

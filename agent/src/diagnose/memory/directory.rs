@@ -8,8 +8,8 @@ use std::{
 };
 
 use crate::model::{
-    Client, Cluster, Endpoint, FailurePolicy, Moment, Names, OwnWebhook, Profile, Subject, TargetNames, Trust, Webhook,
-    WebhookKind, WebhookName,
+    Client, Cluster, Egress, Endpoint, FailurePolicy, Labels, Moment, Names, NetworkPolicy, OwnWebhook, Pod, Profile,
+    Subject, TargetNames, Trust, Webhook, WebhookKind, WebhookName,
 };
 
 /// One port of a Service, or one host and port of a URL, with all the webhooks that name it.
@@ -26,6 +26,10 @@ pub struct Target {
     /// `None` where they are not known.
     pub endpoints: Option<Vec<Endpoint>>,
     pub retired: Vec<Endpoint>,
+    /// The Service's selector, its pods if they may be read, and its namespace's policies.
+    pub selector: Labels,
+    pub pods: Vec<Pod>,
+    pub policies: Vec<NetworkPolicy>,
     pub absence: Option<Absence>,
     /// The API has not confirmed all this lately.
     pub stale: bool,
@@ -52,7 +56,7 @@ pub enum Absence {
 }
 
 impl Target {
-    fn new(client: &Client, webhooks: Vec<WebhookName>, cluster: &Cluster, names: Names) -> Self {
+    pub fn new(client: &Client, webhooks: Vec<WebhookName>, cluster: &Cluster, names: Names) -> Self {
         let port = client.port();
         let mut target = Self {
             name: client.name().into(),
@@ -62,6 +66,9 @@ impl Target {
             resolved: Vec::new(),
             endpoints: None,
             retired: Vec::new(),
+            selector: Labels::new(),
+            pods: Vec::new(),
+            policies: Vec::new(),
             absence: None,
             ready_since: None,
             stale: names == Names::Stale,
@@ -72,6 +79,9 @@ impl Target {
             Client::Service { name, .. } => match cluster.services.get(name) {
                 Some(Some(service)) if service.external_name.is_none() => {
                     target.cluster_ips = at_port(&service.cluster_ips);
+                    target.selector = service.selector.clone();
+                    target.pods = cluster.pods.get(name).cloned().unwrap_or_default();
+                    target.policies = cluster.policies.get(name.parts().0).cloned().unwrap_or_default();
                     let port_name = service.ports.get(&port);
                     let serving = |all: &[Endpoint]| {
                         all.iter().filter(|endpoint| Some(&endpoint.port_name) == port_name).cloned().collect()
@@ -109,6 +119,9 @@ impl Target {
 
     /// The addresses that the apiserver's packets go to, before translation and after.
     pub fn dialled(&self, apiserver: &Profile) -> Vec<SocketAddr> {
+        if apiserver.egress == Egress::Tunnel && self.client.service().is_some() {
+            return Vec::new();
+        }
         let cluster_ip = self.cluster_ips.first().filter(|_| !apiserver.dials_pods);
         cluster_ip.into_iter().chain(&self.resolved).copied().chain(self.ready()).collect()
     }
@@ -136,10 +149,19 @@ impl Target {
         self.webhooks.iter().filter_map(|webhook| Some(Duration::from_secs(webhook.timeout_seconds?.into())))
     }
 
+    /// One that it has, or had until lately.
+    pub fn endpoint(&self, address: SocketAddr) -> Option<&Endpoint> {
+        self.endpoints.iter().flatten().chain(&self.retired).find(|endpoint| endpoint.address == address)
+    }
+
+    /// The ClusterIP that the apiserver dials to reach an address, if it does not dial that itself.
+    pub fn cluster_ip_for(&self, address: SocketAddr, apiserver: &Profile) -> Option<SocketAddr> {
+        self.cluster_ips.first().copied().filter(|own| *own != address && !apiserver.dials_pods)
+    }
+
     /// Its names, with the pod of `backend` if that is one of its endpoints.
     pub fn names(&self, backend: Option<SocketAddr>) -> TargetNames {
-        let mut endpoints = self.endpoints.iter().flatten().chain(&self.retired);
-        let endpoint = endpoints.find(|endpoint| Some(endpoint.address) == backend);
+        let endpoint = backend.and_then(|backend| self.endpoint(backend));
         TargetNames {
             target: Some(self.name.to_string()),
             service: self.client.service().cloned(),
@@ -147,7 +169,7 @@ impl Target {
             backend_node: endpoint.and_then(|endpoint| endpoint.node.clone()),
             webhooks: self.webhooks.clone(),
             stale: self.stale,
-            impact: Some(impact(&self.webhooks)),
+            impact: (!self.webhooks.is_empty()).then(|| impact(&self.webhooks)),
         }
     }
 

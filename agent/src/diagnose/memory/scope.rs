@@ -9,7 +9,7 @@ use std::{
 use ipnet::IpNet;
 
 use super::directory::{Directory, Target};
-use crate::model::{Client, Cluster, Coverage, Filter, Moment, Names, Netns, Pid, Process};
+use crate::model::{Client, Cluster, Coverage, Egress, Filter, Moment, Names, Netns, Pid, Process, Profile};
 
 const MOST_DIALLED: usize = 512;
 
@@ -26,14 +26,18 @@ pub struct Scope {
     own_webhooks: BTreeMap<Pid, Directory>,
     /// What each process was seen to dial for its webhooks, most recent last. This needs no API.
     dialled: BTreeMap<Pid, Vec<(Client, SocketAddr)>>,
+    /// Each egress proxy on this host, with the apiserver for which it dials.
+    proxies: BTreeMap<Pid, Pid>,
+    /// This host's name.
+    pub node: Arc<str>,
     pub cluster: Cluster,
     pub directory: Directory,
     pub names: Names,
 }
 
 impl Scope {
-    pub fn new(chosen: Vec<IpNet>, home: Netns) -> Self {
-        Self { chosen, home, ..Self::default() }
+    pub fn new(chosen: Vec<IpNet>, home: Netns, node: &str) -> Self {
+        Self { chosen, home, node: node.into(), ..Self::default() }
     }
 
     pub fn add(&mut self, process: Process) {
@@ -45,9 +49,21 @@ impl Scope {
     pub fn remove(&mut self, pid: Pid) -> Option<Process> {
         self.own_webhooks.remove(&pid);
         self.dialled.remove(&pid);
+        self.proxies.retain(|proxy, apiserver| ![*proxy, *apiserver].contains(&pid));
         let process = self.processes.remove(&pid);
         self.choose_named();
         process
+    }
+
+    pub fn add_proxy(&mut self, proxy: Pid, apiserver: Pid) {
+        if self.processes.contains_key(&apiserver) && !self.processes.contains_key(&proxy) {
+            self.proxies.insert(proxy, apiserver);
+        }
+    }
+
+    /// A proxy's connections count as its apiserver's.
+    pub fn dialling_for(&self, pid: Pid) -> Pid {
+        self.proxies.get(&pid).copied().unwrap_or(pid)
     }
 
     pub fn set_cluster(&mut self, cluster: Cluster, names: Names, now: Moment) {
@@ -180,6 +196,7 @@ impl Scope {
     fn dials_anywhere(&self, process: &Process) -> bool {
         let endpoints_known = self.is_named(process) && self.names == Names::Current;
         self.chosen.is_empty()
+            && process.profile.egress != Egress::Tunnel
             && !endpoints_known
             && (process.profile.dials_pods || self.service_ranges(process).next().is_none())
     }
@@ -191,17 +208,32 @@ impl Scope {
         } else {
             self.chosen.iter().copied().any(within)
         };
-        let elsewhere = || !address.ip().is_loopback() && !process.profile.other_ports.contains(&address.port());
-        in_range || self.is_claimed(process, address) || (self.dials_anywhere(process) && elsewhere())
+        let Profile { other_ports, pod_ranges, has_kubelet, .. } = &process.profile;
+        // The apiserver dials no pod that is not ready. The kubelet does, to learn when it is.
+        let endpoint = self
+            .target(process, address)
+            .and_then(|target| target.endpoints.as_ref()?.iter().find(|it| it.address == address));
+        if *has_kubelet && endpoint.is_some_and(|endpoint| !endpoint.ready) {
+            return false;
+        }
+        let may_be_webhook = || {
+            pod_ranges.iter().copied().any(within)
+                || !(address.ip().is_loopback() || other_ports.contains(&address.port()))
+        };
+        in_range || self.is_claimed(process, address) || (self.dials_anywhere(process) && may_be_webhook())
     }
 
     pub fn filter(&self) -> Filter {
+        let coverage = |process| if self.dials_anywhere(process) { Coverage::Everything } else { Coverage::Listed };
+        let proxies = self.proxies.iter().filter_map(|(proxy, apiserver)| Some((*proxy, self.process(*apiserver)?)));
         Filter {
-            processes: self
+            processes: (self.processes.iter().map(|(pid, process)| (*pid, process)).chain(proxies))
+                .map(|(pid, process)| (pid, coverage(process)))
+                .collect(),
+            kubelets: self
                 .processes()
-                .map(|process| {
-                    (process.pid, if self.dials_anywhere(process) { Coverage::Everything } else { Coverage::Listed })
-                })
+                .filter(|process| process.profile.has_kubelet)
+                .map(|process| process.pid)
                 .collect(),
             ranges: self
                 .processes()

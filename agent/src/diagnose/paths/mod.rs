@@ -9,7 +9,7 @@ use super::{
     memory::{Destination, Memory, touches},
 };
 use crate::model::{
-    Change, Event, Finding, Moment, Netns, Process, ProcessName, Recovery, ServiceRouting, Subject, Symptom,
+    Change, Egress, Event, Finding, Moment, Netns, Process, ProcessName, Recovery, ServiceRouting, Subject, Symptom,
 };
 
 /// One command makes several changes, and the states between them mean nothing.
@@ -122,11 +122,13 @@ impl Paths {
 /// A case for each range and each target's address that a process needs a route to.
 fn cases(memory: &Memory, process: &Process) -> Vec<(Destination, Case)> {
     let (scope, netns, history) = (&memory.scope, process.netns, memory.histories.get(&process.netns));
-    let ranges = scope.ranges(process).into_iter();
+    // Behind a tunnel, the host needs no way into the cluster.
+    let ranges = scope.ranges(process).into_iter().filter(|_| process.profile.egress != Egress::Tunnel);
     let ranges = ranges.map(|range| (Destination::Range(range), Case::of_range(netns, Symptom::Untried, range)));
     let targets = scope.directory.targets.iter().filter(|_| scope.is_named(process)).flat_map(|target| {
         target.dialled(&process.profile).into_iter().map(move |address| {
-            let case = Case { target: Some(target.clone()), ..Case::new(netns, Symptom::Untried, address) };
+            let cluster_ip = target.cluster_ip_for(address, &process.profile);
+            let case = Case { target: Some(target.clone()), cluster_ip, ..Case::new(netns, Symptom::Untried, address) };
             (Destination::Target { name: target.name.clone(), address }, case)
         })
     });
@@ -137,7 +139,7 @@ fn cases(memory: &Memory, process: &Process) -> Vec<(Destination, Case)> {
     };
     let with_device = |(to, case): (Destination, Case)| {
         let earlier_device = history.and_then(|history| history.devices.get(&to)).copied();
-        (to, Case { earlier_device, ..case })
+        (to, Case { earlier_device, uid: Some(process.uid), node: scope.node.clone(), ..case })
     };
     ranges.chain(targets).filter(|(_, case)| !is_balanced(case)).map(with_device).collect()
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 pub use self::active::ActiveRisks;
 use super::{
     causes::{
-        configuration,
+        configuration, egress,
         lease::{self, LockUse},
         proxy,
     },
@@ -45,7 +45,7 @@ pub fn in_apiserver(profile: &Profile, cluster: &Cluster, directory: &Directory)
         ("apiserver's first service range", &first(&profile.service_ranges)),
         ("cluster's first ServiceCIDR", &first(&cluster.ranges)),
     ]);
-    let own = configuration::tunnelled(profile.egress).into_iter().chain(mismatch.filter(|_| !profile.ranges_assumed));
+    let own = egress::tunnelled(profile.egress).into_iter().chain(mismatch.filter(|_| !profile.ranges_assumed));
     let mut risks = proxy::risks(profile, cluster.minor_version, directory);
     let is_undialable = |target: &&Arc<Target>| {
         let service = target.client.service().and_then(|name| cluster.services.get(name)?.as_ref());

@@ -131,6 +131,20 @@ fn of_transport(error: &str) -> CallError {
     let has = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
     let kind = if text.starts_with("proxyconnect") {
         ErrorKind::Proxy
+    } else if let Some((_, rest)) =
+        text.strip_prefix("proxy error from ").and_then(|it| it.split_once(" while dialing "))
+    {
+        ErrorKind::Egress(rest.split_once(", code").and_then(|(address, _)| address.parse().ok()))
+    } else if has(&[
+        "response from CONNECT",
+        "dial unix ",
+        "No agent available",
+        "rpc error: ",
+        "dial timeout, backstop",
+        "tunnel closed",
+        "dialing proxy",
+    ]) {
+        ErrorKind::Egress(None)
     } else if has(&["x509: ", "failed to verify certificate"]) {
         ErrorKind::Certificate(certificate_fault(&text))
     } else if has(&["HTTP response to HTTPS client", "does not look like a TLS handshake"]) {

@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow};
 pub use credentials::{Credentials, TokenPrograms};
 
 use self::{cache::Cache, session::Session};
-use crate::model::{Cluster, Names};
+use crate::model::{Cluster, Names, ServiceName};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(30);
@@ -71,8 +71,10 @@ async fn keep_saved(cache: Option<Cache>, mut views: tokio::sync::watch::Receive
 }
 
 /// The cluster as it is now, and the resources that the credentials may not read.
-pub async fn snapshot(client: kube::Client) -> Result<(Cluster, Vec<&'static str>)> {
+/// `also` is read whether or not a webhook names it.
+pub async fn snapshot(client: kube::Client, also: Option<ServiceName>) -> Result<(Cluster, Vec<&'static str>)> {
     let (mut session, mut cluster) = (Session::new(client), Cluster::default());
+    session.also = also;
     loop {
         let update = tokio::time::timeout(Duration::from_secs(30), session.update(&mut cluster)).await;
         update.unwrap_or_else(|_| Err("it does not answer".into())).map_err(|why| anyhow!(why))?;

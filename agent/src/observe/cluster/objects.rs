@@ -14,8 +14,8 @@ use kube::{
 use serde::{Deserialize, de::IgnoredAny};
 
 use crate::model::{
-    Client, Endpoint, FailurePolicy, RequestScope, Rule, Selector, Service, ServiceName, Trust, Webhook, WebhookKind,
-    WebhookName,
+    Client, Endpoint, FailurePolicy, IngressRule, Labels, NetworkPolicy, Pod, RequestScope, Rule, Selector, Service,
+    ServiceName, Trust, Webhook, WebhookKind, WebhookName,
 };
 
 /// An object of any of the kinds that are watched.
@@ -27,6 +27,13 @@ pub struct Object {
     pub webhooks: Option<Vec<Admission>>,
     endpoints: Option<Vec<SliceEndpoint>>,
     ports: Option<Vec<Port>>,
+    status: ObjectStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct ObjectStatus {
+    #[serde(rename = "hostIP")]
+    host_ip: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -41,6 +48,19 @@ pub struct Spec {
     #[serde(rename = "clusterIPs")]
     cluster_ips: Vec<String>,
     external_name: Option<String>,
+    ports: Vec<Port>,
+    selector: Labels,
+    pod_selector: Selector,
+    policy_types: Vec<String>,
+    ingress: Vec<IngressRule>,
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+    host_network: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Container {
     ports: Vec<Port>,
 }
 
@@ -87,6 +107,7 @@ struct ServiceReference {
 #[derive(Clone, Debug, Deserialize)]
 struct Port {
     name: Option<String>,
+    #[serde(alias = "containerPort")]
     port: Option<u16>,
     protocol: Option<String>,
 }
@@ -226,8 +247,27 @@ impl Object {
             cluster_ips,
             headless: self.spec.cluster_ips.iter().any(|ip| ip == "None"),
             ports: tcp_ports(&self.spec.ports).collect(),
+            selector: self.spec.selector,
             external_name: self.spec.external_name,
             ..Service::default()
+        }
+    }
+
+    /// `None` for one that restricts only egress.
+    pub fn policy(self) -> Option<NetworkPolicy> {
+        let name = self.name().to_owned();
+        let Spec { pod_selector: pods, policy_types, ingress, .. } = self.spec;
+        policy_types.iter().any(|kind| kind == "Ingress").then_some(NetworkPolicy { name, pods, ingress })
+    }
+
+    pub fn pod(self) -> Pod {
+        let ports = self.spec.containers.iter().chain(&self.spec.init_containers).flat_map(|it| tcp_ports(&it.ports));
+        Pod {
+            name: self.name().to_owned(),
+            named_ports: ports.filter(|(_, name)| !name.is_empty()).map(|(port, name)| (name, port)).collect(),
+            host: self.status.host_ip.and_then(|ip| ip.parse().ok()),
+            host_network: self.spec.host_network,
+            labels: self.metadata.labels.unwrap_or_default(),
         }
     }
 

@@ -27,6 +27,8 @@ enum SourceState {
 
 pub struct Session {
     client: kube::Client,
+    /// A Service to follow besides those of the webhooks.
+    pub also: Option<ServiceName>,
     values: SelectAll<BoxStream<'static, (Source, Result<Update, SourceError>)>>,
     sources: BTreeMap<Source, (AbortHandle, SourceState)>,
     /// Endpoints that came before their Service did.
@@ -35,7 +37,7 @@ pub struct Session {
 
 impl Session {
     pub fn new(client: kube::Client) -> Self {
-        Self { client, values: SelectAll::new(), sources: BTreeMap::new(), early: BTreeMap::new() }
+        Self { client, also: None, values: SelectAll::new(), sources: BTreeMap::new(), early: BTreeMap::new() }
     }
 
     /// Waits for news and applies it. An error says why the API is unavailable.
@@ -63,8 +65,13 @@ impl Session {
         self.open(source, if matches!(error, SourceError::Expired) { Duration::from_secs(1) } else { RETRY_REFUSED });
         match error {
             SourceError::Forbidden => {
-                if was != Some(SourceState::Forbidden) {
+                if was != Some(SourceState::Forbidden) && !source.is_optional() {
                     tracing::warn!("these credentials may not read {}", source.resource().1);
+                }
+                match source {
+                    Source::Pods(name, _) => self.apply(Update::Pods(name.clone(), Vec::new()), cluster),
+                    Source::Policies(namespace) => self.apply(Update::Policies(namespace.clone(), Vec::new()), cluster),
+                    _ => {}
                 }
                 // Every cluster has this lock, whether or not we may see it.
                 if *source == Source::Locks(LockResource::Leases) && cluster.locks.is_empty() {
@@ -83,7 +90,9 @@ impl Session {
     }
 
     pub fn names(&self) -> Names {
-        let matters = |source: &Source| !matches!(source, Source::Locks(_) | Source::Ranges | Source::Host(_));
+        let matters = |source: &Source| {
+            !source.is_optional() && !matches!(source, Source::Locks(_) | Source::Ranges | Source::Host(_))
+        };
         let current =
             self.sources.iter().all(|(source, (_, state))| *state == SourceState::Current || !matters(source));
         if current { Names::Current } else { Names::Stale }
@@ -113,15 +122,22 @@ impl Session {
         let kinds = [WebhookKind::Validating, WebhookKind::Mutating, WebhookKind::Conversion, WebhookKind::Aggregated];
         let mut wanted: BTreeSet<_> =
             kinds.map(Source::Webhooks).into_iter().chain([Source::Version, Source::Ranges]).collect();
-        for webhook in &cluster.webhooks {
-            let host = match &webhook.client {
+        let also = self.also.clone().map(|name| Client::Service { name, port: 0 });
+        for client in cluster.webhooks.iter().map(|webhook| &webhook.client).chain(&also) {
+            let host = match client {
                 Client::Service { name, .. } => {
                     wanted.extend([Source::Service(name.clone()), Source::Endpoints(name.clone())]);
-                    cluster.services.get(name).and_then(|service| service.as_ref()?.external_name.as_ref())
+                    let service = cluster.services.get(name).and_then(Option::as_ref);
+                    let selector = service.map(|service| &service.selector).filter(|labels| !labels.is_empty());
+                    wanted.extend(selector.map(|labels| Source::Pods(name.clone(), labels.clone())));
+                    wanted.insert(Source::Policies(name.parts().0.to_owned()));
+                    service.and_then(|service| service.external_name.as_ref())
                 }
                 Client::Url { host, .. } => Some(host),
             };
             wanted.extend(host.filter(|host| host.parse::<std::net::IpAddr>().is_err()).cloned().map(Source::Host));
+        }
+        for webhook in &cluster.webhooks {
             let locks = LockResource::VARIANTS
                 .iter()
                 .filter(|resource| webhook.scope.rules.iter().any(|rule| rule.covers_updates(**resource)));
@@ -130,6 +146,10 @@ impl Session {
         self.sources.extract_if(.., |source, _| !wanted.contains(source)).for_each(|(_, (handle, _))| handle.abort());
         cluster.services.retain(|name, _| wanted.contains(&Source::Service(name.clone())));
         self.early.retain(|name, _| wanted.contains(&Source::Service(name.clone())));
+        cluster
+            .pods
+            .retain(|name, _| cluster.services.get(name).is_some_and(|it| it.iter().any(|it| !it.selector.is_empty())));
+        cluster.policies.retain(|namespace, _| wanted.contains(&Source::Policies(namespace.clone())));
         cluster.hosts.retain(|host, _| wanted.contains(&Source::Host(host.clone())));
         cluster.locks.retain(|lock| wanted.contains(&Source::Locks(lock.resource)));
         for source in &wanted {
@@ -142,6 +162,10 @@ impl Session {
     fn apply(&mut self, value: Update, cluster: &mut Cluster) {
         match value {
             Update::Version(minor) => cluster.minor_version = minor,
+            Update::Pods(name, pods) if pods.is_empty() => drop(cluster.pods.remove(&name)),
+            Update::Pods(name, pods) => drop(cluster.pods.insert(name, pods)),
+            Update::Policies(namespace, policies) if policies.is_empty() => drop(cluster.policies.remove(&namespace)),
+            Update::Policies(namespace, policies) => drop(cluster.policies.insert(namespace, policies)),
             Update::Ranges(ranges) => cluster.ranges = ranges,
             Update::Host(host, Some(ips)) => drop(cluster.hosts.insert(host, ips)),
             // One lost answer does not mean that the addresses have changed.

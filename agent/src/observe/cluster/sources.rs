@@ -15,7 +15,9 @@ use kube::{
 };
 
 use super::objects::{self, Object};
-use crate::model::{Endpoint, Labels, Lock, LockResource, Service, ServiceName, Webhook, WebhookKind};
+use crate::model::{
+    Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Service, ServiceName, Webhook, WebhookKind,
+};
 
 /// A page is held whole while it is parsed, and one CRD can take a megabyte.
 const CRDS_PER_PAGE: u32 = 4;
@@ -32,6 +34,10 @@ pub enum Source {
     Ranges,
     Service(ServiceName),
     Endpoints(ServiceName),
+    /// Those that a Service selects, by these labels.
+    Pods(ServiceName, Labels),
+    /// Those of a namespace.
+    Policies(String),
     Locks(LockResource),
     Host(String),
 }
@@ -43,6 +49,8 @@ pub enum Update {
     Ranges(Vec<IpNet>),
     Service(ServiceName, Option<Service>),
     Endpoints(ServiceName, Vec<Endpoint>),
+    Pods(ServiceName, Vec<Pod>),
+    Policies(String, Vec<NetworkPolicy>),
     Locks(LockResource, Vec<Lock>),
     /// With no addresses if no name server answered.
     Host(String, Option<Vec<IpAddr>>),
@@ -115,6 +123,8 @@ impl Source {
             Self::Webhooks(WebhookKind::Aggregated) => ("apiregistration.k8s.io", "apiservices"),
             Self::Ranges => ("networking.k8s.io", "servicecidrs"),
             Self::Service(_) => ("", "services"),
+            Self::Pods(..) => ("", "pods"),
+            Self::Policies(_) => ("networking.k8s.io", "networkpolicies"),
             Self::Endpoints(_) => ("discovery.k8s.io", "endpointslices"),
             Self::Locks(LockResource::Leases) => ("coordination.k8s.io", "leases"),
             Self::Locks(LockResource::ConfigMaps) => ("", "configmaps"),
@@ -124,6 +134,11 @@ impl Source {
             | Self::Version
             | Self::Host(_) => ("", "/version"),
         }
+    }
+
+    /// Verdicts say more with it, and are right without.
+    pub fn is_optional(&self) -> bool {
+        matches!(self, Self::Pods(..) | Self::Policies(_))
     }
 
     pub fn open(&self, client: &Client) -> Updates {
@@ -175,6 +190,21 @@ impl Source {
                     all.labels(&format!("kubernetes.io/service-name={own}")),
                 );
                 watch(api, config, Object::endpoints, move |found| Update::Endpoints(name.clone(), found))
+            }
+            Self::Pods(name, labels) => {
+                let selector = Vec::from_iter(labels.iter().map(|(key, value)| format!("{key}={value}"))).join(",");
+                let (api, config) =
+                    (api(&client, group, plural, Some(name.parts().0)), all.page_size(20).labels(&selector));
+                watch(api, config, |object| vec![object.pod()], move |found| Update::Pods(name.clone(), found))
+            }
+            Self::Policies(namespace) => {
+                let api = api(&client, group, plural, Some(&namespace));
+                watch(
+                    api,
+                    all,
+                    |object| Vec::from_iter(object.policy()),
+                    move |found| Update::Policies(namespace.clone(), found),
+                )
             }
             // Locks are renewed every two seconds, so a watch on them would never rest.
             Self::Locks(resource) => {

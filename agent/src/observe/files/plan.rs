@@ -7,7 +7,10 @@ use crate::{
     model::{Plan, PlannedNetworks, Profile, WebhookKind},
     observe::{
         cluster::objects::{self, Admission, Conversion, Spec},
-        processes::profile::{self, Flags},
+        processes::{
+            k3s,
+            profile::{self, Flags},
+        },
     },
 };
 
@@ -179,7 +182,7 @@ impl Plan {
             service: or_default(list("service-cidr")?, "10.43.0.0/16"),
             pod: list("cluster-cidr")?,
         };
-        self.apiserver(networks, &profile::k3s_flags(Some(document), &Flags::default()), None);
+        self.apiserver(networks, &k3s::apiserver_flags(&k3s::settings([document])), None);
         Ok(())
     }
 

@@ -2,25 +2,23 @@
 
 use std::{
     io,
-    net::{Ipv4Addr, Ipv6Addr},
     task::{Context, Poll},
 };
 
 use futures_channel::mpsc::UnboundedReceiver;
 use futures_util::{FutureExt, StreamExt};
-use ipnet::IpNet;
 use rtnetlink::{
     Handle, MulticastGroup,
     packet_core::{NetlinkMessage, NetlinkPayload},
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Rt,
-        route::{RouteAttribute, RouteMessage, RouteType},
+        route::{RouteMessage, RouteType},
     },
     proto::Connection,
     sys::SocketAddr,
 };
 
-use super::routing::{address, ip, link};
+use super::routing::{address, link, prefix};
 use crate::model::{Change, Family, Refusal};
 
 pub struct Changes {
@@ -82,18 +80,5 @@ fn route_change(route: &RouteMessage, added: bool) -> Option<Change> {
         RouteType::Multicast | RouteType::Broadcast => return None,
         _ => None,
     };
-    let any = if route.header.address_family == AddressFamily::Inet {
-        Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        Ipv6Addr::UNSPECIFIED.into()
-    };
-    let start = route
-        .attributes
-        .iter()
-        .find_map(|attribute| if let RouteAttribute::Destination(address) = attribute { ip(address) } else { None });
-    Some(Change::Route {
-        prefix: IpNet::new(start.unwrap_or(any), route.header.destination_prefix_length).ok()?,
-        added,
-        refusal,
-    })
+    Some(Change::Route { prefix: prefix(route)?, added, refusal })
 }

@@ -2,23 +2,27 @@
 
 mod changes;
 mod conntrack;
+pub mod exchange;
 mod routing;
+mod tunnels;
 
 use std::{
-    collections::{BTreeMap, HashMap, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet, HashMap, btree_map::Entry},
     fs::File,
     io,
     os::unix::fs::MetadataExt,
+    sync::Arc,
     task::{Context as TaskContext, Poll},
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow};
 use nix::sched::{CloneFlags, setns};
+use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 use tokio::task::JoinSet;
 
-use self::{changes::Changes, conntrack::Conntrack};
-use crate::model::{Answer, Change, KernelQuery, Netns, Pid};
+use self::{changes::Changes, conntrack::Conntrack, exchange::Exchange};
+use crate::model::{Answer, Change, KernelQuery, Netns, Pid, TunnelProtocol};
 
 /// The kernel answers at once, but an answer that the library cannot decode never arrives.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
@@ -27,6 +31,10 @@ struct Namespace {
     routing: rtnetlink::Handle,
     conntrack: Option<Conntrack>,
     changes: Changes,
+    strict: Exchange,
+    generic: Exchange,
+    /// For other threads to enter it by.
+    file: Arc<File>,
     /// The tasks that own the sockets, which close when this is dropped.
     _connections: JoinSet<()>,
 }
@@ -37,12 +45,30 @@ impl Namespace {
         let ((connection, routing, _), mut connections) = (rtnetlink::new_connection()?, JoinSet::new());
         connections.spawn(connection);
         let conntrack = Conntrack::open(&mut connections).ok();
-        Ok(Self { routing, conntrack, changes: Changes::subscribe()?, _connections: connections })
+        let (strict, generic) = (Exchange::open(NETLINK_ROUTE)?, Exchange::open(NETLINK_GENERIC)?);
+        strict.0.set_netlink_get_strict_chk(true)?;
+        let file = File::open("/proc/thread-self/ns/net")?.into();
+        Ok(Self {
+            routing,
+            conntrack,
+            strict,
+            generic,
+            file,
+            changes: Changes::subscribe()?,
+            _connections: connections,
+        })
     }
 
     async fn ask(&self, query: KernelQuery) -> Option<Answer> {
         Some(match query {
-            KernelQuery::Route { to } => Answer::Route(routing::route(&self.routing, to).await?),
+            KernelQuery::Route { to, sender } => Answer::Route(routing::route(&self.routing, to, sender).await?),
+            KernelQuery::MarkedRoutes { to, sender } => {
+                Answer::MarkedRoutes(routing::marked_routes(&self.routing, to, sender).await?)
+            }
+            KernelQuery::Blackhole { address } => Answer::Blackhole(routing::blackhole(&self.strict, address)?),
+            KernelQuery::FarNode { device, next_hop, to } => {
+                Answer::FarNode(tunnels::far_node(&self.routing, &self.generic, device, next_hop, to).await?)
+            }
             KernelQuery::Interfaces => Answer::Interfaces(routing::interfaces(&self.routing).await?.into()),
             KernelQuery::Neighbour { device, address } => {
                 Answer::NeighbourSilent(routing::neighbour_silent(&self.routing, device, address).await?)
@@ -104,10 +130,31 @@ impl Networks {
         let Some(namespace) = self.open.get(&netns) else { return Answer::Unavailable };
         let answer = tokio::time::timeout(ANSWER_TIMEOUT, namespace.ask(query)).await;
         let answer = answer.ok().flatten().unwrap_or(Answer::Unavailable);
-        if matches!(query, KernelQuery::Route { .. } | KernelQuery::Interfaces) {
+        if !matches!(query, KernelQuery::Neighbour { .. } | KernelQuery::Tracking { .. } | KernelQuery::ConntrackUsage)
+        {
             self.answers.insert((netns, query), answer.clone());
         }
         answer
+    }
+
+    /// The UDP port of each tunnel that is up, or `None` for one that has no port.
+    pub async fn tunnel_ports(&mut self) -> BTreeSet<Option<u16>> {
+        let mut ports = BTreeSet::new();
+        for netns in Vec::from_iter(self.open.keys().copied()) {
+            let Answer::Interfaces(interfaces) = self.answer(netns, KernelQuery::Interfaces).await else { continue };
+            ports.extend(interfaces.links.iter().filter(|link| link.up).filter_map(|link| {
+                Some(match link.tunnel?.protocol {
+                    TunnelProtocol::WireGuard => tunnels::wireguard_port(&self.open[&netns].generic, link.index),
+                    _ => link.tunnel?.port,
+                })
+            }));
+        }
+        ports
+    }
+
+    /// What a thread must enter to send packets there. `None` for the agent's own namespace.
+    pub fn entrance(&self, netns: Netns) -> Option<Arc<File>> {
+        self.open.get(&netns).filter(|_| netns != self.home).map(|namespace| namespace.file.clone())
     }
 
     pub fn forget_answers(&mut self) {

@@ -7,9 +7,9 @@ use std::{
     time::Duration,
 };
 
-use hookwatch_common::{RawEndpoint, RawReport, RawTcp, kind, state};
+use hookwatch_common::{RawDropped, RawEndpoint, RawReport, RawTcp, kind, state};
 
-use crate::model::{Closer, Direction, Dropped, Flow, FlowKey, Moment, Netns, Phase, Pid, Tcp};
+use crate::model::{Closer, Direction, Dropped, Flow, FlowKey, Layer, Moment, Netns, Phase, Pid, Tcp};
 
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "nearly every report is a flow, and none is stored")]
@@ -111,12 +111,6 @@ impl Decoder {
             }
             _ => return None,
         };
-        let dropped = moment(report.dropped.at).map(|at| Dropped {
-            at,
-            direction: if report.dropped.inbound == 0 { Direction::Outbound } else { Direction::Inbound },
-            reason: self.drop_reasons.get(&report.dropped.reason).filter(|name| &***name != "NOT_DROPPED_YET").cloned(),
-            remote: known(report.dropped.remote),
-        });
         let asked = address(report.asked);
         // A failed `connect()` clears the socket's destination port.
         let peer = known(report.peer).unwrap_or(asked);
@@ -129,9 +123,22 @@ impl Decoder {
             asked,
             peer,
             local,
-            dropped,
+            sent_to: known(report.backend),
+            mark: report.mark,
+            dropped: self.dropped(report.dropped),
             phase,
         }))
+    }
+
+    pub fn dropped(&self, raw: RawDropped) -> Option<Dropped> {
+        Some(Dropped {
+            at: moment(raw.at)?,
+            direction: if raw.inbound == 0 { Direction::Outbound } else { Direction::Inbound },
+            reason: self.drop_reasons.get(&raw.reason).filter(|name| &***name != "NOT_DROPPED_YET").cloned(),
+            remote: known(raw.remote),
+            mark: raw.mark,
+            layer: if raw.outer == 0 { Layer::Inner } else { Layer::Outer },
+        })
     }
 
     fn tcp(&self, tcp: RawTcp, retransmits: u8) -> Tcp {

@@ -62,7 +62,7 @@ impl KernelFilter {
     pub fn ignore(&mut self, pid: Pid) {
         if self.ignored.len() < MAX_PROCESSES as usize || self.ignored.contains(&pid) {
             self.ignored.insert(pid);
-            let _ = self.processes.insert(pid.0, watch(follow::NOTHING, 0), 0);
+            let _ = self.processes.insert(pid.0, Plain(watch(follow::NOTHING, 0)), 0);
         }
     }
 
@@ -86,7 +86,8 @@ impl KernelFilter {
         {
             let follow = if *coverage == Coverage::Everything { follow::EVERYTHING } else { follow::RANGES };
             // Left out, a process is still followed by its name.
-            wider |= self.processes.insert(pid.0, watch(follow, self.owners[pid]), 0).is_ok();
+            let watch = Watch { has_kubelet: filter.kubelets.contains(pid).into(), ..watch(follow, self.owners[pid]) };
+            wider |= self.processes.insert(pid.0, Plain(watch), 0).is_ok();
         }
         old.difference(&new).for_each(|prefix| drop(self.ranges.remove(&prefix.key())));
         self.current = filter;
@@ -94,8 +95,8 @@ impl KernelFilter {
     }
 }
 
-fn watch(follow: u32, owner: u32) -> Plain<Watch> {
-    Plain(Watch { since: now().0.as_nanos() as u64, follow, owner })
+fn watch(follow: u32, owner: u32) -> Watch {
+    Watch { since: now().0.as_nanos() as u64, follow, owner, has_kubelet: 0 }
 }
 
 fn prefixes(filter: &Filter) -> HashSet<Prefix> {

@@ -6,12 +6,14 @@ pub mod decode;
 mod filter;
 mod load;
 mod log;
+mod outer_drops;
 mod placement;
 mod programs;
 mod syscall;
 mod uprobes;
 
 use std::{
+    net::IpAddr,
     os::fd::{AsFd, AsRawFd, OwnedFd},
     task::{Context as TaskContext, Poll, ready},
 };
@@ -23,10 +25,13 @@ use aya::{
 };
 use tokio::io::unix::AsyncFd;
 
-use self::{counters::Counters, decode::Decoder, filter::KernelFilter, log::ProbeLog, placement::Placement};
-pub use self::{counters::Losses, decode::Report, load::check_host, uprobes::CallProgram};
+use self::{
+    counters::Counters, decode::Decoder, filter::KernelFilter, log::ProbeLog, outer_drops::OuterDrops,
+    placement::Placement,
+};
+pub use self::{counters::Losses, decode::Report, load::check_host, syscall::tcx_programs, uprobes::CallProgram};
 use super::{calls::CallProbes, now, processes::Identity};
-use crate::model::{Connected, Filter, Flow, Pid};
+use crate::model::{Answer, Connected, Filter, Flow, Netns, Pid};
 
 pub struct ProbeOptions<'a> {
     pub names: &'a [String],
@@ -63,6 +68,7 @@ pub struct Probes {
     pub placement: Placement,
     pub filter: KernelFilter,
     pub counters: Counters,
+    pub outer_drops: OuterDrops,
     ring: RingBuf<MapData>,
     ring_ready: AsyncFd<OwnedFd>,
     samples: RingBuf<MapData>,
@@ -93,6 +99,7 @@ impl Probes {
         let probes = Self {
             filter: KernelFilter::new(map("PROCESSES")?, map("RANGES")?)?,
             counters: Counters::new(map(".bss")?, map("TARGETS")?)?,
+            outer_drops: OuterDrops::new(map("TUNNELS")?, map("OUTER_DROPS")?)?,
             ring_ready: super::readable(ring.as_fd().try_clone_to_owned()?)?,
             ring,
             samples: map("SAMPLES")?.try_into()?,
@@ -161,6 +168,11 @@ impl Probes {
         run(self.placement.programs.get("sample")?, [key.0, 0]).context("cannot sample a flow")?;
         let report = self.samples.next().and_then(|bytes| self.decoder.decode(&bytes));
         Ok(if let Some(Report::Flow(flow)) = report { Some(flow) } else { None })
+    }
+
+    pub fn outer_drop(&self, netns: Netns, node: IpAddr) -> Answer {
+        let dropped = self.outer_drops.latest(netns, node).and_then(|raw| self.decoder.dropped(raw));
+        dropped.map_or(Answer::Unavailable, Answer::OuterDrop)
     }
 
     pub fn wants_adoption(&self) -> Result<bool> {

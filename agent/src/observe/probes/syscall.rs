@@ -8,6 +8,8 @@ use std::{
 
 use hookwatch_common::FLOW_BYTES;
 
+use crate::model::DeviceHook;
+
 const BPF_PROG_LOAD: libc::c_int = 5;
 const BPF_LINK_CREATE: libc::c_int = 28;
 const BPF_TRACE_UPROBE_MULTI: u64 = 48;
@@ -17,30 +19,49 @@ const BPF_MAP_LOOKUP_BATCH: libc::c_int = 24;
 /// The kinds of hook that the agent uses, with the kernel's numbers for them.
 const HOOKS: [(&str, u32); 4] = [("connect4", 10), ("connect6", 11), ("sock_ops", 3), ("sock_release", 34)];
 
+#[repr(C)]
+#[derive(Default)]
+struct QueryAttributes {
+    /// A cgroup's descriptor, or a device's index.
+    target: u32,
+    kind: u32,
+    query_flags: u32,
+    attach_flags: u32,
+    ids: u64,
+    count: u32,
+    /// Later kernels write their own results here, whatever size they are given.
+    rest: [u32; 9],
+}
+
 /// A kind of hook that a program holds on this cgroup without `BPF_F_ALLOW_MULTI`. A program of
 /// the same kind on a cgroup below runs instead of it, and not beside it.
 pub fn exclusive_hook(cgroup: BorrowedFd) -> Option<&'static str> {
     const BPF_F_ALLOW_MULTI: u32 = 2;
-    #[repr(C)]
-    #[derive(Default)]
-    struct QueryAttributes {
-        cgroup: u32,
-        kind: u32,
-        query_flags: u32,
-        attach_flags: u32,
-        ids: u64,
-        count: u32,
-        /// Later kernels write their own results here, whatever size they are given.
-        rest: [u32; 9],
-    }
     let is_exclusive = |kind| {
-        let mut query = QueryAttributes { cgroup: cgroup.as_raw_fd() as u32, kind, ..QueryAttributes::default() };
+        let mut query = QueryAttributes { target: cgroup.as_raw_fd() as u32, kind, ..QueryAttributes::default() };
         // SAFETY: with no array given, the kernel writes only to `query` itself.
         unsafe { bpf(BPF_PROG_QUERY, &mut query) }.is_ok()
             && query.count > 0
             && query.attach_flags & BPF_F_ALLOW_MULTI == 0
     };
     HOOKS.into_iter().find(|(_, kind)| is_exclusive(*kind)).map(|(name, _)| name)
+}
+
+/// The IDs of the programs on a device's tcx hook, which netlink does not list.
+pub fn tcx_programs(device: u32, hook: DeviceHook) -> Vec<u32> {
+    const BPF_TCX_INGRESS: u32 = 46;
+    const BPF_TCX_EGRESS: u32 = 47;
+    let (kind, mut ids) = (if hook == DeviceHook::TcIngress { BPF_TCX_INGRESS } else { BPF_TCX_EGRESS }, [0u32; 64]);
+    let mut query = QueryAttributes {
+        target: device,
+        kind,
+        ids: ids.as_mut_ptr() as u64,
+        count: ids.len() as u32,
+        ..QueryAttributes::default()
+    };
+    // SAFETY: the kernel writes to `query`, and at most `count` IDs to the array.
+    let count = unsafe { bpf(BPF_PROG_QUERY, &mut query) }.map_or(0, |_| query.count as usize);
+    ids.into_iter().take(count).collect()
 }
 
 /// The keys of the flow table. Unlike a walk from key to key, this does not start over when

@@ -4,9 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{procfs, profile};
+use super::{
+    k3s, listener, procfs,
+    profile::{self, Surroundings},
+};
 use crate::{
-    model::{Netns, Pid, Process},
+    model::{Egress, Family, Netns, Pid, Process},
     observe::{cgroup::Hierarchy, network::netns_of},
 };
 
@@ -15,6 +18,11 @@ pub const DEFAULT_NAMES: [&str; 4] = ["kube-apiserver", "k3s-server", "k3s", "ku
 /// The kernel keeps the first 15 bytes of a process's name.
 pub fn as_the_kernel_keeps(name: &str) -> &[u8] {
     &name.as_bytes()[..name.len().min(15)]
+}
+
+fn name_of(pid: Pid) -> std::io::Result<Vec<u8>> {
+    let name = procfs::name_of(pid)?;
+    Ok(if name == b"exe" && k3s::is_renamed_server(&procfs::words(pid, "cmdline")) { b"k3s".into() } else { name })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,12 +57,12 @@ impl ProcessSelector {
     }
 
     pub fn has_watched_name(&self, pid: Pid) -> bool {
-        procfs::name_of(pid).is_ok_and(|name| self.names.iter().any(|watched| as_the_kernel_keeps(watched) == name))
+        name_of(pid).is_ok_and(|name| self.names.iter().any(|watched| as_the_kernel_keeps(watched) == name))
     }
 
     /// Reads nothing that can wait on a disk. `home` stands in for a namespace that cannot be read.
     pub fn identify(&self, pid: Pid, chosen_by: ChosenBy, home: Netns) -> Result<Identity> {
-        let name = procfs::name_of(pid).with_context(|| format!("there is no process {pid}"))?;
+        let name = name_of(pid).with_context(|| format!("there is no process {pid}"))?;
         let is_within = |(hierarchy, part): &(Hierarchy, PathBuf)| {
             hierarchy.cgroup_of(pid).is_some_and(|own| own.starts_with(part))
         };
@@ -88,6 +96,7 @@ pub enum Depth {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each process, and none is stored")]
 pub enum Reading {
     Apiserver(Process),
     /// A k3s agent or command, which has the server's name.
@@ -103,12 +112,24 @@ impl Identity {
         if arguments.iter().all(String::is_empty) {
             return Reading::Ended;
         }
-        let is_server = |argument: &String| argument == "server" || argument.ends_with(" server");
-        if name == "k3s" && chosen_by == ChosenBy::Name && !arguments.iter().any(is_server) {
+        let is_parent = arguments[0].ends_with(" init");
+        if chosen_by == ChosenBy::Name
+            && ((name == "k3s" && !k3s::is_server(&arguments)) || (name == "k3s-server" && is_parent))
+        {
             return Reading::NoServer;
         }
         let files = |path: &str| (depth == Depth::Files).then(|| procfs::file_of(pid, uid, path))?;
-        let profile = profile::of_process(name, &arguments, &environment, &files);
-        Reading::Apiserver(Process { pid, name: name.clone(), netns, profile })
+        let folders = |path: &str| if depth == Depth::Files { procfs::folder_of(pid, path) } else { Vec::new() };
+        let family = if name.starts_with("k3s") { procfs::default_family(pid) } else { Family::IPv4 };
+        let mut profile = profile::of_process(
+            name,
+            &arguments,
+            &environment,
+            &Surroundings { files: &files, folders: &folders, family },
+        );
+        if matches!(profile.egress, Egress::Proxy(address) if listener::is_remote(address, pid)) {
+            profile.egress = Egress::Tunnel;
+        }
+        Reading::Apiserver(Process { pid, name: name.clone(), uid, netns, profile })
     }
 }

@@ -1,11 +1,14 @@
 //! The watched processes: holding them, reading them in the background, and learning when they end.
 
 mod identity;
+pub mod k3s;
+mod listener;
 mod procfs;
 pub mod profile;
 
 use std::{
     collections::{BTreeMap, HashMap},
+    net::SocketAddr,
     ops::RangeBounds,
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
@@ -39,13 +42,21 @@ pub struct Processes {
     pub selector: ProcessSelector,
     held: BTreeMap<Pid, HeldProcess>,
     readings: FuturesUnordered<BoxFuture<'static, (Identity, Reading)>>,
+    /// Each gives an apiserver, and its egress proxy if that was found.
+    searches: FuturesUnordered<BoxFuture<'static, (Pid, Option<Pid>)>>,
     /// Each of a user's reading threads holds a clone. One that hangs outlasts its process.
     readers: HashMap<u32, Arc<()>>,
 }
 
 impl Processes {
     pub fn new(selector: ProcessSelector) -> Self {
-        Self { selector, held: BTreeMap::new(), readings: FuturesUnordered::new(), readers: HashMap::new() }
+        Self {
+            selector,
+            held: BTreeMap::new(),
+            readings: FuturesUnordered::new(),
+            searches: FuturesUnordered::new(),
+            readers: HashMap::new(),
+        }
     }
 
     pub fn hold(&mut self, pid: Pid, chosen_by: ChosenBy, home: Netns) -> Result<Identity> {
@@ -114,6 +125,32 @@ impl Processes {
             self.held.remove(&identity.pid);
         }
         Poll::Ready((identity, reading))
+    }
+
+    /// Looks for the process that listens at an address. [`Self::poll_proxy`] gives it.
+    pub fn start_finding_proxy(&mut self, apiserver: Pid, address: SocketAddr) {
+        let Some(uid) = self.held.get(&apiserver).map(|held| held.identity.uid) else { return };
+        // No user may have another's process watched.
+        let is_allowed = move |proxy: &Pid| uid == 0 || procfs::real_uid(*proxy).is_ok_and(|own| own == uid);
+        let search = self.in_background(apiserver, move || listener::proxy_at(address, apiserver).filter(is_allowed));
+        let search = tokio::time::timeout(WAIT_FOR_FILES, search);
+        self.searches.push(search.map(move |found| (apiserver, found.ok().flatten().flatten())).boxed());
+    }
+
+    pub fn poll_proxy(&mut self, context: &mut TaskContext) -> Poll<(Pid, Option<Pid>)> {
+        if let Poll::Ready(Some(found)) = self.searches.poll_next_unpin(context) {
+            Poll::Ready(found)
+        } else {
+            Poll::Pending
+        }
+    }
+
+    pub fn is_finding_proxy(&self) -> bool {
+        !self.searches.is_empty()
+    }
+
+    pub fn release(&mut self, pid: Pid) {
+        self.held.remove(&pid);
     }
 
     pub fn is_reading(&self) -> bool {

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::model::Pid;
+use crate::model::{Family, Pid};
 
 const MOST_READ: u64 = 1 << 20;
 
@@ -59,7 +59,7 @@ pub fn words(pid: Pid, file: &str) -> Vec<String> {
 
 /// A file that a process names, as that process sees it.
 pub fn file_of(pid: Pid, uid: u32, path: &str) -> Option<Vec<u8>> {
-    let path = format!("/proc/{pid}/{}/{path}", if path.starts_with('/') { "root" } else { "cwd" });
+    let path = as_seen_by(pid, path);
     // O_PATH opens nothing yet: the name may lead to a device or a pipe.
     let handle = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
     let about = handle.metadata().ok()?;
@@ -68,4 +68,26 @@ pub fn file_of(pid: Pid, uid: u32, path: &str) -> Option<Vec<u8>> {
         return None;
     }
     File::open(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&handle))).and_then(read).ok()
+}
+
+/// The names in a folder, as that process sees it.
+pub fn folder_of(pid: Pid, path: &str) -> Vec<String> {
+    let entries = std::fs::read_dir(as_seen_by(pid, path)).into_iter().flatten().flatten();
+    entries.take(1024).filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
+
+fn as_seen_by(pid: Pid, path: &str) -> String {
+    format!("/proc/{pid}/{}/{path}", if path.starts_with('/') { "root" } else { "cwd" })
+}
+
+/// IPv6 if that family alone has a default route.
+pub fn default_family(pid: Pid) -> Family {
+    let table = |name| String::from_utf8(File::open(format!("/proc/{pid}/net/{name}")).and_then(read).ok()?).ok();
+    let has_v4 = table("route").is_none_or(|text| text.lines().any(|line| line.split('\t').nth(7) == Some("00000000")));
+    let is_default = |line: &str| line.starts_with(&format!("{:032} 00 ", 0)) && !line.ends_with(" lo");
+    if !has_v4 && table("ipv6_route").is_some_and(|text| text.lines().any(is_default)) {
+        Family::IPv6
+    } else {
+        Family::IPv4
+    }
 }

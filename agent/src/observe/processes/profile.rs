@@ -1,18 +1,39 @@
 //! From an apiserver's arguments, environment and configuration files to its [`Profile`].
 
+use std::net::SocketAddr;
+
 use ipnet::IpNet;
 
+use super::k3s;
 use crate::{
-    model::{Egress, OwnWebhook, Profile, Proxy, WebhookKind},
-    observe::files::yaml::{self, Node},
+    model::{Egress, Family, OwnWebhook, Profile, Proxy, WebhookKind},
+    observe::{
+        cluster::objects,
+        files::yaml::{self, Node},
+    },
 };
 
-const MOST_RANGES: usize = 16;
+pub const MOST_RANGES: usize = 16;
 const KUBELET_PORT: u16 = 10250;
 const ETCD_PORT: u16 = 2379;
 
 /// Reads a file that the apiserver names.
 pub type Files<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
+
+/// What a process finds around it.
+pub struct Surroundings<'a> {
+    pub files: Files<'a>,
+    /// The names in a folder.
+    pub folders: &'a dyn Fn(&str) -> Vec<String>,
+    /// That of the host's default route.
+    pub family: Family,
+}
+
+impl<'a> Surroundings<'a> {
+    pub fn of_files(files: Files<'a>) -> Self {
+        Self { files, folders: &|_| Vec::new(), family: Family::IPv4 }
+    }
+}
 
 /// Command-line flags, in order, without their dashes.
 #[derive(Debug, Default)]
@@ -38,7 +59,15 @@ impl Flags {
         self.0.push((name.to_owned(), Some(value.to_owned())));
     }
 
-    fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+    pub fn remove(&mut self, name: &str) {
+        self.0.retain(|(own, _)| own != name);
+    }
+
+    pub fn append(&mut self, later: &Self) {
+        self.0.extend_from_slice(&later.0);
+    }
+
+    pub fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
         self.0.iter().filter(move |(own, _)| own == name).filter_map(|(_, value)| value.as_deref())
     }
 
@@ -57,8 +86,8 @@ fn is_false(value: &str) -> bool {
     ["false", "f", "0"].contains(&value.trim().to_lowercase().as_str())
 }
 
-pub fn of_process(name: &str, arguments: &[String], environment: &[String], files: Files) -> Profile {
-    let mut flags = Flags::parse(arguments);
+pub fn of_process(name: &str, arguments: &[String], environment: &[String], host: &Surroundings) -> Profile {
+    let (mut flags, files) = (Flags::parse(arguments), host.files);
     let document = |path: &str| yaml::parse(&files(path)?).ok()?.into_iter().next();
     // MicroK8s.
     if let Some(text) = flags.get("apiserver-args-file").and_then(files) {
@@ -70,22 +99,24 @@ pub fn of_process(name: &str, arguments: &[String], environment: &[String], file
     if let Some(config) = flags.get("openshift-config").and_then(document) {
         add_openshift(&config, &mut flags);
     }
-    let k3s = name.starts_with("k3s");
-    if k3s {
-        let config = document(flags.get("config").unwrap_or("/etc/rancher/k3s/config.yaml"));
-        flags = k3s_flags(config.as_ref(), &flags);
-    }
     let variable = |name: &str| {
         environment.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')).map(str::to_owned)
     };
-    let mut profile = of_flags(&flags, &variable, files);
-    let default = match name {
-        _ if k3s => "10.43.0.0/16",
-        "kube-apiserver" => "10.0.0.0/24",
-        _ => "",
+    if name.starts_with("k3s") {
+        return k3s::profile(&flags, &variable, host);
+    }
+    // MicroK8s writes paths with the snap's variables.
+    let expanded = |path: &str| {
+        let expand =
+            |path: String, name: &str| path.replace(&format!("${{{name}}}"), &variable(name).unwrap_or_default());
+        files(&["SNAP_DATA", "SNAP_COMMON", "SNAP"].into_iter().fold(path.to_owned(), expand))
     };
-    if let (true, Ok(range)) = (profile.service_ranges.is_empty(), default.parse()) {
-        (profile.service_ranges, profile.ranges_assumed) = (vec![range], true);
+    let mut profile = Profile { has_kubelet: name == "kubelite", ..of_flags(&flags, &variable, &expanded) };
+    if profile.service_ranges.is_empty() && name == "kube-apiserver" {
+        (profile.service_ranges, profile.ranges_assumed) = ("10.0.0.0/24".parse().into_iter().collect(), true);
+    }
+    if matches!(profile.egress, Egress::Proxy(_)) {
+        profile.other_ports.extend(k3s::SERVER_PORTS);
     }
     profile
 }
@@ -97,24 +128,6 @@ pub fn add_openshift(config: &Node, flags: &mut Flags) {
     if let Some(subnet) = config.find(&["servicesSubnet"]).and_then(Node::text) {
         flags.push("service-cluster-ip-range", subnet);
     }
-}
-
-/// The flags that k3s and RKE2 pass to their apiserver.
-pub fn k3s_flags(config: Option<&Node>, own: &Flags) -> Flags {
-    let setting = |name: &str| -> Vec<String> {
-        let in_file = config.and_then(|config| config.find(&[name])).map(Node::texts).unwrap_or_default();
-        let on_command_line: Vec<_> = own.all(name).collect();
-        (if on_command_line.is_empty() { in_file } else { on_command_line }).into_iter().map(str::to_owned).collect()
-    };
-    let passed: Vec<_> = setting("kube-apiserver-arg")
-        .iter()
-        .map(|argument| format!("--{}", argument.trim_start_matches('-')))
-        .collect();
-    let mut flags = Flags::parse(&passed);
-    if !setting("service-cidr").is_empty() {
-        flags.push("service-cluster-ip-range", &setting("service-cidr").join(","));
-    }
-    flags
 }
 
 pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, files: Files) -> Profile {
@@ -133,6 +146,8 @@ pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, files:
     Profile {
         service_ranges: ranges.map(|range| range.trunc()).take(MOST_RANGES).collect(),
         ranges_assumed: false,
+        pod_ranges: Vec::new(),
+        has_kubelet: false,
         dials_pods: flags.is_on("enable-aggregator-routing"),
         other_ports: [KUBELET_PORT, ETCD_PORT].into_iter().chain(etcd).take(MOST_RANGES).collect(),
         proxy: proxy_address(&either("HTTPS_PROXY"))
@@ -190,11 +205,22 @@ fn proxy_address(url: &str) -> Option<String> {
 fn egress(file: Option<Vec<u8>>) -> Option<Egress> {
     let documents = yaml::parse(&file?).ok()?;
     let selections = documents.first()?.find(&["egressSelections"])?.items();
-    let tunnelled = selections.iter().any(|selection| {
-        let text = |path| selection.find(path).and_then(Node::text).unwrap_or_default();
-        text(&["name"]).eq_ignore_ascii_case("cluster") && text(&["connection", "proxyProtocol"]) != "Direct"
-    });
-    Some(if tunnelled { Egress::Tunnel } else { Egress::Direct })
+    fn text<'a>(selection: &'a Node, path: &[&str]) -> &'a str {
+        selection.find(path).and_then(Node::text).unwrap_or_default()
+    }
+    let Some(cluster) = selections.iter().find(|it| text(it, &["name"]).eq_ignore_ascii_case("cluster")) else {
+        return Some(Egress::Direct);
+    };
+    let proxy =
+        objects::host_and_port(&text(cluster, &["connection", "transport", "tcp", "url"]).replace("http:", "https:"));
+    let proxy = proxy
+        .ok()
+        .and_then(|(host, port)| Some(SocketAddr::new(host.replace("localhost", "127.0.0.1").parse().ok()?, port)));
+    Some(match (text(cluster, &["connection", "proxyProtocol"]), proxy) {
+        ("Direct", _) => Egress::Direct,
+        ("HTTPConnect", Some(address)) => Egress::Proxy(address),
+        _ => Egress::Tunnel,
+    })
 }
 
 #[cfg(test)]
@@ -204,7 +230,7 @@ mod tests {
     fn profile(name: &str, arguments: &str, environment: &[&str], file: &str) -> Profile {
         let arguments: Vec<_> = arguments.split(' ').map(String::from).collect();
         let environment: Vec<_> = environment.iter().map(ToString::to_string).collect();
-        of_process(name, &arguments, &environment, &|_| Some(file.into()))
+        of_process(name, &arguments, &environment, &Surroundings::of_files(&|_| Some(file.into())))
     }
 
     #[test]

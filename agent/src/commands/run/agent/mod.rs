@@ -1,15 +1,23 @@
 //! The agent's loop: waits for a source or a timer, gives the engine its inputs, and carries out
 //! its outputs. Nothing in it waits on a disk, a reader or the API.
 
+mod egress_proxies;
 mod process_lifecycle;
 
-use std::{collections::BTreeSet, future::poll_fn, os::fd::OwnedFd, task::Poll, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    future::poll_fn,
+    os::fd::OwnedFd,
+    task::Poll,
+    time::Duration,
+};
 
 use anyhow::Result;
 use sd_notify::NotifyState;
 use strum::VariantArray;
 use tokio::{io::unix::AsyncFd, sync::oneshot};
 
+use self::egress_proxies::EgressProxy;
 use super::{
     allocator,
     services::ServiceRequests,
@@ -17,13 +25,14 @@ use super::{
 };
 use crate::{
     diagnose::{COUNTING_INTERVAL, Engine, Input, Output, Sampling, Setup},
-    model::{Answer, Buffer, Event, Moment, Pid, Query, Status, listed},
+    model::{Answer, Buffer, Change, Event, Moment, Pid, Query, Status, listed},
     observe::{
         calls::CallProbes,
         network::Networks,
         now,
         probes::{Probes, Report},
         processes::{Identity, Processes, Reading},
+        syn_probe::Prober,
     },
     report::publisher::Publisher,
 };
@@ -35,6 +44,8 @@ const REPORTS_PER_TURN: usize = 8192;
 /// Thresholds still hold with a full table, or after the agent was stopped in a sample.
 const LONGEST_SAMPLING_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_ADOPTION_PAUSE: Duration = Duration::from_secs(6);
+/// The kernel does not announce a change of WireGuard's port.
+const TUNNELS_EVERY: Duration = Duration::from_secs(60);
 const HOUSEKEEPING: Duration = Duration::from_secs(10);
 
 pub struct Sources {
@@ -44,6 +55,7 @@ pub struct Sources {
     pub networks: Networks,
     pub processes: Processes,
     pub requests: ServiceRequests,
+    pub prober: Prober,
 }
 
 /// What ends the loop's wait.
@@ -51,6 +63,11 @@ enum Wake {
     Stop,
     ProcessRead(Identity, Reading),
     ProcessEnded,
+    ProxySought {
+        apiserver: Pid,
+        found: Option<Pid>,
+    },
+    Probed(Query, Answer),
     Cluster,
     Status(oneshot::Sender<Status>),
     /// A report, a change to the network or a timer. Every turn looks for those.
@@ -69,6 +86,8 @@ pub struct Agent {
     last_report: Moment,
     /// The processes that [`Timer::Recheck`] is set for.
     announced: BTreeSet<Pid>,
+    /// By the apiserver that each dials for.
+    egress_proxies: BTreeMap<Pid, EgressProxy>,
     has_chosen_ranges: bool,
     #[cfg(feature = "record")]
     recorder: super::recorder::Recorder,
@@ -89,6 +108,7 @@ impl Agent {
             adoption_pause: Pause::default(),
             last_report: Moment::default(),
             announced: BTreeSet::new(),
+            egress_proxies: BTreeMap::new(),
         }
     }
 
@@ -115,6 +135,11 @@ impl Agent {
             let (identity, reading) = poll_fn(|context| self.sources.processes.poll_reading(context)).await;
             self.process_read(identity, reading);
         }
+        while self.sources.processes.is_finding_proxy() {
+            let (apiserver, found) = poll_fn(|context| self.sources.processes.poll_proxy(context)).await;
+            self.proxy_sought(apiserver, found);
+        }
+        self.watch_tunnels().await?;
         while self.sources.calls.is_attaching() {
             poll_fn(|context| self.sources.calls.poll_attached(context)).await;
         }
@@ -135,22 +160,27 @@ impl Agent {
     }
 
     async fn wait(&mut self) -> Wake {
-        let Sources { signals, probes, calls, networks, processes, requests } = &mut self.sources;
+        let Sources { signals, probes, calls, networks, processes, requests, prober } = &mut self.sources;
         self.timers.set(Timer::Engine, self.engine.deadline());
         self.timers.set(Timer::Placement, probes.placement.deadline());
         self.timers.set(Timer::Calls, calls.deadline());
         let is_pausing = self.timers.is_set(Timer::Reports);
-        let kernel = poll_fn(|context| match processes.poll_reading(context) {
-            Poll::Ready((identity, reading)) => Poll::Ready(Wake::ProcessRead(identity, reading)),
-            Poll::Pending if processes.poll_exit(context).is_ready() => Poll::Ready(Wake::ProcessEnded),
-            Poll::Pending if calls.poll_attached(context).is_ready() => Poll::Ready(Wake::Routine),
-            Poll::Pending
-                if !is_pausing
-                    && (probes.poll_reports(context).is_ready() || calls.poll_records(context).is_ready()) =>
+        let kernel = poll_fn(|context| {
+            if let Poll::Ready((identity, reading)) = processes.poll_reading(context) {
+                Poll::Ready(Wake::ProcessRead(identity, reading))
+            } else if let Poll::Ready((apiserver, found)) = processes.poll_proxy(context) {
+                Poll::Ready(Wake::ProxySought { apiserver, found })
+            } else if let Poll::Ready((query, answer)) = prober.poll_answer(context) {
+                Poll::Ready(Wake::Probed(query, answer))
+            } else if processes.poll_exit(context).is_ready() {
+                Poll::Ready(Wake::ProcessEnded)
+            } else if calls.poll_attached(context).is_ready()
+                || (!is_pausing && (probes.poll_reports(context).is_ready() || calls.poll_records(context).is_ready()))
             {
                 Poll::Ready(Wake::Routine)
+            } else {
+                networks.poll_changes(context).map(|()| Wake::Routine)
             }
-            Poll::Pending => networks.poll_changes(context).map(|()| Wake::Routine),
         });
         let pause = self.timers.next().map_or(HOUSEKEEPING, |next| next.since(now()));
         tokio::select! {
@@ -171,6 +201,8 @@ impl Agent {
         match wake {
             Wake::ProcessRead(identity, reading) => self.process_read(identity, reading),
             Wake::ProcessEnded => self.reap().await?,
+            Wake::ProxySought { apiserver, found } => self.proxy_sought(apiserver, found),
+            Wake::Probed(query, answer) => self.give(Input::Answer(query, answer)),
             Wake::Cluster => self.take_cluster(),
             Wake::Status(sender) => {
                 self.request_sample(Sampling::Always);
@@ -209,6 +241,7 @@ impl Agent {
             Timer::Reports | Timer::Calls => self.read_reports().await,
             Timer::Recheck => self.recheck_announced(),
             Timer::Rescan => self.rescan(),
+            Timer::Tunnels => self.watch_tunnels().await?,
             Timer::Placement => self.sources.probes.placement.review(began),
             Timer::Adopt => {
                 self.sources.probes.adopt()?;
@@ -255,25 +288,42 @@ impl Agent {
                     self.publisher.publish(*event);
                 }
                 Output::Query(query) => {
-                    let answer = match query {
-                        Query::Kernel(netns, query) => self.sources.networks.answer(netns, query).await,
-                        // `run` sends nothing to a webhook.
-                        Query::Dial(_) => Answer::Unavailable,
-                    };
-                    self.take_changes().await;
-                    self.give(Input::Answer(query, answer));
+                    if let Some(answer) = self.answer(&query).await {
+                        self.take_changes().await;
+                        self.give(Input::Answer(query, answer));
+                    }
                 }
                 Output::Watch(filter) => self.sources.probes.watch(filter),
                 Output::Sample(sampling) => self.request_sample(sampling),
-                Output::Checked(_) => {}
+                Output::Checked(_) | Output::Traced(_) => {}
             }
+        }
+    }
+
+    /// `None` if the answer will come later.
+    async fn answer(&mut self, query: &Query) -> Option<Answer> {
+        let Sources { networks, probes, prober, .. } = &mut self.sources;
+        match *query {
+            Query::Kernel(netns, query) => Some(networks.answer(netns, query).await),
+            Query::OuterDrop(netns, node) => Some(probes.outer_drop(netns, node)),
+            Query::Probe(netns, ref request) => prober.ask((netns, request.clone()), networks.entrance(netns), now()),
+            // `run` makes no TLS handshake.
+            Query::Dial(_) => Some(Answer::Unavailable),
         }
     }
 
     async fn take_changes(&mut self) {
         for (netns, change) in self.sources.networks.take_changes().await {
+            if matches!(&change, Change::Link(link) if link.tunnel.is_some()) {
+                self.timers.set_by(Timer::Tunnels, now());
+            }
             self.give(Input::Changed(netns, change));
         }
+    }
+
+    async fn watch_tunnels(&mut self) -> Result<()> {
+        self.timers.set(Timer::Tunnels, now() + TUNNELS_EVERY);
+        self.sources.probes.outer_drops.watch(&self.sources.networks.tunnel_ports().await)
     }
 
     fn take_cluster(&mut self) {

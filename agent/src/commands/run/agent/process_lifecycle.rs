@@ -30,6 +30,7 @@ impl Agent {
                 process.pid
             );
         }
+        self.timers.set_by(Timer::Tunnels, now());
         self.sources.processes.start_reading(process.pid);
         self.give(Input::ProcessSeen(process.pid));
     }
@@ -69,7 +70,7 @@ impl Agent {
         if self.has_chosen_ranges {
             self.announced.insert(pid);
             self.timers.set_by(Timer::Recheck, now() + RECHECK_AFTER);
-            self.give(Input::ProcessFound(Process { pid, name, netns, profile: Profile::default() }));
+            self.give(Input::ProcessFound(Process { pid, name, uid: 0, netns, profile: Profile::default() }));
         } else {
             self.stop_watching(pid);
         }
@@ -87,12 +88,17 @@ impl Agent {
         match reading {
             Reading::Apiserver(process) => {
                 self.sources.calls.start_attaching(pid, &mut self.sources.processes);
+                self.note_proxy_of(&process);
                 self.give(Input::ProcessFound(process));
             }
             Reading::Ended => self.found_too_late(pid, name, netns),
             Reading::NoServer => {
                 self.stop_watching(pid);
                 self.sources.probes.filter.ignore(pid);
+                // It may start the server under a name that the probes do not announce.
+                if self.sources.processes.is_empty() {
+                    self.rescan_soon();
+                }
             }
         }
     }
@@ -101,11 +107,12 @@ impl Agent {
         self.read_reports().await;
         self.count_connections().await?;
         self.sources.processes.reap(..).into_iter().for_each(|pid| self.stop_watching(pid));
-        self.timers.set_by(Timer::Rescan, now() + RESCAN_WHILE_WAITING);
+        self.rescan_soon();
         Ok(())
     }
 
     fn stop_watching(&mut self, pid: Pid) {
+        self.forget_proxy(pid);
         self.sources.probes.forget(pid);
         self.sources.calls.forget(pid);
         while let Some(report) = self.sources.calls.next_report() {
@@ -115,10 +122,18 @@ impl Agent {
         self.give(Input::ProcessLost(pid));
     }
 
+    pub(super) fn rescan_soon(&mut self) {
+        self.timers.set_by(Timer::Rescan, now() + RESCAN_WHILE_WAITING);
+    }
+
     pub(super) fn rescan(&mut self) {
         self.sources.probes.filter.forget_ended();
         self.sources.processes.selector.candidates().into_iter().for_each(|pid| _ = self.consider(pid));
-        let pause = if self.sources.processes.is_empty() { RESCAN_WHILE_WAITING } else { RESCAN };
+        let pause = if self.seek_missing_proxies() || self.sources.processes.is_empty() {
+            RESCAN_WHILE_WAITING
+        } else {
+            RESCAN
+        };
         self.timers.set(Timer::Rescan, now() + pause);
     }
 }
