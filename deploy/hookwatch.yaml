@@ -22,9 +22,10 @@ rules:
   - {apiGroups: [admissionregistration.k8s.io], resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations], verbs: [list, watch]}
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
-  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs, networkpolicies], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   # To see whether a webhook's selectors catch a leader's lock.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
@@ -74,9 +75,11 @@ spec:
             nodeSelectorTerms:
               - matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
               - matchExpressions: [{key: node-role.kubernetes.io/master, operator: Exists}]
+              - matchExpressions: [{key: node.kubernetes.io/microk8s-controlplane, operator: Exists}]
       tolerations:
         - {key: node-role.kubernetes.io/control-plane, operator: Exists}
         - {key: node-role.kubernetes.io/master, operator: Exists}
+        - {key: node.kubernetes.io/microk8s-controlplane, operator: Exists}
         - key: CriticalAddonsOnly
           operator: Exists
         - key: node-role.kubernetes.io/etcd

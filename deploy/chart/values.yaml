@@ -10,7 +10,7 @@ imagePullSecrets: []
 apiServer: https://127.0.0.1:6443
 # For /metrics, /healthz and /readyz, on the host's address.
 port: 9447
-# More flags for `hookwatch run`, such as --response-stall=2s.
+# More flags for `hookwatch run`, such as --probe.
 extraArgs: []
 
 # When false, the container has only the capabilities below.
@@ -28,6 +28,7 @@ resources:
 roles:
   - node-role.kubernetes.io/control-plane
   - node-role.kubernetes.io/master
+  - node.kubernetes.io/microk8s-controlplane
 tolerations:
   - {key: CriticalAddonsOnly, operator: Exists}
   - {key: node-role.kubernetes.io/etcd, operator: Exists}
@@ -36,6 +37,8 @@ tolerations:
 
 rbac:
   create: true
+  # Read the pods that webhooks' Services select, for their labels, ports and nodes.
+  pods: true
   # Also list ConfigMaps and Endpoints, to find those that older operators use as leader locks.
   # The agent asks for their metadata alone, but RBAC cannot grant so little.
   legacyLocks: false

@@ -16,9 +16,13 @@ rules:
   - {apiGroups: [admissionregistration.k8s.io], resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations], verbs: [list, watch]}
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
-  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs, networkpolicies], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+  {{- /* An upgrade with --reuse-values has no such key. */}}
+  {{- if dig "pods" true .Values.rbac }}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  {{- end }}
   # To see whether a webhook's selectors catch a leader's lock.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
