@@ -1,6 +1,6 @@
 //! Building the agent and the lab.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -10,6 +10,9 @@ use crate::{
     shell::{Run, step},
     toolchain::{cargo, with_library_source},
 };
+
+const STATIC_AGENT: [&str; 5] =
+    ["--release", "--package=hookwatch", "--bin=hookwatch", "--", "-Ctarget-feature=+crt-static"];
 
 /// Builds, and returns a look-up from a target's name to its executable.
 fn build(arguments: &[&str], cross: Option<&str>) -> Result<impl Fn(&str) -> Result<PathBuf> + use<>> {
@@ -37,15 +40,23 @@ fn build(arguments: &[&str], cross: Option<&str>) -> Result<impl Fn(&str) -> Res
 /// The agent as it is shipped: optimised and static.
 pub fn agent(cross: Option<&str>) -> Result<PathBuf> {
     step("Building hookwatch");
-    build(
-        &["rustc", "--release", "--package=hookwatch", "--bin=hookwatch", "--", "-Ctarget-feature=+crt-static"],
-        cross,
-    )?("hookwatch")
+    build(&[&["rustc"], &STATIC_AGENT[..]].concat(), cross)?("hookwatch")
+}
+
+/// The agent of another source tree. It shares the built dependencies, and is not optimised itself.
+pub fn agent_of(source: &Path) -> Result<PathBuf> {
+    let (manifest, target) = (source.join("Cargo.toml"), crate::paths::target());
+    let places = [format!("--manifest-path={}", manifest.display()), format!("--target-dir={}", target.display())];
+    // With profiles of their own, its crates also do not take the place of this tree's.
+    let profiles =
+        ["hookwatch", "hookwatch-common"].map(|name| format!("--config=profile.release.package.{name}.opt-level=0"));
+    let own = Vec::from_iter(places.iter().chain(&profiles).map(String::as_str));
+    build(&[&["rustc"], &own[..], &STATIC_AGENT].concat(), None)?("hookwatch")
 }
 
 pub fn recording_agent() -> Result<PathBuf> {
     step("Building hookwatch with the recorder");
-    build(&["build", "--package=hookwatch", "--bin=hookwatch", "--features=record"], None)?("hookwatch")
+    build(&["build", "--workspace", "--bin=hookwatch", "--features=hookwatch/record"], None)?("hookwatch")
 }
 
 pub struct Lab {

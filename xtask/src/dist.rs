@@ -7,9 +7,10 @@ use std::{
 };
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
+    archive::{ARCH, Image, put, tar},
     download::sha256,
     paths,
     shell::{Run, fresh, step},
@@ -17,7 +18,6 @@ use crate::{
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 const POSTINST: &str = r#"#!/bin/sh
 set -e
@@ -41,14 +41,14 @@ pub fn build(agent: &Path) -> Result<()> {
     tools::install_packages(&[("dpkg-deb", "dpkg")])?;
     let (out, tree) = (fresh(paths::packages())?, fresh(paths::target().join("dist-tree"))?);
     let files = tree.join("files");
-    lay_out(agent, &files)?;
+    lay_out(agent, paths::root(), &files)?;
     let names = [
         format!("hookwatch-{VERSION}-linux-{ARCH}.tar.gz"),
         format!("hookwatch-{VERSION}-{ARCH}.oci.tar"),
         format!("hookwatch_{VERSION}_{ARCH}.deb"),
     ];
     tar(&files, &["usr", "etc"], &out.join(&names[0]))?;
-    image(&files, &tree.join("image"), &out.join(&names[1]))?;
+    agent_image(&files, VERSION, &out.join(&names[1]))?;
     deb(&files, &out.join(&names[2]))?;
     let sums = names.iter().map(|name| Ok(format!("{}  {name}\n", sha256(&std::fs::read(out.join(name))?))));
     std::fs::write(out.join("SHA256SUMS"), sums.collect::<Result<String>>()?)?;
@@ -56,14 +56,8 @@ pub fn build(agent: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn put(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
-    std::fs::create_dir_all(path.parent().unwrap_or(path))?;
-    std::fs::write(path, content)?;
-    Ok(std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode))?)
-}
-
 /// The files as they lie on a host.
-fn lay_out(agent: &Path, files: &Path) -> Result<()> {
+pub fn lay_out(agent: &Path, source: &Path, files: &Path) -> Result<()> {
     put(&files.join("usr/bin/hookwatch"), std::fs::read(agent)?, 0o755)?;
     let printed: [(&[&str], &str); 4] = [
         (&["man"], "man/man1/hookwatch.1"),
@@ -74,23 +68,20 @@ fn lay_out(agent: &Path, files: &Path) -> Result<()> {
     for (arguments, path) in printed {
         put(&files.join("usr/share").join(path), Command::new(agent).env_clear().args(arguments).read()?, 0o644)?;
     }
-    let copy = |from: &Path, to: &str| put(&files.join(to), std::fs::read(paths::root().join(from))?, 0o644);
+    let copy = |from: &Path, to: &str| put(&files.join(to), std::fs::read(source.join(from))?, 0o644);
     copy("deploy/systemd/hookwatch.service".as_ref(), "usr/lib/systemd/system/hookwatch.service")?;
-    let generator = std::fs::read(paths::root().join("deploy/systemd/hookwatch-generator"))?;
-    put(&files.join("usr/lib/systemd/system-generators/hookwatch"), generator, 0o755)?;
+    // Release 722ddab has none.
+    if let Ok(generator) = std::fs::read(source.join("deploy/systemd/hookwatch-generator")) {
+        put(&files.join("usr/lib/systemd/system-generators/hookwatch"), generator, 0o755)?;
+    }
     copy("deploy/systemd/hookwatch.default".as_ref(), "etc/default/hookwatch")?;
-    let docs = std::fs::read_dir(paths::root().join("docs"))?.flatten().map(|entry| entry.path());
+    let docs = std::fs::read_dir(source.join("docs"))?.flatten().map(|entry| entry.path());
     for path in docs.chain(
         ["README.md", "LICENSE-MIT", "LICENSE-GPL", "deploy/alerts.yaml", "deploy/dashboard.json"].map(PathBuf::from),
     ) {
         copy(&path, &format!("usr/share/doc/hookwatch/{}", path.file_name().unwrap_or_default().display()))?;
     }
     Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(files).run()
-}
-
-fn tar(folder: &Path, members: &[&str], to: &Path) -> Result<()> {
-    let same_each_time = ["--sort=name", "--owner=0", "--group=0", "--numeric-owner", "--mtime=@1"];
-    Command::new("tar").current_dir(folder).args(same_each_time).arg("-caf").arg(to).args(members).run()
 }
 
 fn deb(files: &Path, to: &Path) -> Result<()> {
@@ -110,29 +101,9 @@ fn deb(files: &Path, to: &Path) -> Result<()> {
     Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "--build"]).args([files, to]).read().map(drop)
 }
 
-/// An image layout with one layer, which holds the static binary and its licences.
-fn image(files: &Path, layout: &Path, to: &Path) -> Result<()> {
-    let blob = |kind: &str, bytes: &[u8]| {
-        put(&layout.join("blobs/sha256").join(sha256(bytes)), bytes, 0o644)?;
-        anyhow::Ok(
-            json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{}", sha256(bytes)), "size": bytes.len()}),
-        )
-    };
-    let json_blob = |kind: &str, value: Value| blob(kind, value.to_string().as_bytes());
-    let archive = layout.with_extension("tar");
-    tar(files, &["usr/bin", "usr/share/doc/hookwatch/LICENSE-MIT", "usr/share/doc/hookwatch/LICENSE-GPL"], &archive)?;
-    let layer = blob("layer.v1.tar", &std::fs::read(archive)?)?;
+/// It holds the static binary and its licences.
+pub fn agent_image(files: &Path, tag: &str, to: &Path) -> Result<()> {
+    let members = ["usr/bin", "usr/share/doc/hookwatch/LICENSE-MIT", "usr/share/doc/hookwatch/LICENSE-GPL"];
     let process = json!({"Entrypoint": ["/usr/bin/hookwatch"], "Cmd": ["run"], "Env": ["PATH=/usr/bin"]});
-    let config = json_blob(
-        "config.v1+json",
-        json!({"architecture": ARCH, "os": "linux", "config": process, "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}),
-    )?;
-    let mut manifest = json_blob(
-        "manifest.v1+json",
-        json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json", "config": config, "layers": [layer]}),
-    )?;
-    manifest["annotations"] = json!({"org.opencontainers.image.ref.name": VERSION, "io.containerd.image.name": format!("localhost/hookwatch:{VERSION}")});
-    put(&layout.join("index.json"), json!({"schemaVersion": 2, "manifests": [manifest]}).to_string(), 0o644)?;
-    put(&layout.join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#, 0o644)?;
-    tar(layout, &["oci-layout", "index.json", "blobs"], to)
+    Image { name: "hookwatch", tag, files, members: &members, process }.write(to)
 }

@@ -29,5 +29,6 @@ pub fn build(cross: Option<&str>) -> Result<GoPrograms> {
         command.args(["build", "-buildvcs=false", "-ldflags=-s -w", "-o"]).arg(&program).arg(format!("./{package}"));
         command.run().map(|()| program)
     };
+    build("connect")?;
     Ok(GoPrograms { webhook: build("webhook")?, stand_in: build("standin")? })
 }

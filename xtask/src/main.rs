@@ -1,9 +1,11 @@
 //! The project's chores. Each fetches what it needs, and asks for root only to run the lab.
 
+mod archive;
 mod binaries;
 mod dist;
 mod download;
 mod ebpf;
+mod fixtures;
 mod go;
 mod paths;
 mod shell;
@@ -11,7 +13,10 @@ mod toolchain;
 mod tools;
 mod vm;
 
-use std::process::{Command, ExitCode};
+use std::{
+    path::PathBuf,
+    process::{Command, ExitCode},
+};
 
 use anyhow::Result;
 use clap::Parser;
@@ -52,11 +57,11 @@ enum Task {
         /// Only these parts: cost, storm, stalls, idle, tables, latency, start, apiserver, calls, names
         parts: Vec<String>,
     },
-    /// Run healthy traffic, or random faults, for a long time
+    /// Run healthy traffic, random faults, or pod churn on the real cluster, for a long time
     Soak {
-        #[arg(value_parser = ["healthy", "faults"])]
+        #[arg(value_parser = ["healthy", "faults", "churn"])]
         kind: String,
-        /// [default: 10 for healthy, 30 for faults]
+        /// [default: 30 for faults, otherwise 10]
         minutes: Option<u32>,
     },
     /// Run each fuzz target
@@ -81,7 +86,8 @@ fn main() -> ExitCode {
             lab(Needs::Benchmarks, &["bench"].into_iter().chain(parts.iter().map(String::as_str)).collect::<Vec<_>>())
         }
         Task::Soak { kind, minutes } => {
-            lab(Needs::Lab, &["soak", &kind, &minutes.unwrap_or(if kind == "healthy" { 10 } else { 30 }).to_string()])
+            let minutes = minutes.unwrap_or(if kind == "faults" { 30 } else { 10 });
+            lab(if kind == "churn" { Needs::Tests } else { Needs::Lab }, &["soak", &kind, &minutes.to_string()])
         }
         Task::Fuzz { seconds } => fuzz(seconds),
         Task::Dist => binaries::agent(None).and_then(|agent| dist::build(&agent)),
@@ -95,9 +101,22 @@ fn main() -> ExitCode {
     )
 }
 
-fn lab(needs: Needs, arguments: &[&str]) -> Result<()> {
+/// Fetches and builds all that the lab runs.
+fn prepare(needs: Needs) -> Result<(PathBuf, binaries::Lab)> {
     tools::provide(needs)?;
+    if needs == Needs::Tests {
+        fixtures::release()?;
+    }
     let (agent, lab) = (binaries::agent(None)?, binaries::lab(None)?);
+    if needs == Needs::Tests {
+        dist::build(&agent)?;
+        fixtures::lab_image(&lab.go.webhook)?;
+    }
+    Ok((agent, lab))
+}
+
+fn lab(needs: Needs, arguments: &[&str]) -> Result<()> {
+    let (agent, lab) = prepare(needs)?;
     as_root(&lab.program, &[&agent, &lab.program, &lab.go.webhook])?.args(arguments).run()
 }
 
@@ -108,9 +127,7 @@ fn record() -> Result<()> {
 }
 
 fn test(filter: &[String]) -> Result<()> {
-    tools::provide(Needs::Tests)?;
-    let (agent, lab) = (binaries::agent(None)?, binaries::lab(None)?);
-    dist::build(&agent)?;
+    let (agent, lab) = prepare(Needs::Tests)?;
     if filter.is_empty() {
         step("Running the tests that need no root");
         cargo().args(["test", "--locked", "--workspace", "--lib", "--bins", "--", "--test-threads=4"]).run()?;
@@ -147,7 +164,7 @@ fn lint() -> Result<()> {
 }
 
 fn generate() -> Result<()> {
-    let runbook = cargo().args(["run", "--quiet", "--package", "hookwatch", "runbook"]).read()?;
+    let runbook = Command::new(binaries::recording_agent()?).arg("runbook").read()?;
     std::fs::write(paths::root().join("docs/causes.md"), runbook)?;
     tools::provide(Needs::Tests)?;
     let helm = tools::find("helm").unwrap_or("helm".into());

@@ -15,6 +15,11 @@ pub fn packages() -> PathBuf {
     target().join("dist")
 }
 
+/// What only the tests install.
+pub fn fixtures() -> PathBuf {
+    target().join("fixtures")
+}
+
 /// The programs and guests that have been fetched.
 pub fn cache() -> PathBuf {
     let home = || PathBuf::from(std::env::var_os("HOME").unwrap_or_default()).join(".cache");

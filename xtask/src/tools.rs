@@ -47,10 +47,13 @@ pub fn provide(needs: Needs) -> Result<()> {
                 ("script", "bsdutils"),
                 ("setpriv", "util-linux"),
             ]);
+            provide_container_runtime()?;
             programs.extend([
                 "kube-apiserver-oldest",
                 "kube-proxy-oldest",
                 "kube-controller-manager",
+                "kube-scheduler",
+                "kubelet",
                 "helm",
                 "prometheus",
                 "promtool",
@@ -60,6 +63,27 @@ pub fn provide(needs: Needs) -> Result<()> {
     }
     install_packages(&system)?;
     programs.into_iter().filter(|program| find(program).is_none()).try_for_each(fetch)
+}
+
+/// Installing containerd would start it on the host, so it is only unpacked.
+fn provide_container_runtime() -> Result<()> {
+    let containerd = from_debian("containerd")?.join("bin");
+    std::fs::create_dir_all(paths::cache().join("bin"))?;
+    for program in
+        ["containerd", "containerd-shim-runc-v2", "ctr"].into_iter().filter(|program| find(program).is_none())
+    {
+        std::os::unix::fs::symlink(containerd.join(program), paths::cache().join("bin").join(program))?;
+    }
+    install_packages(&[("/usr/lib/cni/ptp", "containernetworking-plugins")])
+}
+
+pub fn static_busybox() -> Result<PathBuf> {
+    Ok(from_debian("busybox-static")?.join("../bin/busybox"))
+}
+
+fn from_debian(package: &str) -> Result<PathBuf> {
+    unpack_from_debian(package)
+        .with_context(|| format!("the real cluster takes {package} from apt, so it needs Debian or Ubuntu"))?
 }
 
 /// Takes pairs of a program and the Debian package that has it.
@@ -106,8 +130,12 @@ fn fetch(program: &str) -> Result<()> {
 fn unpack_from_debian(package: &str) -> Option<Result<PathBuf>> {
     find("apt-get")?;
     let unpack = || {
-        let folder = fresh(paths::cache().join(format!("debian-{package}")))?;
-        let script = format!("apt-get download -qq {package}; dpkg-deb -x ./*.deb .");
+        let folder = paths::cache().join(format!("debian-{package}"));
+        if folder.join("complete").exists() {
+            return Ok(folder.join("usr"));
+        }
+        let folder = fresh(folder)?;
+        let script = format!("apt-get download -qq {package}; dpkg-deb -x ./*.deb .; touch complete");
         let download = || Command::new("sh").current_dir(&folder).args(["-ec", &script]).run();
         download().or_else(|_| as_root("apt-get", &[])?.args(["update", "-qq"]).run().and_then(|()| download()))?;
         Ok(folder.join("usr"))
@@ -169,7 +197,7 @@ fn origin(program: &str, kubernetes: &str) -> (String, Release) {
         _ => {
             let part = match program {
                 "kubectl" => "client",
-                "kube-proxy" => "node",
+                "kube-proxy" | "kubelet" => "node",
                 _ => "server",
             };
             let url = format!("https://dl.k8s.io/release/v{kubernetes}/bin/linux/{arch}/{program}");

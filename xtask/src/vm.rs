@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    binaries, dist, paths,
+    archive::put,
+    binaries,
+    download::sha256,
+    paths,
     shell::{Run, fresh, step},
     tools,
 };
@@ -26,7 +29,7 @@ pub enum Guest {
     Arm64,
 }
 
-const USER_SPACE: [&str; 11] = [
+const USER_SPACE: [&str; 12] = [
     "busybox-static",
     "iproute2",
     "nftables",
@@ -38,8 +41,9 @@ const USER_SPACE: [&str; 11] = [
     "dash",
     "systemd",
     "libgcc-s1",
+    "wireguard-tools",
 ];
-const MODULES: [&str; 7] = [
+const MODULES: [&str; 16] = [
     "net/netfilter",
     "net/ipv4/netfilter",
     "net/ipv6/netfilter",
@@ -47,6 +51,15 @@ const MODULES: [&str; 7] = [
     "crypto/crc32c_generic.ko",
     "drivers/net/veth.ko",
     "drivers/net/dummy.ko",
+    "drivers/net/geneve.ko",
+    "drivers/net/wireguard",
+    "net/ipv4/ipip.ko",
+    "net/ipv4/*tunnel",
+    "net/ipv6/ip6_udp_tunnel.ko",
+    "lib/crypto",
+    "arch/*/crypto/*25519",
+    "arch/*/crypto/*poly",
+    "arch/*/crypto/*[cb][hl]a[ck]",
 ];
 
 impl Guest {
@@ -92,7 +105,7 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
         (&generator, "usr/lib/systemd/system-generators/hookwatch"),
         (&init, "init"),
     ] {
-        dist::put(&files.join(to), std::fs::read(from)?, 0o755)?;
+        put(&files.join(to), std::fs::read(from)?, 0o755)?;
     }
     let (extra, initramfs) = (ours.join("extra.cpio"), ours.join("initramfs"));
     archive(&files, &extra)?;
@@ -152,7 +165,8 @@ fn tests_passed(console: &[String]) -> u32 {
 
 /// A folder with a guest's `vmlinuz` and `system.cpio`, made once from Debian's packages.
 fn system(guest: Guest) -> Result<PathBuf> {
-    let folder = paths::cache().join(format!("guest-{guest:?}"));
+    let contents = sha256([USER_SPACE.concat(), MODULES.concat()].concat().as_bytes());
+    let folder = paths::cache().join(format!("guest-{guest:?}-{}", &contents[..8]));
     if folder.join("system.cpio").exists() {
         return Ok(folder);
     }
@@ -228,7 +242,7 @@ impl Apt {
             !sources.is_empty(),
             "the guests are made from Debian's packages, so this needs a Debian 12 host or container"
         );
-        dist::put(&folder.join("sources.list"), String::from_iter(sources), 0o644)?;
+        put(&folder.join("sources.list"), String::from_iter(sources), 0o644)?;
         std::fs::write(folder.join("status"), "")?;
         ["lists/partial", "archives/partial"].iter().try_for_each(|path| std::fs::create_dir_all(folder.join(path)))?;
         let apt = Self(folder, arch);

@@ -5,6 +5,7 @@
 package main
 
 import (
+	"context"
 	"crypto/tls"
 	"encoding/json"
 	"fmt"
@@ -14,8 +15,11 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"os/signal"
 	"strconv"
 	"strings"
+	"sync/atomic"
+	"syscall"
 	"time"
 )
 
@@ -35,7 +39,23 @@ func behaviour() string {
 	return string(word)
 }
 
+var draining atomic.Bool
+
+// On SIGTERM it serves until kube-proxy has had time to forget it, and has its clients hang up.
+func drain(server *http.Server) {
+	stop := make(chan os.Signal, 1)
+	signal.Notify(stop, syscall.SIGTERM)
+	<-stop
+	draining.Store(true)
+	time.Sleep(3 * time.Second)
+	_ = server.Shutdown(context.Background())
+	os.Exit(0)
+}
+
 func serve(w http.ResponseWriter, r *http.Request) {
+	if draining.Load() {
+		w.Header().Set("Connection", "close")
+	}
 	var in review
 	body, _ := io.ReadAll(r.Body)
 	_ = json.Unmarshal(body, &in)
@@ -85,6 +105,7 @@ func main() {
 		log.Fatal(err)
 	}
 	wanted := behaviour()
+	go drain(&server)
 	log.Print("listening")
 	switch wanted {
 	case "plain_http":
@@ -94,5 +115,8 @@ func main() {
 	case "require_client_certificate":
 		server.TLSConfig = &tls.Config{ClientAuth: tls.RequireAnyClientCert}
 	}
-	log.Fatal(server.ServeTLS(listener, os.Args[3], os.Args[3]))
+	if err := server.ServeTLS(listener, os.Args[3], os.Args[3]); err != http.ErrServerClosed {
+		log.Fatal(err)
+	}
+	select {}
 }

@@ -1,0 +1,41 @@
+//! What the real cluster installs besides this tree's own packages: the lab's image, and the last release.
+
+use std::{path::Path, process::Command};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use crate::{
+    archive::{Image, put},
+    binaries, dist, paths,
+    shell::{Run, fresh, step},
+    tools,
+};
+
+const RELEASE: &str = "722ddab";
+
+pub fn lab_image(webhook: &Path) -> Result<()> {
+    let files = fresh(paths::fixtures().join("lab-files"))?;
+    put(&files.join("go-webhook"), std::fs::read(webhook)?, 0o755)?;
+    put(&files.join("busybox"), std::fs::read(tools::static_busybox()?)?, 0o755)?;
+    let process = json!({"Entrypoint": ["/busybox", "sleep", "1000000"]});
+    Image { name: "lab", tag: "latest", files: &files, members: &["busybox", "go-webhook"], process }
+        .write(&paths::fixtures().join("lab.oci.tar"))
+}
+
+/// Builds it from this repository's history, once. That replaces the agent in the target folder.
+pub fn release() -> Result<()> {
+    let image = paths::fixtures().join("released.oci.tar");
+    if image.exists() {
+        return Ok(());
+    }
+    step(&format!("Building release {RELEASE}"));
+    let (source, files) =
+        (fresh(paths::fixtures().join("released"))?, fresh(paths::fixtures().join("released-files"))?);
+    let archive = source.with_extension("tar");
+    let export = Command::new("git").current_dir(paths::root()).args(["archive", RELEASE, "-o"]).arg(&archive).run();
+    export.with_context(|| format!("the upgrade tests need commit {RELEASE}: run `git fetch --unshallow`"))?;
+    Command::new("tar").current_dir(&source).arg("-xf").arg(archive).run()?;
+    dist::lay_out(&binaries::agent_of(&source)?, &source, &files)?;
+    dist::agent_image(&files, "released", &image)
+}
