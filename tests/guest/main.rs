@@ -9,13 +9,18 @@ use hookwatch_lab::{
     cgroup, cilium,
     net::{filter, serve, unfilter},
     netns::output,
+    overlay::Overlay,
 };
 
-fn net() -> Net {
+fn in_a_guest() {
     assert!(
         std::path::Path::new("/busybox").exists(),
         "this changes the whole host: run it with `cargo xtask test --vm`"
     );
+}
+
+fn net() -> Net {
+    in_a_guest();
     Net::create()
 }
 
@@ -112,6 +117,24 @@ fn whole_host_ipvs() {
         agent.verdict(healthy).expect("peer_silent");
         unfilter(&net.router);
     }
+}
+
+#[test]
+fn whole_host_geneve_is_seen_through() {
+    in_a_guest();
+    Overlay::Geneve.is_seen_through();
+}
+
+#[test]
+fn whole_host_ipip_is_seen_through() {
+    in_a_guest();
+    Overlay::Ipip.is_seen_through();
+}
+
+#[test]
+fn whole_host_wireguard_is_seen_through() {
+    in_a_guest();
+    Overlay::WireGuard.is_seen_through();
 }
 
 #[test]

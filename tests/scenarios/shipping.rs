@@ -7,22 +7,12 @@ use std::{
 };
 
 use hookwatch_lab::{
-    Cluster, Dialer, Family, Fault, Hook, Net, agent::Place, hook::CRDS, netns::output, program, source,
+    Cluster, Dialer, Family, Fault, Hook, Net, agent::Place, artefact, cluster::install_chart, hook::CRDS,
+    netns::output, program, source,
 };
 use serde_json::{Value, json};
 
 const DAEMON_SET: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/hookwatch";
-
-fn artefact(ending: &str) -> PathBuf {
-    let folder =
-        std::env::var_os("HOOKWATCH_DIST").expect("this needs the packages: run it through `cargo xtask test`");
-    std::fs::read_dir(folder)
-        .unwrap()
-        .flatten()
-        .map(|entry| entry.path())
-        .find(|path| path.to_string_lossy().ends_with(ending))
-        .unwrap()
-}
 
 fn unpack(archive: &Path, into: PathBuf) -> PathBuf {
     std::fs::create_dir_all(&into).unwrap();
@@ -76,11 +66,8 @@ fn both_forms_apply_and_the_image_runs_with_their_settings() {
         cluster.api.create(CRDS, &json!({"metadata": {"name": format!("{plural}.{group}")}, "spec": spec}));
         hookwatch_lab::until("the CRD", || cluster.api.get(&format!("/apis/{group}/v1/{plural}")).is_ok());
     }
-    let mut helm = cluster.net.host.command(program("helm"));
-    helm.env("HOME", cluster.net.folder())
-        .args(["install", "hookwatch", "--namespace=kube-system", &cluster.kubeconfig_flag()])
-        .arg(source("deploy/chart"));
-    output(helm.arg("--set=privileged=true,podMonitor.enabled=true,prometheusRule.enabled=true,prometheusRule.runbookBase=https://runbooks.lab.test"));
+    let values = "--set=privileged=true,podMonitor.enabled=true,prometheusRule.enabled=true,prometheusRule.runbookBase=https://runbooks.lab.test";
+    install_chart(&cluster.net, &cluster.kubeconfig, &source("deploy/chart"), &[values]);
     assert_eq!(
         cluster.api.get("/apis/security.openshift.io/v1/securitycontextconstraints/hookwatch").ok().json()["allowPrivilegedContainer"],
         true
@@ -132,7 +119,7 @@ impl Drop for Container {
 
 /// Does the kubelet's part: from the image and the stored DaemonSet to a runtime's bundle.
 fn write_bundle(cluster: &Cluster, bundle: &Path) {
-    let layout = unpack(&artefact(".oci.tar"), bundle.join("image"));
+    let layout = unpack(&artefact("HOOKWATCH_DIST", ".oci.tar"), bundle.join("image"));
     let blob = |descriptor: &Value| {
         let digest = &descriptor["digest"].as_str().unwrap()["sha256:".len()..];
         let path = layout.join("blobs/sha256").join(digest);
@@ -226,9 +213,9 @@ fn the_deb_and_the_tarball_hold_an_agent_that_tells_systemd_when_it_is_ready() {
             .arg("--root")
             .arg(&root)
             .args(["--force-script-chrootless", "--log=/dev/null", "--install"])
-            .arg(artefact(".deb")),
+            .arg(artefact("HOOKWATCH_DIST", ".deb")),
     );
-    let unpacked = unpack(&artefact(".tar.gz"), net.fresh("unpacked"));
+    let unpacked = unpack(&artefact("HOOKWATCH_DIST", ".tar.gz"), net.fresh("unpacked"));
     output(Command::new("diff").arg("-r").args([root.join("usr"), unpacked.join("usr")]));
     assert!(std::fs::read_to_string(root.join("usr/share/man/man1/hookwatch.1")).unwrap().contains("connect\\-stall"));
 

@@ -46,6 +46,7 @@ pub fn load(kind: u64, hook: u64, function: u32, code: &[Instruction]) -> OwnedF
     let head = kind | (code.len() as u64) << 32;
     let mut attributes = [0; 14];
     attributes[..3].copy_from_slice(&[head, code.as_ptr() as u64, c"GPL".as_ptr() as u64]);
+    attributes[6] = u64::from_ne_bytes(*b"lab\0\0\0\0\0");
     (attributes[8], attributes[13]) = (hook << 32, u64::from(function) << 32);
     open(PROG_LOAD, &mut attributes).unwrap()
 }
@@ -54,6 +55,31 @@ pub fn load(kind: u64, hook: u64, function: u32, code: &[Instruction]) -> OwnedF
 pub fn empty_program(tracepoint: &std::ffi::CStr) -> OwnedFd {
     let program = load(RAW_TRACEPOINT, 0, 0, &[Instruction::new(0xb7, 0, 0, 0, 0), Instruction::new(0x95, 0, 0, 0, 0)]);
     attach_to_tracepoint(Some(tracepoint), &program)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum DeviceHook {
+    TcIngress,
+    TcEgress,
+    GenericXdp,
+    DriverXdp,
+}
+
+/// Attaches a program named `lab`, which drops every packet, to a namespace's eth0.
+pub fn drop_all(netns: &crate::Netns, hook: DeviceHook) -> OwnedFd {
+    let (kind, attach_type, flags, verdict) = match hook {
+        DeviceHook::TcIngress => (3, 46, 0, 2),
+        DeviceHook::TcEgress => (3, 47, 0, 2),
+        DeviceHook::GenericXdp => (6, 37, 2, 1),
+        DeviceHook::DriverXdp => (6, 37, 4, 1),
+    };
+    let program =
+        load(kind, attach_type, 0, &[Instruction::new(0xb7, 0, 0, 0, verdict), Instruction::new(0x95, 0, 0, 0, 0)]);
+    netns.enter(|| {
+        let device = u64::from(nix::net::if_::if_nametoindex("eth0").unwrap());
+        open(LINK_CREATE, &mut [program.as_raw_fd() as u64 | device << 32, attach_type | flags << 32])
+            .expect("this needs Linux 6.6")
+    })
 }
 
 /// With no name, to the function that it was loaded for.

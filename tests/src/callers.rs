@@ -8,7 +8,7 @@ use std::{
     thread::JoinHandle,
 };
 
-use crate::{Hook, hook::Ask, sleep_ms, until};
+use crate::{Hook, api::Reply, hook::Ask, sleep_ms, until};
 
 #[derive(Default)]
 struct Tally {
@@ -25,9 +25,14 @@ pub struct Callers {
 impl Callers {
     /// Each caller pauses between its requests, so that one scenario leaves CPU for the others.
     pub fn start(hook: &Hook, count: usize, ask: Ask) -> Self {
+        Self::start_with(hook.caller(), count, ask)
+    }
+
+    pub fn start_with(caller: impl Fn(Ask) -> Reply + Send + Sync + 'static, count: usize, ask: Ask) -> Self {
+        let caller = Arc::new(caller);
         let tally = Arc::<Tally>::default();
         let start = |_| {
-            let (tally, caller) = (tally.clone(), hook.caller());
+            let (tally, caller) = (tally.clone(), caller.clone());
             std::thread::spawn(move || {
                 while !tally.stop.load(Relaxed) {
                     sleep_ms(fastrand::u64(..300u64.saturating_sub(ask.sleep_ms).max(10)));

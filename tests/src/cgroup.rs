@@ -22,6 +22,16 @@ pub fn root() -> PathBuf {
     roots.into_iter().find(|root| root.join("cgroup.controllers").exists()).expect("the lab needs cgroup v2 mounted")
 }
 
+/// The folder of this process's own cgroup in each hierarchy of version 1.
+pub fn own_in_version_1() -> Vec<PathBuf> {
+    let own = |line: &str| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        (!controllers.is_empty())
+            .then(|| format!("/sys/fs/cgroup/{}{path}", controllers.trim_start_matches("name=")).into())
+    };
+    std::fs::read_to_string("/proc/self/cgroup").unwrap().lines().filter_map(own).collect()
+}
+
 pub struct Cgroup {
     /// From the root of the hierarchy, as /proc/PID/cgroup shows it.
     pub name: String,
@@ -86,7 +96,7 @@ impl Cgroup {
 }
 
 /// Leaves those that still hold a process.
-fn remove(directory: &Path) {
+pub fn remove(directory: &Path) {
     let children = std::fs::read_dir(directory).into_iter().flatten().flatten();
     children.filter(|entry| entry.path().is_dir()).for_each(|child| remove(&child.path()));
     let _ = std::fs::remove_dir(directory);

@@ -1,6 +1,10 @@
 //! etcd, kube-apiserver and kube-proxy on a [`Net`].
 
-use std::{cell::Cell, path::PathBuf, process::Command};
+use std::{
+    cell::Cell,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use serde_json::{Value, json};
 
@@ -18,16 +22,101 @@ pub enum ProxyMode {
     Iptables,
 }
 
+impl ProxyMode {
+    /// Starts kube-proxy on the control plane.
+    pub fn start(self, net: &Net, kubeconfig: &Path) -> Daemon {
+        let mut command = net.host.command(program(&format!("kube-proxy{}", net.release)));
+        command
+            .arg(format!("--kubeconfig={}", kubeconfig.display()))
+            .arg(format!("--proxy-mode={self:?}").to_lowercase());
+        // With these it leaves the settings that all namespaces share alone.
+        command.args([
+            "--hostname-override=cp",
+            "--oom-score-adj=0",
+            "--conntrack-max-per-core=0",
+            "--conntrack-tcp-timeout-established=0",
+            "--conntrack-tcp-timeout-close-wait=0",
+        ]);
+        command.args(["--iptables-min-sync-period=10ms", "--cluster-cidr=10.244.0.0/16,fd00:244::/32"]);
+        let mut proxy = Daemon::start(&mut command, net.folder());
+        proxy.await_ready("kube-proxy's rules", |_| self.rules(net).contains("10.96.0.1"));
+        proxy
+    }
+
+    /// kube-proxy's rules, as text.
+    pub fn rules(self, net: &Net) -> String {
+        net.host.sh(if self == Self::Nftables { "nft list ruleset" } else { "iptables-save; ip6tables-save" })
+    }
+}
+
+/// A running etcd, and all that an apiserver needs to start beside it.
+pub struct PlaneSetup {
+    /// The flags name files relative to this.
+    pub folder: PathBuf,
+    pub flags: Vec<String>,
+    pub api: Api,
+    _etcd: Daemon,
+}
+
+impl PlaneSetup {
+    /// `names` go on the apiserver's certificate, besides the usual ones.
+    pub fn create(netns: &Netns, net: &Net, authority: &Authority, names: &[&str]) -> Self {
+        let folder = net.fresh("plane");
+        std::fs::create_dir(&folder).unwrap();
+        let mut etcd = netns.command(program("etcd"));
+        etcd.current_dir(&folder).env("ETCD_UNSUPPORTED_ARCH", "arm64").args([
+            "--listen-client-urls=http://127.0.0.1:2379",
+            "--advertise-client-urls=http://127.0.0.1:2379",
+            "--heartbeat-interval=20",
+            "--election-timeout=100",
+        ]);
+        let mut etcd = Daemon::start(&mut etcd, net.folder());
+
+        let usual = ["localhost", "127.0.0.1", "192.0.2.1", "kubernetes.default.svc", "api.lab.test"];
+        let names = Vec::from_iter(usual.iter().chain(names).map(ToString::to_string));
+        let (serving, client) =
+            (authority.issue(&folder, &names, |_| {}), authority.issue(&folder, &["front-proxy".into()], |_| {}));
+        std::fs::write(folder.join("ca.pem"), authority.pem()).unwrap();
+        std::fs::write(folder.join("tokens.csv"), format!("{TOKEN},admin,admin,system:masters\n")).unwrap();
+        let mut flags = Vec::from(
+            [
+                "--etcd-servers=http://127.0.0.1:2379",
+                "--advertise-address=192.0.2.1",
+                "--token-auth-file=tokens.csv",
+                "--authorization-mode=RBAC",
+                "--allow-privileged",
+                "--service-account-issuer=https://lab.invalid",
+                "--requestheader-client-ca-file=ca.pem",
+                "--requestheader-username-headers=X-Remote-User",
+                "--requestheader-group-headers=X-Remote-Group",
+                &format!("--service-cluster-ip-range={SERVICE_RANGES}"),
+            ]
+            .map(String::from),
+        );
+        let files =
+            ["tls-cert-file", "tls-private-key-file", "service-account-key-file", "service-account-signing-key-file"]
+                .map(|flag| (flag, &serving));
+        let files = files.into_iter().chain([("proxy-client-cert-file", &client), ("proxy-client-key-file", &client)]);
+        flags.extend(files.map(|(flag, file)| format!("--{flag}={}", file.display())));
+        etcd.await_ready("etcd", |_| crate::api::http(netns, 2379, "GET", "/version").is_ok());
+        Self { folder, flags, api: Api::new(netns, &authority.pem()), _etcd: etcd }
+    }
+
+    pub fn is_served(&self) -> bool {
+        let answers = |path| self.api.try_request("GET", path, &Value::Null).is_ok_and(|reply| reply.is_ok());
+        answers("/readyz") && answers("/api/v1/namespaces/default")
+    }
+}
+
 /// etcd and an apiserver in one namespace.
 pub struct ControlPlane {
     pub api: Api,
     pub apiserver: Daemon,
     command: Command,
-    _etcd: Daemon,
+    setup: PlaneSetup,
 }
 
 impl ControlPlane {
-    /// `names` go on its certificate, besides the usual ones.
     pub fn start(
         netns: &Netns,
         net: &Net,
@@ -35,63 +124,19 @@ impl ControlPlane {
         names: &[&str],
         change: impl FnOnce(&mut Command),
     ) -> Self {
-        let folder = net.folder();
-        let own = folder.join(format!("plane-{:x}", fastrand::u32(..)));
-        std::fs::create_dir(&own).unwrap();
-        let mut etcd = netns.command(program("etcd"));
-        etcd.current_dir(&own).env("ETCD_UNSUPPORTED_ARCH", "arm64").args([
-            "--listen-client-urls=http://127.0.0.1:2379",
-            "--advertise-client-urls=http://127.0.0.1:2379",
-            "--heartbeat-interval=20",
-            "--election-timeout=100",
-        ]);
-        let mut etcd = Daemon::start(&mut etcd, folder);
-
-        let names: Vec<_> = ["localhost", "127.0.0.1", "kubernetes.default.svc", "api.lab.test"]
-            .iter()
-            .chain(names)
-            .map(ToString::to_string)
-            .collect();
-        let (serving, client) =
-            (authority.issue(&own, &names, |_| {}), authority.issue(&own, &["front-proxy".into()], |_| {}));
-        std::fs::write(own.join("ca.pem"), authority.pem()).unwrap();
-        std::fs::write(own.join("tokens.csv"), format!("{TOKEN},admin,admin,system:masters\n")).unwrap();
-        let link = own.join("kube-apiserver");
+        let setup = PlaneSetup::create(netns, net, authority, names);
+        let link = setup.folder.join(net.apiserver_name);
         std::os::unix::fs::symlink(program(&format!("kube-apiserver{}", net.release)), &link).unwrap();
         let mut command = netns.command(link);
-        net.cgroup.contain(&mut command);
-        command.current_dir(&own).args([
-            "--etcd-servers=http://127.0.0.1:2379",
-            "--advertise-address=192.0.2.1",
-            "--token-auth-file=tokens.csv",
-            "--authorization-mode=RBAC",
-            "--allow-privileged",
-            "--service-account-issuer=https://lab.invalid",
-            "--requestheader-client-ca-file=ca.pem",
-            "--requestheader-username-headers=X-Remote-User",
-            "--requestheader-group-headers=X-Remote-Group",
-            &format!("--service-cluster-ip-range={SERVICE_RANGES}"),
-        ]);
-        let files =
-            ["tls-cert-file", "tls-private-key-file", "service-account-key-file", "service-account-signing-key-file"]
-                .map(|flag| (flag, &serving));
-        command.args(
-            files
-                .iter()
-                .chain(&[("proxy-client-cert-file", &client), ("proxy-client-key-file", &client)])
-                .map(|(flag, file)| format!("--{flag}={}", file.display())),
-        );
-        change(&mut command);
-        etcd.await_ready("etcd", |_| crate::api::http(netns, 2379, "GET", "/version").is_ok());
-        let apiserver = Daemon::start(&mut command, folder);
-        let mut plane = Self { api: Api::new(netns, &authority.pem()), apiserver, command, _etcd: etcd };
+        change(net.cgroup.contain(&mut command).current_dir(&setup.folder).args(&setup.flags));
+        let mut plane =
+            Self { api: setup.api.clone(), apiserver: Daemon::start(&mut command, net.folder()), command, setup };
         plane.await_ready();
         plane
     }
 
     fn await_ready(&mut self) {
-        let answers = |path| self.api.try_request("GET", path, &Value::Null).is_ok_and(|reply| reply.is_ok());
-        self.apiserver.await_ready("kube-apiserver", |_| answers("/readyz") && answers("/api/v1/namespaces/default"));
+        self.apiserver.await_ready("kube-apiserver", |_| self.setup.is_served());
     }
 
     /// In a new cgroup, as the kubelet would.
@@ -144,31 +189,11 @@ impl Cluster {
     }
 
     pub fn start_proxy(&mut self) {
-        let mut command = self.net.host.command(program(&format!("kube-proxy{}", self.net.release)));
-        command
-            .arg(format!("--kubeconfig={}", self.kubeconfig.display()))
-            .arg(format!("--proxy-mode={:?}", self.mode).to_lowercase());
-        // With these it leaves the settings that all namespaces share alone.
-        command.args([
-            "--hostname-override=cp",
-            "--oom-score-adj=0",
-            "--conntrack-max-per-core=0",
-            "--conntrack-tcp-timeout-established=0",
-            "--conntrack-tcp-timeout-close-wait=0",
-        ]);
-        command.args(["--iptables-min-sync-period=10ms", "--cluster-cidr=10.244.0.0/16,fd00:244::/32"]);
-        let mut proxy = Daemon::start(&mut command, self.net.folder());
-        proxy.await_ready("kube-proxy's rules", |_| self.rules().contains("10.96.0.1"));
-        self.proxy = Some(proxy);
+        self.proxy = Some(self.mode.start(&self.net, &self.kubeconfig));
     }
 
-    /// kube-proxy's rules, as text.
     pub fn rules(&self) -> String {
-        self.net.host.sh(if self.mode == ProxyMode::Nftables {
-            "nft list ruleset"
-        } else {
-            "iptables-save; ip6tables-save"
-        })
+        self.mode.rules(&self.net)
     }
 
     pub fn next_number(&self) -> u16 {
@@ -184,10 +209,37 @@ impl Cluster {
     }
 
     pub fn kubectl(&self) -> Command {
-        let mut command = self.net.host.command(program("kubectl"));
-        command.arg(self.kubeconfig_flag()).arg("--cache-dir").arg(self.net.folder().join("kubectl"));
-        command
+        kubectl(&self.net, &self.kubeconfig)
     }
+}
+
+pub fn kubectl(net: &Net, kubeconfig: &Path) -> Command {
+    let mut command = net.host.command(program("kubectl"));
+    command.arg("--kubeconfig").arg(kubeconfig).arg("--cache-dir").arg(net.folder().join("kubectl"));
+    command
+}
+
+/// Runs kube-controller-manager with these controllers.
+pub fn controllers(net: &Net, kubeconfig: &Path, authority: &Authority, names: &str) -> Daemon {
+    let mut command = net.host.command(program("kube-controller-manager"));
+    command.arg("--kubeconfig").arg(kubeconfig).arg("--root-ca-file").arg(net.write("root-ca.pem", authority.pem()));
+    Daemon::start(
+        command.args([&format!("--controllers={names}"), "--secure-port=0", "--leader-elect=false"]),
+        net.folder(),
+    )
+}
+
+/// Installs or upgrades the release `hookwatch`.
+pub fn install_chart(net: &Net, kubeconfig: &Path, chart: &Path, flags: &[&str]) {
+    let mut helm = net.host.command(program("helm"));
+    helm.env("HOME", net.folder()).args([
+        "upgrade",
+        "--install",
+        "hookwatch",
+        "--namespace=kube-system",
+        "--kubeconfig",
+    ]);
+    crate::netns::output(helm.args([kubeconfig, chart]).args(flags));
 }
 
 pub fn kubeconfig(server: &str, authority: &Authority, token: &str) -> String {

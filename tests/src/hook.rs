@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     Cluster, Daemon, Family,
     api::{Api, Reply},
+    pki::Authority,
     program, sleep_ms, source, until,
 };
 
@@ -198,18 +199,12 @@ impl Hook {
     }
 
     pub fn client_config(&self, cluster: &Cluster) -> Value {
-        json!({"service": {"namespace": "default", "name": self.name}, "caBundle": cluster.authority.bundle()})
+        self.entry(cluster, &json!({}))["clientConfig"].take()
     }
 
     /// The webhook's entry in a configuration.
     pub fn entry(&self, cluster: &Cluster, overrides: &Value) -> Value {
-        let mut entry = json!({
-            "name": self.webhook(), "admissionReviewVersions": ["v1"], "sideEffects": "None", "timeoutSeconds": 3,
-            "clientConfig": self.client_config(cluster), "objectSelector": {"matchLabels": {"hook": self.name}},
-            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["configmaps"]}],
-        });
-        entry.as_object_mut().unwrap().extend(overrides.as_object().unwrap().clone());
-        entry
+        entry(&self.name, &cluster.authority, overrides)
     }
 
     pub fn register(&self, cluster: &Cluster, overrides: &Value) {
@@ -251,19 +246,7 @@ impl Hook {
 
     /// Something that makes the apiserver call the webhook, and can be taken to another thread.
     pub fn caller(&self) -> impl Fn(Ask) -> Reply + Send + Sync + use<> {
-        let (api, name) = (self.api.clone(), self.name.clone());
-        move |ask| {
-            let data = json!({"sleep": ask.sleep_ms.to_string(), "close": ask.close_ms.to_string(), "answer": ask.answer_bytes.to_string(), "padding": "x".repeat(ask.request_bytes)});
-            let object = json!({"metadata": {"name": "probe", "labels": {"hook": name}}, "data": data});
-            let reply = api.try_request("POST", "/api/v1/namespaces/default/configmaps?dryRun=All", &object);
-            // A scenario may end, and stop the apiserver, while its call still hangs.
-            reply.unwrap_or_else(|error| Reply {
-                code: 0,
-                body: error.to_string(),
-                sent: std::time::SystemTime::now(),
-                took: Default::default(),
-            })
-        }
+        caller(&self.api, &self.name)
     }
 
     /// A call that must go through.
@@ -276,4 +259,33 @@ impl Hook {
         let caller = self.caller();
         std::thread::spawn(move || caller(ask))
     }
+}
+
+/// Makes requests for the webhook whose selector has this name.
+pub fn caller(api: &Api, name: &str) -> impl Fn(Ask) -> Reply + Send + Sync + use<> {
+    let (api, name) = (api.clone(), name.to_owned());
+    move |ask| {
+        let data = json!({"sleep": ask.sleep_ms.to_string(), "close": ask.close_ms.to_string(), "answer": ask.answer_bytes.to_string(), "padding": "x".repeat(ask.request_bytes)});
+        let object = json!({"metadata": {"name": "probe", "labels": {"hook": name}}, "data": data});
+        let reply = api.try_request("POST", "/api/v1/namespaces/default/configmaps?dryRun=All", &object);
+        // A scenario may end, and stop the apiserver, while its call still hangs.
+        reply.unwrap_or_else(|error| Reply {
+            code: 0,
+            body: error.to_string(),
+            sent: std::time::SystemTime::now(),
+            took: Default::default(),
+        })
+    }
+}
+
+/// A webhook's entry in a configuration. It is called for ConfigMaps that carry its name.
+pub fn entry(name: &str, authority: &Authority, overrides: &Value) -> Value {
+    let mut entry = json!({
+        "name": format!("{name}.example.com"), "admissionReviewVersions": ["v1"], "sideEffects": "None", "timeoutSeconds": 3,
+        "clientConfig": {"service": {"namespace": "default", "name": name}, "caBundle": authority.bundle()},
+        "objectSelector": {"matchLabels": {"hook": name}},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["configmaps"]}],
+    });
+    entry.as_object_mut().unwrap().extend(overrides.as_object().unwrap().clone());
+    entry
 }

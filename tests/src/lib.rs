@@ -27,8 +27,11 @@ pub mod name_server;
 pub mod neighbour;
 pub mod net;
 pub mod netns;
+pub mod node;
+pub mod overlay;
 pub mod pki;
 pub mod prometheus;
+pub mod real_cluster;
 pub mod security_module;
 pub mod stand_in;
 
@@ -71,6 +74,13 @@ pub fn sleep_ms(milliseconds: u64) {
 /// A file of the repository.
 pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// A file that `cargo xtask` has built, by the folder's variable and the end of its name.
+pub fn artefact(variable: &str, ending: &str) -> PathBuf {
+    let folder = std::env::var_os(variable).expect("this needs the packages: run it through `cargo xtask`");
+    let mut files = std::fs::read_dir(folder).unwrap().flatten().map(|entry| entry.path());
+    files.find(|path| path.to_string_lossy().ends_with(ending)).unwrap_or_else(|| panic!("{variable} has no {ending}"))
 }
 
 /// A program on `PATH`.

@@ -77,6 +77,8 @@ pub struct Net {
     pub cgroup: Cgroup,
     /// What follows the names of its Kubernetes programs: nothing, or `-oldest`.
     pub release: &'static str,
+    /// The name that its apiserver's process gets.
+    pub apiserver_name: &'static str,
     pub counts: ApiserverCounts,
     folder: tempfile::TempDir,
 }
@@ -92,6 +94,7 @@ impl Net {
             pod: Netns::create(),
             cgroup: Cgroup::create(),
             release: "",
+            apiserver_name: "kube-apiserver",
             counts: ApiserverCounts::default(),
             folder,
         };

@@ -3,6 +3,8 @@
 //! | command | does | answers |
 //! |---|---|---|
 //! | `dial ADDRESS` | starts a connection, and closes it if it fails | `connect()`'s errno |
+//! | `probe ADDRESS` | the same, as the kubelet probes a pod | the same |
+//! | `mark N` | gives later connections this firewall mark | 0 |
 //! | `hold ADDRESS N` | opens connections and keeps them | how many opened |
 //! | `pend ADDRESS N` | starts connections and keeps them | how many |
 //! | `write BYTES`, `call BYTES` | writes on the latest held one; `call` reads an answer | 0 |
@@ -27,7 +29,7 @@ use socket2::{Domain, Socket, Type};
 pub fn obey() {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-    let mut held: Vec<TcpStream> = Vec::new();
+    let (mut held, mut mark) = (Vec::<TcpStream>::new(), None);
     for line in std::io::stdin().lines().map_while(Result::ok) {
         let words: Vec<_> = line.split(' ').collect();
         let (address, number) =
@@ -35,7 +37,12 @@ pub fn obey() {
         let (before, began) = (held.len(), Instant::now());
         let answer = match words[0] {
             "ping" => 0,
-            "dial" => dial(address()) as u128,
+            "dial" => dial(address(), |socket| mark.map_or(Ok(()), |mark| socket.set_mark(mark))) as u128,
+            "probe" => dial(address(), |socket| socket.set_linger(Some(Duration::from_secs(1)))) as u128,
+            "mark" => {
+                mark = Some(number(1) as u32);
+                0
+            }
             "hold" | "pend" => {
                 let open = |_| {
                     if words[0] == "hold" {
@@ -86,13 +93,18 @@ pub fn obey() {
 }
 
 fn start(to: SocketAddr) -> (Socket, i32) {
+    start_with(to, |_| Ok(()))
+}
+
+fn start_with(to: SocketAddr, prepare: impl FnOnce(&Socket) -> std::io::Result<()>) -> (Socket, i32) {
     let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None).unwrap();
+    prepare(&socket).unwrap();
     let errno = socket.connect(&to.into()).err().and_then(|error| error.raw_os_error()).unwrap_or(0);
     (socket, errno)
 }
 
-fn dial(to: SocketAddr) -> i32 {
-    let (socket, errno) = start(to);
+fn dial(to: SocketAddr, prepare: impl FnOnce(&Socket) -> std::io::Result<()>) -> i32 {
+    let (socket, errno) = start_with(to, prepare);
     if errno == libc::EINPROGRESS {
         std::thread::spawn(move || {
             poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], PollTimeout::from(30_000u16))

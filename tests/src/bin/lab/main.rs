@@ -16,6 +16,7 @@ fn main() {
         ["record"] => record::run(),
         ["bench", ref parts @ ..] => bench::run(parts),
         ["soak", "healthy", minutes] => soak::healthy(minutes.parse().unwrap()),
+        ["soak", "churn", minutes] => soak::churn(minutes.parse().unwrap()),
         ["soak", "faults", minutes] => soak::faults(minutes.parse().unwrap()),
         ["webhook", ip, port, certificate, version, tickets] => {
             webhook::serve((ip, port.parse().unwrap()), certificate, version, tickets == "true")

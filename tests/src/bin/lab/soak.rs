@@ -1,6 +1,9 @@
 //! Long runs, outside CI.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use hookwatch_lab::{
     Agent, Cluster, Event, Family, Fault, Hook,
@@ -8,7 +11,9 @@ use hookwatch_lab::{
     callers::Callers,
     healthy,
     hook::{Ask, Behaviour, Tls},
-    sleep_ms,
+    netns::output,
+    real_cluster::RealCluster,
+    sleep_ms, source,
 };
 use serde_json::json;
 
@@ -52,6 +57,34 @@ pub fn healthy(minutes: u64) {
         agent.alarms().iter().for_each(|alarm| println!("{alarm}"));
     }
     assert!(agents.iter().all(|agent| agent.alarms().is_empty()));
+}
+
+/// Healthy traffic on the real cluster, while the webhook's pods come and go.
+pub fn churn(minutes: u64) {
+    let cluster = RealCluster::start();
+    cluster.await_webhook();
+    cluster.install(&source("deploy/chart"), &["--set=extraArgs={--probe}"]);
+    let (events, callers, began, mut pods) = (cluster.tail(), cluster.callers(20), Instant::now(), BTreeSet::new());
+    while began.elapsed().as_secs() < minutes * 60 {
+        let names = Vec::from_iter(
+            cluster.webhook_pods().iter().map(|pod| pod["metadata"]["name"].as_str().unwrap().to_owned()),
+        );
+        if fastrand::bool() {
+            cluster.replace_webhook_pods();
+        } else {
+            output(&mut cluster.kubectl(&["delete", "pod", &names[0]]));
+            cluster.await_webhook();
+        }
+        pods.extend(names);
+    }
+    let (failed, status) = (callers.stop(), cluster.status());
+    println!(
+        "{} pods, {} calls answered, {failed} failed, {} alarms",
+        pods.len(),
+        status["targets"][0]["calls"][0]["outcomes"]["answered"],
+        events.alarms().len()
+    );
+    assert_eq!((failed, events.alarms()), (0, Vec::new()));
 }
 
 #[derive(Clone, Copy, Debug)]
