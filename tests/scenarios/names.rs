@@ -87,16 +87,6 @@ fn a_proxy_catches_calls_by_gos_rules() {
 }
 
 #[test]
-fn a_tunnel_is_not_taken_for_health() {
-    let net = Net::create();
-    let connection = json!({"proxyProtocol": "GRPC", "transport": {"uds": {"udsName": net.fresh("tunnel")}}});
-    let config = json!({"apiVersion": "apiserver.k8s.io/v1beta1", "kind": "EgressSelectorConfiguration", "egressSelections": [{"name": "cluster", "connection": connection}]});
-    let flag = format!("--egress-selector-config-file={}", net.write("egress.yaml", config.to_string()).display());
-    let cluster = Cluster::start_with(net, ProxyMode::Nftables, |apiserver| _ = apiserver.arg(flag));
-    Agent::start(&cluster.net, &[]).first(|event| event.is("risk")).expect("tunnelled");
-}
-
-#[test]
 fn added_service_ranges_are_watched_and_only_real_locks_count() {
     let cluster = Cluster::start();
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);

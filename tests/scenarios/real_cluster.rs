@@ -1,0 +1,168 @@
+//! hookwatch as a DaemonSet, on nodes with real kubelets.
+
+use std::fs::File;
+
+use hookwatch_lab::{
+    Daemon, Event,
+    agent::check,
+    artefact,
+    callers::Callers,
+    cluster::ProxyMode,
+    hook::{Ask, VALIDATING, caller, entry},
+    net::{filter, unfilter},
+    netns::output,
+    overlay::Overlay,
+    program,
+    real_cluster::{PodEvents, RealCluster, WEBHOOK},
+    source, until,
+};
+use serde_json::json;
+
+const GUARD: &str = "guard.example.com";
+
+#[test]
+fn an_upgrade_from_the_release_then_a_rolling_update_and_the_five_incidents() {
+    let mut cluster = RealCluster::start();
+    cluster.await_webhook();
+    an_upgrade_keeps_the_journal_and_the_names(&cluster);
+    let events = cluster.tail();
+    a_rolling_update_raises_nothing(&cluster, &events);
+    a_firewall_on_the_pods_port(&cluster, &events);
+    a_firewall_on_the_tunnel(&cluster, &events);
+    masters_without_kube_proxy(&mut cluster, &events);
+    an_ipv6_webhook_and_ipv4_masters(&cluster, &events);
+    ipv6_first_in_the_list(&cluster);
+    cluster.await_equal_counts();
+    a_new_apiserver_pod_is_watched(&cluster);
+    a_webhook_that_outlasts_the_lease(&cluster, &cluster.tail());
+}
+
+fn an_upgrade_keeps_the_journal_and_the_names(cluster: &RealCluster) {
+    println!("an upgrade");
+    cluster.install(
+        &artefact("HOOKWATCH_FIXTURES", "released").join("deploy/chart"),
+        &["--set=image.tag=released,extraArgs={--response-stall=2s}"],
+    );
+    cluster.net.host.sh("ip route add unreachable 10.96.0.0/16");
+    let old = cluster.tail().first(|event| event.is("path_broken") && event["service"] == "default/guard");
+    cluster.net.host.sh("ip route del unreachable 10.96.0.0/16");
+
+    cluster.install(&source("deploy/chart"), &["--reuse-values", "--set=image.tag=,extraArgs={--probe}"]);
+    let events = cluster.tail();
+    assert_eq!(events.first(|event| event["seq"] == old["seq"]).json, old.json);
+    events.first(|event| event.is("started") && event["seq"].as_u64() > old["seq"].as_u64());
+    let status = cluster.status();
+    assert!(
+        status["calls_watched"] == true && status["probes"][0].as_str().unwrap().contains("/kubepods/besteffort/pod"),
+        "{status}"
+    );
+    let log = output(&mut cluster.kubectl(&["-n", "kube-system", "logs", "daemonset/hookwatch"]));
+    assert!(!log.contains("WARN"), "{log}");
+}
+
+fn a_rolling_update_raises_nothing(cluster: &RealCluster, events: &PodEvents) {
+    println!("a rolling update");
+    let (before, callers) = (events.alarms(), cluster.callers(10));
+    callers.await_passed(50);
+    cluster.replace_webhook_pods();
+    callers.await_passed(50);
+    assert_eq!((callers.stop(), events.alarms()), (0, before));
+}
+
+/// Calls until one fails for a cause. Those on pooled connections may pass, or fail otherwise.
+fn fail(cluster: &RealCluster, events: &PodEvents, name: &str, is_wanted: impl Fn(&Event) -> bool) -> Event {
+    let (seen, callers) =
+        (events.all().len() as u64, Callers::start_with(caller(&cluster.api, name), 30, Ask::sleep(290)));
+    let event = events.first(|event| event["seq"].as_u64() > Some(seen) && event.is("call_failed") && is_wanted(event));
+    callers.stop();
+    event
+}
+
+fn a_firewall_on_the_pods_port(cluster: &RealCluster, events: &PodEvents) {
+    println!("a firewall on the pod's port");
+    let policy =
+        json!({"metadata": {"name": "deny"}, "spec": {"podSelector": {}, "ingress": [{"ports": [{"port": 443}]}]}});
+    cluster.api.create("/apis/networking.k8s.io/v1/namespaces/default/networkpolicies", &policy);
+    filter(&cluster.net.pod, "forward", "tcp dport 8443 drop");
+    let event = fail(cluster, events, WEBHOOK, |event| event["cause"] == "syn_unanswered");
+    assert!(
+        event["backend_node"] == "worker"
+            && event.text("pod").starts_with("guard-")
+            && event.text("fix").contains("port 8443"),
+        "{event}"
+    );
+    assert_eq!(event.evidence("network_policy")["name"], "default/deny");
+    let traced = cluster.hookwatch(&["trace", GUARD, "-o", "text"]).output().unwrap();
+    assert!(String::from_utf8_lossy(&traced.stdout).contains("this port is filtered"), "{traced:?}");
+    unfilter(&cluster.net.pod);
+    cluster.api.delete("/apis/networking.k8s.io/v1/namespaces/default/networkpolicies/deny");
+}
+
+fn a_firewall_on_the_tunnel(cluster: &RealCluster, events: &PodEvents) {
+    println!("a firewall on the tunnel");
+    filter(&cluster.net.router, "forward", "udp dport 8472 drop");
+    let traced = cluster.hookwatch(&["trace", GUARD]).output().unwrap();
+    let finding = serde_json::from_slice::<serde_json::Value>(&traced.stdout).unwrap()["findings"][0].take();
+    Overlay::Vxlan.assert_named_in_fix(&Event { json: finding, ..events.all().remove(0) });
+    unfilter(&cluster.net.router);
+}
+
+fn masters_without_kube_proxy(cluster: &mut RealCluster, events: &PodEvents) {
+    println!("no kube-proxy");
+    cluster.proxy = None;
+    cluster.net.host.sh("nft delete table ip kube-proxy; conntrack -F");
+    fail(cluster, events, WEBHOOK, |event| event["cause"] == "no_service_rule");
+    cluster.proxy = Some(ProxyMode::Nftables.start(&cluster.net, &cluster.kubeconfig));
+    until("calls to pass", || cluster.call(WEBHOOK).is_ok());
+}
+
+fn an_ipv6_webhook_and_ipv4_masters(cluster: &RealCluster, events: &PodEvents) {
+    println!("an IPv6 webhook");
+    cluster.net.host.sh("ip -6 route del default; ip -6 addr del 2001:db8:1::1/64 dev eth0");
+    cluster.expose("v6", "IPv6", &json!({"failurePolicy": "Ignore"}));
+    events.first(|event| event.is("path_broken") && event["service"] == "default/v6").expect("no_source_address");
+    let event = fail(cluster, events, "v6", |event| event["service"] == "default/v6").expect("no_source_address");
+    assert_eq!(event["outcome"], "admitted_unchecked");
+}
+
+fn ipv6_first_in_the_list(cluster: &RealCluster) {
+    println!("IPv6 first in the list");
+    let file = File::open(source("tests/fixtures/install-config.yaml")).unwrap();
+    let (status, findings) = check(cluster.hookwatch(&["check", "--no-dial", "--from=-"]).stdin(file));
+    assert_eq!(
+        (status, findings[0].text("cause"), findings[0].text("range")),
+        (1, "no_source_address", "2001:db8:1::/64")
+    );
+}
+
+fn a_new_apiserver_pod_is_watched(cluster: &RealCluster) {
+    println!("a new apiserver pod");
+    let before = cluster.status()["processes"].take();
+    cluster.replace_apiserver();
+    until("its calls to be watched", || {
+        let status = cluster.status();
+        status["processes"] != before && status["calls_watched"] == true && status["names"] == "current"
+    });
+    cluster.call("v6").ok();
+    cluster.await_equal_counts();
+}
+
+fn a_webhook_that_outlasts_the_lease(cluster: &RealCluster, events: &PodEvents) {
+    println!("a webhook that outlasts the lease");
+    let mut command = cluster.net.host.command(program("kube-controller-manager"));
+    command.arg("--kubeconfig").arg(&cluster.kubeconfig).args(["--controllers=ttl", "--secure-port=0"]);
+    let mut leader = Daemon::start(&mut command, cluster.net.folder());
+    leader.await_ready("a leader", |leader| leader.log().to_lowercase().contains("successfully acquired lease"));
+    let rules = json!([{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["leases"]}]);
+    let settings = json!({"rules": rules, "objectSelector": {}, "failurePolicy": "Ignore", "timeoutSeconds": 10});
+    cluster.api.patch(
+        &format!("{VALIDATING}/{WEBHOOK}"),
+        &json!({"webhooks": [entry(WEBHOOK, &cluster.authority, &settings)]}),
+    );
+    events.first(|event| event.is("risk") && event["cause"] == "timeout_exceeds_lease");
+    let seen = events.all().len() as u64;
+    filter(&cluster.net.router, "forward", "udp dport 8472 drop");
+    Overlay::Vxlan
+        .assert_named_in_fix(&events.first(|event| event["seq"].as_u64() > Some(seen) && event.is("flow_stalled")));
+    assert!(!leader.wait().success() && leader.log().contains("leaderelection lost"));
+}
