@@ -1,0 +1,122 @@
+//! What the apiserver's own dial to a pod shows.
+
+use std::collections::BTreeSet;
+
+use super::{Case, Verdict, egress, webhook};
+use crate::model::{Cause, Egress, Evidence, Provider, Reach, RelayReply, Relayed, Symptom, listed};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RelayFault {
+    Tunnel,
+    /// No port of the pod answers.
+    DeadNetwork,
+    Unreachable,
+    Filtered {
+        port: u16,
+    },
+    LargePacketsVanish,
+    Closed,
+    PlainHttp,
+    Frozen,
+    /// It speaks TLS, and then keeps a plain GET waiting.
+    Hangs,
+}
+
+impl RelayFault {
+    /// `None` if the pod answered, or nothing can be told.
+    pub fn of(Relayed { https, plain, other_port }: &Relayed, port: u16) -> Option<Self> {
+        use RelayReply::*;
+        Some(match (https, plain) {
+            (Answered(_) | HungUp | Forbidden | Inconclusive(_), _) => return None,
+            (TunnelFailed, _) => Self::Tunnel,
+            (Unreachable, _) => Self::Unreachable,
+            (Refused, _) => Self::Closed,
+            (NotTls, _) => Self::PlainHttp,
+            // A TLS server that runs turns a plain request down at once, and that takes only small packets.
+            (HandshakeTimedOut, Some(Answered(400) | HungUp)) => Self::LargePacketsVanish,
+            (HandshakeTimedOut, Some(Answered(_))) => Self::PlainHttp,
+            (HandshakeTimedOut, _) => Self::Frozen,
+            (Silence, Some(plain)) if plain.is_from_the_pod() => Self::Hangs,
+            (Silence | DialTimedOut, _) if other_port.is_some() => Self::Filtered { port },
+            (Silence | DialTimedOut, _) => Self::DeadNetwork,
+        })
+    }
+
+    /// Whether it is one fault however many webhooks it hits.
+    pub fn is_shared(self) -> bool {
+        matches!(
+            self,
+            Self::Tunnel | Self::DeadNetwork | Self::Unreachable | Self::Filtered { .. } | Self::LargePacketsVanish
+        )
+    }
+
+    /// `cases` are those of the endpoints that have it. There is at least one.
+    pub fn verdict(self, cases: &[&Case], provider: Option<Provider>) -> Verdict {
+        let first = cases[0].asked;
+        let who = if cases.len() == 1 { first.to_string() } else { format!("{first} and {} more", cases.len() - 1) };
+        let ports = listed(&Vec::from_iter(BTreeSet::from_iter(cases.iter().map(|case| case.asked.port()))));
+        let allow = format!(
+            "Allow TCP from the control plane to port {ports} (the pod's port, not the Service's) {}",
+            rule(provider, &ports)
+        );
+        let or_the_network = format!(
+            "{allow}. If that is allowed, check the CNI, the routes to the pods, their nodes, and any Konnectivity tunnel"
+        );
+        match self {
+            Self::Tunnel => egress::tunnel_failed(Egress::Tunnel, &who),
+            Self::Filtered { port } => {
+                let summary = format!(
+                    "The apiserver gets no answer from {who}, though another port of the pod answers: port {port} is filtered"
+                );
+                Verdict::new(Cause::SynUnanswered, summary, allow)
+                    .with(Evidence::Probe { reach: Reach::Pod, last_hop: None })
+            }
+            Self::DeadNetwork => {
+                let summary = format!(
+                    "The apiserver gets no answer from {who}, on any port: the pod network is dead, or a firewall drops them all"
+                );
+                Verdict::new(Cause::SynUnanswered, summary, or_the_network)
+                    .with(Evidence::Probe { reach: Reach::NotThePod, last_hop: None })
+            }
+            Self::Unreachable => Verdict::new(
+                Cause::IcmpUnreachable,
+                format!(
+                    "The apiserver is told that {who} is unreachable: its host or a router has no route, or a firewall rejects the SYN"
+                ),
+                or_the_network,
+            ),
+            Self::LargePacketsVanish => Verdict::new(
+                Cause::MtuBlackhole,
+                format!(
+                    "The apiserver's TLS handshake with {who} times out, while a small request is answered: large packets vanish"
+                ),
+                "Lower the CNI's MTU to the network's less the overlay's header, or allow ICMP \"too big\" on the way",
+            ),
+            Self::Closed => super::judge(&Case::new(cases[0].netns, Symptom::SynReset, first)),
+            Self::PlainHttp => webhook::not_tls(who),
+            Self::Frozen => super::judge(&Case::new(cases[0].netns, Symptom::HelloUnanswered, first)),
+            Self::Hangs => Verdict::new(
+                Cause::SlowResponse,
+                format!(
+                    "The apiserver reaches {who}, which does not answer a plain GET, and may keep reviews waiting too"
+                ),
+                "Look at the webhook's log, its CPU limit and whatever it calls",
+            ),
+        }
+    }
+}
+
+fn rule(provider: Option<Provider>, ports: &str) -> String {
+    match provider {
+        Some(Provider::Gke) => format!(
+            "with a GKE firewall rule, since the cluster's own allows only 443 and 10250: `gcloud compute firewall-rules create NAME \
+             --network NETWORK --source-ranges CONTROL_PLANE_RANGE --target-tags NODE_TAG --allow tcp:{}`",
+            ports.replace(", ", ",tcp:")
+        ),
+        Some(Provider::Eks) => "in the EKS node security group, with the cluster security group as the source".into(),
+        Some(Provider::Aks) => {
+            "in the network policies that select the pod: on AKS the call comes from the konnectivity-agent pods".into()
+        }
+        None => "in firewalls and network policies: on GKE a firewall rule, on EKS the node security group".into(),
+    }
+}

@@ -1,0 +1,92 @@
+//! Having the apiserver dial a pod, which tests the control plane's own way to it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PodPort {
+    pub namespace: String,
+    pub pod: String,
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Relay {
+    pub to: PodPort,
+    /// With no answer by then, the pod is also tried in other ways.
+    pub patience: Duration,
+}
+
+/// What the apiserver says of one request that it was to pass on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RelayReply {
+    /// The pod's own HTTP status.
+    Answered(u16),
+    /// The pod ended the connection, or refused the apiserver's TLS.
+    HungUp,
+    Refused,
+    NotTls,
+    HandshakeTimedOut,
+    /// An ICMP error, or no route on the apiserver's host.
+    Unreachable,
+    DialTimedOut,
+    /// The apiserver itself said nothing in time.
+    Silence,
+    TunnelFailed,
+    Forbidden,
+    /// Why it says nothing about the pod.
+    Inconclusive(String),
+}
+
+impl RelayReply {
+    pub fn is_from_the_pod(&self) -> bool {
+        matches!(self, Self::Answered(_) | Self::HungUp | Self::Refused | Self::NotTls)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Relayed {
+    pub https: RelayReply,
+    /// Plain HTTP to the same port, if HTTPS was slow.
+    pub plain: Option<RelayReply>,
+    /// Another port of the pod that was reached, if HTTPS was slow.
+    pub other_port: Option<u16>,
+}
+
+/// Who runs the control plane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Provider {
+    Gke,
+    Eks,
+    Aks,
+}
+
+impl Provider {
+    /// `version` is the API's `gitVersion`, and `host` its name.
+    pub fn recognise(version: &str, host: &str) -> Option<Self> {
+        let marks = [
+            (Self::Gke, "-gke.", ".gke.goog"),
+            (Self::Eks, "-eks-", ".eks.amazonaws.com"),
+            (Self::Aks, "-aks", ".azmk8s.io"),
+        ];
+        marks
+            .into_iter()
+            .find(|(_, build, domain)| version.contains(build) || host.ends_with(domain))
+            .map(|(provider, ..)| provider)
+    }
+}
+
+/// One apiserver's own counts for one webhook, since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ApiserverCounts {
+    pub calls: u64,
+    pub rejected: u64,
+    pub admitted_unchecked: u64,
+}
+
+impl ApiserverCounts {
+    pub fn failed(&self) -> u64 {
+        self.rejected.saturating_add(self.admitted_unchecked)
+    }
+}
