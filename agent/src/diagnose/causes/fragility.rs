@@ -1,0 +1,141 @@
+//! Webhooks that work now, and that an upgrade, a drain or the calendar will break.
+
+use std::time::Duration;
+
+use super::{Page, Verdict};
+use crate::{
+    diagnose::memory::Target,
+    model::{Cause, Cluster, Evidence, FailurePolicy, Hop, Labels, Rule, Validity, Webhook, name_label},
+};
+
+pub const CERTIFICATE_EXPIRING: Page = Page {
+    hop: Some(Hop::Tls),
+    meaning: "The webhook's certificate has under 14 days left, and under a tenth of its life. Only `check` sees this.",
+    confirm: "`openssl s_client -connect BACKEND | openssl x509 -noout -dates`.",
+    fix: "Renew it, and restart the webhook unless it reloads its certificate. With cert-manager, see why the Certificate \
+          was not renewed.",
+};
+
+const TWO_WEEKS: Duration = Duration::from_secs(14 * 24 * 3600);
+
+pub fn certificate_expiring(who: &str, Validity { left, whole }: Validity) -> Option<Verdict> {
+    (left < TWO_WEEKS && left < whole / 10).then(|| {
+        let time = match left.as_secs() / 60 {
+            minutes @ ..120 => format!("{minutes} min"),
+            minutes @ ..2880 => format!("{} hours", minutes / 60),
+            minutes => format!("{} days", minutes / 1440),
+        };
+        let fix = "Renew it now, and restart the webhook unless it reloads its certificate";
+        Verdict::new(Cause::CertificateExpiring, format!("The certificate of {who} expires in {time}"), fix)
+            .with(Evidence::Expiry { seconds_left: left.as_secs() })
+    })
+}
+
+pub const BLOCKS_OWN_PODS: Page = Page {
+    hop: None,
+    meaning: "The webhook fails closed, and is called when its own pods are created, or those of kube-system. Once it is \
+              down, the pods that would bring it or the network back are rejected.",
+    confirm: "Its rules cover CREATE of `pods`, and neither selector leaves out its own namespace or kube-system.",
+    fix: "Leave those namespaces out with a `namespaceSelector` on `kubernetes.io/metadata.name`.",
+};
+
+pub fn blocks_own_pods(webhook: &Webhook, target: &Target, cluster: &Cluster) -> Option<Verdict> {
+    let (scope, name) = (&webhook.scope, &webhook.id.name);
+    if webhook.id.failure_policy != Some(FailurePolicy::Fail)
+        || scope.conditional
+        || !scope.rules.iter().any(Rule::covers_new_pods)
+    {
+        return None;
+    }
+    let covers = |namespace: &&str| match cluster.namespaces.get(*namespace) {
+        Some(labels) => scope.namespaces.selects(labels),
+        None => scope.namespaces.selects_by_some(&name_label(namespace)) == Some(true),
+    };
+    let selects_own = match target.pods.iter().flatten().next() {
+        Some(pod) => scope.objects.selects(&pod.labels),
+        None => scope.objects.selects_by_some(&target.selector) == Some(true),
+    };
+    let own = webhook.client.service().map(|service| service.parts().0).filter(|it| selects_own && covers(it));
+    let system =
+        Some("kube-system").filter(|it| covers(it) && scope.objects.selects(&Labels::new()) && own != Some(it));
+    let whose = match (own, system) {
+        (Some(own), Some(_)) => format!("its own pods in {own}, and on those of kube-system"),
+        (Some(own), None) => format!("its own pods in {own}"),
+        (None, Some(_)) => "the pods of kube-system".into(),
+        (None, None) => return None,
+    };
+    let namespaces = Vec::from_iter(own.into_iter().chain(system)).join(", ");
+    let fix = format!("Give {name} a namespaceSelector with `kubernetes.io/metadata.name` NotIn [{namespaces}]");
+    Some(Verdict::new(
+        Cause::BlocksOwnPods,
+        format!("{name} fails closed on {whose}, so once it is down it cannot come back by itself"),
+        fix,
+    ))
+}
+
+pub const SINGLE_REPLICA: Page = Page {
+    hop: None,
+    meaning: "The webhook fails closed and has one ready endpoint. Requests are rejected whenever that pod restarts or \
+              its node is drained.",
+    confirm: "`kubectl -n NAMESPACE get endpointslices -l kubernetes.io/service-name=NAME` shows one ready address.",
+    fix: "Run two replicas or more on different nodes, with a PodDisruptionBudget.",
+};
+
+pub fn single_replica(target: &Target) -> Option<Verdict> {
+    let ready = Vec::from_iter(target.ready());
+    (ready.len() == 1 && target.fails_closed()).then(|| {
+        let summary = format!(
+            "{} has one ready endpoint and fails closed, so requests are rejected whenever that pod is down",
+            target.name
+        );
+        Verdict::new(Cause::SingleReplica, summary, "Run a second replica on another node, with a PodDisruptionBudget")
+            .with(Evidence::Endpoints { ready })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::model::Names;
+
+    #[test]
+    fn a_short_lived_certificate_that_is_renewed_in_time_raises_nothing() {
+        for (hours_left, hours, expected) in
+            [(8, 24, false), (2, 24, true), (13 * 24, 8760, true), (15 * 24, 8760, false)]
+        {
+            let validity = Validity { left: Duration::from_hours(hours_left), whole: Duration::from_hours(hours) };
+            assert_eq!(certificate_expiring("it", validity).is_some(), expected, "{hours_left} of {hours}");
+        }
+    }
+
+    #[test]
+    fn selectors_the_policy_and_the_rules_decide_whose_pods_are_blocked() {
+        let not_in = |values: &[&str]| json!({"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": values}]});
+        let unlabelled = json!({"matchExpressions": [{"key": "exempt", "operator": "DoesNotExist"}]});
+        let table: [(&str, Value, Option<&str>); 8] = [
+            ("Fail", json!({}), Some("[own, kube-system]")),
+            ("Ignore", json!({}), None),
+            ("Fail", json!({"namespaces": not_in(&["own"])}), Some("[kube-system]")),
+            ("Fail", json!({"namespaces": not_in(&["own", "kube-system"])}), None),
+            // Only the labels of `own` are known.
+            ("Fail", json!({"namespaces": unlabelled}), Some("[own]")),
+            ("Fail", json!({"objects": {"matchLabels": {"inject": "yes"}}}), None),
+            ("Fail", json!({"conditional": true}), None),
+            ("Fail", json!({"rules": []}), None),
+        ];
+        let cluster = Cluster { namespaces: [("own".into(), name_label("own"))].into(), ..Cluster::default() };
+        for (policy, change, expected) in table {
+            let mut scope = json!({"rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": ["pods"]}]});
+            scope.as_object_mut().unwrap().extend(change.as_object().unwrap().clone());
+            let client = json!({"service": {"name": "own/it", "port": 443}});
+            let webhook = json!({"name": "w", "kind": "mutating", "failure_policy": policy, "client": client, "trust": "system", "scope": scope});
+            let webhook: Webhook = serde_json::from_value(webhook).unwrap();
+            let verdict =
+                blocks_own_pods(&webhook, &Target::new(&webhook.client, &[], &cluster, Names::Current), &cluster);
+            let fix = verdict.map(|verdict| verdict.about(Default::default()).fix);
+            assert_eq!(fix.as_ref().and_then(|fix| fix.split("NotIn ").nth(1)), expected, "{policy} {change}");
+        }
+    }
+}
