@@ -128,7 +128,12 @@ impl Networks {
             return answer.clone();
         }
         let Some(namespace) = self.open.get(&netns) else { return Answer::Unavailable };
-        let answer = tokio::time::timeout(ANSWER_TIMEOUT, namespace.ask(query)).await;
+        let ask = || tokio::time::timeout(ANSWER_TIMEOUT, namespace.ask(query));
+        // The time may have gone on loading a kernel module, as for the first look at conntrack.
+        let answer = match ask().await {
+            Err(_) => ask().await,
+            answered => answered,
+        };
         let answer = answer.ok().flatten().unwrap_or(Answer::Unavailable);
         if !matches!(query, KernelQuery::Neighbour { .. } | KernelQuery::Tracking { .. } | KernelQuery::ConntrackUsage)
         {
