@@ -16,14 +16,14 @@ use crate::{
         },
         files::yaml,
         probes::decode::Decoder,
-        processes::profile,
+        profile,
     },
     report::{journal, terminal::Palette, text},
 };
 
 /// Configuration files.
 pub fn files(bytes: &[u8]) {
-    if let Err(fault) = yaml::parse(bytes).and_then(|documents| Plan::default().add(&documents)) {
+    if let Err(fault) = yaml::parse(bytes).and_then(|documents| Plan::default().add(documents)) {
         assert!(!fault.cause.contains("TOP-SECRET"), "{fault}");
     }
 }
@@ -78,7 +78,9 @@ pub fn calls(bytes: &[u8]) {
 mod tests {
     use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 
-    const SAMPLES: [&[u8]; 7] = [
+    const SAMPLES: [&[u8]; 9] = [
+include_bytes!("../../tests/fixtures/k0s.yaml"),
+include_bytes!("../../tests/fixtures/talos.yaml"),
         include_bytes!("../../tests/fixtures/install-config.yaml"),
         include_bytes!("../../tests/fixtures/kubeadm.yaml"),
         include_bytes!("../../tests/fixtures/static-pod.yaml"),

@@ -7,9 +7,12 @@
 //! The supported interface is the command line. This library exists for the binary, its tests
 //! and its fuzz targets.
 #![doc(hidden)]
+// Without `run` and `trace`, much of the engine has no caller.
+#![cfg_attr(not(target_os = "linux"), allow(unused))]
 
 pub mod commands;
 pub mod diagnose;
+#[cfg(target_os = "linux")]
 pub mod fuzzing;
 pub mod model;
 pub mod observe;

@@ -37,7 +37,7 @@ tolerations:
 
 rbac:
   create: true
-  # Read the pods that webhooks' Services select, for their labels, ports and nodes.
+  # Read the pods that webhooks' Services select, to say why one is not ready.
   pods: true
   # Also list ConfigMaps and Endpoints, to find those that older operators use as leader locks.
   # The agent asks for their metadata alone, but RBAC cannot grant so little.

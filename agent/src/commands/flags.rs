@@ -6,10 +6,7 @@ use ipnet::IpNet;
 
 use crate::{
     model::Pid,
-    observe::{
-        cluster::{Credentials, TokenPrograms},
-        processes::{DEFAULT_NAMES, ProcessSelector},
-    },
+    observe::cluster::{Caller, Credentials},
 };
 
 #[derive(clap::Args)]
@@ -26,7 +23,7 @@ pub struct Selection {
     /// Watch these ranges [default: the apiserver's service ranges]
     #[arg(long, env = "HOOKWATCH_CIDR", value_delimiter = ',', value_parser = cidr)]
     pub cidr: Vec<IpNet>,
-    /// Name webhooks from this cluster [default: $KUBECONFIG, then the pod's service account]
+    /// Name webhooks from this cluster [default: $KUBECONFIG; ~/.kube/config, but not for `run`; the pod's service account]
     #[arg(long, env = "HOOKWATCH_KUBECONFIG", value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
     /// Reach the API here, and not where the credentials say, which in a pod is a ClusterIP
@@ -35,7 +32,9 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn selector(&self) -> anyhow::Result<ProcessSelector> {
+    #[cfg(target_os = "linux")]
+    pub fn selector(&self) -> anyhow::Result<crate::observe::processes::ProcessSelector> {
+        use crate::observe::processes::{DEFAULT_NAMES, ProcessSelector};
         let by_default = self.process.is_empty() && self.pid.is_empty();
         let names = if by_default { DEFAULT_NAMES.map(String::from).into() } else { self.process.clone() };
         ProcessSelector::new(names, self.cgroup.as_deref())
@@ -45,8 +44,21 @@ impl Selection {
         self.pid.iter().copied().map(Pid).collect::<std::collections::BTreeSet<_>>().into_iter()
     }
 
-    pub fn credentials(&self, programs: TokenPrograms) -> Option<Credentials> {
-        Credentials::find(self.kubeconfig.as_deref(), self.api_server.clone(), programs)
+    pub fn credentials(&self, caller: Caller) -> Option<Credentials> {
+        Credentials::find(self.kubeconfig.as_deref(), self.api_server.clone(), caller)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct KubeContext {
+    /// Use this context of the kubeconfig, and not its current one
+    #[arg(long, env = "HOOKWATCH_CONTEXT", value_name = "NAME")]
+    pub context: Option<String>,
+}
+
+impl KubeContext {
+    pub fn caller(&self) -> Caller {
+        Caller::Person { context: self.context.clone() }
     }
 }
 
@@ -102,4 +114,12 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 pub fn threshold(text: &str) -> Result<Duration, String> {
     let within = |time: &Duration| (Duration::from_millis(10)..=Duration::from_secs(3600)).contains(time);
     Some(duration(text)?).filter(within).ok_or("must be from 10ms to 1h".into())
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogLevel {
+    Error,
+    Warn,
+    Info,
+    Debug,
 }

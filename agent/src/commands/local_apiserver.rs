@@ -6,7 +6,7 @@ use super::flags::Selection;
 use crate::{
     model::Process,
     observe::{
-        cluster::TokenPrograms,
+        cluster::Caller,
         network,
         processes::{ChosenBy, Depth, Identity, Reading},
     },
@@ -31,8 +31,9 @@ pub fn find_and_enter(selection: &Selection, search: Search) -> Result<Option<Pr
         let mut found: Vec<_> =
             candidates.filter_map(|pid| read(selector.identify(pid, ChosenBy::Name, home).ok()?)).collect();
         // One in another namespace may serve another cluster, so it counts only if nothing else is given.
-        let is_the_only_lead =
-            found.len() == 1 && selection.cidr.is_empty() && selection.credentials(TokenPrograms::Allowed).is_none();
+        let is_the_only_lead = found.len() == 1
+            && selection.cidr.is_empty()
+            && selection.credentials(Caller::Person { context: None }).is_none();
         found.retain(|process| process.netns == home || is_the_only_lead);
         found.into_iter().next()
     });

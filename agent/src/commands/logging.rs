@@ -6,15 +6,8 @@ use anyhow::Result;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
+use super::flags::LogLevel;
 use crate::report::{background_writer::BackgroundWriter, terminal::harmless};
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum LogLevel {
-    Error,
-    Warn,
-    Info,
-    Debug,
-}
 
 /// Logs go through a queue too: standard error is often the same blocked pipe as the events.
 pub fn start(level: LogLevel) -> Result<()> {

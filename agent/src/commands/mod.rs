@@ -1,14 +1,19 @@
 //! The command line. Each command only wires `observe`, `diagnose` and `report` together.
 
+mod allocator;
 mod check;
 mod explain;
 mod flags;
 mod generate;
+#[cfg(target_os = "linux")]
 mod local_apiserver;
+#[cfg(target_os = "linux")]
 mod logging;
+#[cfg(target_os = "linux")]
 mod run;
 mod status;
 mod tail;
+#[cfg(target_os = "linux")]
 mod trace;
 
 use std::{
@@ -16,7 +21,7 @@ use std::{
     process::ExitCode,
 };
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::report::terminal::{Format, harmless};
 
@@ -26,6 +31,7 @@ use crate::report::terminal::{Format, harmless};
     version,
     after_help = "\
 Examples:
+  hookwatch check                               any cluster, from anywhere, with a kubeconfig
   sudo hookwatch run                            watch this host's apiserver
   sudo hookwatch status                         which webhooks work, and which do not
   sudo hookwatch tail --since 10m               what has happened, then what happens
@@ -41,17 +47,19 @@ struct Cli {
     output: Option<Format>,
     /// How much `run` logs to standard error. At `debug`, the probes' own log too
     #[arg(long, global = true, env = "HOOKWATCH_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
-    log_level: logging::LogLevel,
+    log_level: flags::LogLevel,
     #[command(subcommand)]
     command: Command,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    #[cfg(target_os = "linux")]
     Run(run::RunArgs),
     Tail(tail::TailArgs),
     Status(status::StatusArgs),
     Check(check::CheckArgs),
+    #[cfg(target_os = "linux")]
     Trace(trace::TraceArgs),
     Explain(explain::ExplainArgs),
     /// Print the completion script for a shell
@@ -66,11 +74,17 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { output, log_level, command } = Cli::parse();
+    let is_plugin =
+        std::env::args_os().next().is_some_and(|name| name.to_string_lossy().ends_with("kubectl-hookwatch"));
+    let parser = if is_plugin { Cli::command().bin_name("kubectl hookwatch") } else { Cli::command() };
+    let Cli { output, log_level, command } =
+        Cli::from_arg_matches(&parser.get_matches()).unwrap_or_else(|error| error.exit());
     let format = Format::or_default(output);
     let outcome = match command {
         Command::Check(args) => check::run(&args, format),
+        #[cfg(target_os = "linux")]
         Command::Trace(args) => trace::run(&args, format),
+        #[cfg(target_os = "linux")]
         Command::Run(args) => run::run(args, format, log_level).map(|()| ExitCode::SUCCESS),
         Command::Tail(args) => tail::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::run(&args, format).map(|()| ExitCode::SUCCESS),
@@ -120,10 +134,16 @@ fn print_result(text: &str) -> anyhow::Result<()> {
 /// `run` holds two descriptors or more for each process, and `check` one for each dial.
 fn raise_descriptor_limit() {
     use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
-    let _ = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
+    let _ = getrlimit(RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard))
+        .or_else(|_| setrlimit(RLIMIT_NOFILE, 10_240, 10_240));
 }
 
 /// `most_threads` is for work that blocks, such as name look-ups.
 fn runtime(most_threads: usize) -> io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(most_threads).build()
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(most_threads)
+        .thread_stack_size(256 << 10)
+        .build()
 }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use strum::VariantArray;
 
 use super::{
-    causes::{self, Case, Observer, Probing, Verdict, configuration},
+    causes::{self, Case, Observer, Probing, Verdict, configuration, endpoints},
     context::{Context, Output},
     look_ups::Purpose,
     memory::{Directory, Target},
@@ -27,14 +27,14 @@ pub fn start(request: TraceRequest, context: &mut Context) {
         }
         TraceTarget::Client(client, trust) => {
             let listed = Directory::new(&cluster, names).of_client(&client).cloned();
-            let named = listed.unwrap_or_else(|| Target::new(&client, Vec::new(), &cluster, names).into());
+            let named = listed.unwrap_or_else(|| Target::new(&client, &[], &cluster, names).into());
             let address = named.dialled(&profile).into_iter().chain(named.addresses()).next();
             (address, Some(named), trust)
         }
     };
     let Some(address) = address else {
         let Some(target) = named else { return };
-        let verdict = configuration::service_missing(&target).or_else(|| configuration::no_endpoints(&target));
+        let verdict = configuration::service_missing(&target).or_else(|| endpoints::no_endpoints(&target));
         let verdict = verdict.unwrap_or_else(|| configuration::name_unresolved(&target.client.host()));
         let finding = verdict.about(target.subject());
         let step = TraceStep {
@@ -50,7 +50,7 @@ pub fn start(request: TraceRequest, context: &mut Context) {
         || profile.service_ranges.iter().chain(&cluster.ranges).any(|range| range.contains(&address.ip()));
     let server_name = named.as_ref().map_or(address.ip().to_string(), |named| named.client.host());
     let case = Case {
-        dial: Some(Dial { address, server_name, trust, timeout }),
+        dial: Some(Dial { address, server_name, trust, through: None, timeout }),
         routing: is_cluster_ip.then_some(ServiceRouting::Unknown),
         target: named,
         node: context.memory.scope.node.clone(),
@@ -154,7 +154,7 @@ fn details(case: &Case, stage: TraceStage) -> Vec<String> {
             routers.chain(probe.reach.iter().flat_map(|reach| reached(*reach, case, far_end))).collect()
         }),
         TraceStage::Tls => match (&case.dial, &case.facts.dialled) {
-            (Some(dial), Some(DialOutcome::Passed(took))) => {
+            (Some(dial), Some(DialOutcome::Passed { took, .. })) => {
                 let certificate = match dial.trust {
                     Trust::Anyone => "was not checked".into(),
                     _ => format!("is valid for {}", dial.server_name),

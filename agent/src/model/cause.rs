@@ -54,6 +54,9 @@ pub enum Cause {
     ProxyIntercepts,
     Tunnelled,
     FamilyMismatch,
+    CertificateExpiring,
+    BlocksOwnPods,
+    SingleReplica,
     /// Also what a cause from a later release reads as.
     #[serde(other)]
     Unknown,

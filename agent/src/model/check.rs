@@ -1,17 +1,18 @@
 //! What `check` is given, and what it finds.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Cluster, Finding, Netns, Process, Profile, SCHEMA, Webhook};
+use super::{ApiserverCounts, Cluster, Finding, Netns, Process, Profile, SCHEMA, Webhook};
 
 /// All that has been read before any path is looked up or any webhook dialled.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CheckRequest {
     pub netns: Netns,
+    pub via: Via,
     pub apiserver: Option<Process>,
     pub plan: Plan,
     /// From `--cidr`.
@@ -19,8 +20,18 @@ pub struct CheckRequest {
     pub cluster: Cluster,
     pub api: ApiContact,
     pub names: Vec<NameTest>,
+    /// By webhook, or why they could not be read. `None` if the API was not asked.
+    pub counts: Option<Result<BTreeMap<String, ApiserverCounts>, String>>,
     /// `None` to send nothing.
     pub dial_timeout: Option<Duration>,
+}
+
+/// Whose way to the webhooks is tested.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Via {
+    Host,
+    Apiserver,
 }
 
 /// A cluster as its files describe it.
@@ -120,6 +131,8 @@ pub enum Step {
     Route,
     Dns,
     Handshake,
+    Certificate,
+    Counters,
 }
 
 #[derive(Debug, Serialize)]
@@ -133,28 +146,25 @@ pub struct ChecklistRow {
 #[derive(Debug, Serialize)]
 pub struct Checklist {
     schema: u32,
+    pub via: Via,
     pub findings: Vec<RatedFinding>,
     pub checks: Vec<ChecklistRow>,
 }
 
-impl Default for Checklist {
-    fn default() -> Self {
-        Self { schema: SCHEMA, findings: Vec::new(), checks: Vec::new() }
-    }
-}
-
 impl Checklist {
+    pub fn new(via: Via) -> Self {
+        Self { schema: SCHEMA, via, findings: Vec::new(), checks: Vec::new() }
+    }
+
     pub fn note(&mut self, subject: impl ToString, check: Step, result: StepResult, detail: impl Into<String>) {
         self.checks.push(ChecklistRow { subject: subject.to_string(), check, result, detail: detail.into() });
     }
 
-    /// Errors stay ahead of warnings.
     pub fn find(&mut self, subject: impl ToString, check: Step, severity: Severity, finding: Finding) {
         let place = finding.subject.ends.dst.map_or(String::new(), |dst| format!("{dst}: "));
         let result = if severity == Severity::Error { StepResult::Failed } else { StepResult::Warning };
         self.note(subject, check, result, format!("{place}{}", finding.cause));
-        let at = self.findings.partition_point(|known| known.severity <= severity);
-        self.findings.insert(at, RatedFinding { severity, finding });
+        self.findings.push(RatedFinding { severity, finding });
     }
 
     pub fn count(&self, severity: Severity) -> usize {

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{NetworkPolicy, Pod, WebhookName};
+use super::{NetworkPolicy, Pod, Provider, WebhookName};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -29,6 +29,11 @@ pub struct Cluster {
     /// The pods of those Services, where they may be read.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub pods: BTreeMap<ServiceName, Vec<Pod>>,
+    /// The labels of the namespaces whose pods a webhook might block.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub namespaces: BTreeMap<String, Labels>,
+    #[serde(skip)]
+    pub provider: Option<Provider>,
     /// The 34 of Kubernetes 1.34.
     pub minor_version: Option<u32>,
 }
@@ -92,6 +97,9 @@ pub enum FailurePolicy {
 pub struct Webhook {
     #[serde(flatten)]
     pub id: WebhookName,
+    /// The name of the configuration that holds an admission webhook.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub configuration: Option<String>,
     pub client: Client,
     pub trust: Trust,
     #[serde(default)]
@@ -249,6 +257,11 @@ impl LockResource {
     }
 }
 
+/// The one label that every namespace has.
+pub fn name_label(namespace: &str) -> Labels {
+    [("kubernetes.io/metadata.name".into(), namespace.into())].into()
+}
+
 impl Lock {
     /// The controller manager's lock, with the labels that every cluster gives it.
     pub fn controller_manager(resource: LockResource) -> Self {
@@ -257,19 +270,27 @@ impl Lock {
             namespace: "kube-system".into(),
             name: "kube-controller-manager".into(),
             labels: Labels::new(),
-            namespace_labels: [("kubernetes.io/metadata.name".into(), "kube-system".into())].into(),
+            namespace_labels: name_label("kube-system"),
         }
     }
 }
 
 impl Rule {
     pub fn covers_updates(&self, resource: LockResource) -> bool {
+        self.covers("UPDATE", resource.group(), &resource.to_string())
+    }
+
+    pub fn covers_new_pods(&self) -> bool {
+        self.covers("CREATE", "", "pods")
+    }
+
+    fn covers(&self, operation: &str, group: &str, name: &str) -> bool {
         let has = |list: &[String], wanted: &str| list.iter().any(|item| item == "*" || item == wanted);
-        let name = resource.to_string();
+
         // `*/*` and `leases/*` also cover the resource itself.
         let resources = self.resources.iter().map(|item| item.strip_suffix("/*").unwrap_or(item));
-        has(&self.operations, "UPDATE")
-            && has(&self.api_groups, resource.group())
+        has(&self.operations, operation)
+            && has(&self.api_groups, group)
             && has(&self.api_versions, "v1")
             && resources.into_iter().any(|item| item == "*" || item == name)
             && self.scope.as_deref() != Some("Cluster")
@@ -277,6 +298,12 @@ impl Rule {
 }
 
 impl Selector {
+    /// For an object of which only some labels are known. `None` if others might decide.
+    pub fn selects_by_some(&self, labels: &Labels) -> Option<bool> {
+        let mut keys = self.match_labels.keys().chain(self.match_expressions.iter().map(|it| &it.key));
+        keys.all(|key| labels.contains_key(key)).then(|| self.selects(labels))
+    }
+
     pub fn selects(&self, labels: &Labels) -> bool {
         self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
             && self.match_expressions.iter().all(|requirement| {

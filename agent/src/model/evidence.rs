@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{DeviceProgram, FirewallRule, Reach, Tunnel};
+use super::{ApiserverCounts, DeviceProgram, FirewallRule, PodState, Reach, Tunnel};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
@@ -130,6 +130,17 @@ pub enum Evidence {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         last_hop: Option<IpAddr>,
     },
+    /// A pod that the Service selects, and why it takes no traffic.
+    Pod {
+        name: String,
+        #[serde(flatten)]
+        state: PodState,
+    },
+    Expiry {
+        seconds_left: u64,
+    },
+    /// The apiserver's own, since it started.
+    Counters(ApiserverCounts),
     /// Evidence from a later release.
     #[serde(other)]
     Other,

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, Evidence, FailurePolicy, Pid, ServiceName, WebhookKind};
+use super::{Cause, Evidence, FailurePolicy, Pid, ServiceName, Webhook, WebhookKind};
 
 /// Something that is wrong: what, where, how it is known, and what to do.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -79,6 +79,18 @@ pub struct Subject {
     pub names: TargetNames,
 }
 
+impl Subject {
+    /// For a finding about one webhook, and not about all those behind its target.
+    pub fn of_webhook(webhook: &Webhook) -> Self {
+        let names = TargetNames {
+            service: webhook.client.service().cloned(),
+            webhooks: vec![webhook.id.clone()],
+            ..TargetNames::default()
+        };
+        Self { names, ..Self::default() }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProcessName {
     pub pid: Pid,
@@ -134,4 +146,10 @@ pub struct WebhookName {
 /// "a, b", or "none".
 pub fn listed<T: ToString>(items: &[T]) -> String {
     if items.is_empty() { "none".into() } else { items.iter().map(T::to_string).collect::<Vec<_>>().join(", ") }
+}
+
+/// A name for a command that its reader may paste into a shell.
+pub fn shell_word(name: &str) -> String {
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@+".contains(c));
+    if is_plain { name.to_owned() } else { format!("'{}'", name.replace('\'', "'\\''")) }
 }

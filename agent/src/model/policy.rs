@@ -63,6 +63,22 @@ pub struct Pod {
     /// Its node's address.
     pub host: Option<IpAddr>,
     pub host_network: bool,
+    pub state: PodState,
+}
+
+/// Ordered by how much it explains.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(tag = "state", content = "reason", rename_all = "snake_case")]
+pub enum PodState {
+    OutOfMemory,
+    CrashLooping,
+    /// With the word that Kubernetes has for what it waits for, such as `ImagePullBackOff`.
+    Pending(String),
+    /// It runs, and fails its readiness probe.
+    NotReady,
+    Ended,
+    #[default]
+    Ready,
 }
 
 impl IngressRule {

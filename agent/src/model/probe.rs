@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::Direction;
+use super::{Direction, shell_word};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ProbeRequest {
@@ -99,12 +99,7 @@ pub struct FirewallRule {
 impl FirewallRule {
     /// The command that lists its chain.
     pub fn listing(&self) -> String {
-        // Whoever reads this may paste it into a shell.
-        let word = |name: &str| {
-            let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@+".contains(c));
-            if is_plain { name.to_owned() } else { format!("'{}'", name.replace('\'', "'\\''")) }
-        };
-        let (table, chain) = (word(&self.table), word(&self.chain));
+        let (table, chain) = (shell_word(&self.table), shell_word(&self.chain));
         match (self.firewall, self.family.as_str()) {
             (Firewall::Nftables, family) => format!("nft -a list chain {family} {table} {chain}"),
             (Firewall::IptablesLegacy, family) => {

@@ -9,8 +9,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Blackhole, CertificateFault, Dropped, Interfaces, Netns, NextHop, ProbeReport, ProbeRequest, Route, Sender,
-    Symptom, Tcp, Tracking, Trust, Tunnel, Usage,
+    Blackhole, CertificateFault, Dropped, Interfaces, Netns, NextHop, PodPort, ProbeReport, ProbeRequest, Relay,
+    Relayed, Route, Sender, Symptom, Tcp, Tracking, Trust, Tunnel, Usage,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -21,6 +21,7 @@ pub enum Query {
     OuterDrop(Netns, IpAddr),
     Dial(Dial),
     Probe(Netns, ProbeRequest),
+    Relay(Relay),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -61,6 +62,8 @@ pub struct Dial {
     pub address: SocketAddr,
     pub server_name: String,
     pub trust: Trust,
+    /// A port-forward to try first.
+    pub through: Option<PodPort>,
     /// For each of the two handshakes.
     pub timeout: Duration,
 }
@@ -73,6 +76,7 @@ pub enum Answer {
     FarNode(Tunnel),
     OuterDrop(Dropped),
     Probed(Box<ProbeReport>),
+    Relayed(Relayed),
     Interfaces(Arc<Interfaces>),
     /// Whether ARP or NDP is asking, or has asked, in vain.
     NeighbourSilent(bool),
@@ -93,7 +97,10 @@ pub struct Dialled {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum DialOutcome {
-    Passed(Duration),
+    Passed {
+        took: Duration,
+        validity: Option<Validity>,
+    },
     BadCertificate(CertificateFault),
     NotTls,
     /// The handshake failed before a certificate was shown.
@@ -104,4 +111,13 @@ pub enum DialOutcome {
     },
     /// This process could not try, for want of descriptors or the like.
     NotTried(String),
+    /// A port-forward could not be had, and what a direct dial met says nothing about the pod.
+    NotForwarded(String),
+}
+
+/// Of a certificate that is valid now.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Validity {
+    pub left: Duration,
+    pub whole: Duration,
 }

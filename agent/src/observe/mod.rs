@@ -1,15 +1,21 @@
-//! The outside world, one source each.
+//! The outside world, one source each. Those that need a Linux kernel are left out elsewhere.
 
+#[cfg(target_os = "linux")]
 pub mod calls;
-mod certificate;
+#[cfg(target_os = "linux")]
 mod cgroup;
 pub mod cluster;
 pub mod dial;
 pub mod dns;
 pub mod files;
+#[cfg(target_os = "linux")]
 pub mod network;
+#[cfg(target_os = "linux")]
 pub mod probes;
+#[cfg(target_os = "linux")]
 pub mod processes;
+pub mod profile;
+#[cfg(target_os = "linux")]
 pub mod syn_probe;
 
 use std::os::fd::OwnedFd;
@@ -27,5 +33,5 @@ pub fn readable(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
 /// Reads the clock that the probes use.
 pub fn now() -> Moment {
     let time = nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC);
-    Moment(time.expect("Linux always has a monotonic clock").into())
+    Moment(time.expect("every system has a monotonic clock").into())
 }

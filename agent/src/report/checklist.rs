@@ -1,12 +1,21 @@
 //! The text form of `check`.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::{
     terminal::{Palette, Tone},
     text,
 };
-use crate::model::{Checklist, ChecklistRow, RatedFinding, Severity, StepResult};
+use crate::model::{Checklist, ChecklistRow, RatedFinding, Severity, StepResult, Via};
 
-pub fn text(list: &Checklist, palette: Palette) -> String {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    /// The findings, and what could not be tested.
+    Problems,
+    All,
+}
+
+pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
     let cells = |row: &ChecklistRow| {
         let tone = match row.result {
             StepResult::Passed => Tone::Good,
@@ -21,8 +30,12 @@ pub fn text(list: &Checklist, palette: Palette) -> String {
             (Tone::Plain, row.detail.clone()),
         ]
     };
-    let mut out =
-        palette.table(&["SUBJECT", "CHECK", "RESULT", "DETAIL"], &list.checks.iter().map(cells).collect::<Vec<_>>());
+    let mut out = match detail {
+        Detail::All => {
+            palette.table(&["SUBJECT", "CHECK", "RESULT", "DETAIL"], &list.checks.iter().map(cells).collect::<Vec<_>>())
+        }
+        Detail::Problems => untested(list, palette),
+    };
     for RatedFinding { severity, finding } in &list.findings {
         let severity = palette.paint(if *severity == Severity::Error { Tone::Bad } else { Tone::Warning }, severity);
         out += &format!(
@@ -32,11 +45,27 @@ pub fn text(list: &Checklist, palette: Palette) -> String {
         );
     }
     let count = |wanted| list.checks.iter().filter(|row| row.result == wanted).count();
-    out + &format!(
-        "\nPassed: {}. Skipped: {}. Errors: {}. Warnings: {}.\n",
+    let way = if list.via == Via::Host { "from this host" } else { "through the apiserver" };
+    let (passed, skipped, errors, warnings) = (
         count(StepResult::Passed),
         count(StepResult::Skipped),
         list.count(Severity::Error),
-        list.count(Severity::Warning)
-    )
+        list.count(Severity::Warning),
+    );
+    out += &format!("\nChecked {way}. Passed: {passed}. Skipped: {skipped}. Errors: {errors}. Warnings: {warnings}.\n");
+    out.split_off(usize::from(out.starts_with('\n')))
+}
+
+/// One line for each reason.
+fn untested(list: &Checklist, palette: Palette) -> String {
+    let mut reasons = BTreeMap::<_, BTreeSet<_>>::new();
+    for row in list.checks.iter().filter(|row| row.result == StepResult::Skipped) {
+        reasons.entry((row.check.to_string(), &row.detail)).or_default().insert(&row.subject);
+    }
+    let line = |((check, why), subjects): ((String, &String), BTreeSet<&String>)| {
+        let more = if subjects.len() > 1 { format!(" and {} more", subjects.len() - 1) } else { String::new() };
+        let what = format!("{check} of {}{more}: {why}", subjects.first().map_or("", |first| first));
+        format!("{}  {}\n", palette.paint(Tone::Faint, "not tested"), palette.paint(Tone::Plain, what))
+    };
+    reasons.into_iter().map(line).collect()
 }

@@ -118,6 +118,9 @@ fn fact(evidence: &Evidence) -> Option<String> {
         Evidence::Tunnel { dev, tunnel } => format!("tunnel {dev} ({tunnel})"),
         Evidence::Mark { mark } => format!("firewall mark {mark:#x}"),
         Evidence::NetworkPolicy { name } => format!("NetworkPolicy {name}"),
+        Evidence::Counters(counts) => {
+            format!("the apiserver counts {} failed calls of {}", counts.failed(), counts.calls.max(counts.failed()))
+        }
         Evidence::Heard { ago_ms } => format!("last acknowledgement {ago_ms} ms ago"),
         Evidence::Endpoints { ready } => format!("ready endpoints: {}", listed(ready)),
         Evidence::OthersAnswer { backends } => format!("answering: {}", listed(backends)),

@@ -1,14 +1,17 @@
 //! Reading the cluster for `check`: from the API or the agent's cache, and from the name servers.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use anyhow::{Result, ensure};
 
 use super::CheckArgs;
 use crate::{
-    model::{ApiContact, Client, Cluster, Fallback, NameTest, Plan, Severity},
+    model::{ApiContact, ApiserverCounts, Client, Cluster, Fallback, NameTest, Plan, Provider, Severity},
     observe::{
-        cluster::{self, Credentials, TokenPrograms, cache::Cache},
+        cluster::{self, Credentials, cache::Cache, metrics},
         dns::{self, Resolver},
     },
 };
@@ -17,16 +20,32 @@ pub struct ClusterReading {
     pub cluster: Cluster,
     pub api: ApiContact,
     pub names: Vec<NameTest>,
+    pub counts: Option<Result<BTreeMap<String, ApiserverCounts>, String>>,
+    /// Set if the API has answered.
+    pub client: Option<kube::Client>,
+}
+
+impl ClusterReading {
+    fn without_api(cluster: Cluster, api: ApiContact, names: Vec<NameTest>) -> Self {
+        Self { cluster, api, names, counts: None, client: None }
+    }
+
+    /// What this machine's name servers lack, the control plane's may have.
+    pub fn forget_name_servers(&mut self) {
+        self.cluster.hosts.retain(|_, addresses| !addresses.is_empty());
+        self.names.retain(|_| self.client.is_none());
+    }
 }
 
 pub async fn read(args: &CheckArgs, plan: &Plan) -> Result<ClusterReading> {
     // Files describe a cluster to be, so ambient credentials are for some other one.
-    let is_wanted = args.from.is_empty() || args.selection.kubeconfig.is_some();
-    let mut reading = match args.selection.credentials(TokenPrograms::Allowed).filter(|_| is_wanted) {
+    let is_wanted = args.from.is_empty() || args.selection.kubeconfig.is_some() || args.context.context.is_some();
+    let mut reading = match args.selection.credentials(args.context.caller()).filter(|_| is_wanted) {
         Some(credentials) => from_api(args, &credentials).await?,
         None => {
             let api = if is_wanted { ApiContact::NoCredentials } else { ApiContact::NotWanted };
-            ClusterReading { cluster: Cluster::default(), api, names: Vec::new() }
+            ensure!(args.context.context.is_none(), "--context needs a kubeconfig, and none was found");
+            ClusterReading::without_api(Cluster::default(), api, Vec::new())
         }
     };
     let urls = reading
@@ -66,33 +85,40 @@ async fn from_api(args: &CheckArgs, credentials: &Credentials) -> Result<Cluster
     };
     if args.no_dial {
         let (cluster, fallback) = remembered();
-        return Ok(ClusterReading { cluster, api: ApiContact::NotDialled { address, fallback }, names: Vec::new() });
+        return Ok(ClusterReading::without_api(cluster, ApiContact::NotDialled { address, fallback }, Vec::new()));
     }
-    let mut names = Vec::from_iter(test_name(host, Severity::Error));
-    let (cluster, forbidden) = match cluster::snapshot(credentials.client().await?, None).await {
+    let (client, name) = (credentials.client().await?, host.to_owned());
+    let tested = tokio::task::spawn_blocking(move || test_name(&name, Severity::Error));
+    let (snapshot, counts, tested) =
+        tokio::join!(cluster::snapshot(client.clone(), None), metrics::counts(&client), tested);
+    let mut names = Vec::from_iter(tested?);
+    let (mut cluster, forbidden) = match snapshot {
         Ok(snapshot) => snapshot,
         Err(error) => {
             let (cluster, fallback) = remembered();
-            return Ok(ClusterReading {
+            return Ok(ClusterReading::without_api(
                 cluster,
-                api: ApiContact::Unavailable { address, why: error.to_string(), fallback },
+                ApiContact::Unavailable { address, why: error.to_string(), fallback },
                 names,
-            });
+            ));
         }
     };
-    let is_needed = |resource: &&str| {
-        resource.ends_with("webhookconfigurations") || ["services", "endpointslices"].contains(resource)
-    };
     ensure!(
-        !forbidden.iter().any(is_needed),
-        "these credentials may not read {}; docs/deploying.md lists the permissions",
-        forbidden.join(", ")
+        forbidden.iter().filter(|permission| permission.ends_with("webhookconfigurations")).count() < 2,
+        "no webhook can be checked: these credentials may not {}. deploy/check-role.yaml has the ClusterRole",
+        forbidden.join(", nor ")
     );
+    cluster.provider = cluster.provider.or(Provider::recognise("", host));
     if cluster.webhooks.iter().any(|webhook| webhook.id.name.ends_with(".openshift.io")) {
         names.extend(
             host.strip_prefix("api.").and_then(|domain| test_name(&format!("api-int.{domain}"), Severity::Warning)),
         );
     }
-    let api = ApiContact::Read { address, forbidden: forbidden.into_iter().map(String::from).collect() };
-    Ok(ClusterReading { cluster, api, names })
+    Ok(ClusterReading {
+        cluster,
+        api: ApiContact::Read { address, forbidden },
+        names,
+        counts: Some(counts),
+        client: Some(client),
+    })
 }

@@ -1,40 +1,54 @@
 //! `check`: reads what there is to read, and has the engine make one round of checks on it.
 
 mod cluster;
+mod drive;
+mod host;
+mod progress;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Result, ensure};
-use tokio::task::JoinSet;
 
-use super::{
-    flags,
-    local_apiserver::{self, Search},
-    print_result,
-};
+use self::{cluster::ClusterReading, host::Host};
+use super::{allocator, flags, print_result};
 use crate::{
-    diagnose::{Engine, Input, Output, Setup},
-    model::{Answer, ApiContact, CheckRequest, Checklist, Cluster, Plan, Process, Query, Severity},
-    observe::{dial::dial, files, network::Networks, now},
+    model::{ApiContact, CheckRequest, Checklist, Cluster, Plan, Process, Severity, Via},
     report::{
-        checklist,
+        checklist::{self, Detail},
         terminal::{self, Format, Palette},
     },
 };
 
 /// So that a hundred timeouts take as long as one.
-const MOST_DIALS_AT_ONCE: usize = 1024;
+const MOST_DIALS_AT_ONCE: usize = 512;
 
-/// Can this host reach every range and webhook? One shot, with no eBPF
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum ChosenVia {
+    /// `host` where an apiserver runs in this network namespace, otherwise `apiserver`
+    Auto,
+    /// Dial the webhooks from this machine
+    Host,
+    /// Have the apiserver dial them, which works from anywhere
+    Apiserver,
+}
+
+/// Can the control plane reach every webhook? One shot, from anywhere, with no root
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
+  hookwatch check --context production
   sudo hookwatch check --kubeconfig /etc/kubernetes/admin.conf
   hookwatch check --from install-config.yaml
   helm template ./chart | hookwatch check --from - --strict")]
 pub struct CheckArgs {
-    /// Check a file: an install-config, a kubeadm, k3s or RKE2 configuration, the apiserver's
-    /// pod, or webhook manifests; - for standard input
+    /// Whose way to the webhooks is tested
+    #[arg(long, env = "HOOKWATCH_VIA", default_value = "auto")]
+    via: ChosenVia,
+    /// List all that was checked, and not only the problems
+    #[arg(long, short, env = "HOOKWATCH_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
+    verbose: bool,
+    /// Check a file or a folder: webhook manifests, the apiserver's pod, or a cluster's configuration; - for
+    /// standard input
     #[arg(long, env = "HOOKWATCH_FROM", value_name = "FILE")]
     from: Vec<PathBuf>,
     /// Send no packet, not even to the API or a name server. Webhooks then come from the
@@ -50,18 +64,18 @@ pub struct CheckArgs {
     #[command(flatten)]
     selection: flags::Selection,
     #[command(flatten)]
+    context: flags::KubeContext,
+    #[command(flatten)]
     state: flags::StateDir,
 }
 
 pub fn run(args: &CheckArgs, format: Format) -> Result<ExitCode> {
     super::raise_descriptor_limit();
+    allocator::keep_small();
     let mut plan = Plan::default();
-    for path in &args.from {
-        files::read(path, |documents| plan.add(&documents))?;
-    }
-    // Files describe a cluster to be, which an apiserver that runs here is no part of.
-    let search = if args.from.is_empty() { Search::ByName } else { Search::OnlyChosen };
-    let apiserver = local_apiserver::find_and_enter(&args.selection, search)?;
+    args.from.iter().try_for_each(|path| plan.read(path))?;
+    allocator::release();
+    let apiserver = Host::find_apiserver(args)?;
     let runtime = super::runtime(MOST_DIALS_AT_ONCE)?;
     let checked = runtime.block_on(check(args, plan, apiserver));
     runtime.shutdown_background();
@@ -70,7 +84,7 @@ pub fn run(args: &CheckArgs, format: Format) -> Result<ExitCode> {
     let text = if format == Format::Json {
         terminal::json(&list) + "\n"
     } else {
-        checklist::text(&list, Palette::for_stdout())
+        checklist::text(&list, if args.verbose { Detail::All } else { Detail::Problems }, Palette::for_stdout())
     };
     print_result(&text)?;
     let failed = list.count(Severity::Error) > 0 || (args.strict && !list.findings.is_empty());
@@ -78,37 +92,31 @@ pub fn run(args: &CheckArgs, format: Format) -> Result<ExitCode> {
 }
 
 async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Result<Checklist> {
-    let cluster::ClusterReading { cluster, api, names } = cluster::read(args, &plan).await?;
+    let mut reading = cluster::read(args, &plan).await?;
     let has_subject = apiserver.is_some() || !args.selection.cidr.is_empty() || !args.from.is_empty();
     ensure!(
-        has_subject || cluster != Cluster::default() || matches!(api, ApiContact::Unavailable { .. }),
-        "nothing to check: no apiserver runs on this host. Give --kubeconfig, --cidr or --from"
+        has_subject || reading.cluster != Cluster::default() || matches!(reading.api, ApiContact::Unavailable { .. }),
+        "nothing to check: there is no kubeconfig, and no apiserver runs on this host. Give --kubeconfig, --cidr or --from"
     );
-    let mut networks = Networks::new()?;
-    let (chosen_ranges, dial_timeout) = (args.selection.cidr.clone(), (!args.no_dial).then_some(args.timeout));
-    let request =
-        CheckRequest { netns: networks.home, apiserver, plan, chosen_ranges, cluster, api, names, dial_timeout };
-
-    let (mut engine, mut dials, mut failed_sockets) = (Engine::new(Setup::default()), JoinSet::new(), Vec::new());
-    engine.handle(Input::Check(request.into()), now());
-    loop {
-        let (query, answer) = match engine.poll() {
-            Some(Output::Checked(list)) => return Ok(list),
-            Some(Output::Query(Query::Kernel(netns, query))) => {
-                (Query::Kernel(netns, query), networks.answer(netns, query).await)
-            }
-            Some(Output::Query(Query::Dial(request))) => {
-                dials.spawn_blocking(move || (dial(&request), request));
-                continue;
-            }
-            Some(Output::Query(query @ (Query::OuterDrop(..) | Query::Probe(..)))) => (query, Answer::Unavailable),
-            Some(Output::Event(_) | Output::Watch(_) | Output::Sample(_) | Output::Traced(_)) => continue,
-            None => {
-                let ((outcome, socket), request) = dials.join_next().await.expect("the engine waits for a dial")?;
-                failed_sockets.extend(socket);
-                (Query::Dial(request), Answer::Dialled(outcome))
-            }
-        };
-        engine.handle(Input::Answer(query, answer), now());
+    // With no API to ask, there are only files or an agent's last view, and those are about this host.
+    let via = match args.via {
+        ChosenVia::Auto if apiserver.is_none() && reading.client.is_some() => Via::Apiserver,
+        ChosenVia::Auto | ChosenVia::Host => Via::Host,
+        ChosenVia::Apiserver => Via::Apiserver,
+    };
+    ensure!(
+        via == Via::Host || !matches!(reading.api, ApiContact::NoCredentials | ApiContact::NotWanted),
+        "--via apiserver needs the API: give --kubeconfig"
+    );
+    if via == Via::Apiserver {
+        reading.forget_name_servers();
     }
+    let (ClusterReading { cluster, api, names, counts, client }, (host, netns)) = (reading, Host::open()?);
+    let (chosen_ranges, dial_timeout) = (args.selection.cidr.clone(), (!args.no_dial).then_some(args.timeout));
+    drive::drive(
+        CheckRequest { netns, via, apiserver, plan, chosen_ranges, cluster, api, names, counts, dial_timeout },
+        host,
+        client,
+    )
+    .await
 }

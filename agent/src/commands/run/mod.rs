@@ -1,7 +1,7 @@
 //! Starting the agent. Whatever can fail for a reason that the user can mend fails here, first.
 
 mod agent;
-mod allocator;
+
 mod privileges;
 #[cfg(feature = "record")]
 mod recorder;
@@ -28,13 +28,14 @@ use self::{
     services::{ClusterSource, Services},
 };
 use super::{
-    flags,
-    logging::{self, LogLevel},
+    allocator,
+    flags::{self, LogLevel},
+    logging,
 };
 use crate::{
     diagnose::{Probing, Setup, Thresholds},
     observe::{
-        cluster::{TokenPrograms, cache::Cache},
+        cluster::{Caller, cache::Cache},
         network::Networks,
         probes::{self, ProbeOptions, Probes},
         processes::{ChosenBy, Processes},
@@ -113,7 +114,7 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     })?;
     let runtime = super::runtime(8)?;
     let _inside = runtime.enter();
-    let credentials = args.selection.credentials(TokenPrograms::Refused);
+    let credentials = args.selection.credentials(Caller::Agent);
     if let Some(credentials) = &credentials {
         runtime.block_on(credentials.client())?;
     }

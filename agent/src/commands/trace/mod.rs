@@ -17,7 +17,7 @@ use crate::{
     diagnose::{Engine, Input, Output, Setup},
     model::{Answer, Cluster, Egress, Names, Process, Query, Trace, TraceRequest, TraceTarget},
     observe::{
-        cluster::{self, TokenPrograms, cache::Cache},
+        cluster::{self, cache::Cache},
         dial::dial,
         dns,
         network::Networks,
@@ -49,6 +49,8 @@ pub struct TraceArgs {
     #[command(flatten)]
     selection: flags::Selection,
     #[command(flatten)]
+    context: flags::KubeContext,
+    #[command(flatten)]
     node: flags::NodeName,
     #[command(flatten)]
     state: flags::StateDir,
@@ -74,7 +76,7 @@ fn warn(message: &str) {
 
 /// From the API, or else from the agent's last view.
 async fn read_cluster(args: &TraceArgs) -> Result<(Cluster, Names)> {
-    if let Some(credentials) = args.selection.credentials(TokenPrograms::Allowed) {
+    if let Some(credentials) = args.selection.credentials(args.context.caller()) {
         let reading = cluster::snapshot(credentials.client().await?, args.target.service().cloned());
         match tokio::time::timeout(WAIT_FOR_API, reading).await.context("it does not answer").flatten() {
             Ok((cluster, _)) => return Ok((cluster, Names::Current)),
@@ -123,6 +125,7 @@ async fn follow(args: &TraceArgs, apiserver: Option<Process>) -> Result<Trace> {
                 dialled.flow = own_flow.as_mut().and_then(OwnFlow::latest).map(Box::new);
                 Answer::Dialled(dialled)
             }
+            Query::Relay(_) => Answer::Unavailable,
             Query::Probe(_, request) => {
                 let mut answer = Answer::Unavailable;
                 syn_probe::probe(request, WAIT_FOR_ANSWERS, |report| answer = Answer::Probed(report.into()));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{UnexplainedCall, addresses};
 use crate::{
     diagnose::{
-        causes::{self, Case, Verdict, configuration, egress, proxy, webhook},
+        causes::{self, Case, Verdict, configuration, egress, endpoints, proxy, webhook},
         context::Context,
         flows::Flows,
         memory::{CLOCK_SLACK, FlowTrouble, Memory},
@@ -127,9 +127,10 @@ impl UnexplainedCall {
                 (None, Some(client)) => configuration::service_lacking(client, "does not exist, or lacks that port"),
                 _ => unexplained(),
             },
-            ErrorKind::NoEndpoints => {
-                client.and_then(Client::service).map_or_else(unexplained, configuration::service_empty)
-            }
+            ErrorKind::NoEndpoints => self
+                .in_configuration(memory)
+                .or(client.and_then(Client::service).map(endpoints::service_empty))
+                .unwrap_or_else(unexplained),
             ErrorKind::ServiceUnusable => configuration::service_unusable(&who),
             ErrorKind::Proxy => proxy::call_failed(&self.process.profile, &who),
             ErrorKind::Other => unexplained(),
@@ -152,7 +153,7 @@ impl UnexplainedCall {
     fn in_configuration(&self, memory: &Memory) -> Option<Verdict> {
         let target =
             memory.scope.target_of_client(self.process.netns, self.client.as_ref()?).filter(|target| !target.stale)?;
-        configuration::service_missing(target).or_else(|| configuration::no_endpoints(target))
+        configuration::service_missing(target).or_else(|| endpoints::no_endpoints(target))
     }
 
     fn may_wait(&self, trouble: &FlowTrouble, flows: &Flows, now: Moment) -> bool {

@@ -70,11 +70,8 @@ fn suspects(case: &Case) -> Vec<String> {
         return Vec::new();
     };
     // Without the pod, only the labels that its Service selects it by are known.
-    let labels = pod.map_or(&target.selector, |pod| &pod.labels);
-    let is_known = |key: &String| pod.is_some() || labels.contains_key(key);
     let selects = |policy: &NetworkPolicy| {
-        let keys = policy.pods.match_labels.keys().chain(policy.pods.match_expressions.iter().map(|it| &it.key));
-        keys.into_iter().all(is_known).then(|| policy.pods.selects(labels))
+        pod.map_or(policy.pods.selects_by_some(&target.selector), |pod| Some(policy.pods.selects(&pod.labels)))
     };
     let may_admit =
         |policy: &NetworkPolicy| policy.ingress.iter().any(|rule| rule.may_admit(source, case.far_end().port(), pod));

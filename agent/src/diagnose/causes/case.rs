@@ -12,8 +12,8 @@ use crate::{
     diagnose::memory::{Contact, Loss, Target},
     model::{
         Blackhole, Dial, DialOutcome, Direction, Dropped, Endpoint, Ends, Entry, Evidence, Family, Interfaces, Moment,
-        Netns, NextHop, Pod, ProbeReport, Route, ServiceRouting, Subject, Symptom, Tcp, Tracking, Tunnel, Usage,
-        can_be_answered,
+        Netns, NextHop, Pod, ProbeReport, Relay, Relayed, Route, ServiceRouting, Subject, Symptom, Tcp, Tracking,
+        Tunnel, Usage, can_be_answered,
     },
 };
 
@@ -27,6 +27,8 @@ pub enum Observer {
     /// `check` dialled, and sees no drops. Where it dialled a ClusterIP, it knows whether all the
     /// Service's endpoints answered their own dials.
     OwnDial { endpoints_answer: bool },
+    /// `check` runs far from the control plane, so this host's own network does not matter.
+    Elsewhere,
 }
 
 /// When the agent may send SYNs of its own for a case.
@@ -48,6 +50,8 @@ pub struct Case {
     pub range: Option<IpNet>,
     /// A handshake to make first. Its outcome then gives the symptom.
     pub dial: Option<Dial>,
+    /// A request for the apiserver to pass on. Nothing else is then looked up.
+    pub relay: Option<Relay>,
     pub source: Option<SocketAddr>,
     pub asked: SocketAddr,
     /// The socket's peer. It differs from `asked` behind a socket load balancer.
@@ -88,6 +92,7 @@ pub struct Case {
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
     pub dialled: Option<DialOutcome>,
+    pub relayed: Option<Relayed>,
     pub tracking: Tracking,
     pub route: Route,
     /// Routing runs again after NAT.
@@ -117,6 +122,7 @@ impl Case {
             symptom,
             range: None,
             dial: None,
+            relay: None,
             source: None,
             asked,
             peer: asked,
@@ -166,7 +172,7 @@ impl Case {
 
     pub fn pod(&self) -> Option<&Pod> {
         let name = self.endpoint()?.pod.as_ref()?;
-        self.target.as_ref()?.pods.iter().find(|pod| pod.name == *name)
+        self.target.as_ref()?.pods.iter().flatten().find(|pod| pod.name == *name)
     }
 
     /// The far end's node, if that is known not to be this host.

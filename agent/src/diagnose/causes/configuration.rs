@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{Page, Verdict};
 use crate::{
     diagnose::memory::{Absence, Target},
-    model::{Cause, CertificateFault, Client, Evidence, Family, Hop, ServiceName},
+    model::{Cause, CertificateFault, Client, Evidence, Family, Hop},
 };
 
 pub const SERVICE_MISSING: Page = Page {
@@ -20,6 +20,16 @@ pub const SERVICE_MISSING: Page = Page {
 
 pub fn service_missing(target: &Target) -> Option<Verdict> {
     let what = match target.absence? {
+        Absence::Service if !target.removals.is_empty() => {
+            let commands =
+                Vec::from_iter(target.removals.iter().take(8).map(|object| format!("`kubectl delete {object}`")));
+            let summary = format!(
+                "The Service {} does not exist, and the configuration that names it was left behind",
+                target.name
+            );
+            let fix = format!("Reinstall the webhook. If it was removed on purpose, run {}", commands.join(" and "));
+            return Some(Verdict::new(Cause::ServiceMissing, summary, fix));
+        }
         Absence::Service => "does not exist".into(),
         Absence::Port => format!("has no TCP port {}", target.client.port()),
         Absence::Address => return None,
@@ -43,8 +53,11 @@ pub const SERVICE_UNUSABLE: Page = Page {
     fix: "Point the webhook at a Service that has a ClusterIP, or use `clientConfig.url`.",
 };
 
-pub fn service_unusable(name: &str) -> Verdict {
-    let summary = format!("The apiserver refuses to dial the Service {name}, which is headless: it has no ClusterIP");
+/// For when the apiserver's flags are not known.
+pub fn service_may_be_unusable(name: &str) -> Verdict {
+    let summary = format!(
+        "The Service {name} is headless, and an apiserver without --enable-aggregator-routing refuses to dial it"
+    );
     Verdict::new(
         Cause::ServiceUnusable,
         summary,
@@ -52,17 +65,15 @@ pub fn service_unusable(name: &str) -> Verdict {
     )
 }
 
-pub fn no_endpoints(target: &Target) -> Option<Verdict> {
-    target.client.service().filter(|_| target.has_no_endpoints()).map(service_empty)
-}
-
-pub fn service_empty(service: &ServiceName) -> Verdict {
-    let (namespace, name) = service.parts();
-    let fix = format!(
-        "Get the webhook's pods running and ready: `kubectl -n {namespace} describe service {name}` shows the selector"
+pub fn service_unusable(name: &str) -> Verdict {
+    let summary = format!(
+        "The apiserver refuses to dial the Service {name}, which has no ClusterIP: it is headless, or an ExternalName"
     );
-    Verdict::new(Cause::NoEndpoints, format!("The Service {service} has no ready endpoint"), fix)
-        .with(Evidence::Endpoints { ready: Vec::new() })
+    Verdict::new(
+        Cause::ServiceUnusable,
+        summary,
+        "Point the webhook at a Service that has a ClusterIP, or use clientConfig.url",
+    )
 }
 
 pub const DNS_FAILED: Page = Page {

@@ -59,6 +59,7 @@ pub fn unreachable_from_agent(address: std::net::SocketAddr, error: &str) -> Ver
 
 pub fn timed_out(who: &str) -> Verdict {
     let summary = format!("The call to {who} timed out behind the tunnel, where its connection cannot be followed");
-    let fix = "If `kubectl logs` hangs too, check konnectivity-server and its agents. Otherwise look at the webhook, and at the way from those agents to it";
+    let fix =
+        "Run `hookwatch check --via apiserver`. If `kubectl logs` hangs too, check konnectivity-server and its agents";
     Verdict::new(Cause::Unknown, summary, fix)
 }

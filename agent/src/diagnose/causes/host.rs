@@ -27,7 +27,7 @@ pub fn no_endpoints(case: &Case) -> Option<Verdict> {
         .then(|| {
 let summary = format!("The Service {} had no ready endpoint until a moment ago, and the service proxy on this host still rejects it", target.name);
 let fix = "If this lasts more than a few seconds, read kube-proxy's log on this host. Keep a replica running, so that the Service is never empty";
-super::configuration::no_endpoints(target).unwrap_or_else(|| Verdict::new(Cause::NoEndpoints, summary, fix))
+super::endpoints::no_endpoints(target).unwrap_or_else(|| Verdict::new(Cause::NoEndpoints, summary, fix))
 })
 }
 

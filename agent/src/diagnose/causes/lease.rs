@@ -1,7 +1,9 @@
 //! Webhooks that can hold up a leader's lease renewal for longer than the leader waits.
 
+use std::collections::HashSet;
+
 use super::{Page, Verdict};
-use crate::model::{Cause, Evidence, Finding, Lock, Subject, TargetNames, Webhook, WebhookKind};
+use crate::model::{Cause, Evidence, Finding, Lock, Subject, Webhook, WebhookKind};
 
 /// client-go gives each renewal half of the renew deadline, which is 10 s by default.
 const RENEWAL_SECONDS: u32 = 5;
@@ -35,7 +37,7 @@ pub enum LockUse {
 /// One risk for each webhook that is to blame, with the first lock that it endangers.
 pub fn risks(webhooks: &[Webhook], locks: &[Lock], lock_use: LockUse) -> Vec<Finding> {
     let timeout = |webhook: &Webhook| webhook.id.timeout_seconds.unwrap_or(0);
-    let mut blamed: Vec<(&Webhook, Finding)> = Vec::new();
+    let (mut blamed, mut risks) = (HashSet::new(), Vec::new());
     for lock in locks {
         let of_kind = |kind| webhooks.iter().filter(move |webhook| webhook.id.kind == kind && holds_up(webhook, lock));
         let in_turn = of_kind(WebhookKind::Mutating).map(timeout).fold(0, u32::saturating_add);
@@ -47,12 +49,12 @@ pub fn risks(webhooks: &[Webhook], locks: &[Lock], lock_use: LockUse) -> Vec<Fin
             } else {
                 timeout(webhook)
             });
-            if total >= RENEWAL_SECONDS && !blamed.iter().any(|(known, _)| std::ptr::eq(*known, webhook)) {
-                blamed.push((webhook, risk(webhook, lock, timeout(webhook), total, lock_use)));
+            if total >= RENEWAL_SECONDS && blamed.insert(std::ptr::from_ref(webhook)) {
+                risks.push(risk(webhook, lock, timeout(webhook), total, lock_use));
             }
         }
     }
-    blamed.into_iter().map(|(_, risk)| risk).collect()
+    risks
 }
 
 fn risk(webhook: &Webhook, lock: &Lock, own: u32, total: u32, lock_use: LockUse) -> Finding {
@@ -72,12 +74,7 @@ fn risk(webhook: &Webhook, lock: &Lock, own: u32, total: u32, lock_use: LockUse)
     );
     let risk = Verdict::new(Cause::TimeoutExceedsLease, summary, fix)
         .with(Evidence::Lock { resource: resource.to_string(), name: lock_name });
-    let names = TargetNames {
-        service: webhook.client.service().cloned(),
-        webhooks: vec![webhook.id.clone()],
-        ..TargetNames::default()
-    };
-    risk.about(Subject { names, ..Subject::default() })
+    risk.about(Subject::of_webhook(webhook))
 }
 
 #[cfg(test)]

@@ -14,6 +14,7 @@ use crate::model::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
 pub enum LookUpStep {
     Dial,
+    Relay,
     Tracking,
     Source,
     ServiceSource,
@@ -43,6 +44,8 @@ impl Case {
         let has_sent = self.symptom.unheard() || is_traced;
         let query = match step {
             LookUpStep::Dial => return self.dial.clone().map(Query::Dial),
+            LookUpStep::Relay => return self.relay.clone().map(Query::Relay),
+            _ if self.observer == Observer::Elsewhere => return None,
             LookUpStep::Tracking => KernelQuery::Tracking { from: self.source?, to: self.peer },
             LookUpStep::Interfaces if self.symptom == Symptom::Planned => KernelQuery::Interfaces,
             _ if matches!(self.symptom, Symptom::Connected | Symptom::Planned) && !is_traced => return None,
@@ -113,6 +116,7 @@ impl Case {
     pub fn learn(&mut self, step: LookUpStep, answer: Answer) {
         match answer {
             Answer::Dialled(dialled) => self.learn_dial(dialled),
+            Answer::Relayed(relayed) => self.facts.relayed = Some(relayed),
             Answer::Route(route) => self.learn_route(step, route),
             Answer::MarkedRoutes(routes) => self.learn_marked_routes(routes),
             Answer::Blackhole(blackhole) => self.facts.blackhole = Some(blackhole),

@@ -7,12 +7,15 @@ mod case;
 mod cni;
 pub mod configuration;
 pub mod egress;
+pub mod endpoints;
+pub mod fragility;
 mod host;
 pub mod lease;
 mod local_drop;
 mod look_up_steps;
 mod network;
 pub mod proxy;
+pub mod relayed;
 mod verdict;
 pub mod webhook;
 
@@ -75,7 +78,7 @@ pub fn fault_in(case: &Case) -> Option<Verdict> {
 /// The verdict on a handshake that got past the network, or was never tried.
 pub fn fault_in_handshake(dial: &Dial, outcome: &DialOutcome) -> Option<Verdict> {
     match outcome {
-        DialOutcome::Passed(_) | DialOutcome::Failed { .. } => None,
+        DialOutcome::Passed { .. } | DialOutcome::Failed { .. } | DialOutcome::NotForwarded(_) => None,
         DialOutcome::BadCertificate(fault) => {
             Some(configuration::certificate_invalid(dial.address, &dial.server_name, fault))
         }
@@ -122,6 +125,9 @@ pub fn page(cause: Cause) -> &'static Page {
         Cause::Tunnelled => &egress::TUNNELLED,
         Cause::TunnelFailed => &egress::TUNNEL_FAILED,
         Cause::FamilyMismatch => &configuration::FAMILY_MISMATCH,
+        Cause::CertificateExpiring => &fragility::CERTIFICATE_EXPIRING,
+        Cause::BlocksOwnPods => &fragility::BLOCKS_OWN_PODS,
+        Cause::SingleReplica => &fragility::SINGLE_REPLICA,
         Cause::Unknown => &UNKNOWN,
     }
 }

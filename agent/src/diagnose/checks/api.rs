@@ -14,19 +14,14 @@ pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> N
                 "webhooks",
                 Step::Api,
                 StepResult::Skipped,
-                "no credentials: give --kubeconfig to check each webhook",
+                "no kubeconfig was found, so no webhook was checked: give --kubeconfig",
             );
             Names::Current
         }
         ApiContact::Read { address, forbidden } => {
             list.note(address, Step::Api, StepResult::Passed, format!("{} webhooks", cluster.webhooks.len()));
-            for resource in forbidden {
-                list.note(
-                    address,
-                    Step::Api,
-                    StepResult::Skipped,
-                    format!("these credentials may not read {resource}"),
-                );
+            for permission in forbidden {
+                list.note(address, Step::Api, StepResult::Skipped, format!("these credentials may not {permission}"));
             }
             Names::Current
         }

@@ -1,8 +1,10 @@
 //! The round that `check` makes: what was read, then the paths, then a handshake on each open one.
 
 mod api;
+mod counters;
 mod names;
 mod ranges;
+mod relays;
 mod targets;
 
 use std::collections::BTreeSet;
@@ -21,7 +23,7 @@ use super::{
 };
 use crate::model::{
     Cause, CheckRequest, Checklist, Cluster, Egress, Finding, Lock, LockResource, Names, Plan, Profile, Severity, Step,
-    StepResult,
+    StepResult, Via,
 };
 
 /// What the cases that are being looked up are for.
@@ -30,6 +32,8 @@ enum Round {
     Ranges,
     Paths,
     Handshakes,
+    /// With `--via apiserver`, in place of those two.
+    Relays,
 }
 
 #[derive(Debug)]
@@ -45,7 +49,7 @@ pub struct Check {
 
 impl Check {
     pub fn start(mut request: CheckRequest, context: &mut Context) -> Self {
-        let mut list = Checklist::default();
+        let mut list = Checklist::new(request.via);
         if let Some(process) = &request.apiserver {
             list.note(
                 "apiserver",
@@ -69,9 +73,12 @@ impl Check {
     /// Returns itself while there is more to do.
     pub fn looked_up(mut self, cases: Vec<Case>, context: &mut Context) -> Option<Self> {
         let (round, next) = match self.round {
+            Round::Ranges if self.request.via == Via::Apiserver => {
+                self.judge_ranges_and_configuration(&cases);
+                (Round::Relays, relays::cases(&self.directory, &self.request, &mut self.list))
+            }
             Round::Ranges => {
-                ranges::judge(&self.request.plan, &self.ranges, &cases, &mut self.list);
-                self.check_configuration();
+                self.judge_ranges_and_configuration(&cases);
                 let dials_pods = self.apiservers.iter().any(|profile| profile.dials_pods);
                 let egress = self.request.apiserver.as_ref().map_or(Egress::Direct, |process| process.profile.egress);
                 let apiserver = Profile { dials_pods, egress, ..Profile::default() };
@@ -83,15 +90,33 @@ impl Check {
             }
             Round::Handshakes => {
                 targets::judge_handshakes(cases, &mut self.list);
-                context.outputs.push_back(Output::Checked(self.list));
-                return None;
+                return self.finish(context);
+            }
+            Round::Relays => {
+                relays::judge(&cases, self.request.cluster.provider, &mut self.list);
+                return self.finish(context);
             }
         };
         context.look_up(Purpose::Check, next);
         Some(Self { round, ..self })
     }
 
-    fn check_configuration(&mut self) {
+    fn finish(mut self, context: &mut Context) -> Option<Self> {
+        self.request.counts.iter().for_each(|counts| counters::check(counts, &self.request.cluster, &mut self.list));
+        self.list.findings.sort_by_cached_key(|rated| rated.severity);
+        context.outputs.push_back(Output::Checked(self.list));
+        None
+    }
+
+    fn judge_ranges_and_configuration(&mut self, cases: &[Case]) {
+        ranges::judge(&self.request.plan, &self.ranges, cases, &mut self.list);
+        if self.apiservers.is_empty() {
+            counters::check_headless(
+                self.request.counts.iter().flatten().next(),
+                &self.request.cluster,
+                &mut self.list,
+            );
+        }
         let (cluster, mut seen) = (&self.request.cluster, BTreeSet::new());
         let own = self.apiservers.iter().flat_map(|profile| risks::in_apiserver(profile, cluster, &self.directory));
         for risk in risks::in_cluster(cluster, &self.directory, self.names).into_iter().chain(own) {
@@ -113,7 +138,9 @@ fn service_ranges(request: &CheckRequest, apiservers: &[Profile]) -> Vec<IpNet> 
     if !request.chosen_ranges.is_empty() {
         return request.chosen_ranges.clone();
     }
-    if request.apiserver.as_ref().is_some_and(|process| process.profile.egress == Egress::Tunnel) {
+    if request.via == Via::Apiserver
+        || request.apiserver.as_ref().is_some_and(|process| process.profile.egress == Egress::Tunnel)
+    {
         return Vec::new();
     }
     let trusted = apiservers.iter().filter(|profile| !profile.ranges_assumed || request.cluster.ranges.is_empty());

@@ -7,12 +7,12 @@ use std::{
 
 use crate::{
     diagnose::{
-        causes::{self, Case, Observer, Verdict},
+        causes::{self, Case, Observer, Verdict, fragility},
         memory::Directory,
     },
     model::{
-        CheckRequest, Checklist, Dial, DialOutcome, Egress, Netns, Profile, ServiceRouting, Severity, Step, StepResult,
-        Symptom,
+        Cause, CheckRequest, Checklist, Client, Cluster, Dial, DialOutcome, Egress, Netns, Profile, ServiceRouting,
+        Severity, Step, StepResult, Symptom, Trust, Validity,
     },
 };
 
@@ -22,7 +22,7 @@ pub fn paths(directory: &Directory, apiserver: &Profile, netns: Netns, list: &mu
         let addresses = target.dialled(apiserver);
         if addresses.is_empty() && target.absence.is_none() && !target.has_no_endpoints() {
             let why = if apiserver.egress == Egress::Tunnel {
-                "it is reached through a tunnel"
+                "it is reached through a tunnel: use --via apiserver"
             } else {
                 "its address is not known yet"
             };
@@ -58,20 +58,43 @@ pub fn judge_paths(cases: Vec<Case>, list: &mut Checklist) -> Vec<Case> {
     open
 }
 
+/// The `caBundle`s that each target is called with.
+pub fn trusts(cluster: &Cluster) -> BTreeMap<&Client, BTreeSet<&Trust>> {
+    let mut trusts: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for webhook in &cluster.webhooks {
+        trusts.entry(&webhook.client).or_default().insert(&webhook.trust);
+    }
+    trusts
+}
+
+/// The faults of certificates that each target already has a finding for.
+pub type Reported = BTreeSet<(String, Cause)>;
+
+pub fn judge_validity(case: &Case, validity: Option<Validity>, reported: &mut Reported, list: &mut Checklist) {
+    if let Some(verdict) = validity.and_then(|validity| fragility::certificate_expiring(name(case), validity))
+        && reported.insert((name(case).into(), verdict.cause))
+    {
+        list.find(name(case), Step::Certificate, Severity::Warning, verdict.about(case.subject()));
+    }
+}
+
 /// One for each open path and each `caBundle` that is used on it.
 pub fn handshakes(open: Vec<Case>, request: &CheckRequest) -> Vec<Case> {
     let (Some(timeout), mut cases) = (request.dial_timeout, Vec::new()) else { return Vec::new() };
-    let mut trusts: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-    for webhook in &request.cluster.webhooks {
-        trusts.entry(&webhook.client).or_default().insert(&webhook.trust);
-    }
+    let trusts = trusts(&request.cluster);
     for Case { netns, asked: address, target, .. } in open {
         // A missing Service has been reported as a risk, and a dial would only repeat that.
         let Some(target) = target.filter(|target| target.absence.is_none() && !target.has_no_endpoints()) else {
             continue;
         };
         cases.extend(trusts.get(&target.client).into_iter().flatten().map(|&trust| Case {
-            dial: Some(Dial { address, server_name: target.client.host(), trust: trust.clone(), timeout }),
+            dial: Some(Dial {
+                address,
+                server_name: target.client.host(),
+                trust: trust.clone(),
+                through: None,
+                timeout,
+            }),
             routing: target.cluster_ips.contains(&address).then_some(ServiceRouting::Unknown),
             target: Some(target.clone()),
             ..Case::new(netns, Symptom::Untried, address)
@@ -81,11 +104,13 @@ pub fn handshakes(open: Vec<Case>, request: &CheckRequest) -> Vec<Case> {
 }
 
 pub fn judge_handshakes(cases: Vec<Case>, list: &mut Checklist) {
-    let passed = cases.iter().filter(|case| matches!(case.facts.dialled, Some(DialOutcome::Passed(_))));
+    let passed = cases.iter().filter(|case| matches!(case.facts.dialled, Some(DialOutcome::Passed { .. })));
     let (answered, mut failed): (BTreeSet<_>, _) = (passed.map(|case| case.asked).collect(), BTreeSet::new());
+    let mut reported = Reported::new();
     for mut case in cases {
         let (Some(dial), Some(outcome)) = (case.dial.take(), case.facts.dialled.take()) else { continue };
-        if let DialOutcome::Passed(took) = outcome {
+        if let DialOutcome::Passed { took, validity } = outcome {
+            judge_validity(&case, validity, &mut reported, list);
             let detail = format!("{}: TCP and TLS in {} ms", dial.address, took.as_millis());
             list.note(name(&case), Step::Handshake, StepResult::Passed, detail);
             continue;
@@ -103,7 +128,7 @@ pub fn judge_handshakes(cases: Vec<Case>, list: &mut Checklist) {
     }
 }
 
-fn name(case: &Case) -> &str {
+pub fn name(case: &Case) -> &str {
     case.target.as_ref().map_or("", |target| &target.name)
 }
 

@@ -105,7 +105,11 @@ fn causes_are_right_and_stalls_end_whether_answers_are_prompt_or_late() {
     for (name, causes) in RECORDINGS {
         let recording = Recording::read(name);
         for events in [recording.replay(), recording.replay_with_late_answers()] {
-            let found: BTreeSet<_> = events.iter().filter_map(|event| Some(event.finding()?.cause)).collect();
+            let found: BTreeSet<_> = events
+                .iter()
+                .filter(|event| !matches!(event, Event::Risk(_)))
+                .filter_map(|event| Some(event.finding()?.cause))
+                .collect();
             assert!(found.iter().all(|cause| causes.contains(cause)), "{name}: {found:?}");
             assert!(causes.first().is_none_or(|cause| found.contains(cause)), "{name}: {found:?}");
             assert!(unended_stalls(&events).is_empty(), "{name}");

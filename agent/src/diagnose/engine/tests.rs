@@ -73,9 +73,14 @@ fn answer(query: &Query, choice: u8) -> Answer {
         Query::Probe(..) => {
             Answer::Probed(ProbeReport { reach: Some(Reach::Node), mark: Some(1), ..ProbeReport::default() }.into())
         }
+        Query::Relay(_) => {
+            let https = if choice & 2 == 0 { RelayReply::Silence } else { RelayReply::Answered(404) };
+            Answer::Relayed(Relayed { https, plain: None, other_port: None })
+        }
         Query::Dial(_) => {
             let failed = DialOutcome::Failed { symptom: Symptom::SynSilent, tcp: None };
-            let outcome = if choice & 2 == 0 { DialOutcome::Passed(Duration::ZERO) } else { failed };
+            let outcome =
+                if choice & 2 == 0 { DialOutcome::Passed { took: Duration::ZERO, validity: None } } else { failed };
             Answer::Dialled(Dialled { outcome, source: Some(SOURCE), flow: None })
         }
     }
@@ -163,7 +168,7 @@ fn phase() -> impl Strategy<Value = Phase> {
 fn cluster() -> impl Strategy<Value = Cluster> {
     (0..3usize).prop_map(|shape| {
         let webhook = serde_json::json!({"name": "w", "kind": "validating", "timeout_seconds": 2, "trust": "system", "client": {"service": {"name": "a/b", "port": 443}}});
-        let endpoint = serde_json::json!({"address": BACKEND, "port_name": "", "ready": true});
+        let endpoint = serde_json::json!({"address": BACKEND, "port_name": "", "ready": true, "pod": "p"});
         let service = serde_json::json!({"cluster_ips": ["10.96.0.0"], "ports": {"443": ""}, "endpoints": vec![endpoint; shape / 2]});
         serde_json::from_value(serde_json::json!({"webhooks": vec![webhook; shape.min(1)], "services": {"a/b": service}})).unwrap()
     })
@@ -239,7 +244,9 @@ fn inputs_of(kind: InputKind) -> (u32, BoxedStrategy<Input>) {
             (1, Just(Input::Answer(Query::Kernel(Netns(9), KernelQuery::Interfaces), Answer::Unavailable)).boxed())
         }
         InputKind::Check => {
-            let request = |cluster| CheckRequest {
+            let request = |(cluster, via)| CheckRequest {
+                via,
+                counts: None,
                 netns: Netns(0),
                 apiserver: None,
                 plan: Plan::default(),
@@ -249,7 +256,8 @@ fn inputs_of(kind: InputKind) -> (u32, BoxedStrategy<Input>) {
                 names: Vec::new(),
                 dial_timeout: Some(Duration::from_secs(1)),
             };
-            (1, cluster().prop_map(move |cluster| Input::Check(request(cluster).into())).boxed())
+            let via = proptest::sample::select(vec![Via::Host, Via::Apiserver]);
+            (1, (cluster(), via).prop_map(move |parts| Input::Check(request(parts).into())).boxed())
         }
         InputKind::Trace => {
             let service = Client::Service { name: ServiceName::new("a", "b"), port: 443 };

@@ -1,7 +1,7 @@
 //! From an address to the Service and the webhooks behind it.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -9,7 +9,7 @@ use std::{
 
 use crate::model::{
     Client, Cluster, Egress, Endpoint, FailurePolicy, Labels, Moment, Names, NetworkPolicy, OwnWebhook, Pod, Profile,
-    Subject, TargetNames, Trust, Webhook, WebhookKind, WebhookName,
+    Subject, TargetNames, Trust, Webhook, WebhookKind, WebhookName, shell_word,
 };
 
 /// One port of a Service, or one host and port of a URL, with all the webhooks that name it.
@@ -28,9 +28,11 @@ pub struct Target {
     pub retired: Vec<Endpoint>,
     /// The Service's selector, its pods if they may be read, and its namespace's policies.
     pub selector: Labels,
-    pub pods: Vec<Pod>,
+    pub pods: Option<Vec<Pod>>,
     pub policies: Vec<NetworkPolicy>,
     pub absence: Option<Absence>,
+    /// What `kubectl delete` takes to remove its webhooks, if its Service is gone.
+    pub removals: BTreeSet<String>,
     /// The API has not confirmed all this lately.
     pub stale: bool,
     /// When it got a ready endpoint after having none, if that was seen.
@@ -56,18 +58,19 @@ pub enum Absence {
 }
 
 impl Target {
-    pub fn new(client: &Client, webhooks: Vec<WebhookName>, cluster: &Cluster, names: Names) -> Self {
+    pub fn new(client: &Client, webhooks: &[&Webhook], cluster: &Cluster, names: Names) -> Self {
         let port = client.port();
         let mut target = Self {
             name: client.name().into(),
             client: client.clone(),
-            webhooks,
+            webhooks: webhooks.iter().map(|webhook| webhook.id.clone()).collect(),
             cluster_ips: Vec::new(),
             resolved: Vec::new(),
             endpoints: None,
             retired: Vec::new(),
             selector: Labels::new(),
-            pods: Vec::new(),
+            pods: None,
+            removals: BTreeSet::new(),
             policies: Vec::new(),
             absence: None,
             ready_since: None,
@@ -80,7 +83,7 @@ impl Target {
                 Some(Some(service)) if service.external_name.is_none() => {
                     target.cluster_ips = at_port(&service.cluster_ips);
                     target.selector = service.selector.clone();
-                    target.pods = cluster.pods.get(name).cloned().unwrap_or_default();
+                    target.pods = cluster.pods.get(name).cloned();
                     target.policies = cluster.policies.get(name.parts().0).cloned().unwrap_or_default();
                     let port_name = service.ports.get(&port);
                     let serving = |all: &[Endpoint]| {
@@ -94,6 +97,8 @@ impl Target {
                 Some(Some(service)) => service.external_name.as_ref(),
                 known => {
                     target.absence = known.map(|_| Absence::Service);
+                    target.removals =
+                        webhooks.iter().filter(|_| known.is_some()).filter_map(|webhook| removal(webhook)).collect();
                     None
                 }
             },
@@ -149,6 +154,18 @@ impl Target {
         self.webhooks.iter().filter_map(|webhook| Some(Duration::from_secs(webhook.timeout_seconds?.into())))
     }
 
+    /// Whether requests fail while it does.
+    pub fn fails_closed(&self) -> bool {
+        self.webhooks
+            .iter()
+            .any(|it| it.failure_policy == Some(FailurePolicy::Fail) || it.kind == WebhookKind::Conversion)
+    }
+
+    /// Whether a pod has lately gone, or another is on its way.
+    pub fn is_changing(&self) -> bool {
+        !self.retired.is_empty() || self.endpoints.iter().flatten().any(|endpoint| !endpoint.ready)
+    }
+
     /// One that it has, or had until lately.
     pub fn endpoint(&self, address: SocketAddr) -> Option<&Endpoint> {
         self.endpoints.iter().flatten().chain(&self.retired).find(|endpoint| endpoint.address == address)
@@ -177,6 +194,15 @@ impl Target {
     pub fn subject(&self) -> Subject {
         Subject { names: self.names(None), ..Subject::default() }
     }
+}
+
+/// A conversion webhook has none: deleting its CRD would delete the objects too.
+fn removal(webhook: &Webhook) -> Option<String> {
+    let (kind, name) = match webhook.id.kind {
+        WebhookKind::Aggregated => ("apiservice".into(), &webhook.id.name),
+        kind => (format!("{kind}webhookconfiguration"), webhook.configuration.as_ref()?),
+    };
+    Some(format!("{kind} {}", shell_word(name)))
 }
 
 fn impact(webhooks: &[WebhookName]) -> String {
@@ -220,6 +246,7 @@ impl Directory {
             cluster.hosts.insert(host.clone(), addresses);
             cluster.webhooks.push(Webhook {
                 id,
+                configuration: None,
                 client: Client::Url { host, port },
                 trust: Trust::System,
                 scope: Default::default(),
@@ -229,25 +256,23 @@ impl Directory {
     }
 
     pub fn updated(&self, cluster: &Cluster, names: Names, now: Moment) -> Self {
-        let mut clients: BTreeMap<&Client, Vec<WebhookName>> = BTreeMap::new();
+        let mut clients: BTreeMap<&Client, Vec<&Webhook>> = BTreeMap::new();
         for webhook in &cluster.webhooks {
-            clients.entry(&webhook.client).or_default().push(webhook.id.clone());
+            clients.entry(&webhook.client).or_default().push(webhook);
         }
-        let target = |(client, webhooks)| {
+        let target = |(client, webhooks): (_, Vec<_>)| {
             let ready_since =
                 self.of_client(client).and_then(|old| if old.has_no_endpoints() { Some(now) } else { old.ready_since });
-            Arc::new(Target { ready_since, ..Target::new(client, webhooks, cluster, names) })
+            Arc::new(Target { ready_since, ..Target::new(client, &webhooks, cluster, names) })
         };
         let targets: Vec<_> = clients.into_iter().map(target).collect();
         let mut by_address: HashMap<SocketAddr, Arc<Target>> = HashMap::new();
         for target in &targets {
-            for address in target.addresses() {
+            for address in BTreeSet::from_iter(target.addresses()) {
                 // One pod may stand behind several Services, and the flow does not say which.
                 let holder = by_address.entry(address).or_insert_with(|| target.clone());
-                for webhook in &target.webhooks {
-                    if !holder.webhooks.contains(webhook) {
-                        Arc::make_mut(holder).webhooks.push(webhook.clone());
-                    }
+                if holder.client != target.client {
+                    Arc::make_mut(holder).webhooks.extend_from_slice(&target.webhooks);
                 }
             }
         }

@@ -5,11 +5,14 @@ use std::{collections::BTreeMap, time::Duration};
 use super::breaks_calls;
 use crate::{
     diagnose::memory::{Directory, Scope},
-    model::{Cluster, Event, Finding, Moment},
+    model::{Cause, Cluster, Event, Finding, Moment},
 };
 
 /// An install creates its objects one after another, and a restart empties a Service briefly.
 const GRACE: Duration = Duration::from_secs(3);
+
+/// A pod that is being replaced leaves the other alone for this long.
+const POD_START: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 struct Risk {
@@ -35,7 +38,19 @@ impl ActiveRisks {
         }
         let known: BTreeMap<_, _> = self.0.iter().map(|risk| (risk.finding.key(), risk.due)).collect();
         let risks = found.into_iter().map(|finding| {
-            let first_due = if breaks_calls(finding.cause) { now + GRACE } else { now };
+            let is_changing = || {
+                scope
+                    .directory
+                    .targets
+                    .iter()
+                    .any(|it| it.client.service() == finding.subject.names.service.as_ref() && it.is_changing())
+            };
+            let first_due = now
+                + match finding.cause {
+                    Cause::SingleReplica if is_changing() => POD_START,
+                    cause if cause == Cause::SingleReplica || breaks_calls(cause) => GRACE,
+                    _ => Duration::ZERO,
+                };
             Risk { due: known.get(&finding.key()).copied().unwrap_or(Some(first_due)), finding }
         });
         self.0 = risks.collect();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 pub use self::active::ActiveRisks;
 use super::{
     causes::{
-        configuration, egress,
+        configuration, egress, endpoints, fragility,
         lease::{self, LockUse},
         proxy,
     },
@@ -23,7 +23,13 @@ pub fn breaks_calls(cause: Cause) -> bool {
 /// What is wrong with the webhooks, whichever apiserver calls them.
 pub fn in_cluster(cluster: &Cluster, directory: &Directory, names: Names) -> Vec<Finding> {
     let mut risks = lease::risks(&cluster.webhooks, &cluster.locks, LockUse::Known);
-    risks.iter_mut().for_each(|risk| risk.subject.names.stale = names == Names::Stale);
+
+    for webhook in &cluster.webhooks {
+        let verdict = directory
+            .of_client(&webhook.client)
+            .and_then(|target| fragility::blocks_own_pods(webhook, target, cluster));
+        risks.extend(verdict.map(|verdict| verdict.about(Subject::of_webhook(webhook))));
+    }
     for target in &directory.targets {
         let unresolved = || {
             (target.absence == Some(Absence::Address)).then(|| configuration::name_unresolved(&target.client.host()))
@@ -31,9 +37,11 @@ pub fn in_cluster(cluster: &Cluster, directory: &Directory, names: Names) -> Vec
         let found = configuration::service_missing(target)
             .or_else(unresolved)
             .or_else(|| configuration::endpoints_in_other_family(target))
-            .or_else(|| configuration::no_endpoints(target));
+            .or_else(|| endpoints::no_endpoints(target))
+            .or_else(|| fragility::single_replica(target));
         risks.extend(found.map(|verdict| verdict.about(target.subject())));
     }
+    risks.iter_mut().for_each(|risk| risk.subject.names.stale = names == Names::Stale);
     risks
 }
 

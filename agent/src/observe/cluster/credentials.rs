@@ -15,11 +15,13 @@ use crate::observe::files::{self, FileError};
 
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
-/// Whether a kubeconfig may run a program for its token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TokenPrograms {
-    Allowed,
-    Refused,
+/// Who is to use the credentials.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Caller {
+    /// It runs no program for a token, and goes through no proxy.
+    Agent,
+    /// Someone at a terminal, for whom all is as with kubectl.
+    Person { context: Option<String> },
 }
 
 #[derive(Clone, Debug)]
@@ -27,18 +29,24 @@ pub struct Credentials {
     /// Empty for the service account.
     kubeconfigs: Vec<PathBuf>,
     server: Option<http::Uri>,
-    programs: TokenPrograms,
+    caller: Caller,
 }
 
 impl Credentials {
     /// `None` where there are none to be had.
-    pub fn find(kubeconfig: Option<&Path>, server: Option<http::Uri>, programs: TokenPrograms) -> Option<Self> {
-        let listed = std::env::var_os("KUBECONFIG")
-            .map(|list| std::env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect());
-        let kubeconfigs: Vec<_> = kubeconfig.map(|path| vec![path.to_owned()]).or(listed).unwrap_or_default();
+    pub fn find(kubeconfig: Option<&Path>, server: Option<http::Uri>, caller: Caller) -> Option<Self> {
+        let listed = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
+        let listed =
+            listed.map(|list| std::env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect());
+        let at_home = || {
+            Some(vec![std::env::home_dir()?.join(".kube/config")])
+                .filter(|paths| caller != Caller::Agent && paths[0].exists())
+        };
+        let kubeconfigs: Vec<_> =
+            kubeconfig.map(|path| vec![path.to_owned()]).or(listed).or_else(at_home).unwrap_or_default();
         let in_pod =
             || std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(SERVICE_ACCOUNT_TOKEN).exists();
-        (!kubeconfigs.is_empty() || in_pod()).then_some(Self { kubeconfigs, server, programs })
+        (!kubeconfigs.is_empty() || in_pod()).then_some(Self { kubeconfigs, server, caller })
     }
 
     /// Reads the files afresh, since certificates are renewed in place. Sends nothing.
@@ -56,14 +64,23 @@ impl Credentials {
                 config.tls_server_name.or(usual.map(|name| name.trim_matches(['[', ']']).to_owned()));
             config.cluster_url = server.clone();
         }
-        (config.connect_timeout, config.proxy_url, config.default_retry) = (Some(Duration::from_secs(3)), None, false);
+        (config.connect_timeout, config.default_retry) = (Some(Duration::from_secs(3)), false);
+        let is_local =
+            config.cluster_url.host().is_some_and(|host| ["localhost", "127.0.0.1", "[::1]"].contains(&host));
+        config.proxy_url.take_if(|_| self.caller == Caller::Agent || is_local);
         Ok(config)
     }
 
     pub async fn client(&self) -> Result<Client> {
         // The library's messages can quote the key or the token.
-        Client::try_from(self.config().await?)
-            .map_err(|_| anyhow!("{}: its certificate, key or token cannot be used", self.name()))
+        let config = self.config().await?;
+        let what = match config.auth_info.exec.as_ref().and_then(|exec| exec.command.as_ref()) {
+            Some(program) => {
+                format!("its program {program} is missing or gave no credentials; see whether kubectl works")
+            }
+            None => "its certificate, key or token cannot be used".into(),
+        };
+        Client::try_from(config).map_err(|_| anyhow!("{}: {what}", self.name()))
     }
 
     fn name(&self) -> String {
@@ -78,11 +95,18 @@ impl Credentials {
                 .merge(read_kubeconfig(path)?)
                 .map_err(|_| anyhow!("{}: its kind or apiVersion is not a kubeconfig's", path.display()))?;
         }
-        let config = Config::from_custom_kubeconfig(merged, &KubeConfigOptions::default()).await;
+        let context = if let Caller::Person { context } = &self.caller { context.clone() } else { None };
+        let known = Vec::from_iter(merged.contexts.iter().map(|it| &it.name));
+        if let Some(context) = context.as_ref().filter(|context| !known.contains(context)) {
+            anyhow::bail!("{}: it has no context {context}; it has: {}", self.name(), crate::model::listed(&known));
+        }
+        let config =
+            Config::from_custom_kubeconfig(merged, &KubeConfigOptions { context, ..KubeConfigOptions::default() })
+                .await;
         let config = config.map_err(|_| anyhow!("{}: it has no current context with a usable server and certificate authority; `kubectl config view` shows what it has", self.name()))?;
         let runs_a_program = config.auth_info.exec.is_some() || config.auth_info.auth_provider.is_some();
         ensure!(
-            self.programs == TokenPrograms::Allowed || !runs_a_program,
+            self.caller != Caller::Agent || !runs_a_program,
             "{}: it runs a program for its token, and the agent runs none; use a token or a client certificate",
             self.name()
         );
@@ -95,7 +119,9 @@ impl Credentials {
 fn read_kubeconfig(path: &Path) -> Result<Kubeconfig> {
     let is_plain_file =
         path.metadata().is_ok_and(|about| about.is_file() && (1..=files::MOST_BYTES).contains(&about.len()));
-    if let Some(Ok(kubeconfig)) = is_plain_file.then(|| Kubeconfig::read_from(path)) {
+    if let Some(Ok(kubeconfig)) =
+        is_plain_file.then(|| Kubeconfig::read_from(std::path::absolute(path).unwrap_or(path.into())))
+    {
         return Ok(kubeconfig);
     }
     let empty = FileError { line: 1, cause: "the kubeconfig is empty".into() };

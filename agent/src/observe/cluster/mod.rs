@@ -2,16 +2,19 @@
 
 pub mod cache;
 mod credentials;
+pub mod metrics;
 pub mod objects;
+mod pod_status;
+pub mod relay;
 mod session;
 mod sources;
 
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-pub use credentials::{Credentials, TokenPrograms};
+pub use credentials::{Caller, Credentials};
 
-use self::{cache::Cache, session::Session};
+use self::{cache::Cache, session::Session, sources::Extent};
 use crate::model::{Cluster, Names, ServiceName};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -31,7 +34,7 @@ pub async fn follow(
     tokio::spawn(keep_saved(cache, saving));
     loop {
         let began = tokio::time::Instant::now();
-        let why = match credentials.client().await.map(Session::new) {
+        let why = match credentials.client().await.map(|client| Session::new(client, Extent::Watch)) {
             Err(error) => format!("{error:#}"),
             Ok(mut session) => loop {
                 if let Err(why) = session.update(&mut cluster).await {
@@ -70,10 +73,10 @@ async fn keep_saved(cache: Option<Cache>, mut views: tokio::sync::watch::Receive
     }
 }
 
-/// The cluster as it is now, and the resources that the credentials may not read.
+/// The cluster as it is now, and what the credentials may not do, such as `list pods`.
 /// `also` is read whether or not a webhook names it.
-pub async fn snapshot(client: kube::Client, also: Option<ServiceName>) -> Result<(Cluster, Vec<&'static str>)> {
-    let (mut session, mut cluster) = (Session::new(client), Cluster::default());
+pub async fn snapshot(client: kube::Client, also: Option<ServiceName>) -> Result<(Cluster, Vec<String>)> {
+    let (mut session, mut cluster) = (Session::new(client, Extent::ListOnce), Cluster::default());
     session.also = also;
     loop {
         let update = tokio::time::timeout(Duration::from_secs(30), session.update(&mut cluster)).await;

@@ -13,9 +13,10 @@ use kube::{
 };
 use serde::{Deserialize, de::IgnoredAny};
 
+use super::pod_status::PodStatus;
 use crate::model::{
-    Client, Endpoint, FailurePolicy, IngressRule, Labels, NetworkPolicy, Pod, RequestScope, Rule, Selector, Service,
-    ServiceName, Trust, Webhook, WebhookKind, WebhookName,
+    Client, Endpoint, FailurePolicy, IngressRule, Labels, NetworkPolicy, Pod, PodState, RequestScope, Rule, Selector,
+    Service, ServiceName, Trust, Webhook, WebhookKind, WebhookName,
 };
 
 /// An object of any of the kinds that are watched.
@@ -27,13 +28,7 @@ pub struct Object {
     pub webhooks: Option<Vec<Admission>>,
     endpoints: Option<Vec<SliceEndpoint>>,
     ports: Option<Vec<Port>>,
-    status: ObjectStatus,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-struct ObjectStatus {
-    #[serde(rename = "hostIP")]
-    host_ip: Option<String>,
+    status: PodStatus,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -130,6 +125,7 @@ struct Conditions {
 
 #[derive(Clone, Debug, Deserialize)]
 struct TargetReference {
+    kind: Option<String>,
     name: Option<String>,
 }
 
@@ -170,7 +166,7 @@ impl ClientConfig {
             (None, Some(url)) => host_and_port(url).map(|(host, port)| Client::Url { host, port })?,
             (None, None) => return Err("the clientConfig has neither a service nor a url"),
         };
-        Ok(Webhook { id, client, trust: trust(self.ca_bundle), scope })
+        Ok(Webhook { id, configuration: None, client, trust: trust(self.ca_bundle), scope })
     }
 }
 
@@ -188,7 +184,7 @@ pub fn host_and_port(url: &str) -> Result<(String, u16), &'static str> {
     Ok((host.trim_matches(['[', ']']).to_lowercase(), url.as_ref().and_then(http::Uri::port_u16).unwrap_or(443)))
 }
 
-pub fn admission(kind: WebhookKind, webhook: Admission) -> Result<Webhook, &'static str> {
+pub fn admission(configuration: &str, kind: WebhookKind, webhook: Admission) -> Result<Webhook, &'static str> {
     let timeout = webhook.timeout_seconds.unwrap_or(10);
     if !(1..=30).contains(&timeout) {
         return Err("timeoutSeconds must be from 1 to 30");
@@ -205,7 +201,7 @@ pub fn admission(kind: WebhookKind, webhook: Admission) -> Result<Webhook, &'sta
         objects: webhook.object_selector.unwrap_or_default(),
         conditional: webhook.match_conditions.is_some_and(|conditions| !conditions.is_empty()),
     };
-    webhook.client_config.webhook(id, scope)
+    Ok(Webhook { configuration: Some(configuration.into()), ..webhook.client_config.webhook(id, scope)? })
 }
 
 /// These have no policy and no timeout of their own.
@@ -225,6 +221,7 @@ pub fn aggregated(name: &str, spec: Spec) -> Option<Webhook> {
     let trust = if spec.insecure { Trust::Anyone } else { trust(spec.ca_bundle) };
     Some(Webhook {
         id: plain_name(name, WebhookKind::Aggregated),
+        configuration: None,
         client: spec.service?.client(),
         trust,
         scope: RequestScope::default(),
@@ -264,6 +261,7 @@ impl Object {
         let ports = self.spec.containers.iter().chain(&self.spec.init_containers).flat_map(|it| tcp_ports(&it.ports));
         Pod {
             name: self.name().to_owned(),
+            state: if self.metadata.deletion_timestamp.is_some() { PodState::Ended } else { self.status.state() },
             named_ports: ports.filter(|(_, name)| !name.is_empty()).map(|(port, name)| (name, port)).collect(),
             host: self.status.host_ip.and_then(|ip| ip.parse().ok()),
             host_network: self.spec.host_network,
@@ -276,12 +274,18 @@ impl Object {
         for endpoint in self.endpoints.iter().flatten() {
             let Some(ip) = endpoint.addresses.first().and_then(|ip| ip.parse::<IpAddr>().ok()) else { continue };
             let Conditions { ready, serving, terminating } = endpoint.conditions;
-            all.extend(tcp_ports(&ports).map(|(port, port_name)| Endpoint {
-                address: SocketAddr::new(ip, port),
-                port_name,
-                ready: ready != Some(false) || (serving == Some(true) && terminating == Some(true)),
-                pod: endpoint.target_ref.as_ref().and_then(|target| target.name.clone()),
-                node: endpoint.node_name.clone(),
+            all.extend(tcp_ports(&ports).map(|(port, port_name)| {
+                Endpoint {
+                    address: SocketAddr::new(ip, port),
+                    port_name,
+                    ready: ready != Some(false) || (serving == Some(true) && terminating == Some(true)),
+                    pod: endpoint
+                        .target_ref
+                        .as_ref()
+                        .filter(|target| target.kind.as_deref().is_none_or(|kind| kind == "Pod"))
+                        .and_then(|target| target.name.clone()),
+                    node: endpoint.node_name.clone(),
+                }
             }));
         }
         all

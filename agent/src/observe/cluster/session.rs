@@ -11,8 +11,8 @@ use futures_util::{
 };
 use strum::VariantArray;
 
-use super::sources::{Source, SourceError, Update};
-use crate::model::{Client, Cluster, Endpoint, Lock, LockResource, Names, ServiceName, WebhookKind};
+use super::sources::{Extent, Source, SourceError, Update};
+use crate::model::{Client, Cluster, Endpoint, Lock, LockResource, Names, Rule, ServiceName, WebhookKind};
 
 const MOST_RETIRED: usize = 16;
 /// Permissions and API groups seldom change.
@@ -26,6 +26,7 @@ enum SourceState {
 }
 
 pub struct Session {
+    extent: Extent,
     client: kube::Client,
     /// A Service to follow besides those of the webhooks.
     pub also: Option<ServiceName>,
@@ -36,8 +37,8 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(client: kube::Client) -> Self {
-        Self { client, also: None, values: SelectAll::new(), sources: BTreeMap::new(), early: BTreeMap::new() }
+    pub fn new(client: kube::Client, extent: Extent) -> Self {
+        Self { client, extent, also: None, values: SelectAll::new(), sources: BTreeMap::new(), early: BTreeMap::new() }
     }
 
     /// Waits for news and applies it. An error says why the API is unavailable.
@@ -69,7 +70,7 @@ impl Session {
                     tracing::warn!("these credentials may not read {}", source.resource().1);
                 }
                 match source {
-                    Source::Pods(name, _) => self.apply(Update::Pods(name.clone(), Vec::new()), cluster),
+                    Source::Pods(name, _) => drop(cluster.pods.remove(name)),
                     Source::Policies(namespace) => self.apply(Update::Policies(namespace.clone(), Vec::new()), cluster),
                     _ => {}
                 }
@@ -98,17 +99,17 @@ impl Session {
         if current { Names::Current } else { Names::Stale }
     }
 
-    /// The resources that these credentials may not read.
-    pub fn forbidden(&self) -> BTreeSet<&'static str> {
+    /// What these credentials may not do.
+    pub fn forbidden(&self) -> BTreeSet<String> {
         self.sources
             .iter()
             .filter(|(_, (_, state))| *state == SourceState::Forbidden)
-            .map(|(source, _)| source.resource().1)
+            .map(|(source, _)| source.permission())
             .collect()
     }
 
     fn open(&mut self, source: &Source, after: Duration) {
-        let (values, tag) = (source.open(&self.client), source.clone());
+        let (values, tag) = (source.open(&self.client, self.extent), source.clone());
         let delayed = tokio::time::sleep(after).map(|()| values).flatten_stream();
         let (values, handle) = stream::abortable(delayed.map(move |value| (tag.clone(), value)));
         self.values.push(values.boxed());
@@ -138,6 +139,10 @@ impl Session {
             wanted.extend(host.filter(|host| host.parse::<std::net::IpAddr>().is_err()).cloned().map(Source::Host));
         }
         for webhook in &cluster.webhooks {
+            if webhook.scope.rules.iter().any(Rule::covers_new_pods) {
+                let own = webhook.client.service().map(|service| service.parts().0);
+                wanted.extend(own.into_iter().chain(["kube-system"]).map(|name| Source::Namespace(name.into())));
+            }
             let locks = LockResource::VARIANTS
                 .iter()
                 .filter(|resource| webhook.scope.rules.iter().any(|rule| rule.covers_updates(**resource)));
@@ -150,6 +155,7 @@ impl Session {
             .pods
             .retain(|name, _| cluster.services.get(name).is_some_and(|it| it.iter().any(|it| !it.selector.is_empty())));
         cluster.policies.retain(|namespace, _| wanted.contains(&Source::Policies(namespace.clone())));
+        cluster.namespaces.retain(|name, _| wanted.contains(&Source::Namespace(name.clone())));
         cluster.hosts.retain(|host, _| wanted.contains(&Source::Host(host.clone())));
         cluster.locks.retain(|lock| wanted.contains(&Source::Locks(lock.resource)));
         for source in &wanted {
@@ -161,8 +167,8 @@ impl Session {
 
     fn apply(&mut self, value: Update, cluster: &mut Cluster) {
         match value {
-            Update::Version(minor) => cluster.minor_version = minor,
-            Update::Pods(name, pods) if pods.is_empty() => drop(cluster.pods.remove(&name)),
+            Update::Version(minor, provider) => (cluster.minor_version, cluster.provider) = (minor, provider),
+            Update::Namespace(name, labels) => cluster.namespaces.extend(labels.map(|labels| (name, labels))),
             Update::Pods(name, pods) => drop(cluster.pods.insert(name, pods)),
             Update::Policies(namespace, policies) if policies.is_empty() => drop(cluster.policies.remove(&namespace)),
             Update::Policies(namespace, policies) => drop(cluster.policies.insert(namespace, policies)),

@@ -16,7 +16,7 @@ use kube::{
 
 use super::objects::{self, Object};
 use crate::model::{
-    Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Service, ServiceName, Webhook, WebhookKind,
+    Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Provider, Service, ServiceName, Webhook, WebhookKind,
 };
 
 /// A page is held whole while it is parsed, and one CRD can take a megabyte.
@@ -38,13 +38,23 @@ pub enum Source {
     Pods(ServiceName, Labels),
     /// Those of a namespace.
     Policies(String),
+    /// Its labels.
+    Namespace(String),
     Locks(LockResource),
     Host(String),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// This needs no permission to watch.
+    ListOnce,
+    Watch,
+}
+
 #[derive(Debug)]
 pub enum Update {
-    Version(Option<u32>),
+    Version(Option<u32>, Option<Provider>),
+    Namespace(String, Option<Labels>),
     Webhooks(WebhookKind, Vec<Webhook>),
     Ranges(Vec<IpNet>),
     Service(ServiceName, Option<Service>),
@@ -124,6 +134,7 @@ impl Source {
             Self::Ranges => ("networking.k8s.io", "servicecidrs"),
             Self::Service(_) => ("", "services"),
             Self::Pods(..) => ("", "pods"),
+            Self::Namespace(_) => ("", "namespaces"),
             Self::Policies(_) => ("networking.k8s.io", "networkpolicies"),
             Self::Endpoints(_) => ("discovery.k8s.io", "endpointslices"),
             Self::Locks(LockResource::Leases) => ("coordination.k8s.io", "leases"),
@@ -138,10 +149,25 @@ impl Source {
 
     /// Verdicts say more with it, and are right without.
     pub fn is_optional(&self) -> bool {
-        matches!(self, Self::Pods(..) | Self::Policies(_))
+        matches!(self, Self::Pods(..) | Self::Policies(_) | Self::Namespace(_))
     }
 
-    pub fn open(&self, client: &Client) -> Updates {
+    /// The verb and the resource that one reading takes.
+    pub fn permission(&self) -> String {
+        format!(
+            "{} {}",
+            if matches!(self, Self::Namespace(_) | Self::Version) { "get" } else { "list" },
+            self.resource().1
+        )
+    }
+
+    pub fn open(&self, client: &Client, extent: Extent) -> Updates {
+        let updates = self.updates(client);
+        // A watch is not started until the value after the list is asked for.
+        if extent == Extent::ListOnce { updates.take(1).chain(stream::pending()).boxed() } else { updates }
+    }
+
+    fn updates(&self, client: &Client) -> Updates {
         let (group, plural) = self.resource();
         let within = |namespace| api(client, group, plural, namespace);
         let (all, client) = (watcher::Config::default().page_size(100), client.clone());
@@ -211,6 +237,10 @@ impl Source {
                 let api = within(None);
                 every(Duration::from_secs(300), move || locks(client.clone(), api.clone(), resource))
             }
+            Self::Namespace(name) => every(Duration::from_secs(300), move || {
+                let (client, name) = (client.clone(), name.clone());
+                async move { Ok(Update::Namespace(name.clone(), namespace_labels(&client, &name).await?)) }
+            }),
             Self::Host(host) => every(Duration::from_secs(30), move || resolve(host.clone())),
         }
     }
@@ -226,9 +256,12 @@ fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
             .into_iter()
             .collect(),
         WebhookKind::Aggregated => objects::aggregated(&name, object.spec).into_iter().collect(),
-        _ => {
-            object.webhooks.into_iter().flatten().filter_map(|webhook| objects::admission(kind, webhook).ok()).collect()
-        }
+        _ => object
+            .webhooks
+            .into_iter()
+            .flatten()
+            .filter_map(|webhook| objects::admission(&name, kind, webhook).ok())
+            .collect(),
     }
 }
 
@@ -276,7 +309,14 @@ fn every<F: Future<Output = Result<Update, SourceError>> + Send + 'static>(
 async fn version(client: Client) -> Result<Update, SourceError> {
     let answer = tokio::time::timeout(HEARTBEAT_TIMEOUT, client.apiserver_version()).await;
     let version = answer.map_err(|_| SourceError::Unavailable("it does not answer".into()))??;
-    Ok(Update::Version(version.minor.trim_end_matches('+').parse().ok()))
+    Ok(Update::Version(version.minor.trim_end_matches('+').parse().ok(), Provider::recognise(&version.git_version, "")))
+}
+
+async fn namespace_labels(client: &Client, name: &str) -> Result<Option<Labels>, SourceError> {
+    Ok(api(client, "", "namespaces", None)
+        .get_metadata_opt(name)
+        .await?
+        .and_then(|namespace| namespace.metadata.labels))
 }
 
 async fn resolve(host: String) -> Result<Update, SourceError> {
@@ -320,11 +360,8 @@ async fn locks(client: Client, objects: Api<Object>, resource: LockResource) -> 
     }
     for lock in &mut locks {
         if !namespaces.contains_key(&lock.namespace) {
-            let found = api(&client, "", "namespaces", None).get_metadata_opt(&lock.namespace).await?;
-            namespaces.insert(
-                lock.namespace.clone(),
-                found.and_then(|namespace| namespace.metadata.labels).unwrap_or_default(),
-            );
+            namespaces
+                .insert(lock.namespace.clone(), namespace_labels(&client, &lock.namespace).await?.unwrap_or_default());
         }
         lock.namespace_labels.clone_from(&namespaces[&lock.namespace]);
     }

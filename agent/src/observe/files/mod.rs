@@ -1,7 +1,12 @@
 //! Configuration files as people save them. No error from here quotes a file: they hold secrets.
 
+mod cluster_files;
+mod json;
+mod libyaml;
+mod node;
 pub mod plan;
 pub mod text;
+mod tree;
 pub mod yaml;
 
 use std::{fmt, io::Read, path::Path};
@@ -15,6 +20,12 @@ pub const MOST_BYTES: u64 = 64 << 20;
 pub struct FileError {
     pub line: usize,
     pub cause: String,
+}
+
+impl FileError {
+    pub fn at(line: usize, cause: impl Into<String>) -> Self {
+        Self { line, cause: cause.into() }
+    }
 }
 
 impl fmt::Display for FileError {
@@ -38,5 +49,7 @@ pub fn read<T>(path: &Path, interpret: impl FnOnce(Vec<yaml::Node>) -> Result<T,
     };
     source.take(MOST_BYTES + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
     ensure!(bytes.len() as u64 <= MOST_BYTES, "{name}: larger than 64 MiB; pass only the objects that matter");
-    yaml::parse(&bytes).and_then(interpret).map_err(|fault| anyhow!("{name}: {fault}"))
+    let documents = yaml::parse(&bytes);
+    drop(bytes);
+    documents.and_then(interpret).map_err(|fault| anyhow!("{name}: {fault}"))
 }

@@ -1,5 +1,10 @@
 //! What `check --from` takes from each kind of configuration file.
 
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
+
 use ipnet::IpNet;
 
 use super::{FileError, yaml::Node};
@@ -7,25 +12,35 @@ use crate::{
     model::{Plan, PlannedNetworks, Profile, WebhookKind},
     observe::{
         cluster::objects::{self, Admission, Conversion, Spec},
-        processes::{
-            k3s,
-            profile::{self, Flags},
-        },
+        profile::{self, Flags, k3s},
     },
 };
 
 impl Plan {
-    /// Adds one file's documents.
-    pub fn add(&mut self, documents: &[Node]) -> Result<(), FileError> {
+    /// Adds a file, or as kubectl does each manifest in a folder.
+    pub fn read(&mut self, path: &Path) -> anyhow::Result<()> {
         let size = |plan: &Self| plan.networks.len() + plan.webhooks.len();
-        let before = size(self);
-        documents.iter().flat_map(Node::items).try_for_each(|document| self.document(document, None))?;
-        if size(self) == before {
-            let cause = "nothing to check: expected an OpenShift install-config, a kubeadm ClusterConfiguration, the kube-apiserver pod, \
-                         a k3s or RKE2 server configuration, or objects that configure webhooks";
-            return Err(FileError { line: 1, cause: cause.into() });
-        }
+        let (before, is_manifest) = (size(self), |path: &PathBuf| {
+            path.extension().is_some_and(|it| ["yaml", "yml", "json"].iter().any(|own| it == *own))
+        });
+        let files = match std::fs::read_dir(path) {
+            Ok(entries) => entries.flatten().map(|entry| entry.path()).filter(is_manifest).collect(),
+            Err(_) => BTreeSet::from([path.to_owned()]),
+        };
+        files.iter().try_for_each(|file| super::read(file, |documents| self.add(documents)))?;
+        anyhow::ensure!(
+            size(self) > before,
+            "{}: line 1: nothing to check: expected objects that configure webhooks, the kube-apiserver pod, or the cluster's \
+ configuration for kubeadm, OpenShift, k3s, RKE2, k0s, kind, Talos or Cluster API",
+            super::name(path)
+        );
         Ok(())
+    }
+
+    pub fn add(&mut self, documents: Vec<Node>) -> Result<(), FileError> {
+        documents
+            .into_iter()
+            .try_for_each(|document| document.items().iter().try_for_each(|item| self.document(item, None)))
     }
 
     /// The API leaves the kind out of a list's items, so it is `implied` by the list's.
@@ -36,8 +51,8 @@ impl Plan {
                 let implied = kind.strip_suffix("List").filter(|kind| !kind.is_empty());
                 items(document, &["items"])?.iter().try_for_each(|item| self.document(item, implied))?;
             }
-            Some("ValidatingWebhookConfiguration") => self.admission(document, WebhookKind::Validating)?,
-            Some("MutatingWebhookConfiguration") => self.admission(document, WebhookKind::Mutating)?,
+            Some("ValidatingWebhookConfiguration") => self.admission(document, name, WebhookKind::Validating)?,
+            Some("MutatingWebhookConfiguration") => self.admission(document, name, WebhookKind::Mutating)?,
             Some("CustomResourceDefinition") => {
                 if let Some(node) = document.get(&["spec", "conversion"])? {
                     self.webhooks.extend(
@@ -53,6 +68,8 @@ impl Plan {
                     .and_then(|spec| objects::aggregated(name, spec)),
             ),
             Some("ClusterConfiguration") => self.kubeadm(document)?,
+            Some("Cluster") => self.cluster(document)?,
+            Some("ClusterConfig") => self.k0s(document)?,
             Some("Pod") => self.static_pod(document)?,
             // kubeadm and OpenShift keep their configuration in the cluster like this.
             Some("ConfigMap") => {
@@ -72,15 +89,17 @@ impl Plan {
             {
                 self.openshift(document, name)?
             }
+            None if document.get(&["cluster"])?.is_some_and(Node::is_map) => self.talos(document)?,
             None if document.is_map() => self.k3s(document)?,
             _ => {}
         }
         Ok(())
     }
 
-    fn admission(&mut self, document: &Node, kind: WebhookKind) -> Result<(), FileError> {
+    fn admission(&mut self, document: &Node, name: &str, kind: WebhookKind) -> Result<(), FileError> {
         for node in items(document, &["webhooks"])? {
-            self.webhooks.push(objects::admission(kind, node.to::<Admission>()?).map_err(|cause| node.fault(cause))?);
+            self.webhooks
+                .push(objects::admission(name, kind, node.to::<Admission>()?).map_err(|cause| node.fault(cause))?);
         }
         Ok(())
     }
@@ -105,16 +124,8 @@ impl Plan {
     }
 
     fn kubeadm(&mut self, document: &Node) -> Result<(), FileError> {
-        let mut flags = Flags::default();
-        let mut service = ranges(document, &["networking", "serviceSubnet"])?;
-        // A map up to v1beta3, and a list since.
-        let arguments = document.get(&["apiServer", "extraArgs"])?;
-        for (name, value) in arguments.iter().flat_map(|node| node.entries()).chain(named_values(arguments)) {
-            flags.push(name, value.text().unwrap_or_default());
-            if name == "service-cluster-ip-range" {
-                service = ranges(value, &[])?;
-            }
-        }
+        let (flags, chosen) = extra_arguments(document.get(&["apiServer", "extraArgs"])?)?;
+        let service = chosen.map_or_else(|| ranges(document, &["networking", "serviceSubnet"]), Ok)?;
         let endpoint = text(document, &["controlPlaneEndpoint"])?
             .and_then(|endpoint| objects::host_and_port(&format!("https://{endpoint}")).ok());
         self.api_names.extend(endpoint.map(|(host, _)| host));
@@ -186,9 +197,10 @@ impl Plan {
         Ok(())
     }
 
-    fn apiserver(&mut self, networks: PlannedNetworks, flags: &Flags, environment: Option<&Node>) {
+    pub(super) fn apiserver(&mut self, networks: PlannedNetworks, flags: &Flags, environment: Option<&Node>) {
+        let variables = || environment.into_iter().flat_map(Node::entries).chain(named_values(environment));
         let variable =
-            |wanted: &str| named_values(environment).rfind(|(name, _)| *name == wanted)?.1.text().map(str::to_owned);
+            |wanted: &str| variables().filter(|(name, _)| *name == wanted).last()?.1.text().map(str::to_owned);
         let file = |path: &str| {
             std::fs::metadata(path)
                 .is_ok_and(|about| about.is_file() && about.len() < 1 << 20)
@@ -200,7 +212,7 @@ impl Plan {
     }
 }
 
-fn text<'a>(node: &'a Node, path: &[&str]) -> Result<Option<&'a str>, FileError> {
+pub(super) fn text<'a>(node: &'a Node, path: &[&str]) -> Result<Option<&'a str>, FileError> {
     Ok(node.get(path)?.and_then(Node::text))
 }
 
@@ -208,7 +220,19 @@ fn items<'a>(node: &'a Node, path: &[&str]) -> Result<&'a [Node], FileError> {
     Ok(node.get(path)?.map(Node::items).unwrap_or_default())
 }
 
-fn named_values(list: Option<&Node>) -> impl DoubleEndedIterator<Item = (&str, &Node)> {
+/// An apiserver's flags, as a map or as a list of names and values, and the service ranges if they are among them.
+pub(super) fn extra_arguments(arguments: Option<&Node>) -> Result<(Flags, Option<Vec<IpNet>>), FileError> {
+    let (mut flags, mut service) = (Flags::default(), None);
+    for (name, value) in arguments.iter().flat_map(|node| node.entries()).chain(named_values(arguments)) {
+        flags.push(name, value.text().unwrap_or_default());
+        if name == "service-cluster-ip-range" {
+            service = Some(ranges(value, &[])?);
+        }
+    }
+    Ok((flags, service))
+}
+
+fn named_values(list: Option<&Node>) -> impl Iterator<Item = (&str, &Node)> {
     list.into_iter()
         .flat_map(Node::items)
         .filter_map(|item| Some((item.find(&["name"])?.text()?, item.find(&["value"])?)))
@@ -223,12 +247,12 @@ fn split_shell(word: &str) -> Vec<&str> {
     }
 }
 
-fn or_default(ranges: Vec<IpNet>, default: &str) -> Vec<IpNet> {
-    if ranges.is_empty() { default.parse().into_iter().collect() } else { ranges }
+pub(super) fn or_default(ranges: Vec<IpNet>, default: &str) -> Vec<IpNet> {
+    if ranges.is_empty() { default.split(',').filter_map(|range| range.parse().ok()).collect() } else { ranges }
 }
 
 /// Every range in a string, a list of strings, or a list of maps with a `cidr`.
-fn ranges(node: &Node, path: &[&str]) -> Result<Vec<IpNet>, FileError> {
+pub(super) fn ranges(node: &Node, path: &[&str]) -> Result<Vec<IpNet>, FileError> {
     let mut all = Vec::new();
     for item in items(node, path)? {
         let value = if item.is_map() {

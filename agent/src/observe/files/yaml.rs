@@ -1,244 +1,76 @@
-//! A YAML or JSON tree that remembers its line numbers, and that refuses to grow without bound.
+//! Reading YAML as kubectl does. Its parser and this one are both ports of libyaml, which accepts
+//! more than the YAML 1.2 standard.
 
-use std::{collections::HashMap, rc::Rc};
+pub use super::node::Node;
+use super::{
+    FileError, json,
+    libyaml::{Parser, SyntaxError, YamlEvent},
+    tree::TreeBuilder,
+};
 
-use saphyr_parser::{Event, Parser, ScalarStyle};
-use serde::de::DeserializeOwned;
-use serde_json::Value;
-use serde_path_to_error::Segment;
-
-use super::FileError;
-
-const DEEPEST: usize = 100;
-const MOST_NODES: usize = 8_000_000;
-/// Nodes, and every 16 bytes of text, that aliases may add.
-const MOST_ALIASED: usize = 1_000_000;
-
-#[derive(Clone, Debug)]
-pub struct Node {
-    pub line: usize,
-    content: Content,
-}
-
-#[derive(Clone, Debug)]
-enum Content {
-    Null,
-    Text {
-        text: Rc<str>,
-        quoted: bool,
-    },
-    List(Rc<[Node]>),
-    /// Keys and values in turn.
-    Map(Rc<[Node]>),
-}
-
-/// A node with its size and depth once every alias in it is expanded.
-#[derive(Clone)]
-struct Measured {
-    node: Node,
-    size: usize,
-    depth: usize,
-}
-
-struct Open {
-    line: usize,
-    anchor: usize,
-    children: Vec<Node>,
-    size: usize,
-    depth: usize,
-}
-
-/// The documents of a file, without the empty ones.
+/// The documents of a YAML or JSON file, without the empty ones.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Node>, FileError> {
     let text = super::text::decode(bytes)?;
-    let (mut documents, mut open, mut anchors) = (Vec::new(), Vec::<Open>::new(), HashMap::<usize, Measured>::new());
-    let mut aliased = 0;
-    for (count, event) in Parser::new_from_str(&text).enumerate() {
-        let (event, span) = event.map_err(|error| FileError {
-            line: error.marker().line(),
-            cause: format!("not valid YAML or JSON: {}", without_quotation(error.info())),
-        })?;
-        let line = span.start.line();
-        let refuse = |cause: &str| FileError { line, cause: cause.into() };
-        if count > MOST_NODES {
-            return Err(refuse("too many values; pass only the objects that matter"));
-        }
-        let (done, anchor) = match event {
-            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
-                open.push(Open { line, anchor, children: Vec::new(), size: 1, depth: 1 });
-                if open.len() > DEEPEST {
-                    return Err(refuse("nested too deeply"));
-                }
-                continue;
-            }
-            Event::SequenceEnd | Event::MappingEnd => {
-                let Some(Open { line, anchor, children, size, depth }) = open.pop() else { continue };
-                let content = if event == Event::MappingEnd {
-                    Content::Map(merged(children))
-                } else {
-                    Content::List(children.into())
-                };
-                (Measured { node: Node { line, content }, size, depth }, anchor)
-            }
-            Event::Scalar(text, style, anchor, _) => {
-                let quoted = style != ScalarStyle::Plain;
-                let null = !quoted && ["", "~", "null", "Null", "NULL"].contains(&&*text);
-                let content = if null { Content::Null } else { Content::Text { text: (*text).into(), quoted } };
-                (Measured { node: Node { line, content }, size: 1 + text.len() / 16, depth: 1 }, anchor)
-            }
-            Event::Alias(anchor) => {
-                let target =
-                    anchors.get(&anchor).ok_or_else(|| refuse("an alias refers to a value that contains it"))?;
-                aliased += target.size;
-                if aliased > MOST_ALIASED || open.len() + target.depth > DEEPEST {
-                    return Err(refuse("aliases expand to too much"));
-                }
-                (target.clone(), 0)
-            }
-            _ => continue,
-        };
-        if anchor != 0 {
-            anchors.insert(anchor, done.clone());
-        }
-        match open.last_mut() {
-            Some(parent) => {
-                (parent.size, parent.depth) = (parent.size + done.size, parent.depth.max(done.depth + 1));
-                parent.children.push(done.node);
-            }
-            None if done.node.is_null() => {}
-            None => documents.push(done.node),
-        }
-    }
-    Ok(documents)
+    // YAML in flow style starts as JSON does.
+    json::parse(&text).unwrap_or_else(|| parse_yaml(&text))
 }
 
-/// The parser's messages are fixed, but for a few that end in a piece of the file.
-fn without_quotation(message: &str) -> &str {
-    message.split(['`', '"']).next().unwrap_or_default().trim_end_matches([':', ' '])
+fn parse_yaml(text: &str) -> Result<Vec<Node>, FileError> {
+    let (mut parser, mut tree) = (Parser::new(text), TreeBuilder::default());
+    loop {
+        let (event, line) = parser.next_event().map_err(|error| explain(&error, text))?;
+        match event {
+            YamlEvent::Start(kind, anchor) => tree.start(kind, line, anchor)?,
+            YamlEvent::End => tree.end()?,
+            YamlEvent::Alias(anchor) => tree.alias(&anchor, line)?,
+            YamlEvent::Scalar { text, is_plain, anchor } => {
+                // A key with an odd space would parse, and then silently be another key than was meant.
+                let mut spaces = text.chars().filter(|c| is_plain && tree.expects_a_key() && c.is_whitespace());
+                if let Some(name) = spaces.find_map(look_alike) {
+                    return Err(FileError::at(line, format!("not valid YAML or JSON: {name}")));
+                }
+                tree.scalar(&text, !is_plain, line, anchor)?;
+            }
+            YamlEvent::Boundary => {}
+            YamlEvent::StreamEnd => return Ok(tree.documents),
+        }
+    }
 }
 
-/// Resolves `<<`: a map's own keys win, then those of the first map merged.
-fn merged(children: Vec<Node>) -> Rc<[Node]> {
-    let is_merge =
-        |pair: &&[Node]| matches!(&pair[0].content, Content::Text { text, quoted: false } if &**text == "<<");
-    if !children.chunks_exact(2).any(|pair| is_merge(&pair)) {
-        return children.into();
-    }
-    let (merges, mut pairs): (Vec<_>, Vec<_>) = children.chunks_exact(2).partition(is_merge);
-    let mut keys: std::collections::HashSet<_> = pairs.iter().map(|pair| pair[0].text()).collect();
-    for source in merges.iter().flat_map(|pair| pair[1].items()) {
-        if let Content::Map(inherited) = &source.content {
-            pairs.extend(inherited.chunks_exact(2).filter(|pair| keys.insert(pair[0].text())));
-        }
-    }
-    pairs.concat().into()
+/// A character that comes with text from a web page or a chat, and what to do about it.
+fn look_alike(c: char) -> Option<String> {
+    let (name, instead) = match c {
+        '\u{a0}' | '\u{202f}' => ("a no-break space", "a plain space"),
+        '\u{2000}'..='\u{200a}' | '\u{3000}' => ("a typographic space", "a plain space"),
+        '\u{200b}' | '\u{2060}' => ("a zero-width space", "nothing"),
+        '\u{2018}' | '\u{2019}' | '\u{201c}' | '\u{201d}' => ("a curly quote", "a straight one"),
+        '\u{2013}' | '\u{2014}' => ("a long dash", "a hyphen"),
+        _ => return None,
+    };
+    Some(format!("there is {name} (U+{:04X}); put {instead} in its place", u32::from(c)))
 }
 
-impl Node {
-    pub fn fault(&self, cause: impl Into<String>) -> FileError {
-        FileError { line: self.line, cause: cause.into() }
-    }
-
-    fn is_null(&self) -> bool {
-        matches!(self.content, Content::Null)
-    }
-
-    pub fn is_map(&self) -> bool {
-        matches!(self.content, Content::Map(_))
-    }
-
-    pub fn text(&self) -> Option<&str> {
-        if let Content::Text { text, .. } = &self.content { Some(text.trim()) } else { None }
-    }
-
-    /// A list's items. Anything else is a list of one.
-    pub fn items(&self) -> &[Node] {
-        match &self.content {
-            Content::List(items) => items,
-            Content::Null => &[],
-            _ => std::slice::from_ref(self),
+fn explain(error: &SyntaxError, text: &str) -> FileError {
+    let numbered = || text.lines().zip(1usize..);
+    let fault = |line, cause: &str| FileError::at(line, format!("not valid YAML or JSON: {cause}"));
+    let Some(line) = error.line else {
+        let control =
+            numbered().find_map(|(text, line)| Some((line, text.chars().find(|c| c.is_control() && *c != '\t')?)));
+        return control.map_or(fault(1, &error.problem), |(line, c)| {
+            fault(line, &format!("there is a control character (U+{:04X})", u32::from(c)))
+        });
+    };
+    let first = error.context_line.unwrap_or(line).max(line.saturating_sub(3)).min(line.saturating_sub(1));
+    let suspect = |(text, line): (&str, usize)| match text.split(" #").next().unwrap_or_default() {
+        text if text.trim_start().starts_with('#') => None,
+        text if text.starts_with("```") => {
+            Some(fault(line, "there is a Markdown fence of backticks (```); remove that line"))
         }
-    }
-
-    pub fn texts(&self) -> Vec<&str> {
-        self.items().iter().filter_map(Self::text).collect()
-    }
-
-    /// A map's entries, without those that are null.
-    pub fn entries(&self) -> impl Iterator<Item = (&str, &Node)> {
-        let children = if let Content::Map(children) = &self.content { &children[..] } else { &[] };
-        children.chunks_exact(2).filter(|pair| !pair[1].is_null()).filter_map(|pair| Some((pair[0].text()?, &pair[1])))
-    }
-
-    /// The value at a path of keys. A key that is there twice would hide one of its values.
-    pub fn get(&self, path: &[&str]) -> Result<Option<&Node>, FileError> {
-        let Some((key, rest)) = path.split_first() else { return Ok(Some(self)) };
-        let mut found = self.entries().filter(|(own, _)| own == key).map(|(_, value)| value);
-        match (found.next(), found.next()) {
-            (_, Some(again)) => {
-                Err(again.fault(format!("{key} is given twice; between documents, put a line with ---")))
-            }
-            (first, None) => first.map_or(Ok(None), |value| value.get(rest)),
+        text if text.trim_start_matches(' ').starts_with('\t') => {
+            Some(fault(line, "there is a tab (U+0009) in the indentation; use spaces"))
         }
-    }
-
-    /// [`Self::get`] for files that another program has already accepted.
-    pub fn find(&self, path: &[&str]) -> Option<&Node> {
-        self.get(path).ok().flatten()
-    }
-
-    /// Reads this node as a `T`. An error says what was expected, never what was found.
-    pub fn to<T: DeserializeOwned>(&self) -> Result<T, FileError> {
-        serde_path_to_error::deserialize(self.json()?).map_err(|error| {
-            let (mut node, mut name) = (self, "this value");
-            for segment in error.path() {
-                let next = match segment {
-                    Segment::Seq { index } => node.items().get(*index).map(|item| (name, item)),
-                    Segment::Map { key } => node.entries().find(|(own, _)| own == key),
-                    _ => None,
-                };
-                (name, node) = next.unwrap_or((name, node));
-            }
-            let message = error.inner().to_string();
-            let name = if name.len() <= 32 && name.chars().all(|c| c.is_ascii_alphabetic() || "- ".contains(c)) {
-                name
-            } else {
-                "this value"
-            };
-            node.fault(match message.rsplit_once("expected ") {
-                _ if message.starts_with("missing field") => message.replace('`', ""),
-                Some((_, "u8" | "u16" | "u32" | "i32" | "i64")) => {
-                    format!("{name} should be a whole number in range, without quotes")
-                }
-                Some((_, expected)) => {
-                    format!("{name} should be {}", if expected.starts_with("struct ") { "a map" } else { expected })
-                }
-                None => format!("{name} is not valid"),
-            })
-        })
-    }
-
-    fn json(&self) -> Result<Value, FileError> {
-        Ok(match &self.content {
-            Content::Null => Value::Null,
-            Content::Text { text, quoted: false }
-                if text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false") =>
-            {
-                text.eq_ignore_ascii_case("true").into()
-            }
-            Content::Text { text, quoted } => {
-                text.parse::<i64>().ok().filter(|_| !quoted).map_or_else(|| text.trim().into(), Value::from)
-            }
-            Content::List(items) => items.iter().map(Self::json).collect::<Result<_, _>>()?,
-            Content::Map(_) => {
-                let mut map = serde_json::Map::new();
-                for (key, value) in self.entries() {
-                    if map.insert(key.to_owned(), value.json()?).is_some() {
-                        return Err(value.fault("a key is given twice"));
-                    }
-                }
-                map.into()
-            }
-        })
-    }
+        text => Some(fault(line, &text.chars().find_map(look_alike)?)),
+    };
+    let near = numbered().take(line).skip(first.saturating_sub(1));
+    near.filter_map(suspect).last().unwrap_or_else(|| fault(line, &error.problem))
 }

@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{
-    k3s, listener, procfs,
-    profile::{self, Surroundings},
-};
+use super::{listener, procfs};
 use crate::{
     model::{Egress, Family, Netns, Pid, Process},
-    observe::{cgroup::Hierarchy, network::netns_of},
+    observe::{
+        cgroup::Hierarchy,
+        network::netns_of,
+        profile::{self, Surroundings, k3s},
+    },
 };
 
 pub const DEFAULT_NAMES: [&str; 4] = ["kube-apiserver", "k3s-server", "k3s", "kubelite"];
@@ -71,7 +72,13 @@ impl ProcessSelector {
         let netns = match netns_of(&pid.to_string()) {
             Ok(netns) => netns,
             // Without CAP_SYS_PTRACE. `check` can still read the arguments.
-            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => home,
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                ensure!(
+                    procfs::shares_our_network(pid),
+                    "process {pid} is in another network namespace, which only root may enter"
+                );
+                home
+            }
             Err(error) => return Err(error).context(format!("process {pid} has ended")),
         };
         Ok(Identity { pid, name: String::from_utf8_lossy(&name).into(), uid: procfs::real_uid(pid)?, netns, chosen_by })

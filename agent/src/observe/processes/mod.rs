@@ -1,10 +1,9 @@
 //! The watched processes: holding them, reading them in the background, and learning when they end.
 
 mod identity;
-pub mod k3s;
+
 mod listener;
 mod procfs;
-pub mod profile;
 
 use std::{
     collections::{BTreeMap, HashMap},

@@ -52,6 +52,12 @@ pub fn real_uid(pid: Pid) -> Result<u32> {
         .context("no Uid in its status")
 }
 
+/// Each namespace's files in /proc have inodes of their own, and anyone may look at those.
+pub fn shares_our_network(pid: Pid) -> bool {
+    let inode = |process: &str| std::fs::metadata(format!("/proc/{process}/net/dev")).map(|about| about.ino()).ok();
+    inode(&pid.to_string()) == inode("thread-self")
+}
+
 pub fn words(pid: Pid, file: &str) -> Vec<String> {
     let bytes = File::open(format!("/proc/{pid}/{file}")).and_then(read).unwrap_or_default();
     bytes.split(|byte| *byte == 0).map(|word| String::from_utf8_lossy(word).into_owned()).collect()

@@ -19,11 +19,11 @@ use tokio::{io::unix::AsyncFd, sync::oneshot};
 
 use self::egress_proxies::EgressProxy;
 use super::{
-    allocator,
     services::ServiceRequests,
     timers::{Pause, Timer, Timers},
 };
 use crate::{
+    commands::allocator,
     diagnose::{COUNTING_INTERVAL, Engine, Input, Output, Sampling, Setup},
     model::{Answer, Buffer, Change, Event, Moment, Pid, Query, Status, listed},
     observe::{
@@ -307,8 +307,8 @@ impl Agent {
             Query::Kernel(netns, query) => Some(networks.answer(netns, query).await),
             Query::OuterDrop(netns, node) => Some(probes.outer_drop(netns, node)),
             Query::Probe(netns, ref request) => prober.ask((netns, request.clone()), networks.entrance(netns), now()),
-            // `run` makes no TLS handshake.
-            Query::Dial(_) => Some(Answer::Unavailable),
+            // `run` makes no TLS handshake, and has the apiserver make none.
+            Query::Dial(_) | Query::Relay(_) => Some(Answer::Unavailable),
         }
     }
 

@@ -1,8 +1,11 @@
 //! One TCP and TLS handshake, as the apiserver would make it. No request follows.
 
+mod certificate;
+#[cfg(target_os = "linux")]
+mod tcp_info;
+
 use std::{
     io,
-    os::fd::AsRawFd,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -10,8 +13,21 @@ use std::{
 use rustls::{ClientConfig, ClientConnection, pki_types::ServerName};
 use socket2::{Domain, Socket, Type};
 
-use super::certificate::{self, CertificateChecker};
+use self::certificate::CertificateChecker;
+#[cfg(target_os = "linux")]
+use self::tcp_info::state;
 use crate::model::{Dial, DialOutcome, Dialled, Symptom, Tcp};
+
+struct SocketState {
+    has_sent: bool,
+    has_heard: bool,
+    tcp: Tcp,
+}
+
+#[cfg(not(target_os = "linux"))]
+fn state(_: &Socket) -> SocketState {
+    SocketState { has_sent: true, has_heard: true, tcp: Tcp::default() }
+}
 
 /// Also returns the socket. While it is held, its conntrack and neighbour entries can be looked up.
 pub fn dial(dial: &Dial) -> (Dialled, Option<Socket>) {
@@ -31,27 +47,34 @@ pub fn dial(dial: &Dial) -> (Dialled, Option<Socket>) {
 fn attempt(dial: &Dial, socket: &Socket) -> DialOutcome {
     let began = Instant::now();
     let connected = socket.connect_timeout(&dial.address.into(), dial.timeout);
-    let fail = |symptom, tcp| DialOutcome::Failed { symptom, tcp };
+
     if let Err(error) = connected {
-        let info = tcp_info(socket);
+        let state = state(socket);
         let symptom = match error.raw_os_error() {
             None => Symptom::SynSilent,
             Some(libc::EADDRNOTAVAIL) => Symptom::NoPort,
-            _ if info.tcpi_segs_out == 0 => Symptom::NeverSent,
-            Some(libc::ECONNREFUSED) if info.tcpi_segs_in > 0 => Symptom::SynReset,
+            _ if !state.has_sent => Symptom::NeverSent,
+            Some(libc::ECONNREFUSED) if state.has_heard => Symptom::SynReset,
             Some(errno) => Symptom::SynError(errno),
         };
-        return fail(symptom, None);
+        return DialOutcome::Failed { symptom, tcp: None };
     }
+    over(dial, socket, began)
+}
+
+/// The TLS handshake alone, over a stream that is connected.
+pub fn over(dial: &Dial, socket: &Socket, began: Instant) -> DialOutcome {
+    let fail = |symptom, tcp| DialOutcome::Failed { symptom, tcp };
     let checker = CertificateChecker::new(&dial.trust);
     let result = handshake(dial, socket, checker.clone());
     match (checker.outcome.get(), result) {
-        (Some(Some(fault)), _) => DialOutcome::BadCertificate(fault.clone()),
+        (Some(Err(fault)), _) => DialOutcome::BadCertificate(fault.clone()),
         // Past the certificate, a server may still want the apiserver's own.
-        (Some(None), _) | (None, Ok(())) => DialOutcome::Passed(began.elapsed()),
+        (Some(Ok(validity)), _) => DialOutcome::Passed { took: began.elapsed(), validity: *validity },
+        (None, Ok(())) => DialOutcome::Passed { took: began.elapsed(), validity: None },
         (None, Err(error)) => match error.kind() {
             io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
-                let tcp = counters(&tcp_info(socket));
+                let tcp = state(socket).tcp;
                 let symptom = if tcp.missing > 0 {
                     Symptom::Gap
                 } else if tcp.queued() > 0 {
@@ -103,42 +126,4 @@ fn handshake(dial: &Dial, mut socket: &Socket, checker: Arc<CertificateChecker>)
     }
     tls.send_close_notify();
     tls.complete_io(stream).map(drop)
-}
-
-fn tcp_info(socket: &Socket) -> libc::tcp_info {
-    // SAFETY: the structure holds only numbers, so zeros are a value of it.
-    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-    let mut length = size_of_val(&info) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `length` bytes, and on failure none.
-    unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &raw mut length)
-    };
-    info
-}
-
-/// As much of the probes' view as `TCP_INFO` gives.
-fn counters(info: &libc::tcp_info) -> Tcp {
-    let (acked, mss) = (info.tcpi_bytes_acked.saturating_sub(1), info.tcpi_snd_mss.max(1));
-    let in_flight = if info.tcpi_unacked == 0 {
-        0
-    } else {
-        info.tcpi_bytes_sent.saturating_sub(info.tcpi_bytes_retrans + acked) as u32
-    };
-    let ack_age = Duration::from_millis(info.tcpi_last_ack_recv.into());
-    Tcp {
-        acked,
-        received: info.tcpi_bytes_received,
-        in_flight,
-        unsent: info.tcpi_notsent_bytes,
-        ack_age,
-        // The hello is the first thing written, straight after the handshake.
-        busy_age: ack_age,
-        window: info.tcpi_snd_wnd,
-        mss,
-        path_mtu: info.tcpi_pmtu,
-        sacked: if info.tcpi_sacked > 0 { (in_flight % mss).max(1) } else { 0 },
-        missing: if info.tcpi_rcv_ooopack > 0 { mss } else { 0 },
-        retransmits: info.tcpi_retransmits,
-        ..Tcp::default()
-    }
 }

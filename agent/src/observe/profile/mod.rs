@@ -1,10 +1,11 @@
 //! From an apiserver's arguments, environment and configuration files to its [`Profile`].
 
+pub mod k3s;
+
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
 
-use super::k3s;
 use crate::{
     model::{Egress, Family, OwnWebhook, Profile, Proxy, WebhookKind},
     observe::{

@@ -1,6 +1,9 @@
 //! Checking a webhook's certificate as the apiserver would.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rustls::{
@@ -14,7 +17,9 @@ use rustls::{
     server::ParsedCertificate,
 };
 
-use crate::model::{CertificateFault, Trust};
+use x509_parser::certificate::X509Certificate;
+
+use crate::model::{CertificateFault, Trust, Validity};
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, and these handshakes carry no data")]
 pub fn provider() -> CryptoProvider {
@@ -29,7 +34,7 @@ pub struct CertificateChecker {
     authorities: Option<Vec<CertificateDer<'static>>>,
     algorithms: WebPkiSupportedAlgorithms,
     /// Set once a certificate has been seen.
-    pub outcome: OnceLock<Option<CertificateFault>>,
+    pub outcome: OnceLock<Result<Option<Validity>, CertificateFault>>,
 }
 
 impl CertificateChecker {
@@ -83,20 +88,40 @@ impl CertificateChecker {
             Err(Error::InvalidCertificate(
                 CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. },
             )) => Some(CertificateFault::Other("it is not for server authentication".into())),
-            Err(_) if is_self_issued(leaf) => Some(CertificateFault::WrongAuthority),
+            // rustls stops at a leaf that is marked as an authority, and Go goes on to its issuer.
+            Err(_) if has_unknown_issuer(leaf, chain, authorities) => Some(CertificateFault::WrongAuthority),
             // rustls is stricter than Go in other ways, and those are no fault.
             _ => None,
         }
     }
 }
 
-/// A self-issued certificate holds its subject's name twice, since that is also the issuer.
-fn is_self_issued(certificate: &CertificateDer) -> bool {
-    let mut store = RootCertStore::empty();
-    let subject =
-        store.add(certificate.clone()).ok().map(|()| &store.roots[0].subject).filter(|subject| !subject.is_empty());
-    subject
-        .is_some_and(|subject| certificate.windows(subject.len()).filter(|window| *window == &subject[..]).count() >= 2)
+fn parse<'a>(certificate: &'a CertificateDer) -> Option<X509Certificate<'a>> {
+    x509_parser::parse_x509_certificate(certificate).ok().map(|(_, parsed)| parsed)
+}
+
+fn validity(leaf: &CertificateDer, now: UnixTime) -> Option<Validity> {
+    let leaf = parse(leaf)?;
+    let (from, until) = (leaf.validity().not_before.timestamp(), leaf.validity().not_after.timestamp());
+    let since = |start: i64| Some(Duration::from_secs(until.checked_sub(start)?.try_into().ok()?));
+    Some(Validity { left: since(now.as_secs().try_into().ok()?)?, whole: since(from)? })
+}
+
+/// Whether no chain of signatures leads from the leaf to an authority.
+fn has_unknown_issuer(leaf: &CertificateDer, chain: &[CertificateDer], authorities: &[CertificateDer]) -> bool {
+    let signs = |issuer: &X509Certificate, it: &X509Certificate| {
+        // A kind of signature that cannot be checked here may be one that Go accepts.
+        issuer.subject() == it.issuer()
+            && it.verify_signature(Some(issuer.public_key()))
+                != Err(x509_parser::error::X509Error::SignatureVerificationError)
+    };
+    let Some(mut current) = parse(leaf) else { return false };
+    let mut intermediates = Vec::from_iter(chain.iter().filter_map(parse));
+    while !authorities.iter().filter_map(parse).any(|authority| signs(&authority, &current)) {
+        let Some(at) = intermediates.iter().position(|issuer| signs(issuer, &current)) else { return true };
+        current = intermediates.swap_remove(at);
+    }
+    false
 }
 
 impl ServerCertVerifier for CertificateChecker {
@@ -108,7 +133,10 @@ impl ServerCertVerifier for CertificateChecker {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.outcome.get_or_init(|| self.fault(leaf, chain, name, now));
+        self.outcome.get_or_init(|| {
+            self.fault(leaf, chain, name, now)
+                .map_or_else(|| Ok(self.authorities.as_ref().and(validity(leaf, now))), Err)
+        });
         Ok(ServerCertVerified::assertion())
     }
 

@@ -3,7 +3,7 @@
 
 use ipnet::IpNet;
 
-use super::profile::{self, Flags, MOST_RANGES, Surroundings};
+use super::{Flags, MOST_RANGES, Surroundings};
 use crate::{
     model::{Egress, Family, Profile},
     observe::files::yaml::{self, Node},
@@ -66,7 +66,7 @@ pub fn profile(own: &Flags, variable: &dyn Fn(&str) -> Option<String>, host: &Su
         .for_each(|key| settings.remove(key));
     settings.append(own);
 
-    let mut profile = profile::of_flags(&apiserver_flags(&settings), variable, host.files);
+    let mut profile = super::of_flags(&apiserver_flags(&settings), variable, host.files);
     let first_address = settings.all("node-ip").next().and_then(|list| list.split(',').next()?.trim().parse().ok());
     let [services, pods] = match first_address.map_or(host.family, Family::of) {
         Family::IPv4 => ["10.43.0.0/16", "10.42.0.0/16"],
