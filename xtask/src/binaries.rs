@@ -47,9 +47,15 @@ pub fn agent(cross: Option<&str>) -> Result<PathBuf> {
 pub fn agent_of(source: &Path) -> Result<PathBuf> {
     let (manifest, target) = (source.join("Cargo.toml"), crate::paths::target());
     let places = [format!("--manifest-path={}", manifest.display()), format!("--target-dir={}", target.display())];
-    // With profiles of their own, its crates also do not take the place of this tree's.
-    let profiles =
-        ["hookwatch", "hookwatch-common"].map(|name| format!("--config=profile.release.package.{name}.opt-level=0"));
+    // The first three are this tree's. With settings of their own, its crates do not take the place of this tree's.
+    let profiles = [
+        r#"opt-level="s""#,
+        "package.aya-obj.opt-level=3",
+        "package.btf-rs.opt-level=3",
+        "package.hookwatch.opt-level=0",
+        "package.hookwatch-common.opt-level=0",
+    ]
+    .map(|setting| format!("--config=profile.release.{setting}"));
     let own = Vec::from_iter(places.iter().chain(&profiles).map(String::as_str));
     build(&[&["rustc"], &own[..], &STATIC_AGENT].concat(), None)?("hookwatch")
 }

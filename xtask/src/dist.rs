@@ -42,6 +42,11 @@ pub fn build(agent: &Path) -> Result<()> {
     let (out, tree) = (fresh(paths::packages())?, fresh(paths::target().join("dist-tree"))?);
     let files = tree.join("files");
     lay_out(agent, paths::root(), &files)?;
+    put(
+        &files.join("usr/share/doc/hookwatch/check-role.yaml"),
+        std::fs::read(paths::root().join("deploy/check-role.yaml"))?,
+        0o644,
+    )?;
     let names = [
         format!("hookwatch-{VERSION}-linux-{ARCH}.tar.gz"),
         format!("hookwatch-{VERSION}-{ARCH}.oci.tar"),
@@ -50,6 +55,7 @@ pub fn build(agent: &Path) -> Result<()> {
     tar(&files, &["usr", "etc"], &out.join(&names[0]))?;
     agent_image(&files, VERSION, &out.join(&names[1]))?;
     deb(&files, &out.join(&names[2]))?;
+    krew_manifest(&out, &names[0])?;
     let sums = names.iter().map(|name| Ok(format!("{}  {name}\n", sha256(&std::fs::read(out.join(name))?))));
     std::fs::write(out.join("SHA256SUMS"), sums.collect::<Result<String>>()?)?;
     names.iter().for_each(|name| eprintln!("{}", out.join(name).display()));
@@ -59,6 +65,7 @@ pub fn build(agent: &Path) -> Result<()> {
 /// The files as they lie on a host.
 pub fn lay_out(agent: &Path, source: &Path, files: &Path) -> Result<()> {
     put(&files.join("usr/bin/hookwatch"), std::fs::read(agent)?, 0o755)?;
+    std::os::unix::fs::symlink("hookwatch", files.join("usr/bin/kubectl-hookwatch"))?;
     let printed: [(&[&str], &str); 4] = [
         (&["man"], "man/man1/hookwatch.1"),
         (&["completions", "bash"], "bash-completion/completions/hookwatch"),
@@ -84,6 +91,26 @@ pub fn lay_out(agent: &Path, source: &Path, files: &Path) -> Result<()> {
     Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(files).run()
 }
 
+/// The tarball serves as the plugin's archive. `HOOKWATCH_RELEASE_URL` is the folder that it will be published in.
+fn krew_manifest(out: &Path, tarball: &str) -> Result<()> {
+    let folder = std::env::var("HOOKWATCH_RELEASE_URL").unwrap_or(format!("file://{}", out.display()));
+    let platform = json!({
+    "selector": {"matchLabels": {"os": "linux", "arch": ARCH}},
+    "uri": format!("{}/{tarball}", folder.trim_end_matches('/')),
+    "sha256": sha256(&std::fs::read(out.join(tarball))?),
+    "files": [{"from": "usr/bin/hookwatch", "to": "."}, {"from": "usr/share/doc/hookwatch/LICENSE-*", "to": "."}],
+    "bin": "hookwatch",
+    });
+    let spec = json!({
+    "version": format!("v{VERSION}"),
+    "shortDescription": "Find why the apiserver cannot reach a webhook",
+    "description": "`kubectl hookwatch check` has the apiserver dial each webhook, and says what is wrong and how to fix it.",
+    "platforms": [platform],
+    });
+    let plugin = json!({"apiVersion": "krew.googlecontainertools.github.com/v1alpha2", "kind": "Plugin", "metadata": {"name": "hookwatch"}, "spec": spec});
+    put(&out.join("hookwatch.yaml"), format!("{plugin:#}\n"), 0o644)
+}
+
 fn deb(files: &Path, to: &Path) -> Result<()> {
     let control = format!(
         "Package: hookwatch\nVersion: {VERSION}\nArchitecture: {ARCH}\nMaintainer: The hookwatch developers\nSection: admin\nPriority: optional\n\
@@ -103,7 +130,7 @@ fn deb(files: &Path, to: &Path) -> Result<()> {
 
 /// It holds the static binary and its licences.
 pub fn agent_image(files: &Path, tag: &str, to: &Path) -> Result<()> {
-    let members = ["usr/bin", "usr/share/doc/hookwatch/LICENSE-MIT", "usr/share/doc/hookwatch/LICENSE-GPL"];
+    let members = ["usr/bin/hookwatch", "usr/share/doc/hookwatch/LICENSE-MIT", "usr/share/doc/hookwatch/LICENSE-GPL"];
     let process = json!({"Entrypoint": ["/usr/bin/hookwatch"], "Cmd": ["run"], "Env": ["PATH=/usr/bin"]});
     Image { name: "hookwatch", tag, files, members: &members, process }.write(to)
 }

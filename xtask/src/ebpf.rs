@@ -32,6 +32,7 @@ fn linker() -> Result<PathBuf> {
             "bpf-linker",
             "--version=0.13.0",
             "--locked",
+            "--debug",
             "--no-default-features",
             "--features=llvm-22",
             "--root",

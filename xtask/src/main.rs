@@ -54,7 +54,7 @@ enum Task {
     Record,
     /// Measure hookwatch beside its peers
     Bench {
-        /// Only these parts: cost, storm, stalls, idle, tables, latency, start, apiserver, calls, names
+        /// Only these parts: cost, storm, stalls, idle, tables, latency, start, apiserver, calls, names, check, files
         parts: Vec<String>,
     },
     /// Run healthy traffic, random faults, or pod churn on the real cluster, for a long time
@@ -69,7 +69,7 @@ enum Task {
         #[arg(default_value_t = 180)]
         seconds: u32,
     },
-    /// Build a tarball, a .deb and an OCI image in target/dist
+    /// Build a tarball, a .deb, an OCI image and a krew manifest in target/dist
     Dist,
 }
 
@@ -160,7 +160,17 @@ fn lint() -> Result<()> {
         .arg(paths::target())
         .args(["--", "-Dwarnings"])
         .run()?;
-    ebpf::clippy()
+    ebpf::clippy()?;
+    check_for_macos()
+}
+
+/// Nothing is linked, so the dependencies' C is left uncompiled: it would take Apple's compiler.
+fn check_for_macos() -> Result<()> {
+    step("Checking the build for macOS");
+    let mut command = cargo();
+    command.envs([("TARGET_CC", "true"), ("TARGET_AR", "true"), ("SDKROOT", "/")]);
+    command.args(["check", "--locked", "--package=hookwatch", "--target=aarch64-apple-darwin", "-Zbuild-std"]);
+    toolchain::with_library_source(&mut command)?.run()
 }
 
 fn generate() -> Result<()> {

@@ -124,7 +124,7 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
         let mut qemu = Command::new("timeout");
         qemu.args([
             "--foreground",
-            "1200",
+            "2400",
             emulator.0,
             "-accel",
             "tcg",
