@@ -76,7 +76,7 @@ fn microk8s_has_its_ranges_in_a_file_and_a_kubelet_in_its_process() {
     }
 }
 
-fn egress_flag(net: &Net, connection: &Value) -> String {
+pub fn egress_flag(net: &Net, connection: &Value) -> String {
     let selections = json!([{"name": "cluster", "connection": connection}]);
     let config = json!({"apiVersion": "apiserver.k8s.io/v1beta1", "kind": "EgressSelectorConfiguration", "egressSelections": selections});
     format!("--egress-selector-config-file={}", net.write("egress.yaml", config.to_string()).display())
@@ -141,7 +141,7 @@ fn rke2s_proxy_dials_the_pod() {
     });
     closed.server = None;
     expect(&closed, "refused");
-    assert!(agents.iter().all(|agent| agent.matching(|event| event.is("risk")).is_empty()));
+    assert!(agents.iter().all(|agent| agent.matching(|event| event.is_another_risk()).is_empty()));
 }
 
 #[test]
@@ -165,7 +165,7 @@ fn behind_a_tunnel_that_is_down(protocol: &str, cause: &str) {
     assert!(!hook.caller()(Ask::default()).is_ok());
     for agent in &agents {
         assert!(accounts_for(agent, &hook, 1, cause).text("fix").contains("konnectivity-server"));
-        agent.first(|event| event.is("risk")).expect("tunnelled");
+        agent.first(|event| event.is_another_risk()).expect("tunnelled");
         assert!(agent.matching(|event| event.is("path_broken")).is_empty());
     }
 }

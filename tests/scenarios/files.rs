@@ -8,7 +8,7 @@ use std::{
 use hookwatch_lab::{
     Net,
     agent::{Place, check},
-    source,
+    program, source,
 };
 
 /// A master with no IPv6, so that every file has something to be found.
@@ -35,6 +35,10 @@ fn each_kind_of_file_gives_its_findings_however_it_was_saved() {
         ("kubeadm", "no_source_address no_source_address family_mismatch"),
         ("static-pod", "no_source_address proxy_intercepts"),
         ("k3s", "no_source_address family_mismatch"),
+        ("kind", "no_source_address no_source_address"),
+        ("k0s", "no_source_address no_source_address"),
+        ("talos", "no_source_address family_mismatch proxy_intercepts"),
+        ("cluster-api", "no_source_address no_source_address"),
         ("webhooks", "no_source_address timeout_exceeds_lease timeout_exceeds_lease"),
     ];
     for (name, causes) in expected {
@@ -101,6 +105,18 @@ fn a_bad_file_gets_its_line_and_cause_and_keeps_its_secrets() {
         (format!("{webhook}  failurePolicy: TOP-SECRET\n"), "line 5: failurePolicy should be `Fail` or `Ignore`"),
         (webhook.replace("https://a", "TOP-SECRET"), "line 3: the url is not a valid https URL"),
         ("service-cidr: 10.96.0.0/16\n\0".into(), "line 2: this is not a text file"),
+        (
+            webhook.replace("name: a", "name:\u{a0}a"),
+            "line 3: not valid YAML or JSON: there is a no-break space (U+00A0)",
+        ),
+        (
+            webhook.replace("  client", "\u{a0}\u{a0}client"),
+            "line 4: not valid YAML or JSON: there is a no-break space (U+00A0)",
+        ),
+        (format!("```yaml\n{webhook}```\n"), "line 1: not valid YAML or JSON: there is a Markdown fence"),
+        (webhook.replace("  client", "\tclient"), "line 4: not valid YAML or JSON: there is a tab"),
+        (format!("{webhook}#\u{1b}\n"), "line 5: not valid YAML or JSON: there is a control character (U+001B)"),
+        ("[!tag, a".into(), "not valid YAML or JSON"),
         (bomb, "aliases expand to too much"),
         ("- ".repeat(100_000), "nested too deeply"),
         ("#".repeat((64 << 20) + 1), "larger than 64 MiB"),
@@ -112,5 +128,66 @@ fn a_bad_file_gets_its_line_and_cause_and_keeps_its_secrets() {
             output.status.code() == Some(2) && said.contains("standard input: ") && said.contains(message),
             "{message}: {output:?}"
         );
+    }
+}
+
+const ON_LEASES: &str = r#"{"name": "NAME.example.com", "clientConfig": {"url": "https://192.0.2.9"}, "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["leases"]}]}"#;
+
+fn configuration(name: &str) -> String {
+    format!(r#"{{"kind": "ValidatingWebhookConfiguration", "webhooks": [{}]}}"#, ON_LEASES.replace("NAME", name))
+}
+
+#[test]
+fn what_kubectl_reads_is_read() {
+    let net = Net::create();
+    let (one, folder) = (configuration("one"), net.fresh("manifests"));
+    for (how, content, webhooks) in [
+        (
+            "quoted text that is not indented",
+            format!("kind: ConfigMap\ndata:\n  a: '{{\n  \"b\": []\n}}\n'\n---\n{one}"),
+            1,
+        ),
+        ("JSON objects in a row", format!("{one}\n{}", configuration("two")), 2),
+        ("an escaped emoji in JSON", one.replace(r#""kind""#, r#""note": "\ud83d\ude00", "kind""#), 1),
+        (
+            "a key that is given twice",
+            one.replace(r#""rules""#, r#""timeoutSeconds": 1, "timeoutSeconds": 9, "rules""#),
+            1,
+        ),
+        ("a no-break space in prose", format!("kind: ConfigMap\ndata:\n  a: voici\u{a0}:\u{a0}b\n---\n{one}"), 1),
+    ] {
+        let output = piped(&net, content.as_bytes());
+        assert_eq!(
+            String::from_utf8_lossy(&output.stdout).matches(r#""cause":"timeout_exceeds_lease""#).count(),
+            webhooks,
+            "{how}: {output:?}"
+        );
+    }
+    std::fs::create_dir(&folder).unwrap();
+    [("a.json", &*one), ("b.yaml", "kind: Secret"), ("README.md", "```")]
+        .iter()
+        .for_each(|(name, content)| std::fs::write(folder.join(name), content).unwrap());
+    assert_eq!(check(Place::new(&net).command(&["check", "--no-dial", "--from"]).arg(folder)).1.len(), 1);
+}
+
+#[test]
+fn the_largest_file_is_read_in_a_gibibyte_of_address_space() {
+    let net = Net::create();
+    let fields = Vec::from_iter((0..2000).map(|n| format!(r#""f{n}":{{"type":"string"}}"#))).join(",");
+    let crd = format!(
+        r#"{{"kind":"CustomResourceDefinition","spec":{{"versions":[{{"schema":{{"openAPIV3Schema":{{"properties":{{{fields}}}}}}}}}]}}}},"#
+    );
+    let list = format!(r#"{{"kind":"List","items":[{}{}]}}"#, crd.repeat((63 << 20) / crd.len()), configuration("one"));
+    for (content, status, words) in
+        [(list, 0, "one.example.com"), (format!("[{}1]", "1,".repeat(31 << 20)), 2, "too many values")]
+    {
+        let mut command = net.host.command("prlimit");
+        command
+            .arg("--as=1073741824")
+            .arg(program("hookwatch"))
+            .args(["check", "--no-dial", "--from"])
+            .arg(net.write("large.json", content));
+        let output = command.output().unwrap();
+        assert!(output.status.code() == Some(status) && format!("{output:?}").contains(words), "{output:?}");
     }
 }

@@ -24,7 +24,7 @@ impl Witnesses {
     #[track_caller]
     fn saw_and_said_nothing(&self, hooks: &[&Hook]) {
         self.0[0].assert_silent();
-        assert_eq!(self.0[1].alarms(), Vec::<String>::new());
+        self.0[1].assert_no_false_alarm();
         for hook in hooks {
             for (agent, target) in self.0.iter().zip([hook.cluster_ip.to_string(), hook.target()]) {
                 assert!(

@@ -103,13 +103,13 @@ fn a_webhook_that_outlasts_the_lease() {
     for before in std::iter::repeat_with(renewed).take(2) {
         manager.await_ready("a renewal", |_| renewed() != before);
     }
-    assert!(agent.matching(|event| event.is("risk")).is_empty());
+    assert!(agent.matching(|event| event.is_another_risk()).is_empty());
 
     // With more it cannot, and the agent says so beforehand.
     cluster
         .api
         .patch(&format!("{VALIDATING}/{}", hook.name), &json!({"webhooks": [hook.entry(&cluster, &settings(10))]}));
-    let risk = agent.first(|event| event.is("risk")).expect("timeout_exceeds_lease");
+    let risk = agent.first(|event| event.is_another_risk()).expect("timeout_exceeds_lease");
     assert_eq!(
         (&risk["webhooks"][0]["name"], &risk.evidence("lock")["name"]),
         (&json!(hook.webhook()), &json!("kube-system/kube-controller-manager"))

@@ -44,7 +44,7 @@ fn shared_services_urls_missing_services_and_one_bad_backend() {
 
     let orphan = Hook::service(&cluster, Family::V4, Default::default());
     orphan.register(&cluster, &json!({"clientConfig": {"service": {"namespace": "gone", "name": "gone"}}}));
-    assert_eq!(agent.first(|event| event.is("risk")).expect("service_missing")["service"], "gone/gone");
+    assert_eq!(agent.first(|event| event.is_another_risk()).expect("service_missing")["service"], "gone/gone");
     assert_eq!(agent.place.status()["targets"][0]["target"], "gone/gone", "worst first");
 
     let pair = Hook::deploy(&cluster, Family::V4);

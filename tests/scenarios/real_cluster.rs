@@ -8,9 +8,11 @@ use hookwatch_lab::{
     artefact,
     callers::Callers,
     cluster::ProxyMode,
-    hook::{Ask, VALIDATING, caller, entry},
+    hook::{Ask, SERVICES, VALIDATING, caller, entry},
+    laptop::Laptop,
     net::{filter, unfilter},
     netns::output,
+    node::LAB_IMAGE,
     overlay::Overlay,
     program,
     real_cluster::{PodEvents, RealCluster, WEBHOOK},
@@ -27,6 +29,7 @@ fn an_upgrade_from_the_release_then_a_rolling_update_and_the_five_incidents() {
     an_upgrade_keeps_the_journal_and_the_names(&cluster);
     let events = cluster.tail();
     a_rolling_update_raises_nothing(&cluster, &events);
+    check_from_a_laptop(&cluster);
     a_firewall_on_the_pods_port(&cluster, &events);
     a_firewall_on_the_tunnel(&cluster, &events);
     masters_without_kube_proxy(&mut cluster, &events);
@@ -67,6 +70,37 @@ fn a_rolling_update_raises_nothing(cluster: &RealCluster, events: &PodEvents) {
     cluster.replace_webhook_pods();
     callers.await_passed(50);
     assert_eq!((callers.stop(), events.alarms()), (0, before));
+}
+
+fn check_from_a_laptop(cluster: &RealCluster) {
+    println!("check from a laptop");
+    let laptop = Laptop::join(&cluster.net, &cluster.authority);
+    let (status, text) = laptop.check_text(&["--strict", "--verbose"]);
+    assert!(
+        status == 0 && text.matches("valid for guard.default.svc").count() == 2 && text.contains("Skipped: 0"),
+        "{text}"
+    );
+
+    // The pods' certificate lacks this name, which only a port-forward can show.
+    cluster.expose("misnamed", "IPv4", &json!({}));
+    let (container, labels) = (
+        json!({"name": "it", "image": LAB_IMAGE, "imagePullPolicy": "Never", "command": ["/busybox", "false"]}),
+        json!({"app": "crashing"}),
+    );
+    cluster.api.create(
+        "/api/v1/namespaces/default/pods",
+        &json!({"metadata": {"name": "crashing", "labels": labels}, "spec": {"containers": [container]}}),
+    );
+    cluster.expose("crashing", "IPv4", &json!({}));
+    cluster.api.patch(&format!("{SERVICES}/crashing"), &json!({"spec": {"selector": labels}}));
+    until("both findings", || {
+        let text = laptop.check_text(&[]).1;
+        ["not valid for the name misnamed.default.svc", "its pod crashing is crash-looping", "Errors: 2."]
+            .iter()
+            .all(|words| text.contains(words))
+    });
+    ["misnamed", "crashing"].iter().for_each(|name| cluster.api.delete(&format!("{VALIDATING}/{name}")));
+    cluster.api.delete("/api/v1/namespaces/default/pods/crashing");
 }
 
 /// Calls until one fails for a cause. Those on pooled connections may pass, or fail otherwise.

@@ -297,7 +297,7 @@ fn a_configuration_file_that_hangs_holds_up_no_verdict() {
         dialer.dial(Family::V4.cluster_ip(number));
         agent.verdict(Family::V4.cluster_ip(number)).expect("no_route");
     }
-    assert!(agent.first(|event| event.is("risk")).text("summary").contains("could not be read"));
+    assert!(agent.first(|event| event.is_another_risk()).text("summary").contains("could not be read"));
 }
 
 #[test]

@@ -232,3 +232,18 @@ fn the_deb_and_the_tarball_hold_an_agent_that_tells_systemd_when_it_is_ready() {
     dialer.dial(Family::V4.cluster_ip(1));
     agent.verdict(Family::V4.cluster_ip(1)).expect("no_service_rule");
 }
+
+#[test]
+fn the_krew_manifest_describes_the_tarball() {
+    let plugin: Value =
+        serde_json::from_slice(&std::fs::read(artefact("HOOKWATCH_DIST", "hookwatch.yaml")).unwrap()).unwrap();
+    let (platform, tarball, folder) =
+        (&plugin["spec"]["platforms"][0], artefact("HOOKWATCH_DIST", ".tar.gz"), tempfile::tempdir().unwrap());
+    assert!(output(Command::new("sha256sum").arg(&tarball)).starts_with(platform["sha256"].as_str().unwrap()));
+    let binary = unpack(&tarball, folder.path().into()).join(platform["files"][0]["from"].as_str().unwrap());
+    assert!(binary.ends_with(platform["bin"].as_str().unwrap()));
+    assert_eq!(
+        output(Command::new(binary).arg("--version")).trim().replace("hookwatch ", "v"),
+        plugin["spec"]["version"]
+    );
+}

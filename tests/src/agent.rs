@@ -46,6 +46,15 @@ impl Event {
         self["event"] == kind
     }
 
+    /// Most of the lab's webhooks have one replica, so that risk is rightly raised all the time.
+    pub fn is_about_replicas(&self) -> bool {
+        self["cause"] == "single_replica"
+    }
+
+    pub fn is_another_risk(&self) -> bool {
+        self.is("risk") && !self.is_about_replicas()
+    }
+
     pub fn is_to(&self, dst: SocketAddr) -> bool {
         self["dst"] == dst.to_string()
     }
@@ -151,7 +160,10 @@ impl Events {
     }
 
     pub fn alarms(&self) -> Vec<String> {
-        self.matching(|event| ALARMS.iter().any(|kind| event.is(kind))).iter().map(ToString::to_string).collect()
+        self.matching(|event| ALARMS.iter().any(|kind| event.is(kind)) && !event.is_about_replicas())
+            .iter()
+            .map(ToString::to_string)
+            .collect()
     }
 }
 
@@ -349,7 +361,21 @@ impl Agent {
     #[track_caller]
     pub fn assert_silent(&self) {
         sleep_ms(1500);
-        assert_eq!(self.alarms(), Vec::<String>::new());
+        self.assert_no_false_alarm();
+    }
+
+    #[track_caller]
+    pub fn assert_no_false_alarm(&self) {
+        // On a starved machine a call can really take that long, and the apiserver then says so too.
+        let (mut alarms, mut slow_calls) = (self.alarms(), self.place.counts.slower_than_a_second());
+        alarms.retain(|alarm| {
+            let is_true = slow_calls > 0
+                && alarm.contains(r#""event":"flow_stalled""#)
+                && alarm.contains(r#""cause":"slow_response""#);
+            slow_calls -= u64::from(is_true);
+            !is_true
+        });
+        assert_eq!(alarms, Vec::<String>::new());
     }
 }
 
@@ -369,6 +395,12 @@ pub fn sum_of_series(metrics: &str, name: &str, labels: &[&str]) -> Option<u64> 
 
 /// Runs `hookwatch check`, and returns its exit status and its findings.
 pub fn check(command: &mut Command) -> (i32, Vec<Event>) {
+    let (status, findings) = check_with_replicas(command);
+    (status, findings.into_iter().filter(|finding| !finding.is_about_replicas()).collect())
+}
+
+/// The same, with the findings of `single_replica`.
+pub fn check_with_replicas(command: &mut Command) -> (i32, Vec<Event>) {
     let Output { status, stdout, stderr } = command.output().unwrap();
     let report: Value = serde_json::from_slice(&stdout)
         .unwrap_or_else(|_| panic!("check printed no JSON: {}", String::from_utf8_lossy(&stderr)));

@@ -8,6 +8,7 @@ use std::{
 use serde_json::Value;
 
 use crate::{
+    agent::sum_of_series,
     api::Api,
     hook::{MUTATING, VALIDATING},
 };
@@ -39,6 +40,15 @@ impl ApiserverCounts {
         };
         add_up(&metrics, "name", outcome, &mut counts);
         Some(counts)
+    }
+
+    pub fn slower_than_a_second(&self) -> u64 {
+        let metrics = self.get("/metrics").unwrap_or_default();
+        let within = |bound| {
+            sum_of_series(&metrics, "apiserver_admission_webhook_admission_duration_seconds_bucket", &[bound])
+                .unwrap_or(0)
+        };
+        within("le=\"+Inf\"") - within("le=\"1\"")
     }
 
     /// For just before a restart.

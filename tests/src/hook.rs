@@ -14,6 +14,7 @@ use crate::{
 pub const VALIDATING: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 pub const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";
+const PODS: &str = "/api/v1/namespaces/default/pods";
 pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
@@ -196,6 +197,28 @@ impl Hook {
                 })
             });
         }
+    }
+
+    /// Makes the Pod object of an endpoint, with this status, and has the Service select it.
+    pub fn add_pod(&self, number: u8, status: &Value) {
+        let (name, labels) = (format!("{}-{number}", self.name), json!({"app": self.name}));
+        self.api.request(
+            "POST",
+            "/api/v1/namespaces/default/serviceaccounts",
+            &json!({"metadata": {"name": "default"}}),
+        );
+        let spec = json!({"containers": [{"name": "webhook", "image": "webhook"}]});
+        self.api.create(PODS, &json!({"metadata": {"name": name, "labels": labels}, "spec": spec}));
+        self.api.patch(&format!("{PODS}/{name}/status"), &json!({"status": status}));
+        self.select(&labels);
+    }
+
+    pub fn select(&self, labels: &Value) {
+        self.api.patch(&format!("{SERVICES}/{}", self.name), &json!({"spec": {"selector": labels}}));
+    }
+
+    pub fn add_ready_pod(&self, number: u8) {
+        self.add_pod(number, &json!({"phase": "Running", "podIP": self.family.pod(number), "conditions": [{"type": "Ready", "status": "True"}]}));
     }
 
     pub fn client_config(&self, cluster: &Cluster) -> Value {

@@ -23,6 +23,7 @@ pub mod dialer;
 pub mod faults;
 pub mod healthy;
 pub mod hook;
+pub mod laptop;
 pub mod name_server;
 pub mod neighbour;
 pub mod net;

@@ -21,6 +21,7 @@ pub enum Overlay {
     Geneve,
     /// As Calico wires it.
     Ipip,
+    /// As wg-quick wires it.
     WireGuard,
 }
 
@@ -93,8 +94,9 @@ impl Overlay {
                 let key = |end: &End| net.write(&format!("key-{}", end.number), format!("{:A<43}=", format!("AA{}", end.number)));
                 let public = output(std::process::Command::new("wg").arg("pubkey").stdin(std::fs::File::open(key(far)).unwrap()));
                 format!(
-                    "ip link add {dev} type wireguard; {up}; ip route add {pods} dev {dev}
-                    wg set {dev} listen-port {port} private-key {} peer {} endpoint {there}:{port} allowed-ips {pods}",
+                    "ip link add {dev} type wireguard
+                    wg set {dev} listen-port {port} private-key {} peer {} endpoint {there}:{port} allowed-ips {pods}
+                    {up}; ip route add {pods} dev {dev}",
                     key(own).display(),
                     public.trim()
                 )

@@ -34,3 +34,7 @@ impl Authority {
         path
     }
 }
+
+pub fn expire_in_ten_minutes(params: &mut CertificateParams) {
+    params.not_after = (std::time::SystemTime::now() + std::time::Duration::from_mins(10)).into();
+}

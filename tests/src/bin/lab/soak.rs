@@ -84,7 +84,7 @@ pub fn churn(minutes: u64) {
         status["targets"][0]["calls"][0]["outcomes"]["answered"],
         events.alarms().len()
     );
-    assert_eq!((failed, events.alarms()), (0, Vec::new()));
+    assert_eq!((failed, events.alarms(), events.matching(Event::is_about_replicas).len()), (0, Vec::new(), 0));
 }
 
 #[derive(Clone, Copy, Debug)]

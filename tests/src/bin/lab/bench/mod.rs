@@ -1,5 +1,6 @@
 //! The figures of docs/performance.md. Each size is also run at a tenth.
 
+mod check;
 mod peers;
 mod scale;
 mod timing;
@@ -7,7 +8,7 @@ mod timing;
 use std::fmt;
 
 pub fn run(chosen: &[&str]) {
-    let parts: [(&str, fn()); 10] = [
+    let parts: [(&str, fn()); 12] = [
         ("cost", peers::cost),
         ("storm", scale::storm),
         ("stalls", scale::stalls),
@@ -18,6 +19,8 @@ pub fn run(chosen: &[&str]) {
         ("apiserver", timing::apiserver),
         ("calls", timing::calls),
         ("names", scale::names),
+        ("check", check::webhooks),
+        ("files", check::files),
     ];
     assert!(
         chosen.iter().all(|name| parts.iter().any(|(own, _)| own == name)),

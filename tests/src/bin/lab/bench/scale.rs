@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use hookwatch_lab::{
     Agent, Cluster, Dialer, Family, Hook, Net,
-    agent::Place,
     bpf::Statistics,
     hook::{CRDS, SERVICES},
     net::filter,
@@ -97,7 +96,7 @@ pub fn idle() {
 /// The size of the cluster must not show in the agent's.
 pub fn names() {
     let cluster = Cluster::start();
-    let hook = Hook::deploy(&cluster, Family::V4);
+    let _hook = Hook::deploy(&cluster, Family::V4);
     let field = |number| (format!("field{number}"), json!({"type": "string", "description": "d".repeat(1000)}));
     let schema =
         json!({"openAPIV3Schema": {"type": "object", "properties": serde_json::Map::from_iter((0..200).map(field))}});
@@ -118,12 +117,4 @@ pub fn names() {
         });
         println!("{sizes}: at most {peak:.1} MiB resident while they are read");
     }
-
-    let dead: Vec<_> = (0..100).map(|n| hook.entry(&cluster, &json!({"name": format!("dead{n}.example.com"), "clientConfig": {"url": format!("https://10.244.1.10:{}", 20_000 + n)}}))).collect();
-    filter(&cluster.net.router, "forward", "tcp dport >= 20000 drop");
-    let file =
-        cluster.net.write("dead.json", json!({"kind": "ValidatingWebhookConfiguration", "webhooks": dead}).to_string());
-    let began = Instant::now();
-    let (_, findings) = hookwatch_lab::agent::check(Place::new(&cluster.net).command(&["check", "--from"]).arg(file));
-    println!("check: {} dead webhooks in {:.1} s", findings.len(), began.elapsed().as_secs_f64());
 }

@@ -1,0 +1,67 @@
+//! How long `check` takes.
+
+use std::time::Instant;
+
+use hookwatch_lab::{
+    Cluster, Family, Hook, Net,
+    agent::{Place, check},
+    hook::Tls,
+    laptop::Laptop,
+    net::filter,
+    program,
+};
+use serde_json::json;
+
+use super::Sample;
+
+pub fn webhooks() {
+    let mut cluster = Cluster::start();
+    cluster.proxy = None;
+    let deploy = |_| {
+        let hook = Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"failurePolicy": "Ignore"}));
+        hook.add_ready_pod(10);
+        hook
+    };
+    let (_hooks, laptop) = (Vec::from_iter((0..100).map(deploy)), Laptop::join(&cluster.net, &cluster.authority));
+    cluster.start_proxy();
+    let from_the_master =
+        |via| check(&mut Place::new(&cluster.net).command(&["check", via, &cluster.kubeconfig_flag()]));
+    for (state, rounds) in [("healthy", 5), ("dead", 1)] {
+        let ways: [(&str, &dyn Fn() -> (i32, _)); 2] =
+            [("a laptop", &|| laptop.check(&[])), ("the master", &|| from_the_master("--via=host"))];
+        for (place, run) in ways {
+            let mut findings = Vec::new();
+            let once = |_| {
+                let began = Instant::now();
+                findings = run().1;
+                began.elapsed().as_secs_f64()
+            };
+            let times = Sample((0..rounds).map(once).collect());
+            println!("100 {state} webhooks from {place}: {times:.2} s, {} findings", findings.len());
+        }
+        filter(&cluster.net.router, "forward", "drop");
+    }
+}
+
+/// Each has 1 GiB of address space.
+pub fn files() {
+    let net = Net::create();
+    let rules = json!([{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*"]}]);
+    for count in [2000, 20_000, 200_000] {
+        let webhook = |n| json!({"name": format!("w{n}.example.com"), "clientConfig": {"service": {"namespace": "a", "name": format!("s{n}")}}, "rules": rules});
+        let json =
+            json!({"kind": "ValidatingWebhookConfiguration", "webhooks": Vec::from_iter((0..count).map(webhook))})
+                .to_string();
+        for (format, content) in [("JSON", json.clone()), ("YAML", format!("---\n{json}"))] {
+            let (file, mut command) = (net.write("large", &content), net.host.command("prlimit"));
+            command.arg("--as=1073741824").arg(program("hookwatch")).args(["check", "--no-dial", "--from"]).arg(file);
+            let began = Instant::now();
+            let status = command.stdout(std::process::Stdio::null()).status().unwrap();
+            println!(
+                "{count} webhooks with two risks each, {:.1} MB of {format}: {:.2} s, {status}",
+                content.len() as f64 / 1e6,
+                began.elapsed().as_secs_f64()
+            );
+        }
+    }
+}
