@@ -117,6 +117,14 @@ fn a_bad_file_gets_its_line_and_cause_and_keeps_its_secrets() {
         (webhook.replace("  client", "\tclient"), "line 4: not valid YAML or JSON: there is a tab"),
         (format!("{webhook}#\u{1b}\n"), "line 5: not valid YAML or JSON: there is a control character (U+001B)"),
         ("[!tag, a".into(), "not valid YAML or JSON"),
+        (
+            configuration("a").replacen(
+                '[',
+                &format!("[{}", r#"{"name":"a","clientConfig":{"url":"https://a"}},"#.repeat(50_000)),
+                1,
+            ),
+            "more than 50000 webhooks",
+        ),
         (bomb, "aliases expand to too much"),
         ("- ".repeat(100_000), "nested too deeply"),
         ("#".repeat((64 << 20) + 1), "larger than 64 MiB"),

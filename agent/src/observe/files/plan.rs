@@ -16,6 +16,9 @@ use crate::{
     },
 };
 
+/// The findings on many more would not fit in 1 GiB.
+const MOST_WEBHOOKS: usize = 50_000;
+
 impl Plan {
     /// Adds a file, or as kubectl does each manifest in a folder.
     pub fn read(&mut self, path: &Path) -> anyhow::Result<()> {
@@ -98,6 +101,9 @@ impl Plan {
 
     fn admission(&mut self, document: &Node, name: &str, kind: WebhookKind) -> Result<(), FileError> {
         for node in items(document, &["webhooks"])? {
+            if self.webhooks.len() >= MOST_WEBHOOKS {
+                return Err(node.fault(format!("more than {MOST_WEBHOOKS} webhooks; check them in parts")));
+            }
             self.webhooks
                 .push(objects::admission(name, kind, node.to::<Admission>()?).map_err(|cause| node.fault(cause))?);
         }

@@ -47,7 +47,7 @@ pub fn webhooks() {
 pub fn files() {
     let net = Net::create();
     let rules = json!([{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*"]}]);
-    for count in [2000, 20_000, 200_000] {
+    for count in [2000, 20_000, 50_000] {
         let webhook = |n| json!({"name": format!("w{n}.example.com"), "clientConfig": {"service": {"namespace": "a", "name": format!("s{n}")}}, "rules": rules});
         let json =
             json!({"kind": "ValidatingWebhookConfiguration", "webhooks": Vec::from_iter((0..count).map(webhook))})
