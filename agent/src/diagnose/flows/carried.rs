@@ -9,12 +9,17 @@ use super::{
     wait::Wait,
 };
 use crate::{
-    diagnose::{context::Context, memory::CLOCK_SLACK},
+    diagnose::{
+        context::Context,
+        memory::{CLOCK_SLACK, Contact},
+    },
     model::{CallId, Closer, Flow, Moment, Outcome, Phase, Symptom},
 };
 
-/// On a working network a close is acknowledged at once, or after Linux's usual delay of 40 ms.
-const LEAST_WAIT_FOR_CLOSE: Duration = Duration::from_millis(45);
+/// Linux usually delays an acknowledgement by 40 ms, and at most by this.
+const LONGEST_ACK_DELAY: Duration = Duration::from_millis(200);
+/// The lack of an answer to a stream's reset shows nothing, so it is not waited for long.
+const WAIT_FOR_RESET: Duration = Duration::from_millis(40);
 const MOST_WAIT_FOR_CLOSE: Duration = Duration::from_millis(500);
 
 /// A call is written to a pooled connection this soon after its start.
@@ -73,6 +78,8 @@ pub struct CarriedCall {
 pub struct GivingUp {
     at: Moment,
     pub until: Moment,
+    /// When the kernel last reported on the flow.
+    seen: Moment,
 }
 
 impl TrackedFlow {
@@ -139,32 +146,57 @@ impl TrackedFlow {
         self.call.is_some_and(|call| call.outcome == Some(Outcome::Cancelled))
     }
 
-    pub(super) fn begin_giving_up(&mut self, at: Moment) {
+    /// Only a webhook on this host speaks HTTP/2.
+    fn is_multiplexed(&self) -> bool {
+        self.latest.asked.ip().is_loopback()
+    }
+
+    fn wait_for_close(&self) -> Duration {
         let rtt = self.latest.tcp().map(|tcp| tcp.rtt).unwrap_or_default();
-        let until = at + (LEAST_WAIT_FOR_CLOSE + 3 * rtt).min(MOST_WAIT_FOR_CLOSE);
-        self.giving_up.get_or_insert(GivingUp { at, until });
+        if self.is_multiplexed() { WAIT_FOR_RESET } else { (LONGEST_ACK_DELAY + 3 * rtt).min(MOST_WAIT_FOR_CLOSE) }
     }
 
-    pub(super) fn close_sampled(&mut self, sample: &Flow, context: &mut Context) -> Next {
-        if matches!(sample.phase, Phase::CloseAcknowledged) {
-            self.backend(context).heard(sample.at);
+    pub(super) fn begin_giving_up(&mut self, at: Moment) {
+        let until = at + self.wait_for_close();
+        self.giving_up.get_or_insert(GivingUp { at, until, seen: at });
+    }
+
+    /// Takes the close, a sample of it, or on HTTP/2 a sample of a connection that outlives the call.
+    pub(super) fn observe_while_giving_up(&mut self, flow: Flow, context: &mut Context) {
+        let wait = self.wait_for_close();
+        if let Some(giving_up) = &mut self.giving_up {
+            giving_up.seen = flow.at;
+            // Another goroutine closes the connection, and on a busy host much later.
+            if matches!(flow.phase, Phase::Closed { .. }) {
+                giving_up.until = flow.at + wait;
+            }
         }
-        Next::Waiting
+        match flow.phase {
+            Phase::ClosePending => {}
+            Phase::CloseAcknowledged => self.backend(context).heard(flow.at),
+            _ => {
+                self.latest = flow;
+                self.tell_backend(context);
+            }
+        }
     }
 
-    /// Whether all is known that [`Self::conclude`] could use.
+    /// Whether all is known that [`Self::conclude`] could use. The clock alone does not end the
+    /// wait, since the agent may not have been running when the acknowledgement came.
     pub(super) fn can_conclude(&self, context: &mut Context) -> bool {
-        let Some(GivingUp { at, until }) = self.giving_up else { return false };
-        let is_heard = self.backend(context).heard_at >= Some(at - CLOCK_SLACK);
-        context.now >= until || (is_heard && self.call.is_none_or(|call| call.outcome.is_some()))
+        let Some(GivingUp { at, until, seen }) = self.giving_up else { return false };
+        let now = context.now;
+        let is_decided = self.backend(context).contact(at - CLOCK_SLACK, now) != Contact::Unknown;
+        let has_left_the_table = self.misses > 1;
+        seen >= until
+            || (has_left_the_table && now >= until)
+            || (is_decided && self.call.is_none_or(|call| call.outcome.is_some()))
     }
 
     pub(super) fn conclude(&mut self, context: &mut Context) {
         let Some(GivingUp { at, .. }) = self.giving_up.take() else { return };
-        // The acknowledgement of a stream's reset may be held back for 200 ms, so its lack shows nothing.
-        let is_multiplexed = self.latest.asked.ip().is_loopback();
         let (now, has_unacknowledged) =
-            (context.now, !is_multiplexed && self.latest.tcp().is_some_and(|tcp| tcp.in_flight > 0));
+            (context.now, !self.is_multiplexed() && self.latest.tcp().is_some_and(|tcp| tcp.in_flight > 0));
         let backend = self.backend(context);
         if has_unacknowledged && backend.heard_at < Some(at - CLOCK_SLACK) {
             backend.unacknowledged_since = Some(at);

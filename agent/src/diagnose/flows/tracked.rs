@@ -125,13 +125,8 @@ impl TrackedFlow {
             self.backlog.extend(self.backlog.is_empty().then_some(flow));
             return Next::Waiting;
         }
-        if matches!(flow.phase, Phase::ClosePending | Phase::CloseAcknowledged) {
-            return self.close_sampled(&flow, context);
-        }
-        if self.giving_up.is_some() {
-            // This is the close, or on HTTP/2 a sample of a connection that outlives the call.
-            self.latest = flow;
-            self.tell_backend(context);
+        if self.giving_up.is_some() || matches!(flow.phase, Phase::ClosePending | Phase::CloseAcknowledged) {
+            self.observe_while_giving_up(flow, context);
             return Next::Waiting;
         }
         self.latest = flow;
