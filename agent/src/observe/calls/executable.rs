@@ -54,11 +54,15 @@ pub fn read<F: Read + Seek>(mut file: F, names: &[&str]) -> Result<Executable> {
     let found: Vec<_> = entries.iter().flatten().copied().collect();
     ensure!(!found.is_empty(), "it has none of the apiserver's functions");
     let start = start_of_go_code(&mut file, &sections, &found).context("its functions do not begin as Go's do")?;
-    let place = |entry: u64| CodePlace {
-        file_offset: sections.text.start + start + entry,
-        address: sections.text_address.wrapping_add(start + entry),
+    let mut place = |entry: u64| {
+        let code = bytes_at(&mut file, sections.text.start + start + entry).ok()?;
+        let offset = start + entry + breakpoint_in_stack_check(sections.architecture, &code)?;
+        Some(CodePlace {
+            file_offset: sections.text.start + offset,
+            address: sections.text_address.wrapping_add(offset),
+        })
     };
-    Ok(Executable { entry: sections.entry, functions: entries.into_iter().map(|entry| entry.map(place)).collect() })
+    Ok(Executable { entry: sections.entry, functions: entries.into_iter().map(|entry| place(entry?)).collect() })
 }
 
 /// Refuses to read more than it has been allowed in all.
@@ -182,26 +186,30 @@ fn start_of_go_code(file: &mut (impl Read + Seek), sections: &Sections, entries:
     (0..=room.min(MOST_BEFORE_GO)).step_by(16).find(|start| {
         entries.iter().all(|entry| {
             bytes_at(file, sections.text.start + start + entry)
-                .is_ok_and(|code| is_stack_check(sections.architecture, &code))
+                .is_ok_and(|code| breakpoint_in_stack_check(sections.architecture, &code).is_some())
         })
     })
 }
 
-fn is_stack_check(architecture: Architecture, code: &[u8; 16]) -> bool {
-    match architecture {
-        Architecture::X86_64 => matches!(
-            code,
-            // cmp rsp, [r14 + 16]
-            [0x49, 0x3b, 0x66, 0x10, ..]
-            // lea r12, [rsp - size]; cmp r12, [r14 + 16]
-            | [0x4c, 0x8d, 0x64, 0x24, _, 0x4d, 0x3b, 0x66, 0x10, ..]
-            | [0x4c, 0x8d, 0xa4, 0x24, _, _, _, _, 0x4d, 0x3b, 0x66, 0x10, ..]
-            // mov r12, rsp; sub r12, size
-            | [0x49, 0x89, 0xe4, 0x49, 0x81, 0xec, ..]
-        ),
+/// Where to probe a function that begins with `code`. `None` unless that is Go's stack check.
+///
+/// On x86-64 it is the check's branch, before which no argument has been touched. The kernel
+/// emulates a branch, and would step through a comparison with a second trap that doubles the cost.
+fn breakpoint_in_stack_check(architecture: Architecture, code: &[u8; 16]) -> Option<u64> {
+    let branch = match (architecture, code) {
         // ldr x16, [x28, 16]
-        _ => matches!(code, [0x90, 0x0b, 0x40, 0xf9, ..]),
-    }
+        (Architecture::Aarch64, _) => return code.starts_with(&[0x90, 0x0b, 0x40, 0xf9]).then_some(0),
+        // cmp rsp, [r14 + 16]
+        (_, [0x49, 0x3b, 0x66, 0x10, ..]) => 4,
+        // lea r12, [rsp - size]; cmp r12, [r14 + 16]
+        (_, [0x4c, 0x8d, 0x64, 0x24, _, 0x4d, 0x3b, 0x66, 0x10, ..]) => 9,
+        (_, [0x4c, 0x8d, 0xa4, 0x24, _, _, _, _, 0x4d, 0x3b, 0x66, 0x10, ..]) => 12,
+        // mov r12, rsp; sub r12, size
+        (_, [0x49, 0x89, 0xe4, 0x49, 0x81, 0xec, ..]) => 10,
+        _ => return None,
+    };
+    // jb or jbe, short or near
+    matches!(code[branch..], [0x72 | 0x76, ..] | [0x0f, 0x82 | 0x86, ..]).then_some(branch as u64)
 }
 
 #[cfg(test)]
@@ -210,13 +218,13 @@ pub mod tests {
 
     use super::*;
 
-    const CHECK: [u8; 4] = [0x49, 0x3b, 0x66, 0x10];
+    const CHECK: [u8; 5] = [0x49, 0x3b, 0x66, 0x10, 0x76];
 
     /// A small executable with `a.first` and `a.second`, after so many bytes of C code.
     pub fn sample(c_code: usize, table_section: &str) -> Vec<u8> {
         let words = |words: &[u64]| bytemuck::cast_slice::<_, u8>(words).to_vec();
         let mut text = vec![0xcc; c_code + 160];
-        [0, 32, 96].into_iter().for_each(|entry| text[c_code + entry..][..4].copy_from_slice(&CHECK));
+        [0, 32, 96].into_iter().for_each(|entry| text[c_code + entry..][..5].copy_from_slice(&CHECK));
         let function_names = b"start\0a.first\0a.second\0\0";
         let header = words(&[0x0801_0000_ffff_fff1, 3, 0, 0, 72, 96, 96, 96, 96]);
         let index: [u32; 12] = [0, 24, 32, 32, 96, 40, 0, 0, 32, 6, 96, 14];
@@ -252,7 +260,7 @@ pub mod tests {
             };
             assert_eq!(
                 found,
-                Executable { entry: 0x40_0180, functions: vec![place(96), None, place(32), None] },
+                Executable { entry: 0x40_0180, functions: vec![place(96 + 4), None, place(32 + 4), None] },
                 "{section}"
             );
         }
@@ -266,7 +274,7 @@ pub mod tests {
             bytes[at] = value;
             let found = read(Cursor::new(&bytes), &["a.first", "a.second"]);
             for place in found.iter().flat_map(|executable| executable.functions.iter().flatten()) {
-                assert_eq!(bytes[place.file_offset as usize..][..4], CHECK, "byte {at} set to {value}");
+                assert_eq!(bytes[place.file_offset as usize - 4..][..5], CHECK, "byte {at} set to {value}");
             }
         }
     }
