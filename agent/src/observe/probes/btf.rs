@@ -101,10 +101,12 @@ struct Types {
 
 impl Types {
     fn open() -> Result<Self> {
-        // Before Linux 6.16 the file itself cannot be mapped.
-        let mut copy = File::from(memfd_create("btf", MFdFlags::MFD_CLOEXEC)?);
-        std::io::Write::write_all(&mut copy, &std::fs::read(PATH)?)?;
-        let btf = Btf::from_file_with_backend(format!("/proc/self/fd/{}", copy.as_raw_fd()), Backend::Mmap)?;
+        let btf = Btf::from_file_with_backend(PATH, Backend::Mmap).or_else(|_| {
+            // Before Linux 6.16 the file itself cannot be mapped.
+            let mut copy = File::from(memfd_create("btf", MFdFlags::MFD_CLOEXEC)?);
+            std::io::Write::write_all(&mut copy, &std::fs::read(PATH)?)?;
+            anyhow::Ok(Btf::from_file_with_backend(format!("/proc/self/fd/{}", copy.as_raw_fd()), Backend::Mmap)?)
+        })?;
         Ok(Self { btf, by_name: RefCell::default() })
     }
 

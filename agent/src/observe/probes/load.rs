@@ -1,11 +1,11 @@
 //! Fitting the committed object to this kernel, and attaching it.
 
-use std::os::unix::fs::MetadataExt;
+use std::{collections::BTreeMap, os::unix::fs::MetadataExt};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
-    Btf, EbpfLoader,
-    programs::{BtfTracePoint, CgroupSock, CgroupSockAddr, FEntry, KProbe, ProgramError, RawTracePoint, SockOps},
+    Btf, Ebpf, EbpfLoader,
+    programs::{Program, ProgramError, RawTracePoint},
 };
 use bytemuck::Zeroable;
 use caps::{CapSet, Capability};
@@ -20,6 +20,8 @@ use super::{
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
 const LOCKDOWN: &str = "kernel lockdown is in confidentiality mode, which forbids BPF programs to read kernel memory: boot with \
                         lockdown=integrity. `hookwatch check` works under lockdown";
+/// The programs that another can stand in for.
+const REPLACEABLE: [&str; 6] = ["connect_fentry", "connect_kprobe", "connect4", "connect6", "tcp_event", "release"];
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 pub struct Loaded {
@@ -66,15 +68,9 @@ pub fn load(options: &ProbeOptions) -> Result<Loaded> {
         libc::RLIM_INFINITY,
         libc::RLIM_INFINITY,
     );
-    // aya parses the BTF twice, and that is most of the start-up.
-    let (layout, types, mut loader) = std::thread::scope(|scope| {
-        let (layout, types) = (scope.spawn(Layout::read), scope.spawn(Btf::from_sys_fs));
-        let loader = EbpfLoader::new();
-        layout.join().ok().zip(types.join().ok()).map(|(layout, types)| (layout, types, loader))
-    })
-    .context("cannot parse the kernel's BTF")?;
-    let (mut layout, types) =
-        (layout.context("this kernel is not supported")?, types.context("cannot parse the kernel's BTF")?);
+    // aya's loader parses all the BTF, whether or not it will use it.
+    let (layout, mut loader) = side_by_side(Layout::read, EbpfLoader::new);
+    let mut layout = layout.context("this kernel is not supported")?;
     if options.oldest_kernel {
         (layout.typed_task, layout.uprobe_links, layout.drop_reasons) = (false, false, Default::default());
     }
@@ -95,8 +91,7 @@ pub fn load(options: &ProbeOptions) -> Result<Loaded> {
         .map_max_entries("AYA_LOGS", if options.log { 1 << 17 } else { page })
         .load(OBJECT)
         .context("cannot create the probes' maps; on Linux 5.10, raise the locked memory limit (ulimit -l)")?;
-    let mut programs = Programs { ebpf, refused: Default::default() };
-    load_programs(&mut programs, &types, options)?;
+    let programs = load_programs(ebpf, options)?;
     let limits = [
         (layout.drop_reasons.is_empty(), "This kernel gives no reasons for dropped packets (Linux 5.17 does)"),
         (
@@ -112,38 +107,64 @@ pub fn load(options: &ProbeOptions) -> Result<Loaded> {
     Ok(Loaded { programs, layout, limits })
 }
 
+/// Parsing the BTF and verifying the programs are nearly all of the start-up.
+fn side_by_side<A: Send, B>(one: impl FnOnce() -> A + Send, other: impl FnOnce() -> B) -> (A, B) {
+    std::thread::scope(|scope| {
+        let (one, other) = (scope.spawn(one), other());
+        (one.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), other)
+    })
+}
+
 /// Loads every program while the agent still may, and attaches those that stay attached.
-fn load_programs(programs: &mut Programs, types: &Btf, options: &ProbeOptions) -> Result<()> {
-    let mut drop_probe = |name| {
-        let program = programs.get::<BtfTracePoint>(name)?;
-        program.load("kfree_skb", types).and_then(|()| program.attach()).map(drop).map_err(refused(name))
-    };
-    if options.oldest_kernel || drop_probe("dropped_with_loads").is_err() {
-        drop_probe("dropped")?;
+fn load_programs(mut ebpf: Ebpf, options: &ProbeOptions) -> Result<Programs> {
+    let (typed, plain) =
+        ebpf.programs_mut().partition(|(_, program)| matches!(program, Program::BtfTracePoint(_) | Program::FEntry(_)));
+    let (typed, plain) = side_by_side(|| load_typed(typed, options), || load_plain(plain));
+    let refused =
+        typed?.into_iter().chain(plain).filter_map(|(name, loaded)| Some((name.to_owned(), last_lines(loaded.err()?))));
+    let mut programs = Programs { refused: refused.collect(), ebpf };
+    if let Some((name, why)) = programs.refused.iter().find(|(name, _)| !REPLACEABLE.contains(&name.as_str())) {
+        return Err(refusal(name, why));
     }
     for (name, tracepoint) in
         [("executed", "sched_process_exec"), ("renamed", "task_rename"), ("moved", "cgroup_attach_task")]
     {
-        let program = programs.get::<RawTracePoint>(name)?;
-        program.load().and_then(|()| program.attach(tracepoint)).map_err(refused(name))?;
+        programs.get::<RawTracePoint>(name)?.attach(tracepoint).map_err(|error| refusal(name, &last_lines(error)))?;
     }
-    for name in ["sample", "adopt", "destroyed", "connect_syscall"] {
-        programs.get::<RawTracePoint>(name)?.load().map_err(refused(name))?;
-    }
-    programs
-        .get::<BtfTracePoint>("state_changed")?
-        .load("inet_sock_set_state", types)
-        .map_err(refused("state_changed"))?;
-    let optional = [
-        ("connect_fentry", programs.get::<FEntry>("connect_fentry")?.load(CONNECT_FUNCTION, types)),
-        ("connect_kprobe", programs.get::<KProbe>("connect_kprobe")?.load()),
-        ("connect4", programs.get::<CgroupSockAddr>("connect4")?.load()),
-        ("connect6", programs.get::<CgroupSockAddr>("connect6")?.load()),
-        ("tcp_event", programs.get::<SockOps>("tcp_event")?.load()),
-        ("release", programs.get::<CgroupSock>("release")?.load()),
-    ];
-    programs.refused.extend(optional.into_iter().filter_map(|(name, loaded)| Some((name, last_lines(loaded.err()?)))));
-    Ok(())
+    Ok(programs)
+}
+
+type ByName<'a, T> = BTreeMap<&'a str, T>;
+
+/// Those that name a kernel function by its BTF ID. The drop probe is attached too.
+fn load_typed<'a>(
+    mut programs: ByName<'a, &mut Program>,
+    options: &ProbeOptions,
+) -> Result<ByName<'a, Result<(), ProgramError>>> {
+    let types = Btf::from_sys_fs().context("cannot parse the kernel's BTF")?;
+    let mut load = |name| match programs.get_mut(name) {
+        Some(Program::FEntry(program)) => program.load(CONNECT_FUNCTION, &types),
+        Some(Program::BtfTracePoint(program)) if name == "state_changed" => program.load("inet_sock_set_state", &types),
+        Some(Program::BtfTracePoint(program)) => {
+            program.load("kfree_skb", &types).and_then(|()| program.attach()).map(drop)
+        }
+        _ => Err(ProgramError::UnexpectedProgramType),
+    };
+    let fallback = (options.oldest_kernel || load("dropped_with_loads").is_err()).then_some("dropped");
+    Ok(fallback.into_iter().chain(["state_changed", "connect_fentry"]).map(|name| (name, load(name))).collect())
+}
+
+/// The call probe is left to [`super::CallProgram`].
+fn load_plain<'a>(programs: ByName<'a, &mut Program>) -> ByName<'a, Result<(), ProgramError>> {
+    let load = |program: &mut Program| match program {
+        Program::RawTracePoint(program) => program.load(),
+        Program::KProbe(program) => program.load(),
+        Program::CgroupSockAddr(program) => program.load(),
+        Program::SockOps(program) => program.load(),
+        Program::CgroupSock(program) => program.load(),
+        _ => Ok(()),
+    };
+    programs.into_iter().map(|(name, program)| (name, load(program))).collect()
 }
 
 fn settings(options: &ProbeOptions, layout: &Layout, pid_namespace: u64) -> Settings {
@@ -176,15 +197,12 @@ fn last_lines(error: ProgramError) -> String {
     lines[lines.len().saturating_sub(12)..].join("\n")
 }
 
-fn refused(name: &str) -> impl Fn(ProgramError) -> anyhow::Error {
-    move |error| {
-        let end = last_lines(error);
-        // Lockdown withdraws the helpers that read kernel memory, and says no more than that.
-        if end.contains("unknown func bpf_probe_read") || end.contains("cannot use helper bpf_probe_read") {
-            return anyhow!(LOCKDOWN);
-        }
-        anyhow!(
-            "the kernel refused the {name} probe; it needs Linux 5.10 or later, and no seccomp policy against BPF: {end}"
-        )
+fn refusal(name: &str, why: &str) -> anyhow::Error {
+    // Lockdown withdraws the helpers that read kernel memory, and says no more than that.
+    if why.contains("unknown func bpf_probe_read") || why.contains("cannot use helper bpf_probe_read") {
+        return anyhow!(LOCKDOWN);
     }
+    anyhow!(
+        "the kernel refused the {name} probe; it needs Linux 5.10 or later, and no seccomp policy against BPF: {why}"
+    )
 }

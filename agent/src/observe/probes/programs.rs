@@ -1,6 +1,6 @@
 //! The loaded programs that are attached and detached while the agent runs.
 
-use std::{any::Any, collections::HashMap, fs::File};
+use std::{any::Any, collections::BTreeMap, fs::File};
 
 use anyhow::{Context, Result};
 use aya::{
@@ -31,7 +31,7 @@ macro_rules! link {
 pub struct Programs {
     pub ebpf: Ebpf,
     /// Why the kernel would not load those that another can stand in for.
-    pub refused: HashMap<&'static str, String>,
+    pub refused: BTreeMap<String, String>,
 }
 
 impl Programs {
