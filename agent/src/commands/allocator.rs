@@ -18,3 +18,19 @@ pub fn release() {
         libc::malloc_trim(0);
     }
 }
+
+/// Lets the kernel reclaim the executable's pages that only the start needed. Whatever runs
+/// later is mapped again from the page cache.
+#[cfg(target_os = "linux")]
+pub fn unmap_code() {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let own = unmap_code as *const () as usize;
+    let range = |line: &str| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+    };
+    if let Some(code) = maps.lines().filter_map(range).find(|range| range.contains(&own)) {
+        // SAFETY: code is a read-only mapping of the executable, so its pages come back unchanged.
+        unsafe { libc::madvise(code.start as *mut _, code.len(), libc::MADV_DONTNEED) };
+    }
+}

@@ -1,5 +1,7 @@
 //! Everything that the agent's loop does by the clock.
 
+use std::time::Duration;
+
 use strum::VariantArray;
 
 use crate::model::Moment;
@@ -31,6 +33,16 @@ pub enum Timer {
     Housekeeping,
 }
 
+impl Timer {
+    /// How late it may be served. A wake-up costs more than these jobs do, so they wait for another's.
+    pub const fn slack(self) -> Duration {
+        match self {
+            Self::Placement | Self::Count | Self::Housekeeping | Self::Tunnels => Duration::from_millis(250),
+            _ => Duration::ZERO,
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Timers([Option<Moment>; Timer::VARIANTS.len()]);
 
@@ -54,7 +66,7 @@ impl Timers {
     }
 
     pub fn next(&self) -> Option<Moment> {
-        self.0.iter().flatten().min().copied()
+        self.0.iter().zip(Timer::VARIANTS).filter_map(|(due, timer)| Some((*due)? + timer.slack())).min()
     }
 }
 
@@ -65,7 +77,7 @@ pub struct Pause {
 }
 
 impl Pause {
-    pub fn after(began: Moment, ended: Moment, longest: std::time::Duration) -> Self {
+    pub fn after(began: Moment, ended: Moment, longest: Duration) -> Self {
         Self { until: ended + (ended.since(began) * 6).min(longest) }
     }
 }

@@ -155,6 +155,7 @@ impl Agent {
         };
         self.publisher.publish(Event::Started { summary, version: VERSION.into(), processes, ranges, limits });
         let _ = sd_notify::notify(&[NotifyState::Ready]);
+        allocator::unmap_code();
         [Timer::Engine, Timer::Count, Timer::Housekeeping].into_iter().for_each(|timer| self.timers.set(timer, now()));
         Ok(())
     }
@@ -253,7 +254,7 @@ impl Agent {
                 self.sampling_pause = Pause::after(began, now(), LONGEST_SAMPLING_PAUSE);
             }
             Timer::Count => {
-                self.timers.set(timer, began + COUNTING_INTERVAL);
+                self.timers.set(timer, began + (COUNTING_INTERVAL - timer.slack()));
                 self.count_connections().await?;
                 self.count_losses()?;
             }
