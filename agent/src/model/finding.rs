@@ -35,6 +35,13 @@ pub struct FindingKey {
 }
 
 impl Finding {
+    /// Whether two flows' findings differ only in their source port and their times.
+    pub fn says_the_same_as(&self, other: &Self) -> bool {
+        self.key() == other.key()
+            && self.subject.ends.backend == other.subject.ends.backend
+            && (&self.summary, &self.evidence, &self.fix) == (&other.summary, &other.evidence, &other.fix)
+    }
+
     pub fn key(&self) -> FindingKey {
         let Subject { process, ends, names } = &self.subject;
         let webhooks = names.webhooks.iter().filter(|_| names.target.is_none());

@@ -204,5 +204,7 @@ impl UnexplainedCall {
 
 fn found_in(trouble: &FlowTrouble) -> Explanation {
     let timing = Some(Timing { flow: Some(trouble.flow), elapsed_ms: 0 });
-    Explanation::Found(Box::new(Finding { timing, ..Finding::clone(&trouble.finding) }))
+    let mut finding = Finding { timing, ..Finding::clone(&trouble.finding) };
+    finding.subject.ends.src = finding.subject.ends.src.and(trouble.source);
+    Explanation::Found(finding.into())
 }

@@ -44,15 +44,16 @@ pub enum Pending {
 pub struct Exchange {
     pub pending: Pending,
     /// The counters at the previous sample.
-    last: Tcp,
+    last: Traffic,
     /// More than the handshake has been written.
     called: bool,
     /// A control frame has given the connection away as HTTP/2.
     multiplexed: bool,
 }
 
-/// The traffic between two samples.
-struct Span {
+/// What a connection has carried, in all or between two samples.
+#[derive(Clone, Copy, Debug, Default)]
+struct Traffic {
     written: u64,
     received: u64,
     segments_out: u64,
@@ -60,13 +61,18 @@ struct Span {
     mss: u64,
 }
 
-impl Span {
-    fn between(from: &Tcp, to: &Tcp) -> Self {
+impl Traffic {
+    fn so_far(tcp: &Tcp) -> Self {
+        Self::default().until(tcp)
+    }
+
+    /// From these totals to a later sample.
+    fn until(&self, to: &Tcp) -> Self {
         Self {
-            written: to.written().saturating_sub(from.written()),
-            received: to.received.saturating_sub(from.received),
-            segments_out: to.segments_out.saturating_sub(from.segments_out).into(),
-            segments_in: to.segments_in.saturating_sub(from.segments_in).into(),
+            written: to.written().saturating_sub(self.written),
+            received: to.received.saturating_sub(self.received),
+            segments_out: u64::from(to.segments_out).saturating_sub(self.segments_out),
+            segments_in: u64::from(to.segments_in).saturating_sub(self.segments_in),
             mss: to.mss.max(1).into(),
         }
     }
@@ -90,7 +96,7 @@ impl Span {
 impl Exchange {
     /// Takes a sample in, and says whether a call has been answered since the last.
     pub fn update(&mut self, tcp: &Tcp, now: Moment, protocol: Protocol) -> bool {
-        let span = Span::between(&self.last, tcp);
+        let span = self.last.until(tcp);
         let (before, opening) = (self.pending, !self.called);
         self.pending = if tcp.received == 0 {
             match before {
@@ -104,15 +110,15 @@ impl Exchange {
         } else {
             self.after_opening(&span, tcp, now, protocol)
         };
-        self.last = *tcp;
+        self.last = Traffic::so_far(tcp);
         let replied = span.received >= SMALLEST_ANSWER && self.called;
         replied && (self.pending == Pending::Nothing || !opening)
     }
 
     /// Up to and including the first request. The whole connection counts as one span, because a
     /// sample can fall anywhere in the handshake.
-    fn during_opening(&mut self, span: &Span, tcp: &Tcp, now: Moment, protocol: Protocol) -> Pending {
-        let whole = Span::between(&Tcp::default(), tcp);
+    fn during_opening(&mut self, span: &Traffic, tcp: &Tcp, now: Moment, protocol: Protocol) -> Pending {
+        let whole = Traffic::so_far(tcp);
         let sent_at = now - tcp.send_age;
         let unprompted = tcp.receive_age > tcp.send_age + UNPROMPTED;
         // A client certificate is large too, but it is the second write and follows an arrival.
@@ -140,7 +146,7 @@ impl Exchange {
         if self.called && like_a_webhook { Pending::Answer(sent_at) } else { Pending::Nothing }
     }
 
-    fn after_opening(&mut self, span: &Span, tcp: &Tcp, now: Moment, protocol: Protocol) -> Pending {
+    fn after_opening(&mut self, span: &Traffic, tcp: &Tcp, now: Moment, protocol: Protocol) -> Pending {
         let sent_at = now - tcp.send_age;
         let answered = span.received >= SMALLEST_ANSWER;
         if span.written < SMALLEST_REQUEST {
@@ -158,7 +164,7 @@ impl Exchange {
 
     /// Looks for TLS alerts in what a connection's last counters add to its last sample.
     pub fn close_alerts(&self, tcp: &Tcp) -> CloseAlerts {
-        let (span, alert) = (Span::between(&self.last, tcp), 1..SMALLEST_ANSWER);
+        let (span, alert) = (self.last.until(tcp), 1..SMALLEST_ANSWER);
         let just_now = tcp.send_age <= 2 * tcp.rtt + Duration::from_millis(8);
         CloseAlerts {
             theirs: alert.contains(&span.received),

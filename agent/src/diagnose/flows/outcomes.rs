@@ -2,16 +2,18 @@
 
 use std::{collections::HashMap, fmt, net::SocketAddr, sync::Arc, time::Duration};
 
-use super::tracked::{FirstEntry, TrackedFlow};
+use super::{
+    tracked::{FirstEntry, TrackedFlow},
+    wait::Transferred,
+};
 use crate::{
     diagnose::{
         causes::{self, Case, Observer, Verdict},
         context::Context,
-        memory::{Contact, EventKey, FlowTrouble},
+        memory::{Contact, EventKey, FlowTrouble, Loss},
     },
     model::{
-        Cause, Closer, Direction, Entry, Event, EventKind, Evidence, Finding, Moment, Pid, Recovery, Symptom, Tcp,
-        Timing,
+        Cause, Closer, Direction, Entry, Event, EventKind, Evidence, Finding, Moment, Pid, Recovery, Symptom, Timing,
     },
 };
 
@@ -25,7 +27,8 @@ const REUSE_CAUSE_FOR: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub struct Stall {
     pub symptom: Symptom,
-    pub tcp: Option<Tcp>,
+    /// `None` while connecting.
+    pub transferred: Option<Transferred>,
     since: Moment,
     /// What its event said, and what it is counted under.
     cause: Cause,
@@ -162,6 +165,7 @@ impl TrackedFlow {
             pid: self.latest.pid,
             asked: self.latest.asked,
             flow: self.number,
+            source: self.latest.local,
             symptom,
             in_handshake,
             since,
@@ -180,15 +184,27 @@ impl TrackedFlow {
     }
 
     pub(super) fn stalled(&mut self, case: &Case, verdict: Verdict, since: Moment, context: &mut Context) {
-        let finding = self.finding(case, verdict, since, context);
+        let previous = context.memory.stats.of(&self.label).verdict.clone();
+        let mut finding = self.finding(case, verdict, since, context);
         let cause = finding.cause;
         let counts = context.memory.stats.of(&self.label).counts(cause);
         (counts.stalls, counts.stalled) = (counts.stalls + 1, counts.stalled + 1);
         let is_shown = context.memory.limiter.admit(self.event_key(EventKind::FlowStalled, cause), context.now);
         if is_shown {
             context.emit(Event::FlowStalled(Finding::clone(&finding)));
+        } else if let Some(previous) = previous.filter(|previous| previous.says_the_same_as(&finding)) {
+            // Thousands of flows may stall at once.
+            finding = previous;
+            context.memory.stats.of(&self.label).verdict = Some(finding.clone());
         }
-        self.stall = Some(Stall { symptom: case.symptom, tcp: case.tcp, since, cause, finding, is_shown });
+        self.stall = Some(Stall {
+            symptom: case.symptom,
+            transferred: case.tcp.as_ref().map(Transferred::of),
+            since,
+            cause,
+            finding,
+            is_shown,
+        });
     }
 
     /// Gives a stall the finding that its end calls for. That takes no look-up.
@@ -214,7 +230,7 @@ impl TrackedFlow {
         context.memory.stats.of(&self.label).answered(self.latest.at);
         self.remember(symptom, since, &finding, context);
         // Its retransmissions belong to the outage, and say nothing about random loss.
-        self.counted = self.latest.tcp();
+        self.counted = self.latest.tcp().as_ref().map(Loss::so_far);
         if !is_shown {
             return context.memory.limiter.fold(self.event_key(EventKind::FlowRecovered, cause), context.now);
         }

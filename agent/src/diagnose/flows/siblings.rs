@@ -8,7 +8,7 @@ use crate::{
         context::Context,
         memory::{Backend, Loss},
     },
-    model::{Symptom, Tcp},
+    model::Symptom,
 };
 
 /// Longer than a delayed acknowledgement and one retransmission take.
@@ -27,20 +27,23 @@ impl TrackedFlow {
     pub(super) fn tell_backend(&mut self, context: &mut Context) {
         let Some(tcp) = self.latest.tcp() else { return };
         self.backend(context).heard(self.latest.at - tcp.ack_age.min(tcp.receive_age));
+        let total = Loss::so_far(&tcp);
         // Only a loss that is over, and that stalled nothing, is known to have been a random one.
-        let is_repairing = tcp.in_flight > 0 && self.counted.map_or(0, |before| before.repairs) != tcp.repairs;
+        let is_repairing = tcp.in_flight > 0 && self.counted.map_or(0, |before| before.lost) != tcp.repairs;
         if is_repairing || tcp.missing > 0 {
             // A long repair is an outage, whose retransmissions say nothing about random loss.
             if self.stall.is_some() {
-                self.counted = Some(tcp);
+                self.counted = Some(total);
             }
             return;
         }
-        let start = self.latest.started.map(|_| Tcp::default());
-        if let Some(before) = self.counted.replace(tcp).or(start).filter(|_| self.stall.is_none()) {
-            let segments = |tcp: &Tcp| tcp.segments_out.wrapping_add(tcp.segments_in);
-            let lost = tcp.repairs.wrapping_sub(before.repairs);
-            let (more, now) = (Loss { lost, segments: segments(&tcp).wrapping_sub(segments(&before)) }, context.now);
+        let start = self.latest.started.map(|_| Loss::default());
+        if let Some(before) = self.counted.replace(total).or(start).filter(|_| self.stall.is_none()) {
+            let more = Loss {
+                lost: total.lost.wrapping_sub(before.lost),
+                segments: total.segments.wrapping_sub(before.segments),
+            };
+            let now = context.now;
             self.backend(context).count_segments(more, now);
         }
     }

@@ -14,7 +14,7 @@ use crate::{
         causes::{self, Case},
         context::Context,
         look_ups::Purpose,
-        memory::{Label, Protocol},
+        memory::{Label, Loss, Protocol},
     },
     model::{Cause, Closer, Entry, Flow, Moment, Phase, ProcessName, Symptom, Tcp},
 };
@@ -63,7 +63,7 @@ pub struct TrackedFlow {
     pub call: Option<CarriedCall>,
     pub giving_up: Option<GivingUp>,
     /// Its counters when they were last added to its backend's.
-    pub counted: Option<Tcp>,
+    pub counted: Option<Loss>,
     first_seen: Moment,
     /// How often it had resent its SYN when it was first seen.
     first_resends: u8,
@@ -223,7 +223,7 @@ impl TrackedFlow {
         if self
             .stall
             .as_ref()
-            .is_some_and(|stall| !self.ends_with_its_call(stall) && moved(stall.symptom, stall.tcp.as_ref(), tcp))
+            .is_some_and(|stall| !self.ends_with_its_call(stall) && moved(stall.symptom, stall.transferred, tcp))
         {
             self.recovered(context);
         }

@@ -98,8 +98,21 @@ impl Progress {
     }
 }
 
+/// A connection's bytes so far.
+#[derive(Clone, Copy, Debug)]
+pub struct Transferred {
+    acked: u64,
+    received: u64,
+}
+
+impl Transferred {
+    pub fn of(tcp: &Tcp) -> Self {
+        Self { acked: tcp.acked, received: tcp.received }
+    }
+}
+
 /// Whether what a stall was waiting for has happened between its two samples.
-pub fn moved(symptom: Symptom, stalled: Option<&Tcp>, now: &Tcp) -> bool {
+pub fn moved(symptom: Symptom, stalled: Option<Transferred>, now: &Tcp) -> bool {
     let Some(stalled) = stalled else { return true };
     let answered = now.received >= stalled.received.saturating_add(SMALLEST_ANSWER);
     match symptom {

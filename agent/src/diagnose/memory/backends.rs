@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use super::FailedWhile;
-use crate::model::Moment;
+use crate::model::{Moment, Tcp};
 
 const MOST_BACKENDS: usize = 64;
 /// The kernel's times are in jiffies, and what was on the wire when a network died still arrives.
@@ -20,6 +20,12 @@ const LEAST_LOSS_PERCENT: u32 = 3;
 pub struct Loss {
     pub lost: u32,
     pub segments: u32,
+}
+
+impl Loss {
+    pub fn so_far(tcp: &Tcp) -> Self {
+        Self { lost: tcp.repairs, segments: tcp.segments_out.wrapping_add(tcp.segments_in) }
+    }
 }
 
 /// Whether a backend's host is still reachable, by any connection.

@@ -12,6 +12,7 @@ pub struct FlowTrouble {
     pub asked: SocketAddr,
     /// The flow's number.
     pub flow: u64,
+    pub source: Option<SocketAddr>,
     pub symptom: Symptom,
     /// Nothing had been received on the connection.
     pub in_handshake: bool,
