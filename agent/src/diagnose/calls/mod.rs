@@ -122,6 +122,8 @@ impl Calls {
                 None
             }
         };
+        let oldest = self.outstanding.values().find(|call| call.pid == pid).map(|call| call.started);
+        context.memory.open_calls.set_oldest(pid, oldest, at);
         let is_news = dialled.is_some_and(|(client, address)| context.memory.scope.note_dialled(pid, &client, address));
         if is_news { Learned::Address } else { Learned::Nothing }
     }
@@ -242,6 +244,7 @@ impl Calls {
 
     /// For when their ends will not be reported.
     pub fn forget_outstanding(&mut self, flows: &mut Flows, context: &mut Context) {
+        context.memory.open_calls = Default::default();
         for (id, call) in std::mem::take(&mut self.outstanding) {
             call.flow.and_then(|flow| flows.call_ended(flow, id, Outcome::Cancelled, context.now, context));
         }

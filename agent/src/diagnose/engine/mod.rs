@@ -227,6 +227,7 @@ impl Engine {
     fn process_lost(&mut self, pid: Pid) {
         self.held.remove(&pid);
         self.calls.process_ended(pid);
+        self.context.memory.open_calls.forget(pid);
         self.flows.process_ended(pid, &mut self.context);
         let Some(process) = self.context.memory.scope.remove(pid) else { return };
         let summary = format!("{} ({pid}) has ended", process.name);

@@ -417,3 +417,80 @@ fn failures_to_countless_addresses_are_all_counted_in_bounded_state() {
     let targets = driver.engine.status(driver.now).targets;
     assert_eq!((targets.len(), targets.iter().map(|target| target.failures).sum::<u64>()), (257, 20_000));
 }
+
+#[test]
+fn a_write_is_taken_for_a_call_unless_the_probe_shows_none() {
+    let webhook =
+        WebhookName { name: "w".into(), kind: WebhookKind::Validating, failure_policy: None, timeout_seconds: None };
+    let client = Client::Url { host: "10.96.0.1".into(), port: 443 };
+    let start = |id| CallStep::Started { id: CallId(id), webhook: webhook.clone(), client: Some(client.clone()) };
+    let end =
+        CallStep::Ended { id: CallId(0), webhook: webhook.clone(), took: Duration::ZERO, result: CallResult::Answered };
+    let call = |step| Input::Call(CallReport { pid: Pid(0), at: Moment::default(), step });
+    for (name, inputs, stalls) in [
+        ("calls are not seen", vec![], 1),
+        ("none is outstanding", vec![call(start(0)), call(end.clone())], 0),
+        ("one is outstanding", vec![call(start(0)), call(end.clone()), call(start(1))], 1),
+        ("some were lost", vec![call(start(0)), call(end.clone()), Input::CallsLost], 1),
+    ] {
+        let mut driver = Driver::new();
+        [process(0)].into_iter().chain(inputs).for_each(|input| driver.step(input, usize::MAX, 2));
+        driver.now = Moment(Duration::from_secs(3));
+        let (send_age, receive_age) = (Duration::from_secs(2), Duration::from_secs(3));
+        let tcp = Tcp {
+            acked: 2900,
+            segments_out: 5,
+            received: 2100,
+            segments_in: 2,
+            mss: 1448,
+            send_age,
+            receive_age,
+            ..Tcp::default()
+        };
+        driver.step(Input::Flow(flow(0, 1, Phase::Open(tcp))), usize::MAX, 2);
+        assert_eq!(count(&driver.events, EventKind::FlowStalled), stalls, "{name}");
+    }
+}
+
+#[test]
+fn only_a_late_sample_of_an_unacknowledged_close_makes_the_peer_silent() {
+    let (send_age, receive_age) = (Duration::from_secs(2), Duration::from_secs(3));
+    let tcp = Tcp {
+        acked: 2900,
+        segments_out: 5,
+        received: 2100,
+        segments_in: 2,
+        mss: 1448,
+        window: 65_000,
+        send_age,
+        receive_age,
+        ack_age: send_age,
+        ..Tcp::default()
+    };
+    let close = Phase::Closed {
+        tcp: Tcp { in_flight: 24, segments_out: 6, send_age: Duration::ZERO, ..tcp },
+        by: Closer::Process,
+    };
+    for (later, cause) in [(Phase::CloseAcknowledged, Cause::SlowResponse), (Phase::ClosePending, Cause::PeerSilent)] {
+        let mut driver = Driver::new();
+        driver.step(process(0), usize::MAX, 2);
+        let report = |phase| Input::Flow(flow(0, 1, phase));
+        // The agent does not run between its first sample of the close and the end of that pass.
+        let steps = [
+            (3000, report(Phase::Open(tcp))),
+            (0, report(close)),
+            (50, report(Phase::ClosePending)),
+            (300, Input::Sampled),
+            (10, report(later)),
+        ];
+        for (pause, input) in steps {
+            driver.now = driver.now + Duration::from_millis(pause);
+            driver.step(input, usize::MAX, 2);
+        }
+        assert!(
+            matches!(driver.events.last(), Some(Event::FlowFailed(finding)) if finding.cause == cause),
+            "{:?}",
+            driver.events
+        );
+    }
+}

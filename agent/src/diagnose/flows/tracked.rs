@@ -243,7 +243,11 @@ impl TrackedFlow {
             }
         }
         self.advance(tcp, context);
-        let wait = self.progress.wait(tcp, self.latest.at, thresholds);
+        let is_disproved = |wait: &Wait| {
+            wait.symptom == Symptom::Unanswered
+                && context.memory.shows_no_call(self.latest.pid, self.latest.asked, wait.since)
+        };
+        let wait = self.progress.wait(tcp, self.latest.at, thresholds).filter(|wait| !is_disproved(wait));
         wait.inspect(|wait| self.warn_backend(wait, context));
         wait.or_else(|| self.known_wait()).map_or(Next::Idle, |wait| self.wait(wait, context))
     }

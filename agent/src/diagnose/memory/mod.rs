@@ -3,6 +3,7 @@
 mod backends;
 mod directory;
 mod history;
+mod open_calls;
 mod rate_limiter;
 mod scope;
 mod target_stats;
@@ -14,12 +15,13 @@ pub use self::{
     backends::{Backend, CLOCK_SLACK, Contact, Loss},
     directory::{Absence, Directory, Protocol, Target},
     history::{Destination, History, touches},
+    open_calls::OpenCalls,
     rate_limiter::{EventKey, FoldedCall, RateLimiter},
     scope::Scope,
     target_stats::{FailedWhile, Label, MOST_TARGETS, Naming, OVERFLOW, SHOWN_FOR, TargetStats},
     troubles::{EndedTroubles, FlowTrouble},
 };
-use crate::model::{Netns, Pid};
+use crate::model::{Moment, Netns, Pid, WebhookKind, WebhookName};
 
 #[derive(Debug, Default)]
 pub struct Memory {
@@ -27,6 +29,7 @@ pub struct Memory {
     pub histories: BTreeMap<Netns, History>,
     pub stats: TargetStats,
     pub limiter: RateLimiter,
+    pub open_calls: OpenCalls,
     pub troubles: EndedTroubles,
 }
 
@@ -39,6 +42,17 @@ impl Memory {
 
     pub fn target(&self, pid: Pid, address: SocketAddr) -> Option<&Arc<Target>> {
         self.scope.target(self.scope.process(pid)?, address)
+    }
+
+    /// Whether the call probe shows that a write to an admission webhook awaits no answer.
+    pub fn shows_no_call(&self, pid: Pid, address: SocketAddr, written: Moment) -> bool {
+        let is_admission =
+            |webhook: &WebhookName| matches!(webhook.kind, WebhookKind::Validating | WebhookKind::Mutating);
+        self.open_calls.rule_out(pid, written)
+            && match self.target(pid, address) {
+                Some(target) => target.webhooks.iter().all(is_admission),
+                None => self.scope.dialled(pid).any(|(_, own)| *own == address),
+            }
     }
 
     pub fn history(&mut self, netns: Netns) -> &mut History {

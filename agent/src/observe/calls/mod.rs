@@ -65,6 +65,8 @@ pub struct CallProbes {
     reports: CallReports,
     /// Set while the ring buffer has more than one turn could read.
     is_behind: bool,
+    /// Set when a process that still runs loses its probes.
+    has_detached: bool,
 }
 
 impl CallProbes {
@@ -86,6 +88,7 @@ impl CallProbes {
             attaching: FuturesUnordered::new(),
             reports: CallReports::default(),
             is_behind: false,
+            has_detached: false,
         })
     }
 
@@ -131,7 +134,13 @@ impl CallProbes {
         let _ = std::thread::Builder::new().name("detach".into()).spawn(move || drop(attachment.links));
     }
 
+    /// Whether calls that were seen have ceased to be, since this was last asked.
+    pub fn take_detached(&mut self) -> bool {
+        std::mem::take(&mut self.has_detached)
+    }
+
     fn detach(&mut self, pid: Pid, why: &str) {
+        self.has_detached = true;
         self.forget(pid);
         self.processes.insert(pid, ProbedProcess::Failed(why.into()));
     }

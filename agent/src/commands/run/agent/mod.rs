@@ -385,7 +385,7 @@ impl Agent {
     fn count_losses(&mut self) -> Result<()> {
         let losses = self.sources.probes.take_losses()?;
         self.publisher.lose(Buffer::Ring, losses.reports + losses.calls);
-        if losses.calls > 0 {
+        if self.sources.calls.take_detached() || losses.calls > 0 {
             self.sources.calls.forget_open_calls();
             self.give(Input::CallsLost);
         }
