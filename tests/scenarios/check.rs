@@ -12,7 +12,7 @@ use hookwatch_lab::{
     net::filter,
     netns::output,
     pki::Authority,
-    program, source, until,
+    program, source,
 };
 use serde_json::json;
 use simple_dns::RCODE;
@@ -111,10 +111,7 @@ fn it_needs_no_root_and_with_no_dial_it_sends_nothing() {
     let mut cluster = Cluster::start();
     let mut hook = Hook::deploy(&cluster, Family::V4);
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
-    until("the cache", || {
-        std::fs::read_to_string(agent.place.state.join("cluster.json"))
-            .is_ok_and(|cache| cache.contains(&hook.backend.to_string()))
-    });
+    agent.await_cached(&hook.backend.to_string());
     Fault::PodPortFiltered.stage(&mut cluster, &mut hook);
 
     let copy = cluster.net.fresh("hookwatch");

@@ -184,10 +184,7 @@ fn a_network_policy_that_admits_neither_the_source_nor_the_port_is_a_suspect() {
             POLICIES,
             &json!({"metadata": {"name": hook.name}, "spec": {"podSelector": pods, "ingress": ingress}}),
         );
-        until("the policy", || {
-            std::fs::read_to_string(agent.place.state.join("cluster.json"))
-                .is_ok_and(|it| it.contains(&pods["matchLabels"].to_string()))
-        });
+        agent.await_cached(&pods["matchLabels"].to_string());
         agent.await_names(&hook.target());
         let _call = hook.start_call(Ask::default());
         let verdict = agent.verdict(hook.cluster_ip).expect("syn_unanswered");

@@ -86,7 +86,7 @@ fn a_late_start_with_iptables() {
 /// An agent that has another's state folder, and no API.
 fn restart_from(agent: &Agent, net: &Net, hook: &Hook, flag: &str) -> Agent {
     let (place, cache) = (Place::new(net), agent.place.state.join("cluster.json"));
-    until("the cache", || std::fs::read_to_string(&cache).is_ok_and(|cache| cache.contains(&hook.backend.to_string())));
+    agent.await_cached(&hook.backend.to_string());
     sleep_ms(50);
     std::fs::create_dir(&place.state).unwrap();
     std::fs::copy(cache, place.state.join("cluster.json")).unwrap();

@@ -99,10 +99,7 @@ fn it_stops_at_the_step_of_each_fault() {
 fn it_works_from_the_agents_last_view_and_without_root() {
     let cluster = Cluster::start();
     let (hook, agent) = (Hook::go(&cluster), Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]));
-    until("the cache", || {
-        std::fs::read_to_string(agent.place.state.join("cluster.json"))
-            .is_ok_and(|it| it.contains(&hook.backend.to_string()))
-    });
+    agent.await_cached(&hook.backend.to_string());
     assert_eq!(trace(&mut agent.place.command(&["trace", &hook.webhook()])).0, 0);
 
     for (place, target, words) in [

@@ -323,6 +323,12 @@ impl Agent {
         });
     }
 
+    /// Waits until its saved view of the cluster holds some text.
+    pub fn await_cached(&self, text: &str) {
+        let cache = self.place.state.join("cluster.json");
+        crate::until("the cache", || std::fs::read_to_string(&cache).is_ok_and(|view| view.contains(text)));
+    }
+
     /// Where the agent's counts of failed calls differ from the apiserver's. `None` if either
     /// does not answer, or calls are not watched.
     fn miscounted(&self) -> Option<Vec<String>> {

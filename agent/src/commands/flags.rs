@@ -49,6 +49,26 @@ impl Selection {
     }
 }
 
+/// For the commands that make connections of their own.
+#[derive(clap::Args)]
+pub struct Dialling {
+    /// Wait this long for each TCP and each TLS handshake
+    #[arg(long, env = "HOOKWATCH_TIMEOUT", value_name = "DURATION", default_value = "1500ms", value_parser = threshold)]
+    pub timeout: Duration,
+    #[command(flatten)]
+    pub selection: Selection,
+    #[command(flatten)]
+    pub context: KubeContext,
+    #[command(flatten)]
+    pub state: StateDir,
+}
+
+impl Dialling {
+    pub fn credentials(&self) -> Option<Credentials> {
+        self.selection.credentials(self.context.caller())
+    }
+}
+
 #[derive(clap::Args)]
 pub struct KubeContext {
     /// Use this context of the kubeconfig, and not its current one

@@ -11,6 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Netns, ProcessName, WebhookKind};
 
+pub const KUBELET_PORT: u16 = 10250;
+/// Ports on which to see whether a pod is reached at all: the two that cloud firewalls allow from the
+/// control plane by default, and one that nothing uses.
+pub const OTHER_PORTS: [u16; 3] = [443, KUBELET_PORT, 1];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Pid(pub u32);
 

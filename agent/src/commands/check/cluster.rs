@@ -39,12 +39,13 @@ impl ClusterReading {
 
 pub async fn read(args: &CheckArgs, plan: &Plan) -> Result<ClusterReading> {
     // Files describe a cluster to be, so ambient credentials are for some other one.
-    let is_wanted = args.from.is_empty() || args.selection.kubeconfig.is_some() || args.context.context.is_some();
-    let mut reading = match args.selection.credentials(args.context.caller()).filter(|_| is_wanted) {
+    let is_wanted =
+        args.from.is_empty() || args.dialling.selection.kubeconfig.is_some() || args.dialling.context.context.is_some();
+    let mut reading = match args.dialling.credentials().filter(|_| is_wanted) {
         Some(credentials) => from_api(args, &credentials).await?,
         None => {
             let api = if is_wanted { ApiContact::NoCredentials } else { ApiContact::NotWanted };
-            ensure!(args.context.context.is_none(), "--context needs a kubeconfig, and none was found");
+            ensure!(args.dialling.context.context.is_none(), "--context needs a kubeconfig, and none was found");
             ClusterReading::without_api(Cluster::default(), api, Vec::new())
         }
     };
@@ -79,7 +80,7 @@ async fn from_api(args: &CheckArgs, credentials: &Credentials) -> Result<Cluster
     let address =
         server.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default().to_owned();
     let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
-    let remembered = || match Cache::in_folder(&args.state.state_dir).read() {
+    let remembered = || match Cache::in_folder(&args.dialling.state.state_dir).read() {
         Ok(cluster) => (cluster, Fallback::Cache),
         Err(_) => (Cluster::default(), Fallback::Nothing),
     };

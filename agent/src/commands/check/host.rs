@@ -21,12 +21,12 @@ mod system {
         /// Also moves to its network namespace, so this must be the only thread.
         pub fn find_apiserver(args: &CheckArgs) -> Result<Option<Process>> {
             // Files describe a cluster to be, which an apiserver that runs here is no part of.
-            let search = if args.from.is_empty() && args.context.context.is_none() {
+            let search = if args.from.is_empty() && args.dialling.context.context.is_none() {
                 Search::ByName
             } else {
                 Search::OnlyChosen
             };
-            local_apiserver::find_and_enter(&args.selection, search)
+            local_apiserver::find_and_enter(&args.dialling.selection, search)
         }
 
         pub fn open() -> Result<(Self, Netns)> {

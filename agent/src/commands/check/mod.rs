@@ -5,7 +5,7 @@ mod drive;
 mod host;
 mod progress;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
 
@@ -58,15 +58,8 @@ pub struct CheckArgs {
     /// Exit with 1 for warnings too
     #[arg(long, env = "HOOKWATCH_STRICT", value_parser = clap::builder::FalseyValueParser::new())]
     strict: bool,
-    /// Wait this long for each TCP and each TLS handshake
-    #[arg(long, env = "HOOKWATCH_TIMEOUT", value_name = "DURATION", default_value = "1500ms", value_parser = flags::threshold)]
-    timeout: Duration,
     #[command(flatten)]
-    selection: flags::Selection,
-    #[command(flatten)]
-    context: flags::KubeContext,
-    #[command(flatten)]
-    state: flags::StateDir,
+    dialling: flags::Dialling,
 }
 
 pub fn run(args: &CheckArgs, format: Format) -> Result<ExitCode> {
@@ -93,7 +86,7 @@ pub fn run(args: &CheckArgs, format: Format) -> Result<ExitCode> {
 
 async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Result<Checklist> {
     let mut reading = cluster::read(args, &plan).await?;
-    let has_subject = apiserver.is_some() || !args.selection.cidr.is_empty() || !args.from.is_empty();
+    let has_subject = apiserver.is_some() || !args.dialling.selection.cidr.is_empty() || !args.from.is_empty();
     ensure!(
         has_subject || reading.cluster != Cluster::default() || matches!(reading.api, ApiContact::Unavailable { .. }),
         "nothing to check: there is no kubeconfig, and no apiserver runs on this host. Give --kubeconfig, --cidr or --from"
@@ -112,7 +105,8 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
         reading.forget_name_servers();
     }
     let (ClusterReading { cluster, api, names, counts, client }, (host, netns)) = (reading, Host::open()?);
-    let (chosen_ranges, dial_timeout) = (args.selection.cidr.clone(), (!args.no_dial).then_some(args.timeout));
+    let (chosen_ranges, dial_timeout) =
+        (args.dialling.selection.cidr.clone(), (!args.no_dial).then_some(args.dialling.timeout));
     drive::drive(
         CheckRequest { netns, via, apiserver, plan, chosen_ranges, cluster, api, names, counts, dial_timeout },
         host,

@@ -43,21 +43,14 @@ pub struct TraceArgs {
     /// A webhook's name, a Service as NAMESPACE/NAME[:PORT], or ADDRESS[:PORT]
     #[arg(value_parser = NamedTarget::parse)]
     target: NamedTarget,
-    /// Wait this long for the TCP handshake, and again for the TLS handshake
-    #[arg(long, env = "HOOKWATCH_TIMEOUT", value_name = "DURATION", default_value = "1500ms", value_parser = flags::threshold)]
-    timeout: Duration,
     #[command(flatten)]
-    selection: flags::Selection,
-    #[command(flatten)]
-    context: flags::KubeContext,
+    dialling: flags::Dialling,
     #[command(flatten)]
     node: flags::NodeName,
-    #[command(flatten)]
-    state: flags::StateDir,
 }
 
 pub fn run(args: &TraceArgs, format: Format) -> Result<ExitCode> {
-    let apiserver = local_apiserver::find_and_enter(&args.selection, Search::ByName)?;
+    let apiserver = local_apiserver::find_and_enter(&args.dialling.selection, Search::ByName)?;
     let runtime = super::runtime(4)?;
     let traced = runtime.block_on(follow(args, apiserver));
     runtime.shutdown_background();
@@ -76,14 +69,17 @@ fn warn(message: &str) {
 
 /// From the API, or else from the agent's last view.
 async fn read_cluster(args: &TraceArgs) -> Result<(Cluster, Names)> {
-    if let Some(credentials) = args.selection.credentials(args.context.caller()) {
+    if let Some(credentials) = args.dialling.credentials() {
         let reading = cluster::snapshot(credentials.client().await?, args.target.service().cloned());
         match tokio::time::timeout(WAIT_FOR_API, reading).await.context("it does not answer").flatten() {
             Ok((cluster, _)) => return Ok((cluster, Names::Current)),
             Err(error) => warn(&format!("the API is unavailable, so names come from the agent's last view: {error}")),
         }
     }
-    Ok(Cache::in_folder(&args.state.state_dir).read().map(|cluster| (cluster, Names::Stale)).unwrap_or_default())
+    Ok(Cache::in_folder(&args.dialling.state.state_dir)
+        .read()
+        .map(|cluster| (cluster, Names::Stale))
+        .unwrap_or_default())
 }
 
 async fn follow(args: &TraceArgs, apiserver: Option<Process>) -> Result<Trace> {
@@ -103,7 +99,8 @@ async fn follow(args: &TraceArgs, apiserver: Option<Process>) -> Result<Trace> {
     let mut own_flow =
         watching.inspect_err(|error| warn(&format!("this host's own drops are not seen: {error:#}"))).ok();
     let mut engine = Engine::new(Setup { node: args.node.or_host_name(), ..Setup::default() });
-    let request = TraceRequest { netns: networks.home, apiserver, cluster, names, target, timeout: args.timeout };
+    let request =
+        TraceRequest { netns: networks.home, apiserver, cluster, names, target, timeout: args.dialling.timeout };
     engine.handle(Input::Trace(request.into()), now());
     // While a failed socket is held, its conntrack and neighbour entries can be looked up.
     let mut sockets = Vec::new();

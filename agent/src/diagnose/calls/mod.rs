@@ -22,13 +22,12 @@ use super::{
 };
 use crate::model::{
     CallError, CallId, CallReport, CallResult, CallStep, Client, Egress, Event, EventKind, FailedCall, Finding,
-    FlowKey, Moment, Outcome, Pid, Process, Profile, Timing, WebhookName,
+    FlowKey, KUBELET_PORT, Moment, Outcome, Pid, Process, Profile, Timing, WebhookName,
 };
 
 /// For each process.
 const MOST_KNOWN_CLIENTS: usize = 1024;
 const DNS_PORT: u16 = 53;
-const KUBELET_PORT: u16 = 10250;
 
 #[derive(Debug)]
 struct OutstandingCall {

@@ -1,6 +1,9 @@
 //! The risks that stand at present. Each is announced once, when it appears.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::breaks_calls;
 use crate::{
@@ -37,17 +40,12 @@ impl ActiveRisks {
             found.extend(own);
         }
         let known: BTreeMap<_, _> = self.0.iter().map(|risk| (risk.finding.key(), risk.due)).collect();
+        let changing = scope.directory.targets.iter().filter(|target| target.is_changing());
+        let changing = BTreeSet::from_iter(changing.map(|target| target.client.service()));
         let risks = found.into_iter().map(|finding| {
-            let is_changing = || {
-                scope
-                    .directory
-                    .targets
-                    .iter()
-                    .any(|it| it.client.service() == finding.subject.names.service.as_ref() && it.is_changing())
-            };
             let first_due = now
                 + match finding.cause {
-                    Cause::SingleReplica if is_changing() => POD_START,
+                    Cause::SingleReplica if changing.contains(&finding.subject.names.service.as_ref()) => POD_START,
                     cause if cause == Cause::SingleReplica || breaks_calls(cause) => GRACE,
                     _ => Duration::ZERO,
                 };

@@ -124,6 +124,6 @@ fn read_kubeconfig(path: &Path) -> Result<Kubeconfig> {
     {
         return Ok(kubeconfig);
     }
-    let empty = FileError { line: 1, cause: "the kubeconfig is empty".into() };
+    let empty = FileError::at(1, "the kubeconfig is empty");
     files::read(path, |documents| documents.first().ok_or(empty)?.to())
 }

@@ -12,15 +12,14 @@ use kube::{Client, api::Portforwarder, core::Status};
 use tokio::{sync::OnceCell, time::timeout};
 
 use crate::{
-    model::{CertificateFault, Dial, DialOutcome, PodPort, Relay, RelayReply, Relayed},
+    model::{CertificateFault, Dial, DialOutcome, OTHER_PORTS, PodPort, Relay, RelayReply, Relayed},
     observe::dial,
 };
 
 /// The apiserver gives a TLS handshake 10 s. Only that timeout tells a frozen pod from a filtered port.
 const LONGEST_WAIT: Duration = Duration::from_millis(12_500);
 const WAIT_FOR_OTHER_WAYS: Duration = Duration::from_secs(5);
-/// The two that cloud firewalls allow from the control plane by default, and one that nothing uses.
-const OTHER_PORTS: [u16; 3] = [443, 10250, 1];
+
 const FAILED_DIAL: &str = "error trying to reach service: ";
 const MOST_READ: usize = 16 * 1024;
 

@@ -28,7 +28,7 @@ pub(super) enum Content {
 
 impl Node {
     pub fn fault(&self, cause: impl Into<String>) -> FileError {
-        FileError { line: self.line, cause: cause.into() }
+        FileError::at(self.line, cause)
     }
 
     pub(super) fn is_null(&self) -> bool {

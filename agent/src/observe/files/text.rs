@@ -15,7 +15,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, FileError> {
     let text = text.trim_end_matches('\u{1a}');
     // The parser would take a NUL for the end, and miss what follows.
     match text.find('\0') {
-        Some(at) => Err(FileError { line: line_at(&text[..at]), cause: "this is not a text file".into() }),
+        Some(at) => Err(FileError::at(line_at(&text[..at]), "this is not a text file")),
         None => Ok(text.to_owned()),
     }
 }
@@ -29,9 +29,5 @@ fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, FileError> {
     let text: String = char::decode_utf16(pairs.iter().copied().map(unit))
         .map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER))
         .collect();
-    if rest.is_empty() {
-        Ok(text)
-    } else {
-        Err(FileError { line: line_at(&text), cause: "the UTF-16 text is cut short".into() })
-    }
+    if rest.is_empty() { Ok(text) } else { Err(FileError::at(line_at(&text), "the UTF-16 text is cut short")) }
 }

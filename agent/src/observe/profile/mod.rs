@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use ipnet::IpNet;
 
 use crate::{
-    model::{Egress, Family, OwnWebhook, Profile, Proxy, WebhookKind},
+    model::{Egress, Family, KUBELET_PORT, OwnWebhook, Profile, Proxy, WebhookKind},
     observe::{
         cluster::objects,
         files::yaml::{self, Node},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 pub const MOST_RANGES: usize = 16;
-const KUBELET_PORT: u16 = 10250;
+
 const ETCD_PORT: u16 = 2379;
 
 /// Reads a file that the apiserver names.

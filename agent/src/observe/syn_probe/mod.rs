@@ -14,11 +14,8 @@ use std::{
 
 pub use self::schedule::Prober;
 use self::{nft_trace::Tracer, syn::Syn};
-use crate::model::{ProbeDepth, ProbeReport, ProbeRequest, Reach};
+use crate::model::{KUBELET_PORT, OTHER_PORTS, ProbeDepth, ProbeReport, ProbeRequest, Reach};
 
-const KUBELET_PORT: u16 = 10250;
-/// One that nothing uses, and the two that cloud firewalls allow from the control plane by default.
-const OTHER_PORTS: [u16; 3] = [1, 443, KUBELET_PORT];
 const MOST_ROUTERS: u32 = 8;
 
 /// `give` gets the report before the tracing rules are removed, which takes the kernel a while.

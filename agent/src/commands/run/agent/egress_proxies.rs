@@ -26,9 +26,11 @@ impl Agent {
 
     /// Says whether any is missing.
     pub(super) fn seek_missing_proxies(&mut self) -> bool {
-        let missing = self.egress_proxies.iter().filter(|(_, proxy)| proxy.pid.is_none());
-        missing.map(|(apiserver, proxy)| self.sources.processes.start_finding_proxy(*apiserver, proxy.address)).count()
-            > 0
+        let missing = Vec::from_iter(self.egress_proxies.iter().filter(|(_, proxy)| proxy.pid.is_none()));
+        for (apiserver, proxy) in &missing {
+            self.sources.processes.start_finding_proxy(**apiserver, proxy.address);
+        }
+        !missing.is_empty()
     }
 
     pub(super) fn proxy_sought(&mut self, apiserver: Pid, found: Option<Pid>) {
