@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
-use super::{CertificateFault, Client, Finding, Moment, Pid, WebhookName};
+use super::{CertificateFault, Client, Finding, Moment, Pid, WebhookKind, WebhookName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct CallId(pub u64);
@@ -31,6 +31,8 @@ pub enum CallStep {
         took: Duration,
         result: CallResult,
     },
+    /// The process's calls of these kinds are seen from now on, and no others.
+    Watching(Vec<WebhookKind>),
     /// The process dialled `address` for an HTTP request to `host`, a name and a port.
     Dialled {
         host: String,

@@ -38,6 +38,26 @@ pub struct Cluster {
     pub minor_version: Option<u32>,
 }
 
+/// Which configuration holds a webhook. Events do not say.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Registration {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub configuration: Option<String>,
+    pub webhook: String,
+    pub target: String,
+}
+
+impl Cluster {
+    pub fn registrations(&self) -> Vec<Registration> {
+        let of = |webhook: &Webhook| Registration {
+            configuration: webhook.configuration.clone(),
+            webhook: webhook.id.name.clone(),
+            target: webhook.client.name(),
+        };
+        self.webhooks.iter().map(of).collect()
+    }
+}
+
 /// `namespace/name`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ServiceName(String);
@@ -45,6 +65,10 @@ pub struct ServiceName(String);
 impl ServiceName {
     pub fn new(namespace: &str, name: &str) -> Self {
         Self(format!("{namespace}/{name}"))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
     }
 
     /// The namespace and the name.

@@ -6,7 +6,10 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumDiscriminants};
 
-use super::{Cause, FailedCall, Finding, Outcome, Pid, ProcessName, Recovery, TargetNames};
+use super::{
+    Cause, FailedCall, Finding, Incident, IncidentNews, Outcome, Pid, ProcessName, Recovery, Setback, TargetKey,
+    TargetNames, WallTime, target_keys,
+};
 
 pub const SCHEMA: u32 = 1;
 
@@ -17,7 +20,7 @@ pub struct Record {
     /// Absent only from the notice that `tail` gives a reader who has missed events.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seq: Option<u64>,
-    pub time: String,
+    pub time: WallTime,
     pub node: String,
     #[serde(flatten)]
     pub event: Event,
@@ -50,6 +53,8 @@ pub enum Event {
     FlowFailed(Finding),
     FlowRecovered(Recovery),
     CallFailed(FailedCall),
+    IncidentOpened(IncidentNews),
+    IncidentClosed(IncidentNews),
     PathBroken(Finding),
     PathRestored(Recovery),
     Risk(Finding),
@@ -109,6 +114,53 @@ impl Event {
                 Some((*cause, names))
             }
             _ => self.finding().map(|finding| (finding.cause, &finding.subject.names)),
+        }
+    }
+
+    pub fn incident(&self) -> Option<&Incident> {
+        if let Self::IncidentOpened(news) | Self::IncidentClosed(news) = self { Some(&news.incident) } else { None }
+    }
+
+    /// Empty for an event that is about no target.
+    pub fn keys(&self) -> Vec<TargetKey<'_>> {
+        match (self.incident(), self.topic()) {
+            (Some(incident), _) => incident.keys(),
+            (_, Some((_, names))) => target_keys(names.target.as_ref(), names.service.as_ref(), &names.webhooks),
+            _ => Vec::new(),
+        }
+    }
+
+    /// What has failed or stalled, and how many of them, whether shown or folded.
+    pub fn setback(&self) -> Option<(Setback, u64)> {
+        let (kind, outcome, count) = match self {
+            Self::Suppressed { folded, outcome, count, .. } => (*folded, *outcome, *count),
+            Self::CallFailed(call) => (self.kind(), Some(call.outcome), 1),
+            _ => (self.kind(), None, 1),
+        };
+        let setback = match kind {
+            EventKind::CallFailed => Setback::Call(outcome?),
+            EventKind::FlowFailed => Setback::Flow,
+            EventKind::FlowStalled => Setback::Stall,
+            _ => return None,
+        };
+        Some((setback, count))
+    }
+
+    pub fn summary(&self) -> &str {
+        match self {
+            Self::FlowStalled(finding)
+            | Self::FlowFailed(finding)
+            | Self::PathBroken(finding)
+            | Self::Risk(finding)
+            | Self::CallFailed(FailedCall { finding, .. }) => &finding.summary,
+            Self::FlowRecovered(recovery) | Self::PathRestored(recovery) => &recovery.summary,
+            Self::IncidentOpened(news) | Self::IncidentClosed(news) => &news.summary,
+            Self::Started { summary, .. }
+            | Self::ProcessFound { summary, .. }
+            | Self::ProcessLost { summary, .. }
+            | Self::Suppressed { summary, .. }
+            | Self::Lost { summary, .. }
+            | Self::Other { summary, .. } => summary,
         }
     }
 

@@ -1,7 +1,7 @@
 //! A finding, and the sections that it shares with other events. In JSON the sections are flat,
 //! and whatever is unknown or empty is left out.
 
-use std::net::SocketAddr;
+use std::{borrow::Cow, net::SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -148,6 +148,42 @@ pub struct WebhookName {
     pub failure_policy: Option<FailurePolicy>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<u32>,
+}
+
+impl WebhookName {
+    /// Its policy and timeout may have changed.
+    pub fn is(&self, other: &Self) -> bool {
+        (&self.name, self.kind) == (&other.name, other.kind)
+    }
+}
+
+/// Two events are about the same target if they share one of these. With no kubeconfig, a flow knows
+/// only its address, and a call also its Service.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TargetKey<'a> {
+    Target(Cow<'a, str>),
+    Webhook(Cow<'a, str>),
+}
+
+impl TargetKey<'_> {
+    pub fn into_owned(self) -> TargetKey<'static> {
+        match self {
+            Self::Target(name) => TargetKey::Target(name.into_owned().into()),
+            Self::Webhook(name) => TargetKey::Webhook(name.into_owned().into()),
+        }
+    }
+}
+
+/// Webhooks of different Services may have one name, so names count only for a `url`.
+pub fn target_keys<'a>(
+    target: Option<&'a String>,
+    service: Option<&'a ServiceName>,
+    webhooks: &'a [WebhookName],
+) -> Vec<TargetKey<'a>> {
+    let targets = target.map(String::as_str).into_iter().chain(service.map(ServiceName::as_str));
+    let webhooks =
+        webhooks.iter().filter(|_| service.is_none()).map(|webhook| TargetKey::Webhook(webhook.name.as_str().into()));
+    targets.map(|name| TargetKey::Target(name.into())).chain(webhooks).collect()
 }
 
 /// "a, b", or "none".

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Cause, Finding, Netns, Outcome, ProcessName, WebhookName};
+use super::{Cause, Cost, Finding, Incident, Netns, Outcome, ProcessName, Registration, WebhookName};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -28,6 +28,9 @@ pub struct Status {
     /// Worst first.
     pub targets: Vec<TargetStatus>,
     pub risks: Vec<Finding>,
+    /// Those that last, and those that a failure would continue.
+    pub incidents: Vec<Incident>,
+    pub registrations: Vec<Registration>,
 }
 
 /// How far the names from the cluster can be trusted.
@@ -81,13 +84,16 @@ pub struct TargetStatus {
     pub webhooks: Vec<WebhookName>,
     /// For each webhook whose calls are seen exactly.
     pub calls: Vec<CallCounts>,
+    pub recent: Recent,
+    /// Newest first.
+    pub latest_calls: Vec<LatestCall>,
     pub open_flows: u64,
     pub connects_ok: u64,
     pub connects_failed: u64,
     pub connects_abandoned: u64,
     /// Of flows. `calls` has those of calls.
     pub failures: u64,
-    /// The mean.
+    /// The mean since the agent started.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub handshake_ms: Option<f64>,
     pub handshakes: Handshakes,
@@ -96,6 +102,79 @@ pub struct TargetStatus {
     pub path_up: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Finding>,
+}
+
+/// A target's last minute.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Recent {
+    pub calls: u64,
+    #[serde(flatten)]
+    pub failed: Cost,
+    /// Of the calls that were answered.
+    pub answers: Times,
+    pub handshakes: Times,
+    /// The shortest among its webhooks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout_seconds: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Times {
+    pub count: u64,
+    pub total_us: u64,
+    pub longest_us: u64,
+}
+
+impl Times {
+    pub fn one(took: Duration) -> Self {
+        let took = took.as_micros() as u64;
+        Self { count: 1, total_us: took, longest_us: took }
+    }
+
+    pub fn mean(&self) -> Option<Duration> {
+        self.total_us.checked_div(self.count).map(Duration::from_micros)
+    }
+
+    pub fn longest(&self) -> Option<Duration> {
+        (self.count > 0).then(|| Duration::from_micros(self.longest_us))
+    }
+
+    fn add(&mut self, more: Self) {
+        (self.count, self.total_us) =
+            (self.count.saturating_add(more.count), self.total_us.saturating_add(more.total_us));
+        self.longest_us = self.longest_us.max(more.longest_us);
+    }
+}
+
+impl Recent {
+    pub fn add(&mut self, more: &Self) {
+        self.calls = self.calls.saturating_add(more.calls);
+        self.failed.add(more.failed);
+        self.answers.add(more.answers);
+        self.handshakes.add(more.handshakes);
+        self.timeout_seconds = self.timeout_seconds.into_iter().chain(more.timeout_seconds).min();
+    }
+
+    /// Calls, or flows where no call was seen.
+    pub fn failures(&self) -> u64 {
+        if self.calls == 0 {
+            self.failed.failed_flows
+        } else {
+            self.failed.rejected.saturating_add(self.failed.admitted_unchecked)
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LatestCall {
+    pub webhook: String,
+    pub ago_ms: u64,
+    pub took_us: u64,
+    pub outcome: Outcome,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -138,12 +217,6 @@ pub struct CallCounts {
     pub outcomes: BTreeMap<Outcome, u64>,
     pub failures: BTreeMap<Cause, u64>,
     pub durations: CallDurations,
-}
-
-impl CallCounts {
-    pub fn failed(&self) -> u64 {
-        self.failures.values().sum()
-    }
 }
 
 /// A histogram of the time that calls took, however they ended.

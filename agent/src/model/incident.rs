@@ -1,0 +1,222 @@
+//! One outage of one target. This is also version 1 of the format of `incidents.json`: a new member
+//! needs a default, and none may be renamed.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Cause, Finding, Netns, Outcome, Record, ServiceName, TargetKey, WallTime, WebhookName, spoken, target_keys,
+};
+
+/// An incident ends once calls have been answered, and none has failed, for this long.
+pub const QUIET_TO_END: Duration = Duration::from_secs(5);
+/// A failure this soon after that continues it.
+pub const CONTINUED_WITHIN: Duration = Duration::from_secs(60);
+const MOST_WEBHOOKS: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Incident {
+    pub target: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<ServiceName>,
+    /// The network namespace of its apiserver, where that is not the first cluster's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub netns: Option<Netns>,
+    pub webhooks: Vec<WebhookName>,
+    /// The webhook configurations that hold them, where the agent knew.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub configurations: BTreeSet<String>,
+    /// When the first call that failed began.
+    pub start: WallTime,
+    pub last_failure: WallTime,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub end: Option<WallTime>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended_by: Option<EndedBy>,
+    /// In the order in which they came.
+    pub causes: Vec<Cause>,
+    #[serde(flatten)]
+    pub cost: Cost,
+    /// If not, the counts are lower bounds.
+    pub exact: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EndedBy {
+    Answers,
+    /// No webhook has this target any more.
+    Removal,
+    /// Nothing shows that it works, and nothing has failed since.
+    #[serde(other)]
+    Silence,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cost {
+    pub rejected: u64,
+    pub admitted_unchecked: u64,
+    /// Counted only where calls are not seen.
+    pub failed_flows: u64,
+}
+
+/// What a failure was of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setback {
+    Call(Outcome),
+    Flow,
+    /// A flow that may yet recover.
+    Stall,
+}
+
+impl Cost {
+    pub fn of(setback: Setback, count: u64) -> Self {
+        let none = Self::default();
+        match setback {
+            Setback::Call(Outcome::Rejected) => Self { rejected: count, ..none },
+            Setback::Call(Outcome::AdmittedUnchecked) => Self { admitted_unchecked: count, ..none },
+            Setback::Flow => Self { failed_flows: count, ..none },
+            Setback::Call(Outcome::Answered | Outcome::Cancelled) | Setback::Stall => none,
+        }
+    }
+
+    pub fn add(&mut self, more: Self) {
+        self.combine(more, u64::saturating_add);
+    }
+
+    /// For two accounts of the same incident, either of which may be short.
+    pub fn raise_to(&mut self, other: Self) {
+        self.combine(other, u64::max);
+    }
+
+    fn combine(&mut self, other: Self, how: fn(u64, u64) -> u64) {
+        self.rejected = how(self.rejected, other.rejected);
+        self.admitted_unchecked = how(self.admitted_unchecked, other.admitted_unchecked);
+        self.failed_flows = how(self.failed_flows, other.failed_flows);
+    }
+
+    pub fn has_calls(&self) -> bool {
+        self.rejected > 0 || self.admitted_unchecked > 0
+    }
+
+    /// "12 rejected, 3 admitted unchecked". Empty if nothing was counted.
+    pub fn in_words(&self) -> String {
+        let parts = [
+            (self.rejected, "rejected"),
+            (self.admitted_unchecked, "admitted unchecked"),
+            (self.failed_flows, if self.failed_flows == 1 { "failed flow" } else { "failed flows" }),
+        ];
+        Vec::from_iter(parts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}")))
+            .join(", ")
+    }
+}
+
+impl Incident {
+    pub fn keys(&self) -> Vec<TargetKey<'_>> {
+        target_keys(Some(&self.target), self.service.as_ref(), &self.webhooks)
+    }
+
+    pub fn note_cause(&mut self, cause: Cause) {
+        if !self.causes.contains(&cause) {
+            self.causes.push(cause);
+        }
+    }
+
+    pub fn note_webhooks(&mut self, webhooks: &[WebhookName]) {
+        for webhook in webhooks {
+            if self.webhooks.len() < MOST_WEBHOOKS && !self.webhooks.iter().any(|known| known.is(webhook)) {
+                self.webhooks.push(webhook.clone());
+            }
+        }
+    }
+
+    /// Takes in the names, causes and times of another account of the same outage, but not its cost or its end.
+    pub fn widen_to(&mut self, other: &Self) {
+        (self.start, self.last_failure) = (self.start.min(other.start), self.last_failure.max(other.last_failure));
+        self.service = self.service.take().or(other.service.clone());
+        self.note_webhooks(&other.webhooks);
+        self.configurations.extend(other.configurations.iter().cloned());
+        other.causes.iter().for_each(|cause| self.note_cause(*cause));
+        self.exact &= other.exact;
+    }
+
+    /// So far, while it lasts.
+    pub fn length(&self) -> Duration {
+        self.end.unwrap_or(self.last_failure).since(self.start)
+    }
+
+    pub fn cost_in_words(&self) -> String {
+        match self.cost.in_words() {
+            words if words.is_empty() => "stalled flows".into(),
+            words if self.exact || !self.cost.has_calls() => words,
+            words => format!("at least {words}"),
+        }
+    }
+
+    /// "Over after 3 min 30 s: 1234 rejected".
+    pub fn end_in_words(&self) -> String {
+        let how = match self.ended_by {
+            None => "Failing for",
+            Some(EndedBy::Answers) => "Over after",
+            Some(EndedBy::Removal) => "Its webhooks were removed after",
+            Some(EndedBy::Silence) => "Failures stopped after",
+        };
+        format!("{how} {}: {}", spoken(self.length()), self.cost_in_words())
+    }
+}
+
+/// An `incident_opened` or `incident_closed` event.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IncidentNews {
+    #[serde(flatten)]
+    pub incident: Incident,
+    /// It had been closed, and goes on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub continued: bool,
+    pub summary: String,
+}
+
+/// What one master has recorded.
+#[derive(Debug, Default)]
+pub struct NodeRecords {
+    pub node: String,
+    /// Oldest first.
+    pub records: Vec<Record>,
+    /// The agent's own latest figures, which are ahead of its events while those are folded.
+    pub standing: Vec<Incident>,
+}
+
+/// An incident over all the masters that were read.
+#[derive(Debug, Serialize)]
+pub struct IncidentReport {
+    #[serde(flatten)]
+    pub incident: Incident,
+    /// Those that were hit.
+    pub nodes: BTreeSet<String>,
+    /// Those that recorded no failure of it.
+    pub spared_nodes: BTreeSet<String>,
+    /// Those whose records begin after it.
+    pub unknown_nodes: BTreeSet<String>,
+    pub by_node: Vec<OnNode<Incident>>,
+    /// What changed on a master just before its failures.
+    pub changes: Vec<OnNode<TimelineEntry>>,
+    pub timeline: Vec<OnNode<TimelineEntry>>,
+    /// The first for each cause.
+    pub verdicts: Vec<OnNode<Finding>>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct OnNode<T> {
+    pub node: String,
+    #[serde(flatten)]
+    pub what: T,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct TimelineEntry {
+    pub time: WallTime,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+    pub summary: String,
+}
