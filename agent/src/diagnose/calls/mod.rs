@@ -11,18 +11,19 @@ use std::{
     time::Duration,
 };
 
-pub use self::stats::{CallStats, WebhookCalls};
+pub use self::stats::{CallStats, LATEST_CALLS, WebhookCalls};
 use self::{explain::Explanation, stats::WebhookKey};
 use super::{
     causes::{self, Case},
     context::Context,
     flows::{CallAddresses, Flows, OverdueCall},
+    incidents::Failure,
     look_ups::Purpose,
     memory::{EventKey, FoldedCall, Scope},
 };
 use crate::model::{
     CallError, CallId, CallReport, CallResult, CallStep, Client, Egress, Event, EventKind, FailedCall, Finding,
-    FlowKey, KUBELET_PORT, Moment, Outcome, Pid, Process, Profile, Timing, WebhookName,
+    FlowKey, KUBELET_PORT, Moment, Outcome, Pid, Process, Profile, Setback, Timing, WebhookName,
 };
 
 /// For each process.
@@ -98,6 +99,13 @@ impl Calls {
                 self.outstanding.insert(id, OutstandingCall { pid, client, started: at, threshold, flow: None });
                 dialled
             }
+            CallStep::Watching(kinds) => {
+                if kinds.is_empty() {
+                    self.forget_outstanding(flows, context);
+                }
+                context.memory.open_calls.watching(pid, kinds, at);
+                None
+            }
             CallStep::Dialled { host, address } => {
                 let mut clients = self.clients.get(&pid).into_iter().flatten();
                 let client = clients.find(|client| client.authority() == host);
@@ -117,12 +125,12 @@ impl Calls {
                     result,
                     flow,
                 };
-                self.ended(id, end, &context.memory.scope);
+                self.ended(id, end, context);
                 None
             }
         };
         let oldest = self.outstanding.values().find(|call| call.pid == pid).map(|call| call.started);
-        context.memory.open_calls.set_oldest(pid, oldest, at);
+        context.memory.open_calls.set_oldest(pid, oldest);
         let is_news = dialled.is_some_and(|(client, address)| context.memory.scope.note_dialled(pid, &client, address));
         if is_news { Learned::Address } else { Learned::Nothing }
     }
@@ -140,15 +148,24 @@ impl Calls {
         Some((client.clone(), (client.host().parse::<IpAddr>().ok()?, client.port()).into()))
     }
 
-    fn ended(&mut self, id: CallId, CallEnd { pid, webhook, client, span, result, flow }: CallEnd, scope: &Scope) {
+    fn ended(
+        &mut self,
+        id: CallId,
+        CallEnd { pid, webhook, client, span, result, flow }: CallEnd,
+        context: &mut Context,
+    ) {
+        let scope = &context.memory.scope;
         let Some(process) = scope.process(pid) else { return };
         let (key, outcome) = (WebhookKey::new(process, &webhook), result.outcome());
-        let (CallResult::Rejected(error) | CallResult::AdmittedUnchecked(error)) = result else {
-            return self.stats.ended(key, &webhook, outcome, span, None);
-        };
         // For a call that began before the probe was attached, a later one or the API may know.
         let client =
             client.or_else(|| self.stats.client(&key).cloned()).or_else(|| client_in_cluster(scope, process, &webhook));
+        let (CallResult::Rejected(error) | CallResult::AdmittedUnchecked(error)) = result else {
+            if let Some(client) = client.filter(|_| outcome == Outcome::Answered) {
+                context.incidents.answered(process.netns, &client, scope, span.end);
+            }
+            return self.stats.ended(key, &webhook, outcome, span, None);
+        };
         let (Range { start: started, end: ended }, process) = (span, process.clone());
         self.unexplained.insert(
             id,
@@ -223,7 +240,12 @@ impl Calls {
             if call.outcome == Outcome::Rejected { "rejected" } else { "admitted unchecked" }
         ));
 
-        let folded = FoldedCall { webhook: call.webhook.clone(), target: names.target.clone(), outcome: call.outcome };
+        let folded = FoldedCall {
+            webhook: call.webhook.clone(),
+            target: names.target.clone(),
+            service: names.service.clone(),
+            outcome: call.outcome,
+        };
         let event_key = EventKey {
             pid: call.process.pid,
             kind: EventKind::CallFailed,
@@ -238,12 +260,23 @@ impl Calls {
                 error: call.error.text,
             }));
         }
+        // The client's name stays the same whatever the cause, and on every master.
+        context.count_for_incident(&Failure {
+            netns: call.process.netns,
+            target: &call.client.as_ref().map_or(call.webhook.name.clone(), Client::name),
+            service: call.client.as_ref().and_then(Client::service),
+            webhooks: std::slice::from_ref(&call.webhook),
+            cause: finding.cause,
+            setback: Setback::Call(call.outcome),
+            began: call.started,
+        });
         self.stats.ended(key, &call.webhook, call.outcome, call.started..call.ended, Some(finding));
     }
 
     /// For when their ends will not be reported.
     pub fn forget_outstanding(&mut self, flows: &mut Flows, context: &mut Context) {
-        context.memory.open_calls = Default::default();
+        context.memory.open_calls.start_again(context.now);
+        context.incidents.calls_were_missed();
         for (id, call) in std::mem::take(&mut self.outstanding) {
             call.flow.and_then(|flow| flows.call_ended(flow, id, Outcome::Cancelled, context.now, context));
         }
@@ -277,7 +310,7 @@ fn addresses(scope: &Scope, process: &Process, client: Option<&Client>, started:
 }
 
 fn client_in_cluster(scope: &Scope, process: &Process, webhook: &WebhookName) -> Option<Client> {
-    let has_it = |listed: &WebhookName| (&listed.name, listed.kind) == (&webhook.name, webhook.kind);
+    let has_it = |listed: &WebhookName| listed.is(webhook);
     scope.targets(process).find(|target| target.webhooks.iter().any(has_it)).map(|target| target.client.clone())
 }
 

@@ -1,17 +1,22 @@
 //! The counts for each webhook's calls, and what they say of its health.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     ops::Range,
     time::Duration,
 };
 
 use crate::{
-    diagnose::memory::{Label, OVERFLOW, SHOWN_FOR, Scope},
-    model::{CallCounts, Client, Finding, Moment, Netns, Outcome, Process, State, WebhookKind, WebhookName},
+    diagnose::memory::{Label, LastMinute, OVERFLOW, SHOWN_FOR, Scope},
+    model::{
+        CallCounts, Cause, Client, Cost, Finding, LatestCall, Moment, Netns, Outcome, Process, Recent, Setback, State,
+        Times, WebhookKind, WebhookName,
+    },
 };
 
 const MOST_WEBHOOKS: usize = 512;
+/// How many of a target's calls `status` lists.
+pub const LATEST_CALLS: usize = 8;
 /// A webhook is degraded, and not failing, if it has answered within this of its latest failure.
 const ANSWERS_COUNT_FOR: Duration = Duration::from_secs(5);
 /// A webhook that has been idle for this long gives up its place when there is no other.
@@ -39,6 +44,16 @@ pub struct WebhookCalls {
     /// When the latest call that was answered started.
     pub answered: Option<Moment>,
     trouble: Option<FailingCalls>,
+    pub last_minute: LastMinute,
+    /// Oldest first.
+    latest: VecDeque<EndedCall>,
+}
+
+#[derive(Debug)]
+struct EndedCall {
+    span: Range<Moment>,
+    outcome: Outcome,
+    cause: Option<Cause>,
 }
 
 /// Failures with no long pause between them.
@@ -72,6 +87,8 @@ impl CallStats {
             last_active: now,
             answered: None,
             trouble: None,
+            last_minute: LastMinute::default(),
+            latest: VecDeque::new(),
         });
         calls.last_active = calls.last_active.max(now);
         calls
@@ -96,6 +113,18 @@ impl CallStats {
         let calls = self.of(key, webhook, span.end);
         *calls.counts.outcomes.entry(outcome).or_default() += 1;
         calls.counts.durations.add(span.end.since(span.start));
+        let answers =
+            if outcome == Outcome::Answered { Times::one(span.end.since(span.start)) } else { Times::default() };
+        calls.last_minute.add(
+            &Recent { calls: 1, failed: Cost::of(Setback::Call(outcome), 1), answers, ..Recent::default() },
+            span.end,
+        );
+        calls.latest.drain(..(calls.latest.len() + 1).saturating_sub(LATEST_CALLS));
+        calls.latest.push_back(EndedCall {
+            span: span.clone(),
+            outcome,
+            cause: finding.as_ref().map(|finding| finding.cause),
+        });
         if outcome == Outcome::Answered {
             calls.answered = calls.answered.max(Some(span.start));
         }
@@ -142,6 +171,16 @@ impl CallStats {
 }
 
 impl WebhookCalls {
+    pub fn latest(&self, now: Moment) -> impl Iterator<Item = LatestCall> {
+        self.latest.iter().map(move |EndedCall { span, outcome, cause }| LatestCall {
+            webhook: self.webhook.name.clone(),
+            ago_ms: now.since(span.end).as_millis() as u64,
+            took_us: span.end.since(span.start).as_micros() as u64,
+            outcome: *outcome,
+            cause: *cause,
+        })
+    }
+
     /// With the finding that accounts for it.
     pub fn state(&self, now: Moment) -> (State, Option<&Finding>) {
         let Some(trouble) = &self.trouble else {

@@ -10,10 +10,12 @@ use crate::{
     diagnose::{
         causes::{self, Case, Observer, Verdict},
         context::Context,
-        memory::{Contact, EventKey, FlowTrouble, Loss},
+        incidents::Failure,
+        memory::{Contact, EventKey, FlowTrouble, Label, Loss},
     },
     model::{
-        Cause, Closer, Direction, Entry, Event, EventKind, Evidence, Finding, Moment, Pid, Recovery, Symptom, Timing,
+        Cause, Closer, Direction, Entry, Event, EventKind, Evidence, Finding, Moment, Pid, Recovery, Setback, Symptom,
+        TargetNames, Timing,
     },
 };
 
@@ -197,6 +199,9 @@ impl TrackedFlow {
             finding = previous;
             context.memory.stats.of(&self.label).verdict = Some(finding.clone());
         }
+        if cause != Cause::SlowResponse {
+            self.count_for_incident(&finding, Setback::Stall, since, context);
+        }
         self.stall = Some(Stall {
             symptom: case.symptom,
             transferred: case.tcp.as_ref().map(Transferred::of),
@@ -225,6 +230,29 @@ impl TrackedFlow {
         context.memory.troubles.add(self.trouble(symptom, since, Some(self.latest.at), finding.clone()));
     }
 
+    /// Where calls are seen, only they make an incident.
+    fn count_for_incident(&self, finding: &Finding, setback: Setback, began: Moment, context: &mut Context) {
+        if !context.memory.sees_calls_to(self.latest.pid, self.latest.asked) {
+            let TargetNames { service, webhooks, .. } = &finding.subject.names;
+            let Label { name, netns } = &self.label;
+            context.count_for_incident(&Failure {
+                netns: *netns,
+                target: name,
+                service: service.as_ref(),
+                webhooks,
+                cause: finding.cause,
+                setback,
+                began,
+            });
+        }
+    }
+
+    fn count_failure(&self, symptom: Symptom, since: Moment, finding: &Arc<Finding>, context: &mut Context) {
+        context.memory.stats.of(&self.label).failed(finding.cause, symptom.into(), self.latest.at);
+        self.remember(symptom, since, finding, context);
+        self.count_for_incident(finding, Setback::Flow, since, context);
+    }
+
     pub(super) fn recovered(&mut self, context: &mut Context) {
         let Some(Stall { symptom, since, cause, finding, is_shown, .. }) = self.take_stall(context) else { return };
         context.memory.stats.of(&self.label).answered(self.latest.at);
@@ -245,17 +273,19 @@ impl TrackedFlow {
     pub(super) fn give_up(&mut self, how: Ending, context: &mut Context) {
         let Some(Stall { symptom, since, finding, is_shown, .. }) = self.take_stall(context) else { return };
         let how = if self.was_cancelled() { Ending::Cancelled } else { how };
-        if !matches!(how, Ending::Cancelled) {
-            context.memory.stats.of(&self.label).failed(finding.cause, symptom.into(), self.latest.at);
-            self.remember(symptom, since, &finding, context);
+        let is_cancelled = matches!(how, Ending::Cancelled);
+        if is_shown {
+            let summary =
+                format!("After {:.1} s, {how}. {}", self.latest.at.since(since).as_secs_f64(), finding.summary);
+            let mut finding = Finding { timing: Some(self.timing(since)), summary, ..Finding::clone(&finding) };
+            finding.subject.names.impact.take_if(|_| is_cancelled);
+            context.emit(Event::FlowFailed(finding));
+        } else {
+            context.memory.limiter.fold(self.event_key(EventKind::FlowFailed, finding.cause), context.now);
         }
-        if !is_shown {
-            return context.memory.limiter.fold(self.event_key(EventKind::FlowFailed, finding.cause), context.now);
+        if !is_cancelled {
+            self.count_failure(symptom, since, &finding, context);
         }
-        let summary = format!("After {:.1} s, {how}. {}", self.latest.at.since(since).as_secs_f64(), finding.summary);
-        let mut finding = Finding { timing: Some(self.timing(since)), summary, ..Finding::clone(&finding) };
-        finding.subject.names.impact.take_if(|_| matches!(how, Ending::Cancelled));
-        context.emit(Event::FlowFailed(finding));
     }
 
     /// Counts a failure in a storm with no look-up, if it can.
@@ -271,8 +301,7 @@ impl TrackedFlow {
             && context.memory.limiter.fold_if_limited(self.event_key(EventKind::FlowFailed, finding.cause), context.now)
         {
             self.take_stall(context);
-            context.memory.stats.of(&self.label).failed(finding.cause, symptom.into(), self.latest.at);
-            self.remember(symptom, since, finding, context);
+            self.count_failure(symptom, since, finding, context);
             return true;
         }
         false
@@ -286,12 +315,12 @@ impl TrackedFlow {
             *recent = RecentCauses { until: context.now + REUSE_CAUSE_FOR, causes: HashMap::new() };
         }
         recent.causes.insert(self.signature(case.symptom), finding.clone());
-        context.memory.stats.of(&self.label).failed(finding.cause, case.symptom.into(), self.latest.at);
-        self.remember(case.symptom, since, &finding, context);
+
         if must_be_shown
             || context.memory.limiter.admit(self.event_key(EventKind::FlowFailed, finding.cause), context.now)
         {
             context.emit(Event::FlowFailed(Finding::clone(&finding)));
         }
+        self.count_failure(case.symptom, since, &finding, context);
     }
 }

@@ -3,6 +3,7 @@
 mod backends;
 mod directory;
 mod history;
+mod last_minute;
 mod open_calls;
 mod rate_limiter;
 mod scope;
@@ -15,13 +16,14 @@ pub use self::{
     backends::{Backend, CLOCK_SLACK, Contact, Loss},
     directory::{Absence, Directory, Protocol, Target},
     history::{Destination, History, touches},
+    last_minute::LastMinute,
     open_calls::OpenCalls,
-    rate_limiter::{EventKey, FoldedCall, RateLimiter},
+    rate_limiter::{EventKey, Flush, FoldedCall, RateLimiter},
     scope::Scope,
     target_stats::{FailedWhile, Label, MOST_TARGETS, Naming, OVERFLOW, SHOWN_FOR, TargetStats},
     troubles::{EndedTroubles, FlowTrouble},
 };
-use crate::model::{Moment, Netns, Pid, WebhookKind, WebhookName};
+use crate::model::{Moment, Netns, Pid, WebhookKind};
 
 #[derive(Debug, Default)]
 pub struct Memory {
@@ -44,15 +46,18 @@ impl Memory {
         self.scope.target(self.scope.process(pid)?, address)
     }
 
-    /// Whether the call probe shows that a write to an admission webhook awaits no answer.
+    /// Whether the call probe shows that a write to a webhook awaits no answer.
     pub fn shows_no_call(&self, pid: Pid, address: SocketAddr, written: Moment) -> bool {
-        let is_admission =
-            |webhook: &WebhookName| matches!(webhook.kind, WebhookKind::Validating | WebhookKind::Mutating);
-        self.open_calls.rule_out(pid, written)
-            && match self.target(pid, address) {
-                Some(target) => target.webhooks.iter().all(is_admission),
-                None => self.scope.dialled(pid).any(|(_, own)| *own == address),
-            }
+        let is_a_webhook = || self.scope.process(pid).is_some_and(|process| self.scope.is_claimed(process, address));
+        self.open_calls.rule_out(pid, written) && self.sees_calls_to(pid, address) && is_a_webhook()
+    }
+
+    /// An address with no name is taken for an admission webhook's.
+    pub fn sees_calls_to(&self, pid: Pid, address: SocketAddr) -> bool {
+        let is_seen = |kind| self.open_calls.sees(pid, kind);
+        self.target(pid, address).map_or(is_seen(WebhookKind::Validating), |target| {
+            target.webhooks.iter().all(|webhook| is_seen(webhook.kind))
+        })
     }
 
     pub fn history(&mut self, netns: Netns) -> &mut History {

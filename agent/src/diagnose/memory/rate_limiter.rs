@@ -2,13 +2,21 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::model::{Cause, EventKind, Moment, Outcome, Pid, WebhookName};
+use crate::model::{CONTINUED_WITHIN, Cause, EventKind, Moment, Outcome, Pid, ServiceName, WebhookName};
 
 /// How many identical events are shown before folding begins.
 const BURST: u32 = 10;
-const REPORT_EVERY: Duration = Duration::from_secs(1);
-/// A storm is over after this long with no event.
-const STORM_ENDS_AFTER: Duration = Duration::from_secs(10);
+/// The time between a storm's counts doubles from the first of these to the second.
+const FIRST_INTERVAL: Duration = Duration::from_secs(1);
+const LAST_INTERVAL: Duration = Duration::from_secs(600);
+/// So does the time between its whole events.
+const FIRST_REFILL: Duration = Duration::from_secs(10);
+const LAST_REFILL: Duration = Duration::from_secs(3600);
+/// A storm that has lasted less than [`YOUNG`] is over after this pause.
+const SHORT_PAUSE: Duration = Duration::from_secs(10);
+const YOUNG: Duration = Duration::from_secs(120);
+/// Any storm is over after this one, so each new incident has a whole event.
+const LONG_PAUSE: Duration = CONTINUED_WITHIN;
 /// Past this many storms, a process's further addresses share one. It is counted for each
 /// process, so that one cannot silence another.
 const MOST_PER_PROCESS: usize = 512;
@@ -27,15 +35,62 @@ pub struct EventKey {
 pub struct FoldedCall {
     pub webhook: WebhookName,
     pub target: Option<String>,
+    pub service: Option<ServiceName>,
     pub outcome: Outcome,
 }
 
 #[derive(Debug)]
 struct Storm {
+    began: Moment,
+    latest: Moment,
+    longest_gap: Duration,
     allowance: u32,
     refilled: Moment,
-    latest: Moment,
+    refill_after: Duration,
     folded: u64,
+    counted: Moment,
+    interval: Duration,
+}
+
+impl Storm {
+    fn new(now: Moment) -> Self {
+        Self {
+            began: now,
+            latest: now,
+            longest_gap: Duration::ZERO,
+            allowance: BURST,
+            refilled: now,
+            refill_after: FIRST_REFILL,
+            folded: 0,
+            counted: now,
+            interval: FIRST_INTERVAL,
+        }
+    }
+
+    fn note(&mut self, now: Moment) {
+        if now.since(self.latest) >= SHORT_PAUSE && now.since(self.began) < YOUNG {
+            *self = Self { began: self.began, folded: self.folded, ..Self::new(now) };
+        } else if now.since(self.refilled) >= self.refill_after {
+            self.refill_after = (self.refill_after * 2).min(LAST_REFILL);
+            (self.allowance, self.refilled) = (self.allowance.max(1), now);
+        }
+        self.longest_gap = self.longest_gap.max(now.since(self.latest));
+        self.latest = now;
+    }
+
+    /// Its last count does not wait for a whole interval, only for a pause that is long by its own pace.
+    fn is_due(&self, now: Moment) -> bool {
+        let pause = (self.longest_gap * 3 / 2).clamp(FIRST_INTERVAL, LONG_PAUSE / 2);
+        now.since(self.counted) >= self.interval || now.since(self.latest) >= pause
+    }
+}
+
+/// Which storms give their counts.
+#[derive(Clone, Copy, Debug)]
+pub enum Flush {
+    Due,
+    /// Also those that have had no event for this long.
+    AlsoQuietFor(Duration),
 }
 
 #[derive(Debug, Default)]
@@ -55,13 +110,9 @@ impl RateLimiter {
                 *count += 1;
             }
         }
-        self.due.get_or_insert(now + REPORT_EVERY);
-        let storm = self.storms.entry(key).or_insert(Storm { allowance: BURST, refilled: now, latest: now, folded: 0 });
-        // A storm that goes on still shows a whole event now and then.
-        if now.since(storm.refilled) >= STORM_ENDS_AFTER {
-            (storm.allowance, storm.refilled) = (storm.allowance.max(1), now);
-        }
-        storm.latest = now;
+        self.due.get_or_insert(now + FIRST_INTERVAL);
+        let storm = self.storms.entry(key).or_insert_with(|| Storm::new(now));
+        storm.note(now);
         storm
     }
 
@@ -91,16 +142,22 @@ impl RateLimiter {
         self.due
     }
 
-    /// How many events of each key have been folded since the last call.
-    pub fn flush(&mut self, now: Moment) -> Vec<(EventKey, u64)> {
-        let folding = self.storms.iter_mut().filter(|(_, storm)| storm.folded > 0);
-        let counts = folding.map(|(key, storm)| (key.clone(), std::mem::take(&mut storm.folded))).collect();
-        self.storms.retain(|_, storm| now.since(storm.latest) < STORM_ENDS_AFTER);
+    /// How many events of each key have been folded since its last count.
+    pub fn flush(&mut self, which: Flush, now: Moment) -> Vec<(EventKey, u64)> {
+        let is_wanted = |storm: &Storm| {
+            storm.is_due(now) || matches!(which, Flush::AlsoQuietFor(pause) if now.since(storm.latest) >= pause)
+        };
+        let mut counts = Vec::new();
+        for (key, storm) in self.storms.iter_mut().filter(|(_, storm)| storm.folded > 0 && is_wanted(storm)) {
+            (storm.counted, storm.interval) = (now, (storm.interval * 2).min(LAST_INTERVAL));
+            counts.push((key.clone(), std::mem::take(&mut storm.folded)));
+        }
+        self.storms.retain(|_, storm| now.since(storm.latest) < LONG_PAUSE);
         self.per_process.clear();
         for key in self.storms.keys() {
             *self.per_process.entry(key.pid).or_default() += 1;
         }
-        self.due = (!self.storms.is_empty()).then(|| now + REPORT_EVERY);
+        self.due = (!self.storms.is_empty()).then(|| now + FIRST_INTERVAL);
         counts
     }
 }

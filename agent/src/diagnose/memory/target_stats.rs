@@ -7,8 +7,10 @@ use std::{
     time::Duration,
 };
 
-use super::backends::Backends;
-use crate::model::{Cause, CauseCounts, Finding, Handshakes, Moment, Netns, State, Symptom, TargetStatus};
+use super::{LastMinute, backends::Backends};
+use crate::model::{
+    Cause, CauseCounts, Cost, Finding, Handshakes, Moment, Netns, Recent, Setback, State, Symptom, TargetStatus, Times,
+};
 
 /// The limit for targets that the cluster names, and again for those that are only an address.
 /// So a process that dials at random cannot push a webhook out.
@@ -54,6 +56,7 @@ pub struct TargetCounts {
     failure: Option<LatestFailure>,
     failed_at: BTreeMap<Cause, Moment>,
     last_good: Option<Moment>,
+    last_minute: LastMinute,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -97,6 +100,11 @@ impl TargetStats {
         self.targets.entry(label.clone()).or_default()
     }
 
+    /// When one of its flows last worked, unless another is stalled.
+    pub fn last_good(&self, label: &Label) -> Option<Moment> {
+        self.targets.get(label).filter(|counts| counts.causes.values().all(|counts| counts.stalled == 0))?.last_good
+    }
+
     /// Whether a new target would get a row of its own.
     pub fn has_room(&self) -> bool {
         self.named < MOST_TARGETS && self.addresses.len() < MOST_TARGETS
@@ -124,12 +132,17 @@ impl TargetCounts {
         self.counts(cause).failures += 1;
         self.connects_failed += u64::from(during == FailedWhile::Connecting);
         self.failed_at.insert(cause, at);
+        self.last_minute.add(&Recent { failed: Cost::of(Setback::Flow, 1), ..Recent::default() }, at);
         self.failure = Some(LatestFailure { at, during });
     }
 
     /// A handshake says nothing about a webhook that accepts and then hangs or crashes.
     pub fn connected(&mut self, handshakes: &Handshakes, at: Moment) {
         self.handshakes.add(handshakes);
+        // The kernel keeps no longest time, so that is the slowest second's mean.
+        let (count, total_us) = (handshakes.count(), handshakes.total_ns / 1000);
+        let handshakes = Times { count, total_us, longest_us: total_us / count.max(1) };
+        self.last_minute.add(&Recent { handshakes, ..Recent::default() }, at);
         if self
             .failure
             .is_none_or(|failure| failure.during == FailedWhile::Connecting || at.since(failure.at) > SHOWN_FOR)
@@ -173,6 +186,7 @@ impl TargetCounts {
             handshake_ms: (connects_ok > 0).then(|| (self.handshakes.total_ns / connects_ok / 1000) as f64 / 1000.0),
             handshakes: self.handshakes,
             causes: self.causes.iter().map(aged).collect(),
+            recent: self.last_minute.total(now),
             verdict,
             ..TargetStatus::default()
         }
