@@ -7,7 +7,7 @@ use hookwatch_common::{CallHeader, SHORT_TEXT};
 
 use crate::{
     diagnose::causes::proxy,
-    model::{Moment, Pid, Plan, Record},
+    model::{Moment, NodeRecords, Pid, Plan, Record, WallTime},
     observe::{
         calls::{
             assembler::{Assembler, CallReports},
@@ -18,7 +18,7 @@ use crate::{
         probes::decode::Decoder,
         profile,
     },
-    report::{journal, terminal::Palette, text},
+    report::{digest::Digest, incidents, journal, terminal::Palette, text},
 };
 
 /// Configuration files.
@@ -40,11 +40,19 @@ pub fn process(bytes: &[u8]) {
     proxy::exempt(&text, words.first().map_or("", String::as_str), 443);
 }
 
-/// The journal, and what `tail` makes of it.
+/// The journal, and what `tail` and `incidents` make of it.
 pub fn journal(bytes: &[u8]) {
-    for record in journal::lines(bytes).iter().filter_map(|line| serde_json::from_str::<Record>(&line.json).ok()) {
-        assert!(!text::event(&record, Palette { coloured: false }).contains(|c: char| c.is_control() && c != '\n'));
-    }
+    let records =
+        Vec::from_iter(journal::lines(bytes).filter_map(|line| serde_json::from_str::<Record>(&line.json).ok()));
+    let mut digest = Digest::new(Palette::PLAIN);
+    let mut shown =
+        String::from_iter(records.iter().map(|record| text::event(record, Palette::PLAIN) + &digest.text(record)));
+    let reports = crate::diagnose::incidents::reports(
+        vec![NodeRecords { records, ..NodeRecords::default() }],
+        WallTime::default(),
+    );
+    shown += &(incidents::text(&reports, Palette::PLAIN) + &incidents::markdown::render(&reports));
+    assert!(!shown.contains(|c: char| c.is_control() && c != '\n'));
 }
 
 /// The probes' records.

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 
 use super::{
     causes::{Case, Probing},
+    incidents::{Failure, Incidents},
     look_ups::{LookUps, Purpose},
     memory::Memory,
 };
-use crate::model::{Checklist, Event, Filter, Moment, Query, Trace};
+use crate::model::{Checklist, Event, Filter, Incident, Moment, Query, Trace};
 
 #[derive(Debug)]
 pub enum Output {
@@ -18,6 +19,8 @@ pub enum Output {
     Watch(Filter),
     /// Asks for an `Input::Flow` for each flow in the kernel's table, then `Input::Sampled`.
     Sample(Sampling),
+    /// To be saved, and given to the next run in `Input::Resume`.
+    Standing(Vec<Incident>),
     /// The result of `Input::Check`.
     Checked(Checklist),
     /// The result of `Input::Trace`.
@@ -36,6 +39,7 @@ pub struct Context {
     pub now: Moment,
     pub probing: Probing,
     pub memory: Memory,
+    pub incidents: Incidents,
     pub look_ups: LookUps,
     pub outputs: VecDeque<Output>,
 }
@@ -43,6 +47,13 @@ pub struct Context {
 impl Context {
     pub fn emit(&mut self, event: Event) {
         self.outputs.push_back(Output::Event(Box::new(event)));
+    }
+
+    /// Comes after the failure's own event, so that an outage begins with its verdict.
+    pub fn count_for_incident(&mut self, failure: &Failure) {
+        if let Some(opened) = self.incidents.failed(failure, &self.memory.scope, self.now) {
+            self.emit(opened);
+        }
     }
 
     /// The engine hands the cases back to `purpose` once they have all their facts.

@@ -5,6 +5,7 @@
 //! | `engine` | Takes each input to its place, and queues the outputs. |
 //! | `flows` | Says when a connection has stalled or failed. |
 //! | `calls` | Counts the calls to each webhook, and finds the cause of each that failed. |
+//! | `incidents` | Makes one incident of an outage's failures, and merges those of several masters. |
 //! | `paths` | Says when the way to a range or target is cut, with no traffic. |
 //! | `risks` | Finds configuration that will hurt. |
 //! | `checks` | The one round of all this that `check` makes. |
@@ -18,6 +19,7 @@ mod checks;
 mod context;
 mod engine;
 mod flows;
+pub mod incidents;
 mod look_ups;
 mod memory;
 mod paths;

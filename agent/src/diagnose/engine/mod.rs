@@ -7,7 +7,7 @@
 mod status;
 mod tidy;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -19,14 +19,14 @@ use super::{
     context::{Context, Output},
     flows::{Flows, Thresholds},
     look_ups::Purpose,
-    memory::{EventKey, Scope},
+    memory::{EventKey, Flush, Scope},
     paths::Paths,
     risks::ActiveRisks,
     trace,
 };
 use crate::model::{
-    Answer, CallReport, Change, CheckRequest, Cluster, Connected, Event, Filter, Flow, Moment, Names, Netns, Phase,
-    Pid, Process, Query, TargetNames, TraceRequest, listed,
+    Answer, CallReport, Change, CheckRequest, Cluster, Connected, Event, Filter, Flow, Incident, Moment, Names, Netns,
+    Phase, Pid, Process, QUIET_TO_END, Query, TargetNames, TraceRequest, WallTime, listed,
 };
 
 /// How many of a process's reports are kept while its configuration is being read.
@@ -56,6 +56,10 @@ pub enum Input {
         apiserver: Pid,
     },
     ProcessLost(Pid),
+    /// What the wall clock shows: at the start, and after it has jumped.
+    Clock(WallTime),
+    /// The last `Output::Standing` of an earlier run.
+    Resume(Vec<Incident>),
     Flow(Flow),
     /// Every flow in the kernel's table has been reported since the last `Sampled`.
     Sampled,
@@ -175,6 +179,10 @@ impl Engine {
                 context.memory.scope.add_proxy(proxy, apiserver);
                 self.filter_changed = true;
             }
+            Input::Clock(time) => context.incidents.set_clock(context.now, time),
+            Input::Resume(saved) => {
+                context.incidents.resume(saved, context.now).into_iter().for_each(|event| context.emit(event))
+            }
             Input::Trace(request) => trace::start(*request, context),
             Input::ProcessLost(pid) => self.process_lost(pid),
             Input::Flow(flow) => self.flows.observe(flow, context),
@@ -204,12 +212,22 @@ impl Engine {
                 self.flows.on_deadline(context);
                 self.paths.on_deadline(context);
                 self.risks.announce(context.now).for_each(|event| context.emit(event));
-                if context.memory.limiter.deadline().is_some_and(|due| due <= context.now) {
-                    self.report_folded();
+                let closed = context.incidents.close_ended(&context.memory, context.now);
+                // An incident's last counts come before its end.
+                if !closed.is_empty() {
+                    self.report_folded(Flush::AlsoQuietFor(QUIET_TO_END / 2));
+                } else if context.memory.limiter.deadline().is_some_and(|due| due <= context.now) {
+                    self.report_folded(Flush::Due);
                 }
                 self.forget_deleted();
+                let context = &mut self.context;
+                closed.into_iter().for_each(|event| context.emit(event));
+                context.outputs.extend(context.incidents.take_due_to_save(context.now).map(Output::Standing));
             }
-            Input::Stopping => self.report_folded(),
+            Input::Stopping => {
+                context.outputs.extend(context.incidents.take_unsaved(context.now).map(Output::Standing));
+                self.report_folded(Flush::AlsoQuietFor(Duration::ZERO));
+            }
         }
     }
 
@@ -243,12 +261,15 @@ impl Engine {
         self.risks.reassess(&self.context.memory.scope, self.context.now);
     }
 
-    fn report_folded(&mut self) {
-        for (EventKey { pid, kind, cause, dst, call }, count) in self.context.memory.limiter.flush(self.context.now) {
+    fn report_folded(&mut self, which: Flush) {
+        for (EventKey { pid, kind, cause, dst, call }, count) in
+            self.context.memory.limiter.flush(which, self.context.now)
+        {
             let (about, names) = match (&call, dst) {
                 (Some(call), _) => {
                     let names = TargetNames {
                         target: call.target.clone(),
+                        service: call.service.clone(),
                         webhooks: vec![call.webhook.clone()],
                         ..TargetNames::default()
                     };

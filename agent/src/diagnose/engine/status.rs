@@ -5,11 +5,11 @@ use std::{collections::BTreeMap, time::Duration};
 use super::Engine;
 use crate::{
     diagnose::{
-        calls::WebhookCalls,
+        calls::{LATEST_CALLS, WebhookCalls},
         memory::{Destination, Label, MOST_TARGETS, Memory},
         risks::breaks_calls,
     },
-    model::{Finding, Moment, Process, RangeStatus, SCHEMA, State, Status, TargetStatus},
+    model::{Finding, Moment, Process, RangeStatus, Recent, SCHEMA, State, Status, TargetStatus},
 };
 
 /// A target with stalled flows is only degraded if it has answered a call that started this lately.
@@ -41,6 +41,10 @@ impl Engine {
         let labelled = |(label, row): (Label, TargetStatus)| TargetStatus {
             target: label.name.to_string(),
             netns: (has_several && label.netns != scope.first_netns()).then_some(label.netns),
+            recent: Recent {
+                timeout_seconds: row.webhooks.iter().filter_map(|webhook| webhook.timeout_seconds).min(),
+                ..row.recent
+            },
             ..row
         };
         let mut targets: Vec<_> = rows.into_iter().map(labelled).collect();
@@ -52,6 +56,8 @@ impl Engine {
             ranges,
             targets,
             risks: self.risks.announced().cloned().collect(),
+            incidents: self.context.incidents.standing(),
+            registrations: scope.cluster.registrations(),
             ..Status::default()
         }
     }
@@ -81,14 +87,14 @@ impl Engine {
             let row = rows.entry(label).or_default();
             for calls in &webhooks {
                 row.calls.push(calls.counts.clone());
-                if !row
-                    .webhooks
-                    .iter()
-                    .any(|known| (&known.name, known.kind) == (&calls.webhook.name, calls.webhook.kind))
-                {
+                row.recent.add(&calls.last_minute.total(now));
+                row.latest_calls.extend(calls.latest(now));
+                if !row.webhooks.iter().any(|known| known.is(&calls.webhook)) {
                     row.webhooks.push(calls.webhook.clone());
                 }
             }
+            row.latest_calls.sort_by_key(|call| call.ago_ms);
+            row.latest_calls.truncate(LATEST_CALLS);
             let Some((state, finding)) = webhooks.iter().map(|calls| calls.state(now)).min_by_key(|(state, _)| *state)
             else {
                 continue;

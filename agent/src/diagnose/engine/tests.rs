@@ -86,7 +86,7 @@ fn answer(query: &Query, choice: u8) -> Answer {
     }
 }
 
-fn process(pid: u32) -> Input {
+pub fn process(pid: u32) -> Input {
     let profile = Profile { service_ranges: vec!["10.96.0.0/16".parse().unwrap()], ..Profile::default() };
     Input::ProcessFound(Process {
         pid: Pid(pid),
@@ -196,6 +196,7 @@ fn call_step() -> impl Strategy<Value = CallStep> {
     let results = proptest::sample::select([&failures[..], &[CallResult::Answered, CallResult::Cancelled]].concat());
     let client = proptest::option::of(proptest::sample::select(clients.to_vec()));
     prop_oneof![
+        1 => (0..2usize).prop_map(|count| CallStep::Watching(vec![WebhookKind::Validating; count])),
         3 => client.prop_map(move |client| CallStep::Started { id: CallId(0), webhook: webhook(), client }),
         3 => (results, 0..3000u64).prop_map(move |(result, ms)| CallStep::Ended { id: CallId(0), webhook: webhook(), took: Duration::from_millis(ms), result }),
         1 => (0..4u8, proptest::sample::select(clients.to_vec())).prop_map(move |(last, client)| CallStep::Dialled { host: client.authority(), address: address(last) }),
@@ -275,6 +276,15 @@ fn inputs_of(kind: InputKind) -> (u32, BoxedStrategy<Input>) {
             };
             (1, (cluster(), targets).prop_map(move |parts| Input::Trace(request(parts).into())).boxed())
         }
+        InputKind::Clock => (
+            1,
+            any::<u32>()
+                .prop_map(|seconds| Input::Clock(WallTime::from_epoch(Duration::from_secs(seconds.into()))))
+                .boxed(),
+        ),
+        InputKind::Resume => {
+            (1, Just(Input::Resume(vec![Incident { target: "earlier".into(), ..Incident::default() }])).boxed())
+        }
         InputKind::Deadline => (6, Just(Input::Deadline).boxed()),
         InputKind::Stopping => (1, Just(Input::Stopping).boxed()),
     }
@@ -325,7 +335,7 @@ impl Driver {
                         let is_watched = self.engine.context.memory.scope.process(report.pid).is_some();
                         self.failed_calls += u64::from(is_watched && result.outcome() == Outcome::Rejected);
                     }
-                    CallStep::Dialled { .. } => {}
+                    CallStep::Watching(_) | CallStep::Dialled { .. } => {}
                 }
             }
             Input::Check(_) if self.checks_running > 0 => return,
@@ -390,7 +400,7 @@ proptest! {
         0..200,
     )) {
         let mut driver = Driver::new();
-        let ending = (0..3).map(|pid| Input::ProcessLost(Pid(pid))).chain(vec![Input::Sampled; 5]).chain(vec![Input::Deadline; 3]);
+        let ending = (0..3).map(|pid| Input::ProcessLost(Pid(pid))).chain(vec![Input::Sampled; 5]).chain(vec![Input::Deadline; 4]);
         let steps = (0..3).map(|pid| (process(pid), 0, 0, 0)).chain(steps).chain(ending.map(|input| (input, 20_000, usize::MAX, 2)));
         for (input, pause, answers, choice) in steps {
             driver.now = driver.now + Duration::from_millis(pause);
@@ -413,7 +423,7 @@ fn failures_to_countless_addresses_are_all_counted_in_bounded_state() {
         driver.step(Input::Flow(flow(u64::from(address) * 3, address, Phase::NeverSent)), usize::MAX, 1);
     }
     driver.step(Input::Stopping, 0, 1);
-    assert_eq!((count(&driver.events, EventKind::FlowFailed), driver.events.len() < 600), (20_000, true));
+    assert_eq!((count(&driver.events, EventKind::FlowFailed), driver.events.len() < 900), (20_000, true));
     let targets = driver.engine.status(driver.now).targets;
     assert_eq!((targets.len(), targets.iter().map(|target| target.failures).sum::<u64>()), (257, 20_000));
 }
@@ -426,12 +436,17 @@ fn a_write_is_taken_for_a_call_unless_the_probe_shows_none() {
     let start = |id| CallStep::Started { id: CallId(id), webhook: webhook.clone(), client: Some(client.clone()) };
     let end =
         CallStep::Ended { id: CallId(0), webhook: webhook.clone(), took: Duration::ZERO, result: CallResult::Answered };
+    let watching = CallStep::Watching(vec![WebhookKind::Validating]);
     let call = |step| Input::Call(CallReport { pid: Pid(0), at: Moment::default(), step });
     for (name, inputs, stalls) in [
         ("calls are not seen", vec![], 1),
-        ("none is outstanding", vec![call(start(0)), call(end.clone())], 0),
-        ("one is outstanding", vec![call(start(0)), call(end.clone()), call(start(1))], 1),
-        ("some were lost", vec![call(start(0)), call(end.clone()), Input::CallsLost], 1),
+        ("none is outstanding", vec![call(watching.clone()), call(start(0)), call(end.clone())], 0),
+        ("one is outstanding", vec![call(watching.clone()), call(start(0)), call(end.clone()), call(start(1))], 1),
+        (
+            "the probes came off",
+            vec![call(watching.clone()), call(start(0)), call(end.clone()), call(CallStep::Watching(Vec::new()))],
+            1,
+        ),
     ] {
         let mut driver = Driver::new();
         [process(0)].into_iter().chain(inputs).for_each(|input| driver.step(input, usize::MAX, 2));
@@ -488,7 +503,7 @@ fn only_a_late_sample_of_an_unacknowledged_close_makes_the_peer_silent() {
             driver.step(input, usize::MAX, 2);
         }
         assert!(
-            matches!(driver.events.last(), Some(Event::FlowFailed(finding)) if finding.cause == cause),
+            driver.events.iter().any(|event| matches!(event, Event::FlowFailed(finding) if finding.cause == cause)),
             "{:?}",
             driver.events
         );

@@ -31,7 +31,7 @@ use super::{
     probes::{CallProgram, Plain},
     processes::Processes,
 };
-use crate::model::{CallReport, Moment, Pid};
+use crate::model::{CallReport, CallStep, Moment, Pid, WebhookKind};
 
 /// So many entries in a row that make no sense, and the probes come off.
 const MOST_SENSELESS: u32 = 8;
@@ -65,8 +65,6 @@ pub struct CallProbes {
     reports: CallReports,
     /// Set while the ring buffer has more than one turn could read.
     is_behind: bool,
-    /// Set when a process that still runs loses its probes.
-    has_detached: bool,
 }
 
 impl CallProbes {
@@ -88,7 +86,6 @@ impl CallProbes {
             attaching: FuturesUnordered::new(),
             reports: CallReports::default(),
             is_behind: false,
-            has_detached: false,
         })
     }
 
@@ -117,7 +114,10 @@ impl CallProbes {
                 // Ends come before starts, so that no call is begun whose end would be missed.
                 let mut functions = attachment.functions.iter().rev();
                 let entered = functions.try_for_each(|&(address, id)| self.functions.insert(key(pid, address), id, 0));
+                let mut kinds = vec![WebhookKind::Validating, WebhookKind::Mutating];
+                kinds.extend(attachment.sees_conversions.then_some(WebhookKind::Conversion));
                 *process = ProbedProcess::Attached(attachment, Assembler::new(pid));
+                self.announce(pid, kinds);
                 if entered.is_err() {
                     self.detach(pid, "too many processes are probed");
                 }
@@ -134,14 +134,13 @@ impl CallProbes {
         let _ = std::thread::Builder::new().name("detach".into()).spawn(move || drop(attachment.links));
     }
 
-    /// Whether calls that were seen have ceased to be, since this was last asked.
-    pub fn take_detached(&mut self) -> bool {
-        std::mem::take(&mut self.has_detached)
+    fn announce(&mut self, pid: Pid, kinds: Vec<WebhookKind>) {
+        self.reports.queue.push_back(CallReport { pid, at: now(), step: CallStep::Watching(kinds) });
     }
 
     fn detach(&mut self, pid: Pid, why: &str) {
-        self.has_detached = true;
         self.forget(pid);
+        self.announce(pid, Vec::new());
         self.processes.insert(pid, ProbedProcess::Failed(why.into()));
     }
 

@@ -1,0 +1,235 @@
+//! The incidents that last, and those that a failure would continue.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use crate::{
+    diagnose::memory::{Label, Memory, Scope},
+    model::{
+        CONTINUED_WITHIN, Cause, Client, Cost, EndedBy, Event, Incident, IncidentNews, Moment, Names, Netns,
+        QUIET_TO_END, ServiceName, Setback, WallTime, WebhookName, listed,
+    },
+};
+
+const MOST_INCIDENTS: usize = 1024;
+/// An incident whose target nobody calls any more is closed after this long.
+const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
+/// After so many false ends, each wait for the end is twice as long as the last.
+const PROMPT_ENDS: u32 = 3;
+/// The figures are saved at most this often. A SIGKILL loses what has been folded since.
+const SAVE_EVERY: Duration = Duration::from_millis(500);
+
+#[derive(Debug)]
+pub struct Failure<'a> {
+    pub netns: Netns,
+    pub target: &'a str,
+    pub service: Option<&'a ServiceName>,
+    pub webhooks: &'a [WebhookName],
+    pub cause: Cause,
+    pub setback: Setback,
+    pub began: Moment,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct IncidentKey {
+    netns: Option<Netns>,
+    target: String,
+}
+
+impl IncidentKey {
+    fn new(scope: &Scope, netns: Netns, target: String) -> Self {
+        Self { netns: (netns != scope.first_netns()).then_some(netns), target }
+    }
+}
+
+#[derive(Debug)]
+struct TrackedIncident {
+    incident: Incident,
+    /// The later of its last failure and its end.
+    latest: Moment,
+    /// The first answer since its last failure.
+    answered: Option<Moment>,
+    false_ends: u32,
+    /// It comes from an earlier run, and nothing has failed in this one.
+    is_inherited: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Incidents {
+    all: BTreeMap<IncidentKey, TrackedIncident>,
+    /// A moment, and what the wall clock showed then.
+    clock: (Moment, WallTime),
+    next_save: Moment,
+    has_changed: bool,
+}
+
+impl Incidents {
+    pub fn set_clock(&mut self, now: Moment, time: WallTime) {
+        self.clock = (now, time);
+    }
+
+    fn wall(&self, at: Moment) -> WallTime {
+        let (moment, time) = self.clock;
+        time + at.since(moment) - moment.since(at)
+    }
+
+    /// Takes over from an earlier run. Calls that failed in between were not counted.
+    pub fn resume(&mut self, saved: Vec<Incident>, now: Moment) -> Vec<Event> {
+        let mut events = Vec::new();
+        for mut incident in saved.into_iter().take(MOST_INCIDENTS) {
+            let age = self.wall(now).since(incident.end.unwrap_or(incident.last_failure));
+            if incident.end.is_some() && age >= QUIET_TO_END + CONTINUED_WITHIN {
+                continue;
+            }
+            incident.exact &= incident.end.is_some();
+            if age >= LONGEST_SILENCE {
+                let end = incident.last_failure;
+                events.push(close(&mut incident, end, EndedBy::Silence));
+                continue;
+            }
+            let key = IncidentKey { netns: incident.netns, target: incident.target.clone() };
+            self.all.insert(
+                key,
+                TrackedIncident { incident, latest: now - age, answered: None, false_ends: 0, is_inherited: true },
+            );
+        }
+        self.has_changed = !events.is_empty();
+        events
+    }
+
+    /// Returns `incident_opened`, unless the target's incident is open already.
+    pub fn failed(&mut self, failure: &Failure, scope: &Scope, now: Moment) -> Option<Event> {
+        let (key, start, time) =
+            (IncidentKey::new(scope, failure.netns, failure.target.into()), self.wall(failure.began), self.wall(now));
+        let is_new = !self.all.contains_key(&key);
+        if is_new && self.all.len() >= MOST_INCIDENTS {
+            return None;
+        }
+        let tracked = self.all.entry(key).or_insert_with_key(|IncidentKey { netns, target }| TrackedIncident {
+            incident: Incident {
+                target: target.clone(),
+                service: failure.service.cloned(),
+                netns: *netns,
+                start,
+                exact: true,
+                ..Incident::default()
+            },
+            latest: now,
+            answered: None,
+            false_ends: 0,
+            is_inherited: false,
+        });
+        let incident = &mut tracked.incident;
+        let (continued, known) = (incident.end.take().is_some(), incident.webhooks.len());
+        (incident.last_failure, incident.ended_by) = (time, None);
+        incident.exact &= matches!(failure.setback, Setback::Call(_)) && !tracked.is_inherited;
+        incident.cost.add(Cost::of(failure.setback, 1));
+        incident.note_cause(failure.cause);
+        incident.note_webhooks(failure.webhooks);
+        if incident.webhooks.len() > known {
+            note_configurations(incident, scope);
+        }
+        (tracked.latest, tracked.answered, tracked.is_inherited) = (now, None, false);
+        tracked.false_ends += u32::from(continued);
+        self.has_changed = true;
+        (is_new || continued).then(|| {
+            self.next_save = now;
+            let what = if matches!(failure.setback, Setback::Call(_)) { "Calls" } else { "Connections" };
+            let summary = format!(
+                "{what} to {} fail{}: {}",
+                incident.target,
+                if continued { " again" } else { "" },
+                listed(&incident.causes)
+            );
+            Event::IncidentOpened(IncidentNews { incident: incident.clone(), continued, summary })
+        })
+    }
+
+    pub fn answered(&mut self, netns: Netns, client: &Client, scope: &Scope, at: Moment) {
+        if !self.all.is_empty()
+            && let Some(tracked) = self.all.get_mut(&IncidentKey::new(scope, netns, client.name()))
+        {
+            tracked.answered.get_or_insert(at);
+        }
+    }
+
+    pub fn calls_were_missed(&mut self) {
+        self.all.values_mut().for_each(|tracked| tracked.incident.exact &= tracked.incident.end.is_some());
+    }
+
+    /// Returns an `incident_closed` for each that is over.
+    pub fn close_ended(&mut self, memory: &Memory, now: Moment) -> Vec<Event> {
+        let mut all = std::mem::take(&mut self.all);
+        all.retain(|_, tracked| {
+            tracked.incident.end.is_none() || now.since(tracked.latest) < QUIET_TO_END + CONTINUED_WITHIN
+        });
+        let mut events = Vec::new();
+        for tracked in all.values_mut().filter(|tracked| tracked.incident.end.is_none()) {
+            let Some(how) = tracked.ending(memory, now) else { continue };
+            // An inherited one may have ended at any time since the earlier run.
+            let answered = tracked.answered.filter(|_| !tracked.is_inherited);
+            let end = answered.map_or(tracked.incident.last_failure, |at| self.wall(at));
+            tracked.latest = tracked.answered.unwrap_or(tracked.latest);
+            events.push(close(&mut tracked.incident, end, how));
+            (self.has_changed, self.next_save) = (true, now);
+        }
+        self.all = all;
+        events
+    }
+
+    pub fn standing(&self) -> Vec<Incident> {
+        self.all.values().map(|tracked| tracked.incident.clone()).collect()
+    }
+
+    /// The figures, if they have changed and it is time to save them.
+    pub fn take_due_to_save(&mut self, now: Moment) -> Option<Vec<Incident>> {
+        (now >= self.next_save).then(|| self.take_unsaved(now))?
+    }
+
+    pub fn take_unsaved(&mut self, now: Moment) -> Option<Vec<Incident>> {
+        std::mem::take(&mut self.has_changed).then(|| {
+            self.next_save = now + SAVE_EVERY;
+            self.standing()
+        })
+    }
+}
+
+impl TrackedIncident {
+    fn ending(&mut self, Memory { scope, stats, .. }: &Memory, now: Moment) -> Option<EndedBy> {
+        let Incident { target, netns, cost, webhooks, .. } = &self.incident;
+        if self.answered.is_none() && (cost.failed_flows > 0 || !cost.has_calls()) {
+            let label = Label { name: target.as_str().into(), netns: netns.unwrap_or(scope.first_netns()) };
+            self.answered = stats.last_good(&label).filter(|at| *at > self.latest);
+        }
+        // A failure within the minute would continue it anyway, so a longer wait only spares events.
+        let wait =
+            (QUIET_TO_END * (1 << (self.false_ends + 1).saturating_sub(PROMPT_ENDS).min(4))).min(CONTINUED_WITHIN);
+        let is_removed = || {
+            let mut targets =
+                scope.processes().flat_map(|process| scope.own_targets(process)).chain(&scope.directory.targets);
+            scope.names == Names::Current
+                && netns.is_none()
+                && !webhooks.is_empty()
+                && targets.all(|listed| *listed.name != **target)
+        };
+        match (self.answered, now.since(self.latest)) {
+            (Some(at), _) => (now.since(at) >= wait).then_some(EndedBy::Answers),
+            (None, silence) if silence >= QUIET_TO_END && is_removed() => Some(EndedBy::Removal),
+            (None, silence) => (silence >= LONGEST_SILENCE).then_some(EndedBy::Silence),
+        }
+    }
+}
+
+fn close(incident: &mut Incident, end: WallTime, how: EndedBy) -> Event {
+    (incident.end, incident.ended_by) = (Some(end), Some(how));
+    Event::IncidentClosed(IncidentNews {
+        incident: incident.clone(),
+        continued: false,
+        summary: incident.end_in_words(),
+    })
+}
+
+fn note_configurations(incident: &mut Incident, scope: &Scope) {
+    let failed = scope.cluster.webhooks.iter().filter(|listed| incident.webhooks.iter().any(|own| own.is(&listed.id)));
+    let own = failed.filter(|listed| incident.netns.is_none() && listed.client.name() == incident.target);
+    incident.configurations.extend(own.filter_map(|listed| listed.configuration.clone()));
+}

@@ -1,0 +1,253 @@
+//! One master's incidents, from its records.
+//!
+//! The agent's own `incident_opened` and `incident_closed` say what they are. Where those are missing,
+//! as in release 0.1.0 or in an excerpt of `tail`, failures with no long pause between them make one.
+
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
+
+use crate::model::{
+    CONTINUED_WITHIN, Cause, Cost, EndedBy, Event, EventKind, Evidence, Finding, Incident, NodeRecords, QUIET_TO_END,
+    Record, Setback, TargetKey, TimelineEntry, WallTime,
+};
+
+/// It counted no calls, and announced no incidents.
+const FIRST_RELEASE: &str = "0.1.0";
+const LONGEST_PAUSE: Duration = QUIET_TO_END.saturating_add(CONTINUED_WITHIN);
+/// What happened on the host this long before an incident may have brought it about.
+const JUST_BEFORE: Duration = Duration::from_secs(120);
+const MOST_ENTRIES: usize = 40;
+
+#[derive(Debug, Default)]
+pub struct RecordedIncident {
+    pub incident: Incident,
+    pub changes: Vec<TimelineEntry>,
+    pub timeline: Vec<TimelineEntry>,
+    pub verdicts: Vec<Finding>,
+    /// All the names that its events go by.
+    pub keys: BTreeSet<TargetKey<'static>>,
+    source: Source,
+    /// What its events add up to.
+    counted: Cost,
+    /// When its latest end was announced, unless it has gone on since.
+    closed: Option<WallTime>,
+    recovered: Option<WallTime>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Source {
+    #[default]
+    Announced,
+    Inferred,
+}
+
+pub fn incidents(node: &NodeRecords, now: WallTime) -> Vec<RecordedIncident> {
+    let mut all = announced(node);
+    // A call's flow stalls before the call fails, and only the failure ties its address to the incident.
+    for record in node.records.iter().filter(|record| record.event.kind() == EventKind::CallFailed) {
+        if let Some(own) = owner(&mut all, record) {
+            own.learn_keys(record.event.keys());
+        }
+    }
+    let mut first_run =
+        node.records.iter().map(|record| &record.event).take_while(|event| event.kind() != EventKind::Started);
+    let mut announces =
+        first_run.any(|event| event.incident().is_some() || matches!(event.setback(), Some((Setback::Call(_), _))));
+    for record in &node.records {
+        if let Event::Started { version, .. } = &record.event {
+            announces = version != FIRST_RELEASE;
+        }
+        if owner(&mut all, record).is_none() {
+            all.extend(RecordedIncident::inferred(record, announces));
+        }
+        if let Some(own) = owner(&mut all, record) {
+            own.take(record);
+        }
+    }
+    all.iter_mut().for_each(|own| own.finish(&node.records, now));
+    all
+}
+
+fn announced(node: &NodeRecords) -> Vec<RecordedIncident> {
+    let news = node.records.iter().filter_map(|record| Some((record.event.incident()?, Some(record.time))));
+    let mut all = Vec::<RecordedIncident>::new();
+    for (incident, time) in news.chain(node.standing.iter().map(|incident| (incident, None))) {
+        let is_it = |own: &RecordedIncident| {
+            (&own.incident.target, own.incident.netns, own.incident.start)
+                == (&incident.target, incident.netns, incident.start)
+        };
+        let index = all.iter().rposition(is_it).unwrap_or_else(|| {
+            all.push(RecordedIncident::default());
+            all.len() - 1
+        });
+        let own = &mut all[index];
+        // The saved figures may be older than the last event.
+        if time.is_some() || own.keys.is_empty() || incident.last_failure > own.incident.last_failure {
+            own.closed = incident.end.map(|end| time.unwrap_or(end + QUIET_TO_END));
+            own.incident = incident.clone();
+        }
+        own.incident.exact &= incident.exact;
+        own.learn_keys(incident.keys());
+    }
+    all
+}
+
+/// The latest incident of a record's target that was under way at its time.
+fn owner<'a>(all: &'a mut [RecordedIncident], record: &Record) -> Option<&'a mut RecordedIncident> {
+    let keys = record.event.keys();
+    let fitting = all
+        .iter_mut()
+        .filter(|own| own.lasts_at(record) && keys.iter().any(|key| own.keys.iter().any(|known| known == key)));
+    fitting.max_by_key(|own| own.incident.start)
+}
+
+/// A webhook that is slow and then answers has not failed.
+fn failure(event: &Event) -> Option<(Setback, u64)> {
+    event.setback().filter(|(setback, _)| {
+        *setback != Setback::Stall || event.topic().is_some_and(|(cause, _)| cause != Cause::SlowResponse)
+    })
+}
+
+impl RecordedIncident {
+    fn inferred(record: &Record, agent_announces: bool) -> Option<Self> {
+        let ((setback, _), (_, names)) = (failure(&record.event)?, record.event.topic()?);
+        if agent_announces && !matches!(setback, Setback::Call(_)) {
+            return None;
+        }
+        let target = names.service.as_ref().map(ToString::to_string).or(names.target.clone())?;
+        let waited = record.event.finding().and_then(|finding| finding.timing).map_or(0, |timing| timing.elapsed_ms);
+        let start = record.time - Duration::from_millis(waited);
+        let incident = Incident {
+            target,
+            service: names.service.clone(),
+            start,
+            last_failure: record.time,
+            ..Incident::default()
+        };
+        let mut own = Self { incident, source: Source::Inferred, ..Self::default() };
+        own.learn_keys(record.event.keys());
+        Some(own)
+    }
+
+    fn learn_keys(&mut self, keys: Vec<TargetKey>) {
+        self.keys.extend(keys.into_iter().map(TargetKey::into_owned));
+    }
+
+    fn lasts_at(&self, record: &Record) -> bool {
+        let until = match self.source {
+            Source::Announced => self.closed,
+            // The counts of folded calls come up to ten minutes apart.
+            Source::Inferred if matches!(record.event, Event::Suppressed { outcome: Some(_), .. }) => None,
+            Source::Inferred => Some(self.incident.last_failure + LONGEST_PAUSE),
+        };
+        self.incident.start <= record.time && until.is_none_or(|until| record.time <= until)
+    }
+
+    fn note(&mut self, time: WallTime, cause: Option<Cause>, summary: &str) {
+        // One mended route is an event for each address behind it.
+        let is_repeated =
+            self.timeline.last().is_some_and(|last| last.summary == summary && time.since(last.time) < QUIET_TO_END);
+        if self.timeline.len() < MOST_ENTRIES && !is_repeated {
+            self.timeline.push(TimelineEntry { time, cause, summary: summary.into() });
+        }
+    }
+
+    fn note_change(&mut self, time: WallTime, summary: &str) {
+        if self.changes.len() < MOST_ENTRIES && self.changes.iter().all(|known| known.summary != summary) {
+            self.changes.push(TimelineEntry { time, cause: None, summary: summary.into() });
+        }
+    }
+
+    fn note_changes_behind(&mut self, finding: &Finding, time: WallTime) {
+        for evidence in &finding.evidence {
+            if let Evidence::Change { what, ago_ms } = evidence {
+                self.note_change(time - Duration::from_millis(*ago_ms), what);
+            }
+        }
+    }
+
+    fn take(&mut self, Record { time, event, .. }: &Record) {
+        if let Some(((setback, count), (cause, names))) = failure(event).zip(event.topic()) {
+            let is_call = matches!(setback, Setback::Call(_));
+            if is_call || self.source == Source::Inferred {
+                self.counted.add(Cost::of(setback, count));
+                self.incident.note_cause(cause);
+                self.incident.note_webhooks(&names.webhooks);
+            }
+            if self.source == Source::Inferred {
+                (self.incident.last_failure, self.recovered) = (*time, None);
+            }
+        }
+        match event {
+            Event::FlowRecovered(_) => self.recovered = Some(*time),
+            Event::IncidentOpened(news) if news.continued => self.note(*time, None, &news.summary),
+            Event::IncidentClosed(news) if news.incident.end != self.incident.end => {
+                self.note(news.incident.end.unwrap_or(*time), None, "Calls were answered for a while")
+            }
+            _ => {}
+        }
+        if let Some(finding) = event.finding().filter(|_| event.setback().is_some())
+            && self.verdicts.iter().all(|known| known.cause != finding.cause)
+        {
+            self.note(*time, Some(finding.cause), &finding.summary);
+            self.note_changes_behind(finding, *time);
+            self.verdicts.push(finding.clone());
+        }
+    }
+
+    fn finish(&mut self, records: &[Record], now: WallTime) {
+        self.incident.cost.raise_to(self.counted);
+        if self.source == Source::Inferred {
+            let (end, wait, how) = match self.recovered {
+                Some(at) => (at, QUIET_TO_END, EndedBy::Answers),
+                None => (self.incident.last_failure, LONGEST_PAUSE, EndedBy::Silence),
+            };
+            (self.incident.end, self.incident.ended_by) = (now.since(end) >= wait).then_some((end, how)).unzip();
+        }
+        // A stall's first guess is left out once the failures have shown better.
+        let (causes, had_verdicts) =
+            (&self.incident.causes, self.verdicts.iter().any(|verdict| self.incident.causes.contains(&verdict.cause)));
+        self.verdicts.retain(|verdict| !had_verdicts || causes.contains(&verdict.cause));
+        let (start, end) = (self.incident.start, self.incident.end);
+        let around = records.iter().filter(|record| {
+            start - JUST_BEFORE <= record.time && end.is_none_or(|end| record.time <= end + QUIET_TO_END)
+        });
+        around.for_each(|record| self.take_from_the_host(record));
+        if let Some(time) = end {
+            self.timeline.push(TimelineEntry { time, cause: None, summary: self.incident.end_in_words() });
+        }
+    }
+
+    /// What happened to the agent, the apiserver or the way to the target, around the incident.
+    fn take_from_the_host(&mut self, Record { time, event, .. }: &Record) {
+        let is_before = *time < self.incident.start;
+        let is_ours = |range: Option<ipnet::IpNet>| {
+            let mut addresses = self
+                .verdicts
+                .iter()
+                .flat_map(|verdict| [verdict.subject.ends.dst, verdict.subject.ends.backend])
+                .flatten();
+            let covers = |address: IpAddr| range.is_some_and(|range| range.contains(&address));
+            event.keys().iter().any(|key| self.keys.iter().any(|known| known == key))
+                || addresses.any(|address| covers(address.ip()))
+        };
+        let cause = event.topic().map(|(cause, _)| cause);
+        match event {
+            Event::Started { .. } if !is_before => {
+                self.note(*time, None, "The agent started again. Failures while it was down are not counted")
+            }
+            Event::ProcessLost { summary, .. } if is_before => self.note_change(*time, summary),
+            Event::ProcessLost { .. } | Event::Lost { .. } if !is_before => self.note(*time, None, event.summary()),
+            _ if cause.is_none_or(|cause| !self.incident.causes.contains(&cause)) => {}
+            Event::PathBroken(finding)
+                if *time <= self.incident.last_failure && is_ours(finding.subject.ends.range) =>
+            {
+                self.note_changes_behind(finding, *time)
+            }
+            Event::PathRestored(recovery) if !is_before && is_ours(recovery.subject.ends.range) => {
+                self.note(*time, None, "The path works again")
+            }
+            Event::Risk(_) if is_ours(None) => self.note_change(*time, event.summary()),
+            _ => {}
+        }
+    }
+}
