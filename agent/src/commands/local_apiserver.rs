@@ -33,7 +33,7 @@ pub fn find_and_enter(selection: &Selection, search: Search) -> Result<Option<Pr
         // One in another namespace may serve another cluster, so it counts only if nothing else is given.
         let is_the_only_lead = found.len() == 1
             && selection.cidr.is_empty()
-            && selection.credentials(Caller::Person { context: None }).is_none();
+            && selection.api.credentials(Caller::Person { context: None }).is_none();
         found.retain(|process| process.netns == home || is_the_only_lead);
         found.into_iter().next()
     });

@@ -29,8 +29,16 @@ pub struct BackgroundWriter<T> {
 }
 
 impl<T: Send + 'static> BackgroundWriter<T> {
-    pub fn spawn(name: &str, mut write: impl FnMut(T) -> io::Result<()> + Send + 'static) -> io::Result<Self> {
-        let ((queue, items), shared) = (mpsc::sync_channel(QUEUE), Arc::<Shared>::default());
+    pub fn spawn(name: &str, write: impl FnMut(T) -> io::Result<()> + Send + 'static) -> io::Result<Self> {
+        Self::with_queue(QUEUE, name, write)
+    }
+
+    pub fn with_queue(
+        length: usize,
+        name: &str,
+        mut write: impl FnMut(T) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<Self> {
+        let ((queue, items), shared) = (mpsc::sync_channel(length), Arc::<Shared>::default());
         let own = shared.clone();
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
             for item in items {

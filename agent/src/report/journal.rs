@@ -5,7 +5,8 @@
 
 use std::{
     fs::File,
-    io::{self, Write},
+    io::{self, BufRead, BufReader, Read, Write},
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -14,6 +15,9 @@ use serde::Deserialize;
 
 const HEADER: &str = "{\"hookwatch_journal\":1}\n";
 const FILE_BYTES: u64 = 1 << 20;
+pub const LONGEST_LINE: u64 = 1 << 20;
+/// More than a file that the agent wrote can hold.
+const MOST_BYTES_AT_ONCE: usize = 4 << 20;
 /// Restarts go on in the newest file, so a crash loop does not push history out.
 const MOST_FILES: usize = 16;
 
@@ -36,11 +40,27 @@ impl Line {
     }
 }
 
-/// The whole events in one file's bytes. A later release's format gives none.
-pub fn lines(bytes: &[u8]) -> Vec<Line> {
-    let later_format = bytes.starts_with(b"{\"hookwatch_journal\":") && !bytes.starts_with(HEADER.as_bytes());
-    let texts = bytes.split(|byte| *byte == b'\n').filter(|_| !later_format);
-    texts.filter_map(|text| Line::parse(str::from_utf8(text).ok()?)).collect()
+/// The next line, without its end. One that is longer than any event is skipped, and never held.
+pub fn read_line(reader: &mut impl BufRead) -> io::Result<Option<Vec<u8>>> {
+    loop {
+        let mut line = Vec::new();
+        if reader.take(LONGEST_LINE).read_until(b'\n', &mut line)? == 0 {
+            return Ok(None);
+        }
+        if line.pop_if(|byte| *byte == b'\n').is_some() || (line.len() as u64) < LONGEST_LINE {
+            return Ok(Some(line));
+        }
+        reader.skip_until(b'\n')?;
+    }
+}
+
+/// The whole events in one file. A later release's format gives none.
+pub fn lines(mut file: impl BufRead) -> impl Iterator<Item = Line> {
+    let is_later_format =
+        |start: &[u8]| start.starts_with(b"{\"hookwatch_journal\":") && !start.starts_with(HEADER.as_bytes());
+    let is_readable = file.fill_buf().is_ok_and(|start| !is_later_format(start));
+    let texts = std::iter::from_fn(move || read_line(&mut file).ok()?).take_while(move |_| is_readable);
+    texts.filter_map(|text| Line::parse(str::from_utf8(&text).ok()?))
 }
 
 #[derive(Clone, Debug)]
@@ -69,12 +89,18 @@ impl Journal {
         let files = self.files()?;
         let start = files.partition_point(|(first, _)| *first <= seq + 1).saturating_sub(1);
         for (_, path) in &files[start..] {
-            let mut found = match std::fs::read(path) {
+            let file = match File::open(path) {
+                Ok(file) => BufReader::new(file),
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(error),
                 // It may just have been rotated away.
-                bytes => lines(&bytes.unwrap_or_default()),
+                Err(_) => continue,
             };
-            found.retain(|line| line.seq > seq);
+            let mut bytes = 0;
+            let has_room = |line: &Line| {
+                bytes += line.json.len();
+                bytes <= MOST_BYTES_AT_ONCE
+            };
+            let found = Vec::from_iter(lines(file).filter(|line| line.seq > seq).take_while(has_room));
             if !found.is_empty() {
                 return Ok(found);
             }
@@ -85,7 +111,11 @@ impl Journal {
     /// The highest number that may have been used.
     pub fn last_seq(&self) -> u64 {
         let Some((first, path)) = self.files().unwrap_or_default().pop() else { return 0 };
-        lines(&std::fs::read(path).unwrap_or_default()).iter().map(|line| line.seq).fold(first, u64::max)
+        File::open(path)
+            .into_iter()
+            .flat_map(|file| lines(BufReader::new(file)))
+            .map(|line| line.seq)
+            .fold(first, u64::max)
     }
 }
 
@@ -114,14 +144,18 @@ impl JournalWriter {
         std::fs::create_dir_all(&self.journal.folder)?;
         let files = self.journal.files()?;
         if let Some((_, path)) = files.last() {
-            let bytes = std::fs::read(path).unwrap_or_default();
-            if bytes.is_empty() {
+            let size = path.metadata().map_or(0, |about| about.len());
+            let holds = |at: u64, text: &str| {
+                let mut bytes = vec![0; text.len()];
+                File::open(path).and_then(|file| file.read_exact_at(&mut bytes, at)).is_ok() && bytes == text.as_bytes()
+            };
+            if size == 0 {
                 // The disk filled before its header was written.
                 let _ = std::fs::remove_file(path);
-            } else if bytes.starts_with(HEADER.as_bytes()) && (bytes.len() as u64) < FILE_BYTES {
+            } else if size < FILE_BYTES && holds(0, HEADER) {
                 let mut file = File::options().append(true).open(path)?;
-                file.write_all(if bytes.ends_with(b"\n") { b"" } else { b"\n" })?;
-                return Ok((file, bytes.len() as u64));
+                file.write_all(if holds(size - 1, "\n") { b"" } else { b"\n" })?;
+                return Ok((file, size));
             }
         }
         for (_, old) in self.journal.files()?.iter().rev().skip(MOST_FILES - 1) {

@@ -11,39 +11,44 @@ use tokio::sync::watch;
 
 use super::{
     background_writer::BackgroundWriter,
+    digest::Digest,
     journal::{Journal, JournalWriter, Line},
+    standing::StandingFile,
     terminal::{self, Format, Palette},
-    text,
 };
-use crate::model::{Buffer, Event, Record, SCHEMA};
+use crate::model::{Buffer, Event, Incident, Record, SCHEMA};
 
 /// Events kept in memory for `tail`, which gets older ones from the journal.
 const RECENT: usize = 512;
 
-pub type Recent = watch::Receiver<VecDeque<Line>>;
+pub type RecentLines = watch::Receiver<VecDeque<Line>>;
 
 pub fn record(seq: Option<u64>, node: &str, event: Event) -> Record {
-    // The formatter takes no time before 1970, and a clock can be set to anything.
-    let time = humantime::format_rfc3339_micros(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string();
-    Record { schema: SCHEMA, seq, time, node: node.to_owned(), event }
+    Record { schema: SCHEMA, seq, time: SystemTime::now().into(), node: node.to_owned(), event }
 }
 
 pub struct Publisher {
     pub node: String,
     next_seq: u64,
-    format: Format,
-    palette: Palette,
+    /// `None` for JSON.
+    digest: Option<Digest>,
     stdout: BackgroundWriter<String>,
     journal: Option<BackgroundWriter<Line>>,
     recent: watch::Sender<VecDeque<Line>>,
-    /// Why there is no journal.
-    pub journal_missing: Option<String>,
+    standing: Option<BackgroundWriter<Vec<Incident>>>,
+    /// What the agent has lacked from its start.
+    pub lacking: Vec<String>,
     /// Losses from every other buffer.
     lost_elsewhere: u64,
 }
 
 impl Publisher {
-    pub fn new(node: String, format: Format, journal: Option<&Journal>) -> io::Result<Self> {
+    pub fn new(
+        node: String,
+        format: Format,
+        journal: Option<&Journal>,
+        standing: Option<StandingFile>,
+    ) -> io::Result<Self> {
         let next_seq = journal.map_or(0, Journal::last_seq) + 1;
         let journal = journal.map(|journal| {
             let (mut writer, mut failing) = (JournalWriter::new(journal.clone()), false);
@@ -58,16 +63,18 @@ impl Publisher {
         // Not `io::stdout()`: a thread that blocks with its lock held would block the exit.
         let mut output = std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
         let stdout = BackgroundWriter::spawn("stdout", move |text: String| output.write_all(text.as_bytes()))?;
-        let (palette, recent) = (Palette::for_stdout(), watch::Sender::default());
+        let standing =
+            standing.map(|file| BackgroundWriter::with_queue(8, "incidents", move |incidents| file.save(incidents)));
+        let digest = (format != Format::Json).then(|| Digest::new(Palette::for_stdout()));
         Ok(Self {
             node,
             next_seq,
-            format,
-            palette,
+            digest,
             stdout,
             journal: journal.transpose()?,
-            recent,
-            journal_missing: None,
+            recent: watch::Sender::default(),
+            standing: standing.transpose()?,
+            lacking: Vec::new(),
             lost_elsewhere: 0,
         })
     }
@@ -76,7 +83,7 @@ impl Publisher {
         self.next_seq
     }
 
-    pub fn subscribe(&self) -> Recent {
+    pub fn subscribe(&self) -> RecentLines {
         self.recent.subscribe()
     }
 
@@ -85,15 +92,21 @@ impl Publisher {
         let line = Line { seq: self.next_seq, json: terminal::json(&record).into() };
         self.next_seq += 1;
         self.journal.iter().for_each(|journal| journal.send(line.clone()));
-        self.stdout.send(if self.format == Format::Json {
-            format!("{}\n", line.json)
-        } else {
-            text::event(&record, self.palette)
-        });
+        let text = self.digest.as_mut().map_or_else(|| format!("{}\n", line.json), |digest| digest.text(&record));
+        if !text.is_empty() {
+            self.stdout.send(text);
+        }
         self.recent.send_modify(|recent| {
             recent.drain(..(recent.len() + 1).saturating_sub(RECENT));
             recent.push_back(line);
         });
+    }
+
+    /// A slow disk gets only some of them, since each replaces the last.
+    pub fn save(&self, incidents: Vec<Incident>) {
+        if let Some(standing) = &self.standing {
+            standing.send(incidents);
+        }
     }
 
     pub fn lose(&mut self, buffer: Buffer, count: u64) {
@@ -125,7 +138,7 @@ impl Publisher {
             .is_some_and(BackgroundWriter::is_failing)
             .then_some("The journal cannot be written; is the state folder full or read-only?");
         let failing = journal.into_iter().chain(self.stdout.is_failing().then_some("Standard output is blocked"));
-        self.journal_missing.clone().into_iter().chain(failing.map(String::from))
+        self.lacking.clone().into_iter().chain(failing.map(String::from))
     }
 
     pub fn reader_left(&self) -> bool {
@@ -134,6 +147,7 @@ impl Publisher {
 
     pub fn finish(self) {
         self.journal.into_iter().for_each(BackgroundWriter::finish);
+        self.standing.into_iter().for_each(BackgroundWriter::finish);
         self.stdout.finish();
     }
 }

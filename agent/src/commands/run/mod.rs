@@ -40,18 +40,16 @@ use crate::{
         probes::{self, ProbeOptions, Probes},
         processes::{ChosenBy, Processes},
     },
-    report::{control, journal::Journal, publisher::Publisher, terminal::Format},
+    report::{control, journal::Journal, publisher::Publisher, standing::StandingFile, terminal::Format},
 };
 
 /// Watch the apiserver's connections. Without --probe, it sends nothing to a webhook
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  sudo hookwatch run\n  sudo hookwatch run --kubeconfig /etc/kubernetes/admin.conf    with the webhooks' names"
-)]
+#[command(after_help = "Examples:\n  sudo hookwatch run\n  sudo hookwatch run --kubeconfig /etc/kubernetes/admin.conf")]
 pub struct RunArgs {
     #[command(flatten)]
     selection: flags::Selection,
-    /// Serve /metrics, /healthz and /readyz here
+    /// Serve /metrics, /status, /healthz and /readyz here
     #[arg(long, env = "HOOKWATCH_LISTEN", value_name = "ADDR:PORT", default_value = "127.0.0.1:9447", value_parser = listen_address)]
     listen: SocketAddr,
     #[command(flatten)]
@@ -114,7 +112,7 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     })?;
     let runtime = super::runtime(8)?;
     let _inside = runtime.enter();
-    let credentials = args.selection.credentials(Caller::Agent);
+    let credentials = args.selection.api.credentials(Caller::Agent);
     if let Some(credentials) = &credentials {
         runtime.block_on(credentials.client())?;
     }
@@ -138,8 +136,11 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     tracing::info!("serving /metrics on {}", http_listener.local_addr()?);
 
     let node = args.node.or_host_name();
-    let mut publisher = Publisher::new(node.clone(), format, journal.as_ref())?;
-    publisher.journal_missing = lock.as_ref().err().map(|error| format!("No journal and no cluster cache: {error:#}"));
+    let standing = lock.is_ok().then(|| StandingFile::in_folder(folder));
+    let earlier_incidents = standing.as_ref().map(StandingFile::load).unwrap_or_default();
+    let mut publisher = Publisher::new(node.clone(), format, journal.as_ref(), standing)?;
+    publisher.lacking.extend(lock.as_ref().err().map(|error| format!("No journal and no cluster cache: {error:#}")));
+    publisher.lacking.extend(credentials.is_none().then(unused_kubeconfig).flatten());
     let cluster = credentials.map(|credentials| ClusterSource { credentials, cache });
     let requests = Services { http_listener, control_listener, journal, cluster }.start(&publisher)?;
     let signals = crate::observe::readable(SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK)?.into())?;
@@ -147,7 +148,24 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     let probing = if args.probe { Probing::OnFailure } else { Probing::Never };
     let setup = Setup { thresholds, ranges: args.selection.cidr, home: networks.home, node, probing };
     let sources = Sources { signals, probes, calls, networks, processes, requests, prober: Default::default() };
-    runtime.block_on(Agent::new(setup, sources, publisher).run(chosen))
+    runtime.block_on(Agent::new(setup, sources, publisher).run(chosen, earlier_incidents))
+}
+
+/// The agent never takes up a cluster's administrator credentials unasked.
+fn unused_kubeconfig() -> Option<String> {
+    let usual = [
+        "/etc/kubernetes/admin.conf",
+        "/etc/rancher/k3s/k3s.yaml",
+        "/etc/rancher/rke2/rke2.yaml",
+        "/var/lib/k0s/pki/admin.conf",
+        "/var/snap/microk8s/current/credentials/client.config",
+    ];
+    let path = usual.into_iter().find(|path| Path::new(path).is_file())?;
+    let hint = format!(
+        "The cluster's names are not known, though {path} is on this host. To use it, give --kubeconfig {path}, or set HOOKWATCH_KUBECONFIG={path} in /etc/default/hookwatch"
+    );
+    tracing::info!("{hint}");
+    Some(hint)
 }
 
 /// A thread that dies takes the agent with it, so that the supervisor starts a whole one.

@@ -9,7 +9,7 @@ use std::{
     future::poll_fn,
     os::fd::OwnedFd,
     task::Poll,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::Result;
@@ -25,7 +25,7 @@ use super::{
 use crate::{
     commands::allocator,
     diagnose::{COUNTING_INTERVAL, Engine, Input, Output, Sampling, Setup},
-    model::{Answer, Buffer, Change, Event, Moment, Pid, Query, Status, listed},
+    model::{Answer, Buffer, Change, Event, Incident, Moment, Pid, Query, Status, WallTime, listed},
     observe::{
         calls::CallProbes,
         network::Networks,
@@ -46,6 +46,7 @@ const LONGEST_SAMPLING_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_ADOPTION_PAUSE: Duration = Duration::from_secs(6);
 /// The kernel does not announce a change of WireGuard's port.
 const TUNNELS_EVERY: Duration = Duration::from_secs(60);
+const CLOCK_JUMP: Duration = Duration::from_millis(5);
 const HOUSEKEEPING: Duration = Duration::from_secs(10);
 
 pub struct Sources {
@@ -84,6 +85,8 @@ pub struct Agent {
     sampling_pause: Pause,
     adoption_pause: Pause,
     last_report: Moment,
+    /// What the engine takes the wall clock to have shown when the monotonic one began.
+    clock_zero: WallTime,
     /// The processes that [`Timer::Recheck`] is set for.
     announced: BTreeSet<Pid>,
     /// By the apiserver that each dials for.
@@ -107,12 +110,15 @@ impl Agent {
             sampling_pause: Pause::default(),
             adoption_pause: Pause::default(),
             last_report: Moment::default(),
+            clock_zero: WallTime::default(),
             announced: BTreeSet::new(),
             egress_proxies: BTreeMap::new(),
         }
     }
 
-    pub async fn run(mut self, chosen: Vec<Identity>) -> Result<()> {
+    pub async fn run(mut self, chosen: Vec<Identity>, earlier_incidents: Vec<Incident>) -> Result<()> {
+        self.follow_clock();
+        self.give(Input::Resume(earlier_incidents));
         self.start(chosen).await?;
         let mut wake = Wake::Routine;
         while !matches!(wake, Wake::Stop) && !self.publisher.reader_left() {
@@ -257,6 +263,7 @@ impl Agent {
                 self.timers.set(timer, began + (COUNTING_INTERVAL - timer.slack()));
                 self.count_connections().await?;
                 self.count_losses()?;
+                self.follow_clock();
             }
             Timer::Housekeeping => {
                 self.timers.set(timer, began + HOUSEKEEPING);
@@ -294,6 +301,7 @@ impl Agent {
                         self.give(Input::Answer(query, answer));
                     }
                 }
+                Output::Standing(incidents) => self.publisher.save(incidents),
                 Output::Watch(filter) => self.sources.probes.watch(filter),
                 Output::Sample(sampling) => self.request_sample(sampling),
                 Output::Checked(_) | Output::Traced(_) => {}
@@ -325,6 +333,15 @@ impl Agent {
     async fn watch_tunnels(&mut self) -> Result<()> {
         self.timers.set(Timer::Tunnels, now() + TUNNELS_EVERY);
         self.sources.probes.outer_drops.watch(&self.sources.networks.tunnel_ports().await)
+    }
+
+    fn follow_clock(&mut self) {
+        let (time, now) = (WallTime::from(SystemTime::now()), now());
+        let zero = time - now.0;
+        if zero.since(self.clock_zero).max(self.clock_zero.since(zero)) > CLOCK_JUMP {
+            self.clock_zero = zero;
+            self.give(Input::Clock(time));
+        }
     }
 
     fn take_cluster(&mut self) {
@@ -385,7 +402,7 @@ impl Agent {
     fn count_losses(&mut self) -> Result<()> {
         let losses = self.sources.probes.take_losses()?;
         self.publisher.lose(Buffer::Ring, losses.reports + losses.calls);
-        if self.sources.calls.take_detached() || losses.calls > 0 {
+        if losses.calls > 0 {
             self.sources.calls.forget_open_calls();
             self.give(Input::CallsLost);
         }
