@@ -1,17 +1,20 @@
+//! `tail`: the recent events, and then the live ones.
+
 use std::{
-    io::{self, BufRead},
+    io,
     os::fd::AsFd,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::{ClosedPipe, flags, print, status::unreachable};
+use super::{ClosedPipe, flags, period::Period, print, webhook_filter::WebhookFilter};
 use crate::{
-    model::{Buffer, Cause, Event, Record},
+    model::{Buffer, Cause, Event, Record, WallTime},
     report::{
-        control::{self, ControlRequest, Notice},
+        control_client::{self, Feed, FeedItem},
+        digest::Digest,
         journal::{Journal, Line},
         publisher,
         terminal::{self, Format, Palette},
@@ -19,151 +22,148 @@ use crate::{
     },
 };
 
-/// Recent events, then live ones
+const HISTORY: Duration = Duration::from_secs(3600);
+/// A configuration may be created while the events are followed.
+const REFRESH_NAMES: Duration = Duration::from_secs(5);
+
+/// The last hour's events, then live ones
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  sudo hookwatch tail --since 10m --webhook istio\n  sudo hookwatch tail --no-follow --cause syn_unanswered | jq .backend"
-)]
+#[command(after_help = "\
+Examples:
+  sudo hookwatch tail --since 10m --webhook istio
+  sudo hookwatch tail --since 09:00 --until 09:30 --verbose
+  sudo hookwatch tail --no-follow --cause syn_unanswered | jq .backend")]
 pub struct TailArgs {
-    /// Start this far back
-    #[arg(long, env = "HOOKWATCH_SINCE", value_name = "DURATION", default_value = "1h", value_parser = flags::duration)]
-    since: Duration,
+    #[command(flatten)]
+    period: Period,
     /// Only events with this cause
     #[arg(long, env = "HOOKWATCH_CAUSE", value_delimiter = ',', hide_possible_values = true)]
     cause: Vec<Cause>,
-    /// Only events of webhooks or targets with this in their name
+    /// Only events of webhooks, configurations or targets with this in their name
     #[arg(long, env = "HOOKWATCH_WEBHOOK", value_name = "NAME", value_delimiter = ',')]
     webhook: Vec<String>,
     /// Stop after the recent events
     #[arg(long, env = "HOOKWATCH_NO_FOLLOW", value_parser = clap::builder::FalseyValueParser::new())]
     no_follow: bool,
+    /// In text, print every event of an outage, as JSON does
+    #[arg(long, short, env = "HOOKWATCH_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
+    verbose: bool,
     #[command(flatten)]
     socket: flags::SocketPath,
     #[command(flatten)]
     state: flags::StateDir,
 }
 
-struct Reader<'a> {
+enum Style {
+    Json,
+    Whole(Palette),
+    Quiet(Digest),
+}
+
+struct Printer<'a> {
     args: &'a TailArgs,
-    format: Format,
-    palette: Palette,
+    style: Style,
+    filter: WebhookFilter<'a>,
+    refreshed: Instant,
     /// Applies to history only, so that a jump of the clock hides no live event.
-    not_before: Option<SystemTime>,
-    /// The last event that was read, and the run of the agent that it came from.
-    seq: u64,
-    run: Option<u64>,
+    not_before: Option<WallTime>,
 }
 
 pub fn run(args: &TailArgs, format: Format) -> Result<()> {
-    let not_before = SystemTime::now().checked_sub(args.since);
-    let mut reader = Reader { args, format, palette: Palette::for_stdout(), not_before, seq: 0, run: None };
-    let (socket, journal) = (&args.socket.socket, Journal::in_folder(&args.state.state_dir));
-    let (mut first, mut told) = (true, false);
+    args.period.check()?;
+    let (Period { since, until }, socket, now) =
+        (&args.period, &args.socket.socket, || WallTime::from(SystemTime::now()));
+    let style = match format {
+        Format::Json => Style::Json,
+        _ if args.verbose => Style::Whole(Palette::for_stdout()),
+        _ => Style::Quiet(Digest::new(Palette::for_stdout())),
+    };
+    let not_before = Some(since.unwrap_or(until.unwrap_or(now()).min(now()) - HISTORY));
+    let mut printer = Printer {
+        args,
+        style,
+        filter: WebhookFilter::new(&args.webhook, &args.socket, &args.state),
+        refreshed: Instant::now(),
+        not_before,
+    };
+    let (mut feed, mut has_told) = (Feed::new(socket, &args.state.state_dir), false);
     loop {
-        match reader.follow_agent()? {
-            Ok(()) => return Ok(()),
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(unreachable(socket, &error)),
-            Err(error) => {
-                let read = reader.read_journal(&journal)?;
-                if args.no_follow
-                    || (first && read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied))
-                {
-                    return read.with_context(|| {
-                        format!(
-                            "{}. Its journal, {}, cannot be read either",
-                            unreachable(socket, &error),
-                            journal.folder.display()
-                        )
-                    });
-                }
-                if !std::mem::replace(&mut told, true) {
-                    eprintln!("hookwatch: no agent answers on {}; waiting for it", socket.display());
-                }
+        let is_over = args.no_follow || until.is_some_and(|until| until <= now());
+        let is_first = printer.not_before.is_some();
+        match feed.read() {
+            FeedItem::Event { line, missed } => {
+                printer.show(&line, missed)?;
+                continue;
+            }
+            FeedItem::CaughtUp | FeedItem::Quiet => {}
+            FeedItem::NoAgent { socket: error, .. } if is_first && control_client::is_turned_away(&error) => {
+                return Err(control_client::unreachable(socket, &error));
+            }
+            FeedItem::NoAgent { socket: error, journal: Some(why) }
+                if is_first && (is_over || why.kind() == io::ErrorKind::PermissionDenied) =>
+            {
+                let folder = Journal::in_folder(&args.state.state_dir).folder;
+                bail!(
+                    "{}. Its journal, {}, cannot be read either: {why}",
+                    control_client::unreachable(socket, &error),
+                    folder.display()
+                );
+            }
+            FeedItem::NoAgent { .. } if is_over || std::mem::replace(&mut has_told, true) => {}
+            FeedItem::NoAgent { .. } => {
+                terminal::warn(&format!("no agent answers on {}; waiting for it", socket.display()))
             }
         }
-        (first, reader.not_before) = (false, None);
-        wait(None, Some(Duration::from_millis(250)))?;
+        if printer.not_before.take().is_some() {
+            printer.filter.warn_of_unknown();
+        }
+        if is_over {
+            return Ok(());
+        }
+        end_if_unread()?;
     }
 }
 
-/// Waits for input or for a time. Ends the command if standard output's reader leaves meanwhile.
-fn wait(input: Option<std::os::fd::BorrowedFd>, time: Option<Duration>) -> Result<()> {
+/// Standard output's reader may leave while there is nothing to print.
+fn end_if_unread() -> Result<()> {
     let stdout = io::stdout();
-    let mut fds = vec![PollFd::new(stdout.as_fd(), PollFlags::empty())];
-    fds.extend(input.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-    let _ = poll(&mut fds, time.and_then(|time| time.try_into().ok()).unwrap_or(PollTimeout::NONE));
-    if fds[0].any() == Some(true) { Err(anyhow::Error::msg(ClosedPipe)) } else { Ok(()) }
+    let has_left =
+        poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::empty())], PollTimeout::ZERO).is_ok_and(|ready| ready > 0);
+    if has_left { Err(anyhow::Error::msg(ClosedPipe)) } else { Ok(()) }
 }
 
-impl Reader<'_> {
-    /// The outer error ends the command; the inner one says that the agent is not there.
-    fn follow_agent(&mut self) -> Result<io::Result<()>> {
-        let mut stream =
-            match control::ask(&self.args.socket.socket, &ControlRequest::Tail { after: self.seq, run: self.run }) {
-                Ok(stream) => stream,
-                Err(error) => return Ok(Err(error)),
-            };
-        let mut live = false;
-        loop {
-            if live && stream.buffer().is_empty() {
-                wait(Some(stream.get_ref().as_fd()), None)?;
-            }
-            let mut text = String::new();
-            match stream.read_line(&mut text) {
-                Err(error) => return Ok(Err(error)),
-                Ok(_) if text.pop() != Some('\n') => return Ok(Err(io::ErrorKind::UnexpectedEof.into())),
-                Ok(_) => {}
-            }
-            match (Line::parse(&text), serde_json::from_str(&text)) {
-                (Some(line), _) => self.show(&line)?,
-                (_, Ok(Notice::Hello { run, after })) => (self.run, self.seq) = (Some(run), after),
-                (_, Ok(Notice::CaughtUp)) if self.args.no_follow => return Ok(Ok(())),
-                (_, Ok(Notice::CaughtUp)) => (self.not_before, live) = (None, true),
-                (None, Err(_)) => {}
-            }
-        }
-    }
-
-    fn read_journal(&mut self, journal: &Journal) -> Result<io::Result<()>> {
-        loop {
-            match journal.after(self.seq) {
-                Ok(lines) if !lines.is_empty() => lines.iter().try_for_each(|line| self.show(line))?,
-                other => return Ok(other.map(drop)),
-            }
-        }
-    }
-
-    fn show(&mut self, line: &Line) -> Result<()> {
-        let missed = if self.seq == 0 { 0 } else { line.seq.saturating_sub(self.seq + 1) };
-        self.seq = line.seq;
+impl Printer<'_> {
+    fn show(&mut self, line: &Line, missed: u64) -> Result<()> {
         let Ok(record) = serde_json::from_str::<Record>(&line.json) else { return Ok(()) };
-        if self.not_before.zip(humantime::parse_rfc3339(&record.time).ok()).is_some_and(|(limit, time)| time < limit) {
+        if self.not_before.is_none() && self.refreshed.elapsed() > REFRESH_NAMES {
+            self.filter.refresh(&self.args.socket, &self.args.state);
+            self.refreshed = Instant::now();
+        }
+        let is_wanted = self.wants(&record.event);
+        if Some(record.time) < self.not_before || self.args.period.until.is_some_and(|until| record.time > until) {
             return Ok(());
         }
         if missed > 0 {
             let notice = publisher::record(None, &record.node, Event::lost(Buffer::Reader, missed));
             self.print(&notice, &terminal::json(&notice))?;
         }
-        if self.wants(&record.event) { self.print(&record, &line.json) } else { Ok(()) }
+        if is_wanted { self.print(&record, &line.json) } else { Ok(()) }
     }
 
     /// A loss passes every filter: what was lost may have matched.
-    fn wants(&self, event: &Event) -> bool {
-        let (TailArgs { cause, webhook, .. }, topic) = (self.args, event.topic());
-        let mut names =
-            topic.iter().flat_map(|(_, names)| names.webhooks.iter().map(|webhook| &webhook.name).chain(&names.target));
-        let named = webhook.is_empty() || names.any(|name| webhook.iter().any(|wanted| name.contains(wanted)));
-        matches!(event, Event::Lost { .. })
-            || (named && (cause.is_empty() || topic.is_some_and(|(own, _)| cause.contains(&own))))
+    fn wants(&mut self, event: &Event) -> bool {
+        let causes = &self.args.cause;
+        let has_cause = causes.is_empty() || event.topic().is_some_and(|(own, _)| causes.contains(&own));
+        (self.filter.admits_event(event) && has_cause) || matches!(event, Event::Lost { .. })
     }
 
     /// JSON is passed on as it came, with any fields that a later agent has added.
-    fn print(&self, record: &Record, json: &str) -> Result<()> {
-        print(&if self.format == Format::Json {
-            terminal::harmless(json) + "\n"
-        } else {
-            text::event(record, self.palette)
-        })
-        .map(drop)
+    fn print(&mut self, record: &Record, json: &str) -> Result<()> {
+        let text = match &mut self.style {
+            Style::Json => terminal::harmless(json) + "\n",
+            Style::Whole(palette) => text::event(record, *palette),
+            Style::Quiet(digest) => digest.text(record),
+        };
+        print(&text).map(drop)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    terminal::{Palette, Tone},
+    terminal::{Palette, Tone, wrap},
     text,
 };
 use crate::model::{Checklist, ChecklistRow, RatedFinding, Severity, StepResult, Via};
@@ -38,11 +38,7 @@ pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
     };
     for RatedFinding { severity, finding } in &list.findings {
         let severity = palette.paint(if *severity == Severity::Error { Tone::Bad } else { Tone::Warning }, severity);
-        out += &format!(
-            "\n{severity}  {}\n{}",
-            text::headline(finding.cause, &finding.subject, palette).join("  "),
-            text::body(finding, palette)
-        );
+        out += &text::verdict(Some(severity), finding, palette);
     }
     let count = |wanted| list.checks.iter().filter(|row| row.result == wanted).count();
     let way = if list.via == Via::Host { "from this host" } else { "through the apiserver" };
@@ -52,7 +48,8 @@ pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
         list.count(Severity::Error),
         list.count(Severity::Warning),
     );
-    out += &format!("\nChecked {way}. Passed: {passed}. Skipped: {skipped}. Errors: {errors}. Warnings: {warnings}.\n");
+    out +=
+        &format!("\nChecked {way}.\nPassed: {passed}. Skipped: {skipped}. Errors: {errors}. Warnings: {warnings}.\n");
     out.split_off(usize::from(out.starts_with('\n')))
 }
 
@@ -65,7 +62,7 @@ fn untested(list: &Checklist, palette: Palette) -> String {
     let line = |((check, why), subjects): ((String, &String), BTreeSet<&String>)| {
         let more = if subjects.len() > 1 { format!(" and {} more", subjects.len() - 1) } else { String::new() };
         let what = format!("{check} of {}{more}: {why}", subjects.first().map_or("", |first| first));
-        format!("{}  {}\n", palette.paint(Tone::Faint, "not tested"), palette.paint(Tone::Plain, what))
+        wrap(&(palette.paint(Tone::Faint, "not tested") + "  "), &" ".repeat(12), &palette.paint(Tone::Plain, what))
     };
     reasons.into_iter().map(line).collect()
 }

@@ -23,11 +23,13 @@ use tokio::{
 use super::{
     AskStatus,
     journal::{Journal, Line},
-    publisher::Recent,
+    publisher::RecentLines,
     terminal,
 };
 
 const MOST_CLIENTS: usize = 32;
+/// Begins the one line that a client gets if it is not served.
+pub const REFUSAL: &str = "refused: ";
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
@@ -101,7 +103,7 @@ pub fn bind(path: &Path, group: Option<&str>) -> Result<(SocketLock, UnixListene
 #[derive(Clone)]
 pub struct ControlServer {
     pub status: AskStatus,
-    pub recent: Recent,
+    pub recent: RecentLines,
     pub journal: Option<Journal>,
     /// Tells this run of the agent from others.
     pub run: u64,
@@ -120,6 +122,12 @@ impl ControlServer {
             if let Ok(place) = places.clone().try_acquire_owned() {
                 let server = self.clone();
                 tokio::spawn(async move { drop((server.answer(stream).await, place)) });
+            } else {
+                // This is not JSON, so that no client can take it for an empty status.
+                let refusal = format!(
+                    "{REFUSAL}the agent already serves its limit of {MOST_CLIENTS} clients; end a `tail` or a `status --watch`\n"
+                );
+                let _ = stream.into_std().and_then(|mut stream| io::Write::write_all(&mut stream, refusal.as_bytes()));
             }
         }
     }
@@ -175,12 +183,4 @@ impl ControlServer {
 
 async fn send(stream: &mut UnixStream, line: &str) -> io::Result<()> {
     stream.write_all(format!("{line}\n").as_bytes()).await
-}
-
-/// Connects to the agent and sends a request.
-pub fn ask(path: &Path, request: &ControlRequest) -> io::Result<io::BufReader<std::os::unix::net::UnixStream>> {
-    let mut stream = std::os::unix::net::UnixStream::connect(path)?;
-    stream.set_read_timeout(Some(Duration::from_secs(5)))?;
-    io::Write::write_all(&mut stream, format!("{}\n", terminal::json(request)).as_bytes())?;
-    Ok(io::BufReader::new(stream))
 }

@@ -2,13 +2,14 @@
 
 use strum::VariantArray;
 
-use super::terminal::{Palette, Tone};
+use super::terminal::{Palette, Tone, wrap};
 use crate::{diagnose::causes::page, model::Cause};
 
 pub fn explain(cause: Cause, palette: Palette) -> String {
     let page = page(cause);
     let sections = [("What it means", page.meaning), ("How to confirm it", page.confirm), ("How to fix it", page.fix)];
-    let sections = sections.map(|(title, text)| format!("\n{}\n{}", palette.paint(Tone::Strong, title), wrapped(text)));
+    let sections =
+        sections.map(|(title, text)| format!("\n{}\n{}", palette.paint(Tone::Strong, title), wrap("  ", "  ", text)));
     format!("{}\n{}", palette.paint(Tone::Bad, cause), sections.concat())
 }
 
@@ -30,17 +31,6 @@ pub fn markdown() -> String {
     let head = "# Causes\n\n<!-- Made by `cargo xtask generate` from agent/src/diagnose. Edit the source. -->\n\n\
                 The runbook, in the order of a packet's way. `hookwatch explain CAUSE` prints the same text.\n";
     std::iter::once(head.to_owned()).chain(sections).collect()
-}
-
-fn wrapped(text: &str) -> String {
-    let mut lines = vec![String::from(" ")];
-    for word in text.split_whitespace() {
-        match lines.last_mut() {
-            Some(line) if line.len() + word.len() < 80 => *line += &format!(" {word}"),
-            _ => lines.push(format!("  {word}")),
-        }
-    }
-    lines.join("\n") + "\n"
 }
 
 #[cfg(test)]

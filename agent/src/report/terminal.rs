@@ -8,10 +8,20 @@ use std::{
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
+pub const WIDTH: usize = 80;
+const GAP: usize = 2;
+const NO_BREAK: &str = "\u{a0}";
+const LEAST_COLUMN: usize = 16;
+const LEAST_PROSE: usize = 30;
+
+pub type Cell = (Tone, String);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Text,
     Json,
+    /// For `incidents`. Other commands take it as text
+    Markdown,
 }
 
 impl Format {
@@ -36,6 +46,8 @@ pub struct Palette {
 }
 
 impl Palette {
+    pub const PLAIN: Self = Self { coloured: false };
+
     pub fn for_stdout() -> Self {
         let unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
             || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
@@ -56,22 +68,67 @@ impl Palette {
         format!("{style}{}{style:#}", harmless(&text.to_string()))
     }
 
-    /// Lines of cells in columns, under a heading.
-    pub fn table(self, heading: &[&str], rows: &[Vec<(Tone, String)>]) -> String {
-        let heading: Vec<_> = heading.iter().map(|title| (Tone::Faint, (*title).to_owned())).collect();
+    /// Lines of cells in columns, under a heading. The last column is prose: it wraps, and goes below the
+    /// others where they leave it little room. A first cell that is too long gets a line of its own.
+    pub fn table(self, heading: &[&str], rows: &[Vec<Cell>]) -> String {
+        let heading = Vec::from_iter(heading.iter().map(|title| (Tone::Faint, (*title).to_owned())));
         let lines = || std::iter::once(&heading).chain(rows);
-        let length = |text: &str| harmless(text).chars().count();
-        let widths: Vec<_> =
-            (0..heading.len()).map(|column| lines().map(|line| length(&line[column].1)).max().unwrap_or(0)).collect();
-        let line = |cells: &Vec<(Tone, String)>| {
-            let padded = cells
-                .iter()
-                .zip(&widths)
-                .map(|((tone, text), width)| self.paint(*tone, text) + &" ".repeat(width - length(text) + 2));
-            format!("{}\n", padded.collect::<String>().trim_end())
+        let longest = |column: usize| lines().map(|line| width(&line[column].1) + GAP).max().unwrap_or(0);
+        let mut widths = Vec::from_iter((0..heading.len() - 1).map(longest));
+        widths[0] = widths[0].min((WIDTH + GAP).saturating_sub(widths[1..].iter().sum()).max(LEAST_COLUMN));
+        let used: usize = widths.iter().sum();
+        let is_below = used + longest(widths.len()).min(LEAST_PROSE) > WIDTH + GAP;
+        let line = |cells: &Vec<Cell>| {
+            let mut out = String::new();
+            for ((tone, text), room) in cells.iter().zip(&widths) {
+                out += &self.paint(*tone, text);
+                out += &room
+                    .checked_sub(width(text) + GAP)
+                    .map_or(format!("\n{:room$}", ""), |left| " ".repeat(left + GAP));
+            }
+            let (tone, prose) = &cells[widths.len()];
+            let indent = " ".repeat(if is_below { 4 } else { used });
+            let rest = wrap(&indent, &indent, &self.paint(*tone, prose));
+            match () {
+                () if prose.is_empty() => format!("{}\n", out.trim_end()),
+                () if is_below => format!("{}\n{rest}", out.trim_end()),
+                () => out + &rest[used..],
+            }
         };
         lines().map(line).collect()
     }
+}
+
+/// The columns that outside text takes on a terminal.
+pub fn width(text: &str) -> usize {
+    textwrap::core::display_width(&harmless(text))
+}
+
+/// Breaks painted text at spaces, after `first` and then after `later`. A longer word stays whole, and so does a
+/// command in backticks.
+pub fn wrap(first: &str, later: &str, painted: &str) -> String {
+    wrap_to(WIDTH, first, later, painted)
+}
+
+pub fn wrap_to(width: usize, first: &str, later: &str, painted: &str) -> String {
+    let options = textwrap::Options::new(width)
+        .initial_indent(first)
+        .subsequent_indent(later)
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    let is_command = |index: usize, part: &str| index % 2 == 1 && part.len() + later.len() + 4 <= width;
+    let parts = painted
+        .split('`')
+        .enumerate()
+        .map(|(index, part)| if is_command(index, part) { part.replace(' ', NO_BREAK) } else { part.into() });
+    textwrap::fill(&Vec::from_iter(parts).join("`"), options).replace(NO_BREAK, " ") + "\n"
+}
+
+/// Says something on standard error. Only a terminal gets it wrapped, so that a log keeps it on one line.
+pub fn warn(message: &str) {
+    let lines = Vec::from_iter(format!("hookwatch: {message}").lines().map(harmless)).join("\n");
+    let text = if std::io::stderr().is_terminal() { wrap("", "  ", &lines) } else { lines + "\n" };
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
 }
 
 /// Control characters, line separators, and the marks that reorder text.

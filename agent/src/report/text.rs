@@ -1,74 +1,98 @@
 //! Events and verdicts as text, for someone woken at night: what broke, the evidence, the fix.
 
-use super::terminal::{Palette, Tone};
-use crate::model::{
-    Cause, Event, Evidence, FailedCall, FailurePolicy, Finding, Record, Subject, Timing, WebhookName, listed,
+use strum::VariantArray;
+
+use super::terminal::{Palette, Tone, wrap};
+use crate::{
+    diagnose::causes,
+    model::{Cause, Event, Evidence, FailurePolicy, Finding, Hop, Record, Subject, WebhookName, listed},
 };
 
-pub fn event(record: &Record, palette: Palette) -> String {
-    let tone = match record.event {
-        Event::CallFailed(_) | Event::FlowFailed(_) | Event::PathBroken(_) => Tone::Bad,
+pub fn tone(event: &Event) -> Tone {
+    match event {
+        Event::CallFailed(_) | Event::FlowFailed(_) | Event::PathBroken(_) | Event::IncidentOpened(_) => Tone::Bad,
         Event::FlowStalled(_) | Event::Risk(_) | Event::Lost { .. } => Tone::Warning,
-        Event::FlowRecovered(_) | Event::PathRestored(_) => Tone::Good,
+        Event::FlowRecovered(_) | Event::PathRestored(_) | Event::IncidentClosed(_) => Tone::Good,
         _ => Tone::Strong,
-    };
-    // Milliseconds are enough for people.
-    let time = record.time.get(..23).map_or(record.time.clone(), |time| format!("{time}Z"));
-    let start = [palette.paint(Tone::Faint, time), palette.paint(tone, record.event.kind())];
-    let line = |parts: Vec<String>| format!("{}\n", [&start[..], &parts].concat().join("  "));
-    let about = |cause, subject: &Subject, flow: Option<Timing>| {
-        let elapsed = flow.map(|flow| palette.paint(Tone::Faint, format!("after {} ms", flow.elapsed_ms)));
-        headline(cause, subject, palette).into_iter().chain(elapsed).collect::<Vec<_>>()
-    };
-    let plain = |summary: &str| vec![palette.paint(Tone::Plain, summary)];
-    match &record.event {
-        Event::FlowStalled(finding)
-        | Event::FlowFailed(finding)
-        | Event::PathBroken(finding)
-        | Event::Risk(finding) => {
-            line(about(finding.cause, &finding.subject, finding.timing)) + &body(finding, palette)
-        }
-        Event::CallFailed(FailedCall { finding, error, .. }) => {
-            line(about(finding.cause, &finding.subject, finding.timing))
-                + &body(finding, palette)
-                + &labelled("error", error, palette)
-        }
-        Event::FlowRecovered(recovery) | Event::PathRestored(recovery) => {
-            line([about(recovery.cause, &recovery.subject, recovery.timing), plain(&recovery.summary)].concat())
-        }
-        Event::Suppressed { cause, names, summary, .. } | Event::Other { cause: Some(cause), names, summary } => {
-            let subject = Subject { names: names.clone(), ..Subject::default() };
-            line([about(*cause, &subject, None), plain(summary)].concat())
-        }
-        Event::Started { summary, limits, .. } => {
-            line(plain(summary)) + &limits.iter().map(|limit| labelled("limit", limit, palette)).collect::<String>()
-        }
-        Event::ProcessFound { summary, .. }
-        | Event::ProcessLost { summary, .. }
-        | Event::Lost { summary, .. }
-        | Event::Other { summary, .. } => line(plain(summary)),
     }
 }
 
-/// The cause, and what it is about.
-pub fn headline(cause: Cause, Subject { ends, names, .. }: &Subject, palette: Palette) -> Vec<String> {
-    let place = (names.target.clone())
+/// All that an event has to say.
+pub fn event(record: &Record, palette: Palette) -> String {
+    let mut out = first_line(record, palette);
+    match &record.event {
+        Event::CallFailed(call) => out += &(body(&call.finding, palette) + &labelled("error", &call.error, palette)),
+        Event::Started { limits, .. } => out.extend(limits.iter().map(|limit| labelled("limit", limit, palette))),
+        other => out.extend(other.finding().map(|finding| body(finding, palette))),
+    }
+    out
+}
+
+/// The time, the kind and the subject, and the summary unless that is a verdict's.
+pub fn first_line(Record { time, event, .. }: &Record, palette: Palette) -> String {
+    let mut parts = vec![palette.paint(Tone::Faint, time.short()), palette.paint(tone(event), event.kind())];
+    match (event, event.finding()) {
+        (_, Some(finding)) => {
+            parts.extend(headline(finding.cause, &finding.subject, palette));
+            parts.extend(finding.timing.map(|timing| palette.paint(Tone::Faint, format!("{} ms", timing.elapsed_ms))));
+        }
+        (Event::FlowRecovered(recovery) | Event::PathRestored(recovery), _) => {
+            parts.extend(place(&recovery.subject).map(|place| palette.paint(Tone::Plain, place)))
+        }
+        (Event::IncidentClosed(news), _) => parts.push(palette.paint(Tone::Plain, &news.incident.target)),
+        _ => parts.extend(event.topic().map(|(cause, _)| palette.paint(Tone::Strong, cause))),
+    }
+    line(&parts, event.finding().is_none().then(|| palette.paint(Tone::Plain, event.summary())))
+}
+
+/// A sentence that does not fit beside the parts goes below them.
+pub fn line(parts: &[String], sentence: Option<String>) -> String {
+    let head = parts.join("  ");
+    let beside = wrap("", "  ", &[head.clone()].into_iter().chain(sentence.clone()).collect::<Vec<_>>().join("  "));
+    match sentence {
+        Some(sentence) if beside.lines().count() > 1 => wrap("", "  ", &head) + &wrap("  ", "  ", &sentence),
+        _ => beside,
+    }
+}
+
+fn place(Subject { ends, names, .. }: &Subject) -> Option<String> {
+    (names.target.clone())
         .or(names.service.as_ref().map(ToString::to_string))
         .or(ends.range.map(|range| range.to_string()))
-        .or(ends.dst.map(|dst| dst.to_string()));
+        .or(ends.dst.map(|dst| dst.to_string()))
+}
+
+/// The cause, and what it is about.
+pub fn headline(cause: Cause, subject: &Subject, palette: Palette) -> Vec<String> {
     [palette.paint(Tone::Strong, cause)]
         .into_iter()
-        .chain(place.map(|place| palette.paint(Tone::Plain, place)))
+        .chain(place(subject).map(|place| palette.paint(Tone::Plain, place)))
         .collect()
 }
 
+/// A finding as a paragraph of its own, after a painted word such as "error".
+pub fn verdict(rating: Option<String>, finding: &Finding, palette: Palette) -> String {
+    let parts = Vec::from_iter(rating.into_iter().chain(headline(finding.cause, &finding.subject, palette)));
+    format!("\n{}{}", line(&parts, None), body(finding, palette))
+}
+
 pub fn labelled(label: &str, text: &str, palette: Palette) -> String {
-    format!("    {} {}\n", palette.paint(Tone::Faint, format!("{label:<8}")), palette.paint(Tone::Plain, text))
+    wrap(
+        &format!("  {} ", palette.paint(Tone::Faint, format!("{label:<8}"))),
+        &" ".repeat(11),
+        &palette.paint(Tone::Plain, text),
+    )
 }
 
 pub fn body(finding: &Finding, palette: Palette) -> String {
+    let details = details(finding).into_iter().map(|(label, text)| labelled(label, &text, palette));
+    wrap("  ", "  ", &palette.paint(Tone::Plain, &finding.summary)) + &String::from_iter(details)
+}
+
+/// What goes with a finding's summary, each under its label.
+pub fn details(finding: &Finding) -> Vec<(&'static str, String)> {
     let names = &finding.subject.names;
-    let stale = if names.stale { "  [names from the last view of the cluster]" } else { "" };
+    let stale = if names.stale { " [names from the last view of the cluster]" } else { "" };
     let webhooks = names.webhooks.iter().map(|name| ("webhook", webhook(name) + stale));
     let pod = names
         .pod
@@ -81,16 +105,29 @@ pub fn body(finding: &Finding, palette: Palette) -> String {
         ("evidence", (!evidence.is_empty()).then(|| evidence.join("; "))),
         ("fix", Some(finding.fix.clone())),
     ];
-    let lines = webhooks.chain(others.into_iter().filter_map(|(label, text)| Some((label, text?))));
-    format!(
-        "    {}\n{}",
-        palette.paint(Tone::Plain, &finding.summary),
-        lines.map(|(label, text)| labelled(label, &text, palette)).collect::<String>()
-    )
+    webhooks.chain(others.into_iter().filter_map(|(label, text)| Some((label, text?)))).collect()
+}
+
+/// `apiserver ─ address ─ route ─ translation ─ ✗ [network] · backend · TLS · answer`. With no cause, all of it works.
+pub fn path(cause: Option<Cause>) -> Vec<(Tone, String)> {
+    let part = |&hop: &Hop| {
+        let order = cause.map_or(Some(std::cmp::Ordering::Less), |cause| Some(hop.cmp(&causes::page(cause).hop?)));
+        let (link, name, tone) = match order {
+            Some(std::cmp::Ordering::Less) => (" ─ ", hop.to_string(), Tone::Good),
+            Some(std::cmp::Ordering::Equal) => (" ─ ", format!("✗ [{hop}]"), Tone::Bad),
+            _ => (" · ", hop.to_string(), Tone::Faint),
+        };
+        (tone, format!("{}{name}", if hop == Hop::Apiserver { "" } else { link }))
+    };
+    Hop::VARIANTS.iter().map(part).collect()
+}
+
+pub fn painted_path(cause: Cause, palette: Palette) -> String {
+    path(Some(cause)).iter().map(|(tone, text)| palette.paint(*tone, text)).collect::<String>() + "\n"
 }
 
 /// "validation.istio.io (validating, fails open, 30 s)".
-fn webhook(webhook: &WebhookName) -> String {
+pub fn webhook(webhook: &WebhookName) -> String {
     let policy = webhook
         .failure_policy
         .map_or("", |policy| if policy == FailurePolicy::Ignore { ", fails open" } else { ", fails closed" });

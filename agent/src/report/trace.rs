@@ -1,7 +1,7 @@
 //! The text form of `trace`.
 
 use super::{
-    terminal::{Palette, Tone},
+    terminal::{Palette, Tone, wrap},
     text,
 };
 use crate::model::{StepResult, Trace, TraceStep};
@@ -14,26 +14,23 @@ pub fn text(trace: &Trace, palette: Palette) -> String {
             StepResult::Failed | StepResult::Warning => (Tone::Bad, '✗'),
             StepResult::Skipped => (Tone::Faint, '·'),
         };
-        let first = format!(
-            "  {}  {}",
-            palette.paint(tone, format!("{mark} {step:<11}")),
-            palette.paint(Tone::Plain, details.first().map_or("", String::as_str))
+        let (first, later) = (
+            format!("  {}  ", palette.paint(tone, format!("{mark} {step:<11}"))),
+            format!("  {}  ", palette.paint(Tone::Faint, format!("{:<13}", '│'))),
         );
-        out += &format!("{}\n", first.trim_end());
-        for detail in details.iter().skip(1) {
-            out += &format!(
-                "  {}  {}\n",
-                palette.paint(Tone::Faint, format!("{:<13}", '│')),
-                palette.paint(Tone::Plain, detail)
+        if details.is_empty() {
+            out += &format!("  {}\n", palette.paint(tone, format!("{mark} {step}")));
+        }
+        for (index, detail) in details.iter().enumerate() {
+            out += &wrap(
+                if index == 0 { &first } else { &later },
+                &format!("{later}  "),
+                &palette.paint(Tone::Plain, detail),
             );
         }
     }
     for finding in &trace.findings {
-        out += &format!(
-            "\n{}\n{}",
-            text::headline(finding.cause, &finding.subject, palette).join("  "),
-            text::body(finding, palette)
-        );
+        out += &text::verdict(None, finding, palette);
     }
     out
 }

@@ -39,8 +39,9 @@ impl ClusterReading {
 
 pub async fn read(args: &CheckArgs, plan: &Plan) -> Result<ClusterReading> {
     // Files describe a cluster to be, so ambient credentials are for some other one.
-    let is_wanted =
-        args.from.is_empty() || args.dialling.selection.kubeconfig.is_some() || args.dialling.context.context.is_some();
+    let is_wanted = args.from.is_empty()
+        || args.dialling.selection.api.kubeconfig.is_some()
+        || args.dialling.context.context.is_some();
     let mut reading = match args.dialling.credentials().filter(|_| is_wanted) {
         Some(credentials) => from_api(args, &credentials).await?,
         None => {

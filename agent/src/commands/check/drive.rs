@@ -33,7 +33,7 @@ pub async fn drive(request: CheckRequest, mut host: Host, client: Option<kube::C
                 running.spawn(ask(query, client.clone(), has_tunnel.clone()));
                 continue;
             }
-            Some(Output::Event(_) | Output::Watch(_) | Output::Sample(_) | Output::Traced(_)) => continue,
+            Some(_) => continue,
             None => {
                 progress.show(done, running.len());
                 let Ok(next) = tokio::time::timeout(REDRAW_EVERY, running.join_next()).await else { continue };

@@ -3,7 +3,7 @@
 mod own_flow;
 mod target;
 
-use std::{io::Write, process::ExitCode, time::Duration};
+use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 
@@ -24,7 +24,7 @@ use crate::{
         now, syn_probe,
     },
     report::{
-        terminal::{self, Format, Palette},
+        terminal::{self, Format, Palette, warn},
         trace,
     },
 };
@@ -37,7 +37,7 @@ const WAIT_FOR_API: Duration = Duration::from_secs(5);
 #[command(after_help = "\
 Examples:
   sudo hookwatch trace guard.example.com
-  sudo hookwatch trace istio-system/istiod:443 --kubeconfig /etc/kubernetes/admin.conf
+  sudo hookwatch trace istio-system/istiod:443 --context production
   sudo hookwatch trace 10.244.1.10:8443")]
 pub struct TraceArgs {
     /// A webhook's name, a Service as NAMESPACE/NAME[:PORT], or ADDRESS[:PORT]
@@ -61,10 +61,6 @@ pub fn run(args: &TraceArgs, format: Format) -> Result<ExitCode> {
         trace::text(&traced, Palette::for_stdout())
     })?;
     Ok(ExitCode::from(u8::from(!traced.findings.is_empty())))
-}
-
-fn warn(message: &str) {
-    let _ = writeln!(std::io::stderr(), "hookwatch: {}", terminal::harmless(message));
 }
 
 /// From the API, or else from the agent's last view.
@@ -108,7 +104,7 @@ async fn follow(args: &TraceArgs, apiserver: Option<Process>) -> Result<Trace> {
         let query = match engine.poll().expect("every query is answered") {
             Output::Traced(traced) => return Ok(traced),
             Output::Query(query) => query,
-            Output::Event(_) | Output::Watch(_) | Output::Sample(_) | Output::Checked(_) => continue,
+            _ => continue,
         };
         let answer = match &query {
             Query::Kernel(netns, query) => networks.answer(*netns, *query).await,
