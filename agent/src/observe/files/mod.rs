@@ -39,16 +39,23 @@ pub fn name(path: &Path) -> String {
     if path == Path::new("-") { "standard input".into() } else { path.display().to_string() }
 }
 
+/// Standard input for `-`.
+pub fn open(path: &Path) -> std::io::Result<Box<dyn Read>> {
+    Ok(if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) })
+}
+
+pub fn read_bounded(source: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    source.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MOST_BYTES, "larger than 64 MiB; pass only the part that matters");
+    Ok(bytes)
+}
+
 /// Reads a YAML or JSON file, or standard input for `-`, and interprets its documents.
 pub fn read<T>(path: &Path, interpret: impl FnOnce(Vec<yaml::Node>) -> Result<T, FileError>) -> Result<T> {
-    let (name, mut bytes) = (name(path), Vec::new());
-    let source: Box<dyn Read> = if path == Path::new("-") {
-        Box::new(std::io::stdin())
-    } else {
-        Box::new(std::fs::File::open(path).with_context(|| format!("cannot open {name}"))?)
-    };
-    source.take(MOST_BYTES + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
-    ensure!(bytes.len() as u64 <= MOST_BYTES, "{name}: larger than 64 MiB; pass only the objects that matter");
+    let name = name(path);
+    let source = open(path).with_context(|| format!("cannot open {name}"))?;
+    let bytes = read_bounded(source).map_err(|error| anyhow!("{name}: {error}"))?;
     let documents = yaml::parse(&bytes);
     drop(bytes);
     documents.and_then(interpret).map_err(|fault| anyhow!("{name}: {fault}"))

@@ -1,0 +1,123 @@
+//! Where a master's records come from: its agent, its state folder, or what its `tail` printed.
+
+use std::{
+    collections::BTreeMap,
+    io::{BufRead, BufReader},
+    path::Path,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::{
+    model::{Incident, NodeRecords, Record},
+    observe::files,
+    report::{
+        control_client::{self, Feed, FeedItem},
+        journal::{self, Journal, Line},
+        standing::StandingFile,
+        terminal,
+    },
+};
+
+/// The agent's own figures are the latest, and its folder may not be readable.
+pub fn of_this_host(socket: &Path, state: &Path) -> Result<Vec<NodeRecords>> {
+    let stored = read_folder(state);
+    let status = match control_client::status(socket) {
+        Ok((status, _)) => status,
+        Err(error) => return stored.map_err(|why| anyhow!("{error}. Its journal cannot be read either: {why:#}")),
+    };
+    let (mut feed, mut records) = (Feed::new(socket, state), Vec::new());
+    while let FeedItem::Event { line, .. } = feed.read() {
+        records.extend(record(&line));
+    }
+    Ok(by_node(records, status.incidents, &status.node).into_iter().chain(stored.unwrap_or_default()).collect())
+}
+
+pub fn read(path: &Path) -> Result<Vec<NodeRecords>> {
+    if path.is_dir() {
+        return read_folder(path);
+    }
+    let name = files::name(path);
+    let (records, others) = read_file(path).with_context(|| format!("cannot read {name}"))?;
+    ensure!(
+        !records.is_empty() || others == 0,
+        "{name}: no line of it is an event. Give a state folder, or the output of `hookwatch tail -o json`"
+    );
+    // A healthy master may have had nothing to say.
+    Ok(by_node(records, Vec::new(), &name))
+}
+
+fn record(line: &Line) -> Option<Record> {
+    serde_json::from_str(&line.json).ok()
+}
+
+/// A state folder, or the `journal` in one.
+fn read_folder(folder: &Path) -> Result<Vec<NodeRecords>> {
+    let is_the_journal = folder.ends_with("journal") && !folder.join("journal").exists();
+    let state = if is_the_journal { folder.parent().unwrap_or(folder) } else { folder };
+    let (journal, mut records, mut seq) = (Journal::in_folder(state), Vec::new(), 0);
+    loop {
+        let lines = journal.after(seq).with_context(|| format!("cannot read {}", journal.folder.display()))?;
+        let Some(last) = lines.iter().map(|line| line.seq).max() else { break };
+        seq = last;
+        records.extend(lines.iter().filter_map(record));
+    }
+    let file = StandingFile::in_folder(state);
+    let standing = file.read().unwrap_or_else(|why| {
+        terminal::warn(&format!(
+            "cannot read {} ({why}), so the counts of open incidents may be short",
+            file.0.display()
+        ));
+        Vec::new()
+    });
+    Ok(by_node(records, standing, &folder.display().to_string()))
+}
+
+/// Also says how many lines were something else, such as a pod's log between its events.
+fn read_file(path: &Path) -> Result<(Vec<Record>, usize)> {
+    let mut reader: Box<dyn BufRead> = Box::new(BufReader::new(files::open(path)?));
+    if files::text::is_utf16(reader.fill_buf()?) {
+        let text = files::text::decode(&files::read_bounded(reader)?).map_err(|fault| anyhow!("{fault}"))?;
+        reader = Box::new(std::io::Cursor::new(text));
+    }
+    let (mut records, mut others, mut spread) = (Vec::new(), 0, Vec::new());
+    while let Some(line) = journal::read_line(&mut reader)? {
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
+        // `jq` spreads an event over lines, with its braces at their starts.
+        let text = match line.trim_ascii_end() {
+            b"{" => {
+                spread = b"{".to_vec();
+                others += 1;
+                continue;
+            }
+            b"}" => [std::mem::take(&mut spread), b"}".to_vec()].concat(),
+            part if !spread.is_empty() && spread.len() < journal::LONGEST_LINE as usize => {
+                spread.extend(part);
+                continue;
+            }
+            whole => whole.to_vec(),
+        };
+        // `kubectl logs` and `journalctl` may put something before it, and old Macs end it with a carriage return.
+        for part in text.split(|byte| *byte == b'\r').filter(|part| !part.is_empty()) {
+            match part.iter().position(|byte| *byte == b'{').map(|start| serde_json::from_slice(&part[start..])) {
+                Some(Ok(record)) => records.push(record),
+                _ => others += 1,
+            }
+        }
+    }
+    Ok((records, others))
+}
+
+/// `standing` belongs to the node that wrote last. With no records, the node is called `name`.
+fn by_node(records: Vec<Record>, standing: Vec<Incident>, name: &str) -> Vec<NodeRecords> {
+    let last = records.last().map_or(name, |record| &record.node).to_owned();
+    let mut nodes = BTreeMap::from([(last.clone(), NodeRecords { node: last, records: Vec::new(), standing })]);
+    for record in records {
+        nodes
+            .entry(record.node.clone())
+            .or_insert_with_key(|node| NodeRecords { node: node.clone(), ..NodeRecords::default() })
+            .records
+            .push(record);
+    }
+    nodes.into_values().collect()
+}

@@ -1,0 +1,56 @@
+//! `incidents` as a list for a terminal, and as Markdown for a postmortem.
+
+pub mod markdown;
+
+use super::{
+    terminal::{Palette, Tone},
+    text,
+};
+use crate::model::{IncidentReport, listed};
+
+/// Whether one master was hit, or all.
+fn extent(report: &IncidentReport) -> String {
+    let names = |nodes: &std::collections::BTreeSet<String>| listed(&Vec::from_iter(nodes));
+    let (hit, spared) = (names(&report.nodes), names(&report.spared_nodes));
+    let known = match (report.nodes.len(), report.spared_nodes.len()) {
+        (1, 0) if report.unknown_nodes.is_empty() => format!("{hit}, the only one that was read"),
+        (count, 0) if report.unknown_nodes.is_empty() => format!("all {count} were hit: {hit}"),
+        (_, 0) => hit,
+        (1, _) => format!("only one was hit: {hit}. No failure was recorded on {spared}"),
+        (count, others) => {
+            format!("{count} of {} were hit: {hit}. No failure was recorded on {spared}", count + others)
+        }
+    };
+    if report.unknown_nodes.is_empty() {
+        known
+    } else {
+        format!("{known}. The records of {} begin later", names(&report.unknown_nodes))
+    }
+}
+
+pub fn text(reports: &[IncidentReport], palette: Palette) -> String {
+    if reports.is_empty() {
+        return "No incidents.\n".into();
+    }
+    Vec::from_iter(reports.iter().map(|report| entry(report, palette))).join("\n")
+}
+
+fn entry(report: &IncidentReport, palette: Palette) -> String {
+    let incident = &report.incident;
+    let (tone, end) =
+        incident.end.map_or((Tone::Bad, "still open".into()), |end| (Tone::Faint, format!("to {}", end.short())));
+    let parts = [
+        palette.paint(Tone::Faint, incident.start.short()),
+        palette.paint(tone, end),
+        palette.paint(Tone::Strong, &incident.target),
+    ];
+    let mut lines = vec![("cost", incident.end_in_words()), ("masters", extent(report))];
+    lines.extend(incident.webhooks.iter().map(|webhook| ("webhook", text::webhook(webhook))));
+    lines.push(("causes", listed(&incident.causes)));
+    lines.extend(
+        report.changes.first().map(|change| ("change", format!("On {}, {}", change.node, change.what.summary))),
+    );
+    lines.extend(report.verdicts.last().map(|verdict| ("fix", verdict.what.fix.clone())));
+    text::line(&parts, None)
+        + &String::from_iter(lines.iter().map(|(label, line)| text::labelled(label, line, palette)))
+}
