@@ -23,7 +23,13 @@ pub struct Selection {
     /// Watch these ranges [default: the apiserver's service ranges]
     #[arg(long, env = "HOOKWATCH_CIDR", value_delimiter = ',', value_parser = cidr)]
     pub cidr: Vec<IpNet>,
-    /// Name webhooks from this cluster [default: $KUBECONFIG; ~/.kube/config, but not for `run`; the pod's service account]
+    #[command(flatten)]
+    pub api: ApiAccess,
+}
+
+#[derive(clap::Args)]
+pub struct ApiAccess {
+    /// Reach this cluster [default: $KUBECONFIG; ~/.kube/config, but not for `run`; the pod's service account]
     #[arg(long, env = "HOOKWATCH_KUBECONFIG", value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
     /// Reach the API here, and not where the credentials say, which in a pod is a ClusterIP
@@ -43,7 +49,9 @@ impl Selection {
     pub fn pids(&self) -> impl Iterator<Item = Pid> + use<> {
         self.pid.iter().copied().map(Pid).collect::<std::collections::BTreeSet<_>>().into_iter()
     }
+}
 
+impl ApiAccess {
     pub fn credentials(&self, caller: Caller) -> Option<Credentials> {
         Credentials::find(self.kubeconfig.as_deref(), self.api_server.clone(), caller)
     }
@@ -65,7 +73,7 @@ pub struct Dialling {
 
 impl Dialling {
     pub fn credentials(&self) -> Option<Credentials> {
-        self.selection.credentials(self.context.caller())
+        self.selection.api.credentials(self.context.caller())
     }
 }
 

@@ -5,16 +5,19 @@ mod check;
 mod explain;
 mod flags;
 mod generate;
+mod incidents;
 #[cfg(target_os = "linux")]
 mod local_apiserver;
 #[cfg(target_os = "linux")]
 mod logging;
+mod period;
 #[cfg(target_os = "linux")]
 mod run;
 mod status;
 mod tail;
 #[cfg(target_os = "linux")]
 mod trace;
+mod webhook_filter;
 
 use std::{
     io::{self, Write},
@@ -23,23 +26,25 @@ use std::{
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::report::terminal::{Format, harmless};
+use crate::report::terminal::{self, Format};
 
 /// Says why kube-apiserver cannot reach a webhook, while the call is still hanging.
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "\
+    max_term_width = terminal::WIDTH,
+after_help = "\
 Examples:
-  hookwatch check                               any cluster, from anywhere, with a kubeconfig
-  sudo hookwatch run                            watch this host's apiserver
-  sudo hookwatch status                         which webhooks work, and which do not
-  sudo hookwatch tail --since 10m               what has happened, then what happens
-  sudo hookwatch trace guard.example.com        one connection, hop by hop
-  hookwatch check --from install-config.yaml    before there is a cluster
-  hookwatch explain no_service_rule
+  hookwatch check                     any cluster, with only a kubeconfig
+  sudo hookwatch run                  watch this host's apiserver
+  sudo hookwatch status --watch       which webhooks work, and which do not
+  sudo hookwatch tail --since 10m     what has happened, then what happens
+  sudo hookwatch incidents            each outage, and what it cost
+  sudo hookwatch trace default/guard  one connection, hop by hop
+  hookwatch explain no_service_rule   what a cause means
 
-Exit status: 0 fine; 1 check or trace found a broken path; 2 bad usage, bad input or cannot start."
+Exit status: 0 fine; 1 check or trace found a broken path; 2 bad usage, bad
+input or cannot start."
 )]
 struct Cli {
     /// Text on a terminal, and otherwise JSON, unless this is given
@@ -58,6 +63,7 @@ enum Command {
     Run(run::RunArgs),
     Tail(tail::TailArgs),
     Status(status::StatusArgs),
+    Incidents(incidents::IncidentsArgs),
     Check(check::CheckArgs),
     #[cfg(target_os = "linux")]
     Trace(trace::TraceArgs),
@@ -88,6 +94,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(args, format, log_level).map(|()| ExitCode::SUCCESS),
         Command::Tail(args) => tail::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::run(&args, format).map(|()| ExitCode::SUCCESS),
+        Command::Incidents(args) => incidents::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Explain(args) => print(&explain::render(&args, output)),
         Command::Completions { shell } => print(&generate::completions(shell)),
         Command::Man => generate::manual().and_then(|page| print(&page)),
@@ -97,8 +104,7 @@ pub fn main() -> ExitCode {
         if is_closed_pipe(&error) {
             return ExitCode::SUCCESS;
         }
-        let message: Vec<_> = format!("{error:#}").lines().map(harmless).collect();
-        let _ = writeln!(io::stderr(), "hookwatch: {}", message.join("\n"));
+        terminal::warn(&format!("{error:#}"));
         ExitCode::from(2)
     })
 }

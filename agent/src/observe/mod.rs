@@ -1,5 +1,6 @@
 //! The outside world, one source each. Those that need a Linux kernel are left out elsewhere.
 
+pub mod agents;
 #[cfg(target_os = "linux")]
 pub mod calls;
 #[cfg(target_os = "linux")]

@@ -1,4 +1,4 @@
-//! `/metrics`, `/healthz` and `/readyz`. Read-only, and bounded in size, time and connections.
+//! `/metrics`, `/status`, `/healthz` and `/readyz`. Read-only, and bounded in size, time and connections.
 
 use std::{collections::VecDeque, convert::Infallible, io, time::Duration};
 
@@ -12,7 +12,8 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::task::JoinHandle;
 
-use super::{AskStatus, metrics};
+use super::{AskStatus, metrics, terminal};
+use crate::model::Overview;
 
 const MOST_CONNECTIONS: usize = 64;
 const MOST_REQUEST_BYTES: usize = 16 * 1024;
@@ -44,8 +45,8 @@ pub async fn serve(listener: std::net::TcpListener, status: AskStatus) -> io::Re
 
 async fn answer(request: Request<Incoming>, status: AskStatus) -> Result<Response<Full<Bytes>>, Infallible> {
     let path = request.uri().path();
-    let (code, body) = if !["/metrics", "/healthz", "/readyz"].contains(&path) {
-        (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".into())
+    let (code, body) = if !["/metrics", "/status", "/healthz", "/readyz"].contains(&path) {
+        (StatusCode::NOT_FOUND, "try /metrics, /status, /healthz or /readyz\n".into())
     } else if ![Method::GET, Method::HEAD].contains(request.method()) {
         (StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n".into())
     } else {
@@ -53,13 +54,17 @@ async fn answer(request: Request<Incoming>, status: AskStatus) -> Result<Respons
         match status().await {
             None => (StatusCode::SERVICE_UNAVAILABLE, "the agent's loop does not answer\n".into()),
             Some(status) if path == "/metrics" => (StatusCode::OK, metrics::render(&status)),
+            Some(status) if path == "/status" => (StatusCode::OK, terminal::json(&Overview::from(&status)) + "\n"),
             Some(_) => (StatusCode::OK, "ok\n".into()),
         }
     };
+    let kind = if path == "/status" && code == StatusCode::OK {
+        "application/json"
+    } else {
+        "text/plain; version=0.0.4; charset=utf-8"
+    };
     let mut response = Response::new(Full::from(body));
     *response.status_mut() = code;
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, header::HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(kind));
     Ok(response)
 }

@@ -3,12 +3,16 @@
 pub mod background_writer;
 pub mod checklist;
 pub mod control;
+pub mod control_client;
+pub mod digest;
 pub mod http;
+pub mod incidents;
 pub mod journal;
 pub mod metrics;
 pub mod publisher;
 pub mod runbook;
-pub mod status_table;
+pub mod standing;
+pub mod status;
 pub mod terminal;
 pub mod text;
 pub mod trace;

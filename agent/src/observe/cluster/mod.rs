@@ -2,6 +2,7 @@
 
 pub mod cache;
 mod credentials;
+pub mod masters;
 pub mod metrics;
 pub mod objects;
 mod pod_status;

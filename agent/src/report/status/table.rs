@@ -1,0 +1,65 @@
+//! One agent's status as text.
+
+use super::{FIGURES, figures, heading, plain, state, webhooks};
+use crate::{
+    model::{Overview, State, Status, TargetOverview},
+    report::{
+        terminal::{Cell, Palette, Tone, wrap},
+        text,
+    },
+};
+
+pub fn text(status: &Status, palette: Palette) -> String {
+    let mut out = wrap("", "  ", &palette.paint(Tone::Strong, heading(status)));
+    let ranges = status
+        .ranges
+        .iter()
+        .map(|range| ("range", format!("{} {}", range.range, if range.up { "up" } else { "BROKEN" })));
+    let lost = (status.lost > 0).then(|| ("lost", format!("{} records", status.lost)));
+    let probes = status.probes.iter().map(|place| ("probes", place.clone()));
+    let limits = status.limits.iter().map(|limit| ("limit", limit.clone()));
+    let lasting = status.incidents.iter().filter(|incident| incident.end.is_none());
+    let incidents = lasting.map(|incident| {
+        ("incident", format!("{} since {}: {}", incident.target, incident.start.short(), incident.cost_in_words()))
+    });
+    out.extend(
+        ranges
+            .chain(probes)
+            .chain(limits)
+            .chain(lost)
+            .chain(incidents)
+            .map(|(label, line)| text::labelled(label, &line, palette)),
+    );
+
+    let rows = Vec::from_iter(Overview::from(status).targets.iter().map(row));
+    out += &if rows.is_empty() {
+        "\nNo webhook has been called yet.\n".to_owned()
+    } else {
+        let titles = [&["TARGET", "STATE", "CAUSE"][..], &FIGURES, &[""]].concat();
+        format!(
+            "\n{}{}\n",
+            palette.table(&titles, &rows),
+            palette.paint(Tone::Faint, "The figures are those of the last minute.")
+        )
+    };
+
+    let targets = status
+        .targets
+        .iter()
+        .filter(|target| target.state <= State::Degraded)
+        .filter_map(|target| target.verdict.as_ref());
+    let broken = Vec::from_iter(targets.chain(status.ranges.iter().filter_map(|range| range.verdict.as_ref())));
+    out.extend(
+        broken
+            .iter()
+            .map(|verdict| text::verdict(None, verdict, palette) + &text::painted_path(verdict.cause, palette)),
+    );
+    let risks = status.risks.iter().filter(|risk| broken.iter().all(|shown| shown.key() != risk.key()));
+    out.extend(risks.map(|risk| text::verdict(Some(palette.paint(Tone::Warning, "risk")), risk, palette)));
+    out
+}
+
+fn row(target: &TargetOverview) -> Vec<Cell> {
+    let names = [(Tone::Plain, target.title()), state(target.state), plain(target.cause)];
+    names.into_iter().chain(figures(&target.recent)).chain([(Tone::Faint, webhooks(&target.webhooks))]).collect()
+}
