@@ -62,7 +62,10 @@ pub fn agent_of(source: &Path) -> Result<PathBuf> {
 
 pub fn recording_agent() -> Result<PathBuf> {
     step("Building hookwatch with the recorder");
-    build(&["build", "--workspace", "--bin=hookwatch", "--features=hookwatch/record"], None)?("hookwatch")
+    build(
+        &["build", "--workspace", "--exclude=hookwatch-fuzz", "--bin=hookwatch", "--features=hookwatch/record"],
+        None,
+    )?("hookwatch")
 }
 
 pub struct Lab {
@@ -75,6 +78,9 @@ pub struct Lab {
 pub fn lab(cross: Option<&str>) -> Result<Lab> {
     step("Building the lab");
     // With `--workspace`, the dependencies get the same features as for the unit tests, and are built once.
-    let built = build(&["build", "--workspace", "--bin=lab", "--test=scenarios", "--test=guest"], cross)?;
+    let built = build(
+        &["build", "--workspace", "--exclude=hookwatch-fuzz", "--bin=lab", "--test=scenarios", "--test=guest"],
+        cross,
+    )?;
     Ok(Lab { program: built("lab")?, scenarios: built("scenarios")?, guest: built("guest")?, go: go::build(cross)? })
 }
