@@ -1,12 +1,15 @@
-//! The alerts, on a real Prometheus with three apiservers. `alerts.test.yaml` holds them to their times.
+//! From a real Prometheus's page to the postmortem, with three apiservers. `alerts.test.yaml` holds the
+//! alerts to their times.
 
 use std::{collections::BTreeSet, net::SocketAddr, time::Instant};
 
 use hookwatch_lab::{
-    Agent, Cluster, Family, Hook,
+    Agent, Cluster, Family, Hook, Net,
     callers::Callers,
+    cluster::ProxyMode,
     hook::{Ask, Behaviour, Tls},
     net::{filter, unfilter},
+    netns::output,
     prometheus::Prometheus,
     sleep_ms, source, until,
 };
@@ -16,9 +19,11 @@ use serde_json::{Value, json};
 use crate::calls::state;
 
 #[test]
-fn only_outages_page_and_each_once() {
-    let masters = [(); 3].map(|()| Cluster::start());
-    let agents = masters.each_ref().map(|master| Agent::start(&master.net, &[&master.kubeconfig_flag()]));
+fn only_outages_page_each_once_and_their_report_has_the_apiservers_counts() {
+    let masters = [(); 3].map(|()| start_with_an_audit_log());
+    let agents = [0, 1, 2].map(|index| {
+        Agent::start(&masters[index].net, &[&masters[index].kubeconfig_flag(), &format!("--node=m{index}")])
+    });
     let everywhere = |policy: &str| {
         let overrides = json!({"failurePolicy": policy, "timeoutSeconds": 4});
         masters.each_ref().map(|master| Hook::deploy_with(master, Family::V4, Tls::GO, &overrides))
@@ -33,7 +38,7 @@ fn only_outages_page_and_each_once() {
     callers.push(Callers::start(&half[0], 20, Ask::sleep(1000)));
     callers.iter().for_each(|callers| callers.await_passed(3));
 
-    let began = Instant::now();
+    let (began, began_at) = (Instant::now(), std::time::SystemTime::now());
     (down[0].server, down[1].server) = (None, None);
     down[2].behave(Behaviour::Error500);
     filter(&masters[1].net.router, "forward", &format!("tcp dport {} reject", local[1].backend.port()));
@@ -95,4 +100,59 @@ fn only_outages_page_and_each_once() {
     ];
     assert_eq!(BTreeSet::from_iter(prometheus.query(&query).iter().map(name)), expected.into());
     callers.into_iter().for_each(|callers| _ = callers.stop());
+
+    // The responder has only the name in each page to go on.
+    for (hook, outcome, extent) in [
+        (&down[0], "rejected", "all 3 were hit"),
+        (&local[0], "rejected", "only one was hit: m1"),
+        (&open[0], "admitted_unchecked", "only one was hit: m0"),
+    ] {
+        let (report, counted) = (report(&masters[0], &agents, &hook.webhook()), |master: &Cluster| {
+            master.net.counts.read().unwrap().get(&(hook.webhook(), outcome)).copied()
+        });
+        println!("{report}");
+        let count: u64 = masters.iter().filter_map(counted).sum();
+        assert!(report.matches("# Incident").count() == 1 && report.contains(extent) && !report.contains("still open"));
+        assert!(
+            count > 100 && report.contains(&format!("| Requests {} | {count} |", outcome.replace('_', " "))),
+            "not {count}"
+        );
+        if let Some((_, command)) = report.split_once("```sh\n") {
+            let log = masters[0].net.folder().join("audit.log");
+            let command =
+                command.split_once("```").unwrap().0.replace("/var/log/kubernetes/audit.log", log.to_str().unwrap());
+            assert_eq!(masters[0].net.host.sh(&command).lines().count() as u64, count, "requests in the audit log");
+        }
+        assert_eq!(report.contains("```sh"), outcome == "admitted_unchecked");
+    }
+    let stream = agents[1].place.text(&[
+        "tail",
+        "--no-follow",
+        "--webhook",
+        &local[1].webhook(),
+        &format!("--since={}", humantime::format_rfc3339_micros(began_at)),
+    ]);
+    assert!(
+        stream.lines().count() < 20 && stream.contains("still failing") && stream.contains("Over after"),
+        "{stream}"
+    );
+}
+
+fn start_with_an_audit_log() -> Cluster {
+    let net = Net::create();
+    let rules = json!([{"level": "Metadata", "resources": [{"resources": ["configmaps"]}]}]);
+    let policy = net
+        .write("audit-policy", json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules}).to_string());
+    let flags = [
+        format!("--audit-policy-file={}", policy.display()),
+        format!("--audit-log-path={}/audit.log", net.folder().display()),
+    ];
+    Cluster::start_with(net, ProxyMode::Nftables, |apiserver| _ = apiserver.args(flags))
+}
+
+/// On the first master, with the state folder of the second and what `tail` printed on the third.
+fn report(master: &Cluster, agents: &[Agent; 3], webhook: &str) -> String {
+    let saved = master.net.write("m2.jsonl", output(&mut agents[2].place.command(&["tail", "--no-follow"])));
+    let mut command = agents[0].place.command(&["incidents", "--webhook", webhook, "--output=markdown"]);
+    output(command.arg("--from").arg(&agents[1].place.state).arg("--from").arg(saved))
 }

@@ -31,7 +31,7 @@ pub fn with_and_without_names(cluster: &Cluster) -> [Agent; 2] {
     [Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), Agent::start(&cluster.net, &[])]
 }
 
-fn fail(hook: &Hook, at_least: u64) -> u64 {
+pub fn fail(hook: &Hook, at_least: u64) -> u64 {
     let callers = Callers::start(hook, 20, Ask::default());
     callers.await_failed(at_least);
     callers.stop()

@@ -91,6 +91,21 @@ fn a_dead_network_under_a_slowish_webhook_is_not_the_webhooks_fault() {
     }
 }
 
+/// No other flow shows it, so only the close can.
+#[test]
+fn a_network_that_dies_under_a_lone_call_is_not_the_webhooks_fault() {
+    let cluster = Cluster::start();
+    let (agents, hook) = (
+        with_and_without_names(&cluster),
+        Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"timeoutSeconds": 4})),
+    );
+    let call = hook.start_call(Ask::sleep(10_000));
+    agents.iter().for_each(|agent| _ = agent.verdict(hook.cluster_ip).expect("slow_response"));
+    filter(&cluster.net.router, "forward", "drop");
+    assert!(!call.join().unwrap().is_ok());
+    agents.iter().for_each(|agent| _ = accounts_for(agent, &hook, 1, "peer_silent"));
+}
+
 #[test]
 fn random_loss_is_neither_the_mtu_nor_the_webhook() {
     let cluster = Cluster::start();

@@ -29,13 +29,15 @@ fn an_upgrade_from_the_release_then_a_rolling_update_and_the_five_incidents() {
     an_upgrade_keeps_the_journal_and_the_names(&cluster);
     let events = cluster.tail();
     a_rolling_update_raises_nothing(&cluster, &events);
-    check_from_a_laptop(&cluster);
+    let laptop = Laptop::join(&cluster.net, &cluster.authority);
+    check_from_a_laptop(&cluster, &laptop);
     a_firewall_on_the_pods_port(&cluster, &events);
     a_firewall_on_the_tunnel(&cluster, &events);
     masters_without_kube_proxy(&mut cluster, &events);
     an_ipv6_webhook_and_ipv4_masters(&cluster, &events);
     ipv6_first_in_the_list(&cluster);
     cluster.await_equal_counts();
+    the_incidents_and_the_masters_are_listed(&cluster, &laptop);
     a_new_apiserver_pod_is_watched(&cluster);
     a_webhook_that_outlasts_the_lease(&cluster, &cluster.tail());
 }
@@ -72,9 +74,9 @@ fn a_rolling_update_raises_nothing(cluster: &RealCluster, events: &PodEvents) {
     assert_eq!((callers.stop(), events.alarms()), (0, before));
 }
 
-fn check_from_a_laptop(cluster: &RealCluster) {
+fn check_from_a_laptop(cluster: &RealCluster, laptop: &Laptop) {
     println!("check from a laptop");
-    let laptop = Laptop::join(&cluster.net, &cluster.authority);
+
     let (status, text) = laptop.check_text(&["--strict", "--verbose"]);
     assert!(
         status == 0 && text.matches("valid for guard.default.svc").count() == 2 && text.contains("Skipped: 0"),
@@ -127,7 +129,10 @@ fn a_firewall_on_the_pods_port(cluster: &RealCluster, events: &PodEvents) {
     );
     assert_eq!(event.evidence("network_policy")["name"], "default/deny");
     let traced = cluster.hookwatch(&["trace", GUARD, "-o", "text"]).output().unwrap();
-    assert!(String::from_utf8_lossy(&traced.stdout).contains("this port is filtered"), "{traced:?}");
+    assert!(
+        hookwatch_lab::unwrapped(&String::from_utf8_lossy(&traced.stdout)).contains("this port is filtered"),
+        "{traced:?}"
+    );
     unfilter(&cluster.net.pod);
     cluster.api.delete("/apis/networking.k8s.io/v1/namespaces/default/networkpolicies/deny");
 }
@@ -167,6 +172,20 @@ fn ipv6_first_in_the_list(cluster: &RealCluster) {
         (status, findings[0].text("cause"), findings[0].text("range")),
         (1, "no_source_address", "2001:db8:1::/64")
     );
+}
+
+fn the_incidents_and_the_masters_are_listed(cluster: &RealCluster, laptop: &Laptop) {
+    println!("incidents, and status from a laptop");
+    until("the incidents to add up to the apiserver's counts", || {
+        let listed: serde_json::Value =
+            serde_json::from_str(&output(&mut cluster.hookwatch(&["incidents", "--webhook=guard"]))).unwrap();
+        let rejected =
+            listed["incidents"].as_array().unwrap().iter().map(|incident| incident["rejected"].as_u64().unwrap());
+        rejected.sum::<u64>() == cluster.net.counts.read().unwrap()[&(GUARD.into(), "rejected")]
+    });
+    // The laptop reaches no port but the API's.
+    let text = output(&mut laptop.command(&["hookwatch", "status", "--cluster", "-o", "text"]));
+    assert!(text.starts_with("1 of 1 masters answer") && text.contains("default/v6"), "{text}");
 }
 
 fn a_new_apiserver_pod_is_watched(cluster: &RealCluster) {

@@ -210,5 +210,5 @@ fn it_finds_credentials_as_kubectl_does_and_runs_as_its_plugin() {
     let (status, text) = laptop.check_text(&[]);
     assert!(status == 2 && text.contains("no kubeconfig"), "{text}");
     let on_the_master = output(&mut hookwatch_lab::agent::Place::new(&cluster.net).command(&["check", "-o", "text"]));
-    assert!(on_the_master.contains("no webhook was checked"), "{on_the_master}");
+    assert!(hookwatch_lab::unwrapped(&on_the_master).contains("no webhook was checked"), "{on_the_master}");
 }

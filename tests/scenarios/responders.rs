@@ -1,13 +1,13 @@
 //! `tail`, `status` and `explain`, and the journal behind them.
 
-use std::{io::Read, process::Stdio};
+use std::{collections::BTreeSet, io::Read, process::Stdio};
 
 use hookwatch_lab::{
     Agent, Daemon, Dialer, Family, Net,
     agent::{Events, Place},
     net::filter,
     netns::output,
-    program, sleep_ms, source, until,
+    program, sleep_ms, source, until, unwrapped,
 };
 use nix::sys::signal::Signal;
 use serde_json::Value;
@@ -117,8 +117,8 @@ fn status_draws_the_path_and_colours_only_a_terminal() {
     };
     let plain = on_a_terminal("NO_COLOR=1");
     assert!(
-        plain.contains("translation ── ✗ [network] ·· backend")
-            && plain.contains("port 8002")
+        plain.contains("translation ─ ✗ [network] · backend")
+            && unwrapped(&plain).contains("port 8002")
             && !plain.contains('\x1b'),
         "{plain}"
     );
@@ -135,6 +135,7 @@ fn every_command_ends_quietly_on_a_closed_pipe() {
     for arguments in [
         &["tail"][..],
         &["status", "--watch"],
+        &["incidents"],
         &["explain", "refused"],
         &["man"],
         &["completions", "bash"],
@@ -158,6 +159,37 @@ fn version_1_of_the_state_folder_opens() {
     let stored = std::fs::read_to_string(place.state.join("journal/0000000000000001.jsonl")).unwrap();
     let stored: Vec<Value> = stored.lines().skip(1).map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!(place.history(&["--since=100years"]), stored);
+    assert_eq!(place.history(&["--since=2026-12-25 06:39:14.2", "--until=2026-12-25T07:39:15.2+01:00"]), stored[5..7]);
+    let incidents = place.incidents(&[]);
+    let first = Value::from_iter(
+        ["target", "nodes", "start", "causes", "rejected", "failed_flows", "exact"]
+            .map(|field| incidents[0][field].clone()),
+    );
+    assert_eq!(
+        first,
+        serde_json::json!([
+            "default/guard-2",
+            ["cp-1"],
+            "2026-12-25T06:39:14.100263Z",
+            ["no_source_address"],
+            0,
+            1,
+            false
+        ])
+    );
+    let changes = |incident: &Value| {
+        Value::from_iter(incident["changes"].as_array().unwrap().iter().map(|change| change["summary"].clone()))
+    };
+    assert_eq!(
+        Value::from_iter(incidents.iter().map(changes)),
+        serde_json::json!([["the address 2001:db8:1::1 was removed"], ["the default route was removed"], []])
+    );
+    let failed = BTreeSet::from_iter(
+        stored.iter().filter(|event| event["event"] == "flow_failed").map(|event| event["target"].as_str()),
+    );
+    assert!(failed.is_subset(&incidents.iter().map(|incident| incident["target"].as_str()).collect()), "{incidents:?}");
+    place.text(&["incidents"]);
+    place.text(&["tail", "--no-follow", "--since=100years", "--verbose"]);
 
     let config = hookwatch_lab::cluster::kubeconfig(
         "https://127.0.0.1:1",
@@ -168,4 +200,82 @@ fn version_1_of_the_state_folder_opens() {
     assert_eq!(agent.all()[0]["seq"], stored.len() + 1);
     dialer.dial(Family::V4.cluster_ip(1));
     assert_eq!(agent.verdict(Family::V4.cluster_ip(1))["webhooks"][0]["name"], "guard-1.example.com");
+}
+
+#[test]
+fn help_and_the_runbook_fit_80_columns() {
+    let place = Place::new(&Net::create());
+    for command in ["run", "tail", "status", "incidents", "check", "trace", "explain"] {
+        place.text(&[command, "--help"]);
+    }
+    place.text(&["--help"]);
+    for line in output(&mut place.command(&["explain", "-o", "json"])).lines() {
+        place.text(&["explain", serde_json::from_str::<Value>(line).unwrap()["cause"].as_str().unwrap()]);
+    }
+    place.text(&["explain"]);
+}
+
+#[test]
+fn the_33rd_client_is_told_of_the_limit() {
+    let net = Net::create();
+    let agent = Agent::start(&net, &[]);
+    let follow = |_| {
+        let mut tail = Daemon::start(&mut agent.place.command(&["tail"]), net.folder());
+        tail.await_ready("its first event", |tail| tail.log().contains("started"));
+        tail
+    };
+    let mut tails = Vec::from_iter((0..32).map(follow));
+    for command in ["status", "tail"] {
+        let output = agent.place.command(&[command]).output().unwrap();
+        assert!(
+            output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains("limit of 32 clients"),
+            "{output:?}"
+        );
+    }
+    tails.pop();
+    until("a free place", || agent.place.command(&["status"]).output().unwrap().status.success());
+}
+
+#[test]
+fn a_huge_line_in_the_journal_is_skipped_and_not_loaded() {
+    let net = Net::create();
+    let (place, stored) = (
+        Place::new(&net),
+        std::fs::read_to_string(source("tests/fixtures/state-v1/journal/0000000000000001.jsonl")).unwrap(),
+    );
+    let (path, lines) =
+        (place.state.join("journal/0000000000000001.jsonl"), Vec::from_iter(stored.split_inclusive('\n')));
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::fs::write(&path, lines[..3].concat()).unwrap();
+    // A hole of 600 MiB, as a crash can leave.
+    let rest = format!("\n{}", lines[3..].concat());
+    std::os::unix::fs::FileExt::write_all_at(
+        &std::fs::File::options().write(true).open(&path).unwrap(),
+        rest.as_bytes(),
+        600 << 20,
+    )
+    .unwrap();
+    let in_256_mib = |arguments: &[&str]| {
+        output(place.apply(net.host.command("prlimit").arg("--as=268435456").arg(program("hookwatch")).args(arguments)))
+    };
+    assert_eq!(in_256_mib(&["tail", "--no-follow", "--since=100years"]), lines[1..].concat());
+    assert!(in_256_mib(&["incidents", "--from", path.to_str().unwrap()]).contains("default/guard-2"));
+    let agent = place.start(&[]);
+    assert_eq!(agent.all()[0]["seq"], lines.len());
+    assert!(agent.daemon.status("VmHWM") < 256 << 10);
+}
+
+#[test]
+fn it_says_how_to_use_a_kubeconfig_that_lies_on_the_host() {
+    let net = Net::create();
+    for path in ["/etc/kubernetes/admin.conf", "/etc/rancher/k3s/k3s.yaml"] {
+        let (place, mounts) = (
+            Place::new(&net),
+            format!("mount -t tmpfs none /etc; mkdir -p $(dirname {path}); echo TOP-SECRET > {path}"),
+        );
+        let agent = place.start_command(place.apply(net.host.command_after(&mounts, program("hookwatch")).arg("run")));
+        let started = agent.all()[0].to_string();
+        assert!(started.contains(&format!("--kubeconfig {path}")) && !started.contains("TOP-SECRET"), "{started}");
+        assert_eq!(place.status()["names"], "none");
+    }
 }

@@ -5,7 +5,7 @@ use hookwatch_lab::{
     agent::Place,
     api::TOKEN,
     cluster::{ProxyMode, kubeconfig},
-    sleep_ms, until,
+    sleep_ms,
 };
 use serde_json::json;
 

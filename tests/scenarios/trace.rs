@@ -9,7 +9,7 @@ use hookwatch_lab::{
     hook::Tls,
     net::{filter, unfilter},
     overlay::Overlay,
-    program, until,
+    program,
 };
 use serde_json::Value;
 
@@ -33,6 +33,7 @@ fn it_draws_the_whole_way_through_a_tunnel() {
         |target: &str, format: &str| place.command(&["trace", target, &cluster.kubeconfig_flag(), "-o", format]);
     let text = String::from_utf8(command(&hook.webhook(), "text").output().unwrap().stdout).unwrap();
     println!("{text}");
+    hookwatch_lab::assert_fits_80_columns(&text);
     let steps = Vec::from_iter(text.lines().filter_map(|line| line.strip_prefix("  ✓ ")?.split(' ').next()));
     assert_eq!(steps, ["address", "route", "translation", "rules", "tunnel", "hops", "TLS"]);
     for words in [
@@ -42,7 +43,7 @@ fn it_draws_the_whole_way_through_a_tunnel() {
         "192.0.2.254 answers",
         "is valid for guard-1.default.svc",
     ] {
-        assert!(text.contains(words), "{words}");
+        assert!(hookwatch_lab::unwrapped(&text.replace('│', "")).contains(words), "{words}");
     }
     let unused = Hook::service(&cluster, Family::V4, Tls::GO);
     for target in [hook.target(), unused.target(), hook.cluster_ip.to_string(), hook.backend.to_string()] {

@@ -246,6 +246,20 @@ impl Place {
         serde_json::from_str(&output(&mut self.command(&["status"]))).unwrap()
     }
 
+    pub fn incidents(&self, flags: &[&str]) -> Vec<Value> {
+        let listed: Value = serde_json::from_str(&output(self.command(&["incidents"]).args(flags))).unwrap();
+        assert_eq!(listed["schema"], 1);
+        listed["incidents"].as_array().unwrap().clone()
+    }
+
+    /// What a command prints as text, which must fit a terminal.
+    #[track_caller]
+    pub fn text(&self, arguments: &[&str]) -> String {
+        let text = output(self.command(arguments).arg("--output=text"));
+        crate::assert_fits_80_columns(&text);
+        text
+    }
+
     pub fn metrics(&self) -> String {
         api::http(&self.netns, self.port, "GET", "/metrics").unwrap().ok().body
     }

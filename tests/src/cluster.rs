@@ -68,7 +68,8 @@ impl PlaneSetup {
             "--listen-client-urls=http://127.0.0.1:2379",
             "--advertise-client-urls=http://127.0.0.1:2379",
             "--heartbeat-interval=20",
-            "--election-timeout=100", "--unsafe-no-fsync",
+            "--election-timeout=100",
+            "--unsafe-no-fsync",
         ]);
         let mut etcd = Daemon::start(&mut etcd, net.folder());
 
@@ -128,8 +129,8 @@ impl ControlPlane {
         let link = setup.folder.join(net.apiserver_name);
         std::os::unix::fs::symlink(program(&format!("kube-apiserver{}", net.release)), &link).unwrap();
         let mut command = netns.command(link);
-// Collecting garbage is a third of its start.
-command.env("GOGC", "400");
+        // Collecting garbage is a third of its start.
+        command.env("GOGC", "400");
         change(net.cgroup.contain(&mut command).current_dir(&setup.folder).args(&setup.flags));
         let mut plane =
             Self { api: setup.api.clone(), apiserver: Daemon::start(&mut command, net.folder()), command, setup };

@@ -49,10 +49,11 @@ impl Laptop {
         agent::check_with_replicas(self.command(&["hookwatch", "check"]).args(flags))
     }
 
-    /// The exit status, and all that it prints as text.
+    /// The exit status, and all that it prints as text, on one line.
     pub fn check_text(&self, flags: &[&str]) -> (i32, String) {
         let Output { status, stdout, stderr } =
             self.command(&["hookwatch", "check", "-o", "text"]).args(flags).output().unwrap();
-        (status.code().unwrap(), String::from_utf8([stderr, stdout].concat()).unwrap())
+        crate::assert_fits_80_columns(str::from_utf8(&stdout).unwrap());
+        (status.code().unwrap(), crate::unwrapped(str::from_utf8(&[stderr, stdout].concat()).unwrap()))
     }
 }

@@ -35,6 +35,7 @@ pub mod prometheus;
 pub mod real_cluster;
 pub mod security_module;
 pub mod stand_in;
+pub mod terminal;
 
 use std::{
     path::{Path, PathBuf},
@@ -70,6 +71,16 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
 
 pub fn sleep_ms(milliseconds: u64) {
     std::thread::sleep(Duration::from_millis(milliseconds));
+}
+
+/// Text with single spaces between its words, wherever it was wrapped.
+pub fn unwrapped(text: &str) -> String {
+    Vec::from_iter(text.split_whitespace()).join(" ")
+}
+
+#[track_caller]
+pub fn assert_fits_80_columns(text: &str) {
+    assert!(text.lines().all(|line| line.chars().count() <= 80), "{text}");
 }
 
 /// A file of the repository.

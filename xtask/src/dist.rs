@@ -54,7 +54,7 @@ pub fn build(agent: &Path) -> Result<()> {
     ];
     tar(&files, &["usr", "etc"], &out.join(&names[0]))?;
     agent_image(&files, VERSION, &out.join(&names[1]))?;
-    deb(&files, &out.join(&names[2]))?;
+    deb(&files, VERSION, &out.join(&names[2]))?;
     krew_manifest(&out, &names[0])?;
     let sums = names.iter().map(|name| Ok(format!("{}  {name}\n", sha256(&std::fs::read(out.join(name))?))));
     std::fs::write(out.join("SHA256SUMS"), sums.collect::<Result<String>>()?)?;
@@ -111,9 +111,10 @@ fn krew_manifest(out: &Path, tarball: &str) -> Result<()> {
     put(&out.join("hookwatch.yaml"), format!("{plugin:#}\n"), 0o644)
 }
 
-fn deb(files: &Path, to: &Path) -> Result<()> {
+/// dpkg stops an upgrade to ask about a conffile that both sides have changed, so ours never changes.
+pub fn deb(files: &Path, version: &str, to: &Path) -> Result<()> {
     let control = format!(
-        "Package: hookwatch\nVersion: {VERSION}\nArchitecture: {ARCH}\nMaintainer: The hookwatch developers\nSection: admin\nPriority: optional\n\
+        "Package: hookwatch\nVersion: {version}\nArchitecture: {ARCH}\nMaintainer: The hookwatch developers\nSection: admin\nPriority: optional\n\
          Description: says why kube-apiserver cannot reach a webhook\n An eBPF agent for Kubernetes control-plane hosts.\n"
     );
     for (name, content, mode) in [

@@ -25,8 +25,8 @@ pub fn lab_image(webhook: &Path) -> Result<()> {
 
 /// Builds it from this repository's history, once. That replaces the agent in the target folder.
 pub fn release() -> Result<()> {
-    let image = paths::fixtures().join("released.oci.tar");
-    if image.exists() {
+    let package = paths::fixtures().join("released.deb");
+    if package.exists() {
         return Ok(());
     }
     step(&format!("Building release {RELEASE}"));
@@ -37,5 +37,6 @@ pub fn release() -> Result<()> {
     export.with_context(|| format!("the upgrade tests need commit {RELEASE}: run `git fetch --unshallow`"))?;
     Command::new("tar").current_dir(&source).arg("-xf").arg(archive).run()?;
     dist::lay_out(&binaries::agent_of(&source)?, &source, &files)?;
-    dist::agent_image(&files, "released", &image)
+    dist::agent_image(&files, "released", &paths::fixtures().join("released.oci.tar"))?;
+    dist::deb(&files, "0.1.0", &package)
 }

@@ -52,6 +52,8 @@ enum Task {
     Generate,
     /// Remake the recordings that the engine's tests replay
     Record,
+    /// Remake the README's picture of the live view
+    Picture,
     /// Measure hookwatch beside its peers
     Bench {
         /// Only these parts: cost, storm, stalls, idle, tables, latency, start, apiserver, calls, names, check, files
@@ -82,6 +84,7 @@ fn main() -> ExitCode {
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Generate => generate(),
         Task::Record => record(),
+        Task::Picture => tools::install_packages(&[("tmux", "tmux")]).and_then(|()| lab(Needs::Lab, &["picture"])),
         Task::Bench { parts } => {
             lab(Needs::Benchmarks, &["bench"].into_iter().chain(parts.iter().map(String::as_str)).collect::<Vec<_>>())
         }
@@ -130,7 +133,18 @@ fn test(filter: &[String]) -> Result<()> {
     let (agent, lab) = prepare(Needs::Tests)?;
     if filter.is_empty() {
         step("Running the tests that need no root");
-        cargo().args(["test", "--locked", "--workspace", "--lib", "--bins", "--", "--test-threads=4"]).run()?;
+        cargo()
+            .args([
+                "test",
+                "--locked",
+                "--workspace",
+                "--exclude=hookwatch-fuzz",
+                "--lib",
+                "--bins",
+                "--",
+                "--test-threads=4",
+            ])
+            .run()?;
     }
     step("Running the scenarios");
     let listed = Command::new(&lab.scenarios).arg("--list").args(filter).read()?;
@@ -148,18 +162,14 @@ fn side_by_side() -> usize {
 
 fn lint() -> Result<()> {
     step("Checking the format");
-    for folder in [".", "agent-ebpf", "fuzz"] {
+    for folder in [".", "agent-ebpf"] {
         cargo().current_dir(paths::root().join(folder)).args(["fmt", "--all", "--check"]).run()?;
     }
     step("Running clippy and cargo check");
     let all_code = ["--locked", "--workspace", "--all-targets", "--all-features", "--test=guest"];
     cargo().arg("clippy").args(all_code).args(["--", "-Dwarnings"]).run()?;
     cargo().arg("check").args(all_code).run()?;
-    cargo()
-        .args(["clippy", "--locked", "--manifest-path", "fuzz/Cargo.toml", "--target-dir"])
-        .arg(paths::target())
-        .args(["--", "-Dwarnings"])
-        .run()?;
+
     ebpf::clippy()?;
     check_for_macos()
 }

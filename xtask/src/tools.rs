@@ -46,6 +46,8 @@ pub fn provide(needs: Needs) -> Result<()> {
                 ("dpkg-deb", "dpkg"),
                 ("script", "bsdutils"),
                 ("setpriv", "util-linux"),
+                ("tmux", "tmux"),
+                ("jq", "jq"),
             ]);
             provide_container_runtime()?;
             programs.extend([

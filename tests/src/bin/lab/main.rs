@@ -1,8 +1,9 @@
-//! The lab's own programs. `cargo xtask` runs the first five, and the lab runs the others.
+//! The lab's own programs. `cargo xtask` runs them, but for the webhook and the dialer, which the lab runs.
 
 mod bench;
 mod demo;
 mod dialer;
+mod picture;
 mod record;
 mod soak;
 mod webhook;
@@ -13,6 +14,7 @@ fn main() {
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
     match arguments[..] {
         ["demo"] => demo::run(),
+        ["picture"] => picture::take(),
         ["record"] => record::run(),
         ["bench", ref parts @ ..] => bench::run(parts),
         ["soak", "healthy", minutes] => soak::healthy(minutes.parse().unwrap()),

@@ -115,10 +115,10 @@ pub fn calls() {
 
     let cluster = Cluster::start();
     let agent = Agent::start(&cluster.net, &[]);
-    for (name, behaviour) in [
-        ("an answer of 500", Behaviour::Error500),
-        ("a timeout", Behaviour::Hang),
-        ("a timeout on a dead network", Behaviour::Hang),
+    for (name, behaviour, cause) in [
+        ("an answer of 500", Behaviour::Error500, "bad_response"),
+        ("a timeout", Behaviour::Hang, "slow_response"),
+        ("a timeout on a dead network", Behaviour::Hang, "peer_silent"),
     ] {
         // Each call has a webhook of its own, so that no event is folded.
         let delay = |_| {
@@ -130,7 +130,7 @@ pub fn calls() {
                 filter(&cluster.net.router, "forward", &format!("tcp dport {} drop", hook.backend.port()));
             }
             let reply = call.join().unwrap();
-            ms(reply.sent + reply.took, agent.failed_call(&hook.webhook()).read)
+            ms(reply.sent + reply.took, agent.failed_call(&hook.webhook()).expect(cause).read)
         };
         let delays = Sample((0..10).map(delay).collect());
         println!("to `call_failed` after {name}: {delays:.1} ms, at most {:.1}", delays.percentile(100));
