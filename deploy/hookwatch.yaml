@@ -88,7 +88,7 @@ spec:
           operator: Exists
       containers:
         - name: hookwatch
-          image: localhost/hookwatch:0.1.0
+          image: localhost/hookwatch:0.2.0
           imagePullPolicy: IfNotPresent
           args: ["run"]
           env:

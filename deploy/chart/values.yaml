@@ -8,7 +8,7 @@ imagePullSecrets: []
 
 # The apiserver on the pod's own host. A ClusterIP may be the very thing that is broken.
 apiServer: https://127.0.0.1:6443
-# For /metrics, /healthz and /readyz, on the host's address.
+# For /metrics, /status, /healthz and /readyz, on the host's address.
 port: 9447
 # More flags for `hookwatch run`, such as --probe.
 extraArgs: []
