@@ -165,7 +165,8 @@ fn a_blocked_standard_output_costs_only_itself() {
     for start in (0..300).step_by(50) {
         many_failures(&mut dialer, start..start + 50);
         until("the journal", || {
-            place.history(&["--webhook", &Family::V4.cluster_ip(start + 49).to_string()]).len() == 10
+            let last = place.history(&["--webhook", &Family::V4.cluster_ip(start + 49).to_string()]);
+            last.iter().filter(|event| event["event"] == "flow_failed").count() == 10
         });
     }
     assert!(place.status()["limits"].to_string().contains("Standard output is blocked"));
