@@ -2,6 +2,7 @@
 //! its outputs. Nothing in it waits on a disk, a reader or the API.
 
 mod egress_proxies;
+mod probe_reading;
 mod process_lifecycle;
 
 use std::{
@@ -25,12 +26,12 @@ use super::{
 use crate::{
     commands::allocator,
     diagnose::{COUNTING_INTERVAL, Engine, Input, Output, Sampling, Setup},
-    model::{Answer, Buffer, Change, Event, Incident, Moment, Pid, Query, Status, WallTime, listed},
+    model::{Answer, Change, Event, Incident, Moment, Pid, Query, Status, WallTime, listed},
     observe::{
         calls::CallProbes,
         network::Networks,
         now,
-        probes::{Probes, Report},
+        probes::Probes,
         processes::{Identity, Processes, Reading},
         syn_probe::Prober,
     },
@@ -38,9 +39,6 @@ use crate::{
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// In a storm the ring buffer is read this seldom, so that one wake-up serves many reports.
-const STORM_PAUSE: Duration = Duration::from_millis(2);
-const REPORTS_PER_TURN: usize = 8192;
 /// Thresholds still hold with a full table, or after the agent was stopped in a sample.
 const LONGEST_SAMPLING_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_ADOPTION_PAUSE: Duration = Duration::from_secs(6);
@@ -347,69 +345,6 @@ impl Agent {
     fn take_cluster(&mut self) {
         let (cluster, names) = self.sources.requests.cluster.borrow_and_update().clone();
         self.give(Input::Cluster(cluster.into(), names));
-    }
-
-    /// A flow's end is reported before that of the call that it fails, so calls are read first and given last.
-    async fn read_reports(&mut self) {
-        self.sources.calls.read();
-        let mut count = 0;
-        while let Some(report) = (count < REPORTS_PER_TURN).then(|| self.sources.probes.next_report()).flatten() {
-            count += 1;
-            match report {
-                Report::Flow(flow) => self.give(Input::Flow(flow)),
-                Report::NewProcess { pid, name, netns } => self.process_announced(pid, name, netns),
-                Report::Moved(pid) => self.sources.probes.placement.moved(pid, now()),
-                Report::UnusedSocket(pid) => self.sources.probes.placement.unused_socket(pid, now()),
-            }
-            self.carry_out().await;
-        }
-        while let Some(report) = self.sources.calls.next_report() {
-            self.feed(Input::Call(report)).await;
-        }
-        if count > 0 {
-            let previous = std::mem::replace(&mut self.last_report, now());
-            let is_storm = count > 8 || self.last_report.since(previous) < STORM_PAUSE / 2;
-            self.timers.set(Timer::Reports, is_storm.then(|| self.last_report + STORM_PAUSE));
-        }
-    }
-
-    fn request_sample(&mut self, sampling: Sampling) {
-        self.sampling = self.sampling.max(Some(sampling));
-        self.timers.set(Timer::Sample, self.sampling_pause.until);
-    }
-
-    async fn sample(&mut self) -> Result<()> {
-        let dialled = self.sources.probes.counters.take_entered()?;
-        if self.sampling.take() == Some(Sampling::IfDialled) && dialled == 0 {
-            return Ok(());
-        }
-        for key in self.sources.probes.flow_keys()? {
-            if let Some(flow) = self.sources.probes.sample(key)? {
-                self.feed(Input::Flow(flow)).await;
-            }
-        }
-        self.give(Input::Sampled);
-        Ok(())
-    }
-
-    async fn count_connections(&mut self) -> Result<()> {
-        for connected in self.sources.probes.take_connected()? {
-            self.feed(Input::Connected(connected)).await;
-        }
-        Ok(())
-    }
-
-    fn count_losses(&mut self) -> Result<()> {
-        let losses = self.sources.probes.take_losses()?;
-        self.publisher.lose(Buffer::Ring, losses.reports + losses.calls);
-        if losses.calls > 0 {
-            self.sources.calls.forget_open_calls();
-            self.give(Input::CallsLost);
-        }
-        self.publisher.lose(Buffer::Flows, losses.flows);
-        self.publisher.lose(Buffer::Netlink, self.sources.networks.take_overflows());
-        self.publisher.announce_losses();
-        Ok(())
     }
 
     fn status(&self) -> Status {
