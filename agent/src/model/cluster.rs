@@ -11,6 +11,11 @@ use super::{NetworkPolicy, Pod, Provider, WebhookName};
 
 pub type Labels = BTreeMap<String, String>;
 
+/// As kubectl and the API take it: `app=guard,tier=web`.
+pub fn label_selector(labels: &Labels) -> String {
+    Vec::from_iter(labels.iter().map(|(key, value)| format!("{key}={value}"))).join(",")
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Cluster {

@@ -45,6 +45,8 @@ pub fn service_lacking(client: &Client, what: &str) -> Verdict {
     Verdict::new(Cause::ServiceMissing, format!("The Service {name} {what}"), fix)
 }
 
+const USE_A_CLUSTER_IP: &str = "Point the webhook at a Service that has a ClusterIP, or use clientConfig.url";
+
 pub const SERVICE_UNUSABLE: Page = Page {
     hop: Some(Hop::Apiserver),
     meaning: "The apiserver refuses to dial this kind of Service: a headless one, which has no ClusterIP, or an ExternalName while \
@@ -58,22 +60,14 @@ pub fn service_may_be_unusable(name: &str) -> Verdict {
     let summary = format!(
         "The Service {name} is headless, and an apiserver without --enable-aggregator-routing refuses to dial it"
     );
-    Verdict::new(
-        Cause::ServiceUnusable,
-        summary,
-        "Point the webhook at a Service that has a ClusterIP, or use clientConfig.url",
-    )
+    Verdict::new(Cause::ServiceUnusable, summary, USE_A_CLUSTER_IP)
 }
 
 pub fn service_unusable(name: &str) -> Verdict {
     let summary = format!(
         "The apiserver refuses to dial the Service {name}, which has no ClusterIP: it is headless, or an ExternalName"
     );
-    Verdict::new(
-        Cause::ServiceUnusable,
-        summary,
-        "Point the webhook at a Service that has a ClusterIP, or use clientConfig.url",
-    )
+    Verdict::new(Cause::ServiceUnusable, summary, USE_A_CLUSTER_IP)
 }
 
 pub const DNS_FAILED: Page = Page {

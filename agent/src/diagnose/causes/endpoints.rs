@@ -3,14 +3,14 @@
 use super::Verdict;
 use crate::{
     diagnose::memory::Target,
-    model::{Cause, Evidence, PodState, ServiceName, shell_word},
+    model::{Cause, Evidence, PodState, ServiceName, label_selector, shell_word},
 };
 
 pub fn no_endpoints(target: &Target) -> Option<Verdict> {
     let service = target.client.service().filter(|_| target.has_no_endpoints())?;
     let Some(pods) = &target.pods else { return Some(service_empty(service)) };
     let kubectl = format!("kubectl -n {}", shell_word(service.parts().0));
-    let selector = Vec::from_iter(target.selector.iter().map(|(key, value)| format!("{key}={value}"))).join(",");
+    let selector = label_selector(&target.selector);
     let Some(pod) = pods.iter().min_by_key(|pod| &pod.state) else {
         let fix = format!(
             "Install the webhook or scale it up, or correct the selector: compare `{kubectl} get pods --show-labels`"

@@ -100,7 +100,7 @@ impl RelayFault {
                 format!(
                     "The apiserver reaches {who}, which does not answer a plain GET, and may keep reviews waiting too"
                 ),
-                "Look at the webhook's log, its CPU limit and whatever it calls",
+                webhook::LOOK_AT_THE_WEBHOOK,
             ),
         }
     }

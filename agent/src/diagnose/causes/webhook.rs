@@ -64,6 +64,8 @@ pub const SLOW_RESPONSE: Page = Page {
           is meant to be this slow, raise `--response-stall`.",
 };
 
+pub const LOOK_AT_THE_WEBHOOK: &str = "Look at the webhook's log, its CPU limit and whatever it calls";
+
 pub fn slow_response(case: &Case) -> Option<Verdict> {
     let far = case.far_end();
     let seen = match case.symptom {
@@ -72,7 +74,7 @@ pub fn slow_response(case: &Case) -> Option<Verdict> {
         Symptom::GivenUp => format!("{far} received the request, and the apiserver gave up waiting for the answer"),
         _ => return None,
     };
-    let fix = "Look at the webhook's log, its CPU limit and whatever it calls";
+    let fix = LOOK_AT_THE_WEBHOOK;
     Some(match case.contact {
         Contact::Heard(ago) => {
             Verdict::new(Cause::SlowResponse, format!("{seen}: the network is fine and the webhook is slow"), fix)

@@ -17,6 +17,7 @@ use kube::{
 use super::objects::{self, Object};
 use crate::model::{
     Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Provider, Service, ServiceName, Webhook, WebhookKind,
+    label_selector,
 };
 
 /// A page is held whole while it is parsed, and one CRD can take a megabyte.
@@ -218,7 +219,7 @@ impl Source {
                 watch(api, config, Object::endpoints, move |found| Update::Endpoints(name.clone(), found))
             }
             Self::Pods(name, labels) => {
-                let selector = Vec::from_iter(labels.iter().map(|(key, value)| format!("{key}={value}"))).join(",");
+                let selector = label_selector(&labels);
                 let (api, config) =
                     (api(&client, group, plural, Some(name.parts().0)), all.page_size(20).labels(&selector));
                 watch(api, config, |object| vec![object.pod()], move |found| Update::Pods(name.clone(), found))
