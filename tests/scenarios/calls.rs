@@ -247,6 +247,18 @@ fn a_call_that_hangs_on_http2_or_after_its_headers_stalls_and_then_fails() {
     }
 }
 
+/// So it is by default for a webhook with a timeout of 1 s.
+#[test]
+fn with_no_kubeconfig_a_timeout_below_the_stall_threshold_has_its_cause() {
+    let cluster = Cluster::start();
+    let agent = Agent::start(&cluster.net, &["--response-stall=30s"]);
+    let hook = Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"timeoutSeconds": 4}));
+    hook.behave(Behaviour::Hang);
+    let failed = fail(&hook, 1);
+    accounts_for(&agent, &hook, failed, "slow_response");
+    assert!(agent.verdict(hook.cluster_ip).expect("slow_response").is("flow_stalled"));
+}
+
 #[test]
 fn an_authentication_an_authorization_and_an_audit_webhook_get_flow_events() {
     let net = Net::create();

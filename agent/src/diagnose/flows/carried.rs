@@ -67,6 +67,8 @@ impl CallAddresses {
 #[derive(Clone, Copy, Debug)]
 pub struct CarriedCall {
     pub id: CallId,
+    /// The call knows its webhook's timeout, which the flow does only from the API.
+    pub threshold: Duration,
     /// The wait, where the flow's own counters do not show one.
     hidden_wait: Option<Wait>,
     outcome: Option<Outcome>,
@@ -109,9 +111,10 @@ impl TrackedFlow {
             since,
             limit: call.threshold,
         });
-        self.call = Some(CarriedCall { id: call.id, hidden_wait, outcome: None });
+        self.call = Some(CarriedCall { id: call.id, threshold: call.threshold, hidden_wait, outcome: None });
         match hidden_wait {
             Some(wait) if !self.is_looking_up() && !self.is_visibly_waiting() => self.wait(wait, context),
+            None if self.stall.is_none() => Next::SampleAt(since + call.threshold),
             _ => Next::Waiting,
         }
     }

@@ -132,7 +132,8 @@ impl TrackedFlow {
         self.latest = flow;
         let target = context.memory.target(self.latest.pid, self.latest.asked);
         let halves = target.into_iter().flat_map(|target| target.timeouts()).map(|timeout| timeout / 2);
-        let thresholds = Thresholds { response: halves.fold(thresholds.response, Duration::min), ..thresholds };
+        let response = halves.chain(self.call.map(|call| call.threshold)).fold(thresholds.response, Duration::min);
+        let thresholds = Thresholds { response, ..thresholds };
         let failure = match self.latest.phase {
             Phase::Dialling => return self.wait(self.connecting(Symptom::NeverSent, thresholds), context),
             Phase::SynSent { icmp, .. } => {
