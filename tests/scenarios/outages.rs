@@ -145,17 +145,27 @@ fn the_output_of_tail_is_read_however_it_was_saved() {
     let clean = place.incidents(&[&format!("--from={}", source("tests/fixtures/state-v1").display())]);
     assert_eq!(clean.len(), 3);
     let pretty = |line: &str| format!("{:#}\n", serde_json::from_str::<Value>(line).unwrap());
-    let variants: [(&str, Vec<u8>); 7] = [
+    let variants: [(&str, Vec<u8>); 8] = [
         ("nothing", text.clone().into()),
         ("a BOM and CRLF", format!("\u{feff}{}", text.replace('\n', "\r\n")).into()),
         ("PowerShell's UTF-16", format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("jq", String::from_iter(text.lines().map(pretty)).into()),
         ("a pod's log", String::from_iter(text.lines().map(|line| format!("[pod/a] {line}\nINFO serving\n"))).into()),
+        ("times with an offset", text.replace("Z\"", "+00:00\"").replace("2026-12-25T", "2026-12-25 ").into()),
         ("itself twice", text.repeat(2).into()),
         ("a last line that is cut", format!("{text}{}", &text[..50]).into()),
     ];
     for (how, content) in variants {
         assert_eq!(place.incidents(&[&from(&content)]), clean, "with {how}");
+    }
+    for (content, words) in
+        [(text.replacen("}\n", ",}\n", 1), "line 1 is a damaged event"), (String::new(), "is empty")]
+    {
+        let output = place.command(&["incidents", &from(content.as_bytes())]).output().unwrap();
+        assert!(
+            output.status.success() && unwrapped(&String::from_utf8_lossy(&output.stderr)).contains(words),
+            "{output:?}"
+        );
     }
     let as_text = place.text(&["incidents", &from(text.as_bytes())]);
     for (flag, words) in [

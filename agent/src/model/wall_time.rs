@@ -71,7 +71,11 @@ impl From<WallTime> for String {
 impl TryFrom<String> for WallTime {
     type Error = humantime::TimestampError;
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        humantime::parse_rfc3339(&text).map(Self::from)
+        // A log store may give it back in a zone of its own.
+        let with_offset = || Duration::try_from(text.parse::<jiff::Timestamp>().ok()?.as_duration()).ok();
+        humantime::parse_rfc3339(&text)
+            .map(Self::from)
+            .or_else(|error| with_offset().map(Self::from_epoch).ok_or(error))
     }
 }
 

@@ -38,12 +38,19 @@ pub fn read(path: &Path) -> Result<Vec<NodeRecords>> {
         return read_folder(path);
     }
     let name = files::name(path);
-    let (records, others) = read_file(path).with_context(|| format!("cannot read {name}"))?;
+    let SavedEvents { records, damaged, others } = read_file(path).with_context(|| format!("cannot read {name}"))?;
     ensure!(
-        !records.is_empty() || others == 0,
+        !records.is_empty() || damaged.len() + others == 0,
         "{name}: no line of it is an event. Give a state folder, or the output of `hookwatch tail -o json`"
     );
-    // A healthy master may have had nothing to say.
+    if let Some(first) = damaged.first() {
+        terminal::warn(&format!(
+            "{name}: counts may be short, since line {first} is a damaged event ({} in all)",
+            damaged.len()
+        ));
+    } else if records.is_empty() {
+        terminal::warn(&format!("{name} is empty, so nothing is known of that master"));
+    }
     Ok(by_node(records, Vec::new(), &name))
 }
 
@@ -73,21 +80,30 @@ fn read_folder(folder: &Path) -> Result<Vec<NodeRecords>> {
     Ok(by_node(records, standing, &folder.display().to_string()))
 }
 
-/// Also says how many lines were something else, such as a pod's log between its events.
-fn read_file(path: &Path) -> Result<(Vec<Record>, usize)> {
+#[derive(Default)]
+struct SavedEvents {
+    records: Vec<Record>,
+    /// The numbers of the lines that look like events, and cannot be read.
+    damaged: Vec<usize>,
+    /// How many lines were something else, such as a pod's log between its events.
+    others: usize,
+}
+
+fn read_file(path: &Path) -> Result<SavedEvents> {
     let mut reader: Box<dyn BufRead> = Box::new(BufReader::new(files::open(path)?));
     if files::text::is_utf16(reader.fill_buf()?) {
         let text = files::text::decode(&files::read_bounded(reader)?).map_err(|fault| anyhow!("{fault}"))?;
         reader = Box::new(std::io::Cursor::new(text));
     }
-    let (mut records, mut others, mut spread) = (Vec::new(), 0, Vec::new());
+    let (mut saved, mut spread, mut number) = (SavedEvents::default(), Vec::new(), 0);
     while let Some(line) = journal::read_line(&mut reader)? {
+        number += 1;
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
         // `jq` spreads an event over lines, with its braces at their starts.
         let text = match line.trim_ascii_end() {
             b"{" => {
                 spread = b"{".to_vec();
-                others += 1;
+                saved.others += 1;
                 continue;
             }
             b"}" => [std::mem::take(&mut spread), b"}".to_vec()].concat(),
@@ -100,12 +116,13 @@ fn read_file(path: &Path) -> Result<(Vec<Record>, usize)> {
         // `kubectl logs` and `journalctl` may put something before it, and old Macs end it with a carriage return.
         for part in text.split(|byte| *byte == b'\r').filter(|part| !part.is_empty()) {
             match part.iter().position(|byte| *byte == b'{').map(|start| serde_json::from_slice(&part[start..])) {
-                Some(Ok(record)) => records.push(record),
-                _ => others += 1,
+                Some(Ok(record)) => saved.records.push(record),
+                Some(Err(_)) if String::from_utf8_lossy(part).contains("\"seq\"") => saved.damaged.push(number),
+                _ => saved.others += 1,
             }
         }
     }
-    Ok((records, others))
+    Ok(saved)
 }
 
 /// `standing` belongs to the node that wrote last. With no records, the node is called `name`.
