@@ -60,8 +60,10 @@ impl Scene {
     }
 
     /// Opens a connection that works, and lets the agent see it.
+    /// Nothing is left to send, so the first packet to meet a fault is the test's own.
     fn open(&mut self, service: Service) {
         self.dialer.open(service.address);
+        self.dialer.ask("acknowledge");
         self.agent.await_metric("open_flows", &[&service.address.to_string()], 1);
     }
 

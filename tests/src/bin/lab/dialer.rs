@@ -61,6 +61,11 @@ pub fn obey() {
                 stream.read_exact(&mut [0; 200][..if words[0] == "call" { 200 } else { 0 }]).unwrap();
                 0
             }
+            // Sends the acknowledgement that the kernel is holding back.
+            "acknowledge" => {
+                socket2::SockRef::from(held.last().unwrap()).set_tcp_quickack(true).unwrap();
+                0
+            }
             "landlock" => {
                 hookwatch_lab::security_module::landlock().err().and_then(|error| error.raw_os_error()).unwrap_or(0)
                     as u128
