@@ -428,6 +428,21 @@ fn failures_to_countless_addresses_are_all_counted_in_bounded_state() {
     assert_eq!((targets.len(), targets.iter().map(|target| target.failures).sum::<u64>()), (257, 20_000));
 }
 
+/// A request that was written two seconds ago, and acknowledged.
+fn unanswered_write() -> Tcp {
+    let (send_age, receive_age) = (Duration::from_secs(2), Duration::from_secs(3));
+    Tcp {
+        acked: 2900,
+        segments_out: 5,
+        received: 2100,
+        segments_in: 2,
+        mss: 1448,
+        send_age,
+        receive_age,
+        ..Tcp::default()
+    }
+}
+
 #[test]
 fn a_write_is_taken_for_a_call_unless_the_probe_shows_none() {
     let webhook =
@@ -451,37 +466,15 @@ fn a_write_is_taken_for_a_call_unless_the_probe_shows_none() {
         let mut driver = Driver::new();
         [process(0)].into_iter().chain(inputs).for_each(|input| driver.step(input, usize::MAX, 2));
         driver.now = Moment(Duration::from_secs(3));
-        let (send_age, receive_age) = (Duration::from_secs(2), Duration::from_secs(3));
-        let tcp = Tcp {
-            acked: 2900,
-            segments_out: 5,
-            received: 2100,
-            segments_in: 2,
-            mss: 1448,
-            send_age,
-            receive_age,
-            ..Tcp::default()
-        };
-        driver.step(Input::Flow(flow(0, 1, Phase::Open(tcp))), usize::MAX, 2);
+        driver.step(Input::Flow(flow(0, 1, Phase::Open(unanswered_write()))), usize::MAX, 2);
         assert_eq!(count(&driver.events, EventKind::FlowStalled), stalls, "{name}");
     }
 }
 
 #[test]
 fn only_a_late_sample_of_an_unacknowledged_close_makes_the_peer_silent() {
-    let (send_age, receive_age) = (Duration::from_secs(2), Duration::from_secs(3));
-    let tcp = Tcp {
-        acked: 2900,
-        segments_out: 5,
-        received: 2100,
-        segments_in: 2,
-        mss: 1448,
-        window: 65_000,
-        send_age,
-        receive_age,
-        ack_age: send_age,
-        ..Tcp::default()
-    };
+    let written = unanswered_write();
+    let tcp = Tcp { window: 65_000, ack_age: written.send_age, ..written };
     let close = Phase::Closed {
         tcp: Tcp { in_flight: 24, segments_out: 6, send_age: Duration::ZERO, ..tcp },
         by: Closer::Process,
