@@ -1,7 +1,7 @@
 //! A finding, and the sections that it shares with other events. In JSON the sections are flat,
 //! and whatever is unknown or empty is left out.
 
-use std::{borrow::Cow, net::SocketAddr};
+use std::{borrow::Cow, collections::BTreeSet, net::SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -172,6 +172,10 @@ impl TargetKey<'_> {
             Self::Webhook(name) => TargetKey::Webhook(name.into_owned().into()),
         }
     }
+}
+
+pub fn share_a_key<'a>(known: &BTreeSet<TargetKey<'a>>, keys: &[TargetKey<'a>]) -> bool {
+    keys.iter().any(|key| known.contains(key))
 }
 
 /// Webhooks of different Services may have one name, so names count only for a `url`.

@@ -13,6 +13,8 @@ use super::{
 pub const QUIET_TO_END: Duration = Duration::from_secs(5);
 /// A failure this soon after that continues it.
 pub const CONTINUED_WITHIN: Duration = Duration::from_secs(60);
+/// A failure later than this after the last one, or after the end, begins a new incident.
+pub const LONGEST_PAUSE: Duration = QUIET_TO_END.saturating_add(CONTINUED_WITHIN);
 const MOST_WEBHOOKS: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use super::{
     terminal::{Palette, Tone},
     text,
 };
-use crate::model::{CONTINUED_WITHIN, Cause, Cost, Event, QUIET_TO_END, Record, Setback, TargetKey, WallTime, spoken};
+use crate::model::{Cause, Cost, Event, LONGEST_PAUSE, Record, Setback, TargetKey, WallTime, share_a_key, spoken};
 
 /// The time between summaries doubles from the first of these to the second.
 const FIRST_SUMMARY: Duration = Duration::from_secs(60);
@@ -49,10 +49,9 @@ impl Digest {
     /// Empty for an event that adds nothing to what has been shown.
     pub fn text(&mut self, record: &Record) -> String {
         let (Record { time, event, .. }, keys) = (record, record.event.keys());
-        self.outages.retain(|outage| outage.is_incident || time.since(outage.latest) < QUIET_TO_END + CONTINUED_WITHIN);
+        self.outages.retain(|outage| outage.is_incident || time.since(outage.latest) < LONGEST_PAUSE);
         let is_part_of_an_outage = !keys.is_empty() && !matches!(event, Event::Risk(_) | Event::Other { .. });
-        let known =
-            self.outages.iter().position(|outage| keys.iter().any(|key| outage.keys.iter().any(|own| own == key)));
+        let known = self.outages.iter().position(|outage| share_a_key(&outage.keys, &keys));
         match known {
             Some(index) if is_part_of_an_outage => self.outages[index].go_on(record, self.palette),
             // It would explain the outage a second time.

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use crate::{
     diagnose::memory::{Label, Memory, Scope},
     model::{
-        CONTINUED_WITHIN, Cause, Client, Cost, EndedBy, Event, Incident, IncidentNews, Moment, Names, Netns,
-        QUIET_TO_END, ServiceName, Setback, WallTime, WebhookName, listed,
+        CONTINUED_WITHIN, Cause, Client, Cost, EndedBy, Event, Incident, IncidentNews, LONGEST_PAUSE, Moment, Names,
+        Netns, QUIET_TO_END, ServiceName, Setback, WallTime, WebhookName, listed,
     },
 };
 
@@ -77,7 +77,7 @@ impl Incidents {
         let mut events = Vec::new();
         for mut incident in saved.into_iter().take(MOST_INCIDENTS) {
             let age = self.wall(now).since(incident.end.unwrap_or(incident.last_failure));
-            if incident.end.is_some() && age >= QUIET_TO_END + CONTINUED_WITHIN {
+            if incident.end.is_some() && age >= LONGEST_PAUSE {
                 continue;
             }
             incident.exact &= incident.end.is_some();
@@ -159,9 +159,7 @@ impl Incidents {
     /// Returns an `incident_closed` for each that is over.
     pub fn close_ended(&mut self, memory: &Memory, now: Moment) -> Vec<Event> {
         let mut all = std::mem::take(&mut self.all);
-        all.retain(|_, tracked| {
-            tracked.incident.end.is_none() || now.since(tracked.latest) < QUIET_TO_END + CONTINUED_WITHIN
-        });
+        all.retain(|_, tracked| tracked.incident.end.is_none() || now.since(tracked.latest) < LONGEST_PAUSE);
         let mut events = Vec::new();
         for tracked in all.values_mut().filter(|tracked| tracked.incident.end.is_none()) {
             let Some(how) = tracked.ending(memory, now) else { continue };

@@ -6,13 +6,13 @@
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use crate::model::{
-    CONTINUED_WITHIN, Cause, Cost, EndedBy, Event, EventKind, Evidence, Finding, Incident, NodeRecords, QUIET_TO_END,
-    Record, Setback, TargetKey, TimelineEntry, WallTime,
+    Cause, Cost, EndedBy, Event, EventKind, Evidence, Finding, Incident, LONGEST_PAUSE, NodeRecords, QUIET_TO_END,
+    Record, Setback, TargetKey, TimelineEntry, WallTime, share_a_key,
 };
 
 /// It counted no calls, and announced no incidents.
 const FIRST_RELEASE: &str = "0.1.0";
-const LONGEST_PAUSE: Duration = QUIET_TO_END.saturating_add(CONTINUED_WITHIN);
+
 /// What happened on the host this long before an incident may have brought it about.
 const JUST_BEFORE: Duration = Duration::from_secs(120);
 const MOST_ENTRIES: usize = 40;
@@ -94,9 +94,7 @@ fn announced(node: &NodeRecords) -> Vec<RecordedIncident> {
 /// The latest incident of a record's target that was under way at its time.
 fn owner<'a>(all: &'a mut [RecordedIncident], record: &Record) -> Option<&'a mut RecordedIncident> {
     let keys = record.event.keys();
-    let fitting = all
-        .iter_mut()
-        .filter(|own| own.lasts_at(record) && keys.iter().any(|key| own.keys.iter().any(|known| known == key)));
+    let fitting = all.iter_mut().filter(|own| own.lasts_at(record) && share_a_key(&own.keys, &keys));
     fitting.max_by_key(|own| own.incident.start)
 }
 
@@ -227,8 +225,7 @@ impl RecordedIncident {
                 .flat_map(|verdict| [verdict.subject.ends.dst, verdict.subject.ends.backend])
                 .flatten();
             let covers = |address: IpAddr| range.is_some_and(|range| range.contains(&address));
-            event.keys().iter().any(|key| self.keys.iter().any(|known| known == key))
-                || addresses.any(|address| covers(address.ip()))
+            share_a_key(&self.keys, &event.keys()) || addresses.any(|address| covers(address.ip()))
         };
         let cause = event.topic().map(|(cause, _)| cause);
         match event {
