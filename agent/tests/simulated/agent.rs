@@ -1,0 +1,188 @@
+//! The engine of `run`, with a clock that the test moves.
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use hookwatch::{
+    diagnose::{Engine, Input, Output, Setup},
+    model::*,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    cluster::{self, APISERVER, SOURCE},
+    host::Host,
+};
+
+pub const SECOND: Duration = Duration::from_secs(1);
+
+pub struct Agent {
+    pub host: Host,
+    pub now: Moment,
+    engine: Engine,
+    events: Vec<Value>,
+    /// The connections that each sample reports.
+    open_flows: BTreeMap<FlowKey, Flow>,
+    numbered: u64,
+}
+
+/// A call that has started.
+pub struct Call {
+    id: CallId,
+    webhook: WebhookName,
+    started: Moment,
+}
+
+impl Agent {
+    /// With no kubeconfig.
+    pub fn start(apiserver: Process) -> Self {
+        let mut agent = Self {
+            host: Host::default(),
+            now: Moment(1000 * SECOND),
+            engine: Engine::new(Setup::default()),
+            events: Vec::new(),
+            open_flows: BTreeMap::new(),
+            numbered: 0,
+        };
+        agent.give(Input::ProcessFound(apiserver));
+        agent.report(CallStep::Watching(vec![WebhookKind::Validating, WebhookKind::Mutating]));
+        agent
+    }
+
+    pub fn watching(cluster: Cluster) -> Self {
+        let mut agent = Self::start(cluster::apiserver());
+        agent.see(cluster);
+        agent
+    }
+
+    pub fn see(&mut self, cluster: Cluster) {
+        self.give(Input::Cluster(cluster.into(), Names::Current));
+        self.wait(SECOND / 100);
+    }
+
+    pub fn give(&mut self, input: Input) {
+        self.engine.handle(input, self.now);
+        while let Some(output) = self.engine.poll() {
+            match output {
+                Output::Event(event) => self.events.push(json!(event)),
+                Output::Query(query) => self.give(Input::Answer(query.clone(), self.host.answer(&query))),
+                Output::Sample(_) => self.sample(),
+                _ => {}
+            }
+        }
+    }
+
+    fn sample(&mut self) {
+        for flow in self.open_flows.clone().into_values() {
+            self.give(Input::Flow(aged(flow, self.now)));
+        }
+        self.give(Input::Sampled);
+    }
+
+    /// Serves each of the engine's deadlines on the way.
+    pub fn wait(&mut self, time: Duration) {
+        let end = self.now + time;
+        while self.engine.deadline() <= end {
+            self.now = self.now.max(self.engine.deadline());
+            self.give(Input::Deadline);
+        }
+        self.now = end;
+    }
+
+    /// A new connection, which stays in this phase until it is given another.
+    pub fn connect(&mut self, to: SocketAddr, phase: Phase) -> FlowKey {
+        self.numbered += 1;
+        let key = FlowKey(self.numbered);
+        let flow = Flow {
+            key,
+            at: self.now,
+            started: Some(self.now),
+            pid: APISERVER,
+            netns: Netns(0),
+            asked: to,
+            peer: to,
+            local: Some(SOURCE),
+            sent_to: None,
+            mark: 0,
+            dropped: None,
+            phase,
+        };
+        self.open_flows.insert(key, flow);
+        self.advance(key, phase);
+        key
+    }
+
+    pub fn advance(&mut self, key: FlowKey, phase: Phase) {
+        let flow = self.open_flows.get_mut(&key).unwrap();
+        (flow.at, flow.phase) = (self.now, phase);
+        let flow = flow.clone();
+        if phase.is_final() && !matches!(phase, Phase::Closed { .. }) {
+            self.open_flows.remove(&key);
+        } else if phase.is_final() {
+            self.open_flows.get_mut(&key).unwrap().phase = Phase::ClosePending;
+        }
+        self.give(Input::Flow(flow));
+    }
+
+    fn report(&mut self, step: CallStep) {
+        self.give(Input::Call(CallReport { pid: APISERVER, at: self.now, step }));
+    }
+
+    pub fn start_call(&mut self, webhook: &Webhook) -> Call {
+        self.numbered += 1;
+        let id = CallId(self.numbered);
+        self.report(CallStep::Started { id, webhook: webhook.id.clone(), client: Some(webhook.client.clone()) });
+        Call { id, webhook: webhook.id.clone(), started: self.now }
+    }
+
+    pub fn end_call(&mut self, Call { id, webhook, started }: Call, result: CallResult) {
+        self.report(CallStep::Ended { id, webhook, took: self.now.since(started), result });
+    }
+
+    /// A call that ends at once.
+    pub fn call(&mut self, webhook: &Webhook, result: CallResult) {
+        let call = self.start_call(webhook);
+        self.end_call(call, result);
+    }
+
+    pub fn events(&self, kind: &str) -> Vec<Value> {
+        self.events.iter().filter(|event| event["event"] == kind).cloned().collect()
+    }
+
+    #[track_caller]
+    pub fn only(&self, kind: &str) -> Value {
+        let [event] = &self.events(kind)[..] else { panic!("not one {kind}: {:#?}", self.events) };
+        event.clone()
+    }
+
+    pub fn status(&self) -> Value {
+        json!(self.engine.status(self.now))
+    }
+}
+
+/// A flow as a later sample shows it, if nothing has moved.
+fn aged(mut flow: Flow, now: Moment) -> Flow {
+    if let Phase::Open(tcp) = &mut flow.phase {
+        for age in [&mut tcp.send_age, &mut tcp.receive_age, &mut tcp.ack_age, &mut tcp.busy_age] {
+            *age += now.since(flow.at);
+        }
+    }
+    Flow { at: now, ..flow }
+}
+
+pub fn rejected(kind: ErrorKind) -> CallResult {
+    CallResult::Rejected(CallError { kind, text: "the apiserver's reason".into() })
+}
+
+/// A connection whose request has just been written, and acknowledged.
+pub fn request_sent() -> Tcp {
+    Tcp {
+        acked: 2900,
+        segments_out: 5,
+        received: 2100,
+        segments_in: 2,
+        mss: 1448,
+        window: 65_000,
+        spoke_last: true,
+        ..Tcp::default()
+    }
+}

@@ -1,0 +1,116 @@
+//! Which cause a failed call gets, and what its target's state is afterwards.
+
+use hookwatch::model::*;
+use serde_json::json;
+
+use crate::{
+    agent::{Agent, SECOND, rejected, request_sent},
+    cluster::{self, CLUSTER_IP, PODS, TARGET, WEBHOOK, assert_says, healthy, webhook},
+};
+
+#[test]
+fn an_error_that_says_enough_needs_no_flow() {
+    let refused = ErrorKind::Dial { address: Some(PODS[1]), errno: Some(libc::ECONNREFUSED) };
+    let table = [
+        (ErrorKind::NotTls, "not_tls", "not in TLS"),
+        (ErrorKind::Tls, "tls_failed", "handshake"),
+        (ErrorKind::Certificate(CertificateFault::WrongName), "certificate_invalid", "guard.default.svc"),
+        (ErrorKind::BadResponse(Some(404)), "bad_response", "404"),
+        (ErrorKind::Dns, "dns_failed", "does not resolve"),
+        (ErrorKind::ServiceMissing, "service_missing", TARGET),
+        (ErrorKind::NoEndpoints, "no_endpoints", TARGET),
+        (ErrorKind::ServiceUnusable, "service_unusable", TARGET),
+        (ErrorKind::Proxy, "proxy_intercepts", "HTTPS_PROXY"),
+        (ErrorKind::Closed, "reset", "closed the connection"),
+        (refused, "refused", "10.244.1.11:8443"),
+        (ErrorKind::Other, "unknown", "the apiserver's reason"),
+    ];
+    for (kind, cause, words) in table {
+        let mut agent = Agent::watching(healthy());
+        agent.call(&webhook(json!({})), rejected(kind));
+        let failed = agent.only("call_failed");
+        assert_eq!([&failed["cause"], &failed["target"], &failed["webhooks"][0]["name"]], [cause, TARGET, WEBHOOK]);
+        assert_says(&failed, "summary", words);
+    }
+}
+
+#[test]
+fn a_timeout_takes_the_cause_of_the_dial_that_held_it_up() {
+    let mut agent = Agent::watching(healthy());
+    let call = agent.start_call(&webhook(json!({})));
+    agent.connect(CLUSTER_IP, Phase::SynSent { icmp: None, retransmits: 0 });
+    agent.wait(10 * SECOND);
+    agent.end_call(call, rejected(ErrorKind::Timeout));
+    let (stall, failed) = (agent.only("flow_stalled"), agent.only("call_failed"));
+    assert_eq!([&stall["cause"], &failed["cause"], &failed["pod"]], ["syn_unanswered", "syn_unanswered", "guard-0"]);
+    assert_eq!((&failed["flow"], &failed["elapsed_ms"]), (&stall["flow"], &json!(10_000)));
+}
+
+#[test]
+fn the_acknowledgement_of_the_close_tells_a_slow_webhook_from_a_dead_network() {
+    for (is_acknowledged, cause) in [(true, "slow_response"), (false, "peer_silent")] {
+        let mut agent = Agent::watching(healthy());
+        agent.wait(SECOND);
+        let call = agent.start_call(&webhook(json!({})));
+        let flow = agent.connect(CLUSTER_IP, Phase::Open(request_sent()));
+        agent.wait(10 * SECOND);
+        agent.end_call(call, rejected(ErrorKind::Timeout));
+        let long_ago = 10 * SECOND;
+        let tcp = Tcp { in_flight: 24, segments_out: 6, ack_age: long_ago, receive_age: long_ago, ..request_sent() };
+        agent.advance(flow, Phase::Closed { tcp, by: Closer::Process });
+        if is_acknowledged {
+            agent.advance(flow, Phase::CloseAcknowledged);
+        }
+        agent.wait(SECOND);
+        assert_eq!(agent.only("flow_stalled")["cause"], "slow_response");
+        assert_eq!([&agent.only("flow_failed")["cause"], &agent.only("call_failed")["cause"]], [cause, cause]);
+    }
+}
+
+#[test]
+fn a_timeout_with_no_flow_is_explained_by_the_cluster_or_not_at_all() {
+    for (cluster, cause) in [(healthy(), "unknown"), (cluster::with_pods(0), "no_endpoints")] {
+        let mut agent = Agent::watching(cluster);
+        agent.call(&webhook(json!({})), rejected(ErrorKind::Timeout));
+        agent.wait(SECOND);
+        assert_eq!(agent.only("call_failed")["cause"], cause);
+    }
+}
+
+#[test]
+fn a_tunnels_error_is_not_blamed_on_the_webhook() {
+    let mut apiserver = cluster::apiserver();
+    apiserver.profile.egress = Egress::Tunnel;
+    let refused = ErrorKind::Dial { address: Some(PODS[0]), errno: Some(libc::ECONNREFUSED) };
+    for (kind, cause) in [(ErrorKind::Egress(None), "tunnel_failed"), (refused, "refused")] {
+        let mut agent = Agent::start(apiserver.clone());
+        agent.call(&webhook(json!({})), rejected(kind));
+        assert_eq!(agent.only("call_failed")["cause"], cause);
+    }
+}
+
+#[test]
+fn a_caller_who_hangs_up_is_no_failure() {
+    let mut agent = Agent::watching(healthy());
+    agent.call(&webhook(json!({})), CallResult::Cancelled);
+    let row = &agent.status()["targets"][0];
+    assert_eq!((&row["state"], &row["calls"][0]["outcomes"]), (&json!("idle"), &json!({"cancelled": 1})));
+    assert!(agent.events("call_failed").is_empty() && agent.events("incident_opened").is_empty());
+}
+
+#[test]
+fn a_target_is_failing_then_degraded_then_ok() {
+    let mut agent = Agent::watching(healthy());
+    let mut state_after = |pause, result| {
+        agent.wait(pause);
+        agent.call(&webhook(json!({})), result);
+        agent.status()["targets"][0]["state"].clone()
+    };
+    assert_eq!(state_after(SECOND, CallResult::Answered), "ok");
+    assert_eq!(state_after(SECOND, rejected(ErrorKind::NotTls)), "failing");
+    assert_eq!(state_after(SECOND, CallResult::Answered), "degraded");
+    assert_eq!(state_after(SECOND, rejected(ErrorKind::NotTls)), "degraded");
+    assert_eq!(state_after(10 * SECOND, rejected(ErrorKind::NotTls)), "failing");
+    assert_eq!(state_after(200 * SECOND, CallResult::Answered), "ok");
+    assert_eq!(state_after(SECOND, rejected(ErrorKind::NotTls)), "failing");
+}

@@ -1,0 +1,168 @@
+//! `check`, from a master and through the apiserver.
+
+use std::time::Duration;
+
+use hookwatch::{
+    diagnose::{Engine, Input, Output, Setup},
+    model::*,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    cluster::{self, CLUSTER_IP, PODS, TARGET, WEBHOOK, assert_says, healthy},
+    host::{Host, failed_dial, relayed},
+};
+
+fn request(via: Via) -> CheckRequest {
+    CheckRequest {
+        netns: Netns(0),
+        via,
+        apiserver: (via == Via::Host).then(cluster::apiserver),
+        plan: Plan::default(),
+        chosen_ranges: Vec::new(),
+        cluster: healthy(),
+        api: ApiContact::Read { address: "192.0.2.1:6443".into(), forbidden: Vec::new() },
+        names: Vec::new(),
+        counts: None,
+        dial_timeout: Some(Duration::from_secs(1)),
+    }
+}
+
+fn check(request: CheckRequest, host: &Host) -> Value {
+    let mut engine = Engine::new(Setup::default());
+    engine.handle(Input::Check(request.into()), Moment::default());
+    loop {
+        match engine.poll().unwrap() {
+            Output::Checked(list) => return json!(list),
+            Output::Query(query) => engine.handle(Input::Answer(query.clone(), host.answer(&query)), Moment::default()),
+            _ => {}
+        }
+    }
+}
+
+/// "error refused", for each finding.
+fn findings(report: &Value) -> Vec<String> {
+    let rated = |finding: &Value| format!("{} {}", finding["severity"], finding["cause"]).replace('"', "");
+    report["findings"].as_array().unwrap().iter().map(rated).collect()
+}
+
+/// The results of the webhook's rows for one kind of test.
+fn results(report: &Value, test: &str) -> Vec<Value> {
+    let rows = report["checks"].as_array().unwrap().iter();
+    rows.filter(|row| row["subject"] == TARGET && row["check"] == test).map(|row| row["result"].clone()).collect()
+}
+
+#[test]
+fn a_healthy_webhook_passes_at_its_cluster_ip_and_at_each_pod() {
+    let report = check(request(Via::Host), &Host::default());
+    assert_eq!(findings(&report), [""; 0]);
+    assert_eq!([results(&report, "route"), results(&report, "handshake")], [["passed"; 3]; 2]);
+
+    let report = check(request(Via::Apiserver), &Host::default());
+    assert_eq!(findings(&report), [""; 0]);
+    assert_eq!([results(&report, "handshake"), results(&report, "certificate")], [["passed"; 2]; 2]);
+}
+
+#[test]
+fn each_way_for_a_handshake_to_fail_has_its_cause_and_its_pod() {
+    let table = [
+        (failed_dial(Symptom::SynReset), "error refused"),
+        (failed_dial(Symptom::SynSilent), "error syn_unanswered"),
+        (failed_dial(Symptom::SynError(libc::EHOSTUNREACH)), "error icmp_unreachable"),
+        (failed_dial(Symptom::HelloUnanswered), "error tls_stalled"),
+        (DialOutcome::NotTls, "error not_tls"),
+        (DialOutcome::TlsFailed, "error tls_failed"),
+        (DialOutcome::BadCertificate(CertificateFault::WrongAuthority), "error certificate_invalid"),
+    ];
+    for (outcome, finding) in table {
+        let report = check(request(Via::Host), &Host { dials: [(PODS[1], outcome)].into(), ..Host::default() });
+        assert_eq!((findings(&report), &report["findings"][0]["pod"]), (vec![finding.into()], &json!("guard-1")));
+    }
+}
+
+#[test]
+fn a_cluster_ip_that_is_not_translated_lacks_its_service_rule() {
+    let dials = [(CLUSTER_IP, failed_dial(Symptom::SynSilent))].into();
+    let report = check(request(Via::Host), &Host { has_no_service_rule: true, dials, ..Host::default() });
+    assert_eq!(findings(&report), ["error no_service_rule"]);
+}
+
+#[test]
+fn nothing_is_dialled_on_a_broken_path_or_with_no_dial() {
+    let host = Host { unrouted: vec!["10.244.0.0/16".parse().unwrap()], ..Host::default() };
+    let report = check(request(Via::Host), &host);
+    assert_eq!((findings(&report), results(&report, "handshake").len()), (vec!["error no_route".into(); 2], 1));
+
+    let report = check(CheckRequest { dial_timeout: None, ..request(Via::Host) }, &Host::default());
+    assert!(!results(&report, "handshake").contains(&json!("passed")), "{report}");
+}
+
+#[test]
+fn a_fault_of_the_service_is_reported_once() {
+    for via in [Via::Host, Via::Apiserver] {
+        let report = check(CheckRequest { cluster: cluster::with_pods(0), ..request(via) }, &Host::default());
+        assert_eq!(findings(&report), ["error no_endpoints"]);
+    }
+}
+
+#[test]
+fn a_certificate_that_will_soon_expire_is_one_warning_for_all_pods() {
+    let validity = Some(Validity { left: Duration::from_hours(72), whole: Duration::from_hours(8760) });
+    let dials = PODS.map(|pod| (pod, DialOutcome::Passed { took: Duration::ZERO, validity })).into();
+    let host = Host { dials, ..Host::default() };
+    for via in [Via::Host, Via::Apiserver] {
+        assert_eq!(findings(&check(request(via), &host)), ["warning certificate_expiring"]);
+    }
+}
+
+#[test]
+fn what_the_apiserver_says_of_its_own_dial_names_the_cause() {
+    use RelayReply::*;
+    let table = [
+        (relayed(Refused), "error refused", "nothing listens"),
+        (relayed(NotTls), "error not_tls", "not in TLS"),
+        (relayed(Unreachable), "error icmp_unreachable", "unreachable"),
+        (relayed(TunnelFailed), "error tunnel_failed", "tunnel"),
+        (relayed(Silence), "error syn_unanswered", "on any port"),
+        (Relayed { other_port: Some(443), ..relayed(Silence) }, "error syn_unanswered", "port 8443 is filtered"),
+        (relayed(HandshakeTimedOut), "error tls_stalled", "TLS hello"),
+        (Relayed { plain: Some(Answered(400)), ..relayed(HandshakeTimedOut) }, "error mtu_blackhole", "large packets"),
+    ];
+    for (reply, finding, words) in table {
+        let relays = [("guard-0", reply.clone()), ("guard-1", reply)].into();
+        let report = check(request(Via::Apiserver), &Host { relays, ..Host::default() });
+        assert_eq!(
+            (findings(&report), results(&report, "handshake")),
+            (vec![finding.into()], vec![json!("failed"); 2])
+        );
+        assert_says(&report["findings"][0], "summary", words);
+    }
+}
+
+#[test]
+fn a_missing_permission_skips_its_test() {
+    let relays = [("guard-0", relayed(RelayReply::Forbidden))].into();
+    let report = check(request(Via::Apiserver), &Host { relays, ..Host::default() });
+    assert_eq!((findings(&report).len(), results(&report, "handshake")), (0, vec![json!("skipped"), json!("passed")]));
+}
+
+#[test]
+fn a_planned_network_needs_an_address_of_its_family() {
+    let ranges = |list: &[&str]| list.iter().map(|range| range.parse().unwrap()).collect();
+    let networks = PlannedNetworks {
+        machine: ranges(&["192.0.2.0/24", "2001:db8:1::/64"]),
+        service: ranges(&["172.30.0.0/16", "fd02::/112"]),
+        pod: ranges(&["10.128.0.0/14", "fd01::/48"]),
+    };
+    let plan = Plan { networks: vec![networks], ..Plan::default() };
+    let report = check(CheckRequest { plan, apiserver: None, ..request(Via::Host) }, &Host::default());
+    assert_eq!(findings(&report), ["error no_source_address"; 3]);
+}
+
+#[test]
+fn the_apiservers_counters_show_a_webhook_that_fails_open() {
+    let counts = [(WEBHOOK.to_owned(), ApiserverCounts { calls: 100, rejected: 0, admitted_unchecked: 40 })].into();
+    let report = check(CheckRequest { counts: Some(Ok(counts)), ..request(Via::Apiserver) }, &Host::default());
+    assert_eq!(findings(&report), ["warning unknown"]);
+    assert_says(&report["findings"][0], "summary", "40 requests were admitted unchecked");
+}

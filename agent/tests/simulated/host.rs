@@ -1,0 +1,81 @@
+//! A master's network. It answers the queries that the kernel, a dial or the apiserver would.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+
+use hookwatch::model::*;
+use ipnet::IpNet;
+
+use crate::cluster::{CLUSTER_IP, PODS, SOURCE};
+
+/// All of it works until a test changes a member.
+#[derive(Default)]
+pub struct Host {
+    pub unrouted: Vec<IpNet>,
+    /// A routing rule refuses this user's packets.
+    pub refused_user: Option<u32>,
+    pub has_no_carrier: bool,
+    pub has_no_service_rule: bool,
+    pub dials: BTreeMap<SocketAddr, DialOutcome>,
+    /// By the pod's name.
+    pub relays: BTreeMap<&'static str, Relayed>,
+}
+
+impl Host {
+    fn link(&self) -> Link {
+        Link { index: 2, name: "eth0".into(), up: true, carrier: !self.has_no_carrier, loopback: false, tunnel: None }
+    }
+
+    pub fn answer(&self, query: &Query) -> Answer {
+        match query {
+            Query::Kernel(_, query) => self.answer_as_the_kernel(*query),
+            Query::Dial(dial) => {
+                let passed = DialOutcome::Passed { took: Duration::from_millis(2), validity: None };
+                let outcome = self.dials.get(&dial.address).cloned().unwrap_or(passed);
+                Answer::Dialled(Dialled { outcome, source: Some(SOURCE), flow: None })
+            }
+            Query::Relay(relay) => {
+                let answered = relayed(RelayReply::Answered(404));
+                Answer::Relayed(self.relays.get(relay.to.pod.as_str()).cloned().unwrap_or(answered))
+            }
+            Query::OuterDrop(..) | Query::Probe(..) => Answer::Unavailable,
+        }
+    }
+
+    fn answer_as_the_kernel(&self, query: KernelQuery) -> Answer {
+        match query {
+            KernelQuery::Route { to, sender } => Answer::Route(self.route(to, sender)),
+            KernelQuery::Interfaces => {
+                let addresses = vec![Address { ip: SOURCE.ip(), device: 2, tentative: false }];
+                Answer::Interfaces(Arc::new(Interfaces { links: vec![self.link()], addresses }))
+            }
+            KernelQuery::Tracking { from, to } => {
+                let backend = if to == CLUSTER_IP && !self.has_no_service_rule { PODS[0] } else { to };
+                Answer::Tracking(Tracking::Entry(Entry { backend, source: from, syn_answered: false }))
+            }
+            KernelQuery::Neighbour { .. } => Answer::NeighbourSilent(false),
+            KernelQuery::MarkedRoutes { .. } => Answer::MarkedRoutes(Vec::new()),
+            KernelQuery::Blackhole { .. } | KernelQuery::FarNode { .. } | KernelQuery::ConntrackUsage => {
+                Answer::Unavailable
+            }
+        }
+    }
+
+    fn route(&self, to: SocketAddr, sender: Sender) -> Route {
+        if to.is_ipv6() || self.unrouted.iter().any(|range| range.contains(&to.ip())) {
+            return Route::Refused(Refusal::Missing);
+        }
+        if sender.uid.is_some() && sender.uid == self.refused_user {
+            return Route::Refused(Refusal::Prohibit);
+        }
+        let via = Some([192, 0, 2, 254].into());
+        Route::Found(NextHop { link: self.link(), via, source: Some(SOURCE.ip()), local: to.ip() == SOURCE.ip() })
+    }
+}
+
+pub fn relayed(https: RelayReply) -> Relayed {
+    Relayed { https, plain: None, other_port: None }
+}
+
+pub fn failed_dial(symptom: Symptom) -> DialOutcome {
+    DialOutcome::Failed { symptom, tcp: None }
+}
