@@ -9,13 +9,13 @@ use crate::{
     diagnose::causes::proxy,
     model::{Moment, NodeRecords, Pid, Plan, Record, WallTime},
     observe::{
+        bpf::decode::Decoder,
         calls::{
             assembler::{Assembler, CallReports},
             executable, reason,
             record::{self, FunctionEntry},
         },
         files::yaml,
-        probes::decode::Decoder,
         profile,
     },
     report::{digest::Digest, incidents, journal, terminal::Palette, text},
@@ -55,7 +55,7 @@ pub fn journal(bytes: &[u8]) {
     assert!(!shown.contains(|c: char| c.is_control() && c != '\n'));
 }
 
-/// The probes' records.
+/// The BPF programs' records.
 pub fn kernel(bytes: &[u8]) {
     Decoder { jiffy: Duration::from_millis(10), drop_reasons: Default::default() }.decode(bytes);
 }
@@ -67,7 +67,7 @@ pub fn executable(bytes: &[u8]) {
     }
 }
 
-/// What the call probe copies from the apiserver's memory.
+/// What the uprobes copy from the apiserver's memory.
 pub fn calls(bytes: &[u8]) {
     let (mut assembler, mut reports) = (Assembler::new(Pid(1)), CallReports::default());
     let records = bytes.chunks(size_of::<CallHeader>() + 3 * SHORT_TEXT).filter_map(record::decode);

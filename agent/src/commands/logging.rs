@@ -7,14 +7,14 @@ use tracing::Level;
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 use super::flags::LogLevel;
-use crate::report::{background_writer::BackgroundWriter, terminal::harmless};
+use crate::report::{background_writer::BackgroundWriter, terminal::escape_controls};
 
 /// Logs go through a queue too: standard error is often the same blocked pipe as the events.
 pub fn start(level: LogLevel) -> Result<()> {
     struct Queue(Arc<BackgroundWriter<String>>);
     impl Write for Queue {
         fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
-            self.0.send(harmless(String::from_utf8_lossy(line).trim_end()) + "\n");
+            self.0.send(escape_controls(String::from_utf8_lossy(line).trim_end()) + "\n");
             Ok(line.len())
         }
         fn flush(&mut self) -> std::io::Result<()> {

@@ -160,7 +160,7 @@ impl Printer<'_> {
     /// JSON is passed on as it came, with any fields that a later agent has added.
     fn print(&mut self, record: &Record, json: &str) -> Result<()> {
         let text = match &mut self.style {
-            Style::Json => terminal::harmless(json) + "\n",
+            Style::Json => terminal::escape_controls(json) + "\n",
             Style::Whole(palette) => text::event(record, *palette),
             Style::Quiet(digest) => digest.text(record),
         };

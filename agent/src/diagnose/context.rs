@@ -15,12 +15,12 @@ pub enum Output {
     Event(Box<Event>),
     /// To be answered with `Input::Answer`. Other inputs may come first.
     Query(Query),
-    /// What the probes are to follow from now on.
+    /// What the BPF programs are to follow from now on.
     Watch(Filter),
     /// Asks for an `Input::Flow` for each flow in the kernel's table, then `Input::Sampled`.
     Sample(Sampling),
     /// To be saved, and given to the next run in `Input::Resume`.
-    Standing(Vec<Incident>),
+    SaveIncidents(Vec<Incident>),
     /// The result of `Input::Check`.
     Checked(Checklist),
     /// The result of `Input::Trace`.

@@ -11,7 +11,7 @@
 //! | `checks` | The one round of all this that `check` makes. |
 //! | `trace` | The one connection that `trace` follows, step by step. |
 //! | `causes` | Gathers the facts of a case, and names its cause. |
-//! | `memory` | Names, recent changes and counts, which all of the above share. |
+//! | `memory` | CacheFreshness, recent changes and counts, which all of the above share. |
 
 mod calls;
 pub mod causes;

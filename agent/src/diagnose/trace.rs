@@ -22,12 +22,12 @@ pub fn start(request: TraceRequest, context: &mut Context) {
         TraceTarget::Address(address) => {
             let named = Directory::new(&cluster, names).find(address).cloned();
             let webhook =
-                cluster.webhooks.iter().find(|it| named.as_ref().is_some_and(|named| named.client == it.client));
+                cluster.webhooks.iter().find(|it| named.as_ref().is_some_and(|named| named.server == it.server));
             (Some(address), named, webhook.map_or(Trust::Anyone, |webhook| webhook.trust.clone()))
         }
-        TraceTarget::Client(client, trust) => {
-            let listed = Directory::new(&cluster, names).of_client(&client).cloned();
-            let named = listed.unwrap_or_else(|| Target::new(&client, &[], &cluster, names).into());
+        TraceTarget::Named(server, trust) => {
+            let listed = Directory::new(&cluster, names).of_server(&server).cloned();
+            let named = listed.unwrap_or_else(|| Target::new(&server, &[], &cluster, names).into());
             let address = named.dialled(&profile).into_iter().chain(named.addresses()).next();
             (address, Some(named), trust)
         }
@@ -35,7 +35,7 @@ pub fn start(request: TraceRequest, context: &mut Context) {
     let Some(address) = address else {
         let Some(target) = named else { return };
         let verdict = configuration::service_missing(&target).or_else(|| endpoints::no_endpoints(&target));
-        let verdict = verdict.unwrap_or_else(|| configuration::name_unresolved(&target.client.host()));
+        let verdict = verdict.unwrap_or_else(|| configuration::name_unresolved(&target.server.host()));
         let finding = verdict.about(target.subject());
         let step = TraceStep {
             step: TraceStage::Address,
@@ -48,7 +48,7 @@ pub fn start(request: TraceRequest, context: &mut Context) {
     };
     let is_cluster_ip = named.as_ref().is_some_and(|named| named.cluster_ips.contains(&address))
         || profile.service_ranges.iter().chain(&cluster.ranges).any(|range| range.contains(&address.ip()));
-    let server_name = named.as_ref().map_or(address.ip().to_string(), |named| named.client.host());
+    let server_name = named.as_ref().map_or(address.ip().to_string(), |named| named.server.host());
     let case = Case {
         dial: Some(Dial { address, server_name, trust, through: None, timeout }),
         routing: is_cluster_ip.then_some(ServiceRouting::Unknown),

@@ -1,11 +1,11 @@
-//! The apiserver's calls to webhooks, as the call probe shows them.
+//! The apiserver's calls to webhooks, as the uprobes show them.
 
 use std::{net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
-use super::{CertificateFault, Client, Finding, Moment, Pid, WebhookKind, WebhookName};
+use super::{CertificateFault, Finding, Moment, Pid, WebhookAddress, WebhookKind, WebhookName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct CallId(pub u64);
@@ -22,22 +22,15 @@ pub enum CallStep {
     Started {
         id: CallId,
         webhook: WebhookName,
-        client: Option<Client>,
+        #[serde(rename = "client")]
+        server: Option<WebhookAddress>,
     },
-    /// It may have started before the probe was attached.
-    Ended {
-        id: CallId,
-        webhook: WebhookName,
-        took: Duration,
-        result: CallResult,
-    },
+    /// It may have started before the uprobes were attached.
+    Ended { id: CallId, webhook: WebhookName, took: Duration, result: CallResult },
     /// The process's calls of these kinds are seen from now on, and no others.
     Watching(Vec<WebhookKind>),
     /// The process dialled `address` for an HTTP request to `host`, a name and a port.
-    Dialled {
-        host: String,
-        address: SocketAddr,
-    },
+    Dialled { host: String, address: SocketAddr },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -26,7 +26,7 @@ pub struct CheckRequest {
     pub dial_timeout: Option<Duration>,
 }
 
-/// Whose way to the webhooks is tested.
+/// Which path to the webhooks is tested.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Via {

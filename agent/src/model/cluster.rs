@@ -57,7 +57,7 @@ impl Cluster {
         let of = |webhook: &Webhook| Registration {
             configuration: webhook.configuration.clone(),
             webhook: webhook.id.name.clone(),
-            target: webhook.client.name(),
+            target: webhook.server.name(),
         };
         self.webhooks.iter().map(of).collect()
     }
@@ -110,8 +110,8 @@ pub enum WebhookKind {
 }
 
 impl WebhookKind {
-    /// Whether the call probe sees calls of this kind.
-    pub fn is_probed(self) -> bool {
+    /// Whether the uprobes see calls of this kind.
+    pub fn has_uprobes(self) -> bool {
         matches!(self, Self::Validating | Self::Mutating | Self::Conversion)
     }
 }
@@ -129,15 +129,17 @@ pub struct Webhook {
     /// The name of the configuration that holds an admission webhook.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub configuration: Option<String>,
-    pub client: Client,
+    #[serde(rename = "client")]
+    pub server: WebhookAddress,
     pub trust: Trust,
     #[serde(default)]
     pub scope: RequestScope,
 }
 
+/// Where a webhook is served: its `clientConfig`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Client {
+pub enum WebhookAddress {
     Service {
         name: ServiceName,
         port: u16,
@@ -149,7 +151,7 @@ pub enum Client {
     },
 }
 
-impl Client {
+impl WebhookAddress {
     pub fn host(&self) -> String {
         match self {
             Self::Service { name, .. } => name.host(),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumDiscriminants};
 
 use super::{
-    Cause, FailedCall, Finding, Incident, IncidentNews, Outcome, Pid, ProcessName, Recovery, Setback, TargetKey,
+    Cause, FailedCall, FailureKind, Finding, Incident, IncidentNews, Outcome, Pid, ProcessName, Recovery, TargetKey,
     TargetNames, WallTime, target_keys,
 };
 
@@ -131,19 +131,19 @@ impl Event {
     }
 
     /// What has failed or stalled, and how many of them, whether shown or folded.
-    pub fn setback(&self) -> Option<(Setback, u64)> {
+    pub fn failure_kind(&self) -> Option<(FailureKind, u64)> {
         let (kind, outcome, count) = match self {
             Self::Suppressed { folded, outcome, count, .. } => (*folded, *outcome, *count),
             Self::CallFailed(call) => (self.kind(), Some(call.outcome), 1),
             _ => (self.kind(), None, 1),
         };
-        let setback = match kind {
-            EventKind::CallFailed => Setback::Call(outcome?),
-            EventKind::FlowFailed => Setback::Flow,
-            EventKind::FlowStalled => Setback::Stall,
+        let kind = match kind {
+            EventKind::CallFailed => FailureKind::Call(outcome?),
+            EventKind::FlowFailed => FailureKind::Flow,
+            EventKind::FlowStalled => FailureKind::Stall,
             _ => return None,
         };
-        Some((setback, count))
+        Some((kind, count))
     }
 
     pub fn summary(&self) -> &str {

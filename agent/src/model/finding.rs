@@ -90,7 +90,7 @@ impl Subject {
     /// For a finding about one webhook, and not about all those behind its target.
     pub fn of_webhook(webhook: &Webhook) -> Self {
         let names = TargetNames {
-            service: webhook.client.service().cloned(),
+            service: webhook.server.service().cloned(),
             webhooks: vec![webhook.id.clone()],
             ..TargetNames::default()
         };

@@ -1,4 +1,4 @@
-//! What the probes have seen of one connection.
+//! What the BPF programs have seen of one connection.
 
 use std::{
     net::SocketAddr,
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Direction, Netns, Pid};
 
-/// A reading of the monotonic clock, which the probes share and which never jumps.
+/// A reading of the monotonic clock, which the BPF programs share and which never jumps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment(pub Duration);
 
@@ -35,7 +35,7 @@ impl Sub<Duration> for Moment {
     }
 }
 
-/// The probes' name for a flow. It derives from a kernel address, so it is never shown.
+/// The BPF programs' name for a flow. It derives from a kernel address, so it is never shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct FlowKey(pub u64);
 
@@ -74,7 +74,7 @@ pub enum Phase {
     NoPort,
     /// The SYN was answered with a TCP reset.
     Refused,
-    /// The kernel ended SYN-SENT, and the process has read the error before the probes could.
+    /// The kernel ended SYN-SENT, and the process has read the error before the BPF programs could.
     ErrorRead,
     /// SYN-SENT ended otherwise. With no error, the process gave up.
     NotConnected {

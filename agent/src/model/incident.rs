@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cause, Finding, Netns, Outcome, Record, ServiceName, TargetKey, WallTime, WebhookName, spoken, target_keys,
+    Cause, Finding, Netns, Outcome, Record, ServiceName, TargetKey, WallTime, WebhookName, format_duration, target_keys,
 };
 
 /// An incident ends once calls have been answered, and none has failed, for this long.
@@ -63,9 +63,9 @@ pub struct Cost {
     pub failed_flows: u64,
 }
 
-/// What a failure was of.
+/// Whether a call failed, a flow failed or a flow stalled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Setback {
+pub enum FailureKind {
     Call(Outcome),
     Flow,
     /// A flow that may yet recover.
@@ -73,13 +73,13 @@ pub enum Setback {
 }
 
 impl Cost {
-    pub fn of(setback: Setback, count: u64) -> Self {
+    pub fn of(kind: FailureKind, count: u64) -> Self {
         let none = Self::default();
-        match setback {
-            Setback::Call(Outcome::Rejected) => Self { rejected: count, ..none },
-            Setback::Call(Outcome::AdmittedUnchecked) => Self { admitted_unchecked: count, ..none },
-            Setback::Flow => Self { failed_flows: count, ..none },
-            Setback::Call(Outcome::Answered | Outcome::Cancelled) | Setback::Stall => none,
+        match kind {
+            FailureKind::Call(Outcome::Rejected) => Self { rejected: count, ..none },
+            FailureKind::Call(Outcome::AdmittedUnchecked) => Self { admitted_unchecked: count, ..none },
+            FailureKind::Flow => Self { failed_flows: count, ..none },
+            FailureKind::Call(Outcome::Answered | Outcome::Cancelled) | FailureKind::Stall => none,
         }
     }
 
@@ -164,7 +164,7 @@ impl Incident {
             Some(EndedBy::Removal) => "Its webhooks were removed after",
             Some(EndedBy::Silence) => "Failures stopped after",
         };
-        format!("{how} {}: {}", spoken(self.length()), self.cost_in_words())
+        format!("{how} {}: {}", format_duration(self.length()), self.cost_in_words())
     }
 }
 
@@ -186,7 +186,7 @@ pub struct NodeRecords {
     /// Oldest first.
     pub records: Vec<Record>,
     /// The agent's own latest figures, which are ahead of its events while those are folded.
-    pub standing: Vec<Incident>,
+    pub open_incidents: Vec<Incident>,
 }
 
 /// An incident over all the masters that were read.

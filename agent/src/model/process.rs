@@ -40,7 +40,7 @@ impl Process {
     }
 }
 
-/// What the probes are to follow. The engine narrows it further.
+/// What the BPF programs are to follow. The engine narrows it further.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Filter {
     pub processes: BTreeMap<Pid, Coverage>,

@@ -17,7 +17,7 @@ use super::{
 pub enum Query {
     /// The kernel answers these at once, over netlink.
     Kernel(Netns, KernelQuery),
-    /// The latest of a tunnel's packets to or from this node that the probes saw dropped.
+    /// The latest of a tunnel's packets to or from this node that the BPF programs saw dropped.
     OuterDrop(Netns, IpAddr),
     Dial(Dial),
     Probe(Netns, ProbeRequest),
@@ -91,7 +91,7 @@ pub enum Answer {
 pub struct Dialled {
     pub outcome: DialOutcome,
     pub source: Option<SocketAddr>,
-    /// The connection as the probes saw it, if they watched.
+    /// The connection as the BPF programs saw it, if they watched.
     pub flow: Option<Box<super::Flow>>,
 }
 

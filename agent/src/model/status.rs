@@ -16,11 +16,11 @@ pub struct Status {
     pub node: String,
     pub version: String,
     pub processes: Vec<ProcessName>,
-    /// Where the probes are attached.
+    /// Where the BPF programs are attached.
     pub probes: Vec<String>,
     /// What the agent cannot see here.
     pub limits: Vec<String>,
-    pub names: Names,
+    pub names: CacheFreshness,
     /// Whether calls are seen exactly.
     pub calls_watched: bool,
     pub lost: u64,
@@ -37,7 +37,7 @@ pub struct Status {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Names {
+pub enum CacheFreshness {
     /// There are no credentials.
     #[default]
     None,

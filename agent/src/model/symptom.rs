@@ -19,7 +19,7 @@ pub enum Symptom {
     SynReset,
     /// The attempt got this `errno` from something other than a TCP segment.
     SynError(i32),
-    /// The kernel ended the attempt, and its error was read before the probes saw it.
+    /// The kernel ended the attempt, and its error was read before the BPF programs saw it.
     ErrorRead,
     Unacknowledged,
     /// Some of the peer's data does not arrive.

@@ -5,14 +5,14 @@ use std::{net::SocketAddr, time::Duration};
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Client, Cluster, Finding, Names, Netns, Process, StepResult, Trust};
+use super::{CacheFreshness, Cluster, Finding, Netns, Process, StepResult, Trust, WebhookAddress};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TraceRequest {
     pub netns: Netns,
     pub apiserver: Option<Process>,
     pub cluster: Cluster,
-    pub names: Names,
+    pub names: CacheFreshness,
     pub target: TraceTarget,
     pub timeout: Duration,
 }
@@ -20,7 +20,7 @@ pub struct TraceRequest {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum TraceTarget {
     /// A webhook's `clientConfig`, or any Service.
-    Client(Client, Trust),
+    Named(WebhookAddress, Trust),
     Address(SocketAddr),
 }
 

@@ -80,7 +80,7 @@ impl TryFrom<String> for WallTime {
 }
 
 /// "45 s", "3 min 30 s" or "2 h 5 min".
-pub fn spoken(length: Duration) -> String {
+pub fn format_duration(length: Duration) -> String {
     match length.as_secs() {
         0 => format!("{} ms", length.as_millis()),
         seconds @ ..60 => format!("{seconds} s"),

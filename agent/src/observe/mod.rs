@@ -2,6 +2,8 @@
 
 pub mod agents;
 #[cfg(target_os = "linux")]
+pub mod bpf;
+#[cfg(target_os = "linux")]
 pub mod calls;
 #[cfg(target_os = "linux")]
 mod cgroup;
@@ -11,8 +13,6 @@ pub mod dns;
 pub mod files;
 #[cfg(target_os = "linux")]
 pub mod network;
-#[cfg(target_os = "linux")]
-pub mod probes;
 #[cfg(target_os = "linux")]
 pub mod processes;
 pub mod profile;
@@ -31,7 +31,7 @@ pub fn readable(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
-/// Reads the clock that the probes use.
+/// Reads the clock that the BPF programs use.
 pub fn now() -> Moment {
     let time = nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC);
     Moment(time.expect("every system has a monotonic clock").into())

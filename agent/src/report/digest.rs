@@ -7,7 +7,9 @@ use super::{
     terminal::{Palette, Tone},
     text,
 };
-use crate::model::{Cause, Cost, Event, LONGEST_PAUSE, Record, Setback, TargetKey, WallTime, share_a_key, spoken};
+use crate::model::{
+    Cause, Cost, Event, FailureKind, LONGEST_PAUSE, Record, TargetKey, WallTime, format_duration, share_a_key,
+};
 
 /// The time between summaries doubles from the first of these to the second.
 const FIRST_SUMMARY: Duration = Duration::from_secs(60);
@@ -61,7 +63,8 @@ impl Digest {
             _ => {
                 if is_part_of_an_outage
                     && self.outages.len() < MOST_OUTAGES
-                    && (event.setback().is_some() || matches!(event, Event::PathBroken(_) | Event::IncidentOpened(_)))
+                    && (event.failure_kind().is_some()
+                        || matches!(event, Event::PathBroken(_) | Event::IncidentOpened(_)))
                 {
                     self.outages.push(Outage::new(record));
                 }
@@ -108,9 +111,9 @@ impl Outage {
     fn count(&mut self, Record { time, event, .. }: &Record) {
         self.latest = *time;
         self.keys.extend(event.keys().into_iter().map(TargetKey::into_owned));
-        match event.setback() {
-            Some((Setback::Stall, count)) => self.stalls = self.stalls.saturating_add(count),
-            Some((setback, count)) => self.cost.add(Cost::of(setback, count)),
+        match event.failure_kind() {
+            Some((FailureKind::Stall, count)) => self.stalls = self.stalls.saturating_add(count),
+            Some((kind, count)) => self.cost.add(Cost::of(kind, count)),
             None => {}
         }
         if let Some(incident) = event.incident() {
@@ -156,9 +159,9 @@ impl Outage {
 
     /// While calls fail it comes with their counts, since those of flows would leave it short.
     fn summary(&mut self, Record { time, event, .. }: &Record, palette: Palette) -> Option<String> {
-        let (setback, _) = event.setback()?;
+        let (kind, _) = event.failure_kind()?;
         if time.since(self.summarised) < self.interval
-            || (self.cost.has_calls() && self.is_incident && !matches!(setback, Setback::Call(_)))
+            || (self.cost.has_calls() && self.is_incident && !matches!(kind, FailureKind::Call(_)))
         {
             return None;
         }
@@ -175,7 +178,10 @@ impl Outage {
         ];
         Some(text::line(
             &parts,
-            Some(format!("{counts} in {}", spoken(Duration::from_secs(time.since(self.began).as_secs() / 60 * 60)))),
+            Some(format!(
+                "{counts} in {}",
+                format_duration(Duration::from_secs(time.since(self.began).as_secs() / 60 * 60))
+            )),
         ))
     }
 }

@@ -50,7 +50,7 @@ async fn answer(request: Request<Incoming>, status: AskStatus) -> Result<Respons
     } else if ![Method::GET, Method::HEAD].contains(request.method()) {
         (StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n".into())
     } else {
-        // The loop runs once the probes are attached, so its answer means both alive and ready.
+        // The loop runs once the BPF programs are attached, so its answer means both alive and ready.
         match status().await {
             None => (StatusCode::SERVICE_UNAVAILABLE, "the agent's loop does not answer\n".into()),
             Some(status) if path == "/metrics" => (StatusCode::OK, metrics::render(&status)),

@@ -10,8 +10,8 @@ use prometheus_client::{
 };
 use strum::VariantArray;
 
-use super::terminal::harmless;
-use crate::model::{CallCounts, CallDurations, Handshakes, Names, Outcome, Status, TargetStatus};
+use super::terminal::escape_controls;
+use crate::model::{CacheFreshness, CallCounts, CallDurations, Handshakes, Outcome, Status, TargetStatus};
 
 /// For the metrics whose labels come from the cluster's objects.
 const MOST_SERIES: usize = 2048;
@@ -69,7 +69,7 @@ impl From<u64> for SeriesValue {
 
 /// An empty label is the same as none.
 fn labels(labels: &LabelValues) -> LabelSet {
-    let labels = labels.iter().map(|(name, value)| (*name, harmless(&value.to_string())));
+    let labels = labels.iter().map(|(name, value)| (*name, escape_controls(&value.to_string())));
     labels.filter(|(_, value)| !value.is_empty()).collect()
 }
 
@@ -155,7 +155,7 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
     let mut durations = MetricFamily::new(MetricType::Histogram, "call_duration_seconds", "The time that calls took.");
     for row in &status.targets {
         // A series that starts at 0 lets Prometheus see its first step.
-        let expected = row.webhooks.iter().filter(|webhook| status.calls_watched && webhook.kind.is_probed());
+        let expected = row.webhooks.iter().filter(|webhook| status.calls_watched && webhook.kind.has_uprobes());
         let uncalled: Vec<_> = expected
             .take(MOST_SERIES.saturating_sub(calls.series.len()) / Outcome::VARIANTS.len())
             .map(|webhook| CallCounts { webhook: webhook.name.clone(), ..CallCounts::default() })
@@ -210,7 +210,7 @@ fn agent(status: &Status) -> Vec<MetricFamily> {
         family.set(&labels(own), value);
         family
     };
-    let stale = u64::from(status.names == Names::Stale);
+    let stale = u64::from(status.names == CacheFreshness::Stale);
     vec![
         single(
             gauge("watched_processes", "Processes whose connections are followed."),

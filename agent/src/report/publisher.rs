@@ -13,7 +13,7 @@ use super::{
     background_writer::BackgroundWriter,
     digest::Digest,
     journal::{Journal, JournalWriter, Line},
-    standing::StandingFile,
+    open_incidents::StandingFile,
     terminal::{self, Format, Palette},
 };
 use crate::model::{Buffer, Event, Incident, Record, SCHEMA};
@@ -35,7 +35,7 @@ pub struct Publisher {
     stdout: BackgroundWriter<String>,
     journal: Option<BackgroundWriter<Line>>,
     recent: watch::Sender<VecDeque<Line>>,
-    standing: Option<BackgroundWriter<Vec<Incident>>>,
+    open_incidents: Option<BackgroundWriter<Vec<Incident>>>,
     /// What the agent has lacked from its start.
     pub lacking: Vec<String>,
     /// Losses from every other buffer.
@@ -47,7 +47,7 @@ impl Publisher {
         node: String,
         format: Format,
         journal: Option<&Journal>,
-        standing: Option<StandingFile>,
+        open_incidents: Option<StandingFile>,
     ) -> io::Result<Self> {
         let next_seq = journal.map_or(0, Journal::last_seq) + 1;
         let journal = journal.map(|journal| {
@@ -63,8 +63,8 @@ impl Publisher {
         // Not `io::stdout()`: a thread that blocks with its lock held would block the exit.
         let mut output = std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
         let stdout = BackgroundWriter::spawn("stdout", move |text: String| output.write_all(text.as_bytes()))?;
-        let standing =
-            standing.map(|file| BackgroundWriter::with_queue(8, "incidents", move |incidents| file.save(incidents)));
+        let open_incidents = open_incidents
+            .map(|file| BackgroundWriter::with_queue(8, "incidents", move |incidents| file.save(incidents)));
         let digest = (format != Format::Json).then(|| Digest::new(Palette::for_stdout()));
         Ok(Self {
             node,
@@ -73,7 +73,7 @@ impl Publisher {
             stdout,
             journal: journal.transpose()?,
             recent: watch::Sender::default(),
-            standing: standing.transpose()?,
+            open_incidents: open_incidents.transpose()?,
             lacking: Vec::new(),
             lost_elsewhere: 0,
         })
@@ -104,8 +104,8 @@ impl Publisher {
 
     /// A slow disk gets only some of them, since each replaces the last.
     pub fn save(&self, incidents: Vec<Incident>) {
-        if let Some(standing) = &self.standing {
-            standing.send(incidents);
+        if let Some(open_incidents) = &self.open_incidents {
+            open_incidents.send(incidents);
         }
     }
 
@@ -147,7 +147,7 @@ impl Publisher {
 
     pub fn finish(self) {
         self.journal.into_iter().for_each(BackgroundWriter::finish);
-        self.standing.into_iter().for_each(BackgroundWriter::finish);
+        self.open_incidents.into_iter().for_each(BackgroundWriter::finish);
         self.stdout.finish();
     }
 }

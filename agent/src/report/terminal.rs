@@ -65,7 +65,7 @@ impl Palette {
             Tone::Faint => Style::new().dimmed(),
             Tone::Plain => Style::new(),
         };
-        format!("{style}{}{style:#}", harmless(&text.to_string()))
+        format!("{style}{}{style:#}", escape_controls(&text.to_string()))
     }
 
     /// Lines of cells in columns, under a heading. The last column is prose: it wraps, and goes below the
@@ -101,7 +101,7 @@ impl Palette {
 
 /// The columns that outside text takes on a terminal.
 pub fn width(text: &str) -> usize {
-    textwrap::core::display_width(&harmless(text))
+    textwrap::core::display_width(&escape_controls(text))
 }
 
 /// Breaks painted text at spaces, after `first` and then after `later`. A longer word stays whole, and so does a
@@ -126,7 +126,7 @@ pub fn wrap_to(width: usize, first: &str, later: &str, painted: &str) -> String 
 
 /// Says something on standard error. Only a terminal gets it wrapped, so that a log keeps it on one line.
 pub fn warn(message: &str) {
-    let lines = Vec::from_iter(format!("hookwatch: {message}").lines().map(harmless)).join("\n");
+    let lines = Vec::from_iter(format!("hookwatch: {message}").lines().map(escape_controls)).join("\n");
     let text = if std::io::stderr().is_terminal() { wrap("", "  ", &lines) } else { lines + "\n" };
     let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
 }
@@ -138,7 +138,7 @@ fn is_dangerous(c: char) -> bool {
 }
 
 /// Spells dangerous characters out as JSON does, so this is right inside JSON strings too.
-pub fn harmless(text: &str) -> String {
+pub fn escape_controls(text: &str) -> String {
     text.chars().fold(String::with_capacity(text.len()), |mut out, c| {
         let _ = if is_dangerous(c) { write!(out, "\\u{:04x}", u32::from(c)) } else { out.write_char(c) };
         out
@@ -147,5 +147,5 @@ pub fn harmless(text: &str) -> String {
 
 /// One line of JSON, without its end.
 pub fn json(value: &impl Serialize) -> String {
-    harmless(&serde_json::to_string(value).expect("the model's maps all have text keys"))
+    escape_controls(&serde_json::to_string(value).expect("the model's maps all have text keys"))
 }

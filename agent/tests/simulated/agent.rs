@@ -55,7 +55,7 @@ impl Agent {
     }
 
     pub fn see(&mut self, cluster: Cluster) {
-        self.give(Input::Cluster(cluster.into(), Names::Current));
+        self.give(Input::Cluster(cluster.into(), CacheFreshness::Current));
         self.wait(SECOND / 100);
     }
 
@@ -130,7 +130,7 @@ impl Agent {
     pub fn start_call(&mut self, webhook: &Webhook) -> Call {
         self.numbered += 1;
         let id = CallId(self.numbered);
-        self.report(CallStep::Started { id, webhook: webhook.id.clone(), client: Some(webhook.client.clone()) });
+        self.report(CallStep::Started { id, webhook: webhook.id.clone(), server: Some(webhook.server.clone()) });
         Call { id, webhook: webhook.id.clone(), started: self.now }
     }
 

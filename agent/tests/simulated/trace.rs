@@ -17,9 +17,9 @@ fn trace(cluster: Cluster, host: &Host) -> Value {
     let request = TraceRequest {
         netns: Netns(0),
         apiserver: Some(cluster::apiserver()),
-        target: TraceTarget::Client(cluster.webhooks[0].client.clone(), Trust::System),
+        target: TraceTarget::Named(cluster.webhooks[0].server.clone(), Trust::System),
         cluster,
-        names: Names::Current,
+        names: CacheFreshness::Current,
         timeout: Duration::from_secs(1),
     };
     let mut engine = Engine::new(Setup::default());

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use super::CheckArgs;
 use crate::{
-    model::{ApiContact, ApiserverCounts, Client, Cluster, Fallback, NameTest, Plan, Provider, Severity},
+    model::{ApiContact, ApiserverCounts, Cluster, Fallback, NameTest, Plan, Provider, Severity, WebhookAddress},
     observe::{
         cluster::{self, Credentials, cache::Cache, metrics},
         dns::{self, Resolver},
@@ -55,9 +55,9 @@ pub async fn read(args: &CheckArgs, plan: &Plan) -> Result<ClusterReading> {
         .webhooks
         .iter()
         .chain(&plan.webhooks)
-        .filter(|webhook| matches!(webhook.client, Client::Url { .. }));
+        .filter(|webhook| matches!(webhook.server, WebhookAddress::Url { .. }));
     let is_unresolved = |host: &String| host.parse::<IpAddr>().is_err() && !reading.cluster.hosts.contains_key(host);
-    let hosts: BTreeSet<_> = urls.map(|webhook| webhook.client.host()).filter(is_unresolved).collect();
+    let hosts: BTreeSet<_> = urls.map(|webhook| webhook.server.host()).filter(is_unresolved).collect();
     let planned: BTreeSet<_> =
         plan.api_names.iter().filter(|name| reading.names.iter().all(|test| test.name != **name)).collect();
     if args.no_dial {

@@ -1,7 +1,7 @@
 //! `check`: reads what there is to read, and has the engine make one round of checks on it.
 
+mod answers;
 mod cluster;
-mod drive;
 mod host;
 mod progress;
 
@@ -41,7 +41,7 @@ Examples:
   hookwatch check --from install-config.yaml
   helm template ./chart | hookwatch check --from - --strict")]
 pub struct CheckArgs {
-    /// Whose way to the webhooks is tested
+    /// Which path to the webhooks is tested
     #[arg(long, env = "HOOKWATCH_VIA", default_value = "auto")]
     via: ChosenVia,
     /// List all that was checked, and not only the problems
@@ -107,7 +107,7 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
     let (ClusterReading { cluster, api, names, counts, client }, (host, netns)) = (reading, Host::open()?);
     let (chosen_ranges, dial_timeout) =
         (args.dialling.selection.cidr.clone(), (!args.no_dial).then_some(args.dialling.timeout));
-    drive::drive(
+    answers::drive(
         CheckRequest { netns, via, apiserver, plan, chosen_ranges, cluster, api, names, counts, dial_timeout },
         host,
         client,

@@ -14,7 +14,7 @@ use crate::{
     report::{
         control_client::{self, Feed, FeedItem},
         journal::{self, Journal, Line},
-        standing::StandingFile,
+        open_incidents::StandingFile,
         terminal,
     },
 };
@@ -70,14 +70,14 @@ fn read_folder(folder: &Path) -> Result<Vec<NodeRecords>> {
         records.extend(lines.iter().filter_map(record));
     }
     let file = StandingFile::in_folder(state);
-    let standing = file.read().unwrap_or_else(|why| {
+    let open_incidents = file.read().unwrap_or_else(|why| {
         terminal::warn(&format!(
             "cannot read {} ({why}), so the counts of open incidents may be short",
             file.0.display()
         ));
         Vec::new()
     });
-    Ok(by_node(records, standing, &folder.display().to_string()))
+    Ok(by_node(records, open_incidents, &folder.display().to_string()))
 }
 
 #[derive(Default)]
@@ -125,10 +125,10 @@ fn read_file(path: &Path) -> Result<SavedEvents> {
     Ok(saved)
 }
 
-/// `standing` belongs to the node that wrote last. With no records, the node is called `name`.
-fn by_node(records: Vec<Record>, standing: Vec<Incident>, name: &str) -> Vec<NodeRecords> {
+/// `open_incidents` belongs to the node that wrote last. With no records, the node is called `name`.
+fn by_node(records: Vec<Record>, open_incidents: Vec<Incident>, name: &str) -> Vec<NodeRecords> {
     let last = records.last().map_or(name, |record| &record.node).to_owned();
-    let mut nodes = BTreeMap::from([(last.clone(), NodeRecords { node: last, records: Vec::new(), standing })]);
+    let mut nodes = BTreeMap::from([(last.clone(), NodeRecords { node: last, records: Vec::new(), open_incidents })]);
     for record in records {
         nodes
             .entry(record.node.clone())

@@ -35,12 +35,12 @@ use super::{
 use crate::{
     diagnose::{Probing, Setup, Thresholds},
     observe::{
+        bpf::{self, Bpf, BpfOptions},
         cluster::{Caller, cache::Cache},
         network::Networks,
-        probes::{self, ProbeOptions, Probes},
         processes::{ChosenBy, Processes},
     },
-    report::{control, journal::Journal, publisher::Publisher, standing::StandingFile, terminal::Format},
+    report::{control, journal::Journal, open_incidents::StandingFile, publisher::Publisher, terminal::Format},
 };
 
 /// Watch the apiserver's connections. Without --probe, it sends nothing to a webhook
@@ -99,7 +99,7 @@ fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
-    probes::check_host()?;
+    bpf::check_host()?;
     super::raise_descriptor_limit();
     allocator::keep_small();
     // Blocked before any thread starts, so that they reach the loop and no one else.
@@ -119,7 +119,7 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     let (mut processes, networks) = (Processes::new(args.selection.selector()?), Networks::new()?);
     let chosen = args.selection.pids().map(|pid| processes.hold(pid, ChosenBy::Pid, networks.home));
     let chosen = chosen.collect::<Result<Vec<_>>>().context("cannot watch --pid")?;
-    let (probes, calls) = Probes::attach(&ProbeOptions {
+    let (bpf, calls) = Bpf::attach(&BpfOptions {
         names: &processes.selector.names,
         flows: args.max_flows,
         oldest_kernel: args.oldest_kernel,
@@ -130,15 +130,15 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     let folder = &args.state.state_dir;
     let lock = lock_state(folder);
     let (journal, cache) = lock.as_ref().ok().map(|_| (Journal::in_folder(folder), Cache::in_folder(folder))).unzip();
-    privileges::drop_unneeded(&[folder, args.socket.socket.parent().unwrap_or(folder)], &probes)
+    privileges::drop_unneeded(&[folder, args.socket.socket.parent().unwrap_or(folder)], &bpf)
         .context("cannot drop privileges")?;
     logging::start(log_level)?;
     tracing::info!("serving /metrics on {}", http_listener.local_addr()?);
 
     let node = args.node.or_host_name();
-    let standing = lock.is_ok().then(|| StandingFile::in_folder(folder));
-    let earlier_incidents = standing.as_ref().map(StandingFile::load).unwrap_or_default();
-    let mut publisher = Publisher::new(node.clone(), format, journal.as_ref(), standing)?;
+    let open_incidents = lock.is_ok().then(|| StandingFile::in_folder(folder));
+    let earlier_incidents = open_incidents.as_ref().map(StandingFile::load).unwrap_or_default();
+    let mut publisher = Publisher::new(node.clone(), format, journal.as_ref(), open_incidents)?;
     publisher.lacking.extend(lock.as_ref().err().map(|error| format!("No journal and no cluster cache: {error:#}")));
     publisher.lacking.extend(credentials.is_none().then(unused_kubeconfig).flatten());
     let cluster = credentials.map(|credentials| ClusterSource { credentials, cache });
@@ -147,7 +147,7 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     let thresholds = Thresholds { connect: args.connect_stall, response: args.response_stall };
     let probing = if args.probe { Probing::OnFailure } else { Probing::Never };
     let setup = Setup { thresholds, ranges: args.selection.cidr, home: networks.home, node, probing };
-    let sources = Sources { signals, probes, calls, networks, processes, requests, prober: Default::default() };
+    let sources = Sources { signals, bpf, calls, networks, processes, requests, prober: Default::default() };
     runtime.block_on(Agent::new(setup, sources, publisher).run(chosen, earlier_incidents))
 }
 

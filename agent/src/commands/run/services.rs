@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
-    model::{Cluster, Names, Status},
+    model::{CacheFreshness, Cluster, Status},
     observe::cluster::{self, Credentials, cache::Cache},
     report::{AskStatus, control::ControlServer, http, journal::Journal, publisher::Publisher},
 };
@@ -16,7 +16,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 /// What the services have for the agent's loop.
 pub struct ServiceRequests {
     /// Only the latest view matters.
-    pub cluster: watch::Receiver<(Cluster, Names)>,
+    pub cluster: watch::Receiver<(Cluster, CacheFreshness)>,
     pub status: mpsc::Receiver<oneshot::Sender<Status>>,
 }
 
@@ -35,7 +35,8 @@ pub struct Services {
 impl Services {
     pub fn start(self, publisher: &Publisher) -> io::Result<ServiceRequests> {
         let remembered = |source: &ClusterSource| source.cache.as_ref().and_then(Cache::load).unwrap_or_default();
-        let first_view = self.cluster.as_ref().map(|source| (remembered(source), Names::Stale)).unwrap_or_default();
+        let first_view =
+            self.cluster.as_ref().map(|source| (remembered(source), CacheFreshness::Stale)).unwrap_or_default();
         let ((views, cluster), (askers, status)) = (watch::channel(first_view), mpsc::channel(128));
         let ask: AskStatus = Arc::new(move || {
             let ((asker, answer), askers) = (oneshot::channel(), askers.clone());

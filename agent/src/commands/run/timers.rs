@@ -17,7 +17,7 @@ pub enum Timer {
     Recheck,
     /// Look through /proc for processes whose announcement was lost.
     Rescan,
-    /// Tell the drop probe of this host's tunnels.
+    /// Tell the drop program of this host's tunnels.
     Tunnels,
     /// See whether the cgroup hooks must make way for a neighbour's.
     Placement,

@@ -77,7 +77,7 @@ pub fn run(args: &StatusArgs, format: Format) -> Result<()> {
             if format == Format::Json {
                 String::new()
             } else {
-                terminal::wrap("", "  ", &terminal::harmless(&format!("{error:#}")))
+                terminal::wrap("", "  ", &terminal::escape_controls(&format!("{error:#}")))
             }
         }))?;
     }
@@ -86,7 +86,7 @@ pub fn run(args: &StatusArgs, format: Format) -> Result<()> {
 fn page_of_this_host(args: &StatusArgs, format: Format) -> Result<String> {
     let (status, json) = control_client::status(&args.socket.socket)?;
     Ok(if format == Format::Json {
-        terminal::harmless(&json) + "\n"
+        terminal::escape_controls(&json) + "\n"
     } else {
         status::table::text(&status, Palette::for_stdout())
     })

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     diagnose::{Engine, Input, Output, Setup},
-    model::{Answer, Cluster, Egress, Names, Process, Query, Trace, TraceRequest, TraceTarget},
+    model::{Answer, CacheFreshness, Cluster, Egress, Process, Query, Trace, TraceRequest, TraceTarget},
     observe::{
         cluster::{self, cache::Cache},
         dial::dial,
@@ -64,30 +64,30 @@ pub fn run(args: &TraceArgs, format: Format) -> Result<ExitCode> {
 }
 
 /// From the API, or else from the agent's last view.
-async fn read_cluster(args: &TraceArgs) -> Result<(Cluster, Names)> {
+async fn read_cluster(args: &TraceArgs) -> Result<(Cluster, CacheFreshness)> {
     if let Some(credentials) = args.dialling.credentials() {
         let reading = cluster::snapshot(credentials.client().await?, args.target.service().cloned());
         match tokio::time::timeout(WAIT_FOR_API, reading).await.context("it does not answer").flatten() {
-            Ok((cluster, _)) => return Ok((cluster, Names::Current)),
+            Ok((cluster, _)) => return Ok((cluster, CacheFreshness::Current)),
             Err(error) => warn(&format!("the API is unavailable, so names come from the agent's last view: {error}")),
         }
     }
     Ok(Cache::in_folder(&args.dialling.state.state_dir)
         .read()
-        .map(|cluster| (cluster, Names::Stale))
+        .map(|cluster| (cluster, CacheFreshness::Stale))
         .unwrap_or_default())
 }
 
 async fn follow(args: &TraceArgs, apiserver: Option<Process>) -> Result<Trace> {
     let (mut cluster, names) = read_cluster(args).await?;
     let target = args.target.find_in(&cluster, names)?;
-    if let TraceTarget::Client(client, _) = &target {
+    if let TraceTarget::Named(server, _) = &target {
         ensure!(
-            client.service().is_none() || apiserver.as_ref().is_none_or(|it| it.profile.egress != Egress::Tunnel),
+            server.service().is_none() || apiserver.as_ref().is_none_or(|it| it.profile.egress != Egress::Tunnel),
             "the apiserver reaches Services through a tunnel, and not from this host. To trace this host's own way, give an address"
         );
-        if client.service().is_none() && names != Names::Current {
-            cluster.hosts.extend(dns::resolve(&client.host()).await.map(|addresses| (client.host(), addresses)));
+        if server.service().is_none() && names != CacheFreshness::Current {
+            cluster.hosts.extend(dns::resolve(&server.host()).await.map(|addresses| (server.host(), addresses)));
         }
     }
     let mut networks = Networks::new()?;
@@ -109,7 +109,7 @@ async fn follow(args: &TraceArgs, apiserver: Option<Process>) -> Result<Trace> {
         let answer = match &query {
             Query::Kernel(netns, query) => networks.answer(*netns, *query).await,
             Query::OuterDrop(netns, node) => {
-                own_flow.as_ref().map_or(Answer::Unavailable, |own| own.probes.outer_drop(*netns, *node))
+                own_flow.as_ref().map_or(Answer::Unavailable, |own| own.bpf.outer_drop(*netns, *node))
             }
             Query::Dial(request) => {
                 own_flow.iter_mut().for_each(|own| own.expect(request.address));

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::model::{Client, Cluster, Names, ServiceName, TraceTarget, Trust, Webhook, listed};
+use crate::model::{CacheFreshness, Cluster, ServiceName, TraceTarget, Trust, Webhook, WebhookAddress, listed};
 
 const HTTPS: u16 = 443;
 
@@ -37,20 +37,20 @@ impl NamedTarget {
         if let Self::Service(name, _) = self { Some(name) } else { None }
     }
 
-    pub fn find_in(&self, cluster: &Cluster, names: Names) -> Result<TraceTarget> {
+    pub fn find_in(&self, cluster: &Cluster, names: CacheFreshness) -> Result<TraceTarget> {
         let is_meant = |webhook: &&Webhook| match self {
             Self::Address(_) => false,
             Self::Service(name, port) => {
-                webhook.client.service() == Some(name) && port.is_none_or(|port| port == webhook.client.port())
+                webhook.server.service() == Some(name) && port.is_none_or(|port| port == webhook.server.port())
             }
             Self::Webhook(name) => webhook.id.name == *name,
         };
         if let Some(webhook) = cluster.webhooks.iter().find(is_meant) {
-            return Ok(TraceTarget::Client(webhook.client.clone(), webhook.trust.clone()));
+            return Ok(TraceTarget::Named(webhook.server.clone(), webhook.trust.clone()));
         }
         match self {
             Self::Address(address) => Ok(TraceTarget::Address(*address)),
-            _ if names == Names::None => bail!("no names are known here: give --kubeconfig, or an address"),
+            _ if names == CacheFreshness::None => bail!("no names are known here: give --kubeconfig, or an address"),
             Self::Service(name, port) => {
                 ensure!(
                     cluster.services.contains_key(name),
@@ -58,7 +58,7 @@ impl NamedTarget {
                 );
                 let ports = cluster.services[name].iter().flat_map(|service| service.ports.keys().copied());
                 let port = port.or(ports.min_by_key(|port| *port != HTTPS)).unwrap_or(HTTPS);
-                Ok(TraceTarget::Client(Client::Service { name: name.clone(), port }, Trust::Anyone))
+                Ok(TraceTarget::Named(WebhookAddress::Service { name: name.clone(), port }, Trust::Anyone))
             }
             Self::Webhook(name) => {
                 let all = || cluster.webhooks.iter().map(|webhook| &webhook.id.name);

@@ -10,7 +10,7 @@ use crate::{
         flows::Flows,
         memory::{CLOCK_SLACK, FlowTrouble, Memory},
     },
-    model::{Cause, Client, Egress, ErrorKind, Finding, Moment, ServiceRouting, Subject, Symptom, Timing},
+    model::{Cause, Egress, ErrorKind, Finding, Moment, ServiceRouting, Subject, Symptom, Timing, WebhookAddress},
 };
 
 /// A call that timed out waits this long for the verdict on its flow's close.
@@ -27,12 +27,12 @@ pub enum Explanation {
 
 impl UnexplainedCall {
     pub(super) fn explain(&self, flows: &Flows, context: &Context) -> Explanation {
-        let (memory, client) = (&context.memory, self.client.as_ref());
-        let who = client.map_or(self.webhook.name.clone(), Client::name);
+        let (memory, server) = (&context.memory, self.server.as_ref());
+        let who = server.map_or(self.webhook.name.clone(), WebhookAddress::name);
         let unexplained =
             || self.in_configuration(memory).unwrap_or_else(|| causes::unexplained(&who, &self.error.text));
         let egress = self.process.profile.egress;
-        let is_proxied = egress != Egress::Direct && client.is_none_or(|client| client.service().is_some());
+        let is_proxied = egress != Egress::Direct && server.is_none_or(|server| server.service().is_some());
         let verdict = match *self.error_kind() {
             ErrorKind::Dial { address: Some(address), errno }
                 if is_proxied && egress == Egress::Tunnel && !address.ip().is_loopback() =>
@@ -117,25 +117,25 @@ impl UnexplainedCall {
                 }
             }
             ErrorKind::Certificate(ref fault) => {
-                configuration::certificate_invalid(&who, &client.map_or(who.clone(), Client::host), fault)
+                configuration::certificate_invalid(&who, &server.map_or(who.clone(), WebhookAddress::host), fault)
             }
             ErrorKind::NotTls => webhook::not_tls(&who),
             ErrorKind::Tls => webhook::tls_failed(&who),
             ErrorKind::BadResponse(status) => webhook::bad_response(&who, status),
-            ErrorKind::Dns => configuration::name_unresolved(&client.map_or(who.clone(), Client::host)),
-            ErrorKind::ServiceMissing => match (self.in_configuration(memory), client) {
-                (None, Some(client)) => configuration::service_lacking(client, "does not exist, or lacks that port"),
+            ErrorKind::Dns => configuration::name_unresolved(&server.map_or(who.clone(), WebhookAddress::host)),
+            ErrorKind::ServiceMissing => match (self.in_configuration(memory), server) {
+                (None, Some(server)) => configuration::service_lacking(server, "does not exist, or lacks that port"),
                 _ => unexplained(),
             },
             ErrorKind::NoEndpoints => self
                 .in_configuration(memory)
-                .or(client.and_then(Client::service).map(endpoints::service_empty))
+                .or(server.and_then(WebhookAddress::service).map(endpoints::service_empty))
                 .unwrap_or_else(unexplained),
             ErrorKind::ServiceUnusable => configuration::service_unusable(&who),
             ErrorKind::Proxy => proxy::call_failed(&self.process.profile, &who),
             ErrorKind::Other => unexplained(),
         };
-        let target = client.and_then(|client| memory.scope.target_of_client(self.process.netns, client));
+        let target = server.and_then(|server| memory.scope.target_of_server(self.process.netns, server));
         Explanation::Found(verdict.about(target.map_or_else(Subject::default, |target| target.subject())).into())
     }
 
@@ -152,7 +152,7 @@ impl UnexplainedCall {
     /// What the cluster's current view says is wrong with the call's Service.
     fn in_configuration(&self, memory: &Memory) -> Option<Verdict> {
         let target =
-            memory.scope.target_of_client(self.process.netns, self.client.as_ref()?).filter(|target| !target.stale)?;
+            memory.scope.target_of_server(self.process.netns, self.server.as_ref()?).filter(|target| !target.stale)?;
         configuration::service_missing(target).or_else(|| endpoints::no_endpoints(target))
     }
 
@@ -172,7 +172,7 @@ impl UnexplainedCall {
 
     /// The flow that carried the call, or else the one to its webhook whose trouble began closest to its start.
     fn best_flow(&self, flows: &Flows, memory: &Memory, fits: impl Fn(&FlowTrouble) -> bool) -> Option<FlowTrouble> {
-        let addresses = addresses(&memory.scope, &self.process, self.client.as_ref(), self.started);
+        let addresses = addresses(&memory.scope, &self.process, self.server.as_ref(), self.started);
         let ended = memory.troubles.iter().filter(|trouble| trouble.pid == self.process.pid && fits(trouble)).cloned();
         let all = ended.chain(flows.troubles(self.process.pid).filter(&fits));
         let (own, others): (Vec<_>, Vec<_>) = all.partition(|trouble| Some(trouble.flow) == self.flow);

@@ -22,18 +22,18 @@ use super::{
     memory::{EventKey, FoldedCall, Scope},
 };
 use crate::model::{
-    CallError, CallId, CallReport, CallResult, CallStep, Client, Egress, Event, EventKind, FailedCall, Finding,
-    FlowKey, KUBELET_PORT, Moment, Outcome, Pid, Process, Profile, Setback, Timing, WebhookName,
+    CallError, CallId, CallReport, CallResult, CallStep, Egress, Event, EventKind, FailedCall, FailureKind, Finding,
+    FlowKey, KUBELET_PORT, Moment, Outcome, Pid, Process, Profile, Timing, WebhookAddress, WebhookName,
 };
 
 /// For each process.
-const MOST_KNOWN_CLIENTS: usize = 1024;
+const MOST_KNOWN_SERVERS: usize = 1024;
 const DNS_PORT: u16 = 53;
 
 #[derive(Debug)]
 struct OutstandingCall {
     pid: Pid,
-    client: Option<Client>,
+    server: Option<WebhookAddress>,
     started: Moment,
     threshold: Duration,
     /// The flow that carries it, once it is overdue and one has been found.
@@ -43,7 +43,7 @@ struct OutstandingCall {
 struct CallEnd {
     pid: Pid,
     webhook: WebhookName,
-    client: Option<Client>,
+    server: Option<WebhookAddress>,
     span: Range<Moment>,
     result: CallResult,
     flow: Option<u64>,
@@ -54,7 +54,7 @@ struct CallEnd {
 struct UnexplainedCall {
     process: Process,
     webhook: WebhookName,
-    client: Option<Client>,
+    server: Option<WebhookAddress>,
     started: Moment,
     ended: Moment,
     outcome: Outcome,
@@ -70,7 +70,7 @@ pub struct Calls {
     outstanding: BTreeMap<CallId, OutstandingCall>,
     unexplained: BTreeMap<CallId, UnexplainedCall>,
     /// The webhooks that each process has called, by which its dials are recognised.
-    clients: BTreeMap<Pid, BTreeSet<Client>>,
+    servers: BTreeMap<Pid, BTreeSet<WebhookAddress>>,
     pub stats: CallStats,
 }
 
@@ -90,13 +90,13 @@ impl Calls {
     ) -> Learned {
         let Some(process) = context.memory.scope.process(pid) else { return Learned::Nothing };
         let dialled = match step {
-            CallStep::Started { id, webhook, client } => {
+            CallStep::Started { id, webhook, server } => {
                 let timeout =
                     webhook.timeout_seconds.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
                 let threshold = flows.thresholds().response.min(timeout / 2);
-                self.stats.started(WebhookKey::new(process, &webhook), &webhook, client.as_ref(), at);
-                let dialled = client.as_ref().and_then(|client| self.note_client(pid, client));
-                self.outstanding.insert(id, OutstandingCall { pid, client, started: at, threshold, flow: None });
+                self.stats.started(WebhookKey::new(process, &webhook), &webhook, server.as_ref(), at);
+                let dialled = server.as_ref().and_then(|server| self.note_server(pid, server));
+                self.outstanding.insert(id, OutstandingCall { pid, server, started: at, threshold, flow: None });
                 dialled
             }
             CallStep::Watching(kinds) => {
@@ -107,11 +107,11 @@ impl Calls {
                 None
             }
             CallStep::Dialled { host, address } => {
-                let mut clients = self.clients.get(&pid).into_iter().flatten();
-                let client = clients.find(|client| client.authority() == host);
-                client
-                    .filter(|client| may_dial(&process.profile, client, address))
-                    .map(|client| (client.clone(), address))
+                let mut servers = self.servers.get(&pid).into_iter().flatten();
+                let server = servers.find(|server| server.authority() == host);
+                server
+                    .filter(|server| may_dial(&process.profile, server, address))
+                    .map(|server| (server.clone(), address))
             }
             CallStep::Ended { id, webhook, took, result } => {
                 let call = self.outstanding.remove(&id);
@@ -120,7 +120,7 @@ impl Calls {
                 let end = CallEnd {
                     pid,
                     webhook,
-                    client: call.and_then(|call| call.client),
+                    server: call.and_then(|call| call.server),
                     span: at - took..at,
                     result,
                     flow,
@@ -131,45 +131,45 @@ impl Calls {
         };
         let oldest = self.outstanding.values().find(|call| call.pid == pid).map(|call| call.started);
         context.memory.open_calls.set_oldest(pid, oldest);
-        let is_news = dialled.is_some_and(|(client, address)| context.memory.scope.note_dialled(pid, &client, address));
+        let is_news = dialled.is_some_and(|(server, address)| context.memory.scope.note_dialled(pid, &server, address));
         if is_news { Learned::Address } else { Learned::Nothing }
     }
 
-    /// Returns a new client with its address, if its URL has one for a host.
-    fn note_client(&mut self, pid: Pid, client: &Client) -> Option<(Client, SocketAddr)> {
-        let clients = self.clients.entry(pid).or_default();
-        if clients.contains(client) {
+    /// Returns a new server with its address, if its URL has one for a host.
+    fn note_server(&mut self, pid: Pid, server: &WebhookAddress) -> Option<(WebhookAddress, SocketAddr)> {
+        let servers = self.servers.entry(pid).or_default();
+        if servers.contains(server) {
             return None;
         }
-        if clients.len() >= MOST_KNOWN_CLIENTS {
-            clients.clear();
+        if servers.len() >= MOST_KNOWN_SERVERS {
+            servers.clear();
         }
-        clients.insert(client.clone());
-        Some((client.clone(), (client.host().parse::<IpAddr>().ok()?, client.port()).into()))
+        servers.insert(server.clone());
+        Some((server.clone(), (server.host().parse::<IpAddr>().ok()?, server.port()).into()))
     }
 
     fn ended(
         &mut self,
         id: CallId,
-        CallEnd { pid, webhook, client, span, result, flow }: CallEnd,
+        CallEnd { pid, webhook, server, span, result, flow }: CallEnd,
         context: &mut Context,
     ) {
         let scope = &context.memory.scope;
         let Some(process) = scope.process(pid) else { return };
         let (key, outcome) = (WebhookKey::new(process, &webhook), result.outcome());
-        // For a call that began before the probe was attached, a later one or the API may know.
-        let client =
-            client.or_else(|| self.stats.client(&key).cloned()).or_else(|| client_in_cluster(scope, process, &webhook));
+        // For a call that began before the uprobes were attached, a later one or the API may know.
+        let server =
+            server.or_else(|| self.stats.server(&key).cloned()).or_else(|| server_in_cluster(scope, process, &webhook));
         let (CallResult::Rejected(error) | CallResult::AdmittedUnchecked(error)) = result else {
-            if let Some(client) = client.filter(|_| outcome == Outcome::Answered) {
-                context.incidents.answered(process.netns, &client, scope, span.end);
+            if let Some(server) = server.filter(|_| outcome == Outcome::Answered) {
+                context.incidents.answered(process.netns, &server, scope, span.end);
             }
             return self.stats.ended(key, &webhook, outcome, span, None);
         };
         let (Range { start: started, end: ended }, process) = (span, process.clone());
         self.unexplained.insert(
             id,
-            UnexplainedCall { process, webhook, client, started, ended, outcome, error, flow, until: Some(ended) },
+            UnexplainedCall { process, webhook, server, started, ended, outcome, error, flow, until: Some(ended) },
         );
     }
 
@@ -190,8 +190,8 @@ impl Calls {
             self.outstanding.iter_mut().filter(|(_, call)| call.flow.is_none() && call.started + call.threshold <= now)
         {
             let Some(process) = context.memory.scope.process(call.pid) else { continue };
-            let addresses = addresses(&context.memory.scope, process, call.client.as_ref(), call.started);
-            let is_multiplexed = call.client.as_ref().is_some_and(allows_http2);
+            let addresses = addresses(&context.memory.scope, process, call.server.as_ref(), call.started);
+            let is_multiplexed = call.server.as_ref().is_some_and(allows_http2);
             let overdue = OverdueCall { id: *id, started: call.started, threshold: call.threshold, is_multiplexed };
             call.flow = flows.assign(call.pid, &overdue, &addresses, context);
         }
@@ -232,8 +232,8 @@ impl Calls {
         names.target = names
             .target
             .take()
-            .or_else(|| Some(stats::label(&context.memory.scope, call.process.netns, call.client.as_ref()?)));
-        names.service = call.client.as_ref().and_then(Client::service).cloned().or(names.service.take());
+            .or_else(|| Some(stats::label(&context.memory.scope, call.process.netns, call.server.as_ref()?)));
+        names.service = call.server.as_ref().and_then(WebhookAddress::service).cloned().or(names.service.take());
         names.webhooks = vec![call.webhook.clone()];
         names.impact = Some(format!(
             "The request was {}",
@@ -260,14 +260,14 @@ impl Calls {
                 error: call.error.text,
             }));
         }
-        // The client's name stays the same whatever the cause, and on every master.
+        // The server's name stays the same whatever the cause, and on every master.
         context.count_for_incident(&Failure {
             netns: call.process.netns,
-            target: &call.client.as_ref().map_or(call.webhook.name.clone(), Client::name),
-            service: call.client.as_ref().and_then(Client::service),
+            target: &call.server.as_ref().map_or(call.webhook.name.clone(), WebhookAddress::name),
+            service: call.server.as_ref().and_then(WebhookAddress::service),
             webhooks: std::slice::from_ref(&call.webhook),
             cause: finding.cause,
-            setback: Setback::Call(call.outcome),
+            kind: FailureKind::Call(call.outcome),
             began: call.started,
         });
         self.stats.ended(key, &call.webhook, call.outcome, call.started..call.ended, Some(finding));
@@ -283,40 +283,40 @@ impl Calls {
     }
 
     pub fn process_ended(&mut self, pid: Pid) {
-        self.clients.remove(&pid);
+        self.servers.remove(&pid);
         self.outstanding.retain(|_, call| call.pid != pid);
     }
 }
 
 /// Go reuses goroutines, so after a dial that ended early the next address may be anyone's.
-fn may_dial(profile: &Profile, client: &Client, address: SocketAddr) -> bool {
+fn may_dial(profile: &Profile, server: &WebhookAddress, address: SocketAddr) -> bool {
     let port = address.port();
     // For a Service, it is then the egress proxy that is dialled.
-    if client.service().is_some() && profile.egress != Egress::Direct {
+    if server.service().is_some() && profile.egress != Egress::Direct {
         return false;
     }
-    if client.service().is_none() || !profile.dials_pods {
-        return port == client.port();
+    if server.service().is_none() || !profile.dials_pods {
+        return port == server.port();
     }
     // Many webhooks listen on the kubelet's port, since firewalls let that one pass.
     !address.ip().is_loopback() && port != DNS_PORT && (port == KUBELET_PORT || !profile.other_ports.contains(&port))
 }
 
-fn addresses(scope: &Scope, process: &Process, client: Option<&Client>, started: Moment) -> CallAddresses {
-    match client.map(|client| scope.addresses_of(process, client)) {
+fn addresses(scope: &Scope, process: &Process, server: Option<&WebhookAddress>, started: Moment) -> CallAddresses {
+    match server.map(|server| scope.addresses_of(process, server)) {
         Some(known) if !known.is_empty() => CallAddresses::Known(known),
         _ => CallAddresses::ByTime { started, other_webhooks: scope.claimed(process) },
     }
 }
 
-fn client_in_cluster(scope: &Scope, process: &Process, webhook: &WebhookName) -> Option<Client> {
+fn server_in_cluster(scope: &Scope, process: &Process, webhook: &WebhookName) -> Option<WebhookAddress> {
     let has_it = |listed: &WebhookName| listed.is(webhook);
-    scope.targets(process).find(|target| target.webhooks.iter().any(has_it)).map(|target| target.client.clone())
+    scope.targets(process).find(|target| target.webhooks.iter().any(has_it)).map(|target| target.server.clone())
 }
 
 /// The apiserver uses HTTP/1.1 for all other webhooks, so that calls spread over the replicas.
-fn allows_http2(client: &Client) -> bool {
-    matches!(client, Client::Url { host, .. } if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()))
+fn allows_http2(server: &WebhookAddress) -> bool {
+    matches!(server, WebhookAddress::Url { host, .. } if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()))
 }
 
 #[cfg(test)]
@@ -326,7 +326,7 @@ mod tests {
 
     #[test]
     fn another_dial_on_a_reused_goroutine_is_not_the_webhooks() {
-        let client = Client::Service { name: ServiceName::new("a", "b"), port: 443 };
+        let server = WebhookAddress::Service { name: ServiceName::new("a", "b"), port: 443 };
         let table = [
             ("10.96.0.9:443", true, true),
             ("10.244.1.9:8443", false, true),
@@ -338,7 +338,7 @@ mod tests {
         for (address, by_cluster_ip, by_pod) in table {
             for (dials_pods, expected) in [(false, by_cluster_ip), (true, by_pod)] {
                 let profile = Profile { dials_pods, other_ports: vec![2379, 10250], ..Profile::default() };
-                assert_eq!(may_dial(&profile, &client, address.parse().unwrap()), expected, "{address} {dials_pods}");
+                assert_eq!(may_dial(&profile, &server, address.parse().unwrap()), expected, "{address} {dials_pods}");
             }
         }
     }

@@ -9,8 +9,8 @@ use std::{
 use crate::{
     diagnose::memory::{Label, LastMinute, OVERFLOW, SHOWN_FOR, Scope},
     model::{
-        CallCounts, Cause, Client, Cost, Finding, LatestCall, Moment, Netns, Outcome, Process, Recent, Setback, State,
-        Times, WebhookKind, WebhookName,
+        CallCounts, Cause, Cost, FailureKind, Finding, LatestCall, Moment, Netns, Outcome, Process, Recent, State,
+        Times, WebhookAddress, WebhookKind, WebhookName,
     },
 };
 
@@ -38,7 +38,7 @@ impl WebhookKey {
 #[derive(Debug)]
 pub struct WebhookCalls {
     pub webhook: WebhookName,
-    client: Option<Client>,
+    server: Option<WebhookAddress>,
     pub counts: CallCounts,
     pub last_active: Moment,
     /// When the latest call that was answered started.
@@ -82,7 +82,7 @@ impl CallStats {
         }
         let calls = self.0.entry(key).or_insert_with_key(|key| WebhookCalls {
             webhook: WebhookName { name: key.name.clone(), ..webhook.clone() },
-            client: None,
+            server: None,
             counts: CallCounts { webhook: key.name.clone(), ..CallCounts::default() },
             last_active: now,
             answered: None,
@@ -94,10 +94,10 @@ impl CallStats {
         calls
     }
 
-    pub fn started(&mut self, key: WebhookKey, webhook: &WebhookName, client: Option<&Client>, at: Moment) {
+    pub fn started(&mut self, key: WebhookKey, webhook: &WebhookName, server: Option<&WebhookAddress>, at: Moment) {
         let calls = self.of(key, webhook, at);
-        if calls.webhook.name == webhook.name && (&calls.webhook, calls.client.as_ref()) != (webhook, client) {
-            (calls.webhook, calls.client) = (webhook.clone(), client.cloned());
+        if calls.webhook.name == webhook.name && (&calls.webhook, calls.server.as_ref()) != (webhook, server) {
+            (calls.webhook, calls.server) = (webhook.clone(), server.cloned());
         }
     }
 
@@ -116,7 +116,7 @@ impl CallStats {
         let answers =
             if outcome == Outcome::Answered { Times::one(span.end.since(span.start)) } else { Times::default() };
         calls.last_minute.add(
-            &Recent { calls: 1, failed: Cost::of(Setback::Call(outcome), 1), answers, ..Recent::default() },
+            &Recent { calls: 1, failed: Cost::of(FailureKind::Call(outcome), 1), answers, ..Recent::default() },
             span.end,
         );
         calls.latest.drain(..(calls.latest.len() + 1).saturating_sub(LATEST_CALLS));
@@ -136,12 +136,12 @@ impl CallStats {
         }
     }
 
-    pub fn client(&self, key: &WebhookKey) -> Option<&Client> {
-        self.0.get(key)?.client.as_ref()
+    pub fn server(&self, key: &WebhookKey) -> Option<&WebhookAddress> {
+        self.0.get(key)?.server.as_ref()
     }
 
-    pub fn clients(&self) -> BTreeSet<&Client> {
-        self.0.values().filter_map(|calls| calls.client.as_ref()).collect()
+    pub fn servers(&self) -> BTreeSet<&WebhookAddress> {
+        self.0.values().filter_map(|calls| calls.server.as_ref()).collect()
     }
 
     pub fn forget(&mut self, is_gone: impl Fn(&WebhookKey, &WebhookCalls) -> bool) {
@@ -158,13 +158,13 @@ impl CallStats {
                     .webhooks
                     .iter()
                     .find(|it| key.netns == scope.first_netns() && has_it(&it.id))
-                    .map(|it| &it.client)
+                    .map(|it| &it.server)
             };
             let name = calls
-                .client
+                .server
                 .as_ref()
                 .or_else(listed)
-                .map_or(key.name.clone(), |client| label(scope, key.netns, client));
+                .map_or(key.name.clone(), |server| label(scope, key.netns, server));
             (Label { name: name.into(), netns: key.netns }, calls)
         })
     }
@@ -198,13 +198,13 @@ impl WebhookCalls {
     }
 }
 
-/// The `target` of a client's calls: the one that its flows have, where they are known.
-pub fn label(scope: &Scope, netns: Netns, client: &Client) -> String {
+/// The `target` of a server's calls: the one that its flows have, where they are known.
+pub fn label(scope: &Scope, netns: Netns, server: &WebhookAddress) -> String {
     let dialled =
         scope.processes().filter(|process| process.netns == netns).flat_map(|process| scope.dialled(process.pid));
-    let mut addresses = dialled.filter(|(own, _)| own == client).map(|(_, address)| address);
+    let mut addresses = dialled.filter(|(own, _)| own == server).map(|(_, address)| address);
     match (addresses.next(), addresses.next()) {
-        (Some(only), None) if scope.target_of_client(netns, client).is_none() => only.to_string(),
-        _ => client.name(),
+        (Some(only), None) if scope.target_of_server(netns, server).is_none() => only.to_string(),
+        _ => server.name(),
     }
 }

@@ -45,7 +45,7 @@ pub fn verdict(case: &Case, cause: Cause, mut statement: String, fix: String) ->
     }
     evidence.extend(suspects.into_iter().map(|name| Evidence::NetworkPolicy { name }));
 
-    // What a driver's XDP program drops never becomes a packet that the probes could see.
+    // What a driver's XDP program drops never becomes a packet that the BPF programs could see.
     for program in probe.iter().flat_map(|probe| &probe.programs).filter(|it| it.hook == DeviceHook::Xdp) {
         statement += &format!(". A reply that {program} drops would not be seen");
         evidence.push(Evidence::Program(program.clone()));
@@ -80,7 +80,7 @@ fn suspects(case: &Case) -> Vec<String> {
     {
         return Vec::new();
     }
-    let namespace = target.client.service().map_or("", |service| service.parts().0);
+    let namespace = target.server.service().map_or("", |service| service.parts().0);
     let selecting = target.policies.iter().filter(|policy| selects(policy) == Some(true));
     selecting.take(8).map(|policy| format!("{namespace}/{}", policy.name)).collect()
 }

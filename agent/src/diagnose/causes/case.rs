@@ -20,9 +20,9 @@ use crate::{
 /// Who saw the failure, which decides whether a drop on this host would be known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Observer {
-    /// The probes were watching when the packets in question were sent.
-    Probes,
-    /// The probes came later, or no packet was sent.
+    /// The BPF programs were watching when the packets in question were sent.
+    Bpf,
+    /// The BPF programs came later, or no packet was sent.
     Nobody,
     /// `check` dialled, and sees no drops. Where it dialled a ClusterIP, it knows whether all the
     /// Service's endpoints answered their own dials.
@@ -56,7 +56,7 @@ pub struct Case {
     pub asked: SocketAddr,
     /// The socket's peer. It differs from `asked` behind a socket load balancer.
     pub peer: SocketAddr,
-    /// Where the probes saw its SYN go.
+    /// Where the BPF programs saw its SYN go.
     pub sent_to: Option<SocketAddr>,
     /// The ClusterIP by which `asked` is reached, where `asked` is an endpoint whose path is untried.
     pub cluster_ip: Option<SocketAddr>,
@@ -204,7 +204,7 @@ impl Case {
     /// Whether a drop on this host that nobody saw can be ruled out. A firewall that lets
     /// `check` through to each endpoint has not dropped its packet to their Service either.
     pub fn not_dropped_unseen(&self) -> bool {
-        matches!(self.observer, Observer::Probes | Observer::OwnDial { endpoints_answer: true })
+        matches!(self.observer, Observer::Bpf | Observer::OwnDial { endpoints_answer: true })
     }
 
     pub fn family(&self) -> Family {

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{Page, Verdict};
 use crate::{
     diagnose::memory::{Absence, Target},
-    model::{Cause, CertificateFault, Client, Evidence, Family, Hop},
+    model::{Cause, CertificateFault, Evidence, Family, Hop, WebhookAddress},
 };
 
 pub const SERVICE_MISSING: Page = Page {
@@ -31,14 +31,14 @@ pub fn service_missing(target: &Target) -> Option<Verdict> {
             return Some(Verdict::new(Cause::ServiceMissing, summary, fix));
         }
         Absence::Service => "does not exist".into(),
-        Absence::Port => format!("has no TCP port {}", target.client.port()),
+        Absence::Port => format!("has no TCP port {}", target.server.port()),
         Absence::Address => return None,
     };
-    Some(service_lacking(&target.client, &what))
+    Some(service_lacking(&target.server, &what))
 }
 
-pub fn service_lacking(client: &Client, what: &str) -> Verdict {
-    let (name, port) = (client.name(), client.port());
+pub fn service_lacking(server: &WebhookAddress, what: &str) -> Verdict {
+    let (name, port) = (server.name(), server.port());
     let fix = format!(
         "Create the Service {name} with port {port}, or correct or delete the webhook configuration that names it"
     );

@@ -7,7 +7,7 @@ use crate::{
 };
 
 pub fn no_endpoints(target: &Target) -> Option<Verdict> {
-    let service = target.client.service().filter(|_| target.has_no_endpoints())?;
+    let service = target.server.service().filter(|_| target.has_no_endpoints())?;
     let Some(pods) = &target.pods else { return Some(service_empty(service)) };
     let kubectl = format!("kubectl -n {}", shell_word(service.parts().0));
     let selector = label_selector(&target.selector);

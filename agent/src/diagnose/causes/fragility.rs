@@ -55,7 +55,7 @@ pub fn blocks_own_pods(webhook: &Webhook, target: &Target, cluster: &Cluster) ->
         Some(pod) => scope.objects.selects(&pod.labels),
         None => scope.objects.selects_by_some(&target.selector) == Some(true),
     };
-    let own = webhook.client.service().map(|service| service.parts().0).filter(|it| selects_own && covers(it));
+    let own = webhook.server.service().map(|service| service.parts().0).filter(|it| selects_own && covers(it));
     let system =
         Some("kube-system").filter(|it| covers(it) && scope.objects.selects(&Labels::new()) && own != Some(it));
     let whose = match (own, system) {
@@ -98,7 +98,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::model::Names;
+    use crate::model::CacheFreshness;
 
     #[test]
     fn a_short_lived_certificate_that_is_renewed_in_time_raises_nothing() {
@@ -129,11 +129,14 @@ mod tests {
         for (policy, change, expected) in table {
             let mut scope = json!({"rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": ["pods"]}]});
             scope.as_object_mut().unwrap().extend(change.as_object().unwrap().clone());
-            let client = json!({"service": {"name": "own/it", "port": 443}});
-            let webhook = json!({"name": "w", "kind": "mutating", "failure_policy": policy, "client": client, "trust": "system", "scope": scope});
+            let server = json!({"service": {"name": "own/it", "port": 443}});
+            let webhook = json!({"name": "w", "kind": "mutating", "failure_policy": policy, "client": server, "trust": "system", "scope": scope});
             let webhook: Webhook = serde_json::from_value(webhook).unwrap();
-            let verdict =
-                blocks_own_pods(&webhook, &Target::new(&webhook.client, &[], &cluster, Names::Current), &cluster);
+            let verdict = blocks_own_pods(
+                &webhook,
+                &Target::new(&webhook.server, &[], &cluster, CacheFreshness::Current),
+                &cluster,
+            );
             let fix = verdict.map(|verdict| verdict.about(Default::default()).fix);
             assert_eq!(fix.as_ref().and_then(|fix| fix.split("NotIn ").nth(1)), expected, "{policy} {change}");
         }

@@ -87,8 +87,8 @@ mod tests {
     fn webhook(name: &str, kind: &str, timeout: u32, resources: &[&str], extra: Value) -> Webhook {
         let mut scope = json!({"rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": resources}]});
         scope.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
-        let client = json!({"url": {"host": "example.com", "port": 443}});
-        serde_json::from_value(json!({"name": name, "kind": kind, "timeout_seconds": timeout, "failure_policy": "Ignore", "client": client, "trust": "system", "scope": scope})).unwrap()
+        let server = json!({"url": {"host": "example.com", "port": 443}});
+        serde_json::from_value(json!({"name": name, "kind": kind, "timeout_seconds": timeout, "failure_policy": "Ignore", "client": server, "trust": "system", "scope": scope})).unwrap()
     }
 
     fn blamed(webhooks: &[Webhook]) -> Vec<String> {

@@ -48,12 +48,12 @@ fn direction(case: &Case) -> Option<Direction> {
     match (&case.dropped, case.symptom) {
         (_, Symptom::PeerClosed | Symptom::PeerReset | Symptom::NotReading) => None,
         (Some(dropped), _) => Some(dropped.direction),
-        // Conntrack saw an answer, and the socket did not. The probes would have seen the drop, so
+        // Conntrack saw an answer, and the socket did not. The BPF programs would have seen the drop, so
         // where they saw none, the answer was for an earlier flow from the same port.
-        (None, Symptom::SynSilent) if case.observer != Observer::Probes && case.entry()?.syn_answered => {
+        (None, Symptom::SynSilent) if case.observer != Observer::Bpf && case.entry()?.syn_answered => {
             Some(Direction::Inbound)
         }
-        // TCP may send, and what it hands down is turned back.
+        // The window is open but nothing is in flight, so this host drops the output.
         (None, Symptom::Unacknowledged) if case.tcp.is_some_and(|tcp| tcp.in_flight == 0 && tcp.window >= tcp.mss) => {
             Some(Direction::Outbound)
         }

@@ -86,7 +86,7 @@ impl Case {
             LookUpStep::OuterRoute if has_sent => {
                 KernelQuery::Route { to: SocketAddr::new(self.tunnel()?.remote?, 1), sender: Sender::default() }
             }
-            LookUpStep::OuterDrop if has_sent && self.dropped.is_none() && self.observer == Observer::Probes => {
+            LookUpStep::OuterDrop if has_sent && self.dropped.is_none() && self.observer == Observer::Bpf => {
                 return Some(Query::OuterDrop(self.netns, self.tunnel()?.remote?));
             }
             LookUpStep::Interfaces
@@ -171,7 +171,7 @@ impl Case {
         if let Some(flow) = flow {
             (self.source, self.peer, self.sent_to) = (flow.local.or(source), flow.peer, flow.sent_to);
             self.dropped = flow.dropped.filter(|_| self.symptom != Symptom::Connected);
-            (self.observer, self.since) = (Observer::Probes, flow.started.unwrap_or(flow.at));
+            (self.observer, self.since) = (Observer::Bpf, flow.started.unwrap_or(flow.at));
         }
     }
 
@@ -217,9 +217,9 @@ impl Case {
     }
 
     fn learn_probe(&mut self, report: Box<ProbeReport>) {
-        // Where the probes were not watching, the rule that dropped our SYN is all that shows a drop.
+        // Where the BPF programs were not watching, the rule that dropped our SYN is all that shows a drop.
         if let Some((direction, _)) = report.dropped_by
-            && self.observer != Observer::Probes
+            && self.observer != Observer::Bpf
             && self.symptom.while_connecting()
         {
             let dropped =

@@ -128,7 +128,7 @@ pub fn random_loss(case: &Case) -> Option<Verdict> {
     let (Loss { lost, segments }, far) =
         (case.loss.filter(|_| is_stall && case.contact != Contact::Silent)?, case.far_end());
     let summary = format!(
-        "Packets to or from {far} are lost at random: {lost} of the last {segments} had to be repaired. This is the network"
+        "Packets to or from {far} are lost at random: {lost} of the last {segments} segments were retransmitted. This is the network"
     );
     let fix = format!(
         "Look for a congested or faulty link on the way: `mtr {}`, and the error and drop counters of its devices",

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{Page, Verdict};
 use crate::{
     diagnose::memory::Directory,
-    model::{Cause, Client, Finding, Hop, Profile, Proxy, Subject, WebhookKind},
+    model::{Cause, Finding, Hop, Profile, Proxy, Subject, WebhookAddress, WebhookKind},
 };
 
 pub const PAGE: Page = Page {
@@ -40,15 +40,15 @@ pub fn risks(profile: &Profile, minor_version: Option<u32>, directory: &Director
         let dialled = target.dialled(profile).first().copied();
         // The aggregator has always put the address in its URLs.
         let is_aggregated = target.webhooks.iter().all(|webhook| webhook.kind == WebhookKind::Aggregated);
-        let (host, port) = match (&target.client, dialled) {
-            (Client::Service { .. }, Some(address)) if by_address == Some(true) || is_aggregated => {
+        let (host, port) = match (&target.server, dialled) {
+            (WebhookAddress::Service { .. }, Some(address)) if by_address == Some(true) || is_aggregated => {
                 (address.ip().to_string(), address.port())
             }
             _ if is_aggregated => return None,
-            (client, _) => (client.host(), client.port()),
+            (server, _) => (server.host(), server.port()),
         };
         (!exempt(&proxy.no_proxy, &host, port)).then(|| {
-            let exemptions = if target.client.service().is_some() { exemptions(profile) } else { host.clone() };
+            let exemptions = if target.server.service().is_some() { exemptions(profile) } else { host.clone() };
             risk(proxy, &host, &exemptions).about(target.subject())
         })
     });

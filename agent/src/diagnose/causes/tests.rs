@@ -15,7 +15,7 @@ use crate::{
 fn silent_syn() -> Case {
     let mut case = Case {
         source: Some(SOURCE),
-        observer: Observer::Probes,
+        observer: Observer::Bpf,
         routing: Some(ServiceRouting::Unknown),
         ..Case::new(Netns(0), Symptom::SynSilent, CLUSTER_IP)
     };

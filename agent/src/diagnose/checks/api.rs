@@ -2,13 +2,13 @@
 
 use crate::{
     diagnose::causes::Verdict,
-    model::{ApiContact, Cause, Checklist, Cluster, Fallback, Names, Severity, Step, StepResult, Subject},
+    model::{ApiContact, CacheFreshness, Cause, Checklist, Cluster, Fallback, Severity, Step, StepResult, Subject},
 };
 
 /// Returns how far the cluster's names can be trusted.
-pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> Names {
+pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> CacheFreshness {
     match contact {
-        ApiContact::NotWanted => Names::Current,
+        ApiContact::NotWanted => CacheFreshness::Current,
         ApiContact::NoCredentials => {
             list.note(
                 "webhooks",
@@ -16,14 +16,14 @@ pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> N
                 StepResult::Skipped,
                 "no kubeconfig was found, so no webhook was checked: give --kubeconfig",
             );
-            Names::Current
+            CacheFreshness::Current
         }
         ApiContact::Read { address, forbidden } => {
             list.note(address, Step::Api, StepResult::Passed, format!("{} webhooks", cluster.webhooks.len()));
             for permission in forbidden {
                 list.note(address, Step::Api, StepResult::Skipped, format!("these credentials may not {permission}"));
             }
-            Names::Current
+            CacheFreshness::Current
         }
         ApiContact::NotDialled { address, fallback } => {
             let detail = match fallback {
@@ -31,7 +31,7 @@ pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> N
                 Fallback::Nothing => "--no-dial, and no agent has left a view: no webhook is checked",
             };
             list.note(address, Step::Api, StepResult::Skipped, detail);
-            Names::Stale
+            CacheFreshness::Stale
         }
         ApiContact::Unavailable { address, why, fallback } => {
             let (severity, then) = match fallback {
@@ -42,7 +42,7 @@ pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> N
             let verdict =
                 Verdict::new(Cause::Unknown, format!("The API at {address} is unavailable, so {then}: {why}"), fix);
             list.find(address, Step::Api, severity, verdict.about(Subject::default()));
-            Names::Stale
+            CacheFreshness::Stale
         }
     }
 }

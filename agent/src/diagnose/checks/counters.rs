@@ -56,7 +56,7 @@ pub fn check(counts: &Result<Counts, String>, cluster: &Cluster, list: &mut Chec
 pub fn check_headless(counts: Option<&Counts>, cluster: &Cluster, list: &mut Checklist) {
     for webhook in &cluster.webhooks {
         let Some(service) = webhook
-            .client
+            .server
             .service()
             .filter(|name| cluster.services.get(name).is_some_and(|it| it.iter().any(|it| it.headless)))
         else {

@@ -22,8 +22,8 @@ use super::{
     risks::{self, breaks_calls},
 };
 use crate::model::{
-    Cause, CheckRequest, Checklist, Cluster, Egress, Finding, Lock, LockResource, Names, Plan, Profile, Severity, Step,
-    StepResult, Via,
+    CacheFreshness, Cause, CheckRequest, Checklist, Cluster, Egress, Finding, Lock, LockResource, Plan, Profile,
+    Severity, Step, StepResult, Via,
 };
 
 /// What the cases that are being looked up are for.
@@ -42,7 +42,7 @@ pub struct Check {
     round: Round,
     apiservers: Vec<Profile>,
     ranges: Vec<ranges::RangeTest>,
-    names: Names,
+    names: CacheFreshness,
     directory: Directory,
     list: Checklist,
 }

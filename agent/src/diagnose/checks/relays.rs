@@ -35,7 +35,7 @@ pub fn cases(directory: &Directory, request: &CheckRequest, list: &mut Checklist
         let hosts = target.resolved.iter().copied().filter(|address| !address.ip().is_loopback()).take(1);
         let mut ends = Vec::from_iter(hosts.map(|address| (address, None)));
         match &target.endpoints {
-            None if target.cluster_ips.is_empty() && (target.client.service().is_none() || !ends.is_empty()) => {
+            None if target.cluster_ips.is_empty() && (target.server.service().is_none() || !ends.is_empty()) => {
                 skip("the apiserver can be asked to dial only pods, and this is a host")
             }
             None => skip("its endpoints are not known"),
@@ -51,10 +51,10 @@ pub fn cases(directory: &Directory, request: &CheckRequest, list: &mut Checklist
                 }
                 None => {}
             }
-            let checked = trusts.get(&target.client).into_iter().flatten().filter(|trust| ***trust != Trust::Anyone);
+            let checked = trusts.get(&target.server).into_iter().flatten().filter(|trust| ***trust != Trust::Anyone);
             let dial = |&trust: &&Trust| Dial {
                 address,
-                server_name: target.client.host(),
+                server_name: target.server.host(),
                 trust: trust.clone(),
                 through: pod.clone(),
                 timeout,
@@ -66,7 +66,7 @@ pub fn cases(directory: &Directory, request: &CheckRequest, list: &mut Checklist
 }
 
 fn pod_port(target: &Target, address: SocketAddr) -> Option<PodPort> {
-    let (namespace, pod) = (target.client.service()?.parts().0.to_owned(), target.endpoint(address)?.pod.clone()?);
+    let (namespace, pod) = (target.server.service()?.parts().0.to_owned(), target.endpoint(address)?.pod.clone()?);
     Some(PodPort { namespace, pod, port: address.port() })
 }
 
@@ -104,7 +104,7 @@ fn report(fault: RelayFault, cases: &[&Case], provider: Option<Provider>, list: 
         .iter()
         .for_each(|case| list.note(name(case), Step::Handshake, result, format!("{}: {}", case.asked, verdict.cause)));
     let targets =
-        BTreeMap::from_iter(cases.iter().flat_map(|case| &case.target).map(|target| (&target.client, target)));
+        BTreeMap::from_iter(cases.iter().flat_map(|case| &case.target).map(|target| (&target.server, target)));
     if targets.len() > 1 {
         let webhooks = targets.into_values().flat_map(|target: &Arc<Target>| target.webhooks.iter().cloned()).collect();
         subject.names = TargetNames { webhooks, ..TargetNames::default() };

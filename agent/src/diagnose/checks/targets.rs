@@ -11,8 +11,8 @@ use crate::{
         memory::Directory,
     },
     model::{
-        Cause, CheckRequest, Checklist, Client, Cluster, Dial, DialOutcome, Egress, Netns, Profile, ServiceRouting,
-        Severity, Step, StepResult, Symptom, Trust, Validity,
+        Cause, CheckRequest, Checklist, Cluster, Dial, DialOutcome, Egress, Netns, Profile, ServiceRouting, Severity,
+        Step, StepResult, Symptom, Trust, Validity, WebhookAddress,
     },
 };
 
@@ -59,10 +59,10 @@ pub fn judge_paths(cases: Vec<Case>, list: &mut Checklist) -> Vec<Case> {
 }
 
 /// The `caBundle`s that each target is called with.
-pub fn trusts(cluster: &Cluster) -> BTreeMap<&Client, BTreeSet<&Trust>> {
+pub fn trusts(cluster: &Cluster) -> BTreeMap<&WebhookAddress, BTreeSet<&Trust>> {
     let mut trusts: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     for webhook in &cluster.webhooks {
-        trusts.entry(&webhook.client).or_default().insert(&webhook.trust);
+        trusts.entry(&webhook.server).or_default().insert(&webhook.trust);
     }
     trusts
 }
@@ -87,10 +87,10 @@ pub fn handshakes(open: Vec<Case>, request: &CheckRequest) -> Vec<Case> {
         let Some(target) = target.filter(|target| target.absence.is_none() && !target.has_no_endpoints()) else {
             continue;
         };
-        cases.extend(trusts.get(&target.client).into_iter().flatten().map(|&trust| Case {
+        cases.extend(trusts.get(&target.server).into_iter().flatten().map(|&trust| Case {
             dial: Some(Dial {
                 address,
-                server_name: target.client.host(),
+                server_name: target.server.host(),
                 trust: trust.clone(),
                 through: None,
                 timeout,

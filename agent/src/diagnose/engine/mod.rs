@@ -25,8 +25,8 @@ use super::{
     trace,
 };
 use crate::model::{
-    Answer, CallReport, Change, CheckRequest, Cluster, Connected, Event, Filter, Flow, Incident, Moment, Names, Netns,
-    Phase, Pid, Process, QUIET_TO_END, Query, TargetNames, TraceRequest, WallTime, listed,
+    Answer, CacheFreshness, CallReport, Change, CheckRequest, Cluster, Connected, Event, Filter, Flow, Incident,
+    Moment, Netns, Phase, Pid, Process, QUIET_TO_END, Query, TargetNames, TraceRequest, WallTime, listed,
 };
 
 /// How many of a process's reports are kept while its configuration is being read.
@@ -58,7 +58,7 @@ pub enum Input {
     ProcessLost(Pid),
     /// What the wall clock shows: at the start, and after it has jumped.
     Clock(WallTime),
-    /// The last `Output::Standing` of an earlier run.
+    /// The last `Output::SaveIncidents` of an earlier run.
     Resume(Vec<Incident>),
     Flow(Flow),
     /// Every flow in the kernel's table has been reported since the last `Sampled`.
@@ -68,7 +68,7 @@ pub enum Input {
     /// Some call reports were lost, so no outstanding call can be expected to end.
     CallsLost,
     Changed(Netns, Change),
-    Cluster(Box<Cluster>, Names),
+    Cluster(Box<Cluster>, CacheFreshness),
     Answer(Query, Answer),
     /// Makes one round of checks, and ends in `Output::Checked`.
     Check(Box<CheckRequest>),
@@ -222,10 +222,10 @@ impl Engine {
                 self.forget_deleted();
                 let context = &mut self.context;
                 closed.into_iter().for_each(|event| context.emit(event));
-                context.outputs.extend(context.incidents.take_due_to_save(context.now).map(Output::Standing));
+                context.outputs.extend(context.incidents.take_due_to_save(context.now).map(Output::SaveIncidents));
             }
             Input::Stopping => {
-                context.outputs.extend(context.incidents.take_unsaved(context.now).map(Output::Standing));
+                context.outputs.extend(context.incidents.take_unsaved(context.now).map(Output::SaveIncidents));
                 self.report_folded(Flush::AlsoQuietFor(Duration::ZERO));
             }
         }

@@ -56,7 +56,7 @@ impl Engine {
             ranges,
             targets,
             risks: self.risks.announced().cloned().collect(),
-            incidents: self.context.incidents.standing(),
+            incidents: self.context.incidents.open_or_recent(),
             registrations: scope.cluster.registrations(),
             ..Status::default()
         }
@@ -99,7 +99,7 @@ impl Engine {
             else {
                 continue;
             };
-            let has_unseen_calls = row.webhooks.iter().any(|webhook| !webhook.kind.is_probed());
+            let has_unseen_calls = row.webhooks.iter().any(|webhook| !webhook.kind.has_uprobes());
             if row.state == State::Stalled {
                 if state > State::Failing && webhooks.iter().any(|calls| calls.answered > Some(now - STILL_ANSWERS)) {
                     row.state = State::Degraded;

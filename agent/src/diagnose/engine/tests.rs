@@ -181,9 +181,9 @@ fn call_step() -> impl Strategy<Value = CallStep> {
         failure_policy: None,
         timeout_seconds: Some(2),
     };
-    let clients = [
-        Client::Service { name: ServiceName::new("a", "b"), port: 443 },
-        Client::Url { host: "127.0.0.1".into(), port: 443 },
+    let servers = [
+        WebhookAddress::Service { name: ServiceName::new("a", "b"), port: 443 },
+        WebhookAddress::Url { host: "127.0.0.1".into(), port: 443 },
     ];
     let address = |last| SocketAddr::from(([10, 96, 0, last], 443));
     let kinds = [
@@ -194,12 +194,12 @@ fn call_step() -> impl Strategy<Value = CallStep> {
     ];
     let failures = kinds.map(|kind| CallResult::Rejected(CallError { kind, text: String::new() }));
     let results = proptest::sample::select([&failures[..], &[CallResult::Answered, CallResult::Cancelled]].concat());
-    let client = proptest::option::of(proptest::sample::select(clients.to_vec()));
+    let server = proptest::option::of(proptest::sample::select(servers.to_vec()));
     prop_oneof![
         1 => (0..2usize).prop_map(|count| CallStep::Watching(vec![WebhookKind::Validating; count])),
-        3 => client.prop_map(move |client| CallStep::Started { id: CallId(0), webhook: webhook(), client }),
+        3 => server.prop_map(move |server| CallStep::Started { id: CallId(0), webhook: webhook(), server }),
         3 => (results, 0..3000u64).prop_map(move |(result, ms)| CallStep::Ended { id: CallId(0), webhook: webhook(), took: Duration::from_millis(ms), result }),
-        1 => (0..4u8, proptest::sample::select(clients.to_vec())).prop_map(move |(last, client)| CallStep::Dialled { host: client.authority(), address: address(last) }),
+        1 => (0..4u8, proptest::sample::select(servers.to_vec())).prop_map(move |(last, server)| CallStep::Dialled { host: server.authority(), address: address(last) }),
     ]
 }
 
@@ -237,7 +237,7 @@ fn inputs_of(kind: InputKind) -> (u32, BoxedStrategy<Input>) {
             (1, (0..2u32, changes).prop_map(|(netns, change)| Input::Changed(Netns(netns), change)).boxed())
         }
         InputKind::Cluster => {
-            let names = proptest::sample::select(vec![Names::Stale, Names::Current]);
+            let names = proptest::sample::select(vec![CacheFreshness::Stale, CacheFreshness::Current]);
             (2, (cluster(), names).prop_map(|(cluster, names)| Input::Cluster(cluster.into(), names)).boxed())
         }
         // One that nobody asked for. `Driver` gives the others.
@@ -261,16 +261,16 @@ fn inputs_of(kind: InputKind) -> (u32, BoxedStrategy<Input>) {
             (1, (cluster(), via).prop_map(move |parts| Input::Check(request(parts).into())).boxed())
         }
         InputKind::Trace => {
-            let service = Client::Service { name: ServiceName::new("a", "b"), port: 443 };
+            let service = WebhookAddress::Service { name: ServiceName::new("a", "b"), port: 443 };
             let targets = proptest::sample::select(vec![
                 TraceTarget::Address(BACKEND),
-                TraceTarget::Client(service, Trust::Anyone),
+                TraceTarget::Named(service, Trust::Anyone),
             ]);
             let request = |(cluster, target)| TraceRequest {
                 netns: Netns(0),
                 apiserver: None,
                 cluster,
-                names: Names::Current,
+                names: CacheFreshness::Current,
                 target,
                 timeout: Duration::ZERO,
             };
@@ -447,8 +447,8 @@ fn unanswered_write() -> Tcp {
 fn a_write_is_taken_for_a_call_unless_the_probe_shows_none() {
     let webhook =
         WebhookName { name: "w".into(), kind: WebhookKind::Validating, failure_policy: None, timeout_seconds: None };
-    let client = Client::Url { host: "10.96.0.1".into(), port: 443 };
-    let start = |id| CallStep::Started { id: CallId(id), webhook: webhook.clone(), client: Some(client.clone()) };
+    let server = WebhookAddress::Url { host: "10.96.0.1".into(), port: 443 };
+    let start = |id| CallStep::Started { id: CallId(id), webhook: webhook.clone(), server: Some(server.clone()) };
     let end =
         CallStep::Ended { id: CallId(0), webhook: webhook.clone(), took: Duration::ZERO, result: CallResult::Answered };
     let watching = CallStep::Watching(vec![WebhookKind::Validating]);

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use super::Engine;
 use crate::{
     diagnose::memory::{Memory, Naming},
-    model::Names,
+    model::CacheFreshness,
 };
 
 const EVERY: Duration = Duration::from_secs(1);
@@ -20,7 +20,7 @@ impl Engine {
         }
         self.tidied = now;
         let Memory { scope, stats, .. } = &mut self.context.memory;
-        let (home, first, is_current) = (scope.home, scope.first_netns(), scope.names == Names::Current);
+        let (home, first, is_current) = (scope.home, scope.first_netns(), scope.names == CacheFreshness::Current);
         // The counts outlast a restart, unless an apiserver elsewhere shows that this is none.
         let namespaces: BTreeSet<_> = scope.processes().map(|process| process.netns).collect();
         let is_left = |netns| netns != home && !namespaces.is_empty() && !namespaces.contains(&netns);
@@ -31,8 +31,8 @@ impl Engine {
             (is_deleted && now.since(calls.last_active) > GRACE) || is_left(key.netns)
         });
 
-        let called = self.calls.stats.clients();
-        self.filter_changed |= is_current && scope.forget_dialled(|client| !called.contains(client));
+        let called = self.calls.stats.servers();
+        self.filter_changed |= is_current && scope.forget_dialled(|server| !called.contains(server));
 
         let targets = scope.processes().flat_map(|process| scope.targets(process)).chain(&scope.directory.targets);
         let targets: BTreeSet<_> = targets.map(|target| &target.name).collect();

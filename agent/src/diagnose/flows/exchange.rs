@@ -5,7 +5,7 @@
 //! then not used, HTTP/2's control frames, and the closing alert. All three are small writes, so
 //! the sizes between two samples tell them from a request.
 //!
-//! Where the sizes do not decide, nothing counts as pending. The call probe covers those cases:
+//! Where the sizes do not decide, nothing counts as pending. The uprobes cover those cases:
 //! session tickets or headers that look like the answer, HTTP/2, and a small first request.
 
 use std::time::Duration;

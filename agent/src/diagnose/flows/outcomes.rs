@@ -14,8 +14,8 @@ use crate::{
         memory::{Contact, EventKey, FlowTrouble, Label, Loss},
     },
     model::{
-        Cause, Closer, Direction, Entry, Event, EventKind, Evidence, Finding, Moment, Pid, Recovery, Setback, Symptom,
-        TargetNames, Timing,
+        Cause, Closer, Direction, Entry, Event, EventKind, Evidence, FailureKind, Finding, Moment, Pid, Recovery,
+        Symptom, TargetNames, Timing,
     },
 };
 
@@ -105,7 +105,7 @@ impl TrackedFlow {
             since,
             probing: context.probing,
             dropped: flow.dropped.clone().filter(|drop| drop.direction == Direction::Inbound || !was_resent(drop.at)),
-            observer: if self.syn_was_watched() { Observer::Probes } else { Observer::Nobody },
+            observer: if self.syn_was_watched() { Observer::Bpf } else { Observer::Nobody },
             tcp,
             routing: range
                 .map(|range| history.and_then(|it| it.service_routing.get(&range)).copied().unwrap_or_default()),
@@ -200,7 +200,7 @@ impl TrackedFlow {
             context.memory.stats.of(&self.label).verdict = Some(finding.clone());
         }
         if cause != Cause::SlowResponse {
-            self.count_for_incident(&finding, Setback::Stall, since, context);
+            self.count_for_incident(&finding, FailureKind::Stall, since, context);
         }
         self.stall = Some(Stall {
             symptom: case.symptom,
@@ -231,7 +231,7 @@ impl TrackedFlow {
     }
 
     /// Where calls are seen, only they make an incident.
-    fn count_for_incident(&self, finding: &Finding, setback: Setback, began: Moment, context: &mut Context) {
+    fn count_for_incident(&self, finding: &Finding, kind: FailureKind, began: Moment, context: &mut Context) {
         if !context.memory.sees_calls_to(self.latest.pid, self.latest.asked) {
             let TargetNames { service, webhooks, .. } = &finding.subject.names;
             let Label { name, netns } = &self.label;
@@ -241,7 +241,7 @@ impl TrackedFlow {
                 service: service.as_ref(),
                 webhooks,
                 cause: finding.cause,
-                setback,
+                kind,
                 began,
             });
         }
@@ -250,7 +250,7 @@ impl TrackedFlow {
     fn count_failure(&self, symptom: Symptom, since: Moment, finding: &Arc<Finding>, context: &mut Context) {
         context.memory.stats.of(&self.label).failed(finding.cause, symptom.into(), self.latest.at);
         self.remember(symptom, since, finding, context);
-        self.count_for_incident(finding, Setback::Flow, since, context);
+        self.count_for_incident(finding, FailureKind::Flow, since, context);
     }
 
     pub(super) fn recovered(&mut self, context: &mut Context) {

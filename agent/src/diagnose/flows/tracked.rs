@@ -19,7 +19,7 @@ use crate::{
     model::{Cause, Closer, Entry, Flow, Moment, Phase, ProcessName, Symptom, Tcp},
 };
 
-/// A SYN is resent after a second or two, and the probes then see what becomes of it.
+/// A SYN is resent after a second or two, and the BPF programs then see what becomes of it.
 const NEXT_SYN: Duration = Duration::from_millis(2200);
 
 /// What becomes of a flow after a report.
@@ -98,7 +98,7 @@ impl TrackedFlow {
         self.question.is_some()
     }
 
-    /// Whether the probes were watching when it last sent its SYN.
+    /// Whether the BPF programs were watching when it last sent its SYN.
     pub fn syn_was_watched(&self) -> bool {
         self.latest.started.is_some() || resends(&self.latest) > self.first_resends
     }

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use crate::{
     diagnose::memory::{Label, Memory, Scope},
     model::{
-        CONTINUED_WITHIN, Cause, Client, Cost, EndedBy, Event, Incident, IncidentNews, LONGEST_PAUSE, Moment, Names,
-        Netns, QUIET_TO_END, ServiceName, Setback, WallTime, WebhookName, listed,
+        CONTINUED_WITHIN, CacheFreshness, Cause, Cost, EndedBy, Event, FailureKind, Incident, IncidentNews,
+        LONGEST_PAUSE, Moment, Netns, QUIET_TO_END, ServiceName, WallTime, WebhookAddress, WebhookName, listed,
     },
 };
 
@@ -25,7 +25,7 @@ pub struct Failure<'a> {
     pub service: Option<&'a ServiceName>,
     pub webhooks: &'a [WebhookName],
     pub cause: Cause,
-    pub setback: Setback,
+    pub kind: FailureKind,
     pub began: Moment,
 }
 
@@ -121,8 +121,8 @@ impl Incidents {
         let incident = &mut tracked.incident;
         let (continued, known) = (incident.end.take().is_some(), incident.webhooks.len());
         (incident.last_failure, incident.ended_by) = (time, None);
-        incident.exact &= matches!(failure.setback, Setback::Call(_)) && !tracked.is_inherited;
-        incident.cost.add(Cost::of(failure.setback, 1));
+        incident.exact &= matches!(failure.kind, FailureKind::Call(_)) && !tracked.is_inherited;
+        incident.cost.add(Cost::of(failure.kind, 1));
         incident.note_cause(failure.cause);
         incident.note_webhooks(failure.webhooks);
         if incident.webhooks.len() > known {
@@ -133,7 +133,7 @@ impl Incidents {
         self.has_changed = true;
         (is_new || continued).then(|| {
             self.next_save = now;
-            let what = if matches!(failure.setback, Setback::Call(_)) { "Calls" } else { "Connections" };
+            let what = if matches!(failure.kind, FailureKind::Call(_)) { "Calls" } else { "Connections" };
             let summary = format!(
                 "{what} to {} fail{}: {}",
                 incident.target,
@@ -144,9 +144,9 @@ impl Incidents {
         })
     }
 
-    pub fn answered(&mut self, netns: Netns, client: &Client, scope: &Scope, at: Moment) {
+    pub fn answered(&mut self, netns: Netns, server: &WebhookAddress, scope: &Scope, at: Moment) {
         if !self.all.is_empty()
-            && let Some(tracked) = self.all.get_mut(&IncidentKey::new(scope, netns, client.name()))
+            && let Some(tracked) = self.all.get_mut(&IncidentKey::new(scope, netns, server.name()))
         {
             tracked.answered.get_or_insert(at);
         }
@@ -174,7 +174,7 @@ impl Incidents {
         events
     }
 
-    pub fn standing(&self) -> Vec<Incident> {
+    pub fn open_or_recent(&self) -> Vec<Incident> {
         self.all.values().map(|tracked| tracked.incident.clone()).collect()
     }
 
@@ -186,7 +186,7 @@ impl Incidents {
     pub fn take_unsaved(&mut self, now: Moment) -> Option<Vec<Incident>> {
         std::mem::take(&mut self.has_changed).then(|| {
             self.next_save = now + SAVE_EVERY;
-            self.standing()
+            self.open_or_recent()
         })
     }
 }
@@ -204,7 +204,7 @@ impl TrackedIncident {
         let is_removed = || {
             let mut targets =
                 scope.processes().flat_map(|process| scope.own_targets(process)).chain(&scope.directory.targets);
-            scope.names == Names::Current
+            scope.names == CacheFreshness::Current
                 && netns.is_none()
                 && !webhooks.is_empty()
                 && targets.all(|listed| *listed.name != **target)
@@ -228,6 +228,6 @@ fn close(incident: &mut Incident, end: WallTime, how: EndedBy) -> Event {
 
 fn note_configurations(incident: &mut Incident, scope: &Scope) {
     let failed = scope.cluster.webhooks.iter().filter(|listed| incident.webhooks.iter().any(|own| own.is(&listed.id)));
-    let own = failed.filter(|listed| incident.netns.is_none() && listed.client.name() == incident.target);
+    let own = failed.filter(|listed| incident.netns.is_none() && listed.server.name() == incident.target);
     incident.configurations.extend(own.filter_map(|listed| listed.configuration.clone()));
 }

@@ -41,7 +41,7 @@ fn join_copies(nodes: Vec<NodeRecords>) -> Vec<NodeRecords> {
             is_growing = !copies.is_empty();
             for copy in copies {
                 node.records.extend(copy.records);
-                node.standing.extend(copy.standing);
+                node.open_incidents.extend(copy.open_incidents);
             }
         }
         node.records.sort_by_key(|record| (record.time, record.seq));
@@ -52,7 +52,7 @@ fn join_copies(nodes: Vec<NodeRecords>) -> Vec<NodeRecords> {
 }
 
 fn announcements(node: &NodeRecords) -> impl Iterator<Item = (String, WallTime)> {
-    let all = node.records.iter().filter_map(|record| record.event.incident()).chain(&node.standing);
+    let all = node.records.iter().filter_map(|record| record.event.incident()).chain(&node.open_incidents);
     all.map(|incident| (incident.target.clone(), incident.start))
 }
 

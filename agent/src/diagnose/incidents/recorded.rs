@@ -6,8 +6,8 @@
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use crate::model::{
-    Cause, Cost, EndedBy, Event, EventKind, Evidence, Finding, Incident, LONGEST_PAUSE, NodeRecords, QUIET_TO_END,
-    Record, Setback, TargetKey, TimelineEntry, WallTime, share_a_key,
+    Cause, Cost, EndedBy, Event, EventKind, Evidence, FailureKind, Finding, Incident, LONGEST_PAUSE, NodeRecords,
+    QUIET_TO_END, Record, TargetKey, TimelineEntry, WallTime, share_a_key,
 };
 
 /// It counted no calls, and announced no incidents.
@@ -50,8 +50,8 @@ pub fn incidents(node: &NodeRecords, now: WallTime) -> Vec<RecordedIncident> {
     }
     let mut first_run =
         node.records.iter().map(|record| &record.event).take_while(|event| event.kind() != EventKind::Started);
-    let mut announces =
-        first_run.any(|event| event.incident().is_some() || matches!(event.setback(), Some((Setback::Call(_), _))));
+    let mut announces = first_run
+        .any(|event| event.incident().is_some() || matches!(event.failure_kind(), Some((FailureKind::Call(_), _))));
     for record in &node.records {
         if let Event::Started { version, .. } = &record.event {
             announces = version != FIRST_RELEASE;
@@ -70,7 +70,7 @@ pub fn incidents(node: &NodeRecords, now: WallTime) -> Vec<RecordedIncident> {
 fn announced(node: &NodeRecords) -> Vec<RecordedIncident> {
     let news = node.records.iter().filter_map(|record| Some((record.event.incident()?, Some(record.time))));
     let mut all = Vec::<RecordedIncident>::new();
-    for (incident, time) in news.chain(node.standing.iter().map(|incident| (incident, None))) {
+    for (incident, time) in news.chain(node.open_incidents.iter().map(|incident| (incident, None))) {
         let is_it = |own: &RecordedIncident| {
             (&own.incident.target, own.incident.netns, own.incident.start)
                 == (&incident.target, incident.netns, incident.start)
@@ -99,16 +99,16 @@ fn owner<'a>(all: &'a mut [RecordedIncident], record: &Record) -> Option<&'a mut
 }
 
 /// A webhook that is slow and then answers has not failed.
-fn failure(event: &Event) -> Option<(Setback, u64)> {
-    event.setback().filter(|(setback, _)| {
-        *setback != Setback::Stall || event.topic().is_some_and(|(cause, _)| cause != Cause::SlowResponse)
+fn failure(event: &Event) -> Option<(FailureKind, u64)> {
+    event.failure_kind().filter(|(kind, _)| {
+        *kind != FailureKind::Stall || event.topic().is_some_and(|(cause, _)| cause != Cause::SlowResponse)
     })
 }
 
 impl RecordedIncident {
     fn inferred(record: &Record, agent_announces: bool) -> Option<Self> {
-        let ((setback, _), (_, names)) = (failure(&record.event)?, record.event.topic()?);
-        if agent_announces && !matches!(setback, Setback::Call(_)) {
+        let ((kind, _), (_, names)) = (failure(&record.event)?, record.event.topic()?);
+        if agent_announces && !matches!(kind, FailureKind::Call(_)) {
             return None;
         }
         let target = names.service.as_ref().map(ToString::to_string).or(names.target.clone())?;
@@ -164,10 +164,10 @@ impl RecordedIncident {
     }
 
     fn take(&mut self, Record { time, event, .. }: &Record) {
-        if let Some(((setback, count), (cause, names))) = failure(event).zip(event.topic()) {
-            let is_call = matches!(setback, Setback::Call(_));
+        if let Some(((kind, count), (cause, names))) = failure(event).zip(event.topic()) {
+            let is_call = matches!(kind, FailureKind::Call(_));
             if is_call || self.source == Source::Inferred {
-                self.counted.add(Cost::of(setback, count));
+                self.counted.add(Cost::of(kind, count));
                 self.incident.note_cause(cause);
                 self.incident.note_webhooks(&names.webhooks);
             }
@@ -183,7 +183,7 @@ impl RecordedIncident {
             }
             _ => {}
         }
-        if let Some(finding) = event.finding().filter(|_| event.setback().is_some())
+        if let Some(finding) = event.finding().filter(|_| event.failure_kind().is_some())
             && self.verdicts.iter().all(|known| known.cause != finding.cause)
         {
             self.note(*time, Some(finding.cause), &finding.summary);

@@ -45,7 +45,7 @@ impl Master {
             CallReport { pid: Pid(0), at: self.now, step: CallStep::Watching(vec![WebhookKind::Validating]) };
         for input in [
             Input::Clock(self.time()),
-            Input::Resume(self.recorded.standing.clone()),
+            Input::Resume(self.recorded.open_incidents.clone()),
             process(0),
             Input::Call(watching),
         ] {
@@ -61,7 +61,7 @@ impl Master {
                 Output::Event(event) => {
                     self.recorded.records.push(Record { schema: SCHEMA, seq, time, node, event: *event })
                 }
-                Output::Standing(incidents) => self.recorded.standing = incidents,
+                Output::SaveIncidents(incidents) => self.recorded.open_incidents = incidents,
                 Output::Query(query) => self.engine.handle(Input::Answer(query, Answer::Unavailable), self.now),
                 _ => {}
             }
@@ -77,11 +77,13 @@ impl Master {
                 failure_policy: Some(FailurePolicy::Fail),
                 timeout_seconds: Some(10),
             };
-            let (id, client) =
-                (CallId(self.calls), Some(Client::Service { name: ServiceName::new("default", "guard"), port: 443 }));
+            let (id, server) = (
+                CallId(self.calls),
+                Some(WebhookAddress::Service { name: ServiceName::new("default", "guard"), port: 443 }),
+            );
             self.calls += 1;
             for step in [
-                CallStep::Started { id, webhook: webhook.clone(), client },
+                CallStep::Started { id, webhook: webhook.clone(), server },
                 CallStep::Ended { id, webhook, took: Duration::ZERO, result: result.clone() },
             ] {
                 self.give(Input::Call(CallReport { pid: Pid(0), at: self.now, step }));
@@ -106,7 +108,7 @@ impl Master {
         NodeRecords {
             node: self.recorded.node.clone(),
             records: self.recorded.records.clone(),
-            standing: self.recorded.standing.clone(),
+            open_incidents: self.recorded.open_incidents.clone(),
         }
     }
 
@@ -159,9 +161,9 @@ fn it_outlasts_a_killed_agent_with_the_counts_that_were_folded() {
 fn it_ends_when_its_webhook_is_deleted() {
     let mut master = Master::new("a");
     master.call(&failure(ErrorKind::NotTls), 3, SECOND);
-    master.give(Input::Cluster(Box::default(), Names::Current));
+    master.give(Input::Cluster(Box::default(), CacheFreshness::Current));
     master.wait(5 * SECOND);
-    assert_eq!(master.recorded.standing[0].ended_by, Some(EndedBy::Removal));
+    assert_eq!(master.recorded.open_incidents[0].ended_by, Some(EndedBy::Removal));
 }
 
 #[test]
@@ -177,7 +179,7 @@ fn a_day_of_failures_takes_little_of_the_journal_at_any_pace() {
         master.call(&CallResult::Answered, 61, SECOND);
         let bytes: usize = master.recorded.records.iter().map(|record| terminal::json(record).len()).sum();
         assert!(bytes < 128 << 10, "{bytes} bytes at {pause:?}");
-        let told: u64 = master.recorded.records.iter().filter_map(|record| Some(record.event.setback()?.1)).sum();
+        let told: u64 = master.recorded.records.iter().filter_map(|record| Some(record.event.failure_kind()?.1)).sum();
         assert_eq!((master.listed(), told), (vec![(failed, true)], failed));
     }
 }
@@ -207,7 +209,7 @@ fn masters_are_merged_and_a_copy_or_an_excerpt_counts_once() {
     let excerpt = |range: std::ops::Range<usize>| NodeRecords {
         node: "a".into(),
         records: masters[0].recorded.records[range].into(),
-        standing: Vec::new(),
+        open_incidents: Vec::new(),
     };
     let all = masters.iter().chain(&masters).map(Master::copy).chain([excerpt(0..4), excerpt(5..9)]);
     let [report] = &reports(all.collect(), masters[0].time())[..] else { panic!("not one incident") };

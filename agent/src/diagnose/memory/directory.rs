@@ -8,8 +8,8 @@ use std::{
 };
 
 use crate::model::{
-    Client, Cluster, Egress, Endpoint, FailurePolicy, Labels, Moment, Names, NetworkPolicy, OwnWebhook, Pod, Profile,
-    Subject, TargetNames, Trust, Webhook, WebhookKind, WebhookName, shell_word,
+    CacheFreshness, Cluster, Egress, Endpoint, FailurePolicy, Labels, Moment, NetworkPolicy, OwnWebhook, Pod, Profile,
+    Subject, TargetNames, Trust, Webhook, WebhookAddress, WebhookKind, WebhookName, shell_word,
 };
 
 /// One port of a Service, or one host and port of a URL, with all the webhooks that name it.
@@ -17,7 +17,7 @@ use crate::model::{
 pub struct Target {
     /// The Service, or the URL's host and port.
     pub name: Arc<str>,
-    pub client: Client,
+    pub server: WebhookAddress,
     pub webhooks: Vec<WebhookName>,
     /// The apiserver dials the first.
     pub cluster_ips: Vec<SocketAddr>,
@@ -58,11 +58,11 @@ pub enum Absence {
 }
 
 impl Target {
-    pub fn new(client: &Client, webhooks: &[&Webhook], cluster: &Cluster, names: Names) -> Self {
-        let port = client.port();
+    pub fn new(server: &WebhookAddress, webhooks: &[&Webhook], cluster: &Cluster, names: CacheFreshness) -> Self {
+        let port = server.port();
         let mut target = Self {
-            name: client.name().into(),
-            client: client.clone(),
+            name: server.name().into(),
+            server: server.clone(),
             webhooks: webhooks.iter().map(|webhook| webhook.id.clone()).collect(),
             cluster_ips: Vec::new(),
             resolved: Vec::new(),
@@ -74,12 +74,12 @@ impl Target {
             policies: Vec::new(),
             absence: None,
             ready_since: None,
-            stale: names == Names::Stale,
+            stale: names == CacheFreshness::Stale,
         };
         let at_port = |ips: &[IpAddr]| ips.iter().map(|ip| SocketAddr::new(*ip, port)).collect::<Vec<_>>();
-        let host = match client {
-            Client::Url { host, .. } => Some(host),
-            Client::Service { name, .. } => match cluster.services.get(name) {
+        let host = match server {
+            WebhookAddress::Url { host, .. } => Some(host),
+            WebhookAddress::Service { name, .. } => match cluster.services.get(name) {
                 Some(Some(service)) if service.external_name.is_none() => {
                     target.cluster_ips = at_port(&service.cluster_ips);
                     target.selector = service.selector.clone();
@@ -124,7 +124,7 @@ impl Target {
 
     /// The addresses that the apiserver's packets go to, before translation and after.
     pub fn dialled(&self, apiserver: &Profile) -> Vec<SocketAddr> {
-        if apiserver.egress == Egress::Tunnel && self.client.service().is_some() {
+        if apiserver.egress == Egress::Tunnel && self.server.service().is_some() {
             return Vec::new();
         }
         let cluster_ip = self.cluster_ips.first().filter(|_| !apiserver.dials_pods);
@@ -141,7 +141,7 @@ impl Target {
         // The apiserver allows HTTP/2 to a webhook on its own host.
         match aggregated {
             0 if !self.resolved.iter().any(|address| address.ip().is_loopback())
-                && self.webhooks.iter().all(|webhook| webhook.kind.is_probed()) =>
+                && self.webhooks.iter().all(|webhook| webhook.kind.has_uprobes()) =>
             {
                 Protocol::OneAtATime
             }
@@ -181,7 +181,7 @@ impl Target {
         let endpoint = backend.and_then(|backend| self.endpoint(backend));
         TargetNames {
             target: Some(self.name.to_string()),
-            service: self.client.service().cloned(),
+            service: self.server.service().cloned(),
             pod: endpoint.and_then(|endpoint| endpoint.pod.clone()),
             backend_node: endpoint.and_then(|endpoint| endpoint.node.clone()),
             webhooks: self.webhooks.clone(),
@@ -228,13 +228,13 @@ fn impact(webhooks: &[WebhookName]) -> String {
 
 #[derive(Debug, Default)]
 pub struct Directory {
-    /// In the order of their clients.
+    /// In the order of their servers.
     pub targets: Vec<Arc<Target>>,
     by_address: HashMap<SocketAddr, Arc<Target>>,
 }
 
 impl Directory {
-    pub fn new(cluster: &Cluster, names: Names) -> Self {
+    pub fn new(cluster: &Cluster, names: CacheFreshness) -> Self {
         Self::default().updated(cluster, names, Moment::default())
     }
 
@@ -247,31 +247,31 @@ impl Directory {
             cluster.webhooks.push(Webhook {
                 id,
                 configuration: None,
-                client: Client::Url { host, port },
+                server: WebhookAddress::Url { host, port },
                 trust: Trust::System,
                 scope: Default::default(),
             });
         }
-        Self::new(&cluster, Names::Current)
+        Self::new(&cluster, CacheFreshness::Current)
     }
 
-    pub fn updated(&self, cluster: &Cluster, names: Names, now: Moment) -> Self {
-        let mut clients: BTreeMap<&Client, Vec<&Webhook>> = BTreeMap::new();
+    pub fn updated(&self, cluster: &Cluster, names: CacheFreshness, now: Moment) -> Self {
+        let mut servers: BTreeMap<&WebhookAddress, Vec<&Webhook>> = BTreeMap::new();
         for webhook in &cluster.webhooks {
-            clients.entry(&webhook.client).or_default().push(webhook);
+            servers.entry(&webhook.server).or_default().push(webhook);
         }
-        let target = |(client, webhooks): (_, Vec<_>)| {
+        let target = |(server, webhooks): (_, Vec<_>)| {
             let ready_since =
-                self.of_client(client).and_then(|old| if old.has_no_endpoints() { Some(now) } else { old.ready_since });
-            Arc::new(Target { ready_since, ..Target::new(client, &webhooks, cluster, names) })
+                self.of_server(server).and_then(|old| if old.has_no_endpoints() { Some(now) } else { old.ready_since });
+            Arc::new(Target { ready_since, ..Target::new(server, &webhooks, cluster, names) })
         };
-        let targets: Vec<_> = clients.into_iter().map(target).collect();
+        let targets: Vec<_> = servers.into_iter().map(target).collect();
         let mut by_address: HashMap<SocketAddr, Arc<Target>> = HashMap::new();
         for target in &targets {
             for address in BTreeSet::from_iter(target.addresses()) {
                 // One pod may stand behind several Services, and the flow does not say which.
                 let holder = by_address.entry(address).or_insert_with(|| target.clone());
-                if holder.client != target.client {
+                if holder.server != target.server {
                     Arc::make_mut(holder).webhooks.extend_from_slice(&target.webhooks);
                 }
             }
@@ -284,8 +284,8 @@ impl Directory {
         Self { targets, by_address }
     }
 
-    pub fn of_client(&self, client: &Client) -> Option<&Arc<Target>> {
-        self.targets.binary_search_by(|target| target.client.cmp(client)).ok().map(|index| &self.targets[index])
+    pub fn of_server(&self, server: &WebhookAddress) -> Option<&Arc<Target>> {
+        self.targets.binary_search_by(|target| target.server.cmp(server)).ok().map(|index| &self.targets[index])
     }
 
     pub fn find(&self, address: SocketAddr) -> Option<&Arc<Target>> {

@@ -46,7 +46,7 @@ impl Memory {
         self.scope.target(self.scope.process(pid)?, address)
     }
 
-    /// Whether the call probe shows that a write to a webhook awaits no answer.
+    /// Whether the uprobes show that a write to a webhook awaits no answer.
     pub fn shows_no_call(&self, pid: Pid, address: SocketAddr, written: Moment) -> bool {
         let is_a_webhook = || self.scope.process(pid).is_some_and(|process| self.scope.is_claimed(process, address));
         self.open_calls.rule_out(pid, written) && self.sees_calls_to(pid, address) && is_a_webhook()

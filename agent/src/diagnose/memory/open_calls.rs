@@ -1,4 +1,4 @@
-//! What the call probe rules out: where it shows no call, a flow's counters are not asked to guess one.
+//! What the uprobes rule out: where it shows no call, a flow's counters are not asked to guess one.
 
 use std::collections::BTreeMap;
 

@@ -9,7 +9,9 @@ use std::{
 use ipnet::IpNet;
 
 use super::directory::{Directory, Target};
-use crate::model::{Client, Cluster, Coverage, Egress, Filter, Moment, Names, Netns, Pid, Process, Profile};
+use crate::model::{
+    CacheFreshness, Cluster, Coverage, Egress, Filter, Moment, Netns, Pid, Process, Profile, WebhookAddress,
+};
 
 const MOST_DIALLED: usize = 512;
 
@@ -25,14 +27,14 @@ pub struct Scope {
     /// Each process's authentication, authorization and audit webhooks.
     own_webhooks: BTreeMap<Pid, Directory>,
     /// What each process was seen to dial for its webhooks, most recent last. This needs no API.
-    dialled: BTreeMap<Pid, Vec<(Client, SocketAddr)>>,
+    dialled: BTreeMap<Pid, Vec<(WebhookAddress, SocketAddr)>>,
     /// Each egress proxy on this host, with the apiserver for which it dials.
     proxies: BTreeMap<Pid, Pid>,
     /// This host's name.
     pub node: Arc<str>,
     pub cluster: Cluster,
     pub directory: Directory,
-    pub names: Names,
+    pub names: CacheFreshness,
 }
 
 impl Scope {
@@ -66,7 +68,7 @@ impl Scope {
         self.proxies.get(&pid).copied().unwrap_or(pid)
     }
 
-    pub fn set_cluster(&mut self, cluster: Cluster, names: Names, now: Moment) {
+    pub fn set_cluster(&mut self, cluster: Cluster, names: CacheFreshness, now: Moment) {
         self.directory = self.directory.updated(&cluster, names, now);
         (self.cluster, self.names) = (cluster, names);
     }
@@ -109,44 +111,45 @@ impl Scope {
         self.own_webhooks.get(&process.pid).into_iter().flat_map(|own| &own.targets)
     }
 
-    pub fn target_of_client(&self, netns: Netns, client: &Client) -> Option<&Arc<Target>> {
-        self.directory.of_client(client).filter(|_| self.named == Some(netns))
+    pub fn target_of_server(&self, netns: Netns, server: &WebhookAddress) -> Option<&Arc<Target>> {
+        self.directory.of_server(server).filter(|_| self.named == Some(netns))
     }
 
     /// Says whether that is news.
-    pub fn note_dialled(&mut self, pid: Pid, client: &Client, address: SocketAddr) -> bool {
+    pub fn note_dialled(&mut self, pid: Pid, server: &WebhookAddress, address: SocketAddr) -> bool {
         let known = self.dialled.entry(pid).or_default();
-        if known.iter().any(|(own, to)| (own, *to) == (client, address)) {
+        if known.iter().any(|(own, to)| (own, *to) == (server, address)) {
             return false;
         }
         // An address that has passed to another Service no longer stands for the old one.
-        known.retain(|(own, to)| *to != address || own.service().is_none() || client.service().is_none());
+        known.retain(|(own, to)| *to != address || own.service().is_none() || server.service().is_none());
         known.drain(..(known.len() + 1).saturating_sub(MOST_DIALLED));
-        known.push((client.clone(), address));
+        known.push((server.clone(), address));
         true
     }
 
-    /// Forgets the addresses of the idle clients that the cluster no longer has. Says whether there were any.
-    pub fn forget_dialled(&mut self, is_idle: impl Fn(&Client) -> bool) -> bool {
+    /// Forgets the addresses of the idle servers that the cluster no longer has. Says whether there were any.
+    pub fn forget_dialled(&mut self, is_idle: impl Fn(&WebhookAddress) -> bool) -> bool {
         let named = self
             .dialled
             .iter_mut()
             .filter(|(pid, _)| self.processes.get(pid).map(|process| process.netns) == self.named);
-        let is_gone =
-            |(client, _): &mut (Client, SocketAddr)| is_idle(client) && self.directory.of_client(client).is_none();
+        let is_gone = |(server, _): &mut (WebhookAddress, SocketAddr)| {
+            is_idle(server) && self.directory.of_server(server).is_none()
+        };
         named.map(|(_, known)| known.extract_if(.., is_gone).count()).sum::<usize>() > 0
     }
 
-    pub fn dialled(&self, pid: Pid) -> impl Iterator<Item = &(Client, SocketAddr)> {
+    pub fn dialled(&self, pid: Pid) -> impl Iterator<Item = &(WebhookAddress, SocketAddr)> {
         self.dialled.get(&pid).into_iter().flatten()
     }
 
-    /// The addresses that a process's calls to a client may go to. Empty if none is known.
-    pub fn addresses_of(&self, process: &Process, client: &Client) -> Vec<SocketAddr> {
-        let named = self.target_of_client(process.netns, client).into_iter();
+    /// The addresses that a process's calls to a server may go to. Empty if none is known.
+    pub fn addresses_of(&self, process: &Process, server: &WebhookAddress) -> Vec<SocketAddr> {
+        let named = self.target_of_server(process.netns, server).into_iter();
         let named =
             named.flat_map(|target| target.addresses().chain(target.retired.iter().map(|endpoint| endpoint.address)));
-        named.chain(self.dialled(process.pid).filter(|(own, _)| own == client).map(|(_, address)| *address)).collect()
+        named.chain(self.dialled(process.pid).filter(|(own, _)| own == server).map(|(_, address)| *address)).collect()
     }
 
     /// Whether an address is known to be that of some webhook.
@@ -194,7 +197,7 @@ impl Scope {
 
     /// Whether a process dials pods whose addresses nothing lists.
     fn dials_anywhere(&self, process: &Process) -> bool {
-        let endpoints_known = self.is_named(process) && self.names == Names::Current;
+        let endpoints_known = self.is_named(process) && self.names == CacheFreshness::Current;
         self.chosen.is_empty()
             && process.profile.egress != Egress::Tunnel
             && !endpoints_known

@@ -9,7 +9,8 @@ use std::{
 
 use super::{LastMinute, backends::Backends};
 use crate::model::{
-    Cause, CauseCounts, Cost, Finding, Handshakes, Moment, Netns, Recent, Setback, State, Symptom, TargetStatus, Times,
+    Cause, CauseCounts, Cost, FailureKind, Finding, Handshakes, Moment, Netns, Recent, State, Symptom, TargetStatus,
+    Times,
 };
 
 /// The limit for targets that the cluster names, and again for those that are only an address.
@@ -132,7 +133,7 @@ impl TargetCounts {
         self.counts(cause).failures += 1;
         self.connects_failed += u64::from(during == FailedWhile::Connecting);
         self.failed_at.insert(cause, at);
-        self.last_minute.add(&Recent { failed: Cost::of(Setback::Flow, 1), ..Recent::default() }, at);
+        self.last_minute.add(&Recent { failed: Cost::of(FailureKind::Flow, 1), ..Recent::default() }, at);
         self.failure = Some(LatestFailure { at, during });
     }
 

@@ -41,7 +41,7 @@ impl ActiveRisks {
         }
         let known: BTreeMap<_, _> = self.0.iter().map(|risk| (risk.finding.key(), risk.due)).collect();
         let changing = scope.directory.targets.iter().filter(|target| target.is_changing());
-        let changing = BTreeSet::from_iter(changing.map(|target| target.client.service()));
+        let changing = BTreeSet::from_iter(changing.map(|target| target.server.service()));
         let risks = found.into_iter().map(|finding| {
             let first_due = now
                 + match finding.cause {

@@ -13,7 +13,7 @@ use super::{
     },
     memory::{Absence, Directory, Target},
 };
-use crate::model::{Cause, Cluster, Finding, Names, Profile, Subject};
+use crate::model::{CacheFreshness, Cause, Cluster, Finding, Profile, Subject};
 
 /// Whether a risk means that calls fail now.
 pub fn breaks_calls(cause: Cause) -> bool {
@@ -21,18 +21,18 @@ pub fn breaks_calls(cause: Cause) -> bool {
 }
 
 /// What is wrong with the webhooks, whichever apiserver calls them.
-pub fn in_cluster(cluster: &Cluster, directory: &Directory, names: Names) -> Vec<Finding> {
+pub fn in_cluster(cluster: &Cluster, directory: &Directory, names: CacheFreshness) -> Vec<Finding> {
     let mut risks = lease::risks(&cluster.webhooks, &cluster.locks, LockUse::Known);
 
     for webhook in &cluster.webhooks {
         let verdict = directory
-            .of_client(&webhook.client)
+            .of_server(&webhook.server)
             .and_then(|target| fragility::blocks_own_pods(webhook, target, cluster));
         risks.extend(verdict.map(|verdict| verdict.about(Subject::of_webhook(webhook))));
     }
     for target in &directory.targets {
         let unresolved = || {
-            (target.absence == Some(Absence::Address)).then(|| configuration::name_unresolved(&target.client.host()))
+            (target.absence == Some(Absence::Address)).then(|| configuration::name_unresolved(&target.server.host()))
         };
         let found = configuration::service_missing(target)
             .or_else(unresolved)
@@ -41,7 +41,7 @@ pub fn in_cluster(cluster: &Cluster, directory: &Directory, names: Names) -> Vec
             .or_else(|| fragility::single_replica(target));
         risks.extend(found.map(|verdict| verdict.about(target.subject())));
     }
-    risks.iter_mut().for_each(|risk| risk.subject.names.stale = names == Names::Stale);
+    risks.iter_mut().for_each(|risk| risk.subject.names.stale = names == CacheFreshness::Stale);
     risks
 }
 
@@ -56,7 +56,7 @@ pub fn in_apiserver(profile: &Profile, cluster: &Cluster, directory: &Directory)
     let own = egress::tunnelled(profile.egress).into_iter().chain(mismatch.filter(|_| !profile.ranges_assumed));
     let mut risks = proxy::risks(profile, cluster.minor_version, directory);
     let is_undialable = |target: &&Arc<Target>| {
-        let service = target.client.service().and_then(|name| cluster.services.get(name)?.as_ref());
+        let service = target.server.service().and_then(|name| cluster.services.get(name)?.as_ref());
         service
             .is_some_and(|service| if profile.dials_pods { service.external_name.is_some() } else { service.headless })
     };

@@ -77,7 +77,7 @@ pub struct Assembler {
     /// No later than the earliest of the goroutines' own.
     due: Option<Moment>,
     /// Entries in a row that made no sense.
-    pub senseless: u32,
+    pub undecodable_in_a_row: u32,
 }
 
 /// Where reports go, and the numbering that all processes share.
@@ -125,7 +125,7 @@ impl CallReports {
 
 impl Assembler {
     pub fn new(pid: Pid) -> Self {
-        Self { pid, goroutines: BTreeMap::new(), due: None, senseless: 0 }
+        Self { pid, goroutines: BTreeMap::new(), due: None, undecodable_in_a_row: 0 }
     }
 
     pub fn deadline(&self) -> Option<Moment> {
@@ -151,9 +151,9 @@ impl Assembler {
 
     pub fn take(&mut self, entry: FunctionEntry, reports: &mut CallReports) {
         let goroutine = Goroutine(entry.goroutine);
-        let Some(arguments) = entry.arguments else { return self.senseless += 1 };
+        let Some(arguments) = entry.arguments else { return self.undecodable_in_a_row += 1 };
         if matches!(arguments, Arguments::End { .. }) {
-            self.senseless = 0;
+            self.undecodable_in_a_row = 0;
         }
         if self.goroutines.len() < MOST_GOROUTINES || self.goroutines.contains_key(&goroutine) {
             let state = self.goroutines.entry(goroutine).or_default();
@@ -167,10 +167,10 @@ impl GoroutineState {
     /// Returns when to settle the call, if nothing more comes.
     fn take(&mut self, pid: Pid, at: Moment, arguments: Arguments, reports: &mut CallReports) -> Moment {
         match arguments {
-            Arguments::Call { webhook, client } => {
+            Arguments::Call { webhook, server } => {
                 if !self.call.as_ref().is_some_and(|call| call.end.is_none() && call.webhook == webhook) {
                     let id = self.begin(pid, webhook.clone(), at, reports).id;
-                    reports.queue.push_back(CallReport { pid, at, step: CallStep::Started { id, webhook, client } });
+                    reports.queue.push_back(CallReport { pid, at, step: CallStep::Started { id, webhook, server } });
                 }
             }
             Arguments::Rejection(rejection) => self.rejection = Some(rejection),
@@ -179,7 +179,7 @@ impl GoroutineState {
                 let call = match &mut self.call {
                     Some(call) if call.end.is_some_and(|(_, own)| own == took) => return self.due,
                     Some(call) if call.end.is_none() && call.webhook.name == webhook.name => call,
-                    // It started before the probe was attached.
+                    // It started before the uprobes were attached.
                     _ => self.begin(pid, webhook, at - took, reports),
                 };
                 (call.end, call.status) = (Some((at, took)), status);
@@ -292,7 +292,7 @@ mod tests {
             let (admission, took) = (webhook(WebhookKind::Validating), Duration::from_nanos(calls));
             let end = |status, rejected| Arguments::End { webhook: admission.clone(), took, status, rejected };
             let arguments = match letter {
-                's' => Arguments::Call { webhook: admission, client: None },
+                's' => Arguments::Call { webhook: admission, server: None },
                 'a' => end(200, false),
                 'e' => end(503, false),
                 'E' => end(503, true),
@@ -301,7 +301,7 @@ mod tests {
                 'm' => error("EOF"),
                 'c' => error("context canceled"),
                 'o' => Arguments::FailOpen(admission),
-                'v' => Arguments::Call { webhook: webhook(WebhookKind::Conversion), client: None },
+                'v' => Arguments::Call { webhook: webhook(WebhookKind::Conversion), server: None },
                 'g' => Arguments::ConversionAnswered,
                 'f' => Arguments::ConversionFailed { took },
                 'u' => Arguments::UrlError("dial".into()),

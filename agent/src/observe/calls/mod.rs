@@ -1,4 +1,4 @@
-//! The apiserver's webhook calls, seen exactly through probes on its own functions.
+//! The apiserver's webhook calls, seen exactly through uprobes on its own functions.
 
 pub mod assembler;
 pub mod executable;
@@ -27,18 +27,18 @@ use self::{
     functions::{FUNCTIONS, FunctionSet},
 };
 use super::{
+    bpf::{CallProgram, Plain},
     now,
-    probes::{CallProgram, Plain},
     processes::Processes,
 };
 use crate::model::{CallReport, CallStep, Moment, Pid, WebhookKind};
 
-/// So many entries in a row that make no sense, and the probes come off.
-const MOST_SENSELESS: u32 = 8;
+/// The uprobes are detached after this many entries in a row that cannot be decoded.
+const MOST_UNDECODABLE: u32 = 8;
 const RECORDS_PER_TURN: usize = 8192;
 const WAIT_FOR_EXECUTABLE: Duration = Duration::from_secs(10);
 
-/// Probes that are in a process.
+/// Uprobes that are in a process.
 pub struct Attachment {
     links: Vec<OwnedFd>,
     /// Each function's address in the process, with its number.
@@ -54,7 +54,7 @@ enum ProbedProcess {
 }
 
 /// Must be made and used inside a Tokio runtime.
-pub struct CallProbes {
+pub struct Uprobes {
     /// Or why no calls are seen.
     program: Result<Arc<CallProgram>, String>,
     functions: maps::HashMap<MapData, Plain<CodeAddress>, u8>,
@@ -67,8 +67,8 @@ pub struct CallProbes {
     is_behind: bool,
 }
 
-impl CallProbes {
-    /// With no `program`, the user has turned the probes off.
+impl Uprobes {
+    /// With no `program`, the user has turned the uprobes off.
     pub(super) fn new(program: Option<Result<CallProgram>>, functions: maps::Map, ring: maps::Map) -> Result<Self> {
         let program = match program {
             Some(loaded) => {
@@ -168,7 +168,7 @@ impl CallProbes {
             let pid = entry.pid;
             if let Some(ProbedProcess::Attached(_, assembler)) = self.processes.get_mut(&pid) {
                 assembler.take(entry, &mut self.reports);
-                if assembler.senseless >= MOST_SENSELESS {
+                if assembler.undecodable_in_a_row >= MOST_UNDECODABLE {
                     self.detach(
                         pid,
                         "the arguments of its functions are not those that this release of hookwatch knows",

@@ -1,4 +1,4 @@
-//! Decoding the call probe's records. They are copies of another process's memory, so each is
+//! Decoding the uprobes' records. They are copies of another process's memory, so each is
 //! checked for sense.
 
 use std::{
@@ -9,7 +9,7 @@ use std::{
 use hookwatch_common::{CallHeader, function::*};
 
 use crate::{
-    model::{Client, FailurePolicy, Moment, Pid, ServiceName, WebhookKind, WebhookName},
+    model::{FailurePolicy, Moment, Pid, ServiceName, WebhookAddress, WebhookKind, WebhookName},
     observe::cluster::objects::host_and_port,
 };
 
@@ -29,7 +29,7 @@ pub struct FunctionEntry {
 pub enum Arguments {
     Call {
         webhook: WebhookName,
-        client: Option<Client>,
+        server: Option<WebhookAddress>,
     },
     End {
         webhook: WebhookName,
@@ -93,8 +93,8 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
             let failure_policy =
                 policies.into_iter().find(|(_, length)| *length as u64 == third).map(|(policy, _)| policy);
             let timeout_seconds = (1..=30).contains(&first).then_some(first as u32);
-            let client = if texts[2].is_empty() { url(texts[1]) } else { service(texts[1], texts[2], second) };
-            Arguments::Call { webhook: WebhookName { failure_policy, timeout_seconds, ..webhook(kind)? }, client }
+            let server = if texts[2].is_empty() { url(texts[1]) } else { service(texts[1], texts[2], second) };
+            Arguments::Call { webhook: WebhookName { failure_policy, timeout_seconds, ..webhook(kind)? }, server }
         }
         OBSERVE_END if second < 1000 && third <= 1 => {
             Arguments::End { webhook: webhook(step)?, took: took()?, status: second, rejected: third == 1 }
@@ -116,7 +116,7 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
                 ip.ok().zip(first.try_into().ok()).map(|(ip, port)| SocketAddr::new(ip.to_canonical(), port)),
             )
         }
-        CALL_CONVERSION => Arguments::Call { webhook: webhook(WebhookKind::Conversion)?, client: authority(texts[1]) },
+        CALL_CONVERSION => Arguments::Call { webhook: webhook(WebhookKind::Conversion)?, server: authority(texts[1]) },
         CONVERSION_ANSWERED => Arguments::ConversionAnswered,
         CONVERSION_FAILED => Arguments::ConversionFailed { took: took()? },
         URL_ERROR => Arguments::UrlError(message()),
@@ -133,24 +133,24 @@ fn name(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes).ok().filter(|_| is_name)
 }
 
-fn service(namespace: &[u8], own: &[u8], port: u64) -> Option<Client> {
+fn service(namespace: &[u8], own: &[u8], port: u64) -> Option<WebhookAddress> {
     let port = u16::try_from(port).ok().map(|port| if port == 0 { 443 } else { port })?;
-    Some(Client::Service { name: ServiceName::new(name(namespace)?, name(own)?), port })
+    Some(WebhookAddress::Service { name: ServiceName::new(name(namespace)?, name(own)?), port })
 }
 
 /// Keeps only the host and the port.
-fn url(bytes: &[u8]) -> Option<Client> {
+fn url(bytes: &[u8]) -> Option<WebhookAddress> {
     let authority = bytes.strip_prefix(b"https://")?.split(|byte| *byte == b'/').next()?;
     host_and_port(&format!("https://{}", str::from_utf8(authority).ok()?))
         .ok()
-        .map(|(host, port)| Client::Url { host, port })
+        .map(|(host, port)| WebhookAddress::Url { host, port })
 }
 
 /// The apiserver calls a Service as `NAME.NAMESPACE.svc`.
-fn authority(bytes: &[u8]) -> Option<Client> {
+fn authority(bytes: &[u8]) -> Option<WebhookAddress> {
     let (host, port) = host_and_port(&format!("https://{}", str::from_utf8(bytes).ok()?)).ok()?;
     Some(match host.strip_suffix(".svc").and_then(|rest| rest.split_once('.')) {
-        Some((own, namespace)) => Client::Service { name: ServiceName::new(namespace, own), port },
-        None => Client::Url { host, port },
+        Some((own, namespace)) => WebhookAddress::Service { name: ServiceName::new(namespace, own), port },
+        None => WebhookAddress::Url { host, port },
     })
 }

@@ -16,7 +16,7 @@ use anyhow::{Result, anyhow};
 pub use credentials::{Caller, Credentials};
 
 use self::{cache::Cache, session::Session, sources::Extent};
-use crate::model::{Cluster, Names, ServiceName};
+use crate::model::{CacheFreshness, Cluster, ServiceName};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(30);
@@ -28,9 +28,9 @@ pub async fn follow(
     credentials: Credentials,
     mut cluster: Cluster,
     cache: Option<Cache>,
-    publish: impl Fn(Cluster, Names),
+    publish: impl Fn(Cluster, CacheFreshness),
 ) {
-    let (mut published, mut pause, mut complained) = ((cluster.clone(), Names::Stale), FIRST_RETRY, false);
+    let (mut published, mut pause, mut complained) = ((cluster.clone(), CacheFreshness::Stale), FIRST_RETRY, false);
     let (to_save, saving) = tokio::sync::watch::channel(cluster.clone());
     tokio::spawn(keep_saved(cache, saving));
     loop {
@@ -45,7 +45,7 @@ pub async fn follow(
                     published = (cluster.clone(), session.names());
                     publish(cluster.clone(), session.names());
                     to_save.send_replace(cluster.clone());
-                    complained &= session.names() != Names::Current;
+                    complained &= session.names() != CacheFreshness::Current;
                     tokio::time::sleep(COALESCE).await;
                 }
             },
@@ -53,8 +53,8 @@ pub async fn follow(
         if !std::mem::replace(&mut complained, true) {
             tracing::warn!("the API is unavailable, so names come from the last view: {why}");
         }
-        if std::mem::replace(&mut published.1, Names::Stale) != Names::Stale {
-            publish(cluster.clone(), Names::Stale);
+        if std::mem::replace(&mut published.1, CacheFreshness::Stale) != CacheFreshness::Stale {
+            publish(cluster.clone(), CacheFreshness::Stale);
         }
         pause = if began.elapsed() > LAST_RETRY { FIRST_RETRY } else { (pause * 2).min(LAST_RETRY) };
         // Every master's agent loses the API at the same moment.

@@ -15,8 +15,8 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::pod_status::PodStatus;
 use crate::model::{
-    Client, Endpoint, FailurePolicy, IngressRule, Labels, NetworkPolicy, Pod, PodState, RequestScope, Rule, Selector,
-    Service, ServiceName, Trust, Webhook, WebhookKind, WebhookName,
+    Endpoint, FailurePolicy, IngressRule, Labels, NetworkPolicy, Pod, PodState, RequestScope, Rule, Selector, Service,
+    ServiceName, Trust, Webhook, WebhookAddress, WebhookKind, WebhookName,
 };
 
 /// An object of any of the kinds that are watched.
@@ -154,19 +154,19 @@ impl Resource for Object {
 }
 
 impl ServiceReference {
-    fn client(&self) -> Client {
-        Client::Service { name: ServiceName::new(&self.namespace, &self.name), port: self.port.unwrap_or(443) }
+    fn server(&self) -> WebhookAddress {
+        WebhookAddress::Service { name: ServiceName::new(&self.namespace, &self.name), port: self.port.unwrap_or(443) }
     }
 }
 
 impl ClientConfig {
     fn webhook(self, id: WebhookName, scope: RequestScope) -> Result<Webhook, &'static str> {
-        let client = match (&self.service, &self.url) {
-            (Some(service), _) => service.client(),
-            (None, Some(url)) => host_and_port(url).map(|(host, port)| Client::Url { host, port })?,
+        let server = match (&self.service, &self.url) {
+            (Some(service), _) => service.server(),
+            (None, Some(url)) => host_and_port(url).map(|(host, port)| WebhookAddress::Url { host, port })?,
             (None, None) => return Err("the clientConfig has neither a service nor a url"),
         };
-        Ok(Webhook { id, configuration: None, client, trust: trust(self.ca_bundle), scope })
+        Ok(Webhook { id, configuration: None, server, trust: trust(self.ca_bundle), scope })
     }
 }
 
@@ -222,7 +222,7 @@ pub fn aggregated(name: &str, spec: Spec) -> Option<Webhook> {
     Some(Webhook {
         id: plain_name(name, WebhookKind::Aggregated),
         configuration: None,
-        client: spec.service?.client(),
+        server: spec.service?.server(),
         trust,
         scope: RequestScope::default(),
     })

@@ -12,7 +12,9 @@ use futures_util::{
 use strum::VariantArray;
 
 use super::sources::{Extent, Source, SourceError, Update};
-use crate::model::{Client, Cluster, Endpoint, Lock, LockResource, Names, Rule, ServiceName, WebhookKind};
+use crate::model::{
+    CacheFreshness, Cluster, Endpoint, Lock, LockResource, Rule, ServiceName, WebhookAddress, WebhookKind,
+};
 
 const MOST_RETIRED: usize = 16;
 /// Permissions and API groups seldom change.
@@ -90,13 +92,13 @@ impl Session {
         self.sources.values().all(|(_, state)| *state != SourceState::Waiting)
     }
 
-    pub fn names(&self) -> Names {
+    pub fn names(&self) -> CacheFreshness {
         let matters = |source: &Source| {
             !source.is_optional() && !matches!(source, Source::Locks(_) | Source::Ranges | Source::Host(_))
         };
         let current =
             self.sources.iter().all(|(source, (_, state))| *state == SourceState::Current || !matters(source));
-        if current { Names::Current } else { Names::Stale }
+        if current { CacheFreshness::Current } else { CacheFreshness::Stale }
     }
 
     /// What these credentials may not do.
@@ -123,10 +125,10 @@ impl Session {
         let kinds = [WebhookKind::Validating, WebhookKind::Mutating, WebhookKind::Conversion, WebhookKind::Aggregated];
         let mut wanted: BTreeSet<_> =
             kinds.map(Source::Webhooks).into_iter().chain([Source::Version, Source::Ranges]).collect();
-        let also = self.also.clone().map(|name| Client::Service { name, port: 0 });
-        for client in cluster.webhooks.iter().map(|webhook| &webhook.client).chain(&also) {
-            let host = match client {
-                Client::Service { name, .. } => {
+        let also = self.also.clone().map(|name| WebhookAddress::Service { name, port: 0 });
+        for server in cluster.webhooks.iter().map(|webhook| &webhook.server).chain(&also) {
+            let host = match server {
+                WebhookAddress::Service { name, .. } => {
                     wanted.extend([Source::Service(name.clone()), Source::Endpoints(name.clone())]);
                     let service = cluster.services.get(name).and_then(Option::as_ref);
                     let selector = service.map(|service| &service.selector).filter(|labels| !labels.is_empty());
@@ -134,13 +136,13 @@ impl Session {
                     wanted.insert(Source::Policies(name.parts().0.to_owned()));
                     service.and_then(|service| service.external_name.as_ref())
                 }
-                Client::Url { host, .. } => Some(host),
+                WebhookAddress::Url { host, .. } => Some(host),
             };
             wanted.extend(host.filter(|host| host.parse::<std::net::IpAddr>().is_err()).cloned().map(Source::Host));
         }
         for webhook in &cluster.webhooks {
             if webhook.scope.rules.iter().any(Rule::covers_new_pods) {
-                let own = webhook.client.service().map(|service| service.parts().0);
+                let own = webhook.server.service().map(|service| service.parts().0);
                 wanted.extend(own.into_iter().chain(["kube-system"]).map(|name| Source::Namespace(name.into())));
             }
             let locks = LockResource::VARIANTS

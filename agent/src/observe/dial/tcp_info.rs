@@ -23,7 +23,7 @@ fn tcp_info(socket: &Socket) -> libc::tcp_info {
     info
 }
 
-/// As much of the probes' view as `TCP_INFO` gives.
+/// As much of the BPF programs' view as `TCP_INFO` gives.
 fn counters(info: &libc::tcp_info) -> Tcp {
     let (acked, mss) = (info.tcpi_bytes_acked.saturating_sub(1), info.tcpi_snd_mss.max(1));
     let in_flight = if info.tcpi_unacked == 0 {

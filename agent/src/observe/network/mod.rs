@@ -2,7 +2,7 @@
 
 mod changes;
 mod conntrack;
-pub mod exchange;
+pub mod netlink_socket;
 mod routing;
 mod tunnels;
 
@@ -21,7 +21,7 @@ use nix::sched::{CloneFlags, setns};
 use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 use tokio::task::JoinSet;
 
-use self::{changes::Changes, conntrack::Conntrack, exchange::Exchange};
+use self::{changes::Changes, conntrack::Conntrack, netlink_socket::NetlinkSocket};
 use crate::model::{Answer, Change, KernelQuery, Netns, Pid, TunnelProtocol};
 
 /// The kernel answers at once, but an answer that the library cannot decode never arrives.
@@ -31,8 +31,8 @@ struct Namespace {
     routing: rtnetlink::Handle,
     conntrack: Option<Conntrack>,
     changes: Changes,
-    strict: Exchange,
-    generic: Exchange,
+    strict: NetlinkSocket,
+    generic: NetlinkSocket,
     /// For other threads to enter it by.
     file: Arc<File>,
     /// The tasks that own the sockets, which close when this is dropped.
@@ -45,7 +45,7 @@ impl Namespace {
         let ((connection, routing, _), mut connections) = (rtnetlink::new_connection()?, JoinSet::new());
         connections.spawn(connection);
         let conntrack = Conntrack::open(&mut connections).ok();
-        let (strict, generic) = (Exchange::open(NETLINK_ROUTE)?, Exchange::open(NETLINK_GENERIC)?);
+        let (strict, generic) = (NetlinkSocket::open(NETLINK_ROUTE)?, NetlinkSocket::open(NETLINK_GENERIC)?);
         strict.0.set_netlink_get_strict_chk(true)?;
         let file = File::open("/proc/thread-self/ns/net")?.into();
         Ok(Self {

@@ -26,7 +26,7 @@ use rtnetlink::{
     },
 };
 
-use super::{exchange::Exchange, tunnels};
+use super::{netlink_socket::NetlinkSocket, tunnels};
 use crate::model::{Address, Blackhole, Interfaces, Link, NextHop, Refusal, Route, Sender};
 
 /// Of sources or of marks, for one route.
@@ -82,7 +82,7 @@ pub async fn marked_routes(handle: &Handle, to: SocketAddr, sender: Sender) -> O
 
 /// A look-up that ends in a blackhole gives only an error. The socket must check requests strictly,
 /// or the kernel would send every route.
-pub fn blackhole(strict: &Exchange, to: IpAddr) -> Option<Blackhole> {
+pub fn blackhole(strict: &NetlinkSocket, to: IpAddr) -> Option<Blackhole> {
     const FELIX: RouteProtocol = RouteProtocol::Other(80);
     let mut request = RouteMessage::default();
     request.header.address_family = if to.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };

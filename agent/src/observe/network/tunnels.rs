@@ -22,7 +22,7 @@ use rtnetlink::{
     },
 };
 
-use super::{exchange::Exchange, routing};
+use super::{netlink_socket::NetlinkSocket, routing};
 use crate::model::{Tunnel, TunnelProtocol};
 
 pub fn of_link(link: &LinkMessage) -> Option<Tunnel> {
@@ -63,7 +63,7 @@ pub fn of_link(link: &LinkMessage) -> Option<Tunnel> {
 
 pub async fn far_node(
     handle: &Handle,
-    generic: &Exchange,
+    generic: &NetlinkSocket,
     device: u32,
     next_hop: IpAddr,
     to: IpAddr,
@@ -103,7 +103,7 @@ async fn forwarding_entry(handle: &Handle, device: u32, next_hop: IpAddr, mut tu
 }
 
 /// The kernel's answer holds the device's keys, which go no further than this file.
-fn wireguard_device(generic: &Exchange, device: u32) -> Option<Vec<WireguardAttribute>> {
+fn wireguard_device(generic: &NetlinkSocket, device: u32) -> Option<Vec<WireguardAttribute>> {
     let name = vec![GenlCtrlAttrs::FamilyName("wireguard".into())];
     let mut request = GenlMessage::from_payload(GenlCtrl { cmd: GenlCtrlCmd::GetFamily, nlas: name });
     request.finalize();
@@ -116,7 +116,7 @@ fn wireguard_device(generic: &Exchange, device: u32) -> Option<Vec<WireguardAttr
     Some(generic.ask(request, NLM_F_DUMP).ok()?.into_iter().flat_map(|part| part.payload.attributes).collect())
 }
 
-pub fn wireguard_port(generic: &Exchange, device: u32) -> Option<u16> {
+pub fn wireguard_port(generic: &NetlinkSocket, device: u32) -> Option<u16> {
     let port = |it| if let WireguardAttribute::ListenPort(port) = it { Some(port) } else { None };
     wireguard_device(generic, device)?.into_iter().find_map(port)
 }

@@ -12,13 +12,13 @@ use rtnetlink::{
 
 use crate::{
     model::{DeviceHook, DeviceProgram},
-    observe::{network::exchange::Exchange, probes::tcx_programs},
+    observe::{bpf::tcx_programs, network::netlink_socket::NetlinkSocket},
 };
 
 const MOST_PROGRAMS: usize = 16;
 
 pub fn programs(devices: &[String]) -> Vec<DeviceProgram> {
-    let Ok(netlink) = Exchange::open(NETLINK_ROUTE) else { return Vec::new() };
+    let Ok(netlink) = NetlinkSocket::open(NETLINK_ROUTE) else { return Vec::new() };
     let mut all =
         Vec::from_iter(devices.iter().filter_map(|dev| of_device(&netlink, dev)).flatten().take(MOST_PROGRAMS));
     // That takes CAP_SYS_ADMIN. Without it, the ID must do.
@@ -32,7 +32,7 @@ pub fn programs(devices: &[String]) -> Vec<DeviceProgram> {
     all
 }
 
-fn of_device(netlink: &Exchange, dev: &str) -> Option<Vec<DeviceProgram>> {
+fn of_device(netlink: &NetlinkSocket, dev: &str) -> Option<Vec<DeviceProgram>> {
     let mut request = LinkMessage::default();
     request.attributes.push(LinkAttribute::IfName(dev.into()));
     let Rt::NewLink(link) = netlink.ask(Rt::GetLink(request), 0).ok()?.pop()? else { return None };

@@ -21,7 +21,7 @@ use rtnetlink::{
 
 use crate::{
     model::{Direction, Firewall, FirewallRule, OuterPackets, ProbeReport, ProbeRequest},
-    observe::network::exchange::Exchange,
+    observe::network::netlink_socket::NetlinkSocket,
 };
 
 const TRACE_GROUP: u32 = 9;
@@ -45,8 +45,8 @@ mod trace {
 }
 
 pub struct Tracer {
-    requests: Exchange,
-    events: Exchange,
+    requests: NetlinkSocket,
+    events: NetlinkSocket,
     table: String,
     /// The kernel's numbers for our packets, for someone else may be tracing too.
     outbound: BTreeSet<u32>,
@@ -68,7 +68,7 @@ impl Tracer {
     }
 
     fn open(request: &ProbeRequest, port: u16) -> io::Result<Self> {
-        let (requests, events) = (Exchange::open(NETLINK_NETFILTER)?, Exchange::open(NETLINK_NETFILTER)?);
+        let (requests, events) = (NetlinkSocket::open(NETLINK_NETFILTER)?, NetlinkSocket::open(NETLINK_NETFILTER)?);
         events.0.add_membership(TRACE_GROUP)?;
         let table = format!("hookwatch-{}-{port}", std::process::id());
         let edge = |message| {

@@ -2,9 +2,11 @@
 
 use super::extent;
 use crate::{
-    model::{FailurePolicy, Finding, Incident, IncidentReport, OnNode, TimelineEntry, listed, shell_word, spoken},
+    model::{
+        FailurePolicy, Finding, Incident, IncidentReport, OnNode, TimelineEntry, format_duration, listed, shell_word,
+    },
     report::{
-        terminal::{self, Palette, harmless},
+        terminal::{self, Palette, escape_controls},
         text,
     },
 };
@@ -32,7 +34,7 @@ fn report(report: &IncidentReport) -> String {
 
 /// Outside text stays text: it makes no link, tag, heading or table cell. Commands in backticks stay code.
 fn prose(text: &str) -> String {
-    let (text, mut out) = (harmless(text), String::new());
+    let (text, mut out) = (escape_controls(text), String::new());
     let has_code = text.matches('`').count().is_multiple_of(2) && !text.contains("``");
     let mut in_code = false;
     let letters = Vec::from_iter(text.chars());
@@ -81,7 +83,7 @@ fn overview(report: &IncidentReport) -> String {
         ("Webhooks", listed(&Vec::from_iter(incident.webhooks.iter().map(text::webhook)))),
         ("Start", incident.start.short()),
         ("End", end(incident)),
-        ("Length", spoken(incident.length())),
+        ("Length", format_duration(incident.length())),
         ("Masters", extent(report)),
         ("Causes", causes(incident)),
         ("Requests rejected", count(incident.cost.rejected)),

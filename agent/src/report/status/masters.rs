@@ -94,10 +94,9 @@ pub fn text(masters: &[Master], palette: Palette) -> String {
         column_titles(masters),
     );
     out.extend(
-        masters
-            .iter()
-            .zip(&titles)
-            .map(|(master, title)| text::labelled(&terminal::harmless(title), &describe(master, title).1, palette)),
+        masters.iter().zip(&titles).map(|(master, title)| {
+            text::labelled(&terminal::escape_controls(title), &describe(master, title).1, palette)
+        }),
     );
     let row = |target: &MergedTarget| {
         let causes = if target.causes().is_empty() { String::new() } else { listed(&target.causes()) };

@@ -7,7 +7,7 @@ pub mod table;
 use std::time::Duration;
 
 use super::terminal::{Cell, Tone};
-use crate::model::{Names, Recent, State, Status, WebhookName};
+use crate::model::{CacheFreshness, Recent, State, Status, WebhookName};
 
 fn state(state: State) -> Cell {
     let tone = match state {
@@ -66,9 +66,9 @@ fn heading(status: &Status) -> String {
         format!("watching {}", processes.join(", "))
     };
     let names = match status.names {
-        Names::None => "no cluster names",
-        Names::Stale => "names are stale",
-        Names::Current => "names are current",
+        CacheFreshness::None => "no cluster names",
+        CacheFreshness::Stale => "names are stale",
+        CacheFreshness::Current => "names are current",
     };
     format!("{}: {watching}; {names}", status.node)
 }

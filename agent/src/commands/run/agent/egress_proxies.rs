@@ -40,7 +40,7 @@ impl Agent {
             && let Ok(identity) = processes.hold(pid, ChosenBy::Pid, self.sources.networks.home)
         {
             proxy.pid = Some(pid);
-            self.sources.probes.cover(&identity);
+            self.sources.bpf.cover(&identity);
             self.give(Input::ProxyFound { proxy: pid, apiserver });
         }
     }
@@ -50,7 +50,7 @@ impl Agent {
         self.egress_proxies.values_mut().for_each(|proxy| _ = proxy.pid.take_if(|own| *own == pid));
         if let Some(EgressProxy { pid: Some(proxy), .. }) = self.egress_proxies.remove(&pid) {
             self.sources.processes.release(proxy);
-            self.sources.probes.forget(proxy);
+            self.sources.bpf.forget(proxy);
         }
     }
 }

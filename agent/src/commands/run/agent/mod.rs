@@ -1,8 +1,8 @@
 //! The agent's loop: waits for a source or a timer, gives the engine its inputs, and carries out
 //! its outputs. Nothing in it waits on a disk, a reader or the API.
 
+mod bpf_reading;
 mod egress_proxies;
-mod probe_reading;
 mod process_lifecycle;
 
 use std::{
@@ -28,10 +28,10 @@ use crate::{
     diagnose::{COUNTING_INTERVAL, Engine, Input, Output, Sampling, Setup},
     model::{Answer, Change, Event, Incident, Moment, Pid, Query, Status, WallTime, listed},
     observe::{
-        calls::CallProbes,
+        bpf::Bpf,
+        calls::Uprobes,
         network::Networks,
         now,
-        probes::Probes,
         processes::{Identity, Processes, Reading},
         syn_probe::Prober,
     },
@@ -49,8 +49,8 @@ const HOUSEKEEPING: Duration = Duration::from_secs(10);
 
 pub struct Sources {
     pub signals: AsyncFd<OwnedFd>,
-    pub probes: Probes,
-    pub calls: CallProbes,
+    pub bpf: Bpf,
+    pub calls: Uprobes,
     pub networks: Networks,
     pub processes: Processes,
     pub requests: ServiceRequests,
@@ -147,9 +147,9 @@ impl Agent {
         while self.sources.calls.is_attaching() {
             poll_fn(|context| self.sources.calls.poll_attached(context)).await;
         }
-        self.sources.probes.placement.review(now());
-        self.sources.probes.watch(self.engine.filter());
-        self.sources.probes.adopt()?;
+        self.sources.bpf.placement.review(now());
+        self.sources.bpf.watch(self.engine.filter());
+        self.sources.bpf.adopt()?;
 
         let (Status { processes, limits, .. }, ranges) = (self.status(), Vec::from_iter(self.engine.filter().ranges));
         let summary = if processes.is_empty() {
@@ -165,9 +165,9 @@ impl Agent {
     }
 
     async fn wait(&mut self) -> Wake {
-        let Sources { signals, probes, calls, networks, processes, requests, prober } = &mut self.sources;
+        let Sources { signals, bpf, calls, networks, processes, requests, prober } = &mut self.sources;
         self.timers.set(Timer::Engine, self.engine.deadline());
-        self.timers.set(Timer::Placement, probes.placement.deadline());
+        self.timers.set(Timer::Placement, bpf.placement.deadline());
         self.timers.set(Timer::Calls, calls.deadline());
         let is_pausing = self.timers.is_set(Timer::Reports);
         let kernel = poll_fn(|context| {
@@ -180,7 +180,7 @@ impl Agent {
             } else if processes.poll_exit(context).is_ready() {
                 Poll::Ready(Wake::ProcessEnded)
             } else if calls.poll_attached(context).is_ready()
-                || (!is_pausing && (probes.poll_reports(context).is_ready() || calls.poll_records(context).is_ready()))
+                || (!is_pausing && (bpf.poll_reports(context).is_ready() || calls.poll_records(context).is_ready()))
             {
                 Poll::Ready(Wake::Routine)
             } else {
@@ -221,9 +221,7 @@ impl Agent {
         }
         for &timer in Timer::VARIANTS {
             match timer {
-                Timer::Adopt if self.sources.probes.wants_adoption()? => {
-                    self.timers.set(timer, self.adoption_pause.until)
-                }
+                Timer::Adopt if self.sources.bpf.wants_adoption()? => self.timers.set(timer, self.adoption_pause.until),
                 Timer::Engine => self.timers.set(timer, self.engine.deadline()),
                 _ => {}
             }
@@ -236,7 +234,7 @@ impl Agent {
             self.count_connections().await?;
             let _ = asker.send(self.status());
         }
-        self.sources.probes.flush_log();
+        self.sources.bpf.flush_log();
         Ok(())
     }
 
@@ -247,9 +245,9 @@ impl Agent {
             Timer::Recheck => self.recheck_announced(),
             Timer::Rescan => self.rescan(),
             Timer::Tunnels => self.watch_tunnels().await?,
-            Timer::Placement => self.sources.probes.placement.review(began),
+            Timer::Placement => self.sources.bpf.placement.review(began),
             Timer::Adopt => {
-                self.sources.probes.adopt()?;
+                self.sources.bpf.adopt()?;
                 self.adoption_pause = Pause::after(began, now(), LONGEST_ADOPTION_PAUSE);
             }
             Timer::Engine => self.give(Input::Deadline),
@@ -299,8 +297,8 @@ impl Agent {
                         self.give(Input::Answer(query, answer));
                     }
                 }
-                Output::Standing(incidents) => self.publisher.save(incidents),
-                Output::Watch(filter) => self.sources.probes.watch(filter),
+                Output::SaveIncidents(incidents) => self.publisher.save(incidents),
+                Output::Watch(filter) => self.sources.bpf.watch(filter),
                 Output::Sample(sampling) => self.request_sample(sampling),
                 Output::Checked(_) | Output::Traced(_) => {}
             }
@@ -309,10 +307,10 @@ impl Agent {
 
     /// `None` if the answer will come later.
     async fn answer(&mut self, query: &Query) -> Option<Answer> {
-        let Sources { networks, probes, prober, .. } = &mut self.sources;
+        let Sources { networks, bpf, prober, .. } = &mut self.sources;
         match *query {
             Query::Kernel(netns, query) => Some(networks.answer(netns, query).await),
-            Query::OuterDrop(netns, node) => Some(probes.outer_drop(netns, node)),
+            Query::OuterDrop(netns, node) => Some(bpf.outer_drop(netns, node)),
             Query::Probe(netns, ref request) => prober.ask((netns, request.clone()), networks.entrance(netns), now()),
             // `run` makes no TLS handshake, and has the apiserver make none.
             Query::Dial(_) | Query::Relay(_) => Some(Answer::Unavailable),
@@ -330,7 +328,7 @@ impl Agent {
 
     async fn watch_tunnels(&mut self) -> Result<()> {
         self.timers.set(Timer::Tunnels, now() + TUNNELS_EVERY);
-        self.sources.probes.outer_drops.watch(&self.sources.networks.tunnel_ports().await)
+        self.sources.bpf.outer_drops.watch(&self.sources.networks.tunnel_ports().await)
     }
 
     fn follow_clock(&mut self) {
@@ -351,11 +349,11 @@ impl Agent {
         Status {
             node: self.publisher.node.clone(),
             version: VERSION.into(),
-            probes: self.sources.probes.placement.attached(),
+            probes: self.sources.bpf.placement.attached(),
             calls_watched: self.sources.calls.are_watched(),
             limits: self
                 .sources
-                .probes
+                .bpf
                 .limits()
                 .into_iter()
                 .chain(self.sources.calls.limits())

@@ -1,4 +1,4 @@
-//! Processes coming and going: keeps the engine, the probes and the netlink sockets in step.
+//! Processes coming and going: keeps the engine, the BPF programs and the netlink sockets in step.
 
 use std::time::Duration;
 
@@ -18,12 +18,12 @@ use crate::{
 
 const RESCAN_WHILE_WAITING: Duration = Duration::from_secs(2);
 const RESCAN: Duration = Duration::from_secs(60);
-/// The probes announce a new name a moment before /proc shows it.
+/// The BPF programs announce a new name a moment before /proc shows it.
 const RECHECK_AFTER: Duration = Duration::from_millis(20);
 
 impl Agent {
     pub(super) fn begin_watching(&mut self, process: &Identity) {
-        self.sources.probes.cover(process);
+        self.sources.bpf.cover(process);
         if let Err(error) = self.sources.networks.join(process.netns, process.pid) {
             tracing::warn!(
                 "cannot read the routes of process {}, so most verdicts on it will be unknown: {error:#}",
@@ -35,12 +35,12 @@ impl Agent {
         self.give(Input::ProcessSeen(process.pid));
     }
 
-    /// Says whether the process is watched now. If not, the probes stop following it.
+    /// Says whether the process is watched now. If not, the BPF programs stop following it.
     fn consider(&mut self, pid: Pid) -> bool {
         if !self.sources.processes.holds(pid) {
             match self.sources.processes.hold(pid, ChosenBy::Name, self.sources.networks.home) {
                 Ok(process) => self.begin_watching(&process),
-                Err(_) => self.sources.probes.filter.ignore(pid),
+                Err(_) => self.sources.bpf.filter.ignore(pid),
             }
         }
         self.sources.processes.holds(pid)
@@ -53,7 +53,7 @@ impl Agent {
             return;
         }
         if self.consider(pid) {
-            return self.sources.probes.placement.starting(pid);
+            return self.sources.bpf.placement.starting(pid);
         }
         self.announced.insert(pid);
         self.timers.set_by(Timer::Recheck, now() + RECHECK_AFTER);
@@ -94,8 +94,8 @@ impl Agent {
             Reading::Ended => self.found_too_late(pid, name, netns),
             Reading::NoServer => {
                 self.stop_watching(pid);
-                self.sources.probes.filter.ignore(pid);
-                // It may start the server under a name that the probes do not announce.
+                self.sources.bpf.filter.ignore(pid);
+                // It may start the server under a name that the BPF programs do not announce.
                 if self.sources.processes.is_empty() {
                     self.rescan_soon();
                 }
@@ -113,7 +113,7 @@ impl Agent {
 
     fn stop_watching(&mut self, pid: Pid) {
         self.forget_proxy(pid);
-        self.sources.probes.forget(pid);
+        self.sources.bpf.forget(pid);
         self.sources.calls.forget(pid);
         while let Some(report) = self.sources.calls.next_report() {
             self.give(Input::Call(report));
@@ -127,7 +127,7 @@ impl Agent {
     }
 
     pub(super) fn rescan(&mut self) {
-        self.sources.probes.filter.forget_ended();
+        self.sources.bpf.filter.forget_ended();
         self.sources.processes.selector.candidates().into_iter().for_each(|pid| _ = self.consider(pid));
         let pause = if self.seek_missing_proxies() || self.sources.processes.is_empty() {
             RESCAN_WHILE_WAITING

@@ -6,14 +6,14 @@ use ratatui::text::Line;
 
 use super::{LiveView, draw::span};
 use crate::{
-    model::{LatestCall, Outcome, Recent, Record, State, TargetStatus, spoken, target_keys},
+    model::{LatestCall, Outcome, Recent, Record, State, TargetStatus, format_duration, target_keys},
     report::{
         status::{
             latency,
             masters::{self, MergedTarget},
             state,
         },
-        terminal::{Cell, Tone, harmless, wrap_to},
+        terminal::{Cell, Tone, escape_controls, wrap_to},
         text,
     },
 };
@@ -29,7 +29,7 @@ pub struct Section {
 
 pub fn wrapped(width: usize, label: &str, (tone, text): &Cell) -> Vec<Line<'static>> {
     let indent = if label.is_empty() { 0 } else { LABEL_WIDTH };
-    let text = wrap_to(width.saturating_sub(indent), "", "", &harmless(text));
+    let text = wrap_to(width.saturating_sub(indent), "", "", &escape_controls(text));
     labelled(label, text.lines().map(|line| vec![(*tone, line.to_owned())]))
 }
 
@@ -139,7 +139,7 @@ fn call(call: &LatestCall) -> Vec<Cell> {
     };
     let cause = call.cause.map_or(String::new(), |cause| format!("  {cause}"));
     vec![
-        (Tone::Faint, format!("{:<10}", format!("{} ago", spoken(Duration::from_millis(call.ago_ms))) + " ")),
+        (Tone::Faint, format!("{:<10}", format!("{} ago", format_duration(Duration::from_millis(call.ago_ms))) + " ")),
         (tone, call.outcome.to_string()),
         (Tone::Plain, format!(" in {}{cause}  {}", latency(Duration::from_micros(call.took_us)), call.webhook)),
     ]

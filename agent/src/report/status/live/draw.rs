@@ -17,7 +17,7 @@ use crate::{
             masters::{self, MergedTarget},
             plain, state,
         },
-        terminal::{self, Cell, Tone, harmless},
+        terminal::{self, Cell, Tone, escape_controls},
     },
 };
 
@@ -34,7 +34,7 @@ pub fn span((tone, text): &Cell) -> Span<'static> {
         Tone::Faint => Style::new().dim(),
         Tone::Plain => Style::new(),
     };
-    Span::styled(harmless(text), style)
+    Span::styled(escape_controls(text), style)
 }
 
 impl LiveView {

@@ -1,4 +1,4 @@
-//! From the probes' records to the model.
+//! From the BPF programs' records to the model.
 
 use std::{
     collections::HashMap,
@@ -15,7 +15,7 @@ use crate::model::{Closer, Direction, Dropped, Flow, FlowKey, Layer, Moment, Net
 #[expect(clippy::large_enum_variant, reason = "nearly every report is a flow, and none is stored")]
 pub enum Report {
     Flow(Flow),
-    /// A process with a watched name that the probes have not been told of.
+    /// A process with a watched name that the BPF programs have not been told of.
     NewProcess {
         pid: Pid,
         name: String,

@@ -26,14 +26,14 @@ use aya::{
 use tokio::io::unix::AsyncFd;
 
 use self::{
-    counters::Counters, decode::Decoder, filter::KernelFilter, log::ProbeLog, outer_drops::OuterDrops,
+    counters::Counters, decode::Decoder, filter::KernelFilter, log::BpfLog, outer_drops::OuterDrops,
     placement::Placement,
 };
 pub use self::{counters::Losses, decode::Report, load::check_host, syscall::tcx_programs, uprobes::CallProgram};
-use super::{calls::CallProbes, now, processes::Identity};
+use super::{calls::Uprobes, now, processes::Identity};
 use crate::model::{Answer, Connected, Filter, Flow, Netns, Pid};
 
-pub struct ProbeOptions<'a> {
+pub struct BpfOptions<'a> {
     pub names: &'a [String],
     pub flows: u32,
     /// Do without what Linux 5.10 lacks.
@@ -64,7 +64,7 @@ enum Adoption {
 pub struct SocketKey(u64);
 
 /// Must be made and used inside a Tokio runtime.
-pub struct Probes {
+pub struct Bpf {
     pub placement: Placement,
     pub filter: KernelFilter,
     pub counters: Counters,
@@ -76,26 +76,26 @@ pub struct Probes {
     capacity: u32,
     adoption: Adoption,
     decoder: Decoder,
-    log: Option<ProbeLog>,
+    log: Option<BpfLog>,
     /// Whether probes may have to be attached through `perf_event_open`.
     pub needs_perf_events: bool,
     kernel_limits: Vec<String>,
 }
 
-impl Probes {
-    pub fn attach(options: &ProbeOptions) -> Result<(Self, CallProbes)> {
+impl Bpf {
+    pub fn attach(options: &BpfOptions) -> Result<(Self, Uprobes)> {
         let load::Loaded { mut programs, layout, limits } = load::load(options)?;
         let kind = if layout.uprobe_links { syscall::UprobeKind::Link } else { syscall::UprobeKind::PerfEvent };
         let call_program = options.calls.then(|| CallProgram::load(load::OBJECT, &programs.ebpf, kind));
         let needs_perf_events =
             !layout.uprobe_links || call_program.iter().flatten().any(CallProgram::needs_perf_events);
-        let log = options.log.then(|| ProbeLog::open(&mut programs.ebpf)).transpose()?;
+        let log = options.log.then(|| BpfLog::open(&mut programs.ebpf)).transpose()?;
         let mut map = |name| programs.ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
         let maps::Map::HashMap(flows) = map("FLOWS")? else { anyhow::bail!("FLOWS is not a hash map") };
         let ring: RingBuf<_> = map("REPORTS")?.try_into()?;
         // The coarse clock ticks once a jiffy.
         let jiffy = nix::time::clock_getres(nix::time::ClockId::CLOCK_MONOTONIC_COARSE)?.into();
-        let calls = CallProbes::new(call_program, map("FUNCTIONS")?, map("CALLS")?)?;
+        let calls = Uprobes::new(call_program, map("FUNCTIONS")?, map("CALLS")?)?;
         let probes = Self {
             filter: KernelFilter::new(map("PROCESSES")?, map("RANGES")?)?,
             counters: Counters::new(map(".bss")?, map("TARGETS")?)?,
@@ -115,7 +115,7 @@ impl Probes {
         Ok((probes, calls))
     }
 
-    /// What this kernel, this container or a neighbour keeps the probes from.
+    /// What this kernel, this container or a neighbour keeps the BPF programs from.
     pub fn limits(&self) -> Vec<String> {
         [self.kernel_limits.clone(), self.placement.limits()].concat()
     }
@@ -135,7 +135,7 @@ impl Probes {
     }
 
     pub fn flush_log(&mut self) {
-        self.log.iter_mut().for_each(ProbeLog::flush);
+        self.log.iter_mut().for_each(BpfLog::flush);
     }
 
     /// Attaches whatever it takes to see a process's connections.

@@ -1,4 +1,4 @@
-//! Attaching the call probe to one process.
+//! Attaching the uprobes to one process.
 //!
 //! From Linux 6.6 that is one link, which needs no more privilege than loading did. aya can make
 //! such links only with a later Rust than ours, so the program is loaded here. Before 6.6 it takes
@@ -63,7 +63,7 @@ impl CallProgram {
         self.kind == UprobeKind::PerfEvent
     }
 
-    /// The probes stay for as long as the descriptors do. This reads the file, and so may block.
+    /// The uprobes stay for as long as the descriptors do. This reads the file, and so may block.
     pub fn attach(&self, executable: &File, offsets: &[u64], pid: Pid) -> io::Result<Vec<OwnedFd>> {
         let path = CString::new(format!("/proc/self/fd/{}", executable.as_raw_fd()))?;
         match self.kind {

@@ -1,11 +1,11 @@
-//! The probes' own log. It is compiled out by the verifier unless `--log-level` is `debug`.
+//! The BPF programs' own log. It is compiled out by the verifier unless `--log-level` is `debug`.
 
 use aya::Ebpf;
 use aya_log::EbpfLogger;
 
-pub struct ProbeLog(EbpfLogger<ToTracing>);
+pub struct BpfLog(EbpfLogger<ToTracing>);
 
-impl ProbeLog {
+impl BpfLog {
     pub fn open(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
         Ok(Self(EbpfLogger::init_with_logger(ebpf, ToTracing)?))
     }

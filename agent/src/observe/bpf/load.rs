@@ -12,7 +12,7 @@ use caps::{CapSet, Capability};
 use hookwatch_common::{MAX_NAMES, Settings};
 
 use super::{
-    ProbeOptions,
+    BpfOptions,
     btf::{self, Layout},
     programs::{CONNECT_FUNCTION, Programs},
 };
@@ -30,7 +30,7 @@ pub struct Loaded {
     pub limits: Vec<String>,
 }
 
-/// Fails, saying what to do, unless the probes have a chance of loading.
+/// Fails, saying what to do, unless the BPF programs have a chance of loading.
 pub fn check_host() -> Result<()> {
     let held = caps::read(None, CapSet::Effective)?;
     let covered = |capability: &Capability| {
@@ -60,7 +60,7 @@ fn is_locked_down() -> bool {
     modes.into_iter().flatten().any(|mode| mode.contains("[confidentiality]"))
 }
 
-pub fn load(options: &ProbeOptions) -> Result<Loaded> {
+pub fn load(options: &BpfOptions) -> Result<Loaded> {
     ensure!(options.names.len() <= MAX_NAMES, "at most {MAX_NAMES} process names can be watched: use --pid for more");
     // Before Linux 5.11, maps count as locked memory.
     let _ = nix::sys::resource::setrlimit(
@@ -116,7 +116,7 @@ fn side_by_side<A: Send, B>(one: impl FnOnce() -> A + Send, other: impl FnOnce()
 }
 
 /// Loads every program while the agent still may, and attaches those that stay attached.
-fn load_programs(mut ebpf: Ebpf, options: &ProbeOptions) -> Result<Programs> {
+fn load_programs(mut ebpf: Ebpf, options: &BpfOptions) -> Result<Programs> {
     let (typed, plain) =
         ebpf.programs_mut().partition(|(_, program)| matches!(program, Program::BtfTracePoint(_) | Program::FEntry(_)));
     let (typed, plain) = side_by_side(|| load_typed(typed, options), || load_plain(plain));
@@ -136,10 +136,10 @@ fn load_programs(mut ebpf: Ebpf, options: &ProbeOptions) -> Result<Programs> {
 
 type ByName<'a, T> = BTreeMap<&'a str, T>;
 
-/// Those that name a kernel function by its BTF ID. The drop probe is attached too.
+/// Those that name a kernel function by its BTF ID. The drop program is attached too.
 fn load_typed<'a>(
     mut programs: ByName<'a, &mut Program>,
-    options: &ProbeOptions,
+    options: &BpfOptions,
 ) -> Result<ByName<'a, Result<(), ProgramError>>> {
     let types = Btf::from_sys_fs().context("cannot parse the kernel's BTF")?;
     let mut load = |name| match programs.get_mut(name) {
@@ -154,7 +154,7 @@ fn load_typed<'a>(
     Ok(fallback.into_iter().chain(["state_changed", "connect_fentry"]).map(|name| (name, load(name))).collect())
 }
 
-/// The call probe is left to [`super::CallProgram`].
+/// The uprobes are left to [`super::CallProgram`].
 fn load_plain<'a>(programs: ByName<'a, &mut Program>) -> ByName<'a, Result<(), ProgramError>> {
     let load = |program: &mut Program| match program {
         Program::RawTracePoint(program) => program.load(),
@@ -167,7 +167,7 @@ fn load_plain<'a>(programs: ByName<'a, &mut Program>) -> ByName<'a, Result<(), P
     programs.into_iter().map(|(name, program)| (name, load(program))).collect()
 }
 
-fn settings(options: &ProbeOptions, layout: &Layout, pid_namespace: u64) -> Settings {
+fn settings(options: &BpfOptions, layout: &Layout, pid_namespace: u64) -> Settings {
     let mut settings = Settings {
         name_count: options.names.len() as u32,
         pid_namespace: if pid_namespace == HOST_PID_NAMESPACE { 0 } else { pid_namespace as u32 },

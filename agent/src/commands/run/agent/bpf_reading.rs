@@ -1,4 +1,4 @@
-//! Giving the engine what the probes have: their reports, samples, counts and losses.
+//! Giving the engine what the BPF programs have: their reports, samples, counts and losses.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::{
     commands::run::timers::Timer,
     diagnose::{Input, Sampling},
     model::Buffer,
-    observe::{now, probes::Report},
+    observe::{bpf::Report, now},
 };
 
 /// In a storm the ring buffer is read this seldom, so that one wake-up serves many reports.
@@ -21,13 +21,13 @@ impl Agent {
     pub(super) async fn read_reports(&mut self) {
         self.sources.calls.read();
         let mut count = 0;
-        while let Some(report) = (count < REPORTS_PER_TURN).then(|| self.sources.probes.next_report()).flatten() {
+        while let Some(report) = (count < REPORTS_PER_TURN).then(|| self.sources.bpf.next_report()).flatten() {
             count += 1;
             match report {
                 Report::Flow(flow) => self.give(Input::Flow(flow)),
                 Report::NewProcess { pid, name, netns } => self.process_announced(pid, name, netns),
-                Report::Moved(pid) => self.sources.probes.placement.moved(pid, now()),
-                Report::UnusedSocket(pid) => self.sources.probes.placement.unused_socket(pid, now()),
+                Report::Moved(pid) => self.sources.bpf.placement.moved(pid, now()),
+                Report::UnusedSocket(pid) => self.sources.bpf.placement.unused_socket(pid, now()),
             }
             self.carry_out().await;
         }
@@ -47,12 +47,12 @@ impl Agent {
     }
 
     pub(super) async fn sample(&mut self) -> Result<()> {
-        let dialled = self.sources.probes.counters.take_entered()?;
+        let dialled = self.sources.bpf.counters.take_entered()?;
         if self.sampling.take() == Some(Sampling::IfDialled) && dialled == 0 {
             return Ok(());
         }
-        for key in self.sources.probes.flow_keys()? {
-            if let Some(flow) = self.sources.probes.sample(key)? {
+        for key in self.sources.bpf.flow_keys()? {
+            if let Some(flow) = self.sources.bpf.sample(key)? {
                 self.feed(Input::Flow(flow)).await;
             }
         }
@@ -61,14 +61,14 @@ impl Agent {
     }
 
     pub(super) async fn count_connections(&mut self) -> Result<()> {
-        for connected in self.sources.probes.take_connected()? {
+        for connected in self.sources.bpf.take_connected()? {
             self.feed(Input::Connected(connected)).await;
         }
         Ok(())
     }
 
     pub(super) fn count_losses(&mut self) -> Result<()> {
-        let losses = self.sources.probes.take_losses()?;
+        let losses = self.sources.bpf.take_losses()?;
         self.publisher.lose(Buffer::Ring, losses.reports + losses.calls);
         if losses.calls > 0 {
             self.sources.calls.forget_open_calls();

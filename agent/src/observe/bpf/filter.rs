@@ -1,4 +1,4 @@
-//! Telling the probes which processes and destinations to follow.
+//! Telling the BPF programs which processes and destinations to follow.
 
 use std::collections::{HashMap, HashSet};
 
@@ -58,7 +58,7 @@ impl KernelFilter {
         }
     }
 
-    /// Stops the probes from following a process for its name alone.
+    /// Stops the BPF programs from following a process for its name alone.
     pub fn ignore(&mut self, pid: Pid) {
         if self.ignored.len() < MAX_PROCESSES as usize || self.ignored.contains(&pid) {
             self.ignored.insert(pid);

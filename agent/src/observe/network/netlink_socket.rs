@@ -10,9 +10,9 @@ use rtnetlink::{
     sys::{Socket, SocketAddr},
 };
 
-pub struct Exchange(pub Socket);
+pub struct NetlinkSocket(pub Socket);
 
-impl Exchange {
+impl NetlinkSocket {
     pub fn open(protocol: isize) -> io::Result<Self> {
         let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;

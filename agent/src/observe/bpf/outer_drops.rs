@@ -1,4 +1,4 @@
-//! Telling the probes of this host's tunnels, and reading which of their packets were dropped.
+//! Telling the BPF programs of this host's tunnels, and reading which of their packets were dropped.
 
 use std::{collections::BTreeSet, net::IpAddr};
 

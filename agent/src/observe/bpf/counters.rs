@@ -1,4 +1,4 @@
-//! What the probes count in the kernel. Each reader has a cursor of its own.
+//! What the BPF programs count in the kernel. Each reader has a cursor of its own.
 
 use std::collections::HashMap;
 

@@ -1,7 +1,7 @@
-//! Where the probes go. `docs/architecture.md` gives the reasons.
+//! Where the BPF programs go. `docs/architecture.md` gives the reasons.
 //!
 //! Each watched process gets hooks on its own part of the cgroup tree, and never on the root. The
-//! host-wide probes stand in wherever hooks cannot do the job.
+//! host-wide programs stand in wherever hooks cannot do the job.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,7 +28,7 @@ const RETRY_REFUSED: Duration = Duration::from_secs(60);
 /// Hooks wait this long for a restart. The kubelet backs off for five minutes at most.
 const KEEP_UNUSED: Duration = Duration::from_secs(600);
 const MOST_UNUSED: usize = 8;
-/// How long the host-wide probes look for a security module's next refusal.
+/// How long the host-wide programs look for a security module's next refusal.
 const WATCH_REFUSALS: Duration = Duration::from_secs(300);
 
 /// Why a process has no hooks.
@@ -232,7 +232,7 @@ impl Placement {
         })
     }
 
-    /// Where the probes are attached now.
+    /// Where the BPF programs are attached now.
     pub fn attached(&self) -> Vec<String> {
         let hooked = self.sites.iter().filter(|(_, site)| site.hooks.is_ok());
         let host_wide = self.host_wide.iter().flatten().map(|(_, way)| format!("host-wide, with {way} for connect()"));
@@ -242,7 +242,7 @@ impl Placement {
     /// What is not as it should be.
     pub fn limits(&self) -> Vec<String> {
         let refused = self.host_wide.as_ref().and_then(|probes| probes.as_ref().err());
-        // In the root cgroup, hooks would run for every process just as the host-wide probes do.
+        // In the root cgroup, hooks would run for every process just as the host-wide programs do.
         let notable = self.obstacles().filter(|obstacle| refused.is_some() || **obstacle != Obstacle::InRoot);
         let mut limits = BTreeSet::from_iter(notable.map(|obstacle| match refused {
             None => format!("No cgroup hooks, since {obstacle}. Host-wide probes stand in, and run for every connection on this host"),
