@@ -18,7 +18,8 @@ use crate::{
         files::yaml,
         profile,
     },
-    report::{digest::Digest, incidents, journal, terminal::Palette, text},
+    report::{digest::Digest, incidents, terminal::Palette, text},
+    state::journal,
 };
 
 /// Configuration files.

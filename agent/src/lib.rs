@@ -2,7 +2,7 @@
 //!
 //! Data goes one way: [`observe`] reads the outside world, [`diagnose`] turns observations into
 //! events, and [`report`] puts those before people and programs. [`model`] holds the types that
-//! pass between them, and [`commands`] wires them together.
+//! pass between them, [`state`] what outlasts a restart, and [`commands`] wires them together.
 //!
 //! The supported interface is the command line. This library exists for the binary, its tests
 //! and its fuzz targets.
@@ -17,3 +17,4 @@ pub mod fuzzing;
 pub mod model;
 pub mod observe;
 pub mod report;
+pub mod state;

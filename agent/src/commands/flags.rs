@@ -5,8 +5,9 @@ use std::{path::PathBuf, time::Duration};
 use ipnet::IpNet;
 
 use crate::{
-    model::Pid,
+    model::{Cluster, Pid},
     observe::cluster::{Caller, Credentials},
+    state,
 };
 
 #[derive(clap::Args)]
@@ -102,6 +103,13 @@ pub struct StateDir {
     /// The folder of the event journal and the cluster cache
     #[arg(long, env = "HOOKWATCH_STATE_DIR", value_name = "DIR", default_value = "/var/lib/hookwatch")]
     pub state_dir: PathBuf,
+}
+
+impl StateDir {
+    /// The agent's last view of the cluster, if it has left one that can be read.
+    pub fn cached_cluster(&self) -> Option<Cluster> {
+        state::cluster_cache(&self.state_dir).read().ok()?
+    }
 }
 
 #[derive(clap::Args)]

@@ -15,11 +15,11 @@ use crate::{
     report::{
         control_client::{self, Feed, FeedItem},
         digest::Digest,
-        journal::{Journal, Line},
         publisher,
         terminal::{self, Format, Palette},
         text,
     },
+    state::journal::{Journal, Line},
 };
 
 const HISTORY: Duration = Duration::from_secs(3600);

@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use super::flags::{SocketPath, StateDir};
 use crate::{
     model::{Event, Incident, Registration, ServiceName, WebhookName, listed},
-    observe::cluster::cache::Cache,
     report::{control_client, terminal},
 };
 
@@ -31,7 +30,7 @@ impl<'a> WebhookFilter<'a> {
             return;
         }
         let (status, _) = control_client::status(&socket.socket).unwrap_or_default();
-        let cached = || Cache::in_folder(&state.state_dir).read().unwrap_or_default().registrations();
+        let cached = || state.cached_cluster().unwrap_or_default().registrations();
         self.registrations = if status.registrations.is_empty() { cached() } else { status.registrations };
         let names =
             self.registrations.iter().flat_map(|own| [&own.webhook, &own.target].into_iter().chain(&own.configuration));

@@ -20,12 +20,9 @@ use tokio::{
     sync::Semaphore,
 };
 
-use super::{
-    AskStatus,
-    journal::{Journal, Line},
-    publisher::RecentLines,
-    terminal,
-};
+use super::{AskStatus, publisher::RecentLines, terminal};
+
+use crate::state::journal::{Journal, Line};
 
 const MOST_CLIENTS: usize = 32;
 /// Begins the one line that a client gets if it is not served.

@@ -12,10 +12,12 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use super::{
     control::{ControlRequest, Notice, REFUSAL},
-    journal::{Journal, Line},
     terminal,
 };
-use crate::model::Status;
+use crate::{
+    model::Status,
+    state::journal::{Journal, Line},
+};
 
 /// How long [`Feed::read`] waits for a live event, or for an agent to come.
 const PAUSE_MS: u8 = 250;

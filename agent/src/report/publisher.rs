@@ -12,11 +12,15 @@ use tokio::sync::watch;
 use super::{
     background_writer::BackgroundWriter,
     digest::Digest,
-    journal::{Journal, JournalWriter, Line},
-    open_incidents::StandingFile,
     terminal::{self, Format, Palette},
 };
-use crate::model::{Buffer, Event, Incident, Record, SCHEMA};
+use crate::{
+    model::{Buffer, Event, Incident, Record, SCHEMA},
+    state::{
+        IncidentsFile,
+        journal::{Journal, JournalWriter, Line},
+    },
+};
 
 /// Events kept in memory for `tail`, which gets older ones from the journal.
 const RECENT: usize = 512;
@@ -47,7 +51,7 @@ impl Publisher {
         node: String,
         format: Format,
         journal: Option<&Journal>,
-        open_incidents: Option<StandingFile>,
+        open_incidents: Option<IncidentsFile>,
     ) -> io::Result<Self> {
         let next_seq = journal.map_or(0, Journal::last_seq) + 1;
         let journal = journal.map(|journal| {
@@ -64,7 +68,7 @@ impl Publisher {
         let mut output = std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
         let stdout = BackgroundWriter::spawn("stdout", move |text: String| output.write_all(text.as_bytes()))?;
         let open_incidents = open_incidents
-            .map(|file| BackgroundWriter::with_queue(8, "incidents", move |incidents| file.save(incidents)));
+            .map(|file| BackgroundWriter::with_queue(8, "incidents", move |incidents| file.save(&incidents)));
         let digest = (format != Format::Json).then(|| Digest::new(Palette::for_stdout()));
         Ok(Self {
             node,

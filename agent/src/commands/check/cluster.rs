@@ -11,7 +11,7 @@ use super::CheckArgs;
 use crate::{
     model::{ApiContact, ApiserverCounts, Cluster, Fallback, NameTest, Plan, Provider, Severity, WebhookAddress},
     observe::{
-        cluster::{self, Credentials, cache::Cache, metrics},
+        cluster::{self, Credentials, metrics},
         dns::{self, Resolver},
     },
 };
@@ -81,9 +81,9 @@ async fn from_api(args: &CheckArgs, credentials: &Credentials) -> Result<Cluster
     let address =
         server.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default().to_owned();
     let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
-    let remembered = || match Cache::in_folder(&args.dialling.state.state_dir).read() {
-        Ok(cluster) => (cluster, Fallback::Cache),
-        Err(_) => (Cluster::default(), Fallback::Nothing),
+    let remembered = || match args.dialling.state.cached_cluster() {
+        Some(cluster) => (cluster, Fallback::Cache),
+        None => (Cluster::default(), Fallback::Nothing),
     };
     if args.no_dial {
         let (cluster, fallback) = remembered();

@@ -13,9 +13,11 @@ use crate::{
     observe::files,
     report::{
         control_client::{self, Feed, FeedItem},
-        journal::{self, Journal, Line},
-        open_incidents::StandingFile,
         terminal,
+    },
+    state::{
+        self,
+        journal::{self, Journal, Line},
     },
 };
 
@@ -69,11 +71,11 @@ fn read_folder(folder: &Path) -> Result<Vec<NodeRecords>> {
         seq = last;
         records.extend(lines.iter().filter_map(record));
     }
-    let file = StandingFile::in_folder(state);
-    let open_incidents = file.read().unwrap_or_else(|why| {
+    let file = state::open_incidents(state);
+    let open_incidents = file.read().map(Option::unwrap_or_default).unwrap_or_else(|why| {
         terminal::warn(&format!(
             "cannot read {} ({why}), so the counts of open incidents may be short",
-            file.0.display()
+            file.path.display()
         ));
         Vec::new()
     });

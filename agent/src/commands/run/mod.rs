@@ -36,11 +36,12 @@ use crate::{
     diagnose::{Probing, Setup, Thresholds},
     observe::{
         bpf::{self, Bpf, BpfOptions},
-        cluster::{Caller, cache::Cache},
+        cluster::Caller,
         network::Networks,
         processes::{ChosenBy, Processes},
     },
-    report::{control, journal::Journal, open_incidents::StandingFile, publisher::Publisher, terminal::Format},
+    report::{control, publisher::Publisher, terminal::Format},
+    state::{self, journal::Journal},
 };
 
 /// Watch the apiserver's connections. Without --probe, it sends nothing to a webhook
@@ -129,15 +130,16 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
 
     let folder = &args.state.state_dir;
     let lock = lock_state(folder);
-    let (journal, cache) = lock.as_ref().ok().map(|_| (Journal::in_folder(folder), Cache::in_folder(folder))).unzip();
+    let (journal, cache) =
+        lock.as_ref().ok().map(|_| (Journal::in_folder(folder), state::cluster_cache(folder))).unzip();
     privileges::drop_unneeded(&[folder, args.socket.socket.parent().unwrap_or(folder)], &bpf)
         .context("cannot drop privileges")?;
     logging::start(log_level)?;
     tracing::info!("serving /metrics on {}", http_listener.local_addr()?);
 
     let node = args.node.or_host_name();
-    let open_incidents = lock.is_ok().then(|| StandingFile::in_folder(folder));
-    let earlier_incidents = open_incidents.as_ref().map(StandingFile::load).unwrap_or_default();
+    let open_incidents = lock.is_ok().then(|| state::open_incidents(folder));
+    let earlier_incidents = open_incidents.as_ref().and_then(|file| file.load().ok()?).unwrap_or_default();
     let mut publisher = Publisher::new(node.clone(), format, journal.as_ref(), open_incidents)?;
     publisher.lacking.extend(lock.as_ref().err().map(|error| format!("No journal and no cluster cache: {error:#}")));
     publisher.lacking.extend(credentials.is_none().then(unused_kubeconfig).flatten());

@@ -7,8 +7,9 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
     model::{CacheFreshness, Cluster, Status},
-    observe::cluster::{self, Credentials, cache::Cache},
-    report::{AskStatus, control::ControlServer, http, journal::Journal, publisher::Publisher},
+    observe::cluster::{self, Credentials},
+    report::{AskStatus, control::ControlServer, http, publisher::Publisher},
+    state::{ClusterCache, journal::Journal},
 };
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -22,7 +23,7 @@ pub struct ServiceRequests {
 
 pub struct ClusterSource {
     pub credentials: Credentials,
-    pub cache: Option<Cache>,
+    pub cache: Option<ClusterCache>,
 }
 
 pub struct Services {
@@ -34,7 +35,8 @@ pub struct Services {
 
 impl Services {
     pub fn start(self, publisher: &Publisher) -> io::Result<ServiceRequests> {
-        let remembered = |source: &ClusterSource| source.cache.as_ref().and_then(Cache::load).unwrap_or_default();
+        let remembered =
+            |source: &ClusterSource| source.cache.as_ref().and_then(|cache| cache.load().ok()?).unwrap_or_default();
         let first_view =
             self.cluster.as_ref().map(|source| (remembered(source), CacheFreshness::Stale)).unwrap_or_default();
         let ((views, cluster), (askers, status)) = (watch::channel(first_view), mpsc::channel(128));

@@ -16,13 +16,7 @@ use super::{
 use crate::{
     diagnose::{Engine, Input, Output, Setup},
     model::{Answer, CacheFreshness, Cluster, Egress, Process, Query, Trace, TraceRequest, TraceTarget},
-    observe::{
-        cluster::{self, cache::Cache},
-        dial::dial,
-        dns,
-        network::Networks,
-        now, syn_probe,
-    },
+    observe::{cluster, dial::dial, dns, network::Networks, now, syn_probe},
     report::{
         terminal::{self, Format, Palette, warn},
         trace,
@@ -72,10 +66,7 @@ async fn read_cluster(args: &TraceArgs) -> Result<(Cluster, CacheFreshness)> {
             Err(error) => warn(&format!("the API is unavailable, so names come from the agent's last view: {error}")),
         }
     }
-    Ok(Cache::in_folder(&args.dialling.state.state_dir)
-        .read()
-        .map(|cluster| (cluster, CacheFreshness::Stale))
-        .unwrap_or_default())
+    Ok(args.dialling.state.cached_cluster().map(|cluster| (cluster, CacheFreshness::Stale)).unwrap_or_default())
 }
 
 async fn follow(args: &TraceArgs, apiserver: Option<Process>) -> Result<Trace> {

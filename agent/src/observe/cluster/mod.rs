@@ -1,6 +1,5 @@
 //! Webhooks and their Services, from the API. Read-only, and never in the way of a verdict.
 
-pub mod cache;
 mod credentials;
 pub mod masters;
 pub mod metrics;
@@ -15,8 +14,9 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 pub use credentials::{Caller, Credentials};
 
-use self::{cache::Cache, session::Session, sources::Extent};
+use self::{session::Session, sources::Extent};
 use crate::model::{CacheFreshness, Cluster, ServiceName};
+use crate::state::ClusterCache;
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(30);
@@ -27,7 +27,7 @@ const COALESCE: Duration = Duration::from_millis(25);
 pub async fn follow(
     credentials: Credentials,
     mut cluster: Cluster,
-    cache: Option<Cache>,
+    cache: Option<ClusterCache>,
     publish: impl Fn(Cluster, CacheFreshness),
 ) {
     let (mut published, mut pause, mut complained) = ((cluster.clone(), CacheFreshness::Stale), FIRST_RETRY, false);
@@ -63,7 +63,7 @@ pub async fn follow(
 }
 
 /// The disk may be slow, so saving skips to the latest view.
-async fn keep_saved(cache: Option<Cache>, mut views: tokio::sync::watch::Receiver<Cluster>) {
+async fn keep_saved(cache: Option<ClusterCache>, mut views: tokio::sync::watch::Receiver<Cluster>) {
     let (Some(cache), mut failing) = (cache, false) else { return };
     while views.changed().await.is_ok() {
         let (cache, cluster) = (cache.clone(), views.borrow_and_update().clone());
