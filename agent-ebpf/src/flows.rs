@@ -63,8 +63,6 @@ pub struct FlowEntry {
     pub closed_ms: u32,
 }
 
-const _: () = assert!(size_of::<FlowEntry>() == hookwatch_common::FLOW_BYTES);
-
 #[map]
 static FLOWS: HashMap<Pointer, FlowEntry> = HashMap::with_max_entries(MAX_FLOWS, 0);
 

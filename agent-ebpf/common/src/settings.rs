@@ -5,8 +5,6 @@ use bytemuck::{Pod, Zeroable};
 use crate::{Field, GoRegisters};
 
 pub const MAX_FLOWS: u32 = 16_384;
-/// The size of a value in the flow table, which only the probes look into.
-pub const FLOW_BYTES: usize = 128;
 pub const MAX_NAMES: usize = 8;
 pub const MAX_PROCESSES: u32 = 1024;
 pub const MAX_RANGES: u32 = 16_384;

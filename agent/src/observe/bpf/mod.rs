@@ -72,7 +72,7 @@ pub struct Bpf {
     ring: RingBuf<MapData>,
     ring_ready: AsyncFd<OwnedFd>,
     samples: RingBuf<MapData>,
-    flows: MapData,
+    flows: syscall::FlowTable,
     capacity: u32,
     adoption: Adoption,
     decoder: Decoder,
@@ -104,7 +104,7 @@ impl Bpf {
             ring,
             samples: map("SAMPLES")?.try_into()?,
             placement: Placement::new(programs, &layout),
-            flows,
+            flows: syscall::FlowTable::new(flows)?,
             capacity: options.flows,
             adoption: Adoption::NotWanted,
             needs_perf_events,
@@ -159,7 +159,7 @@ impl Bpf {
         if self.counters.flows()? == 0 {
             return Ok(Vec::new());
         }
-        let keys = syscall::flow_keys(self.flows.fd().as_fd()).context("cannot read the flow table")?;
+        let keys = self.flows.keys().context("cannot read the flow table")?;
         Ok(keys.into_iter().map(SocketKey).collect())
     }
 

@@ -3,34 +3,40 @@
 use std::{
     ffi::CStr,
     io,
-    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
 };
 
-use hookwatch_common::FLOW_BYTES;
+use aya::maps::MapData;
+use aya_obj::generated::{bpf_attach_type::*, bpf_attr, bpf_cmd, bpf_cmd::*, bpf_insn, bpf_prog_type};
 
 use crate::model::DeviceHook;
 
-const BPF_PROG_LOAD: libc::c_int = 5;
-const BPF_LINK_CREATE: libc::c_int = 28;
-const BPF_TRACE_UPROBE_MULTI: u64 = 48;
-const BPF_PROG_QUERY: libc::c_int = 16;
-const BPF_MAP_LOOKUP_BATCH: libc::c_int = 24;
+/// The kinds of cgroup hook that the agent uses.
+const HOOKS: [(&str, u32); 4] = [
+    ("connect4", BPF_CGROUP_INET4_CONNECT as u32),
+    ("connect6", BPF_CGROUP_INET6_CONNECT as u32),
+    ("sock_ops", BPF_CGROUP_SOCK_OPS as u32),
+    ("sock_release", BPF_CGROUP_INET_SOCK_RELEASE as u32),
+];
 
-/// The kinds of hook that the agent uses, with the kernel's numbers for them.
-const HOOKS: [(&str, u32); 4] = [("connect4", 10), ("connect6", 11), ("sock_ops", 3), ("sock_release", 34)];
+fn no_attributes() -> bpf_attr {
+    // SAFETY: every member of the union holds only numbers, so zeros are a value of it.
+    unsafe { std::mem::zeroed() }
+}
 
-#[repr(C)]
-#[derive(Default)]
-struct QueryAttributes {
-    /// A cgroup's descriptor, or a device's index.
-    target: u32,
-    kind: u32,
-    query_flags: u32,
-    attach_flags: u32,
-    ids: u64,
-    count: u32,
-    /// Later kernels write their own results here, whatever size they are given.
-    rest: [u32; 9],
+/// Fills `ids` with the programs on a hook of a cgroup's descriptor, or of a device's index. Returns
+/// how many there are, and the flags that they were attached with.
+fn attached_programs(target: u32, attach_type: u32, ids: &mut [u32]) -> io::Result<(usize, u32)> {
+    let mut attributes = no_attributes();
+    attributes.query.__bindgen_anon_1.target_fd = target;
+    attributes.query.attach_type = attach_type;
+    attributes.query.prog_ids = ids.as_mut_ptr() as u64;
+    attributes.query.__bindgen_anon_2.prog_cnt = ids.len() as u32;
+    // SAFETY: the kernel writes at most `prog_cnt` IDs to the array, and its results to `query`.
+    unsafe {
+        bpf(BPF_PROG_QUERY, &mut attributes)?;
+        Ok((attributes.query.__bindgen_anon_2.prog_cnt as usize, attributes.query.attach_flags))
+    }
 }
 
 /// A kind of hook that a program holds on this cgroup without `BPF_F_ALLOW_MULTI`. A program of
@@ -38,68 +44,66 @@ struct QueryAttributes {
 pub fn exclusive_hook(cgroup: BorrowedFd) -> Option<&'static str> {
     const BPF_F_ALLOW_MULTI: u32 = 2;
     let is_exclusive = |kind| {
-        let mut query = QueryAttributes { target: cgroup.as_raw_fd() as u32, kind, ..QueryAttributes::default() };
-        // SAFETY: with no array given, the kernel writes only to `query` itself.
-        unsafe { bpf(BPF_PROG_QUERY, &mut query) }.is_ok()
-            && query.count > 0
-            && query.attach_flags & BPF_F_ALLOW_MULTI == 0
+        let attached = attached_programs(cgroup.as_raw_fd() as u32, kind, &mut []);
+        attached.is_ok_and(|(count, flags)| count > 0 && flags & BPF_F_ALLOW_MULTI == 0)
     };
     HOOKS.into_iter().find(|(_, kind)| is_exclusive(*kind)).map(|(name, _)| name)
 }
 
 /// The IDs of the programs on a device's tcx hook, which netlink does not list.
 pub fn tcx_programs(device: u32, hook: DeviceHook) -> Vec<u32> {
-    const BPF_TCX_INGRESS: u32 = 46;
-    const BPF_TCX_EGRESS: u32 = 47;
-    let (kind, mut ids) = (if hook == DeviceHook::TcIngress { BPF_TCX_INGRESS } else { BPF_TCX_EGRESS }, [0u32; 64]);
-    let mut query = QueryAttributes {
-        target: device,
-        kind,
-        ids: ids.as_mut_ptr() as u64,
-        count: ids.len() as u32,
-        ..QueryAttributes::default()
-    };
-    // SAFETY: the kernel writes to `query`, and at most `count` IDs to the array.
-    let count = unsafe { bpf(BPF_PROG_QUERY, &mut query) }.map_or(0, |_| query.count as usize);
+    let kind = if hook == DeviceHook::TcIngress { BPF_TCX_INGRESS } else { BPF_TCX_EGRESS };
+    let mut ids = [0; 64];
+    let count = attached_programs(device, kind as u32, &mut ids).map_or(0, |(count, _)| count);
     ids.into_iter().take(count).collect()
 }
 
-/// The keys of the flow table. Unlike a walk from key to key, this does not start over when
-/// an entry goes, and misses none that stays.
-pub fn flow_keys(map: BorrowedFd) -> io::Result<Vec<u64>> {
-    const BATCH: usize = 128;
-    #[repr(C)]
-    #[derive(Default)]
-    struct BatchAttributes {
-        from: u64,
-        to: u64,
-        keys: u64,
-        values: u64,
-        count: u32,
-        map: u32,
+/// The kernel's table of flows, whose keys are the addresses of sockets.
+pub struct FlowTable {
+    map: MapData,
+    /// As the kernel gives it, since that is how much it writes for each entry.
+    value_size: usize,
+}
+
+impl FlowTable {
+    pub fn new(map: MapData) -> anyhow::Result<Self> {
+        let info = map.info()?;
+        anyhow::ensure!(
+            info.map_type()? == aya::maps::MapType::Hash && info.key_size() as usize == size_of::<u64>(),
+            "the flow table is not a hash map with 8-byte keys"
+        );
+        Ok(Self { map, value_size: info.value_size() as usize })
     }
-    let (mut some, mut values, mut place) = ([0u64; BATCH], [0u8; BATCH * FLOW_BYTES], 0u64);
-    let place = &raw mut place as u64;
-    let mut batch = BatchAttributes {
-        to: place,
-        keys: some.as_mut_ptr() as u64,
-        values: values.as_mut_ptr() as u64,
-        map: map.as_raw_fd() as u32,
-        ..BatchAttributes::default()
-    };
-    let mut keys = Vec::new();
-    loop {
-        batch.count = BATCH as u32;
-        // SAFETY: the arrays have room for `count` entries: the keys are addresses, and the
-        // probes assert at build time that a value is `FLOW_BYTES` long.
-        let result = unsafe { bpf(BPF_MAP_LOOKUP_BATCH, &mut batch) };
-        let last = matches!(&result, Err(error) if error.kind() == io::ErrorKind::NotFound);
-        result.map(drop).or_else(|error| if last { Ok(()) } else { Err(error) })?;
-        keys.extend_from_slice(&some[..batch.count as usize]);
-        if last {
-            return Ok(keys);
+
+    /// Unlike a walk from key to key, this does not start over when an entry goes, and misses none that stays.
+    pub fn keys(&self) -> io::Result<Vec<u64>> {
+        const BATCH: usize = 128;
+        let mut batch_keys = [0u64; BATCH];
+        let mut batch_values = vec![0u8; BATCH * self.value_size];
+        let mut cursor = 0u64;
+        let cursor = &raw mut cursor as u64;
+        let mut attributes = no_attributes();
+        attributes.batch.map_fd = self.map.fd().as_fd().as_raw_fd() as u32;
+        attributes.batch.keys = batch_keys.as_mut_ptr() as u64;
+        attributes.batch.values = batch_values.as_mut_ptr() as u64;
+        attributes.batch.out_batch = cursor;
+        let mut keys = Vec::new();
+        loop {
+            attributes.batch.count = BATCH as u32;
+            // SAFETY: `new` has checked the map's type and sizes, so both arrays have room for `count`
+            // entries, and the cursor for a hash map's 4-byte position.
+            let (result, count) = unsafe { (bpf(BPF_MAP_LOOKUP_BATCH, &mut attributes), attributes.batch.count) };
+            let is_last = match result {
+                Ok(_) => false,
+                Err(error) if error.kind() == io::ErrorKind::NotFound => true,
+                Err(error) => return Err(error),
+            };
+            keys.extend_from_slice(&batch_keys[..count as usize]);
+            if is_last {
+                return Ok(keys);
+            }
+            attributes.batch.in_batch = cursor;
         }
-        batch.from = place;
     }
 }
 
@@ -110,20 +114,33 @@ pub enum UprobeKind {
     PerfEvent,
 }
 
-pub fn load_uprobe(code: &[aya_obj::generated::bpf_insn], license: &CStr, kind: UprobeKind) -> io::Result<OwnedFd> {
-    const BPF_PROG_TYPE_KPROBE: u64 = 2;
-    let attach_type = if kind == UprobeKind::Link { BPF_TRACE_UPROBE_MULTI } else { 0 };
-    let (head, name) = (BPF_PROG_TYPE_KPROBE | (code.len() as u64) << 32, u64::from_ne_bytes(*b"call\0\0\0\0"));
-    let mut attributes = [head, code.as_ptr() as u64, license.as_ptr() as u64, 0, 0, 0, name, 0, attach_type << 32];
+pub fn load_uprobe(code: &[bpf_insn], license: &CStr, kind: UprobeKind) -> io::Result<OwnedFd> {
+    let mut attributes = no_attributes();
+    // SAFETY: the attributes are zeros, which are a value of each member.
+    let program = unsafe { &mut attributes.__bindgen_anon_3 };
+    program.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
+    program.insn_cnt = code.len() as u32;
+    program.insns = code.as_ptr() as u64;
+    program.license = license.as_ptr() as u64;
+    program.prog_name[..4].copy_from_slice(bytemuck::cast_slice(b"call"));
+    if kind == UprobeKind::Link {
+        program.expected_attach_type = BPF_TRACE_UPROBE_MULTI as u32;
+    }
     // SAFETY: the kernel only reads the code, whose length is given, and the licence. The
     // descriptor is new, so nothing else owns it.
     unsafe { bpf(BPF_PROG_LOAD, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
 pub fn link_uprobes(program: BorrowedFd, path: &CStr, offsets: &[u64], pid: u32) -> io::Result<OwnedFd> {
-    let (path, count) = (path.as_ptr() as u64, offsets.len() as u64);
-    let mut attributes =
-        [program.as_raw_fd() as u64, BPF_TRACE_UPROBE_MULTI, path, offsets.as_ptr() as u64, 0, 0, count, pid.into()];
+    let mut attributes = no_attributes();
+    attributes.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+    attributes.link_create.attach_type = BPF_TRACE_UPROBE_MULTI as u32;
+    // SAFETY: that part of the attributes is zeros, which are a value of each member.
+    let uprobes = unsafe { &mut attributes.link_create.__bindgen_anon_3.uprobe_multi };
+    uprobes.path = path.as_ptr() as u64;
+    uprobes.offsets = offsets.as_ptr() as u64;
+    uprobes.cnt = offsets.len() as u32;
+    uprobes.pid = pid;
     // SAFETY: the kernel only reads the path and the offsets, whose number is given. The
     // descriptor is new, so nothing else owns it.
     unsafe { bpf(BPF_LINK_CREATE, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
@@ -132,8 +149,9 @@ pub fn link_uprobes(program: BorrowedFd, path: &CStr, offsets: &[u64], pid: u32)
 /// # Safety
 ///
 /// The addresses in `attributes` must be valid for whatever `command` does with them.
-unsafe fn bpf<T>(command: libc::c_int, attributes: &mut T) -> io::Result<i32> {
+unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32> {
+    let size = size_of::<bpf_attr>();
     // SAFETY: `attributes` is writable and its size is given; the caller vouches for the rest.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>()) };
+    let result = unsafe { libc::syscall(libc::SYS_bpf, command as u32, std::ptr::from_mut(attributes), size) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }

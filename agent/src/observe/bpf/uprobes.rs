@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::{Ebpf, maps::Map};
+use aya_obj::generated::perf_event_attr;
 
 use super::syscall::{self, UprobeKind};
 use crate::model::Pid;
@@ -75,14 +76,15 @@ impl CallProgram {
     fn perf_event(&self, path: &CString, offset: u64, pid: Pid) -> io::Result<OwnedFd> {
         const FD_CLOEXEC: libc::c_ulong = 8;
         const SET_BPF: libc::c_ulong = 0x4004_2408;
-        let source: u64 = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?
-            .trim()
-            .parse()
-            .map_err(io::Error::other)?;
-        // A `perf_event_attr` up to `config2`: its type and size, and at the end the file and the offset.
-        let attributes = [source | 72 << 32, 0, 0, 0, 0, 0, 0, path.as_ptr() as u64, offset];
+        let source = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?;
+        // SAFETY: the structure holds only numbers, so zeros are a value of it.
+        let mut attributes: perf_event_attr = unsafe { std::mem::zeroed() };
+        attributes.type_ = source.trim().parse().map_err(io::Error::other)?;
+        attributes.size = size_of::<perf_event_attr>() as u32;
+        attributes.__bindgen_anon_3.uprobe_path = path.as_ptr() as u64;
+        attributes.__bindgen_anon_4.probe_offset = offset;
         // SAFETY: the kernel only reads the attributes, which hold their size, and the path.
-        let fd = unsafe { libc::syscall(libc::SYS_perf_event_open, attributes.as_ptr(), pid.0, -1, -1, FD_CLOEXEC) };
+        let fd = unsafe { libc::syscall(libc::SYS_perf_event_open, &raw const attributes, pid.0, -1, -1, FD_CLOEXEC) };
         // SAFETY: the call has just returned this descriptor, so nothing else owns it.
         let event = unsafe { OwnedFd::from_raw_fd(nix::errno::Errno::result(fd)? as i32) };
         // SAFETY: the request takes a descriptor, and touches no memory.

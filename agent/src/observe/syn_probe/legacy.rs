@@ -13,11 +13,31 @@ use crate::model::{Direction, Firewall, FirewallRule, OuterPackets, ProbeRequest
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
-const INFO_BYTES: usize = 84;
 const ENTRIES_AT: usize = 40;
 /// A match's or a target's data follows its size and its name.
 const DATA_AT: usize = 32;
 const HOOKS: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
+
+/// The bits of a rule's `comefrom` for the hooks that a packet passes.
+const OUTBOUND_HOOKS: u32 = 0b11000;
+const INBOUND_HOOKS: u32 = 0b00011;
+/// The bits of a rule's `invflags`.
+const NOT_SOURCE: u8 = 0x08;
+const NOT_DESTINATION: u8 = 0x10;
+const NOT_PROTOCOL: u8 = 0x40;
+
+/// The kernel's `ipt_getinfo`.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+struct TableInfo {
+    name: [u8; 32],
+    valid_hooks: u32,
+    /// For each hook, the offset of its chain's first rule, and that of its policy.
+    hook_entry: [u32; 5],
+    underflow: [u32; 5],
+    num_entries: u32,
+    size: u32,
+}
 
 /// Where one family keeps things in a rule.
 struct RuleLayout {
@@ -90,10 +110,10 @@ fn packet(request: &ProbeRequest, direction: Direction) -> Packet {
     Packet { direction, far_end, protocol: protocol as u8, ports }
 }
 
-fn fetch(table: &str, ip: IpAddr) -> Option<(Vec<u8>, Vec<u8>)> {
+fn fetch(table: &str, ip: IpAddr) -> Option<(TableInfo, Vec<u8>)> {
     let socket = Socket::new(Domain::for_address(SocketAddr::new(ip, 0)), Type::DGRAM, None).ok()?;
     let get = |option, size: Option<u32>| {
-        let mut bytes = vec![0; size.map_or(INFO_BYTES, |size| ENTRIES_AT + size as usize)];
+        let mut bytes = vec![0; size.map_or(size_of::<TableInfo>(), |size| ENTRIES_AT + size as usize)];
         bytes[..DATA_AT].get_mut(..table.len())?.copy_from_slice(table.as_bytes());
         bytes[DATA_AT..][..4].copy_from_slice(&size.unwrap_or(0).to_ne_bytes());
         let (level, mut length) =
@@ -103,8 +123,8 @@ fn fetch(table: &str, ip: IpAddr) -> Option<(Vec<u8>, Vec<u8>)> {
             unsafe { libc::getsockopt(socket.as_raw_fd(), level, option, bytes.as_mut_ptr().cast(), &raw mut length) };
         (result == 0).then_some(bytes)
     };
-    let info = get(GET_INFO, None)?;
-    let entries = get(GET_ENTRIES, Some(word(&info, INFO_BYTES - 4)?))?.split_off(ENTRIES_AT);
+    let info: TableInfo = bytemuck::pod_read_unaligned(&get(GET_INFO, None)?);
+    let entries = get(GET_ENTRIES, Some(info.size))?.split_off(ENTRIES_AT);
     Some((info, entries))
 }
 
@@ -127,16 +147,14 @@ fn parts<'a>(rule: &'a [u8], layout: &RuleLayout) -> impl Iterator<Item = (Strin
 }
 
 /// Each rule with its chain, its number and its comment.
-fn rules<'a>(info: &[u8], entries: &'a [u8], layout: &RuleLayout) -> Vec<(FirewallRule, &'a [u8])> {
-    // The table says which hooks it has, where each one's chain begins, and where its policy is.
-    let hook_at = |list: usize, offset: usize| {
-        let has = |hook: &usize| word(info, 32).is_some_and(|hooks| hooks >> hook & 1 != 0);
-        (0..HOOKS.len()).filter(has).find(|hook| word(info, list + 4 * hook) == Some(offset as u32))
+fn rules<'a>(info: &TableInfo, entries: &'a [u8], layout: &RuleLayout) -> Vec<(FirewallRule, &'a [u8])> {
+    let hook_at = |offsets: [u32; 5], offset: usize| {
+        (0..HOOKS.len()).find(|hook| info.valid_hooks >> hook & 1 != 0 && offsets[*hook] == offset as u32)
     };
     let (mut all, mut offset, mut chain, mut number) = (Vec::new(), 0, String::new(), 0);
     let size = |offset| short(entries, offset + layout.target_offset_at + 2).filter(|size| *size > 0);
     while let Some(bytes) = size(offset).and_then(|size| entries.get(offset..offset + usize::from(size))) {
-        if let Some(hook) = hook_at(36, offset) {
+        if let Some(hook) = hook_at(info.hook_entry, offset) {
             (chain, number) = (HOOKS[hook].into(), 0);
         }
         // A user's chain begins with a rule that holds only its name.
@@ -145,7 +163,8 @@ fn rules<'a>(info: &[u8], entries: &'a [u8], layout: &RuleLayout) -> Vec<(Firewa
         } else {
             number += 1;
             let comment = parts(bytes, layout).find(|(name, _)| name == "comment").map(|(_, data)| text(data));
-            let (firewall, handle) = (Firewall::IptablesLegacy, hook_at(56, offset).is_none().then_some(number));
+            let (firewall, handle) =
+                (Firewall::IptablesLegacy, hook_at(info.underflow, offset).is_none().then_some(number));
             all.push((
                 FirewallRule {
                     firewall,
@@ -168,7 +187,8 @@ fn may_drop(rule: &[u8], layout: &RuleLayout, packet: &Packet) -> Option<bool> {
     let is_outbound = packet.direction == Direction::Outbound;
     let (target, verdict) = parts(rule, layout).last()?;
     let drops = target == "REJECT" || (target.is_empty() && word(verdict, 0) == Some(u32::MAX));
-    let is_on_its_way = word(rule, layout.target_offset_at + 4)? & if is_outbound { 0b11000 } else { 0b00011 } != 0;
+    let is_on_its_way =
+        word(rule, layout.target_offset_at + 4)? & if is_outbound { OUTBOUND_HOOKS } else { INBOUND_HOOKS } != 0;
 
     let (size, inverted) = (layout.address_bytes, *rule.get(layout.inverted_at)?);
     let field = |number: usize| rule.get((number + usize::from(is_outbound)) * size..)?.get(..size);
@@ -177,9 +197,9 @@ fn may_drop(rule: &[u8], layout: &RuleLayout, packet: &Packet) -> Option<bool> {
         IpAddr::V6(ip) => ip.octets().to_vec(),
     };
     let in_range = ip.iter().zip(field(0)?).zip(field(2)?).all(|((own, start), mask)| own & mask == *start);
-    let is_address = in_range != (inverted & if is_outbound { 0x10 } else { 0x08 } != 0);
+    let is_address = in_range != (inverted & if is_outbound { NOT_DESTINATION } else { NOT_SOURCE } != 0);
     let protocol = short(rule, layout.protocol_at)?;
-    let is_protocol = protocol == 0 || (protocol == u16::from(packet.protocol)) != (inverted & 0x40 != 0);
+    let is_protocol = protocol == 0 || (protocol == u16::from(packet.protocol)) != (inverted & NOT_PROTOCOL != 0);
 
     let ports = parts(rule, layout).find(|(name, _)| name == "tcp" || name == "udp");
     let is_port = |end: usize| {

@@ -159,7 +159,6 @@ impl Agent {
         };
         self.publisher.publish(Event::Started { summary, version: VERSION.into(), processes, ranges, limits });
         let _ = sd_notify::notify(&[NotifyState::Ready]);
-        allocator::unmap_code();
         [Timer::Engine, Timer::Count, Timer::Housekeeping].into_iter().for_each(|timer| self.timers.set(timer, now()));
         Ok(())
     }
