@@ -76,6 +76,8 @@ pub struct CallError {
 pub enum ErrorKind {
     /// Only the flows can say what it waited for.
     Timeout,
+    DialTimeout,
+    HandshakeTimeout,
     /// Either may be unknown.
     Dial {
         address: Option<SocketAddr>,
@@ -96,6 +98,12 @@ pub enum ErrorKind {
     /// The egress proxy or tunnel gave an error, for this backend if it says so.
     Egress(Option<SocketAddr>),
     Other,
+}
+
+impl ErrorKind {
+    pub fn is_timeout(&self) -> bool {
+        matches!(self, Self::Timeout | Self::DialTimeout | Self::HandshakeTimeout)
+    }
 }
 
 /// A `call_failed` event.

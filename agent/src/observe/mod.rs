@@ -11,6 +11,7 @@ pub mod cluster;
 pub mod dial;
 pub mod dns;
 pub mod files;
+pub mod go_errors;
 #[cfg(target_os = "linux")]
 pub mod network;
 #[cfg(target_os = "linux")]

@@ -61,22 +61,24 @@ impl UnexplainedCall {
                     None => egress::tunnel_failed(egress, &who),
                 }
             }
-            ErrorKind::Timeout => match self.best_flow(flows, memory, |trouble| self.was_held_up_by(trouble)) {
-                // Whether the webhook was slow or the network died shows only in the close.
-                Some(trouble)
-                    if trouble.symptom == Symptom::Unanswered
-                        && trouble.until.is_none()
-                        && self.may_wait(&trouble, flows, context.now) =>
-                {
-                    return Explanation::WaitUntil(context.now + LOOK_AGAIN);
+            ErrorKind::Timeout | ErrorKind::DialTimeout | ErrorKind::HandshakeTimeout => {
+                match self.best_flow(flows, memory, |trouble| self.was_held_up_by(trouble)) {
+                    // Whether the webhook was slow or the network died shows only in the close.
+                    Some(trouble)
+                        if trouble.symptom == Symptom::Unanswered
+                            && trouble.until.is_none()
+                            && self.may_wait(&trouble, flows, context.now) =>
+                    {
+                        return Explanation::WaitUntil(context.now + LOOK_AGAIN);
+                    }
+                    Some(trouble) => return found_in(&trouble),
+                    None if context.now < self.ended + WAIT_FOR_FLOW => {
+                        return Explanation::WaitUntil(self.ended + WAIT_FOR_FLOW);
+                    }
+                    None if is_proxied && egress == Egress::Tunnel => egress::timed_out(&who),
+                    None => unexplained(),
                 }
-                Some(trouble) => return found_in(&trouble),
-                None if context.now < self.ended + WAIT_FOR_FLOW => {
-                    return Explanation::WaitUntil(self.ended + WAIT_FOR_FLOW);
-                }
-                None if is_proxied && egress == Egress::Tunnel => egress::timed_out(&who),
-                None => unexplained(),
-            },
+            }
             ErrorKind::Dial { address, errno } => {
                 let is_the_dial = |trouble: &FlowTrouble| {
                     trouble.symptom.while_connecting()

@@ -4,9 +4,11 @@
 //! hold a Secret. Only an error of Go's HTTP transport is repeated, without whatever it quotes.
 //! For any other, the text is a fixed phrase.
 
-use crate::model::{CallError, CertificateFault, ErrorKind};
+use crate::{
+    model::{CallError, CertificateFault, ErrorKind},
+    observe::go_errors::{self, is_timeout},
+};
 
-const LONGEST_TEXT: usize = 300;
 /// The statuses that the apiserver gives to an error that is not an HTTP answer. Older ones use 400.
 const NO_ANSWER: [u64; 2] = [400, 503];
 
@@ -57,7 +59,7 @@ pub fn of_admission(message: &str, status: u64) -> CallError {
 /// `None` if the text is not the client's own, and so is the webhook's answer.
 fn of_request(reason: &str) -> Option<CallError> {
     if let Some(transport) = reason.strip_prefix("Post \"").and_then(after_url) {
-        return Some(of_transport(transport));
+        return Some(go_errors::classify(transport));
     }
     // The headers have come, and the body has not.
     if ["unexpected error when reading response body", "stream error when reading response body"]
@@ -95,138 +97,21 @@ fn after_url(text: &str) -> Option<&str> {
     url.rsplit_once("?timeout=").is_some_and(|(_, timeout)| timeout.len() <= 12).then_some(rest)
 }
 
-fn is_timeout(text: &str) -> bool {
-    let signs = [
-        "deadline exceeded",
-        "Client.Timeout",
-        "i/o timeout",
-        "handshake timeout",
-        "connection timed out",
-        "client connection lost",
-        "request canceled",
-    ];
-    signs.iter().any(|sign| text.contains(sign))
-}
-
 /// For a conversion, of whose error only the first field is known. That may be any bytes, so it is
 /// never repeated.
 pub fn of_url_error(first_field: &str) -> CallError {
-    let (kind, text) = match (first_field, of_transport(first_field).kind) {
+    let (kind, text) = match (first_field, go_errors::classify(first_field).kind) {
         // These begin a `net.OpError`.
         ("dial", _) => (ErrorKind::Dial { address: None, errno: None }, "the dial failed"),
         ("remote error" | "local error", _) | (_, ErrorKind::Tls) => (ErrorKind::Tls, "the TLS handshake failed"),
         ("read" | "write", _) | (_, ErrorKind::Closed) => (ErrorKind::Closed, "the connection was closed"),
         ("proxyconnect", _) => (ErrorKind::Proxy, "the proxy could not be used"),
-        (_, ErrorKind::Timeout) => (ErrorKind::Timeout, "the request timed out"),
+        (_, kind) if kind.is_timeout() => (kind, "the request timed out"),
         (_, ErrorKind::NotTls) => (ErrorKind::NotTls, "the server does not speak TLS"),
         (_, ErrorKind::ServiceUnusable) => (ErrorKind::ServiceUnusable, "cannot route to the Service"),
         _ => return unread(),
     };
     fixed(kind, text)
-}
-
-/// For the error that an HTTP request ended with.
-fn of_transport(error: &str) -> CallError {
-    let text = without_quotations(error);
-    let has = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
-    let kind = if text.starts_with("proxyconnect") {
-        ErrorKind::Proxy
-    } else if let Some((_, rest)) =
-        text.strip_prefix("proxy error from ").and_then(|it| it.split_once(" while dialing "))
-    {
-        ErrorKind::Egress(rest.split_once(", code").and_then(|(address, _)| address.parse().ok()))
-    } else if has(&[
-        "response from CONNECT",
-        "dial unix ",
-        "No agent available",
-        "rpc error: ",
-        "dial timeout, backstop",
-        "tunnel closed",
-        "dialing proxy",
-    ]) {
-        ErrorKind::Egress(None)
-    } else if has(&["x509: ", "failed to verify certificate"]) {
-        ErrorKind::Certificate(certificate_fault(&text))
-    } else if has(&["HTTP response to HTTPS client", "does not look like a TLS handshake"]) {
-        ErrorKind::NotTls
-    } else if text.starts_with("dial tcp: lookup ") {
-        ErrorKind::Dns
-    } else if has(&["no endpoints available"]) || (text.starts_with("endpoints ") && has(&["not found"])) {
-        ErrorKind::NoEndpoints
-    } else if has(&["no service port"]) || (text.starts_with("service ") && has(&["not found"])) {
-        ErrorKind::ServiceMissing
-    } else if has(&["cannot route to service with ClusterIP", "unsupported service type"]) {
-        ErrorKind::ServiceUnusable
-    } else if is_timeout(&text) {
-        ErrorKind::Timeout
-    } else if let Some((address, why)) = text.strip_prefix("dial tcp ").and_then(|rest| rest.split_once(": ")) {
-        ErrorKind::Dial { address: address.parse().ok(), errno: errno(why) }
-    } else if has(&["tls: "]) {
-        ErrorKind::Tls
-    } else if has(&["malformed HTTP", "malformed MIME", "stopped after 10 redirects"]) {
-        return fixed(ErrorKind::BadResponse(None), "the response is not valid HTTP");
-    } else if has(&[
-        "EOF",
-        "connection reset",
-        "broken pipe",
-        "server closed",
-        "stream error",
-        "GOAWAY",
-        "closed network connection",
-    ]) {
-        ErrorKind::Closed
-    } else if has(&["no route to host", "network is unreachable"]) {
-        // The kernel gave up on an open connection.
-        ErrorKind::Timeout
-    } else {
-        ErrorKind::Other
-    };
-    CallError { kind, text }
-}
-
-fn certificate_fault(text: &str) -> CertificateFault {
-    let has = |sign| text.contains(sign);
-    match () {
-        () if has("has expired or is not yet valid") && has(" is before ") => CertificateFault::NotYetValid,
-        () if has("has expired") => CertificateFault::Expired,
-        () if has("unknown authority") => CertificateFault::WrongAuthority,
-        () if has("is valid for")
-            || has("not valid for any names")
-            || has("cannot validate certificate for")
-            || has("legacy Common Name") =>
-        {
-            CertificateFault::WrongName
-        }
-        () => CertificateFault::Other(text.rsplit("x509: ").next().unwrap_or(text).to_owned()),
-    }
-}
-
-fn errno(text: &str) -> Option<i32> {
-    let known = [
-        ("connection refused", libc::ECONNREFUSED),
-        ("no route to host", libc::EHOSTUNREACH),
-        ("network is unreachable", libc::ENETUNREACH),
-        ("permission denied", libc::EACCES),
-        ("operation not permitted", libc::EPERM),
-        ("cannot assign requested address", libc::EADDRNOTAVAIL),
-        ("invalid argument", libc::EINVAL),
-        ("address family not supported by protocol", libc::EAFNOSUPPORT),
-    ];
-    known.into_iter().find(|(words, _)| text.ends_with(words)).map(|(_, errno)| errno)
-}
-
-/// Go quotes all that comes from the peer. Everything after the first quotation mark goes, so
-/// that no escape or cut can turn the inside out.
-fn without_quotations(text: &str) -> String {
-    let text = match text.split_once('"') {
-        Some((before, rest)) => {
-            let known_end = if rest.ends_with(" not found") { " not found" } else { "" };
-            format!("{before}\"...\"{known_end}")
-        }
-        None => text.to_owned(),
-    };
-    let words = text.split(' ').map(|word| if word.contains("://") { "..." } else { word });
-    words.collect::<Vec<_>>().join(" ").chars().take(LONGEST_TEXT).collect()
 }
 
 #[cfg(test)]
@@ -251,8 +136,8 @@ mod tests {
                 503,
                 Timeout,
             ),
-            (post("dial tcp 10.96.0.9:443: i/o timeout"), 503, Timeout),
-            (post("net/http: TLS handshake timeout"), 503, Timeout),
+            (post("dial tcp 10.96.0.9:443: i/o timeout"), 503, DialTimeout),
+            (post("net/http: TLS handshake timeout"), 503, HandshakeTimeout),
             (
                 post("dial tcp 10.96.0.9:443: connect: connection refused"),
                 503,

@@ -12,8 +12,8 @@ use kube::{Client, api::Portforwarder, core::Status};
 use tokio::{sync::OnceCell, time::timeout};
 
 use crate::{
-    model::{CertificateFault, Dial, DialOutcome, OTHER_PORTS, PodPort, Relay, RelayReply, Relayed},
-    observe::dial,
+    model::{CertificateFault, Dial, DialOutcome, ErrorKind, OTHER_PORTS, PodPort, Relay, RelayReply, Relayed},
+    observe::{dial, go_errors},
 };
 
 /// The apiserver gives a TLS handshake 10 s. Only that timeout tells a frozen pod from a filtered port.
@@ -85,31 +85,22 @@ fn interpret(code: u16, status: &Status, port: u16) -> RelayReply {
             _ => RelayReply::Answered(code),
         };
     };
-    let has = |words: &[&str]| words.iter().any(|word| error.contains(word));
-    match () {
-        () if has(&["proxyconnect"]) => {
+    match go_errors::classify(error).kind {
+        ErrorKind::Proxy => {
             RelayReply::Inconclusive("the apiserver sends its requests for pods to an HTTPS_PROXY".into())
         }
-        () if has(&[&format!(":{port}: connect: connection refused")]) => RelayReply::Refused,
-        () if has(&["No agent available", "proxy error from", "dialing proxy", "dial unix", "rpc error", "tunnel"]) => {
-            RelayReply::TunnelFailed
+        ErrorKind::Dial { address: Some(to), errno: Some(libc::ECONNREFUSED) } if to.port() == port => {
+            RelayReply::Refused
         }
-        () if has(&["TLS handshake timeout"]) => RelayReply::HandshakeTimedOut,
-        () if has(&["does not look like a TLS handshake", "HTTP response to HTTPS"]) => RelayReply::NotTls,
-        () if has(&["i/o timeout", "connection timed out"]) => RelayReply::DialTimedOut,
-        () if has(&["no route to host", "network is unreachable", "permission denied"]) => RelayReply::Unreachable,
-        () if has(&[
-            "EOF",
-            "connection reset",
-            "broken pipe",
-            "remote error: tls",
-            "malformed HTTP",
-            "stream error",
-        ]) =>
-        {
-            RelayReply::HungUp
+        ErrorKind::Dial { errno: Some(libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EACCES), .. } => {
+            RelayReply::Unreachable
         }
-        () => RelayReply::Inconclusive(
+        ErrorKind::Egress(_) => RelayReply::TunnelFailed,
+        ErrorKind::HandshakeTimeout => RelayReply::HandshakeTimedOut,
+        ErrorKind::DialTimeout => RelayReply::DialTimedOut,
+        ErrorKind::NotTls => RelayReply::NotTls,
+        ErrorKind::Closed | ErrorKind::Tls | ErrorKind::BadResponse(_) => RelayReply::HungUp,
+        _ => RelayReply::Inconclusive(
             "the apiserver's error is not known to hookwatch; try `kubectl get --raw` on the pod's proxy".into(),
         ),
     }
