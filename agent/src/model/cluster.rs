@@ -95,28 +95,6 @@ impl fmt::Display for ServiceName {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum WebhookKind {
-    Validating,
-    Mutating,
-    Conversion,
-    /// An APIService.
-    Aggregated,
-    /// These three come from the apiserver's own configuration, and are never in the cache.
-    Authentication,
-    Authorization,
-    Audit,
-}
-
-impl WebhookKind {
-    /// Whether the uprobes see calls of this kind.
-    pub fn has_uprobes(self) -> bool {
-        matches!(self, Self::Validating | Self::Mutating | Self::Conversion)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 pub enum FailurePolicy {
     Fail,
     Ignore,
@@ -173,6 +151,11 @@ impl WebhookAddress {
     pub fn port(&self) -> u16 {
         let (Self::Service { port, .. } | Self::Url { port, .. }) = self;
         *port
+    }
+
+    pub fn is_on_loopback(&self) -> bool {
+        let Self::Url { host, .. } = self else { return false };
+        host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
     }
 
     pub fn service(&self) -> Option<&ServiceName> {

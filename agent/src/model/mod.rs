@@ -1,6 +1,7 @@
 //! The types that pass between observing, diagnosing and reporting.
 
 mod call;
+mod call_kind;
 mod cause;
 mod check;
 mod cluster;
@@ -23,6 +24,7 @@ mod tunnel;
 mod wall_time;
 
 pub use call::*;
+pub use call_kind::*;
 pub use cause::*;
 pub use check::*;
 pub use cluster::*;

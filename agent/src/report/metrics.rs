@@ -155,7 +155,7 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
     let mut durations = MetricFamily::new(MetricType::Histogram, "call_duration_seconds", "The time that calls took.");
     for row in &status.targets {
         // A series that starts at 0 lets Prometheus see its first step.
-        let expected = row.webhooks.iter().filter(|webhook| status.calls_watched && webhook.kind.has_uprobes());
+        let expected = row.webhooks.iter().filter(|webhook| status.calls_watched && webhook.kind.traits().has_uprobes);
         let uncalled: Vec<_> = expected
             .take(MOST_SERIES.saturating_sub(calls.series.len()) / Outcome::VARIANTS.len())
             .map(|webhook| CallCounts { webhook: webhook.name.clone(), ..CallCounts::default() })

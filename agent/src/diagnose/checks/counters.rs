@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     diagnose::causes::{Verdict, configuration},
-    model::{
-        ApiserverCounts, Cause, Checklist, Cluster, Evidence, Severity, Step, StepResult, Subject, Webhook, WebhookKind,
-    },
+    model::{ApiserverCounts, Cause, Checklist, Cluster, Evidence, Severity, Step, StepResult, Subject, Webhook},
 };
 
 pub type Counts = BTreeMap<String, ApiserverCounts>;
@@ -24,7 +22,7 @@ pub fn check(counts: &Result<Counts, String>, cluster: &Cluster, list: &mut Chec
     for (index, rated) in list.findings.iter().enumerate().filter(|(_, rated)| rated.severity == Severity::Error) {
         errors.extend(rated.finding.subject.names.webhooks.iter().map(|webhook| (webhook.name.clone(), index)));
     }
-    let is_admission = |webhook: &&Webhook| matches!(webhook.id.kind, WebhookKind::Validating | WebhookKind::Mutating);
+    let is_admission = |webhook: &&Webhook| webhook.id.kind.is_admission();
     let by_name =
         BTreeMap::from_iter(cluster.webhooks.iter().filter(is_admission).map(|webhook| (&webhook.id.name, webhook)));
     for (name, webhook, &own) in

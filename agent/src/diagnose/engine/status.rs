@@ -99,7 +99,7 @@ impl Engine {
             else {
                 continue;
             };
-            let has_unseen_calls = row.webhooks.iter().any(|webhook| !webhook.kind.has_uprobes());
+            let has_unseen_calls = row.webhooks.iter().any(|webhook| !webhook.kind.traits().has_uprobes);
             if row.state == State::Stalled {
                 if state > State::Failing && webhooks.iter().any(|calls| calls.answered > Some(now - STILL_ANSWERS)) {
                     row.state = State::Degraded;

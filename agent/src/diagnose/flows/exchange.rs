@@ -10,10 +10,7 @@
 
 use std::time::Duration;
 
-use crate::{
-    diagnose::memory::Protocol,
-    model::{Moment, Tcp},
-};
+use crate::model::{Moment, Protocol, Tcp};
 
 /// An HTTP/2 control frame is smaller, and any HTTP/1.1 request is larger.
 const SMALLEST_REQUEST: u64 = 100;
@@ -103,7 +100,7 @@ impl Exchange {
                 Pending::Nothing if tcp.written() > 0 => Pending::Hello(now - tcp.send_age),
                 _ => before,
             }
-        } else if protocol == Protocol::Multiplexed || (self.multiplexed && protocol == Protocol::Unknown) {
+        } else if protocol == Protocol::Http2 || (self.multiplexed && protocol == Protocol::Either) {
             Pending::Nothing
         } else if opening {
             self.during_opening(&span, tcp, now, protocol)
@@ -142,7 +139,7 @@ impl Exchange {
             || (unprompted && requests >= 500 * whole.segments_out.saturating_sub(3));
         // An API sends more than it gets, and a webhook less.
         let sends_little = whole.received <= whole.written.max(LONGEST_SERVER_HANDSHAKE);
-        let like_a_webhook = protocol == Protocol::OneAtATime || (few_and_large && sends_little);
+        let like_a_webhook = protocol == Protocol::Http1 || (few_and_large && sends_little);
         if self.called && like_a_webhook { Pending::Answer(sent_at) } else { Pending::Nothing }
     }
 
@@ -157,8 +154,7 @@ impl Exchange {
             return Pending::Nothing;
         }
         let mostly_reviews = span.written >= span.received.max(SMALLEST_REVIEW * span.extra_writes_in().max(1));
-        let like_a_webhook =
-            protocol == Protocol::OneAtATime || (span.holds_a_request() && (!answered || mostly_reviews));
+        let like_a_webhook = protocol == Protocol::Http1 || (span.holds_a_request() && (!answered || mostly_reviews));
         if like_a_webhook { Pending::Answer(sent_at) } else { Pending::Nothing }
     }
 
@@ -216,7 +212,7 @@ mod tests {
             ("busy connection", vec![answered, totals(29_000, 25, 8100, 22, true)]),
         ];
         for (name, samples) in cases {
-            assert_eq!(after(&samples, Protocol::Unknown), Pending::Answer(NOW), "{name}");
+            assert_eq!(after(&samples, Protocol::Either), Pending::Answer(NOW), "{name}");
         }
     }
 
@@ -234,17 +230,17 @@ mod tests {
             ("many watches cancelled", vec![settled, totals(3900, 27, 2900, 6, true)]),
         ];
         for (name, samples) in cases {
-            assert!(!matches!(after(&samples, Protocol::Unknown), Pending::Answer(_)), "{name}");
+            assert!(!matches!(after(&samples, Protocol::Either), Pending::Answer(_)), "{name}");
         }
     }
 
     #[test]
     fn tickets_hide_the_first_call() {
-        assert_eq!(after(&[totals(2900, 5, 2610, 4, false)], Protocol::OneAtATime), Pending::Nothing);
+        assert_eq!(after(&[totals(2900, 5, 2610, 4, false)], Protocol::Http1), Pending::Nothing);
     }
 
     #[test]
     fn an_aggregated_api_may_take_its_time() {
-        assert_eq!(after(&[totals(2900, 5, 2100, 2, true)], Protocol::Multiplexed), Pending::Nothing);
+        assert_eq!(after(&[totals(2900, 5, 2100, 2, true)], Protocol::Http2), Pending::Nothing);
     }
 }

@@ -14,9 +14,9 @@ use crate::{
         causes::{self, Case},
         context::Context,
         look_ups::Purpose,
-        memory::{Label, Loss, Protocol},
+        memory::{Label, Loss},
     },
-    model::{Cause, Closer, Entry, Flow, Moment, Phase, ProcessName, Symptom, Tcp},
+    model::{Cause, Closer, Entry, Flow, Moment, Phase, ProcessName, Protocol, Symptom, Tcp},
 };
 
 /// A SYN is resent after a second or two, and the BPF programs then see what becomes of it.
@@ -217,7 +217,7 @@ impl TrackedFlow {
     /// Takes in a sample of an open or closing connection.
     fn advance(&mut self, tcp: &Tcp, context: &mut Context) {
         let target = context.memory.target(self.latest.pid, self.latest.asked);
-        if self.progress.update(tcp, self.latest.at, target.map_or(Protocol::Unknown, |target| target.protocol())) {
+        if self.progress.update(tcp, self.latest.at, target.map_or(Protocol::Either, |target| target.protocol())) {
             self.answered(self.latest.at - tcp.receive_age, context);
         }
         self.tell_backend(context);

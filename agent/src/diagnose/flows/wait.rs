@@ -5,10 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::exchange::{Exchange, Pending, SMALLEST_ANSWER};
-use crate::{
-    diagnose::memory::Protocol,
-    model::{Moment, Symptom, Tcp},
-};
+use crate::model::{Moment, Protocol, Symptom, Tcp};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Thresholds {

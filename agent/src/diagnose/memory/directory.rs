@@ -8,8 +8,8 @@ use std::{
 };
 
 use crate::model::{
-    CacheFreshness, Cluster, Egress, Endpoint, FailurePolicy, Labels, Moment, NetworkPolicy, OwnWebhook, Pod, Profile,
-    Subject, TargetNames, Trust, Webhook, WebhookAddress, WebhookKind, WebhookName, shell_word,
+    CacheFreshness, Cluster, DefinedIn, Egress, Endpoint, FailurePolicy, Impact, Labels, Moment, NetworkPolicy,
+    OwnWebhook, Pod, Profile, Protocol, Subject, TargetNames, Trust, Webhook, WebhookAddress, WebhookName, shell_word,
 };
 
 /// One port of a Service, or one host and port of a URL, with all the webhooks that name it.
@@ -37,16 +37,6 @@ pub struct Target {
     pub stale: bool,
     /// When it got a ready endpoint after having none, if that was seen.
     pub ready_since: Option<Moment>,
-}
-
-/// What the cluster says that a target speaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
-    /// HTTP/1.1: a webhook.
-    OneAtATime,
-    /// HTTP/2: an aggregated API, whose watches are quiet for as long as they like.
-    Multiplexed,
-    Unknown,
 }
 
 /// What a `clientConfig` names that is not there.
@@ -137,17 +127,9 @@ impl Target {
     }
 
     pub fn protocol(&self) -> Protocol {
-        let aggregated = self.webhooks.iter().filter(|webhook| webhook.kind == WebhookKind::Aggregated).count();
-        // The apiserver allows HTTP/2 to a webhook on its own host.
-        match aggregated {
-            0 if !self.resolved.iter().any(|address| address.ip().is_loopback())
-                && self.webhooks.iter().all(|webhook| webhook.kind.has_uprobes()) =>
-            {
-                Protocol::OneAtATime
-            }
-            all if all == self.webhooks.len() => Protocol::Multiplexed,
-            _ => Protocol::Unknown,
-        }
+        let is_on_loopback = self.server.is_on_loopback() || self.resolved.iter().any(|to| to.ip().is_loopback());
+        let protocols = self.webhooks.iter().map(|webhook| webhook.kind.protocol(is_on_loopback));
+        protocols.reduce(|one, other| if one == other { one } else { Protocol::Either }).unwrap_or(Protocol::Either)
     }
 
     pub fn timeouts(&self) -> impl Iterator<Item = Duration> {
@@ -156,9 +138,9 @@ impl Target {
 
     /// Whether requests fail while it does.
     pub fn fails_closed(&self) -> bool {
-        self.webhooks
-            .iter()
-            .any(|it| it.failure_policy == Some(FailurePolicy::Fail) || it.kind == WebhookKind::Conversion)
+        self.webhooks.iter().any(|it| {
+            it.failure_policy == Some(FailurePolicy::Fail) || matches!(it.kind.traits().impact, Impact::Rejects(_))
+        })
     }
 
     /// Whether a pod has lately gone, or another is on its way.
@@ -196,26 +178,21 @@ impl Target {
     }
 }
 
-/// A conversion webhook has none: deleting its CRD would delete the objects too.
 fn removal(webhook: &Webhook) -> Option<String> {
-    let (kind, name) = match webhook.id.kind {
-        WebhookKind::Aggregated => ("apiservice".into(), &webhook.id.name),
-        kind => (format!("{kind}webhookconfiguration"), webhook.configuration.as_ref()?),
+    let DefinedIn::Objects { resource, holds_data: false, .. } = webhook.id.kind.traits().defined_in else {
+        return None;
     };
-    Some(format!("{kind} {}", shell_word(name)))
+    let name = webhook.configuration.as_ref().or((!webhook.id.kind.is_admission()).then_some(&webhook.id.name))?;
+    Some(format!("{} {}", resource.trim_end_matches('s'), shell_word(name)))
 }
 
 fn impact(webhooks: &[WebhookName]) -> String {
     let mut effects: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     for webhook in webhooks {
-        let effect = match (webhook.kind, webhook.failure_policy) {
-            (WebhookKind::Conversion, _) => "requests that need conversion are rejected",
-            (WebhookKind::Aggregated, _) => "the aggregated API is unavailable",
-            (WebhookKind::Authentication, _) => "the tokens that it checks are refused",
-            (WebhookKind::Authorization, _) => "the requests that it decides may be denied",
-            (WebhookKind::Audit, _) => "audit events are delayed or lost",
-            (_, Some(FailurePolicy::Ignore)) => "matching requests are admitted unchecked",
-            _ => "matching requests are rejected",
+        let effect = match (webhook.kind.traits().impact, webhook.failure_policy) {
+            (Impact::Rejects(effect) | Impact::Other(effect), _) => effect,
+            (Impact::ByPolicy, Some(FailurePolicy::Ignore)) => "matching requests are admitted unchecked",
+            (Impact::ByPolicy, _) => "matching requests are rejected",
         };
         effects.entry(effect).or_default().push(&webhook.name);
     }

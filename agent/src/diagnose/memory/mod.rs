@@ -14,7 +14,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 pub use self::{
     backends::{Backend, CLOCK_SLACK, Contact, Loss},
-    directory::{Absence, Directory, Protocol, Target},
+    directory::{Absence, Directory, Target},
     history::{Destination, History, touches},
     last_minute::LastMinute,
     open_calls::OpenCalls,

@@ -13,7 +13,7 @@ use strum::VariantArray;
 
 use super::sources::{Extent, Source, SourceError, Update};
 use crate::model::{
-    CacheFreshness, Cluster, Endpoint, Lock, LockResource, Rule, ServiceName, WebhookAddress, WebhookKind,
+    CacheFreshness, Cluster, DefinedIn, Endpoint, Lock, LockResource, Rule, ServiceName, WebhookAddress, WebhookKind,
 };
 
 const MOST_RETIRED: usize = 16;
@@ -122,9 +122,9 @@ impl Session {
 
     /// Opens a source for each thing that the webhooks name, and forgets the rest.
     fn follow_what_is_named(&mut self, cluster: &mut Cluster) {
-        let kinds = [WebhookKind::Validating, WebhookKind::Mutating, WebhookKind::Conversion, WebhookKind::Aggregated];
-        let mut wanted: BTreeSet<_> =
-            kinds.map(Source::Webhooks).into_iter().chain([Source::Version, Source::Ranges]).collect();
+        let kinds = WebhookKind::VARIANTS.iter().copied();
+        let kinds = kinds.filter(|kind| matches!(kind.traits().defined_in, DefinedIn::Objects { .. }));
+        let mut wanted: BTreeSet<_> = kinds.map(Source::Webhooks).chain([Source::Version, Source::Ranges]).collect();
         let also = self.also.clone().map(|name| WebhookAddress::Service { name, port: 0 });
         for server in cluster.webhooks.iter().map(|webhook| &webhook.server).chain(&also) {
             let host = match server {

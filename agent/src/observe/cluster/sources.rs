@@ -16,8 +16,8 @@ use kube::{
 
 use super::objects::{self, Object};
 use crate::model::{
-    Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Provider, Service, ServiceName, Webhook, WebhookKind,
-    label_selector,
+    DefinedIn, Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Provider, Service, ServiceName, Webhook,
+    WebhookKind, label_selector,
 };
 
 /// A page is held whole while it is parsed, and one CRD can take a megabyte.
@@ -126,12 +126,10 @@ impl Source {
     /// The group and the resource that RBAC must allow.
     pub fn resource(&self) -> (&'static str, &'static str) {
         match self {
-            Self::Webhooks(WebhookKind::Validating) => {
-                ("admissionregistration.k8s.io", "validatingwebhookconfigurations")
-            }
-            Self::Webhooks(WebhookKind::Mutating) => ("admissionregistration.k8s.io", "mutatingwebhookconfigurations"),
-            Self::Webhooks(WebhookKind::Conversion) => ("apiextensions.k8s.io", "customresourcedefinitions"),
-            Self::Webhooks(WebhookKind::Aggregated) => ("apiregistration.k8s.io", "apiservices"),
+            Self::Webhooks(kind) => match kind.traits().defined_in {
+                DefinedIn::Objects { group, resource, .. } => (group, resource),
+                DefinedIn::File { .. } => unreachable!("no source is opened for the apiserver's own files"),
+            },
             Self::Ranges => ("networking.k8s.io", "servicecidrs"),
             Self::Service(_) => ("", "services"),
             Self::Pods(..) => ("", "pods"),
@@ -141,10 +139,7 @@ impl Source {
             Self::Locks(LockResource::Leases) => ("coordination.k8s.io", "leases"),
             Self::Locks(LockResource::ConfigMaps) => ("", "configmaps"),
             Self::Locks(LockResource::Endpoints) => ("", "endpoints"),
-            // The apiserver's own files name these three kinds, so no such source is opened.
-            Self::Webhooks(WebhookKind::Authentication | WebhookKind::Authorization | WebhookKind::Audit)
-            | Self::Version
-            | Self::Host(_) => ("", "/version"),
+            Self::Version | Self::Host(_) => ("", "/version"),
         }
     }
 
@@ -257,7 +252,8 @@ fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
             .into_iter()
             .collect(),
         WebhookKind::Aggregated => objects::aggregated(&name, object.spec).into_iter().collect(),
-        _ => object
+        WebhookKind::Authentication | WebhookKind::Authorization | WebhookKind::Audit => Vec::new(),
+        WebhookKind::Validating | WebhookKind::Mutating => object
             .webhooks
             .into_iter()
             .flatten()

@@ -5,9 +5,10 @@ pub mod k3s;
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
+use strum::VariantArray;
 
 use crate::{
-    model::{Egress, Family, KUBELET_PORT, OwnWebhook, Profile, Proxy, WebhookKind},
+    model::{DefinedIn, Egress, Family, KUBELET_PORT, OwnWebhook, Profile, Proxy, WebhookKind},
     observe::{
         cluster::objects,
         files::yaml::{self, Node},
@@ -169,12 +170,10 @@ fn own_webhooks(flags: &Flags, files: Files) -> Vec<OwnWebhook> {
     let document = |path: &str| yaml::parse(&files(path)?).ok()?.into_iter().next();
     let items = |node: &Node, key| node.find(&[key]).map_or(Vec::new(), |list| list.items().to_vec());
     let text = |node: &Node, path: &[&str]| Some(node.find(path)?.text()?.to_owned());
-    let flagged = [
-        (WebhookKind::Authentication, "authentication-token-webhook-config-file"),
-        (WebhookKind::Authorization, "authorization-webhook-config-file"),
-        (WebhookKind::Audit, "audit-webhook-config-file"),
-    ];
-    let flagged = flagged.into_iter().filter_map(|(kind, flag)| Some((kind, flags.get(flag)?.to_owned())));
+    let flagged = WebhookKind::VARIANTS.iter().filter_map(|&kind| match kind.traits().defined_in {
+        DefinedIn::File { flag } => Some((kind, flags.get(flag)?.to_owned())),
+        DefinedIn::Objects { .. } => None,
+    });
     let authorizers =
         flags.get("authorization-config").and_then(document).map_or(Vec::new(), |config| items(&config, "authorizers"));
     let structured = authorizers.iter().filter_map(|it| text(it, &["webhook", "connectionInfo", "kubeConfigFile"]));
