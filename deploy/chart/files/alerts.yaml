@@ -38,6 +38,30 @@ groups:
           sum by (job, webhook, cause) (increase(hookwatch_call_failures_total[2m]))
           or sum by (job, target, cause) (increase(hookwatch_flow_failures_total[2m]))
 
+      # No alert uses these four. They are for the dashboards and rules of those who rely on them.
+      # A counter appears with its first failure, and increase() cannot see a step up from
+      # nothing. The failure's age covers an agent that restarts at the same count, and keeps a
+      # Prometheus that has only just begun to scrape from taking old failures for new.
+      - record: hookwatch:flow_failures:recent
+        expr: |
+          count by (job, instance, target, cause) (
+            increase(hookwatch_flow_failures_total[5m]) > 0
+            or (hookwatch_flow_failures_total > 0 unless hookwatch_flow_failures_total offset 5m)
+            or hookwatch_last_failure_age_seconds < 300
+          )
+          unless on (job, instance, target, cause) hookwatch_last_failure_age_seconds >= 300
+      # One cause for each target, since a target may also have several webhooks to join with.
+      - record: hookwatch:failing_targets
+        expr: |
+          topk by (job, instance, target) (1,
+            hookwatch:flow_failures:recent * on (job, instance, target, cause) hookwatch_flow_failures_total)
+      - record: hookwatch:failing_webhooks
+        expr: |
+          hookwatch:failing_targets * on (job, instance, target) group_right (cause) hookwatch_webhook_info
+          or on (job, instance, target) hookwatch:failing_targets
+      - record: hookwatch:stalled_targets
+        expr: topk by (job, instance, target) (1, hookwatch_stalled_flows > 0)
+
       # One failure stays in the window for less than a minute, so 70 s outlast any blip.
       - alert: HookwatchFlowsFailing
         expr: count by (job, webhook, target) (hookwatch:rejecting)
