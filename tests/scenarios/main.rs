@@ -28,4 +28,3 @@ mod safety;
 mod shipping;
 mod staged;
 mod trace;
-mod upgrade;

@@ -5,7 +5,6 @@ use std::fs::File;
 use hookwatch_lab::{
     Daemon, Event,
     agent::check,
-    artefact,
     callers::Callers,
     cluster::ProxyMode,
     hook::{Ask, SERVICES, VALIDATING, caller, entry},
@@ -23,10 +22,11 @@ use serde_json::json;
 const GUARD: &str = "guard.example.com";
 
 #[test]
-fn an_upgrade_from_the_release_then_a_rolling_update_and_the_five_incidents() {
+fn an_install_then_a_rolling_update_and_the_five_incidents() {
     let mut cluster = RealCluster::start();
     cluster.await_webhook();
-    an_upgrade_keeps_the_journal_and_the_names(&cluster);
+    cluster.install(&source("deploy/chart"), &["--set=extraArgs={--probe}"]);
+    cluster.assert_agent_sees_calls();
     let events = cluster.tail();
     a_rolling_update_raises_nothing(&cluster, &events);
     let laptop = Laptop::join(&cluster.net, &cluster.authority);
@@ -40,29 +40,6 @@ fn an_upgrade_from_the_release_then_a_rolling_update_and_the_five_incidents() {
     the_incidents_and_the_masters_are_listed(&cluster, &laptop);
     a_new_apiserver_pod_is_watched(&cluster);
     a_webhook_that_outlasts_the_lease(&cluster, &cluster.tail());
-}
-
-fn an_upgrade_keeps_the_journal_and_the_names(cluster: &RealCluster) {
-    println!("an upgrade");
-    cluster.install(
-        &artefact("HOOKWATCH_FIXTURES", "released").join("deploy/chart"),
-        &["--set=image.tag=released,extraArgs={--response-stall=2s}"],
-    );
-    cluster.net.host.sh("ip route add unreachable 10.96.0.0/16");
-    let old = cluster.tail().first(|event| event.is("path_broken") && event["service"] == "default/guard");
-    cluster.net.host.sh("ip route del unreachable 10.96.0.0/16");
-
-    cluster.install(&source("deploy/chart"), &["--reuse-values", "--set=image.tag=,extraArgs={--probe}"]);
-    let events = cluster.tail();
-    assert_eq!(events.first(|event| event["seq"] == old["seq"]).json, old.json);
-    events.first(|event| event.is("started") && event["seq"].as_u64() > old["seq"].as_u64());
-    let status = cluster.status();
-    assert!(
-        status["calls_watched"] == true && status["probes"][0].as_str().unwrap().contains("/kubepods/besteffort/pod"),
-        "{status}"
-    );
-    let log = output(&mut cluster.kubectl(&["-n", "kube-system", "logs", "daemonset/hookwatch"]));
-    assert!(!log.contains("WARN"), "{log}");
 }
 
 fn a_rolling_update_raises_nothing(cluster: &RealCluster, events: &PodEvents) {

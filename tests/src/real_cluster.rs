@@ -59,16 +59,18 @@ impl Deref for PodEvents {
 
 impl RealCluster {
     pub fn start() -> Self {
+        Self::with_images(&[])
+    }
+
+    /// The master gets these besides the lab's and this tree's.
+    pub fn with_images(more: &[PathBuf]) -> Self {
         let (net, authority) = (Net::create(), Authority::create("lab"));
         Overlay::Vxlan.lay(&net);
         let plane = PlaneSetup::create(&net.host, &net, &authority, &[]);
         let kubeconfig =
             net.write("kubeconfig", cluster::kubeconfig(&format!("https://{MASTER}:6443"), &authority, TOKEN));
-        let images = [
-            artefact("HOOKWATCH_FIXTURES", "lab.oci.tar"),
-            artefact("HOOKWATCH_DIST", ".oci.tar"),
-            artefact("HOOKWATCH_FIXTURES", "released.oci.tar"),
-        ];
+        let own = [artefact("HOOKWATCH_FIXTURES", "lab.oci.tar"), artefact("HOOKWATCH_DIST", ".oci.tar")];
+        let images = [&own, more].concat();
         let setup = NodeSetup { name: "cp", address: MASTER, number: 0, kubeconfig: &kubeconfig, images: &images };
         let mut master = Node::start(&net, &net.host, &setup);
         write_static_pod(&master, &plane, 1);
@@ -188,6 +190,18 @@ impl RealCluster {
         self.net.counts.carry_over();
         write_static_pod(&self.master, &self.plane, fastrand::u32(2..));
         until("the new apiserver", || started().is_some_and(|now| Some(now) != before) && self.plane.is_served());
+    }
+
+    /// Its BPF programs are on the apiserver's pod, and it has logged no warning.
+    pub fn assert_agent_sees_calls(&self) {
+        let status = self.status();
+        assert!(
+            status["calls_watched"] == true
+                && status["probes"][0].as_str().unwrap().contains("/kubepods/besteffort/pod"),
+            "{status}"
+        );
+        let log = output(&mut self.kubectl(&["-n", "kube-system", "logs", "daemonset/hookwatch"]));
+        assert!(!log.contains("WARN"), "{log}");
     }
 
     pub fn install(&self, chart: &Path, flags: &[&str]) {

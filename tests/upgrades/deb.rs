@@ -1,4 +1,4 @@
-//! From the `.deb` of release 722ddab to this one. The chart's upgrade is in `real_cluster`.
+//! From the `.deb` of release 722ddab to this one.
 
 use std::{
     io::Write,

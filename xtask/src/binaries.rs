@@ -1,21 +1,55 @@
 //! Building the agent and the lab.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::{
     go::{self, GoPrograms},
-    shell::{Run, step},
+    shell::{self, Run, step},
     toolchain::{cargo, with_library_source},
 };
 
-const STATIC_AGENT: [&str; 5] =
-    ["--release", "--package=hookwatch", "--bin=hookwatch", "--", "-Ctarget-feature=+crt-static"];
+/// With the whole workspace, the dependencies get the same features for the agent, the lab and the
+/// unit tests, and are built once.
+const WORKSPACE: [&str; 2] = ["--workspace", "--exclude=hookwatch-fuzz"];
 
-/// Builds, and returns a look-up from a target's name to its executable.
-fn build(arguments: &[&str], cross: Option<&str>) -> Result<impl Fn(&str) -> Result<PathBuf> + use<>> {
+/// Which build of the agent the lab runs. Both are static.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Build {
+    /// Lightly optimised, with overflow checks, and quick to build.
+    Lab,
+    /// As it is shipped.
+    Release,
+}
+
+/// The flags for all that is built with the `lab` profile. Naming the target keeps the static
+/// linking away from procedural macros.
+pub fn lab_flags() -> Result<Vec<String>> {
+    let host = Command::new("rustc").arg("--print=host-tuple").read()?.trim().to_owned();
+    let mut flags = Vec::from(WORKSPACE.map(String::from));
+    flags.push("--profile=lab".into());
+    flags.push(format!("--target={host}"));
+    flags.push(format!(r#"--config=target.{host}.rustflags=["-Ctarget-feature=+crt-static"]"#));
+    Ok(flags)
+}
+
+/// What cargo has said of the targets that it built.
+struct Built(Vec<Value>);
+
+impl Built {
+    fn find(&self, name: &str) -> Result<PathBuf> {
+        let mut messages = self.0.iter().filter(|message| message["target"]["name"] == name);
+        let executable = messages.find_map(|message| message["executable"].as_str());
+        executable.map(PathBuf::from).with_context(|| format!("cargo built no {name}"))
+    }
+}
+
+fn build(arguments: &[&str], cross: Option<&str>) -> Result<Built> {
     let mut command = cargo();
     command.args(&arguments[..1]).args(["--locked", "--message-format=json-render-diagnostics"]);
     if let Some(triple) = cross {
@@ -26,61 +60,67 @@ fn build(arguments: &[&str], cross: Option<&str>) -> Result<impl Fn(&str) -> Res
             triple.replace("-unknown", "") + "-gcc",
         );
     }
-    let messages: Vec<Value> =
-        command.args(&arguments[1..]).read()?.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-    Ok(move |name: &str| {
-        let mut built = messages.iter().filter(|message| message["target"]["name"] == name);
-        built
-            .find_map(|message| message["executable"].as_str())
-            .map(PathBuf::from)
-            .with_context(|| format!("cargo built no {name}"))
-    })
+    let output = command.args(&arguments[1..]).read()?;
+    Ok(Built(output.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()))
 }
 
-/// The agent as it is shipped: optimised and static.
+fn build_for_the_lab(arguments: &[&str]) -> Result<Built> {
+    let flags = lab_flags()?;
+    let all = ["build"].into_iter().chain(flags.iter().map(String::as_str)).chain(arguments.iter().copied());
+    build(&Vec::from_iter(all), None)
+}
+
+fn static_agent(flags: &[&str], cross: Option<&str>) -> Result<PathBuf> {
+    let agent = ["--package=hookwatch", "--bin=hookwatch", "--", "-Ctarget-feature=+crt-static"];
+    build(&[&["rustc"], flags, &agent].concat(), cross)?.find("hookwatch")
+}
+
+/// The agent as it is shipped.
 pub fn agent(cross: Option<&str>) -> Result<PathBuf> {
     step("Building hookwatch");
-    build(&[&["rustc"], &STATIC_AGENT[..]].concat(), cross)?("hookwatch")
+    static_agent(&["--release"], cross)
 }
 
-/// The agent of another source tree. It shares the built dependencies, and is not optimised itself.
+/// The agent of another source tree, not optimised, in that tree's own target folder.
 pub fn agent_of(source: &Path) -> Result<PathBuf> {
-    let (manifest, target) = (source.join("Cargo.toml"), crate::paths::target());
-    let places = [format!("--manifest-path={}", manifest.display()), format!("--target-dir={}", target.display())];
-    // The first three are this tree's. With settings of their own, its crates do not take the place of this tree's.
-    let profiles = [
-        r#"opt-level="s""#,
-        "package.aya-obj.opt-level=3",
-        "package.btf-rs.opt-level=3",
-        "package.hookwatch.opt-level=0",
-        "package.hookwatch-common.opt-level=0",
-    ]
-    .map(|setting| format!("--config=profile.release.{setting}"));
-    let own = Vec::from_iter(places.iter().chain(&profiles).map(String::as_str));
-    build(&[&["rustc"], &own[..], &STATIC_AGENT].concat(), None)?("hookwatch")
+    let manifest = format!("--manifest-path={}", source.join("Cargo.toml").display());
+    static_agent(&[&manifest, &format!("--target-dir={}", source.join("target").display())], None)
 }
 
 pub fn recording_agent() -> Result<PathBuf> {
     step("Building hookwatch with the recorder");
-    build(
-        &["build", "--workspace", "--exclude=hookwatch-fuzz", "--bin=hookwatch", "--features=hookwatch/record"],
-        None,
-    )?("hookwatch")
+    build_for_the_lab(&["--bin=hookwatch", "--features=hookwatch/record", "--test=guest"])?.find("hookwatch")
 }
 
 pub struct Lab {
+    pub agent: PathBuf,
     pub program: PathBuf,
     pub scenarios: PathBuf,
+    pub upgrades: PathBuf,
     pub guest: PathBuf,
     pub go: GoPrograms,
 }
 
-pub fn lab(cross: Option<&str>) -> Result<Lab> {
+impl Lab {
+    /// A command that runs as root, and finds this build's programs first.
+    pub fn as_root(&self, program: &Path) -> Result<Command> {
+        shell::as_root(program, &[&self.agent, &self.program, &self.go.webhook])
+    }
+}
+
+pub fn lab(agent_build: Build, cross: Option<&str>) -> Result<Lab> {
     step("Building the lab");
-    // With `--workspace`, the dependencies get the same features as for the unit tests, and are built once.
-    let built = build(
-        &["build", "--workspace", "--exclude=hookwatch-fuzz", "--bin=lab", "--test=scenarios", "--test=guest"],
-        cross,
-    )?;
-    Ok(Lab { program: built("lab")?, scenarios: built("scenarios")?, guest: built("guest")?, go: go::build(cross)? })
+    let targets = ["--bins", "--test=scenarios", "--test=upgrades", "--test=guest"];
+    let built = match cross {
+        None => build_for_the_lab(&targets)?,
+        Some(_) => build(&[&["build"], &WORKSPACE[..], &targets].concat(), cross)?,
+    };
+    Ok(Lab {
+        agent: if agent_build == Build::Release { agent(cross)? } else { built.find("hookwatch")? },
+        program: built.find("lab")?,
+        scenarios: built.find("scenarios")?,
+        upgrades: built.find("upgrades")?,
+        guest: built.find("guest")?,
+        go: go::build(cross)?,
+    })
 }

@@ -36,10 +36,10 @@ set -e
 systemctl disable --now hookwatch || true
 "#;
 
-pub fn build(agent: &Path) -> Result<()> {
+pub fn build(agent: &Path, out: PathBuf) -> Result<()> {
     step("Packaging");
     tools::install_packages(&[("dpkg-deb", "dpkg")])?;
-    let (out, tree) = (fresh(paths::packages())?, fresh(paths::target().join("dist-tree"))?);
+    let (out, tree) = (fresh(out)?, fresh(paths::target().join("dist-tree"))?);
     let files = tree.join("files");
     lay_out(agent, paths::root(), &files)?;
     put(

@@ -1,4 +1,4 @@
-//! What the real cluster installs besides this tree's own packages: the lab's image, and the last release.
+//! What the real cluster installs besides this tree's own packages: the lab's image, and an old release.
 
 use std::{path::Path, process::Command};
 
@@ -23,7 +23,7 @@ pub fn lab_image(webhook: &Path) -> Result<()> {
         .write(&paths::fixtures().join("lab.oci.tar"))
 }
 
-/// Builds it from this repository's history, once. That replaces the agent in the target folder.
+/// Builds it from this repository's history, once.
 pub fn release() -> Result<()> {
     let package = paths::fixtures().join("released.deb");
     if package.exists() {

@@ -13,16 +13,14 @@ mod toolchain;
 mod tools;
 mod vm;
 
-use std::{
-    path::PathBuf,
-    process::{Command, ExitCode},
-};
+use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
 
 use crate::{
-    shell::{Run, as_root, step},
+    binaries::Build,
+    shell::{Run, step},
     toolchain::cargo,
     tools::Needs,
 };
@@ -37,9 +35,14 @@ enum Task {
         /// Run the kernel scenarios in these guests instead [default: 6.1]
         #[arg(long, num_args = 0..=1, value_delimiter = ',', default_missing_value = "6.1")]
         vm: Option<Vec<vm::Guest>>,
-        /// Only the scenarios with this in their name
+        /// Run the scenarios on the optimised agent that is shipped
+        #[arg(long)]
+        release: bool,
+        /// Only the tests with this in their name
         filter: Vec<String>,
     },
+    /// Upgrade from an old release to the packages that are shipped. Needs the repository's history
+    TestUpgrades,
     /// Check the format, and run clippy and `cargo check` on all code
     Lint,
     /// Rebuild the committed eBPF object
@@ -77,23 +80,32 @@ enum Task {
 
 fn main() -> ExitCode {
     let done = match Task::parse() {
-        Task::Demo => lab(Needs::Lab, &["demo"]),
-        Task::Test { vm: Some(guests), filter } => guests.iter().try_for_each(|guest| vm::test(*guest, &filter)),
-        Task::Test { vm: None, filter } => test(&filter),
+        Task::Demo => lab(Needs::Lab, Build::Lab, &["demo"]),
+        Task::Test { vm: Some(guests), filter, .. } => guests.iter().try_for_each(|guest| vm::test(*guest, &filter)),
+        Task::Test { vm: None, release, filter } => test(if release { Build::Release } else { Build::Lab }, &filter),
+        Task::TestUpgrades => test_upgrades(),
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Generate => generate(),
         Task::Record => record(),
-        Task::Picture => tools::install_packages(&[("tmux", "tmux")]).and_then(|()| lab(Needs::Lab, &["picture"])),
-        Task::Bench { parts } => {
-            lab(Needs::Benchmarks, &["bench"].into_iter().chain(parts.iter().map(String::as_str)).collect::<Vec<_>>())
+        Task::Picture => {
+            tools::install_packages(&[("tmux", "tmux")]).and_then(|()| lab(Needs::Lab, Build::Lab, &["picture"]))
         }
+        Task::Bench { parts } => lab(
+            Needs::Benchmarks,
+            Build::Release,
+            &["bench"].into_iter().chain(parts.iter().map(String::as_str)).collect::<Vec<_>>(),
+        ),
         Task::Soak { kind, minutes } => {
             let minutes = minutes.unwrap_or(if kind == "faults" { 30 } else { 10 });
-            lab(if kind == "churn" { Needs::Tests } else { Needs::Lab }, &["soak", &kind, &minutes.to_string()])
+            lab(
+                if kind == "churn" { Needs::Tests } else { Needs::Lab },
+                Build::Release,
+                &["soak", &kind, &minutes.to_string()],
+            )
         }
         Task::Fuzz { seconds } => fuzz(seconds),
-        Task::Dist => binaries::agent(None).and_then(|agent| dist::build(&agent)),
+        Task::Dist => binaries::agent(None).and_then(|agent| dist::build(&agent, paths::packages())),
     };
     done.map_or_else(
         |error| {
@@ -105,54 +117,48 @@ fn main() -> ExitCode {
 }
 
 /// Fetches and builds all that the lab runs.
-fn prepare(needs: Needs) -> Result<(PathBuf, binaries::Lab)> {
+fn prepare(needs: Needs, build: Build) -> Result<binaries::Lab> {
     tools::provide(needs)?;
+    let lab = binaries::lab(build, None)?;
     if needs == Needs::Tests {
-        fixtures::release()?;
-    }
-    let (agent, lab) = (binaries::agent(None)?, binaries::lab(None)?);
-    if needs == Needs::Tests {
-        dist::build(&agent)?;
+        dist::build(&lab.agent, paths::test_packages())?;
         fixtures::lab_image(&lab.go.webhook)?;
     }
-    Ok((agent, lab))
+    Ok(lab)
 }
 
-fn lab(needs: Needs, arguments: &[&str]) -> Result<()> {
-    let (agent, lab) = prepare(needs)?;
-    as_root(&lab.program, &[&agent, &lab.program, &lab.go.webhook])?.args(arguments).run()
+fn lab(needs: Needs, build: Build, arguments: &[&str]) -> Result<()> {
+    let lab = prepare(needs, build)?;
+    lab.as_root(&lab.program)?.args(arguments).run()
 }
 
 fn record() -> Result<()> {
-    tools::provide(Needs::Lab)?;
-    let (agent, lab) = (binaries::recording_agent()?, binaries::lab(None)?);
-    as_root(&lab.program, &[&agent, &lab.program, &lab.go.webhook])?.arg("record").run()
+    let mut lab = prepare(Needs::Lab, Build::Lab)?;
+    lab.agent = binaries::recording_agent()?;
+    lab.as_root(&lab.program)?.arg("record").run()
 }
 
-fn test(filter: &[String]) -> Result<()> {
-    let (agent, lab) = prepare(Needs::Tests)?;
-    if filter.is_empty() {
-        step("Running the tests that need no root");
-        cargo()
-            .args([
-                "test",
-                "--locked",
-                "--workspace",
-                "--exclude=hookwatch-fuzz",
-                "--lib",
-                "--bins",
-                "--",
-                "--test-threads=4",
-            ])
-            .run()?;
-    }
+fn test(build: Build, filter: &[String]) -> Result<()> {
+    let lab = prepare(Needs::Tests, build)?;
+    let unit_tests = |flag: &str| {
+        let mut command = cargo();
+        command.args(["test", "--locked"]).args(binaries::lab_flags()?);
+        command.args(["--lib", "--bins", "--test=simulated", "--", flag]).args(filter);
+        anyhow::Ok(command)
+    };
+    let listed = unit_tests("--list")?.read()? + &Command::new(&lab.scenarios).arg("--list").args(filter).read()?;
+    anyhow::ensure!(listed.contains(": test"), "no test matches {}", filter.join(" or "));
+    step("Running the tests that need no root");
+    unit_tests("--test-threads=4")?.run()?;
     step("Running the scenarios");
-    let listed = Command::new(&lab.scenarios).arg("--list").args(filter).read()?;
-    anyhow::ensure!(listed.contains(": test"), "no scenario matches {}", filter.join(" or "));
-    as_root(&lab.scenarios, &[&agent, &lab.program, &lab.go.webhook])?
-        .arg(format!("--test-threads={}", side_by_side()))
-        .args(filter)
-        .run()
+    lab.as_root(&lab.scenarios)?.arg(format!("--test-threads={}", side_by_side())).args(filter).run()
+}
+
+fn test_upgrades() -> Result<()> {
+    fixtures::release()?;
+    let lab = prepare(Needs::Tests, Build::Release)?;
+    step("Running the upgrades");
+    lab.as_root(&lab.upgrades)?.run()
 }
 
 /// Scenarios mostly wait, but each control plane takes a few seconds of CPU to start.
@@ -166,7 +172,7 @@ fn lint() -> Result<()> {
         cargo().current_dir(paths::root().join(folder)).args(["fmt", "--all", "--check"]).run()?;
     }
     step("Running clippy and cargo check");
-    let all_code = ["--locked", "--workspace", "--all-targets", "--all-features", "--test=guest"];
+    let all_code = ["--locked", "--workspace", "--all-targets", "--all-features", "--test=guest", "--test=upgrades"];
     cargo().arg("clippy").args(all_code).args(["--", "-Dwarnings"]).run()?;
     cargo().arg("check").args(all_code).run()?;
 

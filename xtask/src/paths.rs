@@ -15,6 +15,11 @@ pub fn packages() -> PathBuf {
     target().join("dist")
 }
 
+/// The packages that the tests install, whose agent may not be the optimised one.
+pub fn test_packages() -> PathBuf {
+    fixtures().join("dist")
+}
+
 /// What only the tests install.
 pub fn fixtures() -> PathBuf {
     target().join("fixtures")

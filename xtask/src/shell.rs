@@ -53,7 +53,7 @@ pub fn as_root(program: impl AsRef<OsStr>, first: &[&Path]) -> Result<Command> {
     let folders = first.iter().filter_map(|program| Some(program.parent()?.to_owned())).chain(search_path());
     let mut command = Command::new(if is_root { "env" } else { "sudo" });
     command.args((!is_root).then_some("env")).arg(format!("PATH={}", std::env::join_paths(folders)?.display()));
-    command.arg("DEBIAN_FRONTEND=noninteractive").arg(format!("HOOKWATCH_DIST={}", paths::packages().display()));
+    command.arg("DEBIAN_FRONTEND=noninteractive").arg(format!("HOOKWATCH_DIST={}", paths::test_packages().display()));
     command.arg(format!("HOOKWATCH_FIXTURES={}", paths::fixtures().display())).arg(program);
     Ok(command)
 }

@@ -88,7 +88,8 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
     if cross.is_some() {
         tools::install_packages(&[("aarch64-linux-gnu-gcc", "crossbuild-essential-arm64")])?;
     }
-    let (agent, lab, system) = (binaries::agent(cross)?, binaries::lab(cross)?, system(guest)?);
+    let (lab, system) = (binaries::lab(binaries::Build::Release, cross)?, system(guest)?);
+    let agent = lab.agent.clone();
 
     let ours = fresh(paths::target().join(format!("guest-{guest:?}")))?;
     let files = ours.join("files");
