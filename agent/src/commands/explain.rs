@@ -2,7 +2,7 @@ use serde_json::json;
 use strum::VariantArray;
 
 use crate::{
-    diagnose::causes::page,
+    diagnose::causes::definition,
     model::Cause,
     report::{
         runbook,
@@ -22,7 +22,7 @@ pub struct ExplainArgs {
 
 /// Prose stays prose in a pipe, for the sake of pagers.
 pub fn render(args: &ExplainArgs, format: Option<Format>) -> String {
-    let as_json = |&cause: &Cause| json!({"cause": cause, "meaning": page(cause).meaning, "confirm": page(cause).confirm, "fix": page(cause).fix});
+    let as_json = |&cause: &Cause| json!({"cause": cause, "meaning": definition(cause).meaning, "confirm": definition(cause).confirm, "fix": definition(cause).fix});
     match (args.cause, format) {
         (Some(cause), Some(Format::Json)) => terminal::json(&as_json(&cause)) + "\n",
         (None, Some(Format::Json)) => {

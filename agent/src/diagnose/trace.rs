@@ -11,7 +11,7 @@ use super::{
     memory::{Directory, Target},
 };
 use crate::model::{
-    Cause, Dial, DialOutcome, Layer, Reach, SCHEMA, ServiceRouting, StepResult, Subject, Symptom, Trace, TraceRequest,
+    Dial, DialOutcome, Hop, Layer, Reach, SCHEMA, ServiceRouting, StepResult, Subject, Symptom, Trace, TraceRequest,
     TraceStage, TraceStep, TraceTarget, Trust,
 };
 
@@ -87,20 +87,17 @@ pub fn looked_up(case: &Case, context: &mut Context) {
 }
 
 fn failing_stage(case: &Case, verdict: &Verdict) -> TraceStage {
-    use Cause::*;
     let is_outer = case.dropped.as_ref().is_some_and(|dropped| dropped.layer == Layer::Outer);
-    let reach = case.facts.probe.as_ref().and_then(|probe| probe.reach);
-    match verdict.cause {
-        NoSourceAddress | PortsExhausted => TraceStage::Address,
-        NoRoute | LinkDown | DeniedLocally => TraceStage::Route,
-        NoServiceRule | NoEndpoints | StaleBackend | ConntrackFull | ConntrackLost => TraceStage::Translation,
-        DroppedLocally if is_outer => TraceStage::Tunnel,
-        DroppedLocally => TraceStage::Rules,
-        SynUnanswered if case.tunnel().is_some() && reach == Some(Reach::Node) => TraceStage::Tunnel,
-        _ if case.symptom.while_connecting() || case.symptom.unheard() || case.symptom == Symptom::Gap => {
-            TraceStage::Hops
-        }
-        _ => TraceStage::Tls,
+    let only_the_node_answers = case.facts.probe.as_ref().is_some_and(|probe| probe.reach == Some(Reach::Node));
+    match causes::definition(verdict.cause).hop {
+        Some(Hop::Apiserver | Hop::Address) => TraceStage::Address,
+        Some(Hop::Route) => TraceStage::Route,
+        Some(Hop::Translation) => TraceStage::Translation,
+        Some(Hop::Firewall) if is_outer => TraceStage::Tunnel,
+        Some(Hop::Firewall) => TraceStage::Rules,
+        Some(Hop::Network) if case.tunnel().is_some() && only_the_node_answers => TraceStage::Tunnel,
+        Some(Hop::Network | Hop::Backend) | None => TraceStage::Hops,
+        Some(Hop::Tls | Hop::Answer) => TraceStage::Tls,
     }
 }
 

@@ -1,8 +1,9 @@
-//! The names of the causes. Their rules and wording are in `diagnose::causes`.
+//! The names of the causes. Each has its `Definition` in `diagnose::causes`.
 
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
+/// In the order of a packet's way, which is also the order in which their rules are tried.
 #[derive(
     Clone,
     Copy,
@@ -22,23 +23,23 @@ use strum::{Display, VariantArray};
 #[strum(serialize_all = "snake_case")]
 #[value(rename_all = "snake_case")]
 pub enum Cause {
+    LinkDown,
     NoSourceAddress,
     NoRoute,
-    LinkDown,
     PortsExhausted,
-    DeniedLocally,
-    NoServiceRule,
     NoEndpoints,
+    DeniedLocally,
     StaleBackend,
-    DroppedLocally,
     ConntrackFull,
-    ConntrackLost,
     NeighbourUnreachable,
-    SynUnanswered,
+    DroppedLocally,
+    NoServiceRule,
+    ConntrackLost,
+    Refused,
     IcmpUnreachable,
+    SynUnanswered,
     MtuBlackhole,
     PeerSilent,
-    Refused,
     TlsStalled,
     SlowResponse,
     Reset,
@@ -70,6 +71,8 @@ pub enum Hop {
     Address,
     Route,
     Translation,
+    /// This host's own.
+    Firewall,
     Network,
     Backend,
     #[strum(serialize = "TLS")]

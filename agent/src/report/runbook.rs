@@ -3,10 +3,10 @@
 use strum::VariantArray;
 
 use super::terminal::{Palette, Tone, wrap};
-use crate::{diagnose::causes::page, model::Cause};
+use crate::{diagnose::causes::definition, model::Cause};
 
 pub fn explain(cause: Cause, palette: Palette) -> String {
-    let page = page(cause);
+    let page = definition(cause);
     let sections = [("What it means", page.meaning), ("How to confirm it", page.confirm), ("How to fix it", page.fix)];
     let sections =
         sections.map(|(title, text)| format!("\n{}\n{}", palette.paint(Tone::Strong, title), wrap("  ", "  ", text)));
@@ -15,7 +15,7 @@ pub fn explain(cause: Cause, palette: Palette) -> String {
 
 /// Each cause with the first sentence of its meaning.
 pub fn index(palette: Palette) -> String {
-    let first = |cause| page(cause).meaning.split_inclusive(". ").next().unwrap_or_default().trim().to_owned();
+    let first = |cause| definition(cause).meaning.split_inclusive(". ").next().unwrap_or_default().trim().to_owned();
     let rows: Vec<_> = Cause::VARIANTS
         .iter()
         .map(|&cause| vec![(Tone::Strong, cause.to_string()), (Tone::Plain, first(cause))])
@@ -25,7 +25,7 @@ pub fn index(palette: Palette) -> String {
 
 pub fn markdown() -> String {
     let sections = Cause::VARIANTS.iter().map(|&cause| {
-        let page = page(cause);
+        let page = definition(cause);
         format!("\n## {cause}\n\n{}\n\n**Confirm.** {}\n\n**Fix.** {}\n", page.meaning, page.confirm, page.fix)
     });
     let head = "# Causes\n\n<!-- Made by `cargo xtask generate` from agent/src/diagnose. Edit the source. -->\n\n\

@@ -110,8 +110,11 @@ pub fn details(finding: &Finding) -> Vec<(&'static str, String)> {
 
 /// `apiserver ─ address ─ route ─ translation ─ ✗ [network] · backend · TLS · answer`. With no cause, all of it works.
 pub fn path(cause: Option<Cause>) -> Vec<(Tone, String)> {
+    let failing = cause.map(|cause| causes::definition(cause).hop);
+    // Both are netfilter's work, and 80 columns have room for only one of them.
+    let left_out = if failing == Some(Some(Hop::Firewall)) { Hop::Translation } else { Hop::Firewall };
     let part = |&hop: &Hop| {
-        let order = cause.map_or(Some(std::cmp::Ordering::Less), |cause| Some(hop.cmp(&causes::page(cause).hop?)));
+        let order = failing.map_or(Some(std::cmp::Ordering::Less), |failing| Some(hop.cmp(&failing?)));
         let (link, name, tone) = match order {
             Some(std::cmp::Ordering::Less) => (" ─ ", hop.to_string(), Tone::Good),
             Some(std::cmp::Ordering::Equal) => (" ─ ", format!("✗ [{hop}]"), Tone::Bad),
@@ -119,7 +122,7 @@ pub fn path(cause: Option<Cause>) -> Vec<(Tone, String)> {
         };
         (tone, format!("{}{name}", if hop == Hop::Apiserver { "" } else { link }))
     };
-    Hop::VARIANTS.iter().map(part).collect()
+    Hop::VARIANTS.iter().filter(|hop| **hop != left_out).map(part).collect()
 }
 
 pub fn painted_path(cause: Cause, palette: Palette) -> String {

@@ -170,6 +170,13 @@ impl Case {
         self.target.as_ref()?.endpoint(self.far_end())
     }
 
+    pub fn leads_to_a_removed_endpoint(&self) -> bool {
+        let Some(Target { endpoints: Some(listed), retired, stale, .. }) = self.target.as_deref() else { return false };
+        let is_among = |endpoints: &[Endpoint]| endpoints.iter().any(|endpoint| endpoint.address == self.far_end());
+        // An address that an old view does not list may be newer than the view.
+        !is_among(listed) && (is_among(retired) || (!stale && self.backend().is_some()))
+    }
+
     pub fn pod(&self) -> Option<&Pod> {
         let name = self.endpoint()?.pod.as_ref()?;
         self.target.as_ref()?.pods.iter().flatten().find(|pod| pod.name == *name)

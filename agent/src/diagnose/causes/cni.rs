@@ -1,7 +1,7 @@
 //! States that look like faults of routing, and are not what they look like.
 
 use super::{Case, Verdict};
-use crate::model::{Cause, Evidence, Refusal, Route, Symptom};
+use crate::model::{Cause, Evidence, Symptom};
 
 /// The bridges of container runtimes and hypervisors. Docker also makes `br-` and twelve hex digits.
 const OWN_BRIDGES: [&str; 7] = ["docker", "podman", "cni-podman", "nerdctl", "virbr", "lxcbr", "lxdbr"];
@@ -15,17 +15,14 @@ pub fn is_in_calico_block(case: &Case) -> bool {
 }
 
 pub fn deleted_local_pod(case: &Case) -> Option<Verdict> {
-    if *case.last_route() != Route::Refused(Refusal::Blackhole) || case.symptom == Symptom::Untried {
-        return None;
-    }
-    super::host::stale_backend(case).or_else(|| {
+    (case.symptom != Symptom::Untried && is_in_calico_block(case)).then(|| {
         let summary = format!(
             "The call went to {}, a pod of this host that is gone: only Calico's route for the whole block is left",
             case.far_end()
         );
         let fix = "If this lasts more than a few seconds, check that kube-proxy and the kubelet on this host reach the API. \
             Calico's route is as it should be";
-        is_in_calico_block(case).then(|| Verdict::new(Cause::StaleBackend, summary, fix))
+        Verdict::new(Cause::StaleBackend, summary, fix)
     })
 }
 
@@ -40,19 +37,15 @@ pub fn is_handed_to_ovn(case: &Case) -> bool {
     is_untranslated && has_ovn(case) && case.way_out().is_some_and(|hop| is_ovns(&hop.link.name))
 }
 
-pub fn overlap(case: &Case) -> Option<Verdict> {
-    let hop = case.way_out().filter(|hop| hop.via.is_none() && !hop.local && case.symptom.may_be_path())?;
+/// A container runtime's bridge has taken over the pod's address. It shows as either `cause`.
+pub fn overlap(case: &Case, cause: Cause) -> Option<Verdict> {
+    let hop = case.way_out().filter(|hop| hop.via.is_none() && !hop.local)?;
     let (dev, node, pod) = (&hop.link.name, case.other_node()?, case.far_end().ip());
     let is_dockers =
         dev.strip_prefix("br-").is_some_and(|id| id.len() == 12 && id.bytes().all(|c| c.is_ascii_hexdigit()));
     if !is_dockers && !OWN_BRIDGES.iter().any(|name| dev.starts_with(name)) {
         return None;
     }
-    let cause = match case.symptom {
-        _ if !hop.link.works() => Cause::LinkDown,
-        Symptom::Untried | Symptom::NeverSent => return None,
-        _ => Cause::NeighbourUnreachable,
-    };
     let summary = format!(
         "The subnet of {dev} overlaps the pod network: {pod} is on the node {node}, and this host looks for it on {dev}"
     );

@@ -4,14 +4,16 @@ use std::net::SocketAddr;
 
 use ipnet::IpNet;
 
-use super::{Page, Verdict};
+use super::{Definition, Rule, Trigger, Verdict};
 use crate::{
     diagnose::memory::{Absence, Target},
     model::{Cause, CertificateFault, Evidence, Family, Hop, WebhookAddress},
 };
 
-pub const SERVICE_MISSING: Page = Page {
+pub const SERVICE_MISSING: Definition = Definition {
     hop: Some(Hop::Apiserver),
+    rule: Rule::Reported,
+    trigger: Trigger::Nothing,
     meaning: "The Service that a webhook's `clientConfig` names does not exist, or lacks that port. Often the product was removed \
               and its webhook configuration was left behind.",
     confirm: "`kubectl -n NAMESPACE get service NAME`.",
@@ -47,8 +49,10 @@ pub fn service_lacking(server: &WebhookAddress, what: &str) -> Verdict {
 
 const USE_A_CLUSTER_IP: &str = "Point the webhook at a Service that has a ClusterIP, or use clientConfig.url";
 
-pub const SERVICE_UNUSABLE: Page = Page {
+pub const SERVICE_UNUSABLE: Definition = Definition {
     hop: Some(Hop::Apiserver),
+    rule: Rule::Reported,
+    trigger: Trigger::Nothing,
     meaning: "The apiserver refuses to dial this kind of Service: a headless one, which has no ClusterIP, or an ExternalName while \
               `--enable-aggregator-routing` is on.",
     confirm: "`kubectl -n NAMESPACE get service NAME` shows `None` for its cluster IP, or the type `ExternalName`.",
@@ -70,8 +74,10 @@ pub fn service_unusable(name: &str) -> Verdict {
     Verdict::new(Cause::ServiceUnusable, summary, USE_A_CLUSTER_IP)
 }
 
-pub const DNS_FAILED: Page = Page {
+pub const DNS_FAILED: Definition = Definition {
     hop: Some(Hop::Apiserver),
+    rule: Rule::Reported,
+    trigger: Trigger::Nothing,
     meaning: "A `url` webhook's name, or the API's own, does not resolve, or one of the host's name servers is slow or dead. A \
               dead first name server delays every look-up by 5 s, which is enough to lose a leader election.",
     confirm: "`dig @SERVER NAME` for each `nameserver` in /etc/resolv.conf.",
@@ -93,8 +99,10 @@ pub fn name_server_failed(host: &str, server: SocketAddr, outcome: &str) -> Verd
         .with(Evidence::NameServer { server, outcome: outcome.to_owned() })
 }
 
-pub const CERTIFICATE_INVALID: Page = Page {
+pub const CERTIFICATE_INVALID: Definition = Definition {
     hop: Some(Hop::Tls),
+    rule: Rule::Reported,
+    trigger: Trigger::Nothing,
     meaning: "The webhook's certificate has expired, is not for the name that the apiserver asks for, or is not signed by the \
               `caBundle`. `run` learns this from a failed call, and `check` from a handshake of its own.",
     confirm: "`openssl s_client -connect BACKEND -servername NAME.NAMESPACE.svc -CAfile BUNDLE -verify_hostname NAME.NAMESPACE.svc`.",
@@ -115,8 +123,10 @@ pub fn certificate_invalid(server: impl std::fmt::Display, host: &str, fault: &C
     Verdict::new(Cause::CertificateInvalid, format!("The certificate of {server} {what}"), fix)
 }
 
-pub const FAMILY_MISMATCH: Page = Page {
+pub const FAMILY_MISMATCH: Definition = Definition {
     hop: Some(Hop::Address),
+    rule: Rule::Risk,
+    trigger: Trigger::Nothing,
     meaning: "The machine, service and pod networks do not have the same address families, or do not list the same one first. \
               The first service range decides the family of new Services, and so the one that the apiserver dials. Also: a \
               Service whose endpoints are all in another family than its ClusterIP.",

@@ -1,17 +1,19 @@
 //! Causes on this host, between the socket and the wire.
 
-use super::{Case, Page, Verdict, cni};
+use super::{Case, Definition, Rule, Trigger, Verdict, cni};
 use crate::model::{Cause, Evidence, Hop, ServiceRouting, Symptom, Tracking};
 
-pub const NO_ENDPOINTS: Page = Page {
+pub const NO_ENDPOINTS: Definition = Definition {
     hop: Some(Hop::Translation),
+    rule: Rule::Failure(no_endpoints),
+    trigger: Trigger::Nothing,
     meaning: "The webhook's Service has no ready endpoint, so kube-proxy rejects the call, or the apiserver does not dial at all.",
     confirm: "`kubectl -n NAMESPACE get endpointslices -l kubernetes.io/service-name=NAME` shows no ready address.",
     fix: "Get the webhook's pods running and ready, and check the Service's selector. If the webhook blocks its own pods, exempt \
           its namespace or delete its configuration until they run.",
 };
 
-pub fn no_endpoints(case: &Case) -> Option<Verdict> {
+fn no_endpoints(case: &Case) -> Option<Verdict> {
     let target = case
         .target
         .as_ref()
@@ -23,16 +25,22 @@ pub fn no_endpoints(case: &Case) -> Option<Verdict> {
         Symptom::SynSilent => case.dropped_leaving(),
         _ => false,
     };
-    (refused && case.backend().is_none() && target.cluster_ips.contains(&case.asked))
-        .then(|| {
-let summary = format!("The Service {} had no ready endpoint until a moment ago, and the service proxy on this host still rejects it", target.name);
-let fix = "If this lasts more than a few seconds, read kube-proxy's log on this host. Keep a replica running, so that the Service is never empty";
-super::endpoints::no_endpoints(target).unwrap_or_else(|| Verdict::new(Cause::NoEndpoints, summary, fix))
-})
+    if !refused || case.backend().is_some() || !target.cluster_ips.contains(&case.asked) {
+        return None;
+    }
+    let summary = format!(
+        "The Service {} had no ready endpoint until a moment ago, and the service proxy on this host still rejects it",
+        target.name
+    );
+    let fix = "If this lasts more than a few seconds, read kube-proxy's log on this host. Keep a replica running, so that \
+               the Service is never empty";
+    super::endpoints::no_endpoints(target).or(Some(Verdict::new(Cause::NoEndpoints, summary, fix)))
 }
 
-pub const STALE_BACKEND: Page = Page {
+pub const STALE_BACKEND: Definition = Definition {
     hop: Some(Hop::Translation),
+    rule: Rule::Failure(stale_backend),
+    trigger: Trigger::Nothing,
     meaning: "The call went to an address that is no longer one of the Service's endpoints. The service proxy on this host is \
               behind, or a pooled connection has outlived its pod.",
     confirm: "Compare the event's backend with the Service's EndpointSlices, and read kube-proxy's log on this host.",
@@ -40,31 +48,30 @@ pub const STALE_BACKEND: Page = Page {
           them before its pod's network goes away.",
 };
 
-pub fn stale_backend(case: &Case) -> Option<Verdict> {
-    let (target, to) = (case.target.as_ref()?, case.far_end());
-    let listed = target.endpoints.as_ref()?.iter().any(|endpoint| endpoint.address == to);
-    let retired = target.retired.iter().any(|endpoint| endpoint.address == to);
-    // An address that an old view does not list may be newer than the view.
-    let gone = !listed && (retired || (!target.stale && case.backend().is_some()));
-    (gone && (case.symptom.unheard() || matches!(case.symptom, Symptom::SynReset | Symptom::NeverSent))).then(|| {
-        let fix = if case.symptom.while_connecting() {
-            "The service proxy on this host is behind: restart kube-proxy here, and check that it reaches the API"
-        } else {
-            "A pooled connection outlived its pod: let the webhook close its connections before it stops. New connections are not affected"
-        };
-        Verdict::new(Cause::StaleBackend, format!("The call went to {to}, which is no longer an endpoint of {}", target.name), fix)
-            .with(Evidence::Endpoints { ready: target.ready().collect() })
-    })
+fn stale_backend(case: &Case) -> Option<Verdict> {
+    let was_not_served = case.symptom.unheard() || matches!(case.symptom, Symptom::SynReset | Symptom::NeverSent);
+    let Some(target) = case.target.as_ref().filter(|_| was_not_served && case.leads_to_a_removed_endpoint()) else {
+        return cni::deleted_local_pod(case);
+    };
+    let summary = format!("The call went to {}, which is no longer an endpoint of {}", case.far_end(), target.name);
+    let fix = if case.symptom.while_connecting() {
+        "The service proxy on this host is behind: restart kube-proxy here, and check that it reaches the API"
+    } else {
+        "A pooled connection outlived its pod: let the webhook close its connections before it stops. New connections are not affected"
+    };
+    Some(Verdict::new(Cause::StaleBackend, summary, fix).with(Evidence::Endpoints { ready: target.ready().collect() }))
 }
 
-pub const CONNTRACK_FULL: Page = Page {
+pub const CONNTRACK_FULL: Definition = Definition {
     hop: Some(Hop::Translation),
+    rule: Rule::Failure(conntrack_full),
+    trigger: Trigger::Nothing,
     meaning: "The connection tracking table is full, so the kernel drops the first packet of each new connection.",
     confirm: "`conntrack -C` equals `sysctl net.netfilter.nf_conntrack_max`, and `dmesg` says `table full, dropping packet`.",
     fix: "Raise `nf_conntrack_max` (kube-proxy sets it from `conntrack.maxPerCore`), and find what fills the table with `conntrack -L`.",
 };
 
-pub fn conntrack_full(case: &Case) -> Option<Verdict> {
+fn conntrack_full(case: &Case) -> Option<Verdict> {
     // Entries come and go while we look.
     let usage = case.facts.usage.filter(|usage| usage.max > 0 && usage.entries >= usage.max - usage.max / 100)?;
     let by_netfilter = case.dropped_leaving() && case.drop_reason().is_none_or(|reason| reason == "NETFILTER_DROP");
@@ -85,15 +92,20 @@ pub fn conntrack_full(case: &Case) -> Option<Verdict> {
     })
 }
 
-pub const NEIGHBOUR_UNREACHABLE: Page = Page {
+pub const NEIGHBOUR_UNREACHABLE: Definition = Definition {
     hop: Some(Hop::Network),
+    rule: Rule::Failure(neighbour_unreachable),
+    trigger: Trigger::MovedRoute,
     meaning: "The next hop, a gateway or the backend itself, does not answer ARP or NDP, so the packet never leaves.",
     confirm: "`ip neigh show ADDRESS` says `INCOMPLETE` or `FAILED`.",
     fix: "Check that the next hop is up and on this link, and that the route names the right gateway.",
 };
 
-pub fn neighbour_unreachable(case: &Case) -> Option<Verdict> {
+fn neighbour_unreachable(case: &Case) -> Option<Verdict> {
     let (hop, next_hop) = case.next_hop().filter(|_| case.symptom.unheard())?;
+    if let Some(verdict) = cni::overlap(case, Cause::NeighbourUnreachable) {
+        return Some(verdict);
+    }
     let address = match case.drop_reason() {
         Some(reason) if reason.starts_with("NEIGH_") => next_hop,
         // Something else dropped the packet before it needed a neighbour.
@@ -110,8 +122,10 @@ pub fn neighbour_unreachable(case: &Case) -> Option<Verdict> {
     Some(verdict.with(Evidence::Neighbour { address, dev: dev.clone() }))
 }
 
-pub const NO_SERVICE_RULE: Page = Page {
+pub const NO_SERVICE_RULE: Definition = Definition {
     hop: Some(Hop::Translation),
+    rule: Rule::Failure(no_service_rule),
+    trigger: Trigger::MovedRoute,
     meaning: "A packet for a ClusterIP left this host untranslated and was not answered. Nothing here implements Services: \
               typically the masters are not nodes, or kube-proxy is down.",
     confirm: "`nft list ruleset` or `iptables-save -t nat` has no rule for the ClusterIP, and no kube-proxy runs here.",
@@ -119,7 +133,7 @@ pub const NO_SERVICE_RULE: Page = Page {
           kube-apiserver with `--enable-aggregator-routing` and give the masters routes to the pods.",
 };
 
-pub fn no_service_rule(case: &Case) -> Option<Verdict> {
+fn no_service_rule(case: &Case) -> Option<Verdict> {
     let untranslated = match case.facts.tracking {
         Tracking::Entry(entry) => entry.backend == case.asked,
         // A host with no NAT rule may track nothing. But a packet dropped on the way out leaves
@@ -150,8 +164,10 @@ pub fn no_service_rule(case: &Case) -> Option<Verdict> {
     })
 }
 
-pub const CONNTRACK_LOST: Page = Page {
+pub const CONNTRACK_LOST: Definition = Definition {
     hop: Some(Hop::Translation),
+    rule: Rule::Failure(conntrack_lost),
+    trigger: Trigger::Nothing,
     meaning: "An open connection's conntrack entry was removed, and its packets are now translated differently, so the backend \
               no longer recognises them.",
     confirm: "`conntrack -E -e DESTROY` shows entries going while their connections are open.",
@@ -159,7 +175,7 @@ pub const CONNTRACK_LOST: Page = Page {
           recovers by itself with new connections.",
 };
 
-pub fn conntrack_lost(case: &Case) -> Option<Verdict> {
+fn conntrack_lost(case: &Case) -> Option<Verdict> {
     let earlier = case.earlier.filter(|entry| entry.backend != case.peer)?;
     let lost = match case.facts.tracking {
         Tracking::Entry(entry) => (entry.backend, entry.source) != (earlier.backend, earlier.source),

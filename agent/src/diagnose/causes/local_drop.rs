@@ -1,10 +1,12 @@
 //! Packets that this host dropped, and what dropped them.
 
-use super::{Case, Observer, Page, Verdict};
+use super::{Case, Definition, Observer, Rule, Trigger, Verdict};
 use crate::model::{Cause, DeviceHook, Direction, Evidence, Hop, Layer, Symptom, listed};
 
-pub const PAGE: Page = Page {
-    hop: Some(Hop::Network),
+pub const DROPPED_LOCALLY: Definition = Definition {
+    hop: Some(Hop::Firewall),
+    rule: Rule::Failure(dropped_locally),
+    trigger: Trigger::Nothing,
     meaning: "This host's kernel dropped the packet, or the reply to it. The evidence gives the direction and, from Linux 5.17, \
               the kernel's reason. With `--probe`, and in `hookwatch trace`, it also names the rule or the program.",
     confirm: "For `NETFILTER_DROP`, watch the counters in `nft list ruleset` or `iptables-save -c`. For `IP_RPFILTER`, compare \
@@ -14,7 +16,7 @@ pub const PAGE: Page = Page {
           endpoints also looks like this when hookwatch has no kubeconfig.",
 };
 
-pub fn dropped_locally(case: &Case) -> Option<Verdict> {
+fn dropped_locally(case: &Case) -> Option<Verdict> {
     let direction = direction(case)?;
     let (far, reason) = (case.far_end(), case.drop_reason());
     let tunnel = case.tunnel().filter(|_| case.dropped.as_ref().is_some_and(|dropped| dropped.layer == Layer::Outer));

@@ -1,11 +1,10 @@
 //! One home for each cause: its page in the runbook, then the rule that recognises it and
 //! words the verdict. The files follow a packet's way.
 
-pub mod before;
-mod beyond;
 mod case;
 mod cni;
 pub mod configuration;
+mod definition;
 pub mod egress;
 pub mod endpoints;
 pub mod fragility;
@@ -16,54 +15,20 @@ mod look_up_steps;
 mod network;
 pub mod proxy;
 pub mod relayed;
+mod remote_hints;
+pub mod routing;
 mod verdict;
 pub mod webhook;
 
+use strum::VariantArray;
+
 pub use self::{
     case::{Case, Observer, Probing},
+    definition::{Definition, Rule, Trigger},
     look_up_steps::LookUpStep,
     verdict::Verdict,
 };
-use crate::model::{Cause, Dial, DialOutcome, Hop, Symptom, Tracking};
-
-/// What `explain` prints, and what the runbook is made from.
-pub struct Page {
-    /// Where on the path the call stops.
-    pub hop: Option<Hop>,
-    pub meaning: &'static str,
-    pub confirm: &'static str,
-    pub fix: &'static str,
-}
-
-type CauseRule = fn(&Case) -> Option<Verdict>;
-
-/// The first rule that holds wins, so the nearest fault is named, and a rule may assume that
-/// none above it held.
-const RULES: &[CauseRule] = &[
-    cni::overlap,
-    before::link_down,
-    before::no_source_address,
-    cni::deleted_local_pod,
-    before::no_route,
-    before::ports_exhausted,
-    host::no_endpoints,
-    before::denied_locally,
-    host::stale_backend,
-    host::conntrack_full,
-    host::neighbour_unreachable,
-    local_drop::dropped_locally,
-    host::no_service_rule,
-    host::conntrack_lost,
-    webhook::refused,
-    network::icmp_unreachable,
-    network::syn_unanswered,
-    network::random_loss,
-    network::mtu_blackhole,
-    network::peer_silent,
-    webhook::tls_stalled,
-    webhook::slow_response,
-    webhook::reset,
-];
+use crate::model::{Cause, Dial, DialOutcome, Symptom, Tracking};
 
 /// The verdict on a failure.
 pub fn judge(case: &Case) -> Verdict {
@@ -72,7 +37,11 @@ pub fn judge(case: &Case) -> Verdict {
 
 /// The verdict of the first rule that holds. For an untried path, `None` means that it works.
 pub fn fault_in(case: &Case) -> Option<Verdict> {
-    Some(RULES.iter().find_map(|rule| rule(case))?.after(case.common_evidence()))
+    let verdict = Cause::VARIANTS.iter().find_map(|cause| match definition(*cause).rule {
+        Rule::Path(rule) | Rule::Failure(rule) => rule(case),
+        Rule::Reported | Rule::Risk => None,
+    });
+    Some(verdict?.after(case.common_evidence()))
 }
 
 /// The verdict on a handshake that got past the network, or was never tried.
@@ -91,17 +60,22 @@ pub fn fault_in_handshake(dial: &Dial, outcome: &DialOutcome) -> Option<Verdict>
     }
 }
 
-pub fn page(cause: Cause) -> &'static Page {
+/// Whether a finding with this cause means that calls fail now.
+pub fn breaks_calls(cause: Cause) -> bool {
+    !matches!(definition(cause).rule, Rule::Risk)
+}
+
+pub fn definition(cause: Cause) -> &'static Definition {
     match cause {
-        Cause::NoSourceAddress => &before::NO_SOURCE_ADDRESS,
-        Cause::NoRoute => &before::NO_ROUTE,
-        Cause::LinkDown => &before::LINK_DOWN,
-        Cause::PortsExhausted => &before::PORTS_EXHAUSTED,
-        Cause::DeniedLocally => &before::DENIED_LOCALLY,
+        Cause::NoSourceAddress => &routing::NO_SOURCE_ADDRESS,
+        Cause::NoRoute => &routing::NO_ROUTE,
+        Cause::LinkDown => &routing::LINK_DOWN,
+        Cause::PortsExhausted => &routing::PORTS_EXHAUSTED,
+        Cause::DeniedLocally => &routing::DENIED_LOCALLY,
         Cause::NoServiceRule => &host::NO_SERVICE_RULE,
         Cause::NoEndpoints => &host::NO_ENDPOINTS,
         Cause::StaleBackend => &host::STALE_BACKEND,
-        Cause::DroppedLocally => &local_drop::PAGE,
+        Cause::DroppedLocally => &local_drop::DROPPED_LOCALLY,
         Cause::ConntrackFull => &host::CONNTRACK_FULL,
         Cause::ConntrackLost => &host::CONNTRACK_LOST,
         Cause::NeighbourUnreachable => &host::NEIGHBOUR_UNREACHABLE,
@@ -120,8 +94,8 @@ pub fn page(cause: Cause) -> &'static Page {
         Cause::TlsFailed => &webhook::TLS_FAILED,
         Cause::BadResponse => &webhook::BAD_RESPONSE,
         Cause::ServiceUnusable => &configuration::SERVICE_UNUSABLE,
-        Cause::TimeoutExceedsLease => &lease::PAGE,
-        Cause::ProxyIntercepts => &proxy::PAGE,
+        Cause::TimeoutExceedsLease => &lease::TIMEOUT_EXCEEDS_LEASE,
+        Cause::ProxyIntercepts => &proxy::PROXY_INTERCEPTS,
         Cause::Tunnelled => &egress::TUNNELLED,
         Cause::TunnelFailed => &egress::TUNNEL_FAILED,
         Cause::FamilyMismatch => &configuration::FAMILY_MISMATCH,
@@ -132,8 +106,10 @@ pub fn page(cause: Cause) -> &'static Page {
     }
 }
 
-const UNKNOWN: Page = Page {
+const UNKNOWN: Definition = Definition {
     hop: None,
+    rule: Rule::Reported,
+    trigger: Trigger::Nothing,
     meaning: "A call failed or stalled, and the evidence does not decide between causes. This happens when the agent cannot read \
               routes or conntrack, when the failure began before the agent started, or when the network changed while it looked.",
     confirm: "Read the event's evidence, and the limits that `hookwatch status` lists.",

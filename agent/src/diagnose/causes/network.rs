@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Case, Page, Verdict, beyond, cni};
+use super::{Case, Definition, Rule, Trigger, Verdict, cni, remote_hints};
 use crate::{
     diagnose::memory::{Contact, Loss},
     model::{Cause, Direction, Evidence, Hop, ServiceRouting, Symptom, Tcp},
@@ -19,14 +19,16 @@ fn allow(case: &Case) -> String {
     format!("Allow TCP from {} to {} port {}{which} in {places}", case.origin(), far.ip(), far.port())
 }
 
-pub const ICMP_UNREACHABLE: Page = Page {
+pub const ICMP_UNREACHABLE: Definition = Definition {
     hop: Some(Hop::Network),
+    rule: Rule::Failure(icmp_unreachable),
+    trigger: Trigger::MovedRoute,
     meaning: "A router or firewall answered the SYN with an ICMP error: it has no route, cannot find the pod, or rejects the port.",
     confirm: "`tcpdump -ni any icmp or icmp6` on this host shows who sends it.",
     fix: "On that machine, allow the pod's address and port, or restore its route to the pod range.",
 };
 
-pub fn icmp_unreachable(case: &Case) -> Option<Verdict> {
+fn icmp_unreachable(case: &Case) -> Option<Verdict> {
     let Symptom::SynError(errno) = case.symptom else { return None };
     // A reject rule on this host sends the same errors, and only its drop tells them apart.
     (case.not_dropped_unseen() || case.entry().is_some() || errno != libc::ECONNREFUSED).then(|| {
@@ -37,7 +39,7 @@ pub fn icmp_unreachable(case: &Case) -> Option<Verdict> {
             _ => "host unreachable or prohibited",
         };
         let summary = format!("The SYN to {} left {} and was answered with ICMP {kind}", case.far_end(), case.exit());
-        beyond::verdict(
+        remote_hints::verdict(
             case,
             Cause::IcmpUnreachable,
             summary,
@@ -46,8 +48,10 @@ pub fn icmp_unreachable(case: &Case) -> Option<Verdict> {
     })
 }
 
-pub const SYN_UNANSWERED: Page = Page {
+pub const SYN_UNANSWERED: Definition = Definition {
     hop: Some(Hop::Network),
+    rule: Rule::Failure(syn_unanswered),
+    trigger: Trigger::MovedRoute,
     meaning: "The SYN left this host for the backend and nothing came back. Most often a firewall allows the Service's port, \
               443, and not the pod's. Behind a tunnel, firewalls on the way see only its outer packets, which the evidence \
         describes. A NetworkPolicy that may stop the call is named as a suspect.",
@@ -56,7 +60,7 @@ pub const SYN_UNANSWERED: Page = Page {
           Check that the pod's node has a route back.",
 };
 
-pub fn syn_unanswered(case: &Case) -> Option<Verdict> {
+fn syn_unanswered(case: &Case) -> Option<Verdict> {
     let went_to_backend = case.backend().is_some()
         || matches!(case.routing, None | Some(ServiceRouting::Routed))
         || cni::is_handed_to_ovn(case);
@@ -65,12 +69,14 @@ pub fn syn_unanswered(case: &Case) -> Option<Verdict> {
         case.not_dropped_unseen() || case.entry().is_some() || case.facts.usage.is_none_or(|usage| usage.entries == 0);
     (case.symptom == Symptom::SynSilent && went_to_backend && left).then(|| {
         let summary = format!("SYN to {} left {} and nothing came back", case.far_end(), case.exit());
-        beyond::verdict(case, Cause::SynUnanswered, summary, allow(case))
+        remote_hints::verdict(case, Cause::SynUnanswered, summary, allow(case))
     })
 }
 
-pub const MTU_BLACKHOLE: Page = Page {
+pub const MTU_BLACKHOLE: Definition = Definition {
     hop: Some(Hop::Network),
+    rule: Rule::Failure(mtu_blackhole),
+    trigger: Trigger::Nothing,
     meaning: "Small packets pass and full ones vanish, with no ICMP error to say so. A link or tunnel on the way has a smaller \
               MTU than the ends believe. The handshake works, and the TLS hello, the certificate or a large review hangs.",
     confirm: "`ping -M do -s 1400 BACKEND` gets no answer, and a smaller size does.",
@@ -81,8 +87,8 @@ pub const MTU_BLACKHOLE: Page = Page {
 /// No link that carries IP today is too small for less than this.
 const LARGE: u32 = 500;
 
-pub fn mtu_blackhole(case: &Case) -> Option<Verdict> {
-    let tcp = case.tcp?;
+fn mtu_blackhole(case: &Case) -> Option<Verdict> {
+    let tcp = case.tcp.filter(|_| random_loss(case).is_none())?;
     let (direction, passes, lost) = match case.symptom {
         Symptom::Gap => (Direction::Inbound, tcp.beyond, tcp.missing),
         Symptom::Unacknowledged if tcp.sacked > 0 => {
@@ -113,8 +119,10 @@ fn first_large_packet_vanished(tcp: &Tcp) -> bool {
         && tcp.ack_age.abs_diff(tcp.busy_age) < Duration::from_millis(50)
 }
 
-pub const PEER_SILENT: Page = Page {
+pub const PEER_SILENT: Definition = Definition {
     hop: Some(Hop::Network),
+    rule: Rule::Failure(peer_silent),
+    trigger: Trigger::MovedRoute,
     meaning: "An open connection's data is no longer acknowledged. The webhook is not slow: its kernel would still acknowledge. \
               The CNI is restarting, the node is gone, or a firewall has lost its state. Or so many packets are lost at random \
               that calls stall, and then the evidence gives the share.",
@@ -123,7 +131,7 @@ pub const PEER_SILENT: Page = Page {
 };
 
 /// With random loss, a stall can look like any other fault of an open connection.
-pub fn random_loss(case: &Case) -> Option<Verdict> {
+fn random_loss(case: &Case) -> Option<Verdict> {
     let is_stall = case.symptom.awaits_the_webhook() || matches!(case.symptom, Symptom::Unacknowledged | Symptom::Gap);
     let (Loss { lost, segments }, far) =
         (case.loss.filter(|_| is_stall && case.contact != Contact::Silent)?, case.far_end());
@@ -137,7 +145,10 @@ pub fn random_loss(case: &Case) -> Option<Verdict> {
     Some(Verdict::new(Cause::PeerSilent, summary, fix).with(Evidence::Loss { lost, segments }))
 }
 
-pub fn peer_silent(case: &Case) -> Option<Verdict> {
+fn peer_silent(case: &Case) -> Option<Verdict> {
+    if let Some(verdict) = random_loss(case) {
+        return Some(verdict);
+    }
     let far = case.far_end();
     let mut fix = format!("Check the node of {} and the CNI on both ends for a restart or an outage", far.ip());
     if case.symptom.awaits_the_webhook() && case.contact == Contact::Silent {
@@ -154,5 +165,5 @@ pub fn peer_silent(case: &Case) -> Option<Verdict> {
     if tcp.in_flight > 1200 && tcp.in_flight <= tcp.mss {
         fix.push_str("; only one large packet is in flight, so if that is fine, check the MTU");
     }
-    Some(beyond::verdict(case, Cause::PeerSilent, summary, fix))
+    Some(remote_hints::verdict(case, Cause::PeerSilent, summary, fix))
 }

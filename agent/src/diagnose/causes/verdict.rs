@@ -2,7 +2,7 @@
 
 use super::Case;
 use crate::{
-    diagnose::memory::History,
+    diagnose::memory::{History, touches},
     model::{Cause, Evidence, Finding, Moment, Subject},
 };
 
@@ -33,8 +33,14 @@ impl Verdict {
 
     /// Adds the change to the network that explains it, if there is one.
     pub fn with_change(self, case: &Case, history: &History, now: Moment) -> Self {
-        let change = history.change_behind(self.cause, &self.evidence, [case.asked.ip(), case.far_end().ip()], now);
-        self.with(change)
+        let trigger = super::definition(self.cause).trigger;
+        let is_on_the_path = |change| touches(change, case.asked.ip()) || touches(change, case.far_end().ip());
+        let change = history
+            .recent(now)
+            .find(|(change, ago)| is_on_the_path(change) && trigger.fits(change, *ago, &self.evidence));
+        self.with(
+            change.map(|(change, ago)| Evidence::Change { what: change.to_string(), ago_ms: ago.as_millis() as u64 }),
+        )
     }
 
     /// The summary is written here, once, from the statement and the evidence that belongs in it.

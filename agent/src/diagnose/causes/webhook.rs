@@ -2,21 +2,23 @@
 
 use std::fmt::Display;
 
-use super::{Case, Page, Verdict};
+use super::{Case, Definition, Rule, Trigger, Verdict};
 use crate::{
     diagnose::memory::Contact,
     model::{Cause, Evidence, Hop, Symptom},
 };
 
-pub const REFUSED: Page = Page {
+pub const REFUSED: Definition = Definition {
     hop: Some(Hop::Backend),
+    rule: Rule::Failure(refused),
+    trigger: Trigger::Nothing,
     meaning: "The backend answered the SYN with a reset: nothing listens on that port.",
     confirm: "In the pod, `ss -ltn` does not list the port, or lists it on 127.0.0.1 only.",
     fix: "Start the webhook, or make the Service's `targetPort` the port that it listens on. A readiness probe on that port keeps \
           a pod that is not listening out of the Service.",
 };
 
-pub fn refused(case: &Case) -> Option<Verdict> {
+fn refused(case: &Case) -> Option<Verdict> {
     if case.symptom != Symptom::SynReset {
         return None;
     }
@@ -35,15 +37,17 @@ pub fn refused(case: &Case) -> Option<Verdict> {
     Some(if ready.is_empty() { verdict } else { verdict.with(Evidence::Endpoints { ready }) })
 }
 
-pub const TLS_STALLED: Page = Page {
+pub const TLS_STALLED: Definition = Definition {
     hop: Some(Hop::Tls),
+    rule: Rule::Failure(tls_stalled),
+    trigger: Trigger::Nothing,
     meaning: "The TCP connection is up and the backend's kernel has acknowledged the TLS hello, but no program answers it. The \
               webhook is frozen, starved of CPU, not accepting, or not speaking TLS on that port.",
     confirm: "In the pod, `ss -ltn` shows a Recv-Q above 0. `openssl s_client -connect BACKEND` hangs too.",
     fix: "Restart the webhook, look at its CPU limit and at any sidecar in front of it, and check the Service's `targetPort`.",
 };
 
-pub fn tls_stalled(case: &Case) -> Option<Verdict> {
+fn tls_stalled(case: &Case) -> Option<Verdict> {
     (case.symptom == Symptom::HelloUnanswered).then(|| {
         let summary =
             format!("{} accepted the connection and received the TLS hello, and does not answer it", case.far_end());
@@ -55,8 +59,10 @@ pub fn tls_stalled(case: &Case) -> Option<Verdict> {
     })
 }
 
-pub const SLOW_RESPONSE: Page = Page {
+pub const SLOW_RESPONSE: Definition = Definition {
     hop: Some(Hop::Answer),
+    rule: Rule::Failure(slow_response),
+    trigger: Trigger::Nothing,
     meaning: "The request was delivered and acknowledged, or the webhook has stopped reading it, and no answer has come. The \
               summary says that the network is fine only if the backend was still acknowledging at the time.",
     confirm: "Read the webhook's log and its CPU throttling. `apiserver_admission_webhook_admission_duration_seconds` rises too.",
@@ -66,7 +72,7 @@ pub const SLOW_RESPONSE: Page = Page {
 
 pub const LOOK_AT_THE_WEBHOOK: &str = "Look at the webhook's log, its CPU limit and whatever it calls";
 
-pub fn slow_response(case: &Case) -> Option<Verdict> {
+fn slow_response(case: &Case) -> Option<Verdict> {
     let far = case.far_end();
     let seen = match case.symptom {
         Symptom::Unanswered => format!("{far} has received the whole request and has not answered"),
@@ -86,8 +92,10 @@ pub fn slow_response(case: &Case) -> Option<Verdict> {
     })
 }
 
-pub const RESET: Page = Page {
+pub const RESET: Definition = Definition {
     hop: Some(Hop::Answer),
+    rule: Rule::Failure(reset),
+    trigger: Trigger::Nothing,
     meaning: "The peer closed or reset the connection while a call was outstanding. The webhook crashed, was killed, or stopped \
               without draining. The apiserver reports `EOF` or `connection reset by peer`.",
     confirm: "`kubectl describe pod` shows a restart or `OOMKilled`; `kubectl logs --previous` shows a panic.",
@@ -95,7 +103,7 @@ pub const RESET: Page = Page {
           calls in hand.",
 };
 
-pub fn reset(case: &Case) -> Option<Verdict> {
+fn reset(case: &Case) -> Option<Verdict> {
     let how = match case.symptom {
         Symptom::PeerClosed => "closed",
         Symptom::PeerReset => "reset",
@@ -110,8 +118,10 @@ pub fn ended_early(who: impl Display, how: &str) -> Verdict {
     Verdict::new(Cause::Reset, format!("{who} {how} the connection with a call outstanding"), fix)
 }
 
-pub const NOT_TLS: Page = Page {
+pub const NOT_TLS: Definition = Definition {
     hop: Some(Hop::Tls),
+    rule: Rule::Reported,
+    trigger: Trigger::Nothing,
     meaning: "The port answers, but not in TLS. The apiserver calls webhooks only over HTTPS. Often the Service's `targetPort` is \
               the pod's metrics or health port.",
     confirm: "`curl http://BACKEND/` gets an answer, and `openssl s_client -connect BACKEND` does not.",
@@ -126,8 +136,10 @@ pub fn not_tls(who: impl Display) -> Verdict {
     )
 }
 
-pub const TLS_FAILED: Page = Page {
+pub const TLS_FAILED: Definition = Definition {
     hop: Some(Hop::Tls),
+    rule: Rule::Reported,
+    trigger: Trigger::Nothing,
     meaning: "The TLS handshake fails, and not over the server's certificate. The server demands a client certificate, shares no \
               version or cipher with the apiserver, or hangs up: a service mesh's sidecar does that to a client outside the mesh.",
     confirm: "`openssl s_client -connect BACKEND -servername NAME.NAMESPACE.svc` shows the alert, or the close.",
@@ -141,8 +153,10 @@ pub fn tls_failed(who: impl Display) -> Verdict {
     Verdict::new(Cause::TlsFailed, format!("The TLS handshake with {who} fails"), fix)
 }
 
-pub const BAD_RESPONSE: Page = Page {
+pub const BAD_RESPONSE: Definition = Definition {
     hop: Some(Hop::Answer),
+    rule: Rule::Reported,
+    trigger: Trigger::Nothing,
     meaning: "The webhook answers with an HTTP error, or with something that is not the review that was asked for. The network and \
               TLS work. hookwatch never prints the answer, which may hold a Secret.",
     confirm: "The apiserver's log has the whole message: look for `Failed calling webhook`.",

@@ -13,13 +13,13 @@ use ipnet::IpNet;
 
 use super::{
     causes::{
-        Case,
+        Case, breaks_calls,
         lease::{self, LockUse},
     },
     context::{Context, Output},
     look_ups::Purpose,
     memory::Directory,
-    risks::{self, breaks_calls},
+    risks,
 };
 use crate::model::{
     CacheFreshness, Cause, CheckRequest, Checklist, Cluster, Egress, Finding, Lock, LockResource, Plan, Profile,

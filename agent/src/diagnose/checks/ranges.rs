@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ipnet::IpNet;
 
 use crate::{
-    diagnose::causes::{self, Case, before, configuration},
+    diagnose::causes::{self, Case, configuration, routing},
     model::{Cause, Checklist, Family, Netns, Plan, Severity, Step, StepResult, Subject, Symptom},
 };
 
@@ -91,7 +91,7 @@ fn machine(range: IpNet, plan: &Plan, case: &Case, list: &mut Checklist) {
             list.note(range, Step::Address, StepResult::Skipped, format!("machine network; this host is in {other}"))
         }
         None => {
-            list.find(range, Step::Address, Severity::Error, before::no_address_in(range, &held).about(case.subject()))
+            list.find(range, Step::Address, Severity::Error, routing::no_address_in(range, &held).about(case.subject()))
         }
     }
 }

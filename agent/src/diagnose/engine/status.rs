@@ -6,8 +6,8 @@ use super::Engine;
 use crate::{
     diagnose::{
         calls::{LATEST_CALLS, WebhookCalls},
+        causes::breaks_calls,
         memory::{Destination, Label, MOST_TARGETS, Memory},
-        risks::breaks_calls,
     },
     model::{Finding, Moment, Process, RangeStatus, Recent, SCHEMA, State, Status, TargetStatus},
 };

@@ -10,14 +10,11 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::model::{Cause, Change, Evidence, Family, Moment, ServiceRouting, can_be_answered};
+use crate::model::{Change, Family, Moment, ServiceRouting};
 
 const MOST_CHANGES: usize = 256;
 /// An older change is not offered as the reason.
 const RECENT: Duration = Duration::from_secs(120);
-
-/// A route change that may be a coincidence is offered only if it is this recent.
-const JUST_BEFORE: Duration = Duration::from_secs(10);
 
 /// Something that the agent checks the way to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,36 +63,8 @@ impl History {
         self.devices.iter().rev().find(|(to, _)| leads_there(to)).map(|(_, device)| *device)
     }
 
-    /// The latest change on the way to `ends` that can have brought a cause about.
-    pub fn change_behind(
-        &self,
-        cause: Cause,
-        evidence: &[Evidence],
-        ends: [IpAddr; 2],
-        now: Moment,
-    ) -> Option<Evidence> {
-        let explains = |change: &Change, ago: Duration| match (cause, change) {
-            _ if !ends.iter().any(|end| touches(change, *end)) => false,
-            (Cause::NoSourceAddress | Cause::NoRoute, Change::Address { ip, added: false }) => can_be_answered(*ip),
-            (Cause::NoRoute, Change::Route { added, refusal, .. }) => *added == refusal.is_some(),
-            (Cause::NoRoute, Change::Rule { .. }) => true,
-            (Cause::LinkDown, Change::Link(link)) => {
-                !link.works()
-                    && evidence.iter().any(|fact| matches!(fact, Evidence::Link { dev, .. } if *dev == link.name))
-            }
-            // Packets that now take another way.
-            (
-                Cause::NeighbourUnreachable
-                | Cause::SynUnanswered
-                | Cause::IcmpUnreachable
-                | Cause::PeerSilent
-                | Cause::NoServiceRule,
-                Change::Route { .. },
-            ) => ago < JUST_BEFORE,
-            _ => false,
-        };
-        let mut recent = self.changes.iter().rev().take_while(|(at, _)| now.since(*at) < RECENT);
-        let (at, change) = recent.find(|(at, change)| explains(change, now.since(*at)))?;
-        Some(Evidence::Change { what: change.to_string(), ago_ms: now.since(*at).as_millis() as u64 })
+    /// The changes of the last two minutes, each with its age, newest first.
+    pub fn recent(&self, now: Moment) -> impl Iterator<Item = (&Change, Duration)> {
+        self.changes.iter().rev().map(move |(at, change)| (change, now.since(*at))).take_while(|(_, ago)| *ago < RECENT)
     }
 }

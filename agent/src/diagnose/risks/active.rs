@@ -5,9 +5,11 @@ use std::{
     time::Duration,
 };
 
-use super::breaks_calls;
 use crate::{
-    diagnose::memory::{Directory, Scope},
+    diagnose::{
+        causes::breaks_calls,
+        memory::{Directory, Scope},
+    },
     model::{Cause, Cluster, Event, Finding, Moment},
 };
 

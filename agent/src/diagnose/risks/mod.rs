@@ -13,12 +13,7 @@ use super::{
     },
     memory::{Absence, Directory, Target},
 };
-use crate::model::{CacheFreshness, Cause, Cluster, Finding, Profile, Subject};
-
-/// Whether a risk means that calls fail now.
-pub fn breaks_calls(cause: Cause) -> bool {
-    matches!(cause, Cause::ServiceMissing | Cause::NoEndpoints | Cause::DnsFailed | Cause::ServiceUnusable)
-}
+use crate::model::{CacheFreshness, Cluster, Finding, Profile, Subject};
 
 /// What is wrong with the webhooks, whichever apiserver calls them.
 pub fn in_cluster(cluster: &Cluster, directory: &Directory, names: CacheFreshness) -> Vec<Finding> {

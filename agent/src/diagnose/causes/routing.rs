@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Case, Page, Verdict, cni};
+use super::{Case, Definition, Rule, Trigger, Verdict, cni};
 use crate::model::{Cause, Evidence, Family, Hop, Interfaces, Link, Refusal, Route, Symptom, can_be_answered};
 
 /// The address that routing refuses, and how.
@@ -18,20 +18,25 @@ fn refusal(case: &Case) -> Option<(IpAddr, Refusal)> {
     }
 }
 
-pub const LINK_DOWN: Page = Page {
+pub const LINK_DOWN: Definition = Definition {
     hop: Some(Hop::Route),
+    rule: Rule::Path(link_down),
+    trigger: Trigger::LinkChange,
     meaning: "The device that the route uses is down or has no carrier.",
     confirm: "`ip link show DEVICE` shows `state DOWN` or `NO-CARRIER`.",
     fix: "Bring the device up and check that its routes came back. With no carrier, look at the cable, the switch port or the \
           other end of the veth or tunnel.",
 };
 
-pub fn link_down(case: &Case) -> Option<Verdict> {
+fn link_down(case: &Case) -> Option<Verdict> {
     let link = match refusal(case) {
         Some((_, Refusal::Missing)) => link_that_took_the_route(case, case.facts.interfaces.as_ref()?)?,
         Some(_) => return None,
         None => &case.way_out().filter(|hop| case.symptom.may_be_path() && !hop.link.works())?.link,
     };
+    if let Some(verdict) = cni::overlap(case, Cause::LinkDown) {
+        return Some(verdict);
+    }
     let (name, to) = (&link.name, case.named(case.far_end().ip()));
     let (state, fix) = if link.up {
         ("has no carrier", format!("Check the cable, switch port or peer device of {name}"))
@@ -53,8 +58,10 @@ fn link_that_took_the_route<'a>(case: &Case, interfaces: &'a Interfaces) -> Opti
     addressed.or_else(|| real().next().filter(|_| real().count() == 1))
 }
 
-pub const NO_SOURCE_ADDRESS: Page = Page {
+pub const NO_SOURCE_ADDRESS: Definition = Definition {
     hop: Some(Hop::Address),
+    rule: Rule::Path(no_source_address),
+    trigger: Trigger::LostAddress,
     meaning: "The host has no usable address of the destination's family: none at all, only link-local or tentative ones, or IPv6 \
               is disabled. Pods may reach the webhook while the apiserver cannot. On an open connection: its address was removed.",
     confirm: "`ip -6 addr show scope global` (or `ip -4`) lists nothing, or only `tentative` addresses.",
@@ -62,7 +69,7 @@ pub const NO_SOURCE_ADDRESS: Page = Page {
           family first in `ipFamilies`: the apiserver dials only the first ClusterIP.",
 };
 
-pub fn no_source_address(case: &Case) -> Option<Verdict> {
+fn no_source_address(case: &Case) -> Option<Verdict> {
     let (family, to) = (case.family(), case.named(case.peer.ip()));
     let held: Vec<_> = case
         .facts
@@ -116,8 +123,10 @@ pub fn no_address_in(range: ipnet::IpNet, held: &[IpAddr]) -> Verdict {
         .with(Evidence::Addresses { held: held.iter().map(ToString::to_string).collect() })
 }
 
-pub const NO_ROUTE: Page = Page {
+pub const NO_ROUTE: Definition = Definition {
     hop: Some(Hop::Route),
+    rule: Rule::Path(no_route),
+    trigger: Trigger::LostRoute,
     meaning: "There is no route to the Service or to its backend, or a route or rule refuses it. `connect()` needs a route to the \
               ClusterIP although kube-proxy translates it afterwards, and the translated packet is routed again.",
     confirm: "`ip route get ADDRESS` fails for the ClusterIP or for the pod. `ip rule` lists the rules.",
@@ -125,8 +134,12 @@ pub const NO_ROUTE: Page = Page {
         route or rule, unless the CNI made it. Routes to pods come from the CNI: check its agent on this host.",
 };
 
-pub fn no_route(case: &Case) -> Option<Verdict> {
+fn no_route(case: &Case) -> Option<Verdict> {
     let (to, how) = refusal(case)?;
+    // Some CNIs leave a blackhole route behind a pod that has gone.
+    if how == Refusal::Blackhole && case.leads_to_a_removed_endpoint() {
+        return None;
+    }
     let (family, ip) = (Family::of(to), Family::of(to).ip());
     let what = match to {
         _ if to == case.asked.ip() => case.named(to),
@@ -155,14 +168,16 @@ pub fn no_route(case: &Case) -> Option<Verdict> {
     Some(Verdict::new(Cause::NoRoute, summary, fix).with(Evidence::NoRoute { to, reason: how.to_string() }))
 }
 
-pub const PORTS_EXHAUSTED: Page = Page {
+pub const PORTS_EXHAUSTED: Definition = Definition {
     hop: Some(Hop::Address),
+    rule: Rule::Failure(ports_exhausted),
+    trigger: Trigger::Nothing,
     meaning: "Every local port is in use for this destination, so `connect()` failed with `EADDRNOTAVAIL`.",
     confirm: "Compare `ss -tan dst ADDRESS | wc -l` with `sysctl net.ipv4.ip_local_port_range`.",
     fix: "Widen the range, and find what holds the ports. Many in TIME-WAIT mean that connections are not being reused.",
 };
 
-pub fn ports_exhausted(case: &Case) -> Option<Verdict> {
+fn ports_exhausted(case: &Case) -> Option<Verdict> {
     let to = case.peer;
     (case.symptom == Symptom::NoPort).then(|| {
         let fix = format!("Widen net.ipv4.ip_local_port_range, and see what holds the ports with `ss -tan dst {to}`");
@@ -171,8 +186,10 @@ pub fn ports_exhausted(case: &Case) -> Option<Verdict> {
     })
 }
 
-pub const DENIED_LOCALLY: Page = Page {
-    hop: Some(Hop::Apiserver),
+pub const DENIED_LOCALLY: Definition = Definition {
+    hop: Some(Hop::Route),
+    rule: Rule::Failure(denied_locally),
+    trigger: Trigger::Nothing,
     meaning: "`connect()` failed although the host has an address and a route, so a socket hook or a security module refused it. \
               Cilium's socket load balancer does that for a Service with no backend.",
     confirm: "`bpftool cgroup tree` lists the `connect4` and `connect6` programs; `ip xfrm policy` lists blocking policies; the \
@@ -180,7 +197,7 @@ pub const DENIED_LOCALLY: Page = Page {
     fix: "Allow the destination in that program's policy. With Cilium, check that `cilium-dbg service list` has a backend for it.",
 };
 
-pub fn denied_locally(case: &Case) -> Option<Verdict> {
+fn denied_locally(case: &Case) -> Option<Verdict> {
     // The route may have been missing at the time, and have come back since.
     (case.symptom == Symptom::NeverSent && case.facts.route.hop().is_some() && !case.overtaken).then(|| {
         let summary = format!("connect() to {} was refused on this host, although it has a route", case.asked);

@@ -1,0 +1,60 @@
+//! All that must be said of a cause. Each has one `Definition`, beside the code that words its verdicts.
+
+use std::time::Duration;
+
+use super::{Case, Verdict};
+use crate::model::{Change, Evidence, Hop, can_be_answered};
+
+/// A route change that may be a coincidence is cited only if it is this recent.
+const JUST_BEFORE: Duration = Duration::from_secs(10);
+
+pub struct Definition {
+    /// Where on the path the call stops, for the diagram and for `trace`.
+    pub hop: Option<Hop>,
+    pub rule: Rule,
+    pub trigger: Trigger,
+    /// These three are its page in `explain` and in the runbook.
+    pub meaning: &'static str,
+    pub confirm: &'static str,
+    pub fix: &'static str,
+}
+
+/// How a cause is recognised.
+#[derive(Clone, Copy)]
+pub enum Rule {
+    /// From addresses, routes and links alone, so it shows with no traffic too.
+    Path(fn(&Case) -> Option<Verdict>),
+    /// From a connection that has failed or stalled.
+    Failure(fn(&Case) -> Option<Verdict>),
+    /// The apiserver's error, a handshake or the cluster's objects say outright that calls fail.
+    Reported,
+    /// From configuration. Calls may still work.
+    Risk,
+}
+
+/// The kind of change to this host's network that can bring a cause about. A verdict cites the latest.
+#[derive(Clone, Copy)]
+pub enum Trigger {
+    Nothing,
+    LostAddress,
+    LostRoute,
+    LinkChange,
+    /// Packets now take another way.
+    MovedRoute,
+}
+
+impl Trigger {
+    pub fn fits(self, change: &Change, ago: Duration, evidence: &[Evidence]) -> bool {
+        match (self, change) {
+            (Self::LostAddress | Self::LostRoute, Change::Address { ip, added: false }) => can_be_answered(*ip),
+            (Self::LostRoute, Change::Route { added, refusal, .. }) => *added == refusal.is_some(),
+            (Self::LostRoute, Change::Rule { .. }) => true,
+            (Self::LinkChange, Change::Link(link)) => {
+                let is_that_link = |fact: &Evidence| matches!(fact, Evidence::Link { dev, .. } if *dev == link.name);
+                !link.works() && evidence.iter().any(is_that_link)
+            }
+            (Self::MovedRoute, Change::Route { .. }) => ago < JUST_BEFORE,
+            _ => false,
+        }
+    }
+}
