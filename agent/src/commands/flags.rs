@@ -70,6 +70,8 @@ pub struct Dialling {
     pub context: KubeContext,
     #[command(flatten)]
     pub state: StateDir,
+    #[command(flatten)]
+    pub node: NodeName,
 }
 
 impl Dialling {

@@ -6,15 +6,13 @@ mod explain;
 mod flags;
 mod generate;
 mod incidents;
-#[cfg(target_os = "linux")]
-mod local_apiserver;
-#[cfg(target_os = "linux")]
 mod logging;
 mod period;
 #[cfg(target_os = "linux")]
 mod run;
 mod status;
 mod tail;
+mod this_host;
 #[cfg(target_os = "linux")]
 mod trace;
 mod webhook_filter;
@@ -50,7 +48,7 @@ struct Cli {
     /// Text on a terminal, and otherwise JSON, unless this is given
     #[arg(long, short, global = true, env = "HOOKWATCH_OUTPUT", value_name = "FORMAT")]
     output: Option<Format>,
-    /// How much `run` logs to standard error. At `debug`, the probes' own log too
+    /// How much is logged to standard error. At `debug`, the facts and the rule behind each verdict too
     #[arg(long, global = true, env = "HOOKWATCH_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: flags::LogLevel,
     #[command(subcommand)]
@@ -87,9 +85,9 @@ pub fn main() -> ExitCode {
         Cli::from_arg_matches(&parser.get_matches()).unwrap_or_else(|error| error.exit());
     let format = Format::or_default(output);
     let outcome = match command {
-        Command::Check(args) => check::run(&args, format),
+        Command::Check(args) => check::run(&args, format, log_level),
         #[cfg(target_os = "linux")]
-        Command::Trace(args) => trace::run(&args, format),
+        Command::Trace(args) => trace::run(&args, format, log_level),
         #[cfg(target_os = "linux")]
         Command::Run(args) => run::run(args, format, log_level).map(|()| ExitCode::SUCCESS),
         Command::Tail(args) => tail::run(&args, format).map(|()| ExitCode::SUCCESS),

@@ -1,34 +1,20 @@
-//! Inputs in, outputs out. Nothing here reads a clock or opens a socket.
+//! From observations to verdicts. Nothing here reads a clock or opens a socket.
 //!
-//! | folder | job |
+//! | module | job |
 //! |---|---|
-//! | `engine` | Takes each input to its place, and queues the outputs. |
-//! | `flows` | Says when a connection has stalled or failed. |
-//! | `calls` | Counts the calls to each webhook, and finds the cause of each that failed. |
-//! | `incidents` | Makes one incident of an outage's failures, and merges those of several masters. |
-//! | `paths` | Says when the way to a range or target is cut, with no traffic. |
-//! | `risks` | Finds configuration that will hurt. |
-//! | `checks` | The one round of all this that `check` makes. |
-//! | `trace` | The one connection that `trace` follows, step by step. |
-//! | `causes` | Gathers the facts of a case, and names its cause. |
-//! | `memory` | CacheFreshness, recent changes and counts, which all of the above share. |
+//! | `targets` | The webhooks, Services and pods that are known. |
+//! | `lookup` | Asks the kernel about the path to an address. |
+//! | `causes` | For each cause: its rule, its words, its page and its place on the path. |
+//! | `watch` | The engine of `run`, which follows flows, calls, paths and risks. |
+//! | `check`, `trace` | Those two commands, over the same look-ups and rules. |
+//! | `incidents` | Reads incidents back from the records of one master or several. |
 
-mod calls;
 pub mod causes;
-mod checks;
-mod context;
-mod engine;
-mod flows;
+pub mod check;
 pub mod incidents;
-mod look_ups;
-mod memory;
-mod paths;
-mod risks;
-mod trace;
+pub mod lookup;
+mod targets;
+pub mod trace;
+mod watch;
 
-pub use self::{
-    causes::Probing,
-    context::{Output, Sampling},
-    engine::{Engine, Input, Setup},
-    flows::{COUNTING_INTERVAL, Thresholds},
-};
+pub use self::watch::{COUNTING_INTERVAL, Engine, Input, Output, Probing, Sampling, Setup, Thresholds};

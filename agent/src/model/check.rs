@@ -3,15 +3,17 @@
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use strum::Display;
 
 use super::{ApiserverCounts, Cluster, Finding, Netns, Process, Profile, SCHEMA, Webhook};
 
 /// All that has been read before any path is looked up or any webhook dialled.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct CheckRequest {
     pub netns: Netns,
+    /// This host's name.
+    pub node: String,
     pub via: Via,
     pub apiserver: Option<Process>,
     pub plan: Plan,
@@ -27,7 +29,7 @@ pub struct CheckRequest {
 }
 
 /// Which path to the webhooks is tested.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Via {
     Host,
@@ -35,7 +37,7 @@ pub enum Via {
 }
 
 /// A cluster as its files describe it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     pub networks: Vec<PlannedNetworks>,
     pub apiservers: Vec<Profile>,
@@ -44,7 +46,7 @@ pub struct Plan {
     pub api_names: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PlannedNetworks {
     pub machine: Vec<IpNet>,
     pub service: Vec<IpNet>,
@@ -52,7 +54,7 @@ pub struct PlannedNetworks {
 }
 
 /// How it went with the API, whose host and port is `address`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub enum ApiContact {
     /// Only files are checked.
     NotWanted,
@@ -73,13 +75,13 @@ pub enum ApiContact {
 }
 
 /// What stands in for the API.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fallback {
     Cache,
     Nothing,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct NameTest {
     pub name: String,
     /// The severity of a name that no server knows.
@@ -88,7 +90,7 @@ pub struct NameTest {
     pub answers: Option<Vec<(SocketAddr, NameAnswer)>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum NameAnswer {
     Found(Duration),
     NoSuchName,
@@ -96,7 +98,7 @@ pub enum NameAnswer {
     Failed(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Severity {

@@ -1,7 +1,7 @@
 //! A finding, and the sections that it shares with other events. In JSON the sections are flat,
 //! and whatever is unknown or empty is left out.
 
-use std::{borrow::Cow, collections::BTreeSet, net::SocketAddr};
+use std::{borrow::Cow, net::SocketAddr, time::Duration};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -39,6 +39,7 @@ impl Finding {
     pub fn says_the_same_as(&self, other: &Self) -> bool {
         self.key() == other.key()
             && self.subject.ends.backend == other.subject.ends.backend
+            && self.subject.names == other.subject.names
             && (&self.summary, &self.evidence, &self.fix) == (&other.summary, &other.evidence, &other.fix)
     }
 
@@ -118,7 +119,7 @@ pub struct Ends {
 }
 
 /// What the cluster calls a destination.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TargetNames {
     /// The `target` label of the metrics, unless they count it under `other`.
@@ -151,6 +152,10 @@ pub struct WebhookName {
 }
 
 impl WebhookName {
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout_seconds.map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
     /// Its policy and timeout may have changed.
     pub fn is(&self, other: &Self) -> bool {
         (&self.name, self.kind) == (&other.name, other.kind)
@@ -172,10 +177,6 @@ impl TargetKey<'_> {
             Self::Webhook(name) => TargetKey::Webhook(name.into_owned().into()),
         }
     }
-}
-
-pub fn share_a_key<'a>(known: &BTreeSet<TargetKey<'a>>, keys: &[TargetKey<'a>]) -> bool {
-    keys.iter().any(|key| known.contains(key))
 }
 
 /// Webhooks of different Services may have one name, so names count only for a `url`.

@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Direction, Netns, Pid};
 
+/// The kernel's times are in jiffies, and what was on the wire when a network died still arrives.
+pub const CLOCK_SLACK: Duration = Duration::from_millis(20);
+
 /// A reading of the monotonic clock, which the BPF programs share and which never jumps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment(pub Duration);

@@ -6,7 +6,8 @@ use std::{collections::BTreeSet, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cause, Finding, Netns, Outcome, Record, ServiceName, TargetKey, WallTime, WebhookName, format_duration, target_keys,
+    Cause, Finding, Netns, Outcome, Record, ServiceName, TargetKey, TargetNames, WallTime, WebhookName,
+    format_duration, target_keys,
 };
 
 /// An incident ends once calls have been answered, and none has failed, for this long.
@@ -115,6 +116,27 @@ impl Cost {
 }
 
 impl Incident {
+    /// One with no failure yet. The agent, `incidents` and the text stream all group failures with
+    /// this, [`Self::add`] and [`Self::goes_on_at`].
+    pub fn begin(target: &str, names: &TargetNames, start: WallTime) -> Self {
+        Self { target: target.into(), service: names.service.clone(), start, last_failure: start, ..Self::default() }
+    }
+
+    /// Opens it again if it had ended.
+    pub fn add(&mut self, cause: Cause, names: &TargetNames, cost: Cost, time: WallTime) {
+        self.last_failure = time;
+        self.end = None;
+        self.ended_by = None;
+        self.cost.add(cost);
+        self.note_cause(cause);
+        self.note_webhooks(&names.webhooks);
+    }
+
+    /// Whether a failure at that time is part of it.
+    pub fn goes_on_at(&self, time: WallTime) -> bool {
+        self.end.is_none_or(|end| time.since(end) < LONGEST_PAUSE)
+    }
+
     pub fn keys(&self) -> Vec<TargetKey<'_>> {
         target_keys(Some(&self.target), self.service.as_ref(), &self.webhooks)
     }

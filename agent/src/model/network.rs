@@ -206,6 +206,18 @@ pub enum Change {
     Other,
 }
 
+impl Change {
+    /// Whether it can affect the way to `address`.
+    pub fn touches(&self, address: IpAddr) -> bool {
+        match self {
+            Self::Route { prefix, .. } => prefix.contains(&address),
+            Self::Address { ip, .. } => Family::of(*ip) == Family::of(address),
+            Self::Rule { family, .. } => *family == Family::of(address),
+            Self::Link(_) | Self::Other => true,
+        }
+    }
+}
+
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let verb = |added: &bool| if *added { "added" } else { "removed" };

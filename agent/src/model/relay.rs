@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct PodPort {
     pub namespace: String,
     pub pod: String,
     pub port: u16,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Relay {
     pub to: PodPort,
     /// With no answer by then, the pod is also tried in other ways.
@@ -19,7 +19,7 @@ pub struct Relay {
 }
 
 /// What the apiserver says of one request that it was to pass on.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RelayReply {
     /// The pod's own HTTP status.
     Answered(u16),
@@ -45,7 +45,7 @@ impl RelayReply {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Relayed {
     pub https: RelayReply,
     /// Plain HTTP to the same port, if HTTPS was slow.

@@ -5,12 +5,6 @@ use serde::{Deserialize, Serialize};
 /// What went wrong, before any thought of why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Symptom {
-    /// Nothing was dialled: only the path is in question.
-    Untried,
-    /// A machine network from a configuration file: only this host's addresses are in question.
-    Planned,
-    /// Nothing went wrong: only the connection's translation is in question.
-    Connected,
     NeverSent,
     NoPort,
     /// The SYN has had no answer, and the socket holds no error.
@@ -52,8 +46,9 @@ impl Symptom {
         matches!(self, Self::HelloUnanswered | Self::Unanswered | Self::GivenUp)
     }
 
+    /// Whether this host's addresses, routes or links can be the cause.
     pub fn may_be_path(self) -> bool {
-        self.unheard() || matches!(self, Self::Untried | Self::NeverSent)
+        self.unheard() || self == Self::NeverSent
     }
 }
 

@@ -2,14 +2,16 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use strum::Display;
 
 use super::{CacheFreshness, Cluster, Finding, Netns, Process, StepResult, Trust, WebhookAddress};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct TraceRequest {
     pub netns: Netns,
+    /// This host's name.
+    pub node: String,
     pub apiserver: Option<Process>,
     pub cluster: Cluster,
     pub names: CacheFreshness,
@@ -17,7 +19,7 @@ pub struct TraceRequest {
     pub timeout: Duration,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub enum TraceTarget {
     /// A webhook's `clientConfig`, or any Service.
     Named(WebhookAddress, Trust),

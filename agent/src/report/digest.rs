@@ -7,9 +7,7 @@ use super::{
     terminal::{Palette, Tone},
     text,
 };
-use crate::model::{
-    Cause, Cost, Event, FailureKind, LONGEST_PAUSE, Record, TargetKey, WallTime, format_duration, share_a_key,
-};
+use crate::model::{Cause, Cost, Event, FailureKind, Outage, Record, WallTime, format_duration};
 
 /// The time between summaries doubles from the first of these to the second.
 const FIRST_SUMMARY: Duration = Duration::from_secs(60);
@@ -18,19 +16,13 @@ const LAST_SUMMARY: Duration = Duration::from_secs(600);
 const FIX_EVERY: Duration = Duration::from_secs(60);
 const MOST_OUTAGES: usize = 1024;
 
-/// A target whose first verdict has been shown.
-struct Outage {
-    keys: BTreeSet<TargetKey<'static>>,
-    name: String,
-    began: WallTime,
-    latest: WallTime,
-    /// The agent has opened an incident, and will close it.
-    is_incident: bool,
+/// An outage whose first verdict has been shown.
+struct ShownOutage {
+    outage: Outage,
     /// That of its first verdict, until it has recovered.
     flow: Option<u64>,
-    causes: BTreeSet<Cause>,
+    explained: BTreeSet<Cause>,
     next_fix: WallTime,
-    cost: Cost,
     stalls: u64,
     summarised: WallTime,
     interval: Duration,
@@ -38,7 +30,7 @@ struct Outage {
 
 pub struct Digest {
     palette: Palette,
-    outages: Vec<Outage>,
+    outages: Vec<ShownOutage>,
     /// The cause of a broken path that has just been explained, and when.
     explained_path: Option<(Cause, WallTime)>,
 }
@@ -51,13 +43,13 @@ impl Digest {
     /// Empty for an event that adds nothing to what has been shown.
     pub fn text(&mut self, record: &Record) -> String {
         let (Record { time, event, .. }, keys) = (record, record.event.keys());
-        self.outages.retain(|outage| outage.is_incident || time.since(outage.latest) < LONGEST_PAUSE);
+        self.outages.retain(|shown| shown.outage.goes_on_at(*time));
         let is_part_of_an_outage = !keys.is_empty() && !matches!(event, Event::Risk(_) | Event::Other { .. });
-        let known = self.outages.iter().position(|outage| share_a_key(&outage.keys, &keys));
+        let known = self.outages.iter().position(|shown| shown.outage.has_any_name(&keys));
         match known {
             Some(index) if is_part_of_an_outage => self.outages[index].go_on(record, self.palette),
             // It would explain the outage a second time.
-            Some(index) if event.topic().is_some_and(|(cause, _)| self.outages[index].causes.contains(&cause)) => {
+            Some(index) if event.topic().is_some_and(|(cause, _)| self.outages[index].explained.contains(&cause)) => {
                 text::first_line(record, self.palette)
             }
             _ => {
@@ -66,7 +58,7 @@ impl Digest {
                     && (event.failure_kind().is_some()
                         || matches!(event, Event::PathBroken(_) | Event::IncidentOpened(_)))
                 {
-                    self.outages.push(Outage::new(record));
+                    self.outages.extend(ShownOutage::new(record));
                 }
                 self.first_of_its_kind(record)
             }
@@ -83,44 +75,36 @@ impl Digest {
     }
 }
 
-impl Outage {
-    fn new(record: &Record) -> Self {
-        let (event, time) = (&record.event, record.time);
-        let name = event
-            .incident()
-            .map(|incident| &incident.target)
-            .or(event.topic().and_then(|(_, names)| names.target.as_ref()));
-        let mut outage = Self {
-            keys: BTreeSet::new(),
-            name: name.cloned().unwrap_or_default(),
-            began: time,
-            latest: time,
-            is_incident: false,
+impl ShownOutage {
+    fn new(record: &Record) -> Option<Self> {
+        let Record { time, event, .. } = record;
+        let mut shown = Self {
+            outage: event.incident().map(Outage::announced).or_else(|| Outage::beginning_with(record))?,
             flow: event.finding().and_then(|finding| finding.timing?.flow),
-            causes: event.finding().map(|finding| finding.cause).into_iter().collect(),
-            next_fix: time,
-            cost: Cost::default(),
+            explained: event.finding().map(|finding| finding.cause).into_iter().collect(),
+            next_fix: *time,
             stalls: 0,
-            summarised: time,
+            summarised: *time,
             interval: FIRST_SUMMARY,
         };
-        outage.count(record);
-        outage
+        shown.count(record);
+        Some(shown)
     }
 
-    fn count(&mut self, Record { time, event, .. }: &Record) {
-        self.latest = *time;
-        self.keys.extend(event.keys().into_iter().map(TargetKey::into_owned));
-        match event.failure_kind() {
-            Some((FailureKind::Stall, count)) => self.stalls = self.stalls.saturating_add(count),
-            Some((kind, count)) => self.cost.add(Cost::of(kind, count)),
-            None => {}
+    fn count(&mut self, record: &Record) {
+        self.outage.learn_names(record.event.keys());
+        self.outage.count(record);
+        if let Some(incident) = record.event.incident() {
+            self.outage.announce(incident);
         }
-        if let Some(incident) = event.incident() {
-            (self.is_incident, self.began, self.name) =
-                (incident.end.is_none(), self.began.min(incident.start), incident.target.clone());
-            self.cost.raise_to(incident.cost);
+        if let Some((FailureKind::Stall, count)) = record.event.failure_kind() {
+            self.stalls = self.stalls.saturating_add(count);
         }
+    }
+
+    /// Whether the agent has opened an incident, and will close it.
+    fn is_incident(&self) -> bool {
+        self.outage.announced.as_ref().is_some_and(|incident| incident.end.is_none())
     }
 
     fn go_on(&mut self, record: &Record, palette: Palette) -> String {
@@ -129,7 +113,7 @@ impl Outage {
             (Event::IncidentOpened(news), _) if !news.continued => String::new(),
             (Event::IncidentOpened(_) | Event::IncidentClosed(_), _) => text::event(record, palette),
             (Event::FlowRecovered(recovery), _)
-                if !self.is_incident
+                if !self.is_incident()
                     && self
                         .flow
                         .take_if(|flow| recovery.timing.is_some_and(|timing| timing.flow == Some(*flow)))
@@ -137,15 +121,15 @@ impl Outage {
             {
                 text::event(record, palette)
             }
-            (Event::PathRestored(recovery), _) if !self.is_incident && self.causes.remove(&recovery.cause) => {
+            (Event::PathRestored(recovery), _) if !self.is_incident() && self.explained.remove(&recovery.cause) => {
                 text::event(record, palette)
             }
             // All that was shown of it so far was a count.
-            (_, Some(finding)) if self.causes.is_empty() => {
-                self.causes.insert(finding.cause);
+            (_, Some(finding)) if self.explained.is_empty() => {
+                self.explained.insert(finding.cause);
                 text::event(record, palette)
             }
-            (_, Some(finding)) if self.causes.insert(finding.cause) => {
+            (_, Some(finding)) if self.explained.insert(finding.cause) => {
                 let is_due = record.time >= self.next_fix;
                 if is_due {
                     self.next_fix = record.time + FIX_EVERY;
@@ -160,13 +144,14 @@ impl Outage {
     /// While calls fail it comes with their counts, since those of flows would leave it short.
     fn summary(&mut self, Record { time, event, .. }: &Record, palette: Palette) -> Option<String> {
         let (kind, _) = event.failure_kind()?;
+        let incident = self.outage.incident();
         if time.since(self.summarised) < self.interval
-            || (self.cost.has_calls() && self.is_incident && !matches!(kind, FailureKind::Call(_)))
+            || (incident.cost.has_calls() && self.is_incident() && !matches!(kind, FailureKind::Call(_)))
         {
             return None;
         }
         (self.summarised, self.interval) = (*time, (self.interval * 2).min(LAST_SUMMARY));
-        let (label, counts) = match self.cost {
+        let (label, counts) = match incident.cost {
             cost if cost.has_calls() => ("still failing", Cost { failed_flows: 0, ..cost }.in_words()),
             cost if cost.failed_flows > 0 => ("still failing", cost.in_words()),
             _ => ("still stalling", format!("{} stalls", self.stalls)),
@@ -174,13 +159,13 @@ impl Outage {
         let parts = [
             palette.paint(Tone::Faint, time.short()),
             palette.paint(Tone::Warning, label),
-            palette.paint(Tone::Plain, &self.name),
+            palette.paint(Tone::Plain, &incident.target),
         ];
         Some(text::line(
             &parts,
             Some(format!(
                 "{counts} in {}",
-                format_duration(Duration::from_secs(time.since(self.began).as_secs() / 60 * 60))
+                format_duration(Duration::from_secs(time.since(incident.start).as_secs() / 60 * 60))
             )),
         ))
     }

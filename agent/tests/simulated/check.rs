@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use hookwatch::{
-    diagnose::{Engine, Input, Output, Setup},
-    model::*,
-};
+use hookwatch::{diagnose, model::*};
 use serde_json::{Value, json};
 
 use crate::{
@@ -16,6 +13,7 @@ use crate::{
 fn request(via: Via) -> CheckRequest {
     CheckRequest {
         netns: Netns(0),
+        node: "cp-1".into(),
         via,
         apiserver: (via == Via::Host).then(cluster::apiserver),
         plan: Plan::default(),
@@ -29,15 +27,7 @@ fn request(via: Via) -> CheckRequest {
 }
 
 fn check(request: CheckRequest, host: &Host) -> Value {
-    let mut engine = Engine::new(Setup::default());
-    engine.handle(Input::Check(request.into()), Moment::default());
-    loop {
-        match engine.poll().unwrap() {
-            Output::Checked(list) => return json!(list),
-            Output::Query(query) => engine.handle(Input::Answer(query.clone(), host.answer(&query)), Moment::default()),
-            _ => {}
-        }
-    }
+    json!(futures_executor::block_on(diagnose::check::run(request, host, host)))
 }
 
 /// "error refused", for each finding.

@@ -2,7 +2,13 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
-use hookwatch::model::*;
+use hookwatch::{
+    diagnose::{
+        check::Apiserver,
+        lookup::{Dialler, Kernel},
+    },
+    model::*,
+};
 use ipnet::IpNet;
 
 use crate::cluster::{CLUSTER_IP, PODS, SOURCE};
@@ -28,15 +34,6 @@ impl Host {
     pub fn answer(&self, query: &Query) -> Answer {
         match query {
             Query::Kernel(_, query) => self.answer_as_the_kernel(*query),
-            Query::Dial(dial) => {
-                let passed = DialOutcome::Passed { took: Duration::from_millis(2), validity: None };
-                let outcome = self.dials.get(&dial.address).cloned().unwrap_or(passed);
-                Answer::Dialled(Dialled { outcome, source: Some(SOURCE), flow: None })
-            }
-            Query::Relay(relay) => {
-                let answered = relayed(RelayReply::Answered(404));
-                Answer::Relayed(self.relays.get(relay.to.pod.as_str()).cloned().unwrap_or(answered))
-            }
             Query::OuterDrop(..) | Query::Probe(..) => Answer::Unavailable,
         }
     }
@@ -69,6 +66,29 @@ impl Host {
         }
         let via = Some([192, 0, 2, 254].into());
         Route::Found(NextHop { link: self.link(), via, source: Some(SOURCE.ip()), local: to.ip() == SOURCE.ip() })
+    }
+}
+
+impl Kernel for Host {
+    async fn ask(&self, query: Query) -> Answer {
+        self.answer(&query)
+    }
+}
+
+impl Dialler for Host {
+    async fn dial(&self, dial: &Dial) -> Dialled {
+        Dialled { outcome: self.handshake(dial, None).await, source: Some(SOURCE), flow: None }
+    }
+}
+
+impl Apiserver for Host {
+    async fn relay(&self, relay: &Relay) -> Relayed {
+        self.relays.get(relay.to.pod.as_str()).cloned().unwrap_or(relayed(RelayReply::Answered(404)))
+    }
+
+    async fn handshake(&self, dial: &Dial, _: Option<&PodPort>) -> DialOutcome {
+        let passed = DialOutcome::Passed { took: Duration::from_millis(2), validity: None };
+        self.dials.get(&dial.address).cloned().unwrap_or(passed)
     }
 }
 

@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use hookwatch::{
-    diagnose::{Engine, Input, Output, Setup},
-    model::*,
-};
+use hookwatch::{diagnose, model::*};
 use serde_json::{Value, json};
 
 use crate::{
@@ -16,21 +13,14 @@ use crate::{
 fn trace(cluster: Cluster, host: &Host) -> Value {
     let request = TraceRequest {
         netns: Netns(0),
+        node: "cp-1".into(),
         apiserver: Some(cluster::apiserver()),
         target: TraceTarget::Named(cluster.webhooks[0].server.clone(), Trust::System),
         cluster,
         names: CacheFreshness::Current,
         timeout: Duration::from_secs(1),
     };
-    let mut engine = Engine::new(Setup::default());
-    engine.handle(Input::Trace(request.into()), Moment::default());
-    loop {
-        match engine.poll().unwrap() {
-            Output::Traced(trace) => return json!(trace),
-            Output::Query(query) => engine.handle(Input::Answer(query.clone(), host.answer(&query)), Moment::default()),
-            _ => {}
-        }
-    }
+    json!(futures_executor::block_on(diagnose::trace::run(request, host)))
 }
 
 /// The step that fails, and the cause.

@@ -1,18 +1,23 @@
-//! `check`: reads what there is to read, and has the engine make one round of checks on it.
+//! `check`: reads what there is to read, and checks it once.
 
-mod answers;
 mod cluster;
-mod host;
 mod progress;
 
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
 
-use self::{cluster::ClusterReading, host::Host};
-use super::{allocator, flags, print_result};
+use self::{cluster::ClusterReading, progress::Progress};
+use super::{
+    allocator,
+    flags::{self, LogLevel},
+    logging, print_result,
+    this_host::{self, Search, ThisHost},
+};
 use crate::{
+    diagnose,
     model::{ApiContact, CheckRequest, Checklist, Cluster, Plan, Process, Severity, Via},
+    observe::cluster::relay::PodDialler,
     report::{
         checklist::{self, Detail},
         terminal::{self, Format, Palette},
@@ -62,13 +67,17 @@ pub struct CheckArgs {
     dialling: flags::Dialling,
 }
 
-pub fn run(args: &CheckArgs, format: Format) -> Result<ExitCode> {
+pub fn run(args: &CheckArgs, format: Format, log_level: LogLevel) -> Result<ExitCode> {
+    logging::start(log_level);
     super::raise_descriptor_limit();
     allocator::keep_small();
     let mut plan = Plan::default();
     args.from.iter().try_for_each(|path| plan.read(path))?;
     allocator::release();
-    let apiserver = Host::find_apiserver(args)?;
+    // Files describe a cluster to be, which an apiserver that runs here is no part of.
+    let is_about_this_host = args.from.is_empty() && args.dialling.context.context.is_none();
+    let search = if is_about_this_host { Search::ByName } else { Search::OnlyChosen };
+    let apiserver = this_host::find_apiserver(&args.dialling.selection, search)?;
     let runtime = super::runtime(MOST_DIALS_AT_ONCE)?;
     let checked = runtime.block_on(check(args, plan, apiserver));
     runtime.shutdown_background();
@@ -104,13 +113,22 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
     if via == Via::Apiserver {
         reading.forget_name_servers();
     }
-    let (ClusterReading { cluster, api, names, counts, client }, (host, netns)) = (reading, Host::open()?);
-    let (chosen_ranges, dial_timeout) =
-        (args.dialling.selection.cidr.clone(), (!args.no_dial).then_some(args.dialling.timeout));
-    answers::drive(
-        CheckRequest { netns, via, apiserver, plan, chosen_ranges, cluster, api, names, counts, dial_timeout },
-        host,
-        client,
-    )
-    .await
+    let ClusterReading { cluster, api, names, counts, client } = reading;
+    let host = ThisHost::open()?;
+    let request = CheckRequest {
+        netns: host.system.netns,
+        node: args.dialling.node.or_host_name(),
+        via,
+        apiserver,
+        plan,
+        chosen_ranges: args.dialling.selection.cidr.clone(),
+        cluster,
+        api,
+        names,
+        counts,
+        dial_timeout: (!args.no_dial).then_some(args.dialling.timeout),
+    };
+    let progress = Progress::default();
+    let (host, apiserver) = (progress.counting(host), progress.counting(PodDialler::new(client)));
+    Ok(progress.show_during(diagnose::check::run(request, &host, &apiserver)).await)
 }

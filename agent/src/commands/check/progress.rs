@@ -1,41 +1,78 @@
-//! Says on standard error how many answers are still awaited, once `check` has taken a while.
+//! Says on standard error how many tests are still under way, once `check` has taken a while.
 
 use std::{
+    cell::Cell,
     io::{IsTerminal, Write},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-pub const REDRAW_EVERY: Duration = Duration::from_millis(250);
+use crate::{
+    diagnose::{
+        check::Apiserver,
+        lookup::{Dialler, Kernel},
+    },
+    model::{Answer, Dial, DialOutcome, Dialled, PodPort, Query, Relay, Relayed},
+    observe::cluster::relay::PodDialler,
+};
+
+const REDRAW_EVERY: Duration = Duration::from_millis(250);
 /// In a log, each report is a line of its own.
 const LOG_EVERY: Duration = Duration::from_secs(3);
 
+#[derive(Default)]
 pub struct Progress {
-    shown: Instant,
-    is_terminal: bool,
+    started: Cell<usize>,
+    done: Cell<usize>,
 }
+
+/// Something whose slow tests are counted.
+pub struct Counted<'a, T>(&'a Progress, T);
 
 impl Progress {
-    pub fn start() -> Self {
-        Self { shown: Instant::now(), is_terminal: std::io::stderr().is_terminal() }
+    pub fn counting<T>(&self, tester: T) -> Counted<'_, T> {
+        Counted(self, tester)
     }
 
-    pub fn show(&mut self, done: usize, pending: usize) {
-        if self.shown.elapsed() >= if self.is_terminal { REDRAW_EVERY } else { LOG_EVERY } {
-            self.shown = Instant::now();
-            let (start, end) = if self.is_terminal { ("\r", "\x1b[K") } else { ("", "\n") };
-            let _ = write!(
-                std::io::stderr(),
-                "{start}hookwatch: {done} of {} tests done; waiting for the rest{end}",
-                done + pending
-            );
+    async fn count<T>(&self, test: impl Future<Output = T>) -> T {
+        self.started.update(|count| count + 1);
+        let result = test.await;
+        self.done.update(|count| count + 1);
+        result
+    }
+
+    pub async fn show_during<T>(&self, work: impl Future<Output = T>) -> T {
+        let (mut stderr, mut work) = (std::io::stderr(), std::pin::pin!(work));
+        let (pause, start, end) =
+            if stderr.is_terminal() { (REDRAW_EVERY, "\r\x1b[K", "") } else { (LOG_EVERY, "", "\n") };
+        loop {
+            if let Ok(result) = tokio::time::timeout(pause, &mut work).await {
+                let _ = write!(stderr, "{start}");
+                return result;
+            }
+            let (done, started) = (self.done.get(), self.started.get());
+            let _ = write!(stderr, "{start}hookwatch: {done} of {started} tests done; waiting for the rest{end}");
         }
     }
 }
 
-impl Drop for Progress {
-    fn drop(&mut self) {
-        if self.is_terminal {
-            let _ = write!(std::io::stderr(), "\r\x1b[K");
-        }
+impl<T: Kernel> Kernel for Counted<'_, T> {
+    async fn ask(&self, query: Query) -> Answer {
+        self.1.ask(query).await
+    }
+}
+
+impl<T: Dialler> Dialler for Counted<'_, T> {
+    async fn dial(&self, dial: &Dial) -> Dialled {
+        self.0.count(self.1.dial(dial)).await
+    }
+}
+
+impl Apiserver for Counted<'_, PodDialler> {
+    async fn relay(&self, relay: &Relay) -> Relayed {
+        self.0.count(self.1.relay(relay)).await
+    }
+
+    async fn handshake(&self, dial: &Dial, pod: Option<&PodPort>) -> DialOutcome {
+        self.0.count(self.1.handshake(dial.clone(), pod)).await
     }
 }

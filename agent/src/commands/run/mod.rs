@@ -134,7 +134,7 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
         lock.as_ref().ok().map(|_| (Journal::in_folder(folder), state::cluster_cache(folder))).unzip();
     privileges::drop_unneeded(&[folder, args.socket.socket.parent().unwrap_or(folder)], &bpf)
         .context("cannot drop privileges")?;
-    logging::start(log_level)?;
+    logging::start_in_background(log_level)?;
     tracing::info!("serving /metrics on {}", http_listener.local_addr()?);
 
     let node = args.node.or_host_name();

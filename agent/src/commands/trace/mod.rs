@@ -1,29 +1,27 @@
-//! `trace`: has the engine follow one connection of this process's own.
+//! `trace`: follows one connection of this process's own.
 
-mod own_flow;
 mod target;
 
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 
-use self::{own_flow::OwnFlow, target::NamedTarget};
+use self::target::NamedTarget;
 use super::{
-    flags,
-    local_apiserver::{self, Search},
-    print_result,
+    flags::{self, LogLevel},
+    logging, print_result,
+    this_host::{self, Search, ThisHost},
 };
 use crate::{
-    diagnose::{Engine, Input, Output, Setup},
-    model::{Answer, CacheFreshness, Cluster, Egress, Process, Query, Trace, TraceRequest, TraceTarget},
-    observe::{cluster, dial::dial, dns, network::Networks, now, syn_probe},
+    diagnose,
+    model::{CacheFreshness, Cluster, Egress, Process, Trace, TraceRequest, TraceTarget},
+    observe::{cluster, dns},
     report::{
         terminal::{self, Format, Palette, warn},
         trace,
     },
 };
 
-const WAIT_FOR_ANSWERS: Duration = Duration::from_millis(500);
 const WAIT_FOR_API: Duration = Duration::from_secs(5);
 
 /// Follow one fresh connection to a webhook, a Service or an address, hop by hop
@@ -39,12 +37,11 @@ pub struct TraceArgs {
     target: NamedTarget,
     #[command(flatten)]
     dialling: flags::Dialling,
-    #[command(flatten)]
-    node: flags::NodeName,
 }
 
-pub fn run(args: &TraceArgs, format: Format) -> Result<ExitCode> {
-    let apiserver = local_apiserver::find_and_enter(&args.dialling.selection, Search::ByName)?;
+pub fn run(args: &TraceArgs, format: Format, log_level: LogLevel) -> Result<ExitCode> {
+    logging::start(log_level);
+    let apiserver = this_host::find_apiserver(&args.dialling.selection, Search::ByName)?;
     let runtime = super::runtime(4)?;
     let traced = runtime.block_on(follow(args, apiserver));
     runtime.shutdown_background();
@@ -81,41 +78,10 @@ async fn follow(args: &TraceArgs, apiserver: Option<Process>) -> Result<Trace> {
             cluster.hosts.extend(dns::resolve(&server.host()).await.map(|addresses| (server.host(), addresses)));
         }
     }
-    let mut networks = Networks::new()?;
-    let watching = OwnFlow::watch(&mut networks).await;
-    let mut own_flow =
-        watching.inspect_err(|error| warn(&format!("this host's own drops are not seen: {error:#}"))).ok();
-    let mut engine = Engine::new(Setup { node: args.node.or_host_name(), ..Setup::default() });
-    let request =
-        TraceRequest { netns: networks.home, apiserver, cluster, names, target, timeout: args.dialling.timeout };
-    engine.handle(Input::Trace(request.into()), now());
-    // While a failed socket is held, its conntrack and neighbour entries can be looked up.
-    let mut sockets = Vec::new();
-    loop {
-        let query = match engine.poll().expect("every query is answered") {
-            Output::Traced(traced) => return Ok(traced),
-            Output::Query(query) => query,
-            _ => continue,
-        };
-        let answer = match &query {
-            Query::Kernel(netns, query) => networks.answer(*netns, *query).await,
-            Query::OuterDrop(netns, node) => {
-                own_flow.as_ref().map_or(Answer::Unavailable, |own| own.bpf.outer_drop(*netns, *node))
-            }
-            Query::Dial(request) => {
-                own_flow.iter_mut().for_each(|own| own.expect(request.address));
-                let (mut dialled, socket) = dial(request);
-                sockets.extend(socket);
-                dialled.flow = own_flow.as_mut().and_then(OwnFlow::latest).map(Box::new);
-                Answer::Dialled(dialled)
-            }
-            Query::Relay(_) => Answer::Unavailable,
-            Query::Probe(_, request) => {
-                let mut answer = Answer::Unavailable;
-                syn_probe::probe(request, WAIT_FOR_ANSWERS, |report| answer = Answer::Probed(report.into()));
-                answer
-            }
-        };
-        engine.handle(Input::Answer(query, answer), now());
+    let mut host = ThisHost::open()?;
+    if let Err(error) = host.system.see_own_drops().await {
+        warn(&format!("this host's own drops are not seen: {error:#}"));
     }
+    let (netns, node, timeout) = (host.system.netns, args.dialling.node.or_host_name(), args.dialling.timeout);
+    Ok(diagnose::trace::run(TraceRequest { netns, node, apiserver, cluster, names, target, timeout }, &host).await)
 }

@@ -1,24 +1,27 @@
 //! States that look like faults of routing, and are not what they look like.
 
-use super::{Case, Verdict};
-use crate::model::{Cause, Evidence, Symptom};
+use super::Verdict;
+use crate::{
+    diagnose::lookup::Path,
+    model::{Cause, Evidence},
+};
 
 /// The bridges of container runtimes and hypervisors. Docker also makes `br-` and twelve hex digits.
 const OWN_BRIDGES: [&str; 7] = ["docker", "podman", "cni-podman", "nerdctl", "virbr", "lxcbr", "lxdbr"];
 
 /// Calico gives each of a host's blocks of pods a blackhole route, and each live pod a narrower one.
-pub fn is_in_calico_block(case: &Case) -> bool {
-    let has_calico = case.facts.interfaces.as_ref().is_some_and(|interfaces| interfaces.has_calico());
-    let is_pod = case.range.is_none() && (case.routing.is_none() || case.backend().is_some());
+pub fn is_in_calico_block(path: &Path) -> bool {
+    let has_calico = path.facts.interfaces.as_ref().is_some_and(|interfaces| interfaces.has_calico());
+    let is_pod = path.range.is_none() && (path.routing.is_none() || path.backend().is_some());
     let is_block = |prefix: ipnet::IpNet| prefix.prefix_len() < prefix.max_prefix_len();
-    is_pod && case.facts.blackhole.is_some_and(|route| (route.by_calico || has_calico) && is_block(route.prefix))
+    is_pod && path.facts.blackhole.is_some_and(|route| (route.by_calico || has_calico) && is_block(route.prefix))
 }
 
-pub fn deleted_local_pod(case: &Case) -> Option<Verdict> {
-    (case.symptom != Symptom::Untried && is_in_calico_block(case)).then(|| {
+pub fn deleted_local_pod(path: &Path) -> Option<Verdict> {
+    is_in_calico_block(path).then(|| {
         let summary = format!(
             "The call went to {}, a pod of this host that is gone: only Calico's route for the whole block is left",
-            case.far_end()
+            path.far_end()
         );
         let fix = "If this lasts more than a few seconds, check that kube-proxy and the kubelet on this host reach the API. \
             Calico's route is as it should be";
@@ -26,21 +29,21 @@ pub fn deleted_local_pod(case: &Case) -> Option<Verdict> {
     })
 }
 
-pub fn has_ovn(case: &Case) -> bool {
-    case.facts.interfaces.as_ref().is_some_and(|interfaces| interfaces.has_ovn())
+pub fn has_ovn(path: &Path) -> bool {
+    path.facts.interfaces.as_ref().is_some_and(|interfaces| interfaces.has_ovn())
 }
 
 /// OVN-Kubernetes translates ClusterIPs in Open vSwitch, where this host's conntrack does not show it.
-pub fn is_handed_to_ovn(case: &Case) -> bool {
+pub fn is_handed_to_ovn(path: &Path) -> bool {
     let is_ovns = |name: &str| name.starts_with("br") || name.starts_with("ovn-k8s-");
-    let is_untranslated = case.routing.is_some() && case.backend().is_none();
-    is_untranslated && has_ovn(case) && case.way_out().is_some_and(|hop| is_ovns(&hop.link.name))
+    let is_untranslated = path.routing.is_some() && path.backend().is_none();
+    is_untranslated && has_ovn(path) && path.way_out().is_some_and(|hop| is_ovns(&hop.link.name))
 }
 
 /// A container runtime's bridge has taken over the pod's address. It shows as either `cause`.
-pub fn overlap(case: &Case, cause: Cause) -> Option<Verdict> {
-    let hop = case.way_out().filter(|hop| hop.via.is_none() && !hop.local)?;
-    let (dev, node, pod) = (&hop.link.name, case.other_node()?, case.far_end().ip());
+pub fn overlap(path: &Path, cause: Cause) -> Option<Verdict> {
+    let hop = path.way_out().filter(|hop| hop.via.is_none() && !hop.local)?;
+    let (dev, node, pod) = (&hop.link.name, path.other_node()?, path.far_end().ip());
     let is_dockers =
         dev.strip_prefix("br-").is_some_and(|id| id.len() == 12 && id.bytes().all(|c| c.is_ascii_hexdigit()));
     if !is_dockers && !OWN_BRIDGES.iter().any(|name| dev.starts_with(name)) {

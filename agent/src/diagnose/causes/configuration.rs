@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::{Definition, Rule, Trigger, Verdict};
 use crate::{
-    diagnose::memory::{Absence, Target},
+    diagnose::targets::{Absence, Target},
     model::{Cause, CertificateFault, Evidence, Family, Hop, WebhookAddress},
 };
 

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Case, Verdict};
-use crate::model::{Change, Evidence, Hop, can_be_answered};
+use super::Verdict;
+use crate::{
+    diagnose::lookup::{Failure, Path},
+    model::{Change, Evidence, Hop, can_be_answered},
+};
 
 /// A route change that may be a coincidence is cited only if it is this recent.
 const JUST_BEFORE: Duration = Duration::from_secs(10);
@@ -23,9 +26,9 @@ pub struct Definition {
 #[derive(Clone, Copy)]
 pub enum Rule {
     /// From addresses, routes and links alone, so it shows with no traffic too.
-    Path(fn(&Case) -> Option<Verdict>),
+    Path(fn(&Path) -> Option<Verdict>),
     /// From a connection that has failed or stalled.
-    Failure(fn(&Case) -> Option<Verdict>),
+    Failure(fn(&Failure, &Path) -> Option<Verdict>),
     /// The apiserver's error, a handshake or the cluster's objects say outright that calls fail.
     Reported,
     /// From configuration. Calls may still work.

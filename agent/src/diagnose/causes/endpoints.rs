@@ -2,7 +2,7 @@
 
 use super::Verdict;
 use crate::{
-    diagnose::memory::Target,
+    diagnose::targets::Target,
     model::{Cause, Evidence, PodState, ServiceName, label_selector, shell_word},
 };
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Definition, Rule, Trigger, Verdict};
 use crate::{
-    diagnose::memory::Target,
+    diagnose::targets::Target,
     model::{Cause, Cluster, Evidence, FailurePolicy, Hop, Labels, Validity, Webhook, name_label},
 };
 

@@ -1,7 +1,10 @@
 //! Causes on this host, between the socket and the wire.
 
-use super::{Case, Definition, Rule, Trigger, Verdict, cni};
-use crate::model::{Cause, Evidence, Hop, ServiceRouting, Symptom, Tracking};
+use super::{Definition, Rule, Trigger, Verdict, cni};
+use crate::{
+    diagnose::lookup::{Failure, Path},
+    model::{Cause, Evidence, Hop, ServiceRouting, Symptom, Tracking},
+};
 
 pub const NO_ENDPOINTS: Definition = Definition {
     hop: Some(Hop::Translation),
@@ -13,19 +16,19 @@ pub const NO_ENDPOINTS: Definition = Definition {
           its namespace or delete its configuration until they run.",
 };
 
-fn no_endpoints(case: &Case) -> Option<Verdict> {
-    let target = case
+fn no_endpoints(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let target = path
         .target
         .as_ref()
-        .filter(|target| target.has_no_endpoints() || (case.just_became_ready && case.dropped_leaving()))?;
+        .filter(|target| target.has_no_endpoints() || (failure.just_became_ready && path.dropped_leaving()))?;
     // The refusal must have come from this host, or from whoever announces the range.
-    let refused = match case.symptom {
+    let refused = match failure.symptom {
         Symptom::NeverSent => true,
-        Symptom::SynError(_) | Symptom::SynReset => case.dropped_leaving() || !target.stale,
-        Symptom::SynSilent => case.dropped_leaving(),
+        Symptom::SynError(_) | Symptom::SynReset => path.dropped_leaving() || !target.stale,
+        Symptom::SynSilent => path.dropped_leaving(),
         _ => false,
     };
-    if !refused || case.backend().is_some() || !target.cluster_ips.contains(&case.asked) {
+    if !refused || path.backend().is_some() || !target.cluster_ips.contains(&path.asked) {
         return None;
     }
     let summary = format!(
@@ -48,13 +51,13 @@ pub const STALE_BACKEND: Definition = Definition {
           them before its pod's network goes away.",
 };
 
-fn stale_backend(case: &Case) -> Option<Verdict> {
-    let was_not_served = case.symptom.unheard() || matches!(case.symptom, Symptom::SynReset | Symptom::NeverSent);
-    let Some(target) = case.target.as_ref().filter(|_| was_not_served && case.leads_to_a_removed_endpoint()) else {
-        return cni::deleted_local_pod(case);
+fn stale_backend(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let was_not_served = failure.symptom.unheard() || matches!(failure.symptom, Symptom::SynReset | Symptom::NeverSent);
+    let Some(target) = path.target.as_ref().filter(|_| was_not_served && path.leads_to_a_removed_endpoint()) else {
+        return cni::deleted_local_pod(path);
     };
-    let summary = format!("The call went to {}, which is no longer an endpoint of {}", case.far_end(), target.name);
-    let fix = if case.symptom.while_connecting() {
+    let summary = format!("The call went to {}, which is no longer an endpoint of {}", path.far_end(), target.name);
+    let fix = if failure.symptom.while_connecting() {
         "The service proxy on this host is behind: restart kube-proxy here, and check that it reaches the API"
     } else {
         "A pooled connection outlived its pod: let the webhook close its connections before it stops. New connections are not affected"
@@ -71,14 +74,14 @@ pub const CONNTRACK_FULL: Definition = Definition {
     fix: "Raise `nf_conntrack_max` (kube-proxy sets it from `conntrack.maxPerCore`), and find what fills the table with `conntrack -L`.",
 };
 
-fn conntrack_full(case: &Case) -> Option<Verdict> {
+fn conntrack_full(_: &Failure, path: &Path) -> Option<Verdict> {
     // Entries come and go while we look.
-    let usage = case.facts.usage.filter(|usage| usage.max > 0 && usage.entries >= usage.max - usage.max / 100)?;
-    let by_netfilter = case.dropped_leaving() && case.drop_reason().is_none_or(|reason| reason == "NETFILTER_DROP");
-    (by_netfilter && case.backend().is_none()).then(|| {
+    let usage = path.facts.usage.filter(|usage| usage.max > 0 && usage.entries >= usage.max - usage.max / 100)?;
+    let by_netfilter = path.dropped_leaving() && path.drop_reason().is_none_or(|reason| reason == "NETFILTER_DROP");
+    (by_netfilter && path.backend().is_none()).then(|| {
         let summary = format!(
             "The conntrack table is full ({} of {}), so the packet to {} was dropped",
-            usage.entries, usage.max, case.asked
+            usage.entries, usage.max, path.asked
         );
         Verdict::new(
             Cause::ConntrackFull,
@@ -101,19 +104,19 @@ pub const NEIGHBOUR_UNREACHABLE: Definition = Definition {
     fix: "Check that the next hop is up and on this link, and that the route names the right gateway.",
 };
 
-fn neighbour_unreachable(case: &Case) -> Option<Verdict> {
-    let (hop, next_hop) = case.next_hop().filter(|_| case.symptom.unheard())?;
-    if let Some(verdict) = cni::overlap(case, Cause::NeighbourUnreachable) {
+fn neighbour_unreachable(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let (hop, next_hop) = path.next_hop().filter(|_| failure.symptom.unheard())?;
+    if let Some(verdict) = cni::overlap(path, Cause::NeighbourUnreachable) {
         return Some(verdict);
     }
-    let address = match case.drop_reason() {
+    let address = match path.drop_reason() {
         Some(reason) if reason.starts_with("NEIGH_") => next_hop,
         // Something else dropped the packet before it needed a neighbour.
         Some(reason) if reason != "NOT_SPECIFIED" => return None,
-        _ => case.facts.silent_neighbour?,
+        _ => path.facts.silent_neighbour?,
     };
     let (dev, protocol) = (&hop.link.name, if address.is_ipv4() { "ARP" } else { "NDP" });
-    let summary = format!("{address}, the next hop to {}, does not answer {protocol} on {dev}", case.far_end());
+    let summary = format!("{address}, the next hop to {}, does not answer {protocol} on {dev}", path.far_end());
     let verdict = Verdict::new(
         Cause::NeighbourUnreachable,
         summary,
@@ -133,34 +136,34 @@ pub const NO_SERVICE_RULE: Definition = Definition {
           kube-apiserver with `--enable-aggregator-routing` and give the masters routes to the pods.",
 };
 
-fn no_service_rule(case: &Case) -> Option<Verdict> {
-    let untranslated = match case.facts.tracking {
-        Tracking::Entry(entry) => entry.backend == case.asked,
+fn no_service_rule(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let untranslated = match path.facts.tracking {
+        Tracking::Entry(entry) => entry.backend == path.asked,
         // A host with no NAT rule may track nothing. But a packet dropped on the way out leaves
         // no entry either, so we must have been watching, or the table must be out of use.
         Tracking::Absent => {
-            case.symptom.while_connecting()
-                && (case.not_dropped_unseen() || case.facts.usage.is_some_and(|usage| usage.entries == 0))
+            failure.symptom.while_connecting()
+                && (failure.not_dropped_unseen() || path.facts.usage.is_some_and(|usage| usage.entries == 0))
         }
         Tracking::Unknown => false,
     };
-    let expected_translation = match case.symptom {
+    let expected_translation = match failure.symptom {
         // An ICMP error removes the conntrack entry on some paths, so only an entry is proof.
-        Symptom::SynError(_) => case.routing != Some(ServiceRouting::Routed) && case.entry().is_some(),
-        Symptom::SynSilent => case.routing != Some(ServiceRouting::Routed),
-        Symptom::Unacknowledged => case.earlier.is_some_and(|entry| entry.backend != case.asked),
+        Symptom::SynError(_) => path.routing != Some(ServiceRouting::Routed) && path.entry().is_some(),
+        Symptom::SynSilent => path.routing != Some(ServiceRouting::Routed),
+        Symptom::Unacknowledged => path.earlier.is_some_and(|entry| entry.backend != path.asked),
         _ => false,
     };
     // IPVS makes each ClusterIP a local address, and need not use conntrack.
-    let leaves = case.facts.route.hop().is_some_and(|hop| !hop.local) && !cni::is_handed_to_ovn(case);
-    (case.routing.is_some() && case.peer == case.asked && untranslated && expected_translation && leaves).then(|| {
-        let summary = format!("The packet for ClusterIP {} left {} untranslated: this host has no Service rule for it", case.asked, case.exit());
-        let fix = if cni::has_ovn(case) {
+    let leaves = path.facts.route.hop().is_some_and(|hop| !hop.local) && !cni::is_handed_to_ovn(path);
+    (path.routing.is_some() && path.peer == path.asked && untranslated && expected_translation && leaves).then(|| {
+        let summary = format!("The packet for ClusterIP {} left {} untranslated: this host has no Service rule for it", path.asked, path.exit());
+        let fix = if cni::has_ovn(path) {
             "OVN has not routed the service range to its bridge: check ovnkube-node on this host"
         } else {
             "Run kube-proxy on this host, make the masters tainted nodes, announce the service range by BGP, or route to endpoints with --enable-aggregator-routing"
         };
-        Verdict::new(Cause::NoServiceRule, summary, fix).with(Evidence::Untranslated { dst: case.asked })
+        Verdict::new(Cause::NoServiceRule, summary, fix).with(Evidence::Untranslated { dst: path.asked })
     })
 }
 
@@ -175,18 +178,18 @@ pub const CONNTRACK_LOST: Definition = Definition {
           recovers by itself with new connections.",
 };
 
-fn conntrack_lost(case: &Case) -> Option<Verdict> {
-    let earlier = case.earlier.filter(|entry| entry.backend != case.peer)?;
-    let lost = match case.facts.tracking {
+fn conntrack_lost(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let earlier = path.earlier.filter(|entry| entry.backend != path.peer)?;
+    let lost = match path.facts.tracking {
         Tracking::Entry(entry) => (entry.backend, entry.source) != (earlier.backend, earlier.source),
         // A reset leaves an established entry in place for ten seconds, but removes a new one.
-        Tracking::Absent => case.symptom == Symptom::PeerReset && !case.overtaken,
+        Tracking::Absent => failure.symptom == Symptom::PeerReset && !failure.overtaken,
         Tracking::Unknown => false,
     };
-    (lost && matches!(case.symptom, Symptom::Unacknowledged | Symptom::PeerReset)).then(|| {
+    (lost && matches!(failure.symptom, Symptom::Unacknowledged | Symptom::PeerReset)).then(|| {
         let summary = format!(
             "The conntrack entry that took {} to {} was removed while the connection was open",
-            case.asked, earlier.backend
+            path.asked, earlier.backend
         );
         Verdict::new(
             Cause::ConntrackLost,

@@ -1,7 +1,10 @@
 //! Packets that this host dropped, and what dropped them.
 
-use super::{Case, Definition, Observer, Rule, Trigger, Verdict};
-use crate::model::{Cause, DeviceHook, Direction, Evidence, Hop, Layer, Symptom, listed};
+use super::{Definition, Rule, Trigger, Verdict};
+use crate::{
+    diagnose::lookup::{Failure, Observer, Path},
+    model::{Cause, DeviceHook, Direction, Evidence, Hop, Symptom, listed},
+};
 
 pub const DROPPED_LOCALLY: Definition = Definition {
     hop: Some(Hop::Firewall),
@@ -16,10 +19,10 @@ pub const DROPPED_LOCALLY: Definition = Definition {
           endpoints also looks like this when hookwatch has no kubeconfig.",
 };
 
-fn dropped_locally(case: &Case) -> Option<Verdict> {
-    let direction = direction(case)?;
-    let (far, reason) = (case.far_end(), case.drop_reason());
-    let tunnel = case.tunnel().filter(|_| case.dropped.as_ref().is_some_and(|dropped| dropped.layer == Layer::Outer));
+fn dropped_locally(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let direction = direction(failure, path)?;
+    let (far, reason) = (path.far_end(), path.drop_reason());
+    let tunnel = path.tunnel().filter(|_| path.dropped_outer_packet());
     let mut summary = match (tunnel, direction) {
         (None, Direction::Outbound) => format!("This host dropped its own packet to {far}"),
         (None, Direction::Inbound) => format!("The reply from {far} reached this host and was dropped"),
@@ -37,40 +40,44 @@ fn dropped_locally(case: &Case) -> Option<Verdict> {
     summary.extend(reason.map(|reason| format!(" ({reason})")));
     let traffic = match (tunnel, direction) {
         (None, Direction::Outbound) => format!("outgoing TCP to {} port {}", far.ip(), far.port()),
-        (None, Direction::Inbound) => format!("replies from {} port {} to {}", far.ip(), far.port(), case.origin()),
+        (None, Direction::Inbound) => {
+            format!("replies from {} port {} to {}", far.ip(), far.port(), path.source_name())
+        }
         (Some(tunnel), _) => format!("{} to and from {}", tunnel.outer(), tunnel.far_node()),
     };
-    let verdict = by_rule(case, direction, &summary, &traffic)
-        .or_else(|| by_program(case, &summary, &traffic))
-        .unwrap_or_else(|| Verdict::new(Cause::DroppedLocally, &summary, fix(case, direction, &traffic)));
-    Some(verdict.with(case.dropped.is_none().then_some(Evidence::Drop { direction, reason: None })))
+    let verdict = by_rule(failure, path, direction, &summary, &traffic)
+        .or_else(|| by_program(path, &summary, &traffic))
+        .unwrap_or_else(|| Verdict::new(Cause::DroppedLocally, &summary, fix(failure, path, direction, &traffic)));
+    Some(verdict.with(path.dropped.is_none().then_some(Evidence::Drop { direction, reason: None })))
 }
 
-fn direction(case: &Case) -> Option<Direction> {
-    match (&case.dropped, case.symptom) {
+fn direction(failure: &Failure, path: &Path) -> Option<Direction> {
+    match (&path.dropped, failure.symptom) {
         (_, Symptom::PeerClosed | Symptom::PeerReset | Symptom::NotReading) => None,
         (Some(dropped), _) => Some(dropped.direction),
         // Conntrack saw an answer, and the socket did not. The BPF programs would have seen the drop, so
         // where they saw none, the answer was for an earlier flow from the same port.
-        (None, Symptom::SynSilent) if case.observer != Observer::Bpf && case.entry()?.syn_answered => {
+        (None, Symptom::SynSilent) if failure.observer != Observer::Bpf && path.entry()?.syn_answered => {
             Some(Direction::Inbound)
         }
         // The window is open but nothing is in flight, so this host drops the output.
-        (None, Symptom::Unacknowledged) if case.tcp.is_some_and(|tcp| tcp.in_flight == 0 && tcp.window >= tcp.mss) => {
+        (None, Symptom::Unacknowledged)
+            if failure.tcp.is_some_and(|tcp| tcp.in_flight == 0 && tcp.window >= tcp.mss) =>
+        {
             Some(Direction::Outbound)
         }
         _ => None,
     }
 }
 
-fn by_rule(case: &Case, direction: Direction, summary: &str, traffic: &str) -> Option<Verdict> {
-    let (own, rule) = case.facts.probe.as_ref()?.dropped_by.as_ref()?;
-    (*own == direction && case.drop_reason().is_none_or(|reason| reason == "NETFILTER_DROP")).then(|| {
+fn by_rule(failure: &Failure, path: &Path, direction: Direction, summary: &str, traffic: &str) -> Option<Verdict> {
+    let (own, rule) = path.facts.probe.as_ref()?.dropped_by.as_ref()?;
+    (*own == direction && path.drop_reason().is_none_or(|reason| reason == "NETFILTER_DROP")).then(|| {
         let place = if rule.handle.is_some() { "ahead of that rule" } else { "in that chain" };
-        let fix = if is_like_no_endpoints(case, direction) {
+        let fix = if is_like_no_endpoints(failure, path, direction) {
             format!(
                 "Check that the Service at {} has ready endpoints, or allow it {place}: see `{}`",
-                case.asked,
+                path.asked,
                 rule.listing()
             )
         } else {
@@ -80,9 +87,9 @@ fn by_rule(case: &Case, direction: Direction, summary: &str, traffic: &str) -> O
     })
 }
 
-fn by_program(case: &Case, summary: &str, traffic: &str) -> Option<Verdict> {
-    let is_inbound = case.dropped.as_ref()?.direction == Direction::Inbound;
-    let hook = match case.drop_reason()? {
+fn by_program(path: &Path, summary: &str, traffic: &str) -> Option<Verdict> {
+    let is_inbound = path.dropped.as_ref()?.direction == Direction::Inbound;
+    let hook = match path.drop_reason()? {
         // Some kernels give XDP's drops no reason of their own.
         "NOT_SPECIFIED" if is_inbound => DeviceHook::Xdp,
         "TC_INGRESS" => DeviceHook::TcIngress,
@@ -90,7 +97,7 @@ fn by_program(case: &Case, summary: &str, traffic: &str) -> Option<Verdict> {
         "XDP" => DeviceHook::Xdp,
         _ => return None,
     };
-    let programs = Vec::from_iter(case.facts.probe.as_ref()?.programs.iter().filter(|program| program.hook == hook));
+    let programs = Vec::from_iter(path.facts.probe.as_ref()?.programs.iter().filter(|program| program.hook == hook));
     let (dev, which) = (&programs.first()?.dev, if programs.len() == 1 { "" } else { "one of " });
     let fix = format!(
         "Allow {traffic} in the policy of whatever loaded that program, usually the CNI: see `bpftool net show dev {dev}`"
@@ -99,14 +106,14 @@ fn by_program(case: &Case, summary: &str, traffic: &str) -> Option<Verdict> {
     Some(programs.into_iter().map(|program| Evidence::Program(program.clone())).fold(verdict, Verdict::with))
 }
 
-fn is_like_no_endpoints(case: &Case, direction: Direction) -> bool {
-    let is_rejected = matches!(case.symptom, Symptom::SynError(_) | Symptom::SynReset);
-    direction == Direction::Outbound && is_rejected && case.routing.is_some() && case.backend().is_none()
+fn is_like_no_endpoints(failure: &Failure, path: &Path, direction: Direction) -> bool {
+    let is_rejected = matches!(failure.symptom, Symptom::SynError(_) | Symptom::SynReset);
+    direction == Direction::Outbound && is_rejected && path.routing.is_some() && path.backend().is_none()
 }
 
-fn fix(case: &Case, direction: Direction, traffic: &str) -> String {
-    let far = case.far_end();
-    match case.drop_reason().unwrap_or_default() {
+fn fix(failure: &Failure, path: &Path, direction: Direction, traffic: &str) -> String {
+    let far = path.far_end();
+    match path.drop_reason().unwrap_or_default() {
         "IP_RPFILTER" => format!(
             "Replies from {} arrive on a device that the route back does not use: fix the route, or set rp_filter to 2",
             far.ip()
@@ -123,12 +130,12 @@ fn fix(case: &Case, direction: Direction, traffic: &str) -> String {
                 far.ip()
             )
         }
-        _ if is_like_no_endpoints(case, direction) => format!(
+        _ if is_like_no_endpoints(failure, path, direction) => format!(
             "Check that the Service at {far} exists and has ready endpoints: kube-proxy rejects like this when it has none. Otherwise find the reject rule in `nft list ruleset`"
         ),
         _ => format!(
             "Allow {traffic} in this host's firewall: see `nft list ruleset` or `iptables-save -c`. `hookwatch trace {}` names the rule",
-            case.asked
+            path.asked
         ),
     }
 }

@@ -1,7 +1,6 @@
-//! One home for each cause: its page in the runbook, then the rule that recognises it and
-//! words the verdict. The files follow a packet's way.
+//! One home for each cause: its [`Definition`], then the code that recognises it and words the
+//! verdict. The files follow a packet's way.
 
-mod case;
 mod cni;
 pub mod configuration;
 mod definition;
@@ -11,53 +10,75 @@ pub mod fragility;
 mod host;
 pub mod lease;
 mod local_drop;
-mod look_up_steps;
 mod network;
 pub mod proxy;
 pub mod relayed;
 mod remote_hints;
+pub mod risks;
 pub mod routing;
+pub mod unknown;
 mod verdict;
 pub mod webhook;
 
 use strum::VariantArray;
 
 pub use self::{
-    case::{Case, Observer, Probing},
     definition::{Definition, Rule, Trigger},
-    look_up_steps::LookUpStep,
     verdict::Verdict,
 };
-use crate::model::{Cause, Dial, DialOutcome, Symptom, Tracking};
+use super::lookup::{Attempt, Failure, Path};
+use crate::model::{Cause, Dial, DialOutcome, ProbeDepth};
 
 /// The verdict on a failure.
-pub fn judge(case: &Case) -> Verdict {
-    fault_in(case).unwrap_or_else(|| unknown(case).after(case.common_evidence()))
+pub fn judge(failure: &Failure, path: &Path) -> Verdict {
+    let verdict = first_match(Some(failure), path).unwrap_or_else(|| unknown::undecided(failure, path));
+    let evidence = [path.evidence(failure.symptom.may_be_path()), failure.evidence()].concat();
+    verdict.after(evidence).logged((failure, path))
 }
 
-/// The verdict of the first rule that holds. For an untried path, `None` means that it works.
-pub fn fault_in(case: &Case) -> Option<Verdict> {
-    let verdict = Cause::VARIANTS.iter().find_map(|cause| match definition(*cause).rule {
-        Rule::Path(rule) | Rule::Failure(rule) => rule(case),
-        Rule::Reported | Rule::Risk => None,
-    });
-    Some(verdict?.after(case.common_evidence()))
+/// The verdict on a path that nobody has dialled. `None` means that it works.
+pub fn fault_in_path(path: &Path) -> Option<Verdict> {
+    Some(first_match(None, path)?.after(path.evidence(true)).logged(path))
+}
+
+/// The first rule that holds wins, so the nearest fault is named, and a rule may assume that none
+/// before it held.
+fn first_match(failure: Option<&Failure>, path: &Path) -> Option<Verdict> {
+    Cause::VARIANTS.iter().find_map(|cause| match definition(*cause).rule {
+        Rule::Path(rule) if failure.is_none_or(|failure| failure.symptom.may_be_path()) => rule(path),
+        Rule::Failure(rule) => rule(failure?, path),
+        Rule::Path(_) | Rule::Reported | Rule::Risk => None,
+    })
+}
+
+/// How far a probe should go, if one can add to the verdict.
+pub fn useful_probe(failure: &Failure, path: &Path) -> Option<ProbeDepth> {
+    match first_match(Some(failure), path).map(|verdict| verdict.cause) {
+        Some(Cause::DroppedLocally) if failure.symptom.may_be_path() => Some(ProbeDepth::ThisHost),
+        Some(Cause::SynUnanswered | Cause::PeerSilent) | None if failure.symptom.unheard() => {
+            Some(ProbeDepth::WholeWay)
+        }
+        _ => None,
+    }
+}
+
+/// The verdict on a handshake of this process's own. `None` means that it passed.
+pub fn fault_in_attempt(Attempt { dial, path, outcome, failure }: &Attempt) -> Option<Verdict> {
+    failure.as_ref().map(|failure| judge(failure, path)).or_else(|| fault_in_handshake(dial, outcome))
 }
 
 /// The verdict on a handshake that got past the network, or was never tried.
 pub fn fault_in_handshake(dial: &Dial, outcome: &DialOutcome) -> Option<Verdict> {
-    match outcome {
-        DialOutcome::Passed { .. } | DialOutcome::Failed { .. } | DialOutcome::NotForwarded(_) => None,
+    let verdict = match outcome {
+        DialOutcome::Passed { .. } | DialOutcome::Failed { .. } | DialOutcome::NotForwarded(_) => return None,
         DialOutcome::BadCertificate(fault) => {
-            Some(configuration::certificate_invalid(dial.address, &dial.server_name, fault))
+            configuration::certificate_invalid(dial.address, &dial.server_name, fault)
         }
-        DialOutcome::NotTls => Some(webhook::not_tls(dial.address)),
-        DialOutcome::TlsFailed => Some(webhook::tls_failed(dial.address)),
-        DialOutcome::NotTried(error) => {
-            let summary = format!("{} could not be dialled: {error}", dial.address);
-            Some(Verdict::new(Cause::Unknown, summary, "Raise this process's limits (ulimit -n)"))
-        }
-    }
+        DialOutcome::NotTls => webhook::not_tls(dial.address),
+        DialOutcome::TlsFailed => webhook::tls_failed(dial.address),
+        DialOutcome::NotTried(error) => unknown::not_dialled(dial.address, error),
+    };
+    Some(verdict.logged(outcome))
 }
 
 /// Whether a finding with this cause means that calls fail now.
@@ -102,52 +123,8 @@ pub fn definition(cause: Cause) -> &'static Definition {
         Cause::CertificateExpiring => &fragility::CERTIFICATE_EXPIRING,
         Cause::BlocksOwnPods => &fragility::BLOCKS_OWN_PODS,
         Cause::SingleReplica => &fragility::SINGLE_REPLICA,
-        Cause::Unknown => &UNKNOWN,
+        Cause::Unknown => &unknown::UNKNOWN,
     }
-}
-
-const UNKNOWN: Definition = Definition {
-    hop: None,
-    rule: Rule::Reported,
-    trigger: Trigger::Nothing,
-    meaning: "A call failed or stalled, and the evidence does not decide between causes. This happens when the agent cannot read \
-              routes or conntrack, when the failure began before the agent started, or when the network changed while it looked.",
-    confirm: "Read the event's evidence, and the limits that `hookwatch status` lists.",
-    fix: "Run `hookwatch check` as root on this host: it dials the Service and each endpoint. The next call usually gets a verdict.",
-};
-
-/// For a failed call that neither its error nor any flow explains.
-pub fn unexplained(who: impl std::fmt::Display, error: &str) -> Verdict {
-    let fix =
-        "Run `hookwatch check` as root on this host, and look for `Failed calling webhook` in the apiserver's log";
-    Verdict::new(Cause::Unknown, format!("The call to {who} failed ({error}), and no connection shows why"), fix)
-}
-
-fn unknown(case: &Case) -> Verdict {
-    let to = case.far_end();
-    let seen = match case.symptom {
-        Symptom::NeverSent => format!("connect() to {to} failed before a packet was sent"),
-        Symptom::ErrorRead => format!("The attempt to connect to {to} ended in an error"),
-        Symptom::Gap => format!("Some of the data from {to} does not arrive"),
-        Symptom::Unacknowledged => format!("Data for {to} is not acknowledged"),
-        _ => format!("The SYN to {to} has had no answer"),
-    };
-    let (hint, fix) = match case.observer {
-        Observer::OwnDial { endpoints_answer } if case.symptom == Symptom::SynSilent => (
-            if endpoints_answer {
-                ". Its endpoints answer, so look at kube-proxy and the firewall on this host"
-            } else {
-                ""
-            },
-            if case.facts.tracking == Tracking::Unknown {
-                "Run this as root, so that it can read conntrack"
-            } else {
-                "conntrack has no entry for it, so look for a drop in this host's firewall; `hookwatch run` sees those"
-            },
-        ),
-        _ => ("", "Run `hookwatch check` as root on this host, or wait for the next call"),
-    };
-    Verdict::new(Cause::Unknown, format!("{seen}, and the evidence does not say why{hint}"), fix)
 }
 
 #[cfg(test)]

@@ -2,21 +2,21 @@
 
 use std::time::Duration;
 
-use super::{Case, Definition, Rule, Trigger, Verdict, cni, remote_hints};
+use super::{Definition, Rule, Trigger, Verdict, cni, remote_hints};
 use crate::{
-    diagnose::memory::{Contact, Loss},
+    diagnose::lookup::{Contact, Failure, Loss, Path},
     model::{Cause, Direction, Evidence, Hop, ServiceRouting, Symptom, Tcp},
 };
 
-fn allow(case: &Case) -> String {
-    let (far, asked) = (case.far_end(), case.asked.port());
+fn allow(path: &Path) -> String {
+    let (far, asked) = (path.far_end(), path.asked.port());
     let which = if far.port() == asked { String::new() } else { format!(" (the pod's port, not {asked})") };
-    let places = if case.tunnel().is_some() {
+    let places = if path.tunnel().is_some() {
         "network policies and the node's own firewall"
     } else {
         "firewalls and network policies"
     };
-    format!("Allow TCP from {} to {} port {}{which} in {places}", case.origin(), far.ip(), far.port())
+    format!("Allow TCP from {} to {} port {}{which} in {places}", path.source_name(), far.ip(), far.port())
 }
 
 pub const ICMP_UNREACHABLE: Definition = Definition {
@@ -28,22 +28,22 @@ pub const ICMP_UNREACHABLE: Definition = Definition {
     fix: "On that machine, allow the pod's address and port, or restore its route to the pod range.",
 };
 
-fn icmp_unreachable(case: &Case) -> Option<Verdict> {
-    let Symptom::SynError(errno) = case.symptom else { return None };
+fn icmp_unreachable(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let Symptom::SynError(errno) = failure.symptom else { return None };
     // A reject rule on this host sends the same errors, and only its drop tells them apart.
-    (case.not_dropped_unseen() || case.entry().is_some() || errno != libc::ECONNREFUSED).then(|| {
+    (failure.not_dropped_unseen() || path.entry().is_some() || errno != libc::ECONNREFUSED).then(|| {
         let kind = match errno {
             libc::ECONNREFUSED => "port unreachable",
             libc::ENETUNREACH => "network unreachable",
             libc::EACCES => "administratively prohibited",
             _ => "host unreachable or prohibited",
         };
-        let summary = format!("The SYN to {} left {} and was answered with ICMP {kind}", case.far_end(), case.exit());
+        let summary = format!("The SYN to {} left {} and was answered with ICMP {kind}", path.far_end(), path.exit());
         remote_hints::verdict(
-            case,
+            path,
             Cause::IcmpUnreachable,
             summary,
-            format!("{}, and check the routers' routes to it", allow(case)),
+            format!("{}, and check the routers' routes to it", allow(path)),
         )
     })
 }
@@ -60,16 +60,17 @@ pub const SYN_UNANSWERED: Definition = Definition {
           Check that the pod's node has a route back.",
 };
 
-fn syn_unanswered(case: &Case) -> Option<Verdict> {
-    let went_to_backend = case.backend().is_some()
-        || matches!(case.routing, None | Some(ServiceRouting::Routed))
-        || cni::is_handed_to_ovn(case);
+fn syn_unanswered(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let went_to_backend = path.backend().is_some()
+        || matches!(path.routing, None | Some(ServiceRouting::Routed))
+        || cni::is_handed_to_ovn(path);
     // With no record of drops, only conntrack can say that the packet got past the firewall.
-    let left =
-        case.not_dropped_unseen() || case.entry().is_some() || case.facts.usage.is_none_or(|usage| usage.entries == 0);
-    (case.symptom == Symptom::SynSilent && went_to_backend && left).then(|| {
-        let summary = format!("SYN to {} left {} and nothing came back", case.far_end(), case.exit());
-        remote_hints::verdict(case, Cause::SynUnanswered, summary, allow(case))
+    let left = failure.not_dropped_unseen()
+        || path.entry().is_some()
+        || path.facts.usage.is_none_or(|usage| usage.entries == 0);
+    (failure.symptom == Symptom::SynSilent && went_to_backend && left).then(|| {
+        let summary = format!("SYN to {} left {} and nothing came back", path.far_end(), path.exit());
+        remote_hints::verdict(path, Cause::SynUnanswered, summary, allow(path))
     })
 }
 
@@ -87,9 +88,9 @@ pub const MTU_BLACKHOLE: Definition = Definition {
 /// No link that carries IP today is too small for less than this.
 const LARGE: u32 = 500;
 
-fn mtu_blackhole(case: &Case) -> Option<Verdict> {
-    let tcp = case.tcp.filter(|_| random_loss(case).is_none())?;
-    let (direction, passes, lost) = match case.symptom {
+fn mtu_blackhole(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let tcp = failure.tcp.filter(|_| random_loss(failure, path).is_none())?;
+    let (direction, passes, lost) = match failure.symptom {
         Symptom::Gap => (Direction::Inbound, tcp.beyond, tcp.missing),
         Symptom::Unacknowledged if tcp.sacked > 0 => {
             (Direction::Outbound, tcp.sacked, tcp.in_flight.saturating_sub(tcp.sacked))
@@ -102,7 +103,7 @@ fn mtu_blackhole(case: &Case) -> Option<Verdict> {
     // A longer run is several packets, and then only the bare headers are known to pass.
     let passes = if passes < vanishes { passes } else { 0 };
     (vanishes >= LARGE).then(|| {
-        let (passes, vanishes, far) = (passes + headers, vanishes + headers, case.far_end());
+        let (passes, vanishes, far) = (passes + headers, vanishes + headers, path.far_end());
         let way = if direction == Direction::Outbound { "to" } else { "from" };
         let summary = format!("Packets of {vanishes} bytes {way} {far} vanish while those of {passes} pass; the route's MTU is {}", tcp.path_mtu);
         let fix = format!("Lower the MTU of the hosts and pods below {vanishes}, or allow ICMP \"too big\" on the way; find the limit with `ping -M do -s SIZE {}`", far.ip());
@@ -131,10 +132,11 @@ pub const PEER_SILENT: Definition = Definition {
 };
 
 /// With random loss, a stall can look like any other fault of an open connection.
-fn random_loss(case: &Case) -> Option<Verdict> {
-    let is_stall = case.symptom.awaits_the_webhook() || matches!(case.symptom, Symptom::Unacknowledged | Symptom::Gap);
+fn random_loss(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let is_stall =
+        failure.symptom.awaits_the_webhook() || matches!(failure.symptom, Symptom::Unacknowledged | Symptom::Gap);
     let (Loss { lost, segments }, far) =
-        (case.loss.filter(|_| is_stall && case.contact != Contact::Silent)?, case.far_end());
+        (failure.loss.filter(|_| is_stall && failure.contact != Contact::Silent)?, path.far_end());
     let summary = format!(
         "Packets to or from {far} are lost at random: {lost} of the last {segments} segments were retransmitted. This is the network"
     );
@@ -145,19 +147,19 @@ fn random_loss(case: &Case) -> Option<Verdict> {
     Some(Verdict::new(Cause::PeerSilent, summary, fix).with(Evidence::Loss { lost, segments }))
 }
 
-fn peer_silent(case: &Case) -> Option<Verdict> {
-    if let Some(verdict) = random_loss(case) {
+fn peer_silent(failure: &Failure, path: &Path) -> Option<Verdict> {
+    if let Some(verdict) = random_loss(failure, path) {
         return Some(verdict);
     }
-    let far = case.far_end();
+    let far = path.far_end();
     let mut fix = format!("Check the node of {} and the CNI on both ends for a restart or an outage", far.ip());
-    if case.symptom.awaits_the_webhook() && case.contact == Contact::Silent {
+    if failure.symptom.awaits_the_webhook() && failure.contact == Contact::Silent {
         let summary = format!(
             "{far} received the request and has since stopped acknowledging. This is the network or the node, not a slow webhook"
         );
         return Some(Verdict::new(Cause::PeerSilent, summary, fix));
     }
-    let tcp = case.tcp.filter(|_| case.symptom == Symptom::Unacknowledged)?;
+    let tcp = failure.tcp.filter(|_| failure.symptom == Symptom::Unacknowledged)?;
     let summary = format!(
         "{far} has stopped acknowledging: {} bytes are waiting. This is the network or the node, not a slow webhook",
         tcp.queued()
@@ -165,5 +167,5 @@ fn peer_silent(case: &Case) -> Option<Verdict> {
     if tcp.in_flight > 1200 && tcp.in_flight <= tcp.mss {
         fix.push_str("; only one large packet is in flight, so if that is fine, check the MTU");
     }
-    Some(remote_hints::verdict(case, Cause::PeerSilent, summary, fix))
+    Some(remote_hints::verdict(path, Cause::PeerSilent, summary, fix))
 }

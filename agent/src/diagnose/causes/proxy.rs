@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::{Definition, Rule, Trigger, Verdict};
 use crate::{
-    diagnose::memory::Directory,
+    diagnose::targets::Directory,
     model::{Cause, Finding, Hop, Profile, Proxy, Subject, WebhookAddress, WebhookKind},
 };
 

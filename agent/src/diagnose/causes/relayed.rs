@@ -1,9 +1,9 @@
 //! What the apiserver's own dial to a pod shows.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, net::SocketAddr};
 
-use super::{Case, Verdict, egress, webhook};
-use crate::model::{Cause, Egress, Evidence, Provider, Reach, RelayReply, Relayed, Symptom, listed};
+use super::{Verdict, egress, webhook};
+use crate::model::{Cause, Egress, Evidence, Provider, Reach, RelayReply, Relayed, listed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RelayFault {
@@ -50,11 +50,12 @@ impl RelayFault {
         )
     }
 
-    /// `cases` are those of the endpoints that have it. There is at least one.
-    pub fn verdict(self, cases: &[&Case], provider: Option<Provider>) -> Verdict {
-        let first = cases[0].asked;
-        let who = if cases.len() == 1 { first.to_string() } else { format!("{first} and {} more", cases.len() - 1) };
-        let ports = listed(&Vec::from_iter(BTreeSet::from_iter(cases.iter().map(|case| case.asked.port()))));
+    /// `endpoints` are those that have it. There is at least one.
+    pub fn verdict(self, endpoints: &[SocketAddr], provider: Option<Provider>) -> Verdict {
+        let first = endpoints[0];
+        let who =
+            if endpoints.len() == 1 { first.to_string() } else { format!("{first} and {} more", endpoints.len() - 1) };
+        let ports = listed(&Vec::from_iter(BTreeSet::from_iter(endpoints.iter().map(SocketAddr::port))));
         let allow = format!(
             "Allow TCP from the control plane to port {ports} (the pod's port, not the Service's) {}",
             rule(provider, &ports)
@@ -92,9 +93,9 @@ impl RelayFault {
                 ),
                 "Lower the CNI's MTU to the network's less the overlay's header, or allow ICMP \"too big\" on the way",
             ),
-            Self::Closed => super::judge(&Case::new(cases[0].netns, Symptom::SynReset, first)),
+            Self::Closed => webhook::not_listening(who),
             Self::PlainHttp => webhook::not_tls(who),
-            Self::Frozen => super::judge(&Case::new(cases[0].netns, Symptom::HelloUnanswered, first)),
+            Self::Frozen => webhook::hello_unanswered(who),
             Self::Hangs => Verdict::new(
                 Cause::SlowResponse,
                 format!(

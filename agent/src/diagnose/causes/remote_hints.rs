@@ -1,18 +1,21 @@
 //! What can be added about packets that left this host and were not answered: the tunnel that
 //! carries them, a NetworkPolicy that may stop them, and how far the agent's own SYNs get.
 
-use super::{Case, Verdict, cni};
-use crate::model::{Cause, DeviceHook, Evidence, NetworkPolicy, Reach};
+use super::{Verdict, cni};
+use crate::{
+    diagnose::lookup::Path,
+    model::{Cause, DeviceHook, Evidence, NetworkPolicy, Reach},
+};
 
 /// `fix` is for when nothing more is known.
-pub fn verdict(case: &Case, cause: Cause, mut statement: String, fix: String) -> Verdict {
-    let probe = case.facts.probe.as_deref();
-    let (reach, node) = (probe.and_then(|probe| probe.reach), case.far_node_address());
+pub fn verdict(path: &Path, cause: Cause, mut statement: String, fix: String) -> Verdict {
+    let probe = path.facts.probe.as_deref();
+    let (reach, node) = (probe.and_then(|probe| probe.reach), path.far_node_address());
     let node = node.map_or("the pod's node".into(), |node| format!("its node {node}"));
     let (mut evidence, mut fixes) = (Vec::new(), Vec::new());
 
     let last_hop = probe.and_then(|probe| probe.routers.last().copied());
-    let last_hop = if reach == Some(Reach::Node) { case.far_node_address() } else { last_hop };
+    let last_hop = if reach == Some(Reach::Node) { path.far_node_address() } else { last_hop };
     evidence.extend(reach.map(|reach| Evidence::Probe { reach, last_hop }));
     statement += &match reach {
         None => String::new(),
@@ -28,7 +31,7 @@ pub fn verdict(case: &Case, cause: Cause, mut statement: String, fix: String) ->
     if reach == Some(Reach::NotTheNode) {
         fixes.push(format!("Check that {node} is up, and the network beyond the last hop"));
     }
-    if let Some(tunnel) = case.tunnel().filter(|_| !matches!(reach, Some(Reach::Pod | Reach::Port))) {
+    if let Some(tunnel) = path.tunnel().filter(|_| !matches!(reach, Some(Reach::Pod | Reach::Port))) {
         let (outer, far_node) = (tunnel.outer(), tunnel.far_node());
         fixes.push(format!(
             "Allow {outer} between this host and {far_node} in firewalls on the way: they see only the {} packets",
@@ -36,9 +39,9 @@ pub fn verdict(case: &Case, cause: Cause, mut statement: String, fix: String) ->
         ));
     }
 
-    let suspects = if reach == Some(Reach::NotTheNode) { Vec::new() } else { suspects(case) };
+    let suspects = if reach == Some(Reach::NotTheNode) { Vec::new() } else { suspects(path) };
     if let Some(first) = suspects.first() {
-        let (origin, port) = (case.origin(), case.far_end().port());
+        let (origin, port) = (path.source_name(), path.far_end().port());
         statement +=
             &format!(". A suspect: the NetworkPolicy {first} selects the pod, and none admits {origin} to port {port}");
         fixes.insert(0, format!("Add an ingress rule to the NetworkPolicy {first} for port {port}, with no `from` or with an ipBlock that holds {origin}"));
@@ -50,12 +53,12 @@ pub fn verdict(case: &Case, cause: Cause, mut statement: String, fix: String) ->
         statement += &format!(". A reply that {program} drops would not be seen");
         evidence.push(Evidence::Program(program.clone()));
     }
-    fixes.push(if cni::is_handed_to_ovn(case) { ovn_fix(case) } else { fix });
+    fixes.push(if cni::is_handed_to_ovn(path) { ovn_fix(path) } else { fix });
     evidence.into_iter().fold(Verdict::new(cause, statement, fixes.join(". ")), Verdict::with)
 }
 
-fn ovn_fix(case: &Case) -> String {
-    let ready = Vec::from_iter(case.target.iter().flat_map(|target| target.ready()).take(4));
+fn ovn_fix(path: &Path) -> String {
+    let ready = Vec::from_iter(path.target.iter().flat_map(|target| target.ready()).take(4));
     let pods = if ready.is_empty() { "the Service's pods".into() } else { crate::model::listed(&ready) };
     format!(
         "OVN translates this address beyond the host's conntrack: check ovnkube-node on this host, UDP 6081 between the nodes, and the network policies of {pods}"
@@ -63,9 +66,9 @@ fn ovn_fix(case: &Case) -> String {
 }
 
 /// The policies that select the pod, if none of them may admit the call. A pod's own node is always admitted.
-fn suspects(case: &Case) -> Vec<String> {
+fn suspects(path: &Path) -> Vec<String> {
     let (Some(target), Some(source), Some(_), pod) =
-        (&case.target, case.source_address(), case.other_node(), case.pod())
+        (&path.target, path.source_address(), path.other_node(), path.pod())
     else {
         return Vec::new();
     };
@@ -74,7 +77,7 @@ fn suspects(case: &Case) -> Vec<String> {
         pod.map_or(policy.pods.selects_by_some(&target.selector), |pod| Some(policy.pods.selects(&pod.labels)))
     };
     let may_admit =
-        |policy: &NetworkPolicy| policy.ingress.iter().any(|rule| rule.may_admit(source, case.far_end().port(), pod));
+        |policy: &NetworkPolicy| policy.ingress.iter().any(|rule| rule.may_admit(source, path.far_end().port(), pod));
     if pod.is_some_and(|pod| pod.host_network)
         || target.policies.iter().any(|it| selects(it) != Some(false) && may_admit(it))
     {

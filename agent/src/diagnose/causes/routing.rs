@@ -2,17 +2,20 @@
 
 use std::net::IpAddr;
 
-use super::{Case, Definition, Rule, Trigger, Verdict, cni};
-use crate::model::{Cause, Evidence, Family, Hop, Interfaces, Link, Refusal, Route, Symptom, can_be_answered};
+use super::{Definition, Rule, Trigger, Verdict, cni};
+use crate::{
+    diagnose::lookup::{Failure, Path},
+    model::{Cause, Evidence, Family, Hop, Interfaces, Link, Refusal, Route, Symptom, can_be_answered},
+};
 
 /// The address that routing refuses, and how.
-fn refusal(case: &Case) -> Option<(IpAddr, Refusal)> {
-    match (&case.facts.route, &case.facts.backend_route) {
-        _ if !case.symptom.may_be_path() || cni::is_in_calico_block(case) => None,
-        (Route::Refused(how), _) => Some((case.peer.ip(), *how)),
-        (_, Some(Route::Refused(how))) => Some((case.far_end().ip(), *how)),
-        _ => match case.facts.outer_route {
-            Some(Route::Refused(how)) => Some((case.tunnel()?.remote?, how)),
+fn refusal(path: &Path) -> Option<(IpAddr, Refusal)> {
+    match (&path.facts.route, &path.facts.backend_route) {
+        _ if cni::is_in_calico_block(path) => None,
+        (Route::Refused(how), _) => Some((path.peer.ip(), *how)),
+        (_, Some(Route::Refused(how))) => Some((path.far_end().ip(), *how)),
+        _ => match path.facts.outer_route {
+            Some(Route::Refused(how)) => Some((path.tunnel()?.remote?, how)),
             _ => None,
         },
     }
@@ -28,16 +31,16 @@ pub const LINK_DOWN: Definition = Definition {
           other end of the veth or tunnel.",
 };
 
-fn link_down(case: &Case) -> Option<Verdict> {
-    let link = match refusal(case) {
-        Some((_, Refusal::Missing)) => link_that_took_the_route(case, case.facts.interfaces.as_ref()?)?,
+fn link_down(path: &Path) -> Option<Verdict> {
+    let link = match refusal(path) {
+        Some((_, Refusal::Missing)) => link_that_took_the_route(path, path.facts.interfaces.as_ref()?)?,
         Some(_) => return None,
-        None => &case.way_out().filter(|hop| case.symptom.may_be_path() && !hop.link.works())?.link,
+        None => &path.way_out().filter(|hop| !hop.link.works())?.link,
     };
-    if let Some(verdict) = cni::overlap(case, Cause::LinkDown) {
+    if let Some(verdict) = cni::overlap(path, Cause::LinkDown) {
         return Some(verdict);
     }
-    let (name, to) = (&link.name, case.named(case.far_end().ip()));
+    let (name, to) = (&link.name, path.named(path.far_end().ip()));
     let (state, fix) = if link.up {
         ("has no carrier", format!("Check the cable, switch port or peer device of {name}"))
     } else {
@@ -48,9 +51,9 @@ fn link_down(case: &Case) -> Option<Verdict> {
 }
 
 /// Setting a device down deletes its routes and its IPv6 addresses, which hides the cause.
-fn link_that_took_the_route<'a>(case: &Case, interfaces: &'a Interfaces) -> Option<&'a Link> {
+fn link_that_took_the_route<'a>(path: &Path, interfaces: &'a Interfaces) -> Option<&'a Link> {
     let real = || interfaces.links.iter().filter(|link| !link.loopback);
-    let earlier = real().find(|link| Some(link.index) == case.earlier_device);
+    let earlier = real().find(|link| Some(link.index) == path.earlier_device);
     if earlier.is_some() || real().any(|link| link.up) {
         return earlier.filter(|link| !link.up);
     }
@@ -69,21 +72,21 @@ pub const NO_SOURCE_ADDRESS: Definition = Definition {
           family first in `ipFamilies`: the apiserver dials only the first ClusterIP.",
 };
 
-fn no_source_address(case: &Case) -> Option<Verdict> {
-    let (family, to) = (case.family(), case.named(case.peer.ip()));
-    let held: Vec<_> = case
+fn no_source_address(path: &Path) -> Option<Verdict> {
+    let (family, to) = (path.family(), path.named(path.peer.ip()));
+    let held: Vec<_> = path
         .facts
         .interfaces
         .iter()
         .flat_map(|all| &all.addresses)
         .filter(|address| Family::of(address.ip) == family && !address.ip.is_loopback())
         .collect();
-    let none_usable = case.facts.interfaces.is_some() && !held.iter().any(|address| address.usable());
-    let unusable = case.symptom.may_be_path() && case.source_unusable();
-    let summary = match (case.source, refusal(case)) {
+    let none_usable = path.facts.interfaces.is_some() && !held.iter().any(|address| address.usable());
+    let unusable = path.source_unusable();
+    let summary = match (path.source, refusal(path)) {
         (_, Some((_, Refusal::Unsupported))) => format!("{family} is disabled on this host, so it cannot reach {to}"),
         (Some(source), refused)
-            if case.facts.source_gone && (unusable || refused.is_some()) && can_be_answered(source.ip()) =>
+            if path.facts.source_gone && (unusable || refused.is_some()) && can_be_answered(source.ip()) =>
         {
             let summary = format!("The connection's source address {} is no longer on this host", source.ip());
             return Some(Verdict::new(
@@ -104,7 +107,7 @@ fn no_source_address(case: &Case) -> Option<Verdict> {
     let other = if family == Family::IPv6 { Family::IPv4 } else { Family::IPv6 };
     let fix = format!(
         "Give this host a global {family} address and a route to {}, or put {other} first in the Service's ipFamilies",
-        case.peer.ip()
+        path.peer.ip()
     );
     let held = held
         .iter()
@@ -134,20 +137,20 @@ pub const NO_ROUTE: Definition = Definition {
         route or rule, unless the CNI made it. Routes to pods come from the CNI: check its agent on this host.",
 };
 
-fn no_route(case: &Case) -> Option<Verdict> {
-    let (to, how) = refusal(case)?;
+fn no_route(path: &Path) -> Option<Verdict> {
+    let (to, how) = refusal(path)?;
     // Some CNIs leave a blackhole route behind a pod that has gone.
-    if how == Refusal::Blackhole && case.leads_to_a_removed_endpoint() {
+    if how == Refusal::Blackhole && path.leads_to_a_removed_endpoint() {
         return None;
     }
     let (family, ip) = (Family::of(to), Family::of(to).ip());
     let what = match to {
-        _ if to == case.asked.ip() => case.named(to),
-        _ if to == case.far_end().ip() => format!("{to}, the backend of {}", case.asked),
-        _ => format!("{to}, the far node of the tunnel to {}", case.far_end()),
+        _ if to == path.asked.ip() => path.named(to),
+        _ if to == path.far_end().ip() => format!("{to}, the backend of {}", path.asked),
+        _ => format!("{to}, the far node of the tunnel to {}", path.far_end()),
     };
-    let mark = case.facts.mark.or(Some(case.mark)).filter(|mark| *mark != 0).map(|mark| format!(" mark {mark:#x}"));
-    let uid = case.uid.filter(|uid| *uid != 0).map(|uid| format!(" uid {uid}"));
+    let mark = path.facts.mark.or(Some(path.mark)).filter(|mark| *mark != 0).map(|mark| format!(" mark {mark:#x}"));
+    let uid = path.origin.uid.filter(|uid| *uid != 0).map(|uid| format!(" uid {uid}"));
     let get = format!("{ip} route get {to}{}", String::from_iter(mark.into_iter().chain(uid)));
     let (summary, fix) = match how {
         Refusal::Missing => (
@@ -177,9 +180,9 @@ pub const PORTS_EXHAUSTED: Definition = Definition {
     fix: "Widen the range, and find what holds the ports. Many in TIME-WAIT mean that connections are not being reused.",
 };
 
-fn ports_exhausted(case: &Case) -> Option<Verdict> {
-    let to = case.peer;
-    (case.symptom == Symptom::NoPort).then(|| {
+fn ports_exhausted(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let to = path.peer;
+    (failure.symptom == Symptom::NoPort).then(|| {
         let fix = format!("Widen net.ipv4.ip_local_port_range, and see what holds the ports with `ss -tan dst {to}`");
         Verdict::new(Cause::PortsExhausted, format!("No local port is free for a connection to {to}"), fix)
             .with(Evidence::Error { errno: libc::EADDRNOTAVAIL, text: "Cannot assign requested address".into() })
@@ -197,10 +200,10 @@ pub const DENIED_LOCALLY: Definition = Definition {
     fix: "Allow the destination in that program's policy. With Cilium, check that `cilium-dbg service list` has a backend for it.",
 };
 
-fn denied_locally(case: &Case) -> Option<Verdict> {
+fn denied_locally(failure: &Failure, path: &Path) -> Option<Verdict> {
     // The route may have been missing at the time, and have come back since.
-    (case.symptom == Symptom::NeverSent && case.facts.route.hop().is_some() && !case.overtaken).then(|| {
-        let summary = format!("connect() to {} was refused on this host, although it has a route", case.asked);
+    (failure.symptom == Symptom::NeverSent && path.facts.route.hop().is_some() && !failure.overtaken).then(|| {
+        let summary = format!("connect() to {} was refused on this host, although it has a route", path.asked);
         Verdict::new(Cause::DeniedLocally, summary, "Find the hook with `bpftool cgroup tree`, or a security module's denial in the audit log. A socket load balancer refuses like this when the Service has no backend")
     })
 }

@@ -3,33 +3,36 @@
 
 use std::time::Duration;
 
-use super::{Case, Observer, judge};
+use super::judge;
 use crate::{
-    diagnose::engine::tests::{BACKEND, CLUSTER_IP, SOURCE, working_route},
-    model::{
-        Cause, Direction, Dropped, Entry, Layer, Moment, Netns, Route, ServiceRouting, Symptom, Tcp, Tracking, Usage,
+    diagnose::{
+        lookup::{Failure, Observer, Origin, Path},
+        watch::tests::{BACKEND, CLUSTER_IP, SOURCE, working_route},
     },
+    model::*,
 };
+
+struct Case {
+    failure: Failure,
+    path: Path,
+}
 
 /// A watched SYN to a ClusterIP that was translated and left.
 fn silent_syn() -> Case {
-    let mut case = Case {
-        source: Some(SOURCE),
-        observer: Observer::Bpf,
-        routing: Some(ServiceRouting::Unknown),
-        ..Case::new(Netns(0), Symptom::SynSilent, CLUSTER_IP)
-    };
-    (case.facts.route, case.facts.tracking) =
-        (working_route(false), Tracking::Entry(Entry { backend: BACKEND, source: SOURCE, syn_answered: false }));
-    case
+    let mut path = Origin::default().path_to(CLUSTER_IP);
+    path.source = Some(SOURCE);
+    path.routing = Some(ServiceRouting::Unknown);
+    path.facts.route = working_route(false);
+    path.facts.tracking = Tracking::Entry(Entry { backend: BACKEND, source: SOURCE, syn_answered: false });
+    Case { failure: Failure::new(Symptom::SynSilent, Observer::Bpf), path }
 }
 
 fn untracked(case: &mut Case, entries: u32) {
-    (case.facts.tracking, case.facts.usage) = (Tracking::Absent, Some(Usage { entries, max: 262_144 }));
+    (case.path.facts.tracking, case.path.facts.usage) = (Tracking::Absent, Some(Usage { entries, max: 262_144 }));
 }
 
 fn dropped(case: &mut Case, reason: Option<&str>) {
-    case.dropped = Some(Dropped {
+    case.path.dropped = Some(Dropped {
         at: Moment::default(),
         direction: Direction::Outbound,
         reason: reason.map(Into::into),
@@ -40,7 +43,7 @@ fn dropped(case: &mut Case, reason: Option<&str>) {
 }
 
 fn unacknowledged(case: &mut Case, tcp: Tcp) {
-    (case.symptom, case.tcp) =
+    (case.failure.symptom, case.failure.tcp) =
         (Symptom::Unacknowledged, Some(Tcp { mss: 8948, path_mtu: 9000, window: 65_000, ..tcp }));
 }
 
@@ -72,33 +75,38 @@ fn the_evidence_decides() {
         ("nothing is tracked", |case| untracked(case, 0), Cause::NoServiceRule),
         (
             "the range is announced",
-            |case| _ = (untracked(case, 0), case.routing = Some(ServiceRouting::Routed)),
+            |case| _ = (untracked(case, 0), case.path.routing = Some(ServiceRouting::Routed)),
             Cause::SynUnanswered,
         ),
-        ("conntrack cannot be read", |case| case.facts.tracking = Tracking::Unknown, Cause::Unknown),
-        ("adopted, with no entry", |case| _ = (untracked(case, 50), case.observer = Observer::Nobody), Cause::Unknown),
+        ("conntrack cannot be read", |case| case.path.facts.tracking = Tracking::Unknown, Cause::Unknown),
+        (
+            "adopted, with no entry",
+            |case| _ = (untracked(case, 50), case.failure.observer = Observer::Nobody),
+            Cause::Unknown,
+        ),
         (
             "IPVS with no conntrack",
-            |case| _ = (untracked(case, 50), case.facts.route = working_route(true)),
+            |case| _ = (untracked(case, 50), case.path.facts.route = working_route(true)),
             Cause::Unknown,
         ),
         (
             "the answer reached conntrack",
             |case| {
-                case.observer = Observer::Nobody;
-                case.facts.tracking = Tracking::Entry(Entry { backend: BACKEND, source: SOURCE, syn_answered: true })
+                case.failure.observer = Observer::Nobody;
+                case.path.facts.tracking =
+                    Tracking::Entry(Entry { backend: BACKEND, source: SOURCE, syn_answered: true })
             },
             Cause::DroppedLocally,
         ),
-        ("refused with a route", |case| case.symptom = Symptom::NeverSent, Cause::DeniedLocally),
+        ("refused with a route", |case| case.failure.symptom = Symptom::NeverSent, Cause::DeniedLocally),
         (
             "the route has come back since",
-            |case| (case.symptom, case.overtaken) = (Symptom::NeverSent, true),
+            |case| (case.failure.symptom, case.failure.overtaken) = (Symptom::NeverSent, true),
             Cause::Unknown,
         ),
         (
             "routes cannot be read",
-            |case| (case.symptom, case.facts.route) = (Symptom::NeverSent, Route::Unknown),
+            |case| (case.failure.symptom, case.path.facts.route) = (Symptom::NeverSent, Route::Unknown),
             Cause::Unknown,
         ),
         (
@@ -118,13 +126,16 @@ fn the_evidence_decides() {
         ),
         (
             "a small packet is missing",
-            |case| (case.symptom, case.tcp) = (Symptom::Gap, Some(Tcp { missing: 80, mss: 1448, ..Tcp::default() })),
+            |case| {
+                (case.failure.symptom, case.failure.tcp) =
+                    (Symptom::Gap, Some(Tcp { missing: 80, mss: 1448, ..Tcp::default() }))
+            },
             Cause::Unknown,
         ),
     ];
     for (name, change, expected) in table {
         let mut case = silent_syn();
         change(&mut case);
-        assert_eq!(judge(&case).cause, *expected, "{name}");
+        assert_eq!(judge(&case.failure, &case.path).cause, *expected, "{name}");
     }
 }

@@ -1,10 +1,8 @@
 //! What a rule concludes, and how that becomes a finding.
 
-use super::Case;
-use crate::{
-    diagnose::memory::{History, touches},
-    model::{Cause, Evidence, Finding, Moment, Subject},
-};
+use std::{fmt::Debug, panic::Location};
+
+use crate::model::{Cause, Evidence, Finding, Subject};
 
 #[derive(Clone, Debug)]
 pub struct Verdict {
@@ -13,11 +11,14 @@ pub struct Verdict {
     statement: String,
     fix: String,
     pub evidence: Vec<Evidence>,
+    /// Where in the source it was concluded.
+    rule: &'static Location<'static>,
 }
 
 impl Verdict {
+    #[track_caller]
     pub fn new(cause: Cause, statement: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { cause, statement: statement.into(), fix: fix.into(), evidence: Vec::new() }
+        Self { cause, statement: statement.into(), fix: fix.into(), evidence: Vec::new(), rule: Location::caller() }
     }
 
     pub fn with(mut self, evidence: impl Into<Option<Evidence>>) -> Self {
@@ -31,16 +32,10 @@ impl Verdict {
         self
     }
 
-    /// Adds the change to the network that explains it, if there is one.
-    pub fn with_change(self, case: &Case, history: &History, now: Moment) -> Self {
-        let trigger = super::definition(self.cause).trigger;
-        let is_on_the_path = |change| touches(change, case.asked.ip()) || touches(change, case.far_end().ip());
-        let change = history
-            .recent(now)
-            .find(|(change, ago)| is_on_the_path(change) && trigger.fits(change, *ago, &self.evidence));
-        self.with(
-            change.map(|(change, ago)| Evidence::Change { what: change.to_string(), ago_ms: ago.as_millis() as u64 }),
-        )
+    /// Writes the rule that matched, and the facts that it was given, to the debug log.
+    pub fn logged(self, facts: impl Debug) -> Self {
+        tracing::debug!("verdict {} by the rule at {}: {}; facts: {facts:?}", self.cause, self.rule, self.statement);
+        self
     }
 
     /// The summary is written here, once, from the statement and the evidence that belongs in it.

@@ -2,9 +2,9 @@
 
 use std::fmt::Display;
 
-use super::{Case, Definition, Rule, Trigger, Verdict};
+use super::{Definition, Rule, Trigger, Verdict};
 use crate::{
-    diagnose::memory::Contact,
+    diagnose::lookup::{Contact, Failure, Path},
     model::{Cause, Evidence, Hop, Symptom},
 };
 
@@ -18,23 +18,26 @@ pub const REFUSED: Definition = Definition {
           a pod that is not listening out of the Service.",
 };
 
-fn refused(case: &Case) -> Option<Verdict> {
-    if case.symptom != Symptom::SynReset {
+fn refused(failure: &Failure, path: &Path) -> Option<Verdict> {
+    if failure.symptom != Symptom::SynReset {
         return None;
     }
     // The reset removes the conntrack entry, so only the cgroup hooks can tell the backend.
-    let behind_service = case.backend().is_none() && case.routing.is_some();
-    let ready: Vec<_> = case.target.iter().filter(|_| behind_service).flat_map(|target| target.ready()).collect();
+    let behind_service = path.backend().is_none() && path.routing.is_some();
+    let ready: Vec<_> = path.target.iter().filter(|_| behind_service).flat_map(|target| target.ready()).collect();
     let who = match ready[..] {
-        [only] => format!("{only}, the only endpoint of {},", case.asked),
-        _ if behind_service => format!("A backend of {}", case.asked),
-        _ => case.far_end().to_string(),
+        [only] => format!("{only}, the only endpoint of {},", path.asked),
+        _ if behind_service => format!("A backend of {}", path.asked),
+        _ => path.far_end().to_string(),
     };
-    let fix = "Check that the webhook is running, and that it listens on the Service's targetPort on all addresses";
-    let verdict =
-        Verdict::new(Cause::Refused, format!("{who} refused the connection: nothing listens on its port"), fix)
-            .with(Evidence::Error { errno: libc::ECONNREFUSED, text: "Connection refused".into() });
+    let verdict = not_listening(who);
     Some(if ready.is_empty() { verdict } else { verdict.with(Evidence::Endpoints { ready }) })
+}
+
+pub fn not_listening(who: impl Display) -> Verdict {
+    let fix = "Check that the webhook is running, and that it listens on the Service's targetPort on all addresses";
+    Verdict::new(Cause::Refused, format!("{who} refused the connection: nothing listens on its port"), fix)
+        .with(Evidence::Error { errno: libc::ECONNREFUSED, text: "Connection refused".into() })
 }
 
 pub const TLS_STALLED: Definition = Definition {
@@ -47,16 +50,14 @@ pub const TLS_STALLED: Definition = Definition {
     fix: "Restart the webhook, look at its CPU limit and at any sidecar in front of it, and check the Service's `targetPort`.",
 };
 
-fn tls_stalled(case: &Case) -> Option<Verdict> {
-    (case.symptom == Symptom::HelloUnanswered).then(|| {
-        let summary =
-            format!("{} accepted the connection and received the TLS hello, and does not answer it", case.far_end());
-        Verdict::new(
-            Cause::TlsStalled,
-            summary,
-            "Check whether the webhook is frozen or CPU-throttled, and that this port is its TLS port",
-        )
-    })
+fn tls_stalled(failure: &Failure, path: &Path) -> Option<Verdict> {
+    (failure.symptom == Symptom::HelloUnanswered).then(|| hello_unanswered(path.far_end()))
+}
+
+pub fn hello_unanswered(who: impl Display) -> Verdict {
+    let summary = format!("{who} accepted the connection and received the TLS hello, and does not answer it");
+    let fix = "Check whether the webhook is frozen or CPU-throttled, and that this port is its TLS port";
+    Verdict::new(Cause::TlsStalled, summary, fix)
 }
 
 pub const SLOW_RESPONSE: Definition = Definition {
@@ -72,16 +73,16 @@ pub const SLOW_RESPONSE: Definition = Definition {
 
 pub const LOOK_AT_THE_WEBHOOK: &str = "Look at the webhook's log, its CPU limit and whatever it calls";
 
-fn slow_response(case: &Case) -> Option<Verdict> {
-    let far = case.far_end();
-    let seen = match case.symptom {
+fn slow_response(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let far = path.far_end();
+    let seen = match failure.symptom {
         Symptom::Unanswered => format!("{far} has received the whole request and has not answered"),
         Symptom::NotReading => format!("{far} has stopped reading the request"),
         Symptom::GivenUp => format!("{far} received the request, and the apiserver gave up waiting for the answer"),
         _ => return None,
     };
     let fix = LOOK_AT_THE_WEBHOOK;
-    Some(match case.contact {
+    Some(match failure.contact {
         Contact::Heard(ago) => {
             Verdict::new(Cause::SlowResponse, format!("{seen}: the network is fine and the webhook is slow"), fix)
                 .with(Evidence::Heard { ago_ms: ago.as_millis() as u64 })
@@ -103,13 +104,13 @@ pub const RESET: Definition = Definition {
           calls in hand.",
 };
 
-fn reset(case: &Case) -> Option<Verdict> {
-    let how = match case.symptom {
+fn reset(failure: &Failure, path: &Path) -> Option<Verdict> {
+    let how = match failure.symptom {
         Symptom::PeerClosed => "closed",
         Symptom::PeerReset => "reset",
         _ => return None,
     };
-    Some(ended_early(case.far_end(), how))
+    Some(ended_early(path.far_end(), how))
 }
 
 pub fn ended_early(who: impl Display, how: &str) -> Verdict {

@@ -59,7 +59,7 @@ fn announcements(node: &NodeRecords) -> impl Iterator<Item = (String, WallTime)>
 fn continues(earlier: &RecordedIncident, later: &RecordedIncident) -> bool {
     earlier.incident.end.is_none_or(|end| later.incident.start < end + CONTINUED_WITHIN)
         && earlier.incident.netns == later.incident.netns
-        && !earlier.keys.is_disjoint(&later.keys)
+        && earlier.outage.shares_a_name_with(&later.outage)
 }
 
 fn report(shares: Vec<OnNode<RecordedIncident>>, all: &[NodeRecords]) -> IncidentReport {

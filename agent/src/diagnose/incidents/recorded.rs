@@ -3,11 +3,11 @@
 //! The agent's own `incident_opened` and `incident_closed` say what they are. Where those are missing,
 //! as in release 0.1.0 or in an excerpt of `tail`, failures with no long pause between them make one.
 
-use std::{collections::BTreeSet, net::IpAddr, time::Duration};
+use std::{net::IpAddr, time::Duration};
 
 use crate::model::{
-    Cause, Cost, EndedBy, Event, EventKind, Evidence, FailureKind, Finding, Incident, LONGEST_PAUSE, NodeRecords,
-    QUIET_TO_END, Record, TargetKey, TimelineEntry, WallTime, share_a_key,
+    Cause, EndedBy, Event, EventKind, Evidence, FailureKind, Finding, Incident, LONGEST_PAUSE, NodeRecords, Outage,
+    QUIET_TO_END, Record, TimelineEntry, WallTime,
 };
 
 /// It counted no calls, and announced no incidents.
@@ -17,27 +17,17 @@ const FIRST_RELEASE: &str = "0.1.0";
 const JUST_BEFORE: Duration = Duration::from_secs(120);
 const MOST_ENTRIES: usize = 40;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct RecordedIncident {
+    pub outage: Outage,
+    /// The sum of all this, once the records have been read.
     pub incident: Incident,
     pub changes: Vec<TimelineEntry>,
     pub timeline: Vec<TimelineEntry>,
     pub verdicts: Vec<Finding>,
-    /// All the names that its events go by.
-    pub keys: BTreeSet<TargetKey<'static>>,
-    source: Source,
-    /// What its events add up to.
-    counted: Cost,
     /// When its latest end was announced, unless it has gone on since.
     closed: Option<WallTime>,
     recovered: Option<WallTime>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Source {
-    #[default]
-    Announced,
-    Inferred,
 }
 
 pub fn incidents(node: &NodeRecords, now: WallTime) -> Vec<RecordedIncident> {
@@ -45,7 +35,7 @@ pub fn incidents(node: &NodeRecords, now: WallTime) -> Vec<RecordedIncident> {
     // A call's flow stalls before the call fails, and only the failure ties its address to the incident.
     for record in node.records.iter().filter(|record| record.event.kind() == EventKind::CallFailed) {
         if let Some(own) = owner(&mut all, record) {
-            own.learn_keys(record.event.keys());
+            own.outage.learn_names(record.event.keys());
         }
     }
     let mut first_run =
@@ -56,8 +46,8 @@ pub fn incidents(node: &NodeRecords, now: WallTime) -> Vec<RecordedIncident> {
         if let Event::Started { version, .. } = &record.event {
             announces = version != FIRST_RELEASE;
         }
-        if owner(&mut all, record).is_none() {
-            all.extend(RecordedIncident::inferred(record, announces));
+        if is_counted(&record.event, announces) && owner(&mut all, record).is_none() {
+            all.extend(Outage::beginning_with(record).map(|outage| RecordedIncident::new(outage, None)));
         }
         if let Some(own) = owner(&mut all, record) {
             own.take(record);
@@ -76,17 +66,18 @@ fn announced(node: &NodeRecords) -> Vec<RecordedIncident> {
                 == (&incident.target, incident.netns, incident.start)
         };
         let index = all.iter().rposition(is_it).unwrap_or_else(|| {
-            all.push(RecordedIncident::default());
+            all.push(RecordedIncident::new(Outage::announced(incident), incident.end.map(|end| end + QUIET_TO_END)));
             all.len() - 1
         });
         let own = &mut all[index];
+        let exact = own.incident.exact && incident.exact;
         // The saved figures may be older than the last event.
-        if time.is_some() || own.keys.is_empty() || incident.last_failure > own.incident.last_failure {
+        if time.is_some() || incident.last_failure > own.incident.last_failure {
             own.closed = incident.end.map(|end| time.unwrap_or(end + QUIET_TO_END));
             own.incident = incident.clone();
         }
-        own.incident.exact &= incident.exact;
-        own.learn_keys(incident.keys());
+        own.incident.exact = exact;
+        own.outage.announce(&own.incident);
     }
     all
 }
@@ -94,50 +85,39 @@ fn announced(node: &NodeRecords) -> Vec<RecordedIncident> {
 /// The latest incident of a record's target that was under way at its time.
 fn owner<'a>(all: &'a mut [RecordedIncident], record: &Record) -> Option<&'a mut RecordedIncident> {
     let keys = record.event.keys();
-    let fitting = all.iter_mut().filter(|own| own.lasts_at(record) && share_a_key(&own.keys, &keys));
+    let fitting = all.iter_mut().filter(|own| own.lasts_at(record) && own.outage.has_any_name(&keys));
     fitting.max_by_key(|own| own.incident.start)
 }
 
-/// A webhook that is slow and then answers has not failed.
-fn failure(event: &Event) -> Option<(FailureKind, u64)> {
-    event.failure_kind().filter(|(kind, _)| {
-        *kind != FailureKind::Stall || event.topic().is_some_and(|(cause, _)| cause != Cause::SlowResponse)
-    })
+/// Whether an event's failures count. Where the agent announces incidents, only those of calls do.
+fn is_counted(event: &Event, agent_announces: bool) -> bool {
+    match event.failure_kind() {
+        Some((FailureKind::Call(_), _)) => true,
+        Some((FailureKind::Flow, _)) => !agent_announces,
+        // A webhook that is slow and then answers has not failed.
+        Some((FailureKind::Stall, _)) => {
+            !agent_announces && event.topic().is_some_and(|(cause, _)| cause != Cause::SlowResponse)
+        }
+        None => false,
+    }
 }
 
 impl RecordedIncident {
-    fn inferred(record: &Record, agent_announces: bool) -> Option<Self> {
-        let ((kind, _), (_, names)) = (failure(&record.event)?, record.event.topic()?);
-        if agent_announces && !matches!(kind, FailureKind::Call(_)) {
-            return None;
-        }
-        let target = names.service.as_ref().map(ToString::to_string).or(names.target.clone())?;
-        let waited = record.event.finding().and_then(|finding| finding.timing).map_or(0, |timing| timing.elapsed_ms);
-        let start = record.time - Duration::from_millis(waited);
-        let incident = Incident {
-            target,
-            service: names.service.clone(),
-            start,
-            last_failure: record.time,
-            ..Incident::default()
-        };
-        let mut own = Self { incident, source: Source::Inferred, ..Self::default() };
-        own.learn_keys(record.event.keys());
-        Some(own)
-    }
-
-    fn learn_keys(&mut self, keys: Vec<TargetKey>) {
-        self.keys.extend(keys.into_iter().map(TargetKey::into_owned));
+    fn new(outage: Outage, closed: Option<WallTime>) -> Self {
+        let (changes, timeline, verdicts) = Default::default();
+        Self { incident: outage.incident(), outage, changes, timeline, verdicts, closed, recovered: None }
     }
 
     fn lasts_at(&self, record: &Record) -> bool {
-        let until = match self.source {
-            Source::Announced => self.closed,
+        let goes_on = match self.outage.announced {
+            Some(_) => self.closed.is_none_or(|closed| record.time <= closed),
             // The counts of folded calls come up to ten minutes apart.
-            Source::Inferred if matches!(record.event, Event::Suppressed { outcome: Some(_), .. }) => None,
-            Source::Inferred => Some(self.incident.last_failure + LONGEST_PAUSE),
+            None => {
+                matches!(record.event, Event::Suppressed { outcome: Some(_), .. })
+                    || self.outage.goes_on_at(record.time)
+            }
         };
-        self.incident.start <= record.time && until.is_none_or(|until| record.time <= until)
+        self.incident.start <= record.time && goes_on
     }
 
     fn note(&mut self, time: WallTime, cause: Option<Cause>, summary: &str) {
@@ -163,17 +143,11 @@ impl RecordedIncident {
         }
     }
 
-    fn take(&mut self, Record { time, event, .. }: &Record) {
-        if let Some(((kind, count), (cause, names))) = failure(event).zip(event.topic()) {
-            let is_call = matches!(kind, FailureKind::Call(_));
-            if is_call || self.source == Source::Inferred {
-                self.counted.add(Cost::of(kind, count));
-                self.incident.note_cause(cause);
-                self.incident.note_webhooks(&names.webhooks);
-            }
-            if self.source == Source::Inferred {
-                (self.incident.last_failure, self.recovered) = (*time, None);
-            }
+    fn take(&mut self, record: &Record) {
+        let Record { time, event, .. } = record;
+        if is_counted(event, self.outage.announced.is_some()) {
+            self.outage.count(record);
+            self.recovered = None;
         }
         match event {
             Event::FlowRecovered(_) => self.recovered = Some(*time),
@@ -193,8 +167,8 @@ impl RecordedIncident {
     }
 
     fn finish(&mut self, records: &[Record], now: WallTime) {
-        self.incident.cost.raise_to(self.counted);
-        if self.source == Source::Inferred {
+        self.incident = self.outage.incident();
+        if self.outage.announced.is_none() {
             let (end, wait, how) = match self.recovered {
                 Some(at) => (at, QUIET_TO_END, EndedBy::Answers),
                 None => (self.incident.last_failure, LONGEST_PAUSE, EndedBy::Silence),
@@ -225,7 +199,7 @@ impl RecordedIncident {
                 .flat_map(|verdict| [verdict.subject.ends.dst, verdict.subject.ends.backend])
                 .flatten();
             let covers = |address: IpAddr| range.is_some_and(|range| range.contains(&address));
-            share_a_key(&self.keys, &event.keys()) || addresses.any(|address| covers(address.ip()))
+            self.outage.has_any_name(&event.keys()) || addresses.any(|address| covers(address.ip()))
         };
         let cause = event.topic().map(|(cause, _)| cause);
         match event {

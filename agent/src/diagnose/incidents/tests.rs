@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::reports;
 use crate::{
-    diagnose::{Engine, Input, Output, Setup, engine::tests::process},
+    diagnose::{Engine, Input, Output, Setup, watch::tests::process},
     model::*,
     report::{
         digest::Digest,

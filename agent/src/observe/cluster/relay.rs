@@ -1,10 +1,7 @@
 //! Asking the apiserver to dial a pod: through `pods/proxy` for the way there, and through
 //! `pods/portforward` for its certificate. Both are GETs, and no review is sent.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use futures_util::future::{join_all, maybe_done};
 use http_body_util::{BodyExt, Limited};
@@ -23,18 +20,43 @@ const WAIT_FOR_OTHER_WAYS: Duration = Duration::from_secs(5);
 const FAILED_DIAL: &str = "error trying to reach service: ";
 const MOST_READ: usize = 16 * 1024;
 
-/// Whether the apiserver dials through Konnectivity. All relays share one reading.
-pub type HasTunnel = Arc<OnceCell<bool>>;
+pub struct PodDialler {
+    /// `None` if the API has not answered.
+    client: Option<Client>,
+    /// Whether the apiserver dials through Konnectivity. All relays share one reading.
+    has_tunnel: OnceCell<bool>,
+}
 
-pub async fn relay(client: &Client, request: &Relay, has_tunnel: &HasTunnel) -> Relayed {
-    let mut relayed = ask_in_each_way(client, request).await;
-    // A Konnectivity agent reports a silent pod after 5 s. With no word at all, no agent got the request.
-    if (&relayed.https, &relayed.plain, relayed.other_port) == (&RelayReply::Silence, &Some(RelayReply::Silence), None)
-        && *has_tunnel.get_or_init(|| super::metrics::has_grpc_tunnel(client)).await
-    {
-        relayed.https = RelayReply::TunnelFailed;
+impl PodDialler {
+    pub fn new(client: Option<Client>) -> Self {
+        Self { client, has_tunnel: OnceCell::new() }
     }
-    relayed
+
+    pub async fn relay(&self, request: &Relay) -> Relayed {
+        let Some(client) = &self.client else {
+            return Relayed {
+                https: RelayReply::Inconclusive("the API did not answer".into()),
+                plain: None,
+                other_port: None,
+            };
+        };
+        let mut relayed = ask_in_each_way(client, request).await;
+        // A Konnectivity agent reports a silent pod after 5 s. With no word at all, no agent got the request.
+        if (&relayed.https, &relayed.plain, relayed.other_port)
+            == (&RelayReply::Silence, &Some(RelayReply::Silence), None)
+            && *self.has_tunnel.get_or_init(|| super::metrics::has_grpc_tunnel(client)).await
+        {
+            relayed.https = RelayReply::TunnelFailed;
+        }
+        relayed
+    }
+
+    pub async fn handshake(&self, request: Dial, pod: Option<&PodPort>) -> DialOutcome {
+        match self.client.as_ref().zip(pod) {
+            Some((client, pod)) => forward(client, request, pod).await,
+            None => dial::in_background(request).await.0.outcome,
+        }
+    }
 }
 
 async fn ask_in_each_way(client: &Client, Relay { to, patience }: &Relay) -> Relayed {
@@ -107,7 +129,7 @@ fn interpret(code: u16, status: &Status, port: u16) -> RelayReply {
 }
 
 /// A TLS handshake through a port-forward, or else straight from this machine.
-pub async fn forward(client: &Client, request: Dial, to: &PodPort) -> DialOutcome {
+async fn forward(client: &Client, request: Dial, to: &PodPort) -> DialOutcome {
     let (began, own) = (Instant::now(), request.clone());
     let why = match timeout(2 * request.timeout, open(client, to)).await {
         Ok(Ok((forwarder, socket))) => {
@@ -119,12 +141,12 @@ pub async fn forward(client: &Client, request: Dial, to: &PodPort) -> DialOutcom
         _ => "the port-forward failed",
     };
     let direct = Dial { timeout: request.timeout / 3, ..request };
-    match tokio::task::spawn_blocking(move || dial::dial(&direct).0.outcome).await {
+    match dial::in_background(direct).await.0.outcome {
         // Seen from here, the pod's address may be some other machine's.
-        Ok(DialOutcome::BadCertificate(fault)) if fault != CertificateFault::WrongName => {
+        DialOutcome::BadCertificate(fault) if fault != CertificateFault::WrongName => {
             DialOutcome::BadCertificate(fault)
         }
-        Ok(passed @ DialOutcome::Passed { .. }) => passed,
+        passed @ DialOutcome::Passed { .. } => passed,
         _ => DialOutcome::NotForwarded(format!("{why}, and this machine does not reach the pod")),
     }
 }

@@ -30,7 +30,11 @@ fn state(_: &Socket) -> SocketState {
 }
 
 /// Also returns the socket. While it is held, its conntrack and neighbour entries can be looked up.
-pub fn dial(dial: &Dial) -> (Dialled, Option<Socket>) {
+pub async fn in_background(request: Dial) -> (Dialled, Option<Socket>) {
+    tokio::task::spawn_blocking(move || dial(&request)).await.expect("a dial is never cancelled, and does not panic")
+}
+
+fn dial(dial: &Dial) -> (Dialled, Option<Socket>) {
     let socket = match Socket::new(Domain::for_address(dial.address), Type::STREAM, None) {
         Ok(socket) => socket,
         Err(error) => {

@@ -299,7 +299,6 @@ impl Agent {
                 Output::SaveIncidents(incidents) => self.publisher.save(incidents),
                 Output::Watch(filter) => self.sources.bpf.watch(filter),
                 Output::Sample(sampling) => self.request_sample(sampling),
-                Output::Checked(_) | Output::Traced(_) => {}
             }
         }
     }
@@ -311,8 +310,6 @@ impl Agent {
             Query::Kernel(netns, query) => Some(networks.answer(netns, query).await),
             Query::OuterDrop(netns, node) => Some(bpf.outer_drop(netns, node)),
             Query::Probe(netns, ref request) => prober.ask((netns, request.clone()), networks.entrance(netns), now()),
-            // `run` makes no TLS handshake, and has the apiserver make none.
-            Query::Dial(_) | Query::Relay(_) => Some(Answer::Unavailable),
         }
     }
 

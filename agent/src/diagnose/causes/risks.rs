@@ -1,0 +1,59 @@
+//! Configuration that will hurt, or that hides flows from the agent. `run` and `check` share it.
+
+use std::sync::Arc;
+
+use super::{
+    configuration, egress, endpoints, fragility,
+    lease::{self, LockUse},
+    proxy,
+};
+use crate::{
+    diagnose::targets::{Absence, Directory, Target},
+    model::{CacheFreshness, Cluster, Finding, Profile, Subject},
+};
+
+/// What is wrong with the webhooks, whichever apiserver calls them.
+pub fn in_cluster(cluster: &Cluster, directory: &Directory, names: CacheFreshness) -> Vec<Finding> {
+    let mut risks = lease::risks(&cluster.webhooks, &cluster.locks, LockUse::Known);
+
+    for webhook in &cluster.webhooks {
+        let verdict = directory
+            .of_server(&webhook.server)
+            .and_then(|target| fragility::blocks_own_pods(webhook, target, cluster));
+        risks.extend(verdict.map(|verdict| verdict.about(Subject::of_webhook(webhook))));
+    }
+    for target in &directory.targets {
+        let unresolved = || {
+            (target.absence == Some(Absence::Address)).then(|| configuration::name_unresolved(&target.server.host()))
+        };
+        let found = configuration::service_missing(target)
+            .or_else(unresolved)
+            .or_else(|| configuration::endpoints_in_other_family(target))
+            .or_else(|| endpoints::no_endpoints(target))
+            .or_else(|| fragility::single_replica(target));
+        risks.extend(found.map(|verdict| verdict.about(target.subject())));
+    }
+    risks.iter_mut().for_each(|risk| risk.subject.names.stale = names == CacheFreshness::Stale);
+    risks
+}
+
+/// What is wrong with one apiserver's settings.
+pub fn in_apiserver(profile: &Profile, cluster: &Cluster, directory: &Directory) -> Vec<Finding> {
+    // Later ServiceCIDRs may add a family, but the one that comes first must agree.
+    let first = |ranges: &'_ [ipnet::IpNet]| ranges.iter().take(1).copied().collect::<Vec<_>>();
+    let mismatch = configuration::family_mismatch(&[
+        ("apiserver's first service range", &first(&profile.service_ranges)),
+        ("cluster's first ServiceCIDR", &first(&cluster.ranges)),
+    ]);
+    let own = egress::tunnelled(profile.egress).into_iter().chain(mismatch.filter(|_| !profile.ranges_assumed));
+    let mut risks = proxy::risks(profile, cluster.minor_version, directory);
+    let is_undialable = |target: &&Arc<Target>| {
+        let service = target.server.service().and_then(|name| cluster.services.get(name)?.as_ref());
+        service
+            .is_some_and(|service| if profile.dials_pods { service.external_name.is_some() } else { service.headless })
+    };
+    let unusable = directory.targets.iter().filter(is_undialable);
+    risks.extend(unusable.map(|target| configuration::service_unusable(&target.name).about(target.subject())));
+    risks.extend(own.map(|verdict| verdict.about(Subject::default())));
+    risks
+}

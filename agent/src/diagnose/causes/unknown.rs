@@ -1,0 +1,61 @@
+//! Failures whose cause the evidence does not give.
+
+use std::net::SocketAddr;
+
+use super::{Definition, Rule, Trigger, Verdict};
+use crate::{
+    diagnose::lookup::{Failure, Observer, Path},
+    model::{Cause, Symptom, Tracking},
+};
+
+pub const UNKNOWN: Definition = Definition {
+    hop: None,
+    rule: Rule::Reported,
+    trigger: Trigger::Nothing,
+    meaning: "A call failed or stalled, and the evidence does not decide between causes. This happens when the agent cannot read \
+              routes or conntrack, when the failure began before the agent started, or when the network changed while it looked.",
+    confirm: "Read the event's evidence, and the limits that `hookwatch status` lists.",
+    fix: "Run `hookwatch check` as root on this host: it dials the Service and each endpoint. The next call usually gets a verdict.",
+};
+
+/// For a failed call that neither its error nor any flow explains.
+pub fn unexplained(who: impl std::fmt::Display, error: &str) -> Verdict {
+    let fix =
+        "Run `hookwatch check` as root on this host, and look for `Failed calling webhook` in the apiserver's log";
+    Verdict::new(Cause::Unknown, format!("The call to {who} failed ({error}), and no connection shows why"), fix)
+}
+
+pub fn undecided(failure: &Failure, path: &Path) -> Verdict {
+    let to = path.far_end();
+    let seen = match failure.symptom {
+        Symptom::NeverSent => format!("connect() to {to} failed before a packet was sent"),
+        Symptom::ErrorRead => format!("The attempt to connect to {to} ended in an error"),
+        Symptom::Gap => format!("Some of the data from {to} does not arrive"),
+        Symptom::Unacknowledged => format!("Data for {to} is not acknowledged"),
+        _ => format!("The SYN to {to} has had no answer"),
+    };
+    let (hint, fix) = match failure.observer {
+        Observer::OwnDial { endpoints_answer } if failure.symptom == Symptom::SynSilent => (
+            if endpoints_answer {
+                ". Its endpoints answer, so look at kube-proxy and the firewall on this host"
+            } else {
+                ""
+            },
+            if path.facts.tracking == Tracking::Unknown {
+                "Run this as root, so that it can read conntrack"
+            } else {
+                "conntrack has no entry for it, so look for a drop in this host's firewall; `hookwatch run` sees those"
+            },
+        ),
+        _ => ("", "Run `hookwatch check` as root on this host, or wait for the next call"),
+    };
+    Verdict::new(Cause::Unknown, format!("{seen}, and the evidence does not say why{hint}"), fix)
+}
+
+pub fn not_dialled(address: SocketAddr, error: &str) -> Verdict {
+    Verdict::new(
+        Cause::Unknown,
+        format!("{address} could not be dialled: {error}"),
+        "Raise this process's limits (ulimit -n)",
+    )
+}

@@ -1,0 +1,114 @@
+//! The path from this host to each webhook's Service and endpoints, then a handshake with each.
+
+use std::{collections::BTreeSet, net::SocketAddr};
+
+use futures_util::future::join_all;
+
+use super::Handshakes;
+use crate::{
+    diagnose::{
+        causes::{self, Verdict, fragility},
+        lookup::{self, Attempt, Dialler, Kernel, Observer, Origin, Path},
+        targets::Directory,
+    },
+    model::{CheckRequest, Checklist, DialOutcome, Egress, Profile, ServiceRouting, Severity, Step, StepResult},
+};
+
+pub async fn check(
+    request: &CheckRequest,
+    directory: &Directory,
+    apiserver: &Profile,
+    origin: &Origin,
+    host: &(impl Kernel + Dialler),
+    list: &mut Checklist,
+) {
+    let mut open_paths = Vec::new();
+    for target in &directory.targets {
+        let mut paths = origin.paths_to_target(target, apiserver);
+        if paths.is_empty() && !target.is_unusable() {
+            let why = match apiserver.egress {
+                Egress::Tunnel => "it is reached through a tunnel: use --via apiserver",
+                _ => "its address is not known yet",
+            };
+            list.note(&target.name, Step::Handshake, StepResult::Skipped, why);
+        }
+        for path in &mut paths {
+            lookup::unused_path(path, host).await;
+        }
+        let open = judge_paths(&paths, list);
+        // A missing Service has been reported already, and a dial would only repeat that.
+        open_paths.extend(open.into_iter().filter(|_| !target.is_unusable()).map(|address| (target, address)));
+    }
+
+    let Some(timeout) = request.dial_timeout else { return };
+    let handshakes = Handshakes::new(&request.cluster, timeout);
+    // These are this process's own packets, whoever the apiserver runs as.
+    let origin = Origin { uid: None, ..origin.clone() };
+    let mut attempts = Vec::new();
+    for (target, address) in open_paths {
+        let routing = target.cluster_ips.contains(&address).then_some(ServiceRouting::Unknown);
+        let path = Path { routing, target: Some(target.clone()), ..origin.path_to(address) };
+        attempts
+            .extend(handshakes.with(target, address).into_iter().map(|dial| lookup::dial(path.clone(), dial, host)));
+    }
+    judge_handshakes(join_all(attempts).await, list);
+}
+
+/// Returns the addresses whose paths are open.
+fn judge_paths(paths: &[Path], list: &mut Checklist) -> BTreeSet<SocketAddr> {
+    let verdicts = Vec::from_iter(paths.iter().map(|path| (path, causes::fault_in_path(path))));
+    let open = verdicts.iter().filter(|(_, verdict)| verdict.is_none()).map(|(path, _)| path.asked).collect();
+    for (path, verdict) in verdicts {
+        match (verdict, path.way_out()) {
+            (Some(verdict), _) => report(path, Step::Route, verdict, &open, list),
+            (None, Some(hop)) => {
+                list.note(name(path), Step::Route, StepResult::Passed, format!("{}: {hop}", path.asked))
+            }
+            (None, None) => {}
+        }
+    }
+    open
+}
+
+fn judge_handshakes(attempts: Vec<Attempt>, list: &mut Checklist) {
+    let passed = attempts.iter().filter(|attempt| matches!(attempt.outcome, DialOutcome::Passed { .. }));
+    let answered = BTreeSet::from_iter(passed.map(|attempt| attempt.path.asked));
+    let (mut failed, mut expiring) = (BTreeSet::new(), BTreeSet::new());
+    for mut attempt in attempts {
+        let Attempt { path, outcome, failure, .. } = &mut attempt;
+        let name = name(path).to_owned();
+        if let DialOutcome::Passed { took, validity } = outcome {
+            if let Some(verdict) = validity.and_then(|validity| fragility::certificate_expiring(&name, validity))
+                && expiring.insert(name.clone())
+            {
+                list.find(&name, Step::Certificate, Severity::Warning, verdict.about(path.subject()));
+            }
+            let detail = format!("{}: TCP and TLS in {} ms", path.asked, took.as_millis());
+            list.note(name, Step::Handshake, StepResult::Passed, detail);
+            continue;
+        }
+        // It may have failed in the same way with another `caBundle`.
+        if !matches!(outcome, DialOutcome::BadCertificate(_)) && !failed.insert((name, path.asked)) {
+            continue;
+        }
+        if let Some(failure) = failure {
+            let mut endpoints = path.target.iter().flat_map(|target| target.ready());
+            let endpoints_answer = path.routing.is_some() && endpoints.all(|endpoint| answered.contains(&endpoint));
+            failure.observer = Observer::OwnDial { endpoints_answer };
+        }
+        if let Some(verdict) = causes::fault_in_attempt(&attempt) {
+            report(&attempt.path, Step::Handshake, verdict, &answered, list);
+        }
+    }
+}
+
+fn name(path: &Path) -> &str {
+    path.target.as_ref().map_or("", |target| &target.name)
+}
+
+fn report(path: &Path, step: Step, verdict: Verdict, working: &BTreeSet<SocketAddr>, list: &mut Checklist) {
+    let works = |other| other != path.asked && working.contains(&other);
+    let has_a_spare = path.target.as_ref().is_some_and(|target| target.has_a_spare(works));
+    let severity = if has_a_spare { Severity::Warning } else { Severity::Error };
+    list.find(name(path), step, severity, verdict.about(path.subject()));
+}

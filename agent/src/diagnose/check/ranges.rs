@@ -1,0 +1,96 @@
+//! Ranges against this host's addresses and routes.
+
+use std::collections::BTreeSet;
+
+use ipnet::IpNet;
+
+use crate::{
+    diagnose::{
+        causes::{self, configuration, routing},
+        lookup::{self, Kernel, Origin, Path},
+    },
+    model::{Cause, Checklist, Family, Plan, Severity, Step, StepResult, Subject},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Network {
+    Machine,
+    Service,
+    Pod,
+}
+
+/// Each range once, in the order that they were given.
+pub async fn check(plan: &Plan, service_ranges: &[IpNet], origin: &Origin, kernel: &impl Kernel, list: &mut Checklist) {
+    let planned = plan.networks.iter().flat_map(|networks| {
+        [
+            (Network::Machine, &networks.machine[..]),
+            (Network::Service, &networks.service),
+            (Network::Pod, &networks.pod),
+        ]
+    });
+    let mut seen = BTreeSet::new();
+    for (network, ranges) in planned.chain([(Network::Service, service_ranges)]) {
+        for &range in ranges.iter().filter(|range| seen.insert((network, **range))) {
+            let mut path = origin.path_to_range(range);
+            match network {
+                Network::Machine => lookup::interfaces(&mut path, kernel).await,
+                Network::Service | Network::Pod => lookup::unused_path(&mut path, kernel).await,
+            }
+            match network {
+                Network::Machine => machine(range, plan, &path, list),
+                Network::Service => service(range, &path, list),
+                Network::Pod => pod(range, &path, list),
+            }
+        }
+    }
+    for networks in &plan.networks {
+        let lists = [
+            ("service network", &networks.service[..]),
+            ("machine network", &networks.machine),
+            ("pod network", &networks.pod),
+        ];
+        if let Some(verdict) = configuration::family_mismatch(&lists) {
+            list.find("networks", Step::Configuration, Severity::Warning, verdict.about(Subject::default()));
+        }
+    }
+}
+
+fn service(range: IpNet, path: &Path, list: &mut Checklist) {
+    match (causes::fault_in_path(path), path.way_out()) {
+        (Some(verdict), _) => list.find(range, Step::Route, Severity::Error, verdict.about(path.subject())),
+        (None, Some(hop)) => {
+            let source = hop.source.map_or(String::new(), |source| format!(", from {source}"));
+            list.note(range, Step::Route, StepResult::Passed, format!("{hop}{source}"));
+        }
+        (None, None) => list.note(range, Step::Route, StepResult::Skipped, "the routes cannot be read"),
+    }
+}
+
+/// Routes to pods are the CNI's to add, so until then only the address can be wrong.
+fn pod(range: IpNet, path: &Path, list: &mut Checklist) {
+    match causes::fault_in_path(path).filter(|verdict| verdict.cause == Cause::NoSourceAddress) {
+        Some(verdict) => list.find(range, Step::Address, Severity::Error, verdict.about(path.subject())),
+        None => {
+            list.note(range, Step::Address, StepResult::Passed, format!("pod network; this host has {}", path.family()))
+        }
+    }
+}
+
+fn machine(range: IpNet, plan: &Plan, path: &Path, list: &mut Checklist) {
+    let addresses = path.facts.interfaces.iter().flat_map(|interfaces| &interfaces.addresses);
+    let usable = addresses.filter(|address| address.usable() && Family::of(address.ip) == path.family());
+    let held: Vec<_> = usable.map(|address| address.ip).collect();
+    if let Some(ip) = held.iter().find(|ip| range.contains(*ip)) {
+        return list.note(range, Step::Address, StepResult::Passed, format!("machine network; this host has {ip}"));
+    }
+    // Hosts may be spread over several subnets.
+    let lists = plan.networks.iter().map(|networks| &networks.machine).filter(|list| list.contains(&range));
+    match lists.flatten().find(|other| held.iter().any(|ip| other.contains(ip))) {
+        Some(other) => {
+            list.note(range, Step::Address, StepResult::Skipped, format!("machine network; this host is in {other}"))
+        }
+        None => {
+            list.find(range, Step::Address, Severity::Error, routing::no_address_in(range, &held).about(path.subject()))
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! From an address to the Service and the webhooks behind it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use crate::model::{
+    CacheFreshness, Cluster, DefinedIn, Egress, Endpoint, FailurePolicy, Impact, Labels, Moment, NetworkPolicy,
+    OwnWebhook, Pod, Profile, Protocol, Subject, TargetNames, Trust, Webhook, WebhookAddress, WebhookName, shell_word,
+};
+
+/// One port of a Service, or one host and port of a URL, with all the webhooks that name it.
+#[derive(Clone, Debug)]
+pub struct Target {
+    /// The Service, or the URL's host and port.
+    pub name: Arc<str>,
+    pub server: WebhookAddress,
+    pub webhooks: Vec<WebhookName>,
+    /// The apiserver dials the first.
+    pub cluster_ips: Vec<SocketAddr>,
+    /// What a URL's host or an ExternalName resolves to.
+    pub resolved: Vec<SocketAddr>,
+    /// `None` where they are not known.
+    pub endpoints: Option<Vec<Endpoint>>,
+    pub retired: Vec<Endpoint>,
+    /// The Service's selector, its pods if they may be read, and its namespace's policies.
+    pub selector: Labels,
+    pub pods: Option<Vec<Pod>>,
+    pub policies: Vec<NetworkPolicy>,
+    pub absence: Option<Absence>,
+    /// What `kubectl delete` takes to remove its webhooks, if its Service is gone.
+    pub removals: BTreeSet<String>,
+    /// The API has not confirmed all this lately.
+    pub stale: bool,
+    /// When it got a ready endpoint after having none, if that was seen.
+    pub ready_since: Option<Moment>,
+}
+
+/// What a `clientConfig` names that is not there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Absence {
+    Service,
+    Port,
+    Address,
+}
+
+impl Target {
+    pub fn new(server: &WebhookAddress, webhooks: &[&Webhook], cluster: &Cluster, names: CacheFreshness) -> Self {
+        let port = server.port();
+        let mut target = Self {
+            name: server.name().into(),
+            server: server.clone(),
+            webhooks: webhooks.iter().map(|webhook| webhook.id.clone()).collect(),
+            cluster_ips: Vec::new(),
+            resolved: Vec::new(),
+            endpoints: None,
+            retired: Vec::new(),
+            selector: Labels::new(),
+            pods: None,
+            removals: BTreeSet::new(),
+            policies: Vec::new(),
+            absence: None,
+            ready_since: None,
+            stale: names == CacheFreshness::Stale,
+        };
+        let at_port = |ips: &[IpAddr]| ips.iter().map(|ip| SocketAddr::new(*ip, port)).collect::<Vec<_>>();
+        let host = match server {
+            WebhookAddress::Url { host, .. } => Some(host),
+            WebhookAddress::Service { name, .. } => match cluster.services.get(name) {
+                Some(Some(service)) if service.external_name.is_none() => {
+                    target.cluster_ips = at_port(&service.cluster_ips);
+                    target.selector = service.selector.clone();
+                    target.pods = cluster.pods.get(name).cloned();
+                    target.policies = cluster.policies.get(name.parts().0).cloned().unwrap_or_default();
+                    let port_name = service.ports.get(&port);
+                    let serving = |all: &[Endpoint]| {
+                        all.iter().filter(|endpoint| Some(&endpoint.port_name) == port_name).cloned().collect()
+                    };
+                    target.endpoints = service.endpoints.as_deref().filter(|_| port_name.is_some()).map(serving);
+                    target.retired = serving(&service.retired);
+                    target.absence = port_name.is_none().then_some(Absence::Port);
+                    None
+                }
+                Some(Some(service)) => service.external_name.as_ref(),
+                known => {
+                    target.absence = known.map(|_| Absence::Service);
+                    target.removals =
+                        webhooks.iter().filter(|_| known.is_some()).filter_map(|webhook| removal(webhook)).collect();
+                    None
+                }
+            },
+        };
+        if let Some(host) = host {
+            let ips = host.parse().map(|ip| vec![ip]).ok().or_else(|| cluster.hosts.get(host).cloned());
+            target.absence = ips.as_ref().is_some_and(Vec::is_empty).then_some(Absence::Address);
+            target.resolved = at_port(&ips.unwrap_or_default());
+        }
+        target
+    }
+
+    /// The endpoints that a call can reach: ready, and in the family of the first ClusterIP.
+    pub fn ready(&self) -> impl Iterator<Item = SocketAddr> {
+        let v4 = self.cluster_ips.first().map(SocketAddr::is_ipv4);
+        let usable = move |endpoint: &&Endpoint| endpoint.ready && v4.is_none_or(|v4| v4 == endpoint.address.is_ipv4());
+        self.endpoints.iter().flatten().filter(usable).map(|endpoint| endpoint.address)
+    }
+
+    pub fn has_no_endpoints(&self) -> bool {
+        self.endpoints.is_some() && self.ready().next().is_none()
+    }
+
+    /// The addresses that the apiserver's packets go to, before translation and after.
+    pub fn dialled(&self, apiserver: &Profile) -> Vec<SocketAddr> {
+        if apiserver.egress == Egress::Tunnel && self.server.service().is_some() {
+            return Vec::new();
+        }
+        let cluster_ip = self.cluster_ips.first().filter(|_| !apiserver.dials_pods);
+        cluster_ip.into_iter().chain(&self.resolved).copied().chain(self.ready()).collect()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        let endpoints = self.endpoints.iter().flatten().map(|endpoint| endpoint.address);
+        self.cluster_ips.iter().chain(&self.resolved).copied().chain(endpoints)
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        let is_on_loopback = self.server.is_on_loopback() || self.resolved.iter().any(|to| to.ip().is_loopback());
+        let protocols = self.webhooks.iter().map(|webhook| webhook.kind.protocol(is_on_loopback));
+        protocols.reduce(|one, other| if one == other { one } else { Protocol::Either }).unwrap_or(Protocol::Either)
+    }
+
+    pub fn timeouts(&self) -> impl Iterator<Item = Duration> {
+        self.webhooks.iter().filter_map(WebhookName::timeout)
+    }
+
+    /// Whether requests fail while it does.
+    pub fn fails_closed(&self) -> bool {
+        self.webhooks.iter().any(|it| {
+            it.failure_policy == Some(FailurePolicy::Fail) || matches!(it.kind.traits().impact, Impact::Rejects(_))
+        })
+    }
+
+    /// Whether a pod has lately gone, or another is on its way.
+    pub fn is_changing(&self) -> bool {
+        !self.retired.is_empty() || self.endpoints.iter().flatten().any(|endpoint| !endpoint.ready)
+    }
+
+    /// One that it has, or had until lately.
+    pub fn endpoint(&self, address: SocketAddr) -> Option<&Endpoint> {
+        self.endpoints.iter().flatten().chain(&self.retired).find(|endpoint| endpoint.address == address)
+    }
+
+    /// Go tries each address of a name in turn, so a call succeeds while any of them works.
+    pub fn has_a_spare(&self, works: impl Fn(SocketAddr) -> bool) -> bool {
+        self.resolved.iter().copied().any(works)
+    }
+
+    /// Whether its Service is known to be unable to work, which makes a dial pointless.
+    pub fn is_unusable(&self) -> bool {
+        self.absence.is_some() || self.has_no_endpoints()
+    }
+
+    /// The ClusterIP that the apiserver dials to reach an address, if it does not dial that itself.
+    pub fn cluster_ip_for(&self, address: SocketAddr, apiserver: &Profile) -> Option<SocketAddr> {
+        self.cluster_ips.first().copied().filter(|own| *own != address && !apiserver.dials_pods)
+    }
+
+    /// Its names, with the pod of `backend` if that is one of its endpoints.
+    pub fn names(&self, backend: Option<SocketAddr>) -> TargetNames {
+        let endpoint = backend.and_then(|backend| self.endpoint(backend));
+        TargetNames {
+            target: Some(self.name.to_string()),
+            service: self.server.service().cloned(),
+            pod: endpoint.and_then(|endpoint| endpoint.pod.clone()),
+            backend_node: endpoint.and_then(|endpoint| endpoint.node.clone()),
+            webhooks: self.webhooks.clone(),
+            stale: self.stale,
+            impact: (!self.webhooks.is_empty()).then(|| impact(&self.webhooks)),
+        }
+    }
+
+    /// For a finding about the target as a whole.
+    pub fn subject(&self) -> Subject {
+        Subject { names: self.names(None), ..Subject::default() }
+    }
+}
+
+fn removal(webhook: &Webhook) -> Option<String> {
+    let DefinedIn::Objects { resource, holds_data: false, .. } = webhook.id.kind.traits().defined_in else {
+        return None;
+    };
+    let name = webhook.configuration.as_ref().or((!webhook.id.kind.is_admission()).then_some(&webhook.id.name))?;
+    Some(format!("{} {}", resource.trim_end_matches('s'), shell_word(name)))
+}
+
+fn impact(webhooks: &[WebhookName]) -> String {
+    let mut effects: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for webhook in webhooks {
+        let effect = match (webhook.kind.traits().impact, webhook.failure_policy) {
+            (Impact::Rejects(effect) | Impact::Other(effect), _) => effect,
+            (Impact::ByPolicy, Some(FailurePolicy::Ignore)) => "matching requests are admitted unchecked",
+            (Impact::ByPolicy, _) => "matching requests are rejected",
+        };
+        effects.entry(effect).or_default().push(&webhook.name);
+    }
+    let alone = effects.len() == 1;
+    let clauses = effects
+        .iter()
+        .map(|(effect, names)| if alone { (*effect).to_owned() } else { format!("{effect} ({})", names.join(", ")) });
+    format!("When calls fail, {}", clauses.collect::<Vec<_>>().join("; "))
+}
+
+#[derive(Debug, Default)]
+pub struct Directory {
+    /// In the order of their servers.
+    pub targets: Vec<Arc<Target>>,
+    by_address: HashMap<SocketAddr, Arc<Target>>,
+}
+
+impl Directory {
+    pub fn new(cluster: &Cluster, names: CacheFreshness) -> Self {
+        Self::default().updated(cluster, names, Moment::default())
+    }
+
+    /// The authentication, authorization and audit webhooks in an apiserver's own configuration.
+    pub fn of_own_webhooks(profile: &Profile) -> Self {
+        let mut cluster = Cluster::default();
+        for OwnWebhook { kind, host, port, addresses } in profile.own_webhooks.iter().cloned() {
+            let id = WebhookName { name: kind.to_string(), kind, failure_policy: None, timeout_seconds: None };
+            cluster.hosts.insert(host.clone(), addresses);
+            cluster.webhooks.push(Webhook {
+                id,
+                configuration: None,
+                server: WebhookAddress::Url { host, port },
+                trust: Trust::System,
+                scope: Default::default(),
+            });
+        }
+        Self::new(&cluster, CacheFreshness::Current)
+    }
+
+    pub fn updated(&self, cluster: &Cluster, names: CacheFreshness, now: Moment) -> Self {
+        let mut servers: BTreeMap<&WebhookAddress, Vec<&Webhook>> = BTreeMap::new();
+        for webhook in &cluster.webhooks {
+            servers.entry(&webhook.server).or_default().push(webhook);
+        }
+        let target = |(server, webhooks): (_, Vec<_>)| {
+            let ready_since =
+                self.of_server(server).and_then(|old| if old.has_no_endpoints() { Some(now) } else { old.ready_since });
+            Arc::new(Target { ready_since, ..Target::new(server, &webhooks, cluster, names) })
+        };
+        let targets: Vec<_> = servers.into_iter().map(target).collect();
+        let mut by_address: HashMap<SocketAddr, Arc<Target>> = HashMap::new();
+        for target in &targets {
+            for address in BTreeSet::from_iter(target.addresses()) {
+                // One pod may stand behind several Services, and the flow does not say which.
+                let holder = by_address.entry(address).or_insert_with(|| target.clone());
+                if holder.server != target.server {
+                    Arc::make_mut(holder).webhooks.extend_from_slice(&target.webhooks);
+                }
+            }
+        }
+        for target in &targets {
+            for endpoint in &target.retired {
+                by_address.entry(endpoint.address).or_insert_with(|| target.clone());
+            }
+        }
+        Self { targets, by_address }
+    }
+
+    pub fn of_server(&self, server: &WebhookAddress) -> Option<&Arc<Target>> {
+        self.targets.binary_search_by(|target| target.server.cmp(server)).ok().map(|index| &self.targets[index])
+    }
+
+    pub fn find(&self, address: SocketAddr) -> Option<&Arc<Target>> {
+        self.by_address.get(&address)
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.by_address.keys().copied()
+    }
+}

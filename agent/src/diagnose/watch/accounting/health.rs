@@ -1,0 +1,55 @@
+//! Whether something works: a webhook by its calls, or a target by its flows.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use super::last_minute::LastMinute;
+use crate::model::{Cause, Cost, FailureKind, Finding, Moment, Recent, State};
+
+/// A failure shows in `status` for this long, which outlasts any alert that it can keep firing.
+pub const SHOWN_FOR: Duration = Duration::from_secs(180);
+/// It is degraded, and not failing, if it has worked within this of its latest failure.
+const SUCCESS_COUNTS_FOR: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Default)]
+pub struct Health {
+    pub last_success: Option<Moment>,
+    /// The failure with which it stopped being ok.
+    unwell_since: Moment,
+    pub last_failure: Option<Moment>,
+    /// That of the latest failure or stall.
+    pub verdict: Option<Arc<Finding>>,
+    /// For each cause, how many have failed and when the latest did.
+    pub failures: BTreeMap<Cause, (u64, Moment)>,
+    pub last_minute: LastMinute,
+}
+
+impl Health {
+    /// `began` is when the call or the exchange that worked began, or failing that when it ended.
+    pub fn succeeded(&mut self, began: Moment) {
+        self.last_success = self.last_success.max(Some(began));
+    }
+
+    pub fn failed(&mut self, kind: FailureKind, finding: Arc<Finding>, at: Moment) {
+        if self.state(at) >= State::Ok {
+            self.unwell_since = at;
+        }
+        let (count, latest) = self.failures.entry(finding.cause).or_default();
+        *count += 1;
+        *latest = at;
+        self.last_minute.add(&Recent { failed: Cost::of(kind, 1), ..Recent::default() }, at);
+        self.last_failure = Some(at);
+        self.verdict = Some(finding);
+    }
+
+    pub fn state(&self, now: Moment) -> State {
+        match (self.last_success, self.last_failure) {
+            (None, None) => State::Idle,
+            (Some(_), None) => State::Ok,
+            (Some(success), Some(failure)) if success >= failure && now.since(failure) >= SHOWN_FOR => State::Ok,
+            (Some(success), Some(failure)) if success > self.unwell_since && success + SUCCESS_COUNTS_FOR > failure => {
+                State::Degraded
+            }
+            (_, Some(_)) => State::Failing,
+        }
+    }
+}

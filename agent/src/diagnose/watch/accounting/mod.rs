@@ -1,0 +1,249 @@
+//! The one place that turns what flows and calls did into counts, health, events and incidents.
+
+mod evict;
+mod folding;
+mod health;
+mod last_minute;
+mod open_incidents;
+mod rows;
+mod target_counts;
+mod webhook_counts;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use self::{
+    folding::{Flush, FoldKey, FoldedCall, Folding, Showing, Topic},
+    open_incidents::OpenIncidents,
+    target_counts::TargetCounts,
+    webhook_counts::WebhookCounts,
+};
+pub use self::{rows::Rows, target_counts::Label};
+use super::{
+    flows::{Ending, FlowFault, FlowNews, GivenUp},
+    known::Known,
+    open_calls::EndedCall,
+};
+use crate::{
+    diagnose::targets::Scope,
+    model::{
+        CallError, Cause, Event, EventKind, FailedCall, FailureKind, Finding, Handshakes, Incident, Moment, Netns,
+        Outcome, Process, QUIET_TO_END, Timing, WallTime, WebhookAddress, WebhookName,
+    },
+};
+
+/// The label under which targets and webhooks are counted that have no room of their own.
+const OVERFLOW: &str = "other";
+
+#[derive(Debug)]
+struct OpenStall {
+    /// What its event said, and what it is counted under.
+    cause: Cause,
+    /// If its event was shown, its end is shown too.
+    was_shown: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Accounting {
+    targets: TargetCounts,
+    webhooks: WebhookCounts,
+    /// By the flow's number.
+    stalls: HashMap<u64, OpenStall>,
+    folding: Folding,
+    incidents: OpenIncidents,
+    last_eviction: Moment,
+}
+
+impl Accounting {
+    /// Where a process's flows to an address are counted. `None` if they are not watched.
+    pub fn row_for(&mut self, scope: &Scope, process: &Process, address: SocketAddr) -> Option<Label> {
+        let name = scope.target(process, address).map(|target| &target.name);
+        scope.covers(process, address).then(|| self.targets.label(process.netns, name, address))
+    }
+
+    pub fn has_row(&self, label: &Label) -> bool {
+        self.targets.get(label).is_some()
+    }
+
+    pub fn connected(&mut self, label: &Label, handshakes: &Handshakes, now: Moment) {
+        self.targets.of(label).connected(handshakes, now);
+    }
+
+    pub fn flow_news(&mut self, label: &Label, news: FlowNews, known: &Known) -> Vec<Event> {
+        match news {
+            FlowNews::Answered(at) => self.targets.of(label).health.succeeded(at),
+            FlowNews::Abandoned => self.targets.of(label).connects_abandoned += 1,
+            FlowNews::Stalled(fault) => return self.flow_stalled(label, &fault, known),
+            FlowNews::Ended(fault, ending) => return self.flow_ended(label, &fault, ending, known),
+        }
+        Vec::new()
+    }
+
+    fn flow_stalled(&mut self, label: &Label, fault: &FlowFault, known: &Known) -> Vec<Event> {
+        let cause = fault.finding.cause;
+        self.targets.of(label).stall_began(&fault.finding);
+        let was_shown = self.folding.admit(flow_key(EventKind::FlowStalled, cause, fault), known.now);
+        self.stalls.insert(fault.flow, OpenStall { cause, was_shown });
+        let mut events = Vec::from_iter(was_shown.then(|| Event::FlowStalled(fault.own_finding())));
+        // A webhook that is slow may yet answer.
+        if cause != Cause::SlowResponse {
+            events.extend(self.count_flow_for_incident(label, fault, FailureKind::Stall, known));
+        }
+        events
+    }
+
+    fn flow_ended(&mut self, label: &Label, fault: &FlowFault, ending: Ending, known: &Known) -> Vec<Event> {
+        let (counts, stall) = (self.targets.of(label), self.stalls.remove(&fault.flow));
+        if let Some(stall) = &stall {
+            counts.stall_ended(stall.cause);
+        }
+        let (kind, cause) = match (ending, &stall) {
+            (Ending::Recovered, Some(stall)) => (EventKind::FlowRecovered, stall.cause),
+            _ => (EventKind::FlowFailed, fault.finding.cause),
+        };
+        let showing = match stall {
+            Some(OpenStall { was_shown: true, .. }) => Showing::Always,
+            _ if ending == Ending::Error => Showing::UnlessInAStorm,
+            _ => Showing::Never,
+        };
+        let is_shown = self.folding.show(flow_key(kind, cause, fault), showing, known.now);
+        let mut events = Vec::from_iter(is_shown.then(|| fault.end_event(ending, cause)));
+        match ending {
+            Ending::Recovered => counts.health.succeeded(fault.seen),
+            Ending::GivenUp(GivenUp::Cancelled) => {}
+            Ending::Error | Ending::GivenUp(_) => {
+                counts.failed(fault);
+                events.extend(self.count_flow_for_incident(label, fault, FailureKind::Flow, known));
+            }
+        }
+        events
+    }
+
+    /// Whether a flow's failure would get no event of its own.
+    pub fn would_fold(&self, fault: &FlowFault, known: &Known) -> bool {
+        self.stalls.get(&fault.flow).is_none_or(|stall| !stall.was_shown)
+            && self.folding.is_in_a_storm(&flow_key(EventKind::FlowFailed, fault.finding.cause, fault), known.now)
+    }
+
+    /// Where calls are seen, only they make an incident.
+    fn count_flow_for_incident(
+        &mut self,
+        label: &Label,
+        fault: &FlowFault,
+        kind: FailureKind,
+        known: &Known,
+    ) -> Option<Event> {
+        if known.sees_calls_to(fault.pid, fault.asked) {
+            return None;
+        }
+        self.incidents.add(label, &fault.finding, kind, fault.since, known)
+    }
+
+    pub fn call_started(&mut self, netns: Netns, webhook: &WebhookName, server: Option<&WebhookAddress>, at: Moment) {
+        self.webhooks.of(netns, webhook, at).called(webhook, server);
+    }
+
+    /// For a call that was answered or cancelled.
+    pub fn call_ended(&mut self, call: &EndedCall, known: &Known) {
+        self.webhooks.of(call.process.netns, &call.webhook, call.ended).ended(call, None);
+        if call.outcome == Outcome::Answered {
+            self.incidents.answered(call, &known.scope);
+        }
+    }
+
+    /// `finding` may be that of a flow, which names every webhook behind its target.
+    pub fn call_failed(
+        &mut self,
+        call: &EndedCall,
+        error: CallError,
+        mut finding: Finding,
+        known: &Known,
+    ) -> Vec<Event> {
+        let EndedCall { process, webhook, server, outcome, .. } = call;
+        let flow = finding.timing.and_then(|timing| timing.flow);
+        finding.timing = Some(Timing { flow, elapsed_ms: call.took().as_millis() as u64 });
+        finding.subject.process = Some(process.name());
+        let names = &mut finding.subject.names;
+        names.target = names.target.take().or_else(|| Some(known.scope.row_name(process.netns, server.as_ref()?)));
+        names.service = server.as_ref().and_then(WebhookAddress::service).cloned().or(names.service.take());
+        names.webhooks = vec![webhook.clone()];
+        let effect = if *outcome == Outcome::Rejected { "rejected" } else { "admitted unchecked" };
+        names.impact = Some(format!("The request was {effect}"));
+
+        let folded =
+            FoldedCall { webhook: webhook.clone(), target: names.target.clone(), service: names.service.clone() };
+        let key = FoldKey {
+            pid: process.pid,
+            kind: EventKind::CallFailed,
+            cause: finding.cause,
+            topic: Topic::Webhook(folded.into()),
+            outcome: Some(*outcome),
+        };
+        let event = || Event::CallFailed(FailedCall { finding: finding.clone(), outcome: *outcome, error: error.text });
+        let mut events = Vec::from_iter(self.folding.admit(key, known.now).then(event));
+        let label = Label { name: call.server_name().into(), netns: process.netns };
+        events.extend(self.incidents.add(&label, &finding, FailureKind::Call(*outcome), call.started, known));
+        self.webhooks.of(process.netns, webhook, call.ended).ended(call, Some(Arc::new(finding)));
+        events
+    }
+
+    /// Where a webhook is served, as its other calls or the cluster say.
+    pub fn server_of(&self, scope: &Scope, process: &Process, webhook: &WebhookName) -> Option<WebhookAddress> {
+        let listed = || scope.targets(process).find(|target| target.webhooks.iter().any(|own| own.is(webhook)));
+        self.webhooks.server(process.netns, webhook).or_else(|| Some(&listed()?.server)).cloned()
+    }
+
+    pub fn called_servers(&self) -> BTreeSet<&WebhookAddress> {
+        self.webhooks.all().filter_map(|(_, calls)| calls.server.as_ref()).collect()
+    }
+
+    pub fn calls_were_missed(&mut self) {
+        self.incidents.calls_were_missed();
+    }
+
+    pub fn deadline(&self) -> Option<Moment> {
+        self.folding.deadline()
+    }
+
+    /// Gives the counts of folded events that are due, and closes the incidents that are over.
+    pub fn on_deadline(&mut self, known: &Known) -> Vec<Event> {
+        let closed = self.incidents.close_ended(&self.targets, known);
+        // An incident's last counts come before its end.
+        let flush = if closed.is_empty() { Flush::Due } else { Flush::AlsoQuietFor(QUIET_TO_END / 2) };
+        let mut events = self.folding.flush(flush, known);
+        events.extend(closed);
+        events
+    }
+
+    pub fn flush_folded(&mut self, known: &Known) -> Vec<Event> {
+        self.folding.flush(Flush::AlsoQuietFor(Duration::ZERO), known)
+    }
+
+    pub fn set_clock(&mut self, now: Moment, time: WallTime) {
+        self.incidents.set_clock(now, time);
+    }
+
+    pub fn resume(&mut self, saved: Vec<Incident>, now: Moment) -> Vec<Event> {
+        self.incidents.resume(saved, now)
+    }
+
+    pub fn incidents(&self) -> Vec<Incident> {
+        self.incidents.open_or_recent()
+    }
+
+    pub fn incidents_due_to_save(&mut self, now: Moment) -> Option<Vec<Incident>> {
+        self.incidents.take_due_to_save(now)
+    }
+
+    pub fn unsaved_incidents(&mut self, now: Moment) -> Option<Vec<Incident>> {
+        self.incidents.take_unsaved(now)
+    }
+}
+
+fn flow_key(kind: EventKind, cause: Cause, fault: &FlowFault) -> FoldKey {
+    FoldKey { pid: fault.pid, kind, cause, topic: Topic::Address(fault.asked), outcome: None }
+}

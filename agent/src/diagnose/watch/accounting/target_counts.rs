@@ -1,0 +1,161 @@
+//! The counts for each target's flows.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::SocketAddr,
+    sync::Arc,
+};
+
+use super::{
+    OVERFLOW,
+    health::{Health, SHOWN_FOR},
+};
+use crate::{
+    diagnose::watch::flows::FlowFault,
+    model::{Cause, CauseCounts, FailureKind, Finding, Handshakes, Moment, Netns, Recent, TargetStatus, Times},
+};
+
+/// The limit for targets that the cluster names, and again for those that are only an address.
+/// So a process that dials at random cannot push a webhook out.
+pub const MOST_TARGETS: usize = 256;
+
+/// A target's row. Clusters in other network namespaces may use the same addresses.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Label {
+    /// The `target` label of the metrics.
+    pub name: Arc<str>,
+    pub netns: Netns,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Naming {
+    ByCluster,
+    #[default]
+    ByAddress,
+}
+
+#[derive(Debug, Default)]
+pub struct TargetCounts {
+    targets: BTreeMap<Label, FlowCounts>,
+    /// Labels by address, to spare formatting one for each failure.
+    addresses: HashMap<SocketAddr, Arc<str>>,
+    named: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct FlowCounts {
+    naming: Naming,
+    pub health: Health,
+    handshakes: Handshakes,
+    connects_failed: u64,
+    pub connects_abandoned: u64,
+    /// The failures among these are taken from `health`.
+    stalls: BTreeMap<Cause, CauseCounts>,
+    /// Whether the latest failure was that of an open connection.
+    failed_while_open: bool,
+}
+
+impl TargetCounts {
+    pub fn label(&mut self, netns: Netns, name: Option<&Arc<str>>, address: SocketAddr) -> Label {
+        let name = match name.map(|name| Label { name: name.clone(), netns }) {
+            Some(label) if self.targets.contains_key(&label) => return label,
+            Some(label) if self.named < MOST_TARGETS => {
+                self.named += 1;
+                self.of(&label).naming = Naming::ByCluster;
+                return label;
+            }
+            None if self.addresses.len() < MOST_TARGETS || self.addresses.contains_key(&address) => {
+                self.addresses.entry(address).or_insert_with(|| address.to_string().into()).clone()
+            }
+            _ => OVERFLOW.into(),
+        };
+        let label = Label { name, netns };
+        self.of(&label);
+        label
+    }
+
+    pub fn of(&mut self, label: &Label) -> &mut FlowCounts {
+        self.targets.entry(label.clone()).or_default()
+    }
+
+    pub fn get(&self, label: &Label) -> Option<&FlowCounts> {
+        self.targets.get(label)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&Label, &FlowCounts)> {
+        self.targets.iter()
+    }
+
+    /// Whether a new target would get a row of its own.
+    pub fn has_room(&self) -> bool {
+        self.named < MOST_TARGETS && self.addresses.len() < MOST_TARGETS
+    }
+
+    /// Makes room for live targets.
+    pub fn forget(&mut self, is_gone: impl Fn(&Label, Naming) -> bool) {
+        self.targets.retain(|label, counts| !is_gone(label, counts.naming));
+        self.named = self.targets.values().filter(|counts| counts.naming == Naming::ByCluster).count();
+        let in_use: BTreeSet<_> = self.targets.keys().map(|label| &label.name).collect();
+        self.addresses.retain(|_, name| in_use.contains(name));
+    }
+}
+
+impl FlowCounts {
+    pub fn stall_began(&mut self, finding: &Arc<Finding>) {
+        let counts = self.stalls.entry(finding.cause).or_default();
+        counts.stalls += 1;
+        counts.stalled += 1;
+        self.health.verdict = Some(finding.clone());
+    }
+
+    pub fn stall_ended(&mut self, cause: Cause) {
+        self.stalls.entry(cause).and_modify(|counts| counts.stalled -= 1);
+    }
+
+    /// The cause that most of the flows have that are stalled now.
+    pub fn stalled_by(&self) -> Option<Cause> {
+        let stalled = self.stalls.iter().filter(|(_, counts)| counts.stalled > 0);
+        stalled.max_by_key(|(_, counts)| counts.stalled).map(|(cause, _)| *cause)
+    }
+
+    pub fn failed(&mut self, fault: &FlowFault) {
+        self.failed_while_open = !fault.symptom.while_connecting();
+        self.connects_failed += u64::from(fault.symptom.while_connecting());
+        self.health.failed(FailureKind::Flow, fault.finding.clone(), fault.seen);
+    }
+
+    pub fn connected(&mut self, handshakes: &Handshakes, at: Moment) {
+        self.handshakes.add(handshakes);
+        // The kernel keeps no longest time, so that is the slowest second's mean.
+        let (count, total_us) = (handshakes.count(), handshakes.total_ns / 1000);
+        let handshakes = Times { count, total_us, longest_us: total_us / count.max(1) };
+        self.health.last_minute.add(&Recent { handshakes, ..Recent::default() }, at);
+        // A handshake says nothing about a webhook that accepts and then hangs or crashes.
+        let has_just_failed = self.health.last_failure.is_some_and(|failure| at.since(failure) <= SHOWN_FOR);
+        if !(self.failed_while_open && has_just_failed) {
+            self.health.succeeded(at);
+        }
+    }
+
+    /// Its figures, with no state yet.
+    pub fn row(&self, now: Moment) -> TargetStatus {
+        let mut causes = self.stalls.clone();
+        for (cause, (count, latest)) in &self.health.failures {
+            let counts = causes.entry(*cause).or_default();
+            counts.failures = *count;
+            counts.last_failure_age_seconds = Some(now.since(*latest).as_secs());
+        }
+        let connects_ok = self.handshakes.count();
+        TargetStatus {
+            connects_ok,
+            connects_failed: self.connects_failed,
+            connects_abandoned: self.connects_abandoned,
+            failures: causes.values().map(|counts| counts.failures).sum(),
+            handshake_ms: (connects_ok > 0).then(|| (self.handshakes.total_ns / connects_ok / 1000) as f64 / 1000.0),
+            handshakes: self.handshakes,
+            causes,
+            recent: self.health.last_minute.total(now),
+            ..TargetStatus::default()
+        }
+    }
+}

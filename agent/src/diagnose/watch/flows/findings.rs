@@ -1,0 +1,116 @@
+//! From a flow's symptom to its finding.
+
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
+
+use super::{
+    backend_health::{Backend, Backends},
+    tracked::TrackedFlow,
+};
+use crate::{
+    diagnose::{
+        causes::Verdict,
+        lookup::{Failure, Observer, Path},
+        watch::known::Known,
+    },
+    model::{CLOCK_SLACK, Direction, Evidence, Finding, Flow, Moment, Pid, Symptom},
+};
+
+/// An acknowledgement shows that the network works for this long.
+const HEARD_COUNTS_FOR: Duration = Duration::from_millis(300);
+/// The service proxy has caught up with a new endpoint by then, unless it is broken.
+const PROXY_DELAY: Duration = Duration::from_secs(10);
+/// The routes of today say little about a report that is older.
+const OLD_REPORT: Duration = Duration::from_secs(5);
+/// Identical failures reuse a finding for this long, with no look-up, if their events are folded.
+const REUSE_FOR: Duration = Duration::from_millis(100);
+
+/// All that is known of a flow's way before the look-ups.
+pub fn path(tracked: &TrackedFlow, known: &Known) -> Path {
+    let flow = &tracked.latest;
+    let mut path = known.path(&tracked.process, flow.asked);
+    path.origin.netns = flow.netns;
+    Path { source: flow.local, peer: flow.peer, sent_to: flow.sent_to, mark: flow.mark, ..path }
+}
+
+/// All that is known of a symptom before the look-ups.
+pub fn describe(
+    tracked: &TrackedFlow,
+    symptom: Symptom,
+    since: Moment,
+    backend: &Backend,
+    known: &Known,
+) -> (Failure, Path) {
+    let (flow, tcp, now) = (&tracked.latest, tracked.latest.tcp(), known.now);
+    // A packet that was dropped before the peer was last heard from has been resent since.
+    let was_resent = |at: Moment| tcp.is_some_and(|tcp| tcp.queued() == 0 || at + CLOCK_SLACK < since);
+    let dropped = flow.dropped.clone().filter(|drop| drop.direction == Direction::Inbound || !was_resent(drop.at));
+    let path = Path { dropped, earlier: tracked.first_entry(), ..path(tracked, known) };
+    let ready_since = path.target.as_ref().and_then(|target| target.ready_since);
+    let failure = Failure {
+        symptom,
+        observer: if tracked.syn_was_watched() { Observer::Bpf } else { Observer::Nobody },
+        since,
+        tcp,
+        overtaken: known.histories.changed_since(flow.netns, since, flow.peer.ip()) || now.since(flow.at) > OLD_REPORT,
+        just_became_ready: ready_since.is_some_and(|at| now.since(at) < PROXY_DELAY),
+        // The acknowledgement of the request itself says nothing about the time since.
+        contact: backend.contact((now - HEARD_COUNTS_FOR).max(since + HEARD_COUNTS_FOR), now),
+        loss: backend.loss(now),
+    };
+    (failure, path)
+}
+
+/// Adds the change that came before a verdict, and what the target's other backends do.
+pub fn finding(
+    tracked: &TrackedFlow,
+    verdict: Verdict,
+    failure: &Failure,
+    path: &Path,
+    backends: &mut Backends,
+    known: &Known,
+) -> Finding {
+    let mut verdict = known.histories.explain(verdict, path, known.now);
+    if path.backend().is_some() || (path.target.is_some() && path.routing.is_none()) {
+        let backends = backends.failed(path.far_end(), failure.symptom, failure.since);
+        verdict = verdict.with((!backends.is_empty()).then_some(Evidence::OthersAnswer { backends }));
+    }
+    let mut subject = path.subject();
+    subject.process = Some(tracked.process.name());
+    subject.names.target.get_or_insert_with(|| path.asked.to_string());
+    verdict.about(subject)
+}
+
+/// Failures with the same signature count as identical.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Signature {
+    pid: Pid,
+    asked: SocketAddr,
+    symptom: Symptom,
+    sent_to: Option<SocketAddr>,
+    was_dropped: bool,
+}
+
+impl Signature {
+    fn of(flow: &Flow, symptom: Symptom) -> Self {
+        Self { pid: flow.pid, asked: flow.asked, symptom, sent_to: flow.sent_to, was_dropped: flow.dropped.is_some() }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct RecentFindings {
+    until: Moment,
+    findings: HashMap<Signature, Arc<Finding>>,
+}
+
+impl RecentFindings {
+    pub fn add(&mut self, flow: &Flow, symptom: Symptom, finding: Arc<Finding>, now: Moment) {
+        if now >= self.until {
+            *self = Self { until: now + REUSE_FOR, findings: HashMap::new() };
+        }
+        self.findings.insert(Signature::of(flow, symptom), finding);
+    }
+
+    pub fn get(&self, flow: &Flow, symptom: Symptom, now: Moment) -> Option<&Arc<Finding>> {
+        self.findings.get(&Signature::of(flow, symptom)).filter(|_| now < self.until)
+    }
+}

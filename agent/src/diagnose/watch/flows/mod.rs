@@ -1,0 +1,333 @@
+//! The flows that are followed. Reports go in, and [`Flows::poll`] gives what they amount to.
+
+mod backend_health;
+mod call_match;
+mod faults;
+mod findings;
+mod giving_up;
+mod request_heuristic;
+mod sampling;
+mod tracked;
+mod wait;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    net::SocketAddr,
+    sync::Arc,
+};
+
+use self::{
+    backend_health::Backends,
+    findings::RecentFindings,
+    sampling::Schedule,
+    tracked::{Movement, Next, TrackedFlow},
+};
+pub use self::{
+    call_match::{CallAddresses, OverdueCall},
+    faults::{Ending, FlowFault, FlowNews, GivenUp},
+    wait::Thresholds,
+};
+use super::{
+    Sampling,
+    accounting::{Accounting, Label},
+    known::Known,
+};
+use crate::{
+    diagnose::{
+        causes::{self, Verdict},
+        lookup::{Contact, Failure, Path},
+    },
+    model::{CallId, Cause, Closer, Entry, Finding, Flow, FlowKey, Moment, Outcome, Phase, Pid, Process, Symptom},
+};
+
+/// A flow leaves the kernel's table a moment before its end is reported, and in a storm that
+/// report may wait its turn.
+const MISSES_UNTIL_GONE: u8 = 3;
+const MOST_ENDED_FAULTS: usize = 512;
+
+pub enum FlowOutput {
+    News(Label, FlowNews),
+    /// To be answered with [`Flows::translation_found`].
+    LookUpTranslation(Box<Flow>, Box<Path>),
+    /// To be answered with [`Flows::facts_found`].
+    LookUpFailure(FlowKey, Box<Failure>, Box<Path>),
+    /// A report that came during a look-up, to be given to [`Flows::observe`] now.
+    Again(Box<Flow>),
+}
+
+#[derive(Default)]
+pub struct Flows {
+    tracked: BTreeMap<FlowKey, Box<TrackedFlow>>,
+    numbered: u64,
+    schedule: Schedule,
+    backends: BTreeMap<Label, Backends>,
+    recent_findings: RecentFindings,
+    latest_stall: Option<Arc<Finding>>,
+    /// Oldest first.
+    ended_faults: VecDeque<FlowFault>,
+    lookups: usize,
+    outputs: VecDeque<FlowOutput>,
+}
+
+impl Flows {
+    pub fn poll(&mut self) -> Option<FlowOutput> {
+        self.outputs.pop_front()
+    }
+
+    pub fn deadline(&self) -> Moment {
+        self.schedule.deadline()
+    }
+
+    pub fn due_sample(&mut self, known: &Known) -> Option<Sampling> {
+        self.schedule.take_due(known.thresholds, known.now)
+    }
+
+    /// For a call that will be overdue by then.
+    pub fn sample_by(&mut self, due: Option<Moment>) {
+        due.into_iter().for_each(|due| self.schedule.sample_by(due));
+    }
+
+    pub fn network_changed(&mut self) {
+        self.recent_findings = RecentFindings::default();
+    }
+
+    pub fn is_new(&self, flow: &Flow) -> bool {
+        !matches!(flow.phase, Phase::ClosePending | Phase::CloseAcknowledged) && !self.tracked.contains_key(&flow.key)
+    }
+
+    pub fn follow(&mut self, flow: &Flow, label: Label, process: Arc<Process>) {
+        self.numbered += 1;
+        self.tracked.insert(flow.key, TrackedFlow::new(self.numbered, label, process, flow).into());
+    }
+
+    pub fn observe(&mut self, flow: Flow, known: &Known, accounting: &Accounting) {
+        let Some(mut tracked) = self.tracked.remove(&flow.key) else { return };
+        if tracked.has_moved(&flow) {
+            self.schedule.note_activity();
+        }
+        let backend = self.backends_of(&tracked.label).of(tracked.backend());
+        let (Movement { answered, recovered }, next) = tracked.observe(flow, backend, known);
+        if let Some(at) = answered {
+            self.tell(&tracked, FlowNews::Answered(at));
+        }
+        self.end_fault(&tracked, recovered, Ending::Recovered);
+
+        // In a storm, a failure that nobody will read about needs no look-up of its own.
+        if let Next::Failed(symptom, since) = next
+            && let Some(finding) = self.recent_findings.get(&tracked.latest, symptom, known.now)
+            && let fault = tracked.fault(symptom, since, finding.clone())
+            && accounting.would_fold(&fault, known)
+        {
+            return self.end_fault(&tracked, Some(fault), Ending::Error);
+        }
+        self.go_on(tracked, next, known);
+    }
+
+    pub fn translation_found(&mut self, key: FlowKey, entry: Option<Entry>, known: &Known) {
+        let Some((mut tracked, backlog)) = self.end_lookup(key) else { return };
+        tracked.set_first_entry(entry);
+        let reports = [tracked.latest.clone()].into_iter().chain(backlog);
+        self.go_on(tracked, Next::Idle, known);
+        self.outputs.extend(reports.map(|flow| FlowOutput::Again(flow.into())));
+    }
+
+    pub fn facts_found(&mut self, key: FlowKey, failure: &Failure, path: &Path, known: &Known) {
+        let Some((mut tracked, backlog)) = self.end_lookup(key) else { return };
+        let verdict = causes::judge(failure, path);
+        if tracked.latest.phase.is_final() {
+            let finding = self.finding(&tracked, verdict, failure, path, known);
+            self.recent_findings.add(&tracked.latest, failure.symptom, finding.clone(), known.now);
+            return self.end_fault(
+                &tracked,
+                Some(tracked.fault(failure.symptom, failure.since, finding)),
+                Ending::Error,
+            );
+        }
+        if verdict.cause != Cause::Unknown || !tracked.next_syn_may_show_more() {
+            let mut finding = self.finding(&tracked, verdict, failure, path, known);
+            // Thousands of flows may stall at once, and they then share one finding.
+            finding = self.latest_stall.take().filter(|latest| latest.says_the_same_as(&finding)).unwrap_or(finding);
+            self.latest_stall = Some(finding.clone());
+            tracked.set_stall(failure.symptom, failure.since, finding.clone());
+            self.tell(&tracked, FlowNews::Stalled(tracked.fault(failure.symptom, failure.since, finding)));
+        }
+        self.go_on(tracked, Next::Waiting, known);
+        self.outputs.extend(backlog.into_iter().map(|flow| FlowOutput::Again(flow.into())));
+    }
+
+    /// Ends a pass over the kernel's table.
+    pub fn sampled(&mut self, known: &Known) {
+        self.tracked.values_mut().for_each(|tracked| tracked.misses = tracked.misses.saturating_add(1));
+        self.end_where(GivenUp::NotReported, known, |it| it.misses > MISSES_UNTIL_GONE && it.giving_up().is_none());
+        for (_, tracked) in Vec::from_iter(self.tracked.extract_if(.., |_, tracked| tracked.giving_up().is_some())) {
+            self.go_on(tracked, Next::Waiting, known);
+        }
+        self.schedule.sampled();
+    }
+
+    pub fn process_ended(&mut self, pid: Pid, known: &Known) {
+        self.end_where(GivenUp::ProcessEnded, known, |tracked| tracked.latest.pid == pid);
+    }
+
+    /// Puts a call on the flow that most likely carries it, and returns that flow's key.
+    pub fn assign(&mut self, call: &OverdueCall, known: &Known) -> Option<FlowKey> {
+        let key = call.likeliest_flow(self.tracked.values().map(AsRef::as_ref))?;
+        let mut tracked = self.tracked.remove(&key)?;
+        let next = tracked.carry(call);
+        self.go_on(tracked, next, known);
+        Some(key)
+    }
+
+    /// Returns the number of the flow that carried it.
+    pub fn call_ended(&mut self, key: FlowKey, id: CallId, outcome: Outcome, at: Moment, known: &Known) -> Option<u64> {
+        let number = self.tracked.get(&key).filter(|tracked| tracked.carries(id))?.number;
+        let mut tracked = self.tracked.remove(&key)?;
+        let recovered = tracked.call_ended(outcome, at);
+        self.end_fault(&tracked, recovered, Ending::Recovered);
+        self.go_on(tracked, Next::Waiting, known);
+        Some(number)
+    }
+
+    pub fn backend_connected(&mut self, label: &Label, backend: SocketAddr, at: Moment) {
+        self.backends_of(label).of(backend).connected_at = Some(at);
+    }
+
+    pub fn retain_targets(&mut self, is_kept: impl Fn(&Label) -> bool) {
+        self.backends.retain(|label, _| is_kept(label));
+    }
+
+    pub fn is_looking_up(&self) -> bool {
+        self.lookups > 0
+    }
+
+    pub fn stalls(&self, pid: Pid) -> impl Iterator<Item = FlowFault> {
+        self.tracked.values().filter(move |flow| flow.latest.pid == pid).filter_map(|flow| flow.stall())
+    }
+
+    pub fn ended_faults(&self, pid: Pid) -> impl DoubleEndedIterator<Item = &FlowFault> {
+        self.ended_faults.iter().filter(move |fault| fault.pid == pid)
+    }
+
+    /// Whether the flow with this number is waiting for its close to be acknowledged.
+    pub fn is_giving_up(&self, number: u64) -> bool {
+        self.tracked.values().any(|flow| flow.number == number && flow.giving_up().is_some())
+    }
+
+    pub fn labels(&self) -> impl Iterator<Item = &Label> {
+        self.tracked.values().map(|flow| &flow.label)
+    }
+
+    /// The label of each open connection.
+    pub fn open(&self) -> impl Iterator<Item = &Label> {
+        let open = self.tracked.values().filter(|flow| flow.misses <= 1 && matches!(flow.latest.phase, Phase::Open(_)));
+        open.map(|flow| &flow.label)
+    }
+
+    /// Does what a flow has asked for, and puts it back in the table unless it is over.
+    fn go_on(&mut self, mut tracked: Box<TrackedFlow>, mut next: Next, known: &Known) {
+        if let Some(next_sample) = tracked.giving_up().map(|giving_up| giving_up.next_sample(known.now)) {
+            let backend = self.backends_of(&tracked.label).of(tracked.backend());
+            next = match tracked.finish_giving_up(backend, known.now) {
+                Some(contact) => self.call_given_up(&mut tracked, contact, known),
+                None => Next::SampleAt(next_sample),
+            };
+        }
+        match next {
+            Next::Idle => {}
+            Next::Waiting => self.schedule.note_activity(),
+            Next::SampleAt(due) => self.schedule.sample_by(due),
+            Next::LookUpTranslation => {
+                let output = FlowOutput::LookUpTranslation(
+                    tracked.latest.clone().into(),
+                    findings::path(&tracked, known).into(),
+                );
+                self.start_lookup(&mut tracked, output);
+            }
+            Next::Stalled(symptom, since) | Next::Failed(symptom, since) => {
+                let (failure, path) = self.describe(&tracked, symptom, since, known);
+                let output = FlowOutput::LookUpFailure(tracked.latest.key, failure.into(), path.into());
+                self.start_lookup(&mut tracked, output);
+            }
+            Next::Over(how) => return self.give_up(&mut tracked, how),
+            Next::Abandoned => return self.tell(&tracked, FlowNews::Abandoned),
+        }
+        self.tracked.insert(tracked.latest.key, tracked);
+    }
+
+    /// Ends a stall with the finding that the close calls for. That takes no look-up.
+    fn call_given_up(&mut self, tracked: &mut TrackedFlow, contact: Contact, known: &Known) -> Next {
+        let how = GivenUp::Closed(Closer::Process);
+        if let Some(FlowFault { since, .. }) = tracked.stall() {
+            let (failure, path) = self.describe(tracked, Symptom::GivenUp, since, known);
+            let failure = Failure { contact, ..failure };
+            let finding = self.finding(tracked, causes::judge(&failure, &path), &failure, &path, known);
+            tracked.set_stall(Symptom::GivenUp, since, finding);
+            self.give_up(tracked, how);
+        }
+        self.numbered += 1;
+        tracked.go_on_as(self.numbered);
+        if tracked.latest.phase.is_final() { Next::Over(how) } else { Next::Idle }
+    }
+
+    /// A flow that is waiting for a look-up stays, and is missed by later samples.
+    fn end_where(&mut self, how: GivenUp, known: &Known, is_gone: impl Fn(&TrackedFlow) -> bool) {
+        for (_, mut tracked) in Vec::from_iter(self.tracked.extract_if(.., |_, it| is_gone(it) && it.backlog.is_none()))
+        {
+            tracked.latest.at = known.now;
+            self.give_up(&mut tracked, how);
+        }
+    }
+
+    fn give_up(&mut self, tracked: &mut TrackedFlow, how: GivenUp) {
+        let how = if tracked.was_cancelled() { GivenUp::Cancelled } else { how };
+        let stall = tracked.end_stall();
+        self.end_fault(tracked, stall, Ending::GivenUp(how));
+    }
+
+    fn end_fault(&mut self, tracked: &TrackedFlow, fault: Option<FlowFault>, ending: Ending) {
+        let Some(mut fault) = fault else { return };
+        fault.until = Some(fault.seen);
+        if ending != Ending::GivenUp(GivenUp::Cancelled) {
+            self.ended_faults.drain(..(self.ended_faults.len() + 1).saturating_sub(MOST_ENDED_FAULTS));
+            self.ended_faults.push_back(fault.clone());
+        }
+        self.tell(tracked, FlowNews::Ended(fault, ending));
+    }
+
+    fn tell(&mut self, tracked: &TrackedFlow, news: FlowNews) {
+        self.outputs.push_back(FlowOutput::News(tracked.label.clone(), news));
+    }
+
+    fn start_lookup(&mut self, tracked: &mut TrackedFlow, output: FlowOutput) {
+        tracked.backlog = Some(Vec::new());
+        self.lookups += 1;
+        self.schedule.note_activity();
+        self.outputs.push_back(output);
+    }
+
+    /// Takes the flow out of the table, with the reports that came meanwhile.
+    fn end_lookup(&mut self, key: FlowKey) -> Option<(Box<TrackedFlow>, Vec<Flow>)> {
+        self.lookups -= 1;
+        let backlog = self.tracked.get_mut(&key)?.backlog.take()?;
+        Some((self.tracked.remove(&key)?, backlog))
+    }
+
+    fn backends_of(&mut self, label: &Label) -> &mut Backends {
+        self.backends.entry(label.clone()).or_default()
+    }
+
+    fn describe(&mut self, tracked: &TrackedFlow, symptom: Symptom, since: Moment, known: &Known) -> (Failure, Path) {
+        findings::describe(tracked, symptom, since, self.backends_of(&tracked.label).of(tracked.backend()), known)
+    }
+
+    fn finding(
+        &mut self,
+        tracked: &TrackedFlow,
+        verdict: Verdict,
+        failure: &Failure,
+        path: &Path,
+        known: &Known,
+    ) -> Arc<Finding> {
+        findings::finding(tracked, verdict, failure, path, self.backends_of(&tracked.label), known).into()
+    }
+}

@@ -1,0 +1,52 @@
+//! What the engine knows at one moment. Only the engine changes it, and each of its parts may read it.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use super::{Thresholds, history::Histories, open_calls::OpenCalls};
+use crate::{
+    diagnose::{
+        lookup::{Origin, Path},
+        targets::{Scope, Target},
+    },
+    model::{Moment, Pid, Process, WebhookKind},
+};
+
+#[derive(Debug, Default)]
+pub struct Known {
+    pub now: Moment,
+    pub thresholds: Thresholds,
+    pub scope: Scope,
+    pub histories: Histories,
+    pub calls: OpenCalls,
+}
+
+impl Known {
+    pub fn target(&self, pid: Pid, address: SocketAddr) -> Option<&Arc<Target>> {
+        self.scope.target(self.scope.process(pid)?, address)
+    }
+
+    /// All that is known of a process's way to an address, before any look-up.
+    pub fn path(&self, process: &Process, address: SocketAddr) -> Path {
+        let range = self.scope.service_range(process, address);
+        Path {
+            target: self.scope.target(process, address).cloned(),
+            routing: range.map(|range| self.histories.routing(process.netns, range)),
+            ..Origin::of(process, &self.scope.node).path_to(address)
+        }
+    }
+
+    /// An address with no name is taken for an admission webhook's.
+    pub fn sees_calls_to(&self, pid: Pid, address: SocketAddr) -> bool {
+        match self.target(pid, address) {
+            Some(target) => target.webhooks.iter().all(|webhook| self.calls.sees(pid, webhook.kind)),
+            None => self.calls.sees(pid, WebhookKind::Validating),
+        }
+    }
+
+    /// Whether the uprobes show that a write to a webhook awaits no answer.
+    pub fn shows_no_call(&self, pid: Pid, address: SocketAddr, written: Moment) -> bool {
+        self.calls.rules_out(pid, written)
+            && self.sees_calls_to(pid, address)
+            && self.scope.process(pid).is_some_and(|process| self.scope.is_claimed(process, address))
+    }
+}

@@ -1,0 +1,415 @@
+//! The engine of `run`. Its driver calls, in a loop:
+//!
+//! 1. [`Engine::handle`] with whatever has happened, or with [`Input::Deadline`] once
+//!    [`Engine::deadline`] has come;
+//! 2. [`Engine::poll`] until it returns `None`.
+//!
+//! Each part owns its state and returns values. The engine carries those from one part to the next.
+//!
+//! | part | job |
+//! |---|---|
+//! | `flows` | Says when a connection has stalled, failed or recovered. |
+//! | `open_calls` | Knows which calls are under way. |
+//! | `failed_calls` | Finds the cause of each call that failed. |
+//! | `paths` | Says when the way to a range or a target is cut, with no traffic. |
+//! | `risks` | Announces configuration that will hurt. |
+//! | `accounting` | Turns what flows and calls did into counts, health, events and incidents. |
+
+mod accounting;
+mod failed_calls;
+mod flows;
+mod history;
+mod known;
+mod messages;
+mod open_calls;
+mod paths;
+mod risks;
+mod status;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+
+use self::{
+    accounting::Accounting,
+    failed_calls::{Explained, FailedCalls, UnexplainedCall},
+    flows::{FlowOutput, Flows},
+    known::Known,
+    open_calls::{EndedCall, OpenCall},
+    paths::{PathCheck, Paths},
+    risks::ActiveRisks,
+};
+pub use self::{
+    flows::Thresholds,
+    messages::{Input, Output, Probing, Sampling, Setup},
+};
+use super::{
+    causes,
+    lookup::{self, Failure, LookupQueue, Origin, Path},
+    targets::Scope,
+};
+use crate::model::{
+    CallReport, CallResult, CallStep, Connected, Event, Filter, Finding, Flow, FlowKey, Moment, Outcome, Phase, Pid,
+    Process, listed,
+};
+
+/// How often the kernel's counts of successful connections are to be reported.
+pub const COUNTING_INTERVAL: Duration = Duration::from_secs(1);
+/// How many of a process's reports are kept while its configuration is being read.
+const MOST_HELD: usize = 4096;
+
+/// A look-up that has all its facts, with whatever was waiting for them.
+enum LookedUp {
+    NewFlow(Flow, Path),
+    FailedFlow(FlowKey, Failure, Path),
+    /// A connection that the kernel has only counted.
+    Handshake(Pid, Path),
+    FailedDial(Box<UnexplainedCall>, Failure, Path),
+    Paths(Vec<PathCheck>),
+}
+
+pub struct Engine {
+    known: Known,
+    probing: Probing,
+    flows: Flows,
+    failed_calls: FailedCalls,
+    paths: Paths,
+    risks: ActiveRisks,
+    accounting: Accounting,
+    lookups: LookupQueue<LookedUp>,
+    /// The reports of processes whose configuration is being read.
+    held: BTreeMap<Pid, Vec<Input>>,
+    filter_changed: bool,
+    outputs: VecDeque<Output>,
+}
+
+impl Engine {
+    pub fn new(setup: Setup) -> Self {
+        let scope = Scope::new(setup.ranges, setup.home, &setup.node);
+        Self {
+            known: Known { thresholds: setup.thresholds, scope, ..Known::default() },
+            probing: setup.probing,
+            flows: Flows::default(),
+            failed_calls: FailedCalls::default(),
+            paths: Paths::default(),
+            risks: ActiveRisks::default(),
+            accounting: Accounting::default(),
+            lookups: LookupQueue::new(),
+            held: BTreeMap::new(),
+            filter_changed: false,
+            outputs: VecDeque::new(),
+        }
+    }
+
+    pub fn handle(&mut self, input: Input, now: Moment) {
+        self.known.now = now;
+        // A flow's report comes many times a sample, and `Sampled` follows.
+        let may_explain = !matches!(input, Input::Flow(Flow { phase: Phase::Open(_), .. }));
+        self.dispatch(input);
+        self.settle();
+        // A flow that is being looked up may be the one that explains a call.
+        if may_explain && !self.flows.is_looking_up() {
+            self.explain_calls();
+        }
+    }
+
+    pub fn poll(&mut self) -> Option<Output> {
+        if std::mem::take(&mut self.filter_changed) {
+            return Some(Output::Watch(self.filter()));
+        }
+        self.outputs.pop_front().or_else(|| self.lookups.next_query().map(Output::Query))
+    }
+
+    /// When the engine next wants [`Input::Deadline`].
+    pub fn deadline(&self) -> Moment {
+        let others = [
+            self.paths.deadline(),
+            self.risks.deadline(),
+            self.failed_calls.deadline().filter(|_| !self.flows.is_looking_up()),
+            self.accounting.deadline(),
+        ];
+        others.into_iter().flatten().fold(self.flows.deadline(), Moment::min)
+    }
+
+    pub fn filter(&self) -> Filter {
+        self.known.scope.filter()
+    }
+
+    fn emit(&mut self, events: impl IntoIterator<Item = Event>) {
+        self.outputs.extend(events.into_iter().map(|event| Output::Event(event.into())));
+    }
+
+    fn dispatch(&mut self, mut input: Input) {
+        if let Input::Flow(Flow { pid, .. }) | Input::Connected(Connected { pid, .. }) = &mut input {
+            *pid = self.known.scope.dialling_for(*pid);
+            if let Some(held) = self.held.get_mut(pid) {
+                return held.extend((held.len() < MOST_HELD).then_some(input));
+            }
+        }
+        let now = self.known.now;
+        match input {
+            Input::ProcessSeen(pid) => drop(self.held.entry(pid).or_default()),
+            Input::ProcessFound(process) => self.process_found(process),
+            Input::ProxyFound { proxy, apiserver } => {
+                self.known.scope.add_proxy(proxy, apiserver);
+                self.filter_changed = true;
+            }
+            Input::ProcessLost(pid) => self.process_lost(pid),
+            Input::Clock(time) => self.accounting.set_clock(now, time),
+            Input::Resume(saved) => {
+                let closed = self.accounting.resume(saved, now);
+                self.emit(closed);
+            }
+            Input::Flow(flow) => self.flow_reported(flow),
+            Input::Sampled => {
+                self.flows.sampled(&self.known);
+                self.find_flows_of_overdue_calls();
+            }
+            Input::Connected(connected) => self.handshakes_counted(&connected),
+            Input::Call(report) => self.call_reported(report),
+            Input::CallsLost => self.forget_open_calls(),
+            Input::Changed(netns, change) => {
+                self.paths.changed(netns, &change, now);
+                self.flows.network_changed();
+                self.known.histories.record(netns, change, now);
+            }
+            Input::Cluster(cluster, freshness) => {
+                self.known.scope.set_cluster(*cluster, freshness, now);
+                self.scope_changed();
+            }
+            Input::Answer(query, answer) => self.lookups.answer(&query, &answer),
+            Input::Deadline => self.on_deadline(),
+            Input::Stopping => {
+                self.outputs.extend(self.accounting.unsaved_incidents(now).map(Output::SaveIncidents));
+                let counts = self.accounting.flush_folded(&self.known);
+                self.emit(counts);
+            }
+        }
+    }
+
+    fn on_deadline(&mut self) {
+        let now = self.known.now;
+        self.flows.sample_by(self.known.calls.next_overdue(now));
+        self.outputs.extend(self.flows.due_sample(&self.known).map(Output::Sample));
+        if let Some(mut checks) = self.paths.due_checks(&self.known) {
+            self.lookups.start(async |kernel| {
+                join_all(checks.iter_mut().map(|check| lookup::unused_path(&mut check.path, kernel))).await;
+                LookedUp::Paths(checks)
+            });
+        }
+        let mut events = self.risks.announce(now);
+        events.extend(self.accounting.on_deadline(&self.known));
+        self.emit(events);
+        if self.accounting.evict_deleted(&self.known, self.flows.labels()) {
+            self.flows.retain_targets(|label| self.accounting.has_row(label));
+            let called = self.accounting.called_servers();
+            self.filter_changed |= self.known.scope.forget_dialled(|server| !called.contains(server));
+        }
+        self.outputs.extend(self.accounting.incidents_due_to_save(now).map(Output::SaveIncidents));
+    }
+
+    fn process_found(&mut self, process: Process) {
+        self.known.scope.add(process.clone());
+        let ranges = self.known.scope.ranges(&process);
+        let what = if ranges.is_empty() { "all its connections beyond this host".into() } else { listed(&ranges) };
+        let summary = format!("Watching {} ({}): {what}", process.name, process.pid);
+        self.emit([Event::ProcessFound { process: process.name(), summary, ranges }]);
+        self.scope_changed();
+        for input in self.held.remove(&process.pid).unwrap_or_default() {
+            self.dispatch(input);
+            self.settle();
+        }
+    }
+
+    fn process_lost(&mut self, pid: Pid) {
+        self.held.remove(&pid);
+        self.known.calls.process_ended(pid);
+        self.flows.process_ended(pid, &self.known);
+        self.settle();
+        let Some(process) = self.known.scope.remove(pid) else { return };
+        let summary = format!("{} ({pid}) has ended", process.name);
+        self.emit([Event::ProcessLost { process: process.name(), summary }]);
+        let Known { scope, histories, .. } = &mut self.known;
+        histories.retain(|netns| netns == scope.home || scope.processes().any(|process| process.netns == netns));
+        self.scope_changed();
+    }
+
+    fn flow_reported(&mut self, flow: Flow) {
+        if self.flows.is_new(&flow) {
+            let Some(process) = self.known.scope.process(flow.pid) else { return };
+            let Some(label) = self.accounting.row_for(&self.known.scope, process, flow.asked) else { return };
+            self.flows.follow(&flow, label, process.clone());
+        }
+        self.flows.observe(flow, &self.known, &self.accounting);
+    }
+
+    fn handshakes_counted(&mut self, connected: &Connected) {
+        let (pid, scope) = (connected.pid, &self.known.scope);
+        let Some(process) = scope.process(pid) else { return };
+        let Some(label) = self.accounting.row_for(scope, process, connected.asked) else { return };
+        self.accounting.connected(&label, &connected.handshakes, self.known.now);
+        let path = Origin::of(process, &scope.node).path_to(connected.asked);
+        let mut path = Path { source: Some(connected.local), peer: connected.peer, ..path };
+        self.lookups.start(async move |kernel| {
+            lookup::translation(&mut path, kernel).await;
+            LookedUp::Handshake(pid, path)
+        });
+    }
+
+    fn call_reported(&mut self, CallReport { pid, at, step }: CallReport) {
+        let Some(process) = self.known.scope.process(pid).cloned() else { return };
+        let mut dialled = None;
+        match step {
+            CallStep::Watching(kinds) => {
+                if kinds.is_empty() {
+                    self.forget_open_calls();
+                }
+                self.known.calls.watch(pid, kinds, at);
+            }
+            CallStep::Started { id, webhook, server } => {
+                self.accounting.call_started(process.netns, &webhook, server.as_ref(), at);
+                dialled = server.as_ref().and_then(|server| self.known.calls.note_server(pid, server));
+                self.known.calls.start(id, OpenCall::new(pid, &webhook, server, at, self.known.thresholds));
+            }
+            CallStep::Dialled { host, address } => dialled = self.known.calls.server_dialled(&process, &host, address),
+            CallStep::Ended { id, webhook, took, result } => {
+                let (open, outcome) = (self.known.calls.end(id), result.outcome());
+                let flow =
+                    open.as_ref().and_then(|call| self.flows.call_ended(call.flow?, id, outcome, at, &self.known));
+                self.settle();
+                // For a call that began before the uprobes were attached, a later one or the API may know.
+                let server = open.and_then(|call| call.server);
+                let server = server.or_else(|| self.accounting.server_of(&self.known.scope, &process, &webhook));
+                let call = EndedCall { process, webhook, server, started: at - took, ended: at, outcome };
+                match result {
+                    CallResult::Rejected(error) | CallResult::AdmittedUnchecked(error) => {
+                        self.failed_calls.add(id, UnexplainedCall { call, error, flow })
+                    }
+                    CallResult::Answered | CallResult::Cancelled => self.accounting.call_ended(&call, &self.known),
+                }
+            }
+        }
+        if let Some((server, address)) = dialled {
+            self.filter_changed |= self.known.scope.note_dialled(pid, &server, address);
+        }
+    }
+
+    /// For when their ends will not be reported.
+    fn forget_open_calls(&mut self) {
+        self.accounting.calls_were_missed();
+        for (id, flow) in self.known.calls.start_again(self.known.now) {
+            self.flows.call_ended(flow, id, Outcome::Cancelled, self.known.now, &self.known);
+        }
+    }
+
+    /// Only for when all flows have just been sampled.
+    fn find_flows_of_overdue_calls(&mut self) {
+        for call in self.known.calls.overdue(&self.known.scope, self.known.now) {
+            if let Some(flow) = self.flows.assign(&call, &self.known) {
+                self.known.calls.set_flow(call.id, flow);
+            }
+        }
+        self.flows.sample_by(self.known.calls.next_overdue(self.known.now));
+    }
+
+    fn explain_calls(&mut self) {
+        for (call, explained) in self.failed_calls.explain(&self.flows, &self.known) {
+            match explained {
+                Explained::By(finding) => self.call_explained(call, *finding),
+                Explained::AfterLookUp(failure, mut path) => self.lookups.start(async |kernel| {
+                    lookup::failed_path(&failure, &mut path, kernel).await;
+                    LookedUp::FailedDial(call.into(), *failure, *path)
+                }),
+            }
+        }
+    }
+
+    fn call_explained(&mut self, UnexplainedCall { call, error, .. }: UnexplainedCall, finding: Finding) {
+        let events = self.accounting.call_failed(&call, error, finding, &self.known);
+        self.emit(events);
+    }
+
+    /// Passes on what the flows and the look-ups have produced, until they have no more.
+    fn settle(&mut self) {
+        loop {
+            if let Some(output) = self.flows.poll() {
+                self.take_from_flows(output);
+            } else if let Some(looked_up) = self.lookups.next_finished() {
+                self.take_facts(looked_up);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn take_from_flows(&mut self, output: FlowOutput) {
+        match output {
+            FlowOutput::News(label, news) => {
+                let events = self.accounting.flow_news(&label, news, &self.known);
+                self.emit(events);
+            }
+            FlowOutput::Again(flow) => self.flows.observe(*flow, &self.known, &self.accounting),
+            FlowOutput::LookUpTranslation(flow, mut path) => self.lookups.start(async |kernel| {
+                lookup::translation(&mut path, kernel).await;
+                LookedUp::NewFlow(*flow, *path)
+            }),
+            FlowOutput::LookUpFailure(key, failure, mut path) => {
+                path.earlier_device = self.paths.last_working_device(path.origin.netns, path.asked);
+                let may_probe = self.probing == Probing::OnFailure;
+                self.lookups.start(async move |kernel| {
+                    lookup::failed_path(&failure, &mut path, kernel).await;
+                    if may_probe && let Some(depth) = causes::useful_probe(&failure, &path) {
+                        lookup::probe(Some(&failure), &mut path, depth, kernel).await;
+                    }
+                    LookedUp::FailedFlow(key, *failure, *path)
+                });
+            }
+        }
+    }
+
+    fn take_facts(&mut self, looked_up: LookedUp) {
+        match looked_up {
+            LookedUp::NewFlow(flow, path) => {
+                self.learn_routing(flow.pid, &path, flow.started.is_some());
+                self.flows.translation_found(flow.key, path.entry(), &self.known);
+            }
+            LookedUp::FailedFlow(key, failure, path) => self.flows.facts_found(key, &failure, &path, &self.known),
+            LookedUp::Handshake(pid, path) => {
+                self.learn_routing(pid, &path, false);
+                let Known { scope, now, .. } = &self.known;
+                if let Some(label) = scope.process(pid).and_then(|it| self.accounting.row_for(scope, it, path.asked)) {
+                    // The count is read up to a second after the handshake.
+                    self.flows.backend_connected(&label, path.far_end(), *now - COUNTING_INTERVAL);
+                }
+            }
+            LookedUp::FailedDial(call, failure, path) => {
+                self.call_explained(*call, causes::judge(&failure, &path).about(path.subject()))
+            }
+            LookedUp::Paths(checks) => {
+                let events = self.paths.checked(checks, &self.known);
+                self.emit(events);
+            }
+        }
+    }
+
+    fn learn_routing(&mut self, pid: Pid, path: &Path, is_new: bool) {
+        let Known { scope, histories, .. } = &mut self.known;
+        if let Some(range) = scope.process(pid).and_then(|process| scope.service_range(process, path.asked)) {
+            histories.learn_routing(range, path, is_new);
+        }
+    }
+
+    fn scope_changed(&mut self) {
+        self.filter_changed = true;
+        self.paths.recheck_by(self.known.now);
+        self.risks.reassess(&self.known.scope, self.known.now);
+    }
+}
+
+#[cfg(test)]
+mod replay;
+#[cfg(test)]
+pub mod tests;

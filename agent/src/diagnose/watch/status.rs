@@ -1,0 +1,74 @@
+//! The engine's state, as `status` and the metrics show it.
+
+use std::collections::BTreeMap;
+
+use super::{
+    Engine,
+    accounting::{Label, Rows},
+    paths::Destination,
+};
+use crate::{
+    diagnose::causes::breaks_calls,
+    model::{Finding, Moment, RangeStatus, Recent, SCHEMA, State, Status, TargetStatus},
+};
+
+impl Engine {
+    pub fn status(&self, now: Moment) -> Status {
+        let scope = &self.known.scope;
+        let mut rows = self.accounting.rows(scope, self.flows.open(), now);
+        let ranges = self.add_paths(&mut rows);
+        for risk in self.risks.announced().filter(|risk| breaks_calls(risk.cause)) {
+            let Some(name) = risk.subject.names.target.as_deref() else { continue };
+            if let Some(row) = rows.get_mut(&Label { name: name.into(), netns: scope.first_netns() }) {
+                mark_broken(row, risk);
+            }
+        }
+        let has_several = rows.keys().any(|label| Some(label.netns) != rows.keys().next().map(|first| first.netns));
+        let labelled = |(label, row): (Label, TargetStatus)| TargetStatus {
+            target: label.name.to_string(),
+            netns: (has_several && label.netns != scope.first_netns()).then_some(label.netns),
+            recent: Recent {
+                timeout_seconds: row.webhooks.iter().filter_map(|webhook| webhook.timeout_seconds).min(),
+                ..row.recent
+            },
+            ..row
+        };
+        let mut targets: Vec<_> = rows.into_iter().map(labelled).collect();
+        targets.sort_by_key(|row| row.state);
+        Status {
+            schema: SCHEMA,
+            processes: scope.processes().map(|process| process.name()).collect(),
+            names: scope.names,
+            ranges,
+            targets,
+            risks: self.risks.announced().cloned().collect(),
+            incidents: self.accounting.incidents(),
+            registrations: scope.cluster.registrations(),
+            ..Status::default()
+        }
+    }
+
+    fn add_paths(&self, rows: &mut Rows) -> Vec<RangeStatus> {
+        let mut ranges = BTreeMap::new();
+        for (netns, to, broken) in self.paths.all() {
+            match to {
+                Destination::Range(range) => {
+                    let status = ranges.entry(*range).or_insert(RangeStatus { range: *range, up: true, verdict: None });
+                    if broken.is_some() {
+                        (status.up, status.verdict) = (false, broken.cloned());
+                    }
+                }
+                Destination::Target { name, .. } => {
+                    let Some(row) = rows.get_mut(&Label { name: name.clone(), netns }) else { continue };
+                    row.path_up = Some(row.path_up != Some(false) && broken.is_none());
+                    broken.iter().for_each(|finding| mark_broken(row, finding));
+                }
+            }
+        }
+        ranges.into_values().collect()
+    }
+}
+
+fn mark_broken(row: &mut TargetStatus, finding: &Finding) {
+    (row.state, row.cause, row.verdict) = (State::Broken, Some(finding.cause), Some(finding.clone()));
+}

@@ -1,0 +1,50 @@
+//! The handshakes that `check` and `trace` make of their own.
+
+use std::{net::SocketAddr, time::Duration};
+
+use super::{CertificateFault, Flow, Symptom, Tcp, Trust};
+
+/// One TCP and TLS handshake, as the apiserver would make it.
+#[derive(Clone, Debug)]
+pub struct Dial {
+    pub address: SocketAddr,
+    pub server_name: String,
+    pub trust: Trust,
+    /// For each of the two handshakes.
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Dialled {
+    pub outcome: DialOutcome,
+    pub source: Option<SocketAddr>,
+    /// The connection as the BPF programs saw it, if they watched.
+    pub flow: Option<Box<Flow>>,
+}
+
+#[derive(Clone, Debug)]
+pub enum DialOutcome {
+    Passed {
+        took: Duration,
+        validity: Option<Validity>,
+    },
+    BadCertificate(CertificateFault),
+    NotTls,
+    /// The handshake failed before a certificate was shown.
+    TlsFailed,
+    Failed {
+        symptom: Symptom,
+        tcp: Option<Tcp>,
+    },
+    /// This process could not try, for want of descriptors or the like.
+    NotTried(String),
+    /// A port-forward could not be had, and what a direct dial met says nothing about the pod.
+    NotForwarded(String),
+}
+
+/// Of a certificate that is valid now.
+#[derive(Clone, Copy, Debug)]
+pub struct Validity {
+    pub left: Duration,
+    pub whole: Duration,
+}

@@ -1,0 +1,75 @@
+//! One outage as a stream of events tells it, for the text stream and for `incidents`.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::{Cost, Incident, LONGEST_PAUSE, Record, ServiceName, TargetKey, WallTime};
+
+#[derive(Debug)]
+pub struct Outage {
+    /// What its events add up to. Failures with no long pause between them make one.
+    pub counted: Incident,
+    /// The agent's own latest figures, which are ahead of its events while those are folded.
+    pub announced: Option<Incident>,
+    /// All the names that its events go by.
+    keys: BTreeSet<TargetKey<'static>>,
+}
+
+impl Outage {
+    pub fn announced(incident: &Incident) -> Self {
+        let counted = Incident { cost: Cost::default(), ..incident.clone() };
+        let mut outage = Self { counted, announced: None, keys: BTreeSet::new() };
+        outage.announce(incident);
+        outage
+    }
+
+    /// One that begins with an event, which is not counted yet. `None` if the event is about no target.
+    pub fn beginning_with(Record { time, event, .. }: &Record) -> Option<Self> {
+        let (_, names) = event.topic()?;
+        let target = names.service.as_ref().map(ServiceName::as_str).or(names.target.as_deref())?;
+        let waited = event.finding().and_then(|finding| finding.timing).map_or(0, |timing| timing.elapsed_ms);
+        let counted =
+            Incident { last_failure: *time, ..Incident::begin(target, names, *time - Duration::from_millis(waited)) };
+        let mut outage = Self { counted, announced: None, keys: BTreeSet::new() };
+        outage.learn_names(event.keys());
+        Some(outage)
+    }
+
+    pub fn announce(&mut self, incident: &Incident) {
+        self.learn_names(incident.keys());
+        self.announced = Some(incident.clone());
+    }
+
+    pub fn learn_names(&mut self, keys: Vec<TargetKey>) {
+        self.keys.extend(keys.into_iter().map(TargetKey::into_owned));
+    }
+
+    pub fn has_any_name<'a>(&self, keys: impl IntoIterator<Item = &'a TargetKey<'a>>) -> bool {
+        let own: &BTreeSet<TargetKey> = &self.keys;
+        keys.into_iter().any(|key| own.contains(key))
+    }
+
+    pub fn shares_a_name_with(&self, other: &Self) -> bool {
+        !self.keys.is_disjoint(&other.keys)
+    }
+
+    /// Adds what has failed or stalled in an event, whether shown or folded.
+    pub fn count(&mut self, Record { time, event, .. }: &Record) {
+        if let Some(((kind, count), (cause, names))) = event.failure_kind().zip(event.topic()) {
+            self.counted.add(cause, names, Cost::of(kind, count), *time);
+        }
+    }
+
+    pub fn goes_on_at(&self, time: WallTime) -> bool {
+        self.announced.as_ref().is_some_and(|incident| incident.goes_on_at(time))
+            || time.since(self.counted.last_failure) < LONGEST_PAUSE
+    }
+
+    /// The agent's account, with whatever the events add to it.
+    pub fn incident(&self) -> Incident {
+        let Some(mut incident) = self.announced.clone() else { return self.counted.clone() };
+        incident.cost.raise_to(self.counted.cost);
+        incident.note_webhooks(&self.counted.webhooks);
+        self.counted.causes.iter().for_each(|cause| incident.note_cause(*cause));
+        incident
+    }
+}
