@@ -66,3 +66,37 @@ fn the_end_of_a_stall_is_shown_only_if_its_start_was() {
     let numbers = |kind| Vec::from_iter(agent.events(kind).iter().map(|event| event["flow"].as_u64().unwrap()));
     assert_eq!(numbers("flow_stalled"), Vec::from_iter(numbers("flow_failed").into_iter().rev()));
 }
+
+/// Each is on a port of its own, fails once, and is then deleted.
+fn fail_many_webhooks(agent: &mut Agent) {
+    for port in 20_000..21_100 {
+        let client = json!({"url": {"host": "10.96.0.9", "port": port}});
+        let short_lived = webhook(json!({"name": format!("w{port}.example.com"), "client": client}));
+        agent.connect(([10, 96, 0, 9], port).into(), Phase::Refused);
+        agent.call(&short_lived, rejected(ErrorKind::NotTls));
+    }
+}
+
+fn assert_first_failure_is_reported(agent: &mut Agent) {
+    agent.connect(CLUSTER_IP, Phase::Refused);
+    agent.call(&webhook(json!({})), rejected(ErrorKind::NotTls));
+    assert_eq!(agent.events("flow_failed").last().unwrap()["dst"], CLUSTER_IP.to_string());
+    assert_eq!(agent.events("call_failed").last().unwrap()["service"], TARGET);
+}
+
+#[test]
+fn deleted_webhooks_leave_room_for_the_first_failure_of_a_live_one() {
+    let mut agent = Agent::watching(healthy());
+    fail_many_webhooks(&mut agent);
+    agent.wait(7 * SECOND);
+    assert_first_failure_is_reported(&mut agent);
+    assert_eq!(agent.events("incident_opened").last().unwrap()["target"], TARGET);
+}
+
+#[test]
+fn with_no_kubeconfig_there_is_room_again_after_ten_seconds() {
+    let mut agent = Agent::start(crate::cluster::apiserver());
+    fail_many_webhooks(&mut agent);
+    agent.wait(11 * SECOND);
+    assert_first_failure_is_reported(&mut agent);
+}

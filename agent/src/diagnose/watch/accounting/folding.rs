@@ -21,7 +21,7 @@ const YOUNG: Duration = Duration::from_secs(120);
 /// Any storm is over after this one, so each new incident has a whole event.
 const LONG_PAUSE: Duration = CONTINUED_WITHIN;
 /// Past this many storms, a process's further addresses and webhooks share one. It is counted for
-/// each process, so that one cannot silence another.
+/// each process, so that one cannot silence another. A target that the cluster lists always gets its own.
 const MOST_PER_PROCESS: usize = 512;
 
 /// Events with the same key count as identical.
@@ -33,6 +33,16 @@ pub struct FoldKey {
     pub topic: Topic,
     /// For calls.
     pub outcome: Option<Outcome>,
+}
+
+impl FoldKey {
+    fn is_listed(&self, known: &Known) -> bool {
+        match &self.topic {
+            Topic::Address(address) => known.target(self.pid, *address).is_some(),
+            Topic::Webhook(call) => known.scope.cluster.webhooks.iter().any(|listed| listed.id.is(&call.webhook)),
+            Topic::Others => false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -85,8 +95,12 @@ impl Storm {
         }
     }
 
+    fn is_young(&self, now: Moment) -> bool {
+        now.since(self.began) < YOUNG
+    }
+
     fn note(&mut self, now: Moment) {
-        if now.since(self.latest) >= SHORT_PAUSE && now.since(self.began) < YOUNG {
+        if now.since(self.latest) >= SHORT_PAUSE && self.is_young(now) {
             *self = Self { began: self.began, folded: self.folded, ..Self::new(now) };
         } else if now.since(self.refilled) >= self.refill_after {
             self.refill_after = (self.refill_after * 2).min(LAST_REFILL);
@@ -119,18 +133,20 @@ pub struct Folding {
 }
 
 impl Folding {
-    fn with_room(&self, key: FoldKey) -> FoldKey {
+    fn with_room(&self, key: FoldKey, known: &Known) -> FoldKey {
         let is_full = self.per_process.get(&key.pid).is_some_and(|count| *count >= MOST_PER_PROCESS);
-        if is_full && !self.storms.contains_key(&key) { FoldKey { topic: Topic::Others, ..key } } else { key }
+        let has_room = !is_full || self.storms.contains_key(&key) || key.is_listed(known);
+        if has_room { key } else { FoldKey { topic: Topic::Others, ..key } }
     }
 
     /// Whether to show an event. If not, it has been counted.
-    pub fn show(&mut self, key: FoldKey, showing: Showing, now: Moment) -> bool {
+    pub fn show(&mut self, key: FoldKey, showing: Showing, known: &Known) -> bool {
+        let now = known.now;
         if showing == Showing::Always {
             return true;
         }
         self.due.get_or_insert(now + FIRST_INTERVAL);
-        let storm = self.storms.entry(self.with_room(key)).or_insert_with_key(|key| {
+        let storm = self.storms.entry(self.with_room(key, known)).or_insert_with_key(|key| {
             *self.per_process.entry(key.pid).or_default() += 1;
             Storm::new(now)
         });
@@ -144,14 +160,14 @@ impl Folding {
         is_shown
     }
 
-    pub fn admit(&mut self, key: FoldKey, now: Moment) -> bool {
-        self.show(key, Showing::UnlessInAStorm, now)
+    pub fn admit(&mut self, key: FoldKey, known: &Known) -> bool {
+        self.show(key, Showing::UnlessInAStorm, known)
     }
 
     /// Whether [`Self::admit`] would fold an event.
-    pub fn is_in_a_storm(&self, key: &FoldKey, now: Moment) -> bool {
-        self.storms.get(&self.with_room(key.clone())).cloned().is_some_and(|mut storm| {
-            storm.note(now);
+    pub fn is_in_a_storm(&self, key: &FoldKey, known: &Known) -> bool {
+        self.storms.get(&self.with_room(key.clone(), known)).cloned().is_some_and(|mut storm| {
+            storm.note(known.now);
             storm.allowance == 0
         })
     }
@@ -175,7 +191,11 @@ impl Folding {
             storm.interval = (storm.interval * 2).min(LAST_INTERVAL);
             events.push(suppressed(key, std::mem::take(&mut storm.folded), known));
         }
-        self.storms.retain(|_, storm| now.since(storm.latest) < LONG_PAUSE);
+        // A storm that only just began would start afresh after the short pause anyway.
+        let pause = |storm: &Storm| {
+            if storm.allowance > 0 && storm.folded == 0 && storm.is_young(now) { SHORT_PAUSE } else { LONG_PAUSE }
+        };
+        self.storms.retain(|_, storm| now.since(storm.latest) < pause(storm));
         self.per_process.clear();
         for key in self.storms.keys() {
             *self.per_process.entry(key.pid).or_default() += 1;

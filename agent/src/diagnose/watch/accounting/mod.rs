@@ -86,7 +86,7 @@ impl Accounting {
     fn flow_stalled(&mut self, label: &Label, fault: &FlowFault, known: &Known) -> Vec<Event> {
         let cause = fault.finding.cause;
         self.targets.of(label).stall_began(&fault.finding);
-        let was_shown = self.folding.admit(flow_key(EventKind::FlowStalled, cause, fault), known.now);
+        let was_shown = self.folding.admit(flow_key(EventKind::FlowStalled, cause, fault), known);
         self.stalls.insert(fault.flow, OpenStall { cause, was_shown });
         let mut events = Vec::from_iter(was_shown.then(|| Event::FlowStalled(fault.own_finding())));
         // A webhook that is slow may yet answer.
@@ -110,7 +110,7 @@ impl Accounting {
             _ if ending == Ending::Error => Showing::UnlessInAStorm,
             _ => Showing::Never,
         };
-        let is_shown = self.folding.show(flow_key(kind, cause, fault), showing, known.now);
+        let is_shown = self.folding.show(flow_key(kind, cause, fault), showing, known);
         let mut events = Vec::from_iter(is_shown.then(|| fault.end_event(ending, cause)));
         match ending {
             Ending::Recovered => counts.health.succeeded(fault.seen),
@@ -126,7 +126,7 @@ impl Accounting {
     /// Whether a flow's failure would get no event of its own.
     pub fn would_fold(&self, fault: &FlowFault, known: &Known) -> bool {
         self.stalls.get(&fault.flow).is_none_or(|stall| !stall.was_shown)
-            && self.folding.is_in_a_storm(&flow_key(EventKind::FlowFailed, fault.finding.cause, fault), known.now)
+            && self.folding.is_in_a_storm(&flow_key(EventKind::FlowFailed, fault.finding.cause, fault), known)
     }
 
     /// Where calls are seen, only they make an incident.
@@ -184,7 +184,7 @@ impl Accounting {
             outcome: Some(*outcome),
         };
         let event = || Event::CallFailed(FailedCall { finding: finding.clone(), outcome: *outcome, error: error.text });
-        let mut events = Vec::from_iter(self.folding.admit(key, known.now).then(event));
+        let mut events = Vec::from_iter(self.folding.admit(key, known).then(event));
         let label = Label { name: call.server_name().into(), netns: process.netns };
         events.extend(self.incidents.add(&label, &finding, FailureKind::Call(*outcome), call.started, known));
         self.webhooks.of(process.netns, webhook, call.ended).ended(call, Some(Arc::new(finding)));

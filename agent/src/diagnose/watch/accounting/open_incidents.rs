@@ -100,7 +100,10 @@ impl OpenIncidents {
             (IncidentKey::new(scope, label.netns, label.name.clone()), self.wall(began), self.wall(*now));
         let is_new = !self.all.contains_key(&key);
         if is_new && self.all.len() >= MOST_INCIDENTS {
-            return None;
+            // The oldest of those that are over makes room.
+            let ended = self.all.iter().filter(|(_, tracked)| tracked.incident.end.is_some());
+            let oldest = ended.min_by_key(|(_, tracked)| tracked.latest)?.0.clone();
+            self.all.remove(&oldest);
         }
         let tracked = self.all.entry(key).or_insert_with_key(|key| {
             let incident = Incident { netns: key.netns, exact: true, ..Incident::begin(&key.target, names, start) };
