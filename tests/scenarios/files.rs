@@ -156,6 +156,7 @@ fn what_kubectl_reads_is_read() {
             1,
         ),
         ("JSON objects in a row", format!("{one}\n{}", configuration("two")), 2),
+        ("a stray control character in JSON", one.replace(r#""kind""#, "\"note\": \"\u{80}\", \"kind\""), 1),
         ("an escaped emoji in JSON", one.replace(r#""kind""#, r#""note": "\ud83d\ude00", "kind""#), 1),
         (
             "a key that is given twice",

@@ -1,12 +1,9 @@
 //! Configuration files as people save them. No error from here quotes a file: they hold secrets.
 
 mod cluster_files;
-mod json;
-mod libyaml;
 mod node;
 pub mod plan;
 pub mod text;
-mod tree;
 pub mod yaml;
 
 use std::{fmt, io::Read, path::Path};

@@ -1,34 +1,121 @@
 //! A YAML or JSON tree that remembers its line numbers.
 
-use std::rc::Rc;
-
-use serde::de::DeserializeOwned;
+use compact_str::{CompactString, ToCompactString};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny, MapAccess, SeqAccess, Visitor},
+};
 use serde_json::Value;
 use serde_path_to_error::Segment;
+use serde_saphyr::Spanned;
 
 use super::FileError;
 
-#[derive(Clone, Debug)]
+/// The values of these keys make up most of a large file, and nothing reads them.
+const UNREAD: [&str; 2] = ["openAPIV3Schema", "managedFields"];
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Spanned<Unplaced>")]
 pub struct Node {
-    pub line: usize,
-    pub(super) content: Content,
+    line: u32,
+    /// Its text is that of a number or a boolean, and had no quotes.
+    is_literal: bool,
+    content: Content,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Content {
+enum Content {
     Null,
-    Text {
-        text: Rc<str>,
-        quoted: bool,
-    },
-    List(Rc<Vec<Node>>),
-    /// Keys and values in turn.
-    Map(Rc<Vec<Node>>),
+    Text(CompactString),
+    List(Box<[Node]>),
+    Map(Box<[(Node, Node)]>),
+}
+
+/// A node that does not know its line yet.
+struct Unplaced(Node);
+
+impl Unplaced {
+    fn of(content: Content) -> Self {
+        Self(Node { line: 0, is_literal: false, content })
+    }
+
+    fn literal(value: impl ToCompactString) -> Self {
+        Self(Node { line: 0, is_literal: true, content: Content::Text(value.to_compact_string()) })
+    }
+}
+
+impl From<Spanned<Unplaced>> for Node {
+    fn from(spanned: Spanned<Unplaced>) -> Self {
+        Self { line: spanned.defined.line() as u32, ..spanned.value.0 }
+    }
+}
+
+impl<'de> Deserialize<'de> for Unplaced {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(AnyValue)
+    }
+}
+
+struct AnyValue;
+
+impl<'de> Visitor<'de> for AnyValue {
+    type Value = Unplaced;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("any value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Unplaced, E> {
+        Ok(Unplaced::of(Content::Null))
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Unplaced, E> {
+        Ok(Unplaced::literal(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Unplaced, E> {
+        Ok(Unplaced::literal(value))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Unplaced, E> {
+        Ok(Unplaced::literal(value))
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Unplaced, E> {
+        Ok(Unplaced::literal(value))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Unplaced, E> {
+        Ok(Unplaced::of(Content::Text(text.into())))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Unplaced, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose())
+            .collect::<Result<_, _>>()
+            .map(Content::List)
+            .map(Unplaced::of)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Unplaced, A::Error> {
+        let mut kept = Vec::new();
+        while let Some(key) = entries.next_key::<Node>()? {
+            if key.text().is_some_and(|key| UNREAD.contains(&key)) {
+                entries.next_value::<IgnoredAny>()?;
+            } else {
+                kept.push((key, entries.next_value()?));
+            }
+        }
+        Ok(Unplaced::of(Content::Map(kept.into())))
+    }
 }
 
 impl Node {
+    pub fn line(&self) -> usize {
+        self.line as usize
+    }
+
     pub fn fault(&self, cause: impl Into<String>) -> FileError {
-        FileError::at(self.line, cause)
+        FileError::at(self.line(), cause)
     }
 
     pub(super) fn is_null(&self) -> bool {
@@ -40,7 +127,22 @@ impl Node {
     }
 
     pub fn text(&self) -> Option<&str> {
-        if let Content::Text { text, .. } = &self.content { Some(text.trim()) } else { None }
+        self.exact_text().map(str::trim)
+    }
+
+    pub(super) fn exact_text(&self) -> Option<&str> {
+        if let Content::Text(text) = &self.content { Some(text) } else { None }
+    }
+
+    /// Those of its maps, at any depth.
+    pub(super) fn all_keys(&self) -> Vec<&Node> {
+        match &self.content {
+            Content::List(items) => items.iter().flat_map(Self::all_keys).collect(),
+            Content::Map(entries) => {
+                entries.iter().flat_map(|(key, value)| value.all_keys().into_iter().chain([key])).collect()
+            }
+            _ => Vec::new(),
+        }
     }
 
     /// A list's items. Anything else is a list of one.
@@ -58,8 +160,8 @@ impl Node {
 
     /// A map's entries, without those that are null.
     pub fn entries(&self) -> impl Iterator<Item = (&str, &Node)> {
-        let children = if let Content::Map(children) = &self.content { &children[..] } else { &[] };
-        children.chunks_exact(2).filter(|pair| !pair[1].is_null()).filter_map(|pair| Some((pair[0].text()?, &pair[1])))
+        let entries = if let Content::Map(entries) = &self.content { &entries[..] } else { &[] };
+        entries.iter().filter(|(_, value)| !value.is_null()).filter_map(|(key, value)| Some((key.text()?, value)))
     }
 
     /// The value at a path of keys. A key that is there twice would hide one of its values.
@@ -81,7 +183,7 @@ impl Node {
 
     /// Reads this node as a `T`. An error says what was expected, never what was found.
     pub fn to<T: DeserializeOwned>(&self) -> Result<T, FileError> {
-        serde_path_to_error::deserialize(self.json()?).map_err(|error| {
+        serde_path_to_error::deserialize(self.json()).map_err(|error| {
             let (mut node, mut name) = (self, "this value");
             for segment in error.path() {
                 let next = match segment {
@@ -110,26 +212,14 @@ impl Node {
         })
     }
 
-    fn json(&self) -> Result<Value, FileError> {
-        Ok(match &self.content {
+    fn json(&self) -> Value {
+        match &self.content {
             Content::Null => Value::Null,
-            Content::Text { text, quoted: false }
-                if text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false") =>
-            {
-                text.eq_ignore_ascii_case("true").into()
-            }
-            Content::Text { text, quoted } => {
-                text.parse::<i64>().ok().filter(|_| !quoted).map_or_else(|| text.trim().into(), Value::from)
-            }
-            Content::List(items) => items.iter().map(Self::json).collect::<Result<_, _>>()?,
-            Content::Map(_) => {
-                let mut map = serde_json::Map::new();
-                for (key, value) in self.entries() {
-                    // As with kubectl, the last of two keys wins.
-                    map.insert(key.to_owned(), value.json()?);
-                }
-                map.into()
-            }
-        })
+            Content::Text(text) if self.is_literal => text.parse().unwrap_or_default(),
+            Content::Text(text) => text.trim().into(),
+            Content::List(items) => items.iter().map(Self::json).collect(),
+            // As with kubectl, the last of two keys wins.
+            Content::Map(_) => self.entries().map(|(key, value)| (key, value.json())).collect(),
+        }
     }
 }

@@ -81,7 +81,7 @@ impl Plan {
                     else {
                         continue;
                     };
-                    let shift = |fault: FileError| FileError { line: node.line + fault.line - 1, ..fault };
+                    let shift = |fault: FileError| FileError { line: node.line() + fault.line - 1, ..fault };
                     super::yaml::parse(inner.as_bytes())
                         .and_then(|inner| inner.iter().try_for_each(|inner| self.document(inner, None)))
                         .map_err(shift)?;

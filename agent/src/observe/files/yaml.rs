@@ -1,40 +1,69 @@
-//! Reading YAML as kubectl does. Its parser and this one are both ports of libyaml, which accepts
-//! more than the YAML 1.2 standard.
+//! Reading YAML and JSON as kubectl does, with errors that quote nothing of the file.
 
+use serde::de::IgnoredAny;
+use serde_saphyr::{DuplicateKeyPolicy, Error, NonFiniteFloatPolicy, Options, budget::BudgetBreach};
+
+use super::FileError;
 pub use super::node::Node;
-use super::{
-    FileError, json,
-    libyaml::{Parser, SyntaxError, YamlEvent},
-    tree::TreeBuilder,
-};
+
+/// A tree of so many values takes about 512 MiB.
+const MOST_VALUES: usize = 11_000_000;
+const DEEPEST: usize = 100;
 
 /// The documents of a YAML or JSON file, without the empty ones.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Node>, FileError> {
     let text = super::text::decode(bytes)?;
-    // YAML in flow style starts as JSON does.
-    json::parse(&text).unwrap_or_else(|| parse_yaml(&text))
+    let text = json_as_yaml(&text).unwrap_or(text);
+    let documents: Vec<Node> =
+        serde_saphyr::from_str_multiple_with_options(&text, options()).map_err(|error| explain(&error, &text))?;
+    documents.iter().try_for_each(refuse_odd_spaces)?;
+    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }
 
-fn parse_yaml(text: &str) -> Result<Vec<Node>, FileError> {
-    let (mut parser, mut tree) = (Parser::new(text), TreeBuilder::default());
-    loop {
-        let (event, line) = parser.next_event().map_err(|error| explain(&error, text))?;
-        match event {
-            YamlEvent::Start(kind, anchor) => tree.start(kind, line, anchor)?,
-            YamlEvent::End => tree.end()?,
-            YamlEvent::Alias(anchor) => tree.alias(&anchor, line)?,
-            YamlEvent::Scalar { text, is_plain, anchor } => {
-                // A key with an odd space would parse, and then silently be another key than was meant.
-                let mut spaces = text.chars().filter(|c| is_plain && tree.expects_a_key() && c.is_whitespace());
-                if let Some(name) = spaces.find_map(look_alike) {
-                    return Err(FileError::at(line, format!("not valid YAML or JSON: {name}")));
-                }
-                tree.scalar(&text, !is_plain, line, anchor)?;
-            }
-            YamlEvent::Boundary => {}
-            YamlEvent::StreamEnd => return Ok(tree.documents),
+fn options() -> Options {
+    serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_nodes: MOST_VALUES,
+            max_depth: DEEPEST,
+            max_events: usize::MAX,
+            max_documents: usize::MAX,
+            max_merge_keys: usize::MAX,
+            enforce_alias_anchor_ratio: false,
+        },
+        duplicate_keys: DuplicateKeyPolicy::PassThrough,
+        strict_booleans: true,
+        ignore_binary_tag_for_string: true,
+        leading_zero_numbers_as_strings: true,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        with_snippet: false,
+    }
+}
+
+/// JSON is YAML, but for two things: values in a row need a marker between them, and its strings may
+/// hold control characters. `None` for any other text.
+fn json_as_yaml(text: &str) -> Option<String> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
+    let (mut parts, mut start) = (Vec::new(), 0);
+    while values.next().transpose().ok()?.is_some() {
+        parts.push(&text[start..values.byte_offset()]);
+        start = values.byte_offset();
+    }
+    // A line feed before the next value serves the marker too, so that the lines keep their numbers.
+    let marked =
+        parts.iter().skip(1).map(|part| format!("\n--- {}", part.replacen('\n', "", 1).trim_start_matches(' ')));
+    let documents = (*parts.first()?).to_owned() + &String::from_iter(marked);
+    Some(documents.replace(|c| ('\u{7f}'..='\u{9f}').contains(&c), "\u{fffd}"))
+}
+
+/// A key with an odd space parses, and is then silently another key than was meant.
+fn refuse_odd_spaces(document: &Node) -> Result<(), FileError> {
+    let keys = document.all_keys().into_iter().chain([document]);
+    for (key, text) in keys.filter_map(|key| Some((key, key.exact_text()?))) {
+        if let Some(name) = text.chars().filter(|c| c.is_whitespace()).find_map(look_alike) {
+            return Err(key.fault(format!("not valid YAML or JSON: {name}")));
         }
     }
+    Ok(())
 }
 
 /// A character that comes with text from a web page or a chat, and what to do about it.
@@ -50,27 +79,42 @@ fn look_alike(c: char) -> Option<String> {
     Some(format!("there is {name} (U+{:04X}); put {instead} in its place", u32::from(c)))
 }
 
-fn explain(error: &SyntaxError, text: &str) -> FileError {
-    let numbered = || text.lines().zip(1usize..);
-    let fault = |line, cause: &str| FileError::at(line, format!("not valid YAML or JSON: {cause}"));
-    let Some(line) = error.line else {
-        let control =
-            numbered().find_map(|(text, line)| Some((line, text.chars().find(|c| c.is_control() && *c != '\t')?)));
-        return control.map_or(fault(1, &error.problem), |(line, c)| {
-            fault(line, &format!("there is a control character (U+{:04X})", u32::from(c)))
-        });
+fn explain(error: &Error, text: &str) -> FileError {
+    let line = error.location().map_or(1, |location| location.line() as usize);
+    let problem = match error {
+        Error::AliasError { error, .. } if matches!(**error, Error::Budget { .. }) => return explain(error, text),
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => return FileError::at(line, "nested too deeply"),
+        Error::Budget { breach: BudgetBreach::Nodes { .. }, .. } => {
+            return FileError::at(line, "too many values; pass only the objects that matter");
+        }
+        Error::Budget { .. } | Error::AliasError { .. } | Error::AliasReplayLimitExceeded { .. } => {
+            return FileError::at(line, "aliases expand to too much");
+        }
+        // The parser's messages are fixed, but for a single character.
+        Error::ExternalMessage { msg, .. } => msg,
+        Error::UnknownAnchor { .. } => "an alias refers to no complete value",
+        _ => "it cannot be read here",
     };
-    let first = error.context_line.unwrap_or(line).max(line.saturating_sub(3)).min(line.saturating_sub(1));
-    let suspect = |(text, line): (&str, usize)| match text.split(" #").next().unwrap_or_default() {
+    // The parser may stumble a few lines from the character that is to blame.
+    let near = text.lines().zip(1usize..).take(line + 1).skip(line.saturating_sub(4));
+    let (line, problem) =
+        near.filter_map(|(text, line)| Some((line, pasted_character(text)?))).last().unwrap_or((line, problem.into()));
+    FileError::at(line, format!("not valid YAML or JSON: {problem}"))
+}
+
+/// What a line has that YAML does not allow, and that people do not see.
+fn pasted_character(line: &str) -> Option<String> {
+    if let Some(control) = line.chars().find(|c| c.is_control() && *c != '\t') {
+        return Some(format!("there is a control character (U+{:04X})", u32::from(control)));
+    }
+    match line.split(" #").next().unwrap_or_default() {
         text if text.trim_start().starts_with('#') => None,
         text if text.starts_with("```") => {
-            Some(fault(line, "there is a Markdown fence of backticks (```); remove that line"))
+            Some("there is a Markdown fence of backticks (```); remove that line".into())
         }
         text if text.trim_start_matches(' ').starts_with('\t') => {
-            Some(fault(line, "there is a tab (U+0009) in the indentation; use spaces"))
+            Some("there is a tab (U+0009) in the indentation; use spaces".into())
         }
-        text => Some(fault(line, &text.chars().find_map(look_alike)?)),
-    };
-    let near = numbered().take(line).skip(first.saturating_sub(1));
-    near.filter_map(suspect).last().unwrap_or_else(|| fault(line, &error.problem))
+        text => text.chars().find_map(look_alike),
+    }
 }
