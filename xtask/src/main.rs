@@ -51,7 +51,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Remake docs/causes.md and deploy/hookwatch.yaml
+    /// Remake docs/causes.md, docs/event.schema.json and deploy/hookwatch.yaml
     Generate,
     /// Remake the recordings that the engine's tests replay
     Record,
@@ -190,7 +190,8 @@ fn check_for_macos() -> Result<()> {
 }
 
 fn generate() -> Result<()> {
-    let runbook = Command::new(binaries::recording_agent()?).arg("runbook").read()?;
+    cargo().args(["test", "--test=simulated", "the_committed_schema"]).env("HOOKWATCH_GENERATE", "1").run()?;
+    let runbook = cargo().args(["run", "--quiet", "--", "runbook"]).read()?;
     std::fs::write(paths::root().join("docs/causes.md"), runbook)?;
     tools::provide(Needs::Tests)?;
     let helm = tools::find("helm").unwrap_or("helm".into());

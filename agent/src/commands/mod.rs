@@ -44,7 +44,7 @@ Examples:
 Exit status: 0 fine; 1 check or trace found a broken path; 2 bad usage, bad
 input or cannot start."
 )]
-struct Cli {
+pub struct Cli {
     /// Text on a terminal, and otherwise JSON, unless this is given
     #[arg(long, short, global = true, env = "HOOKWATCH_OUTPUT", value_name = "FORMAT")]
     output: Option<Format>,

@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
@@ -43,7 +44,9 @@ pub enum CallResult {
     AdmittedUnchecked(CallError),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, VariantArray)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, Display, VariantArray,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Outcome {
@@ -107,10 +110,11 @@ impl ErrorKind {
 }
 
 /// A `call_failed` event.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct FailedCall {
     #[serde(flatten)]
     pub finding: Finding,
     pub outcome: Outcome,
+    /// The apiserver's reason, with no URL and nothing of the response.
     pub error: String,
 }

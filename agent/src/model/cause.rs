@@ -1,5 +1,6 @@
 //! The names of the causes. Each has its `Definition` in `diagnose::causes`.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
@@ -15,6 +16,7 @@ use strum::{Display, VariantArray};
     Hash,
     Serialize,
     Deserialize,
+    JsonSchema,
     Display,
     VariantArray,
     clap::ValueEnum,

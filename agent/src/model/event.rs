@@ -1,8 +1,9 @@
-//! Events as users see them. `docs/event.schema.json` describes the JSON form.
+//! Events as users see them. `docs/event.schema.json` is generated from these types and their comments.
 
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumDiscriminants};
 
@@ -12,36 +13,45 @@ use super::{
 };
 
 pub const SCHEMA: u32 = 1;
+/// These are optional in a finding, and every event about a flow has them.
+const FLOW_FIELDS: [&str; 5] = ["flow", "elapsed_ms", "pid", "dst", "target"];
 
 /// An event once it has its number and its time.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Record {
+    #[schemars(extend("const" = SCHEMA))]
     pub schema: u32,
-    /// Absent only from the notice that `tail` gives a reader who has missed events.
+    /// Rises by one with each event, also across restarts. Absent only from the notice that `tail` gives a reader who has missed events.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seq: Option<u64>,
+    /// UTC, in microseconds.
     pub time: WallTime,
+    /// The host.
     pub node: String,
     #[serde(flatten)]
     pub event: Event,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, EnumDiscriminants)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema, EnumDiscriminants)]
 #[serde(tag = "event", rename_all = "snake_case")]
-#[strum_discriminants(name(EventKind), derive(PartialOrd, Ord, Serialize, Deserialize, Display))]
+#[strum_discriminants(name(EventKind), derive(PartialOrd, Ord, Serialize, Deserialize, JsonSchema, Display))]
 #[strum_discriminants(serde(rename_all = "snake_case"), strum(serialize_all = "snake_case"))]
 pub enum Event {
     Started {
         summary: String,
+        /// The agent's.
         version: String,
         processes: Vec<ProcessName>,
+        #[schemars(with = "Vec<String>")]
         ranges: Vec<IpNet>,
+        /// What cannot be seen here.
         limits: Vec<String>,
     },
     ProcessFound {
         #[serde(flatten)]
         process: ProcessName,
         summary: String,
+        #[schemars(with = "Vec<String>")]
         ranges: Vec<IpNet>,
     },
     ProcessLost {
@@ -49,11 +59,16 @@ pub enum Event {
         process: ProcessName,
         summary: String,
     },
+    #[schemars(extend("alwaysHas" = FLOW_FIELDS))]
     FlowStalled(Finding),
+    #[schemars(extend("alwaysHas" = FLOW_FIELDS))]
     FlowFailed(Finding),
+    #[schemars(extend("alwaysHas" = FLOW_FIELDS))]
     FlowRecovered(Recovery),
+    #[schemars(extend("alwaysHas" = ["elapsed_ms", "pid", "webhooks"]))]
     CallFailed(FailedCall),
     IncidentOpened(IncidentNews),
+    #[schemars(extend("alwaysHas" = ["end", "ended_by"]))]
     IncidentClosed(IncidentNews),
     PathBroken(Finding),
     PathRestored(Recovery),
@@ -67,6 +82,7 @@ pub enum Event {
         names: TargetNames,
         summary: String,
         count: u64,
+        /// The kind of the folded events.
         folded: EventKind,
         /// For folded calls.
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -79,6 +95,7 @@ pub enum Event {
     },
     /// An event from a later release.
     #[serde(untagged)]
+    #[schemars(skip)]
     Other {
         #[serde(default)]
         cause: Option<Cause>,
@@ -184,7 +201,7 @@ impl Event {
 }
 
 /// Where records were lost.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Buffer {
     Ring,
@@ -197,18 +214,9 @@ pub enum Buffer {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
-
-    #[test]
-    fn stored_events_keep_their_json() {
-        for line in include_str!("../../../tests/fixtures/state-v1/journal/0000000000000001.jsonl").lines().skip(1) {
-            let record: Record = serde_json::from_str(line).unwrap();
-            assert_ne!(record.event.kind(), EventKind::Other, "{line}");
-            assert_eq!(json!(record), serde_json::from_str::<Value>(line).unwrap());
-        }
-    }
 
     #[test]
     fn an_event_from_a_later_release_keeps_its_summary_and_target() {

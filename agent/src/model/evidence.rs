@@ -2,12 +2,13 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
 use super::{ApiserverCounts, DeviceProgram, FirewallRule, PodState, Reach, Tunnel};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Direction {
@@ -16,7 +17,7 @@ pub enum Direction {
 }
 
 /// One fact that a verdict rests on.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Evidence {
     Nat {
@@ -143,5 +144,6 @@ pub enum Evidence {
     Counters(ApiserverCounts),
     /// Evidence from a later release.
     #[serde(other)]
+    #[schemars(skip)]
     Other,
 }

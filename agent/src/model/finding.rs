@@ -4,12 +4,13 @@
 use std::{borrow::Cow, net::SocketAddr, time::Duration};
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, Evidence, FailurePolicy, Pid, ServiceName, Webhook, WebhookKind};
 
 /// Something that is wrong: what, where, how it is known, and what to do.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
     pub cause: Cause,
     #[serde(flatten)]
@@ -58,7 +59,7 @@ impl Finding {
 }
 
 /// Something that was wrong, and is no longer.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Recovery {
     pub cause: Cause,
     #[serde(flatten)]
@@ -68,16 +69,17 @@ pub struct Recovery {
     pub summary: String,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Timing {
     /// Ties a stall to its end, and a failed call to the flow that explains it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub flow: Option<u64>,
+    /// Since `connect()`, or since the unanswered data was sent. For a call, its length.
     pub elapsed_ms: u64,
 }
 
 /// What an event is about.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Subject {
     #[serde(flatten)]
     pub process: Option<ProcessName>,
@@ -99,27 +101,31 @@ impl Subject {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ProcessName {
     pub pid: Pid,
     pub process: String,
 }
 
 /// The addresses of a connection or a path.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Ends {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub src: Option<SocketAddr>,
+    /// What the process dialled.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dst: Option<SocketAddr>,
+    /// Where the packets went, if that differs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backend: Option<SocketAddr>,
+    /// The range of a path event.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
     pub range: Option<IpNet>,
 }
 
 /// What the cluster calls a destination.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TargetNames {
     /// The `target` label of the metrics, unless they count it under `other`.
@@ -131,6 +137,7 @@ pub struct TargetNames {
     pub pod: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backend_node: Option<String>,
+    /// Every webhook behind the target. For a call, the one that was called.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub webhooks: Vec<WebhookName>,
     /// The names come from a view of the cluster that the API has not confirmed lately.
@@ -141,7 +148,7 @@ pub struct TargetNames {
     pub impact: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct WebhookName {
     pub name: String,
     pub kind: WebhookKind,

@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -18,7 +19,7 @@ pub const CONTINUED_WITHIN: Duration = Duration::from_secs(60);
 pub const LONGEST_PAUSE: Duration = QUIET_TO_END.saturating_add(CONTINUED_WITHIN);
 const MOST_WEBHOOKS: usize = 64;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Incident {
     pub target: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -45,7 +46,7 @@ pub struct Incident {
     pub exact: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum EndedBy {
     Answers,
@@ -56,7 +57,7 @@ pub enum EndedBy {
     Silence,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Cost {
     pub rejected: u64,
     pub admitted_unchecked: u64,
@@ -191,7 +192,7 @@ impl Incident {
 }
 
 /// An `incident_opened` or `incident_closed` event.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct IncidentNews {
     #[serde(flatten)]
     pub incident: Incident,

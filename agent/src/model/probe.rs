@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
@@ -57,7 +58,7 @@ pub struct ProbeReport {
 }
 
 /// How far SYNs get.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Reach {
     /// The backend's own port answers.
@@ -72,7 +73,7 @@ pub enum Reach {
     NotThePod,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Firewall {
     /// iptables-nft's rules too.
@@ -82,7 +83,7 @@ pub enum Firewall {
     IptablesLegacy,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct FirewallRule {
     pub firewall: Firewall,
     /// `ip`, `ip6` or `inet`.
@@ -122,7 +123,7 @@ impl fmt::Display for FirewallRule {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display)]
 #[serde(rename_all = "snake_case")]
 pub enum DeviceHook {
     #[strum(serialize = "tc ingress")]
@@ -134,7 +135,7 @@ pub enum DeviceHook {
 }
 
 /// A BPF program or a tc filter on a device.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct DeviceProgram {
     pub dev: String,
     pub hook: DeviceHook,

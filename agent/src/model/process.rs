@@ -7,6 +7,7 @@ use std::{
 };
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Netns, ProcessName, WebhookKind};
@@ -16,7 +17,7 @@ pub const KUBELET_PORT: u16 = 10250;
 /// control plane by default, and one that nothing uses.
 pub const OTHER_PORTS: [u16; 3] = [443, KUBELET_PORT, 1];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Pid(pub u32);
 
 impl fmt::Display for Pid {

@@ -15,6 +15,7 @@ use tokio::task::JoinHandle;
 use super::{AskStatus, metrics, terminal};
 use crate::model::Overview;
 
+pub const ROUTES: [&str; 4] = ["/metrics", "/status", "/healthz", "/readyz"];
 const MOST_CONNECTIONS: usize = 64;
 const MOST_REQUEST_BYTES: usize = 16 * 1024;
 const LONGEST_CONNECTION: Duration = Duration::from_secs(5);
@@ -45,7 +46,7 @@ pub async fn serve(listener: std::net::TcpListener, status: AskStatus) -> io::Re
 
 async fn answer(request: Request<Incoming>, status: AskStatus) -> Result<Response<Full<Bytes>>, Infallible> {
     let path = request.uri().path();
-    let (code, body) = if !["/metrics", "/status", "/healthz", "/readyz"].contains(&path) {
+    let (code, body) = if !ROUTES.contains(&path) {
         (StatusCode::NOT_FOUND, "try /metrics, /status, /healthz or /readyz\n".into())
     } else if ![Method::GET, Method::HEAD].contains(request.method()) {
         (StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n".into())

@@ -1,4 +1,5 @@
-//! `run`, `check` and `trace` on a simulated host. These tests need no root, no network and no other program.
+//! `run`, `check` and `trace` on a simulated host, and the promises to users.
+//! These tests need no root, no network and no other program.
 
 mod agent;
 mod calls;
@@ -7,5 +8,7 @@ mod cluster;
 mod folding;
 mod host;
 mod paths;
+mod promises;
 mod risks;
+mod schema;
 mod trace;
