@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use ipnet::IpNet;
 
-use super::{Definition, Rule, Trigger, Verdict};
+use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::targets::{Absence, Target},
     model::{Cause, CertificateFault, Evidence, Family, Hop, WebhookAddress},
@@ -13,7 +13,6 @@ use crate::{
 pub const SERVICE_MISSING: Definition = Definition {
     hop: Some(Hop::Apiserver),
     rule: Rule::Reported,
-    trigger: Trigger::Nothing,
     meaning: "The Service that a webhook's `clientConfig` names does not exist, or lacks that port. Often the product was removed \
               and its webhook configuration was left behind.",
     confirm: "`kubectl -n NAMESPACE get service NAME`.",
@@ -52,7 +51,6 @@ const USE_A_CLUSTER_IP: &str = "Point the webhook at a Service that has a Cluste
 pub const SERVICE_UNUSABLE: Definition = Definition {
     hop: Some(Hop::Apiserver),
     rule: Rule::Reported,
-    trigger: Trigger::Nothing,
     meaning: "The apiserver refuses to dial this kind of Service: a headless one, which has no ClusterIP, or an ExternalName while \
               `--enable-aggregator-routing` is on.",
     confirm: "`kubectl -n NAMESPACE get service NAME` shows `None` for its cluster IP, or the type `ExternalName`.",
@@ -77,7 +75,6 @@ pub fn service_unusable(name: &str) -> Verdict {
 pub const DNS_FAILED: Definition = Definition {
     hop: Some(Hop::Apiserver),
     rule: Rule::Reported,
-    trigger: Trigger::Nothing,
     meaning: "A `url` webhook's name, or the API's own, does not resolve, or one of the host's name servers is slow or dead. A \
               dead first name server delays every look-up by 5 s, which is enough to lose a leader election.",
     confirm: "`dig @SERVER NAME` for each `nameserver` in /etc/resolv.conf.",
@@ -102,7 +99,6 @@ pub fn name_server_failed(host: &str, server: SocketAddr, outcome: &str) -> Verd
 pub const CERTIFICATE_INVALID: Definition = Definition {
     hop: Some(Hop::Tls),
     rule: Rule::Reported,
-    trigger: Trigger::Nothing,
     meaning: "The webhook's certificate has expired, is not for the name that the apiserver asks for, or is not signed by the \
               `caBundle`. `run` learns this from a failed call, and `check` from a handshake of its own.",
     confirm: "`openssl s_client -connect BACKEND -servername NAME.NAMESPACE.svc -CAfile BUNDLE -verify_hostname NAME.NAMESPACE.svc`.",
@@ -126,7 +122,6 @@ pub fn certificate_invalid(server: impl std::fmt::Display, host: &str, fault: &C
 pub const FAMILY_MISMATCH: Definition = Definition {
     hop: Some(Hop::Address),
     rule: Rule::Risk,
-    trigger: Trigger::Nothing,
     meaning: "The machine, service and pod networks do not have the same address families, or do not list the same one first. \
               The first service range decides the family of new Services, and so the one that the apiserver dials. Also: a \
               Service whose endpoints are all in another family than its ClusterIP.",

@@ -15,7 +15,6 @@ pub struct Definition {
     /// Where on the path the call stops, for the diagram and for `trace`.
     pub hop: Option<Hop>,
     pub rule: Rule,
-    pub trigger: Trigger,
     /// These three are its page in `explain` and in the runbook.
     pub meaning: &'static str,
     pub confirm: &'static str,
@@ -26,9 +25,9 @@ pub struct Definition {
 #[derive(Clone, Copy)]
 pub enum Rule {
     /// From addresses, routes and links alone, so it shows with no traffic too.
-    Path(fn(&Path) -> Option<Verdict>),
+    Path(fn(&Path) -> Option<Verdict>, Trigger),
     /// From a connection that has failed or stalled.
-    Failure(fn(&Failure, &Path) -> Option<Verdict>),
+    Failure(fn(&Failure, &Path) -> Option<Verdict>, Trigger),
     /// The apiserver's error, a handshake or the cluster's objects say outright that calls fail.
     Reported,
     /// From configuration. Calls may still work.

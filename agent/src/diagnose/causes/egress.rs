@@ -1,12 +1,11 @@
 //! The proxy or tunnel by which an egress selector has the apiserver reach the cluster.
 
-use super::{Definition, Rule, Trigger, Verdict};
+use super::{Definition, Rule, Verdict};
 use crate::model::{Cause, Egress, Hop};
 
 pub const TUNNELLED: Definition = Definition {
     hop: Some(Hop::Apiserver),
     rule: Rule::Risk,
-    trigger: Trigger::Nothing,
     meaning: "The apiserver sends cluster traffic through a Konnectivity tunnel, so no connection to a webhook behind a Service \
         is made on this host. Failed calls are still counted. Stalls are not seen, and a timeout's cause is `unknown`.",
     confirm: "The file in `--egress-selector-config-file` has a `cluster` selection whose `proxyProtocol` is not `Direct`.",
@@ -30,7 +29,6 @@ pub fn tunnelled(egress: Egress) -> Option<Verdict> {
 pub const TUNNEL_FAILED: Definition = Definition {
     hop: Some(Hop::Network),
     rule: Rule::Reported,
-    trigger: Trigger::Nothing,
     meaning: "The egress proxy or tunnel failed the call, and not the webhook. Its server is down, or no agent is connected to it.",
     confirm: "`kubectl logs` and `kubectl exec` fail too. The apiserver's log says `No agent available` or `proxy error`.",
     fix: "Check konnectivity-server on this host and the konnectivity-agent pods, and that the nodes reach its agent port, \

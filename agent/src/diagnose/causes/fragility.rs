@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Definition, Rule, Trigger, Verdict};
+use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::targets::Target,
     model::{Cause, Cluster, Evidence, FailurePolicy, Hop, Labels, Validity, Webhook, name_label},
@@ -11,7 +11,6 @@ use crate::{
 pub const CERTIFICATE_EXPIRING: Definition = Definition {
     hop: Some(Hop::Tls),
     rule: Rule::Risk,
-    trigger: Trigger::Nothing,
     meaning: "The webhook's certificate has under 14 days left, and under a tenth of its life. Only `check` sees this.",
     confirm: "`openssl s_client -connect BACKEND | openssl x509 -noout -dates`.",
     fix: "Renew it, and restart the webhook unless it reloads its certificate. With cert-manager, see why the Certificate \
@@ -36,7 +35,6 @@ pub fn certificate_expiring(who: &str, Validity { left, whole }: Validity) -> Op
 pub const BLOCKS_OWN_PODS: Definition = Definition {
     hop: None,
     rule: Rule::Risk,
-    trigger: Trigger::Nothing,
     meaning: "The webhook fails closed, and is called when its own pods are created, or those of kube-system. Once it is \
               down, the pods that would bring it or the network back are rejected.",
     confirm: "Its rules cover CREATE of `pods`, and neither selector leaves out its own namespace or kube-system.",
@@ -80,7 +78,6 @@ pub fn blocks_own_pods(webhook: &Webhook, target: &Target, cluster: &Cluster) ->
 pub const SINGLE_REPLICA: Definition = Definition {
     hop: None,
     rule: Rule::Risk,
-    trigger: Trigger::Nothing,
     meaning: "The webhook fails closed and has one ready endpoint. Requests are rejected whenever that pod restarts or \
               its node is drained.",
     confirm: "`kubectl -n NAMESPACE get endpointslices -l kubernetes.io/service-name=NAME` shows one ready address.",

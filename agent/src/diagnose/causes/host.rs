@@ -8,8 +8,7 @@ use crate::{
 
 pub const NO_ENDPOINTS: Definition = Definition {
     hop: Some(Hop::Translation),
-    rule: Rule::Failure(no_endpoints),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(no_endpoints, Trigger::Nothing),
     meaning: "The webhook's Service has no ready endpoint, so kube-proxy rejects the call, or the apiserver does not dial at all.",
     confirm: "`kubectl -n NAMESPACE get endpointslices -l kubernetes.io/service-name=NAME` shows no ready address.",
     fix: "Get the webhook's pods running and ready, and check the Service's selector. If the webhook blocks its own pods, exempt \
@@ -42,8 +41,7 @@ fn no_endpoints(failure: &Failure, path: &Path) -> Option<Verdict> {
 
 pub const STALE_BACKEND: Definition = Definition {
     hop: Some(Hop::Translation),
-    rule: Rule::Failure(stale_backend),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(stale_backend, Trigger::Nothing),
     meaning: "The call went to an address that is no longer one of the Service's endpoints. The service proxy on this host is \
               behind, or a pooled connection has outlived its pod.",
     confirm: "Compare the event's backend with the Service's EndpointSlices, and read kube-proxy's log on this host.",
@@ -67,8 +65,7 @@ fn stale_backend(failure: &Failure, path: &Path) -> Option<Verdict> {
 
 pub const CONNTRACK_FULL: Definition = Definition {
     hop: Some(Hop::Translation),
-    rule: Rule::Failure(conntrack_full),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(conntrack_full, Trigger::Nothing),
     meaning: "The connection tracking table is full, so the kernel drops the first packet of each new connection.",
     confirm: "`conntrack -C` equals `sysctl net.netfilter.nf_conntrack_max`, and `dmesg` says `table full, dropping packet`.",
     fix: "Raise `nf_conntrack_max` (kube-proxy sets it from `conntrack.maxPerCore`), and find what fills the table with `conntrack -L`.",
@@ -97,8 +94,7 @@ fn conntrack_full(_: &Failure, path: &Path) -> Option<Verdict> {
 
 pub const NEIGHBOUR_UNREACHABLE: Definition = Definition {
     hop: Some(Hop::Network),
-    rule: Rule::Failure(neighbour_unreachable),
-    trigger: Trigger::MovedRoute,
+    rule: Rule::Failure(neighbour_unreachable, Trigger::MovedRoute),
     meaning: "The next hop, a gateway or the backend itself, does not answer ARP or NDP, so the packet never leaves.",
     confirm: "`ip neigh show ADDRESS` says `INCOMPLETE` or `FAILED`.",
     fix: "Check that the next hop is up and on this link, and that the route names the right gateway.",
@@ -127,8 +123,7 @@ fn neighbour_unreachable(failure: &Failure, path: &Path) -> Option<Verdict> {
 
 pub const NO_SERVICE_RULE: Definition = Definition {
     hop: Some(Hop::Translation),
-    rule: Rule::Failure(no_service_rule),
-    trigger: Trigger::MovedRoute,
+    rule: Rule::Failure(no_service_rule, Trigger::MovedRoute),
     meaning: "A packet for a ClusterIP left this host untranslated and was not answered. Nothing here implements Services: \
               typically the masters are not nodes, or kube-proxy is down.",
     confirm: "`nft list ruleset` or `iptables-save -t nat` has no rule for the ClusterIP, and no kube-proxy runs here.",
@@ -169,8 +164,7 @@ fn no_service_rule(failure: &Failure, path: &Path) -> Option<Verdict> {
 
 pub const CONNTRACK_LOST: Definition = Definition {
     hop: Some(Hop::Translation),
-    rule: Rule::Failure(conntrack_lost),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(conntrack_lost, Trigger::Nothing),
     meaning: "An open connection's conntrack entry was removed, and its packets are now translated differently, so the backend \
               no longer recognises them.",
     confirm: "`conntrack -E -e DESTROY` shows entries going while their connections are open.",

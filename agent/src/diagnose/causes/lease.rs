@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Definition, Rule, Trigger, Verdict};
+use super::{Definition, Rule, Verdict};
 use crate::model::{Cause, Evidence, Finding, Lock, Subject, Webhook, WebhookKind};
 
 /// client-go gives each renewal half of the renew deadline, which is 10 s by default.
@@ -11,7 +11,6 @@ const RENEWAL_SECONDS: u32 = 5;
 pub const TIMEOUT_EXCEEDS_LEASE: Definition = Definition {
     hop: None,
     rule: Rule::Risk,
-    trigger: Trigger::Nothing,
     meaning: "A webhook is called when a leader renews its lock, and can hang for as long as the renewal may take, 5 s by default. \
               When its network fails, the controller manager, the scheduler or an operator loses its lease and exits, again and \
               again. Failing open does not help: the wait comes first. Mutating webhooks run in turn, so their timeouts add up.",

@@ -8,8 +8,7 @@ use crate::{
 
 pub const DROPPED_LOCALLY: Definition = Definition {
     hop: Some(Hop::Firewall),
-    rule: Rule::Failure(dropped_locally),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(dropped_locally, Trigger::Nothing),
     meaning: "This host's kernel dropped the packet, or the reply to it. The evidence gives the direction and, from Linux 5.17, \
               the kernel's reason. With `--probe`, and in `hookwatch trace`, it also names the rule or the program.",
     confirm: "For `NETFILTER_DROP`, watch the counters in `nft list ruleset` or `iptables-save -c`. For `IP_RPFILTER`, compare \

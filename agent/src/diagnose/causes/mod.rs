@@ -45,9 +45,9 @@ pub fn fault_in_path(path: &Path) -> Option<Verdict> {
 /// before it held.
 fn first_match(failure: Option<&Failure>, path: &Path) -> Option<Verdict> {
     Cause::VARIANTS.iter().find_map(|cause| match definition(*cause).rule {
-        Rule::Path(rule) if failure.is_none_or(|failure| failure.symptom.may_be_path()) => rule(path),
-        Rule::Failure(rule) => rule(failure?, path),
-        Rule::Path(_) | Rule::Reported | Rule::Risk => None,
+        Rule::Path(rule, _) if failure.is_none_or(|failure| failure.symptom.may_be_path()) => rule(path),
+        Rule::Failure(rule, _) => rule(failure?, path),
+        Rule::Path(..) | Rule::Reported | Rule::Risk => None,
     })
 }
 

@@ -21,8 +21,7 @@ fn allow(path: &Path) -> String {
 
 pub const ICMP_UNREACHABLE: Definition = Definition {
     hop: Some(Hop::Network),
-    rule: Rule::Failure(icmp_unreachable),
-    trigger: Trigger::MovedRoute,
+    rule: Rule::Failure(icmp_unreachable, Trigger::MovedRoute),
     meaning: "A router or firewall answered the SYN with an ICMP error: it has no route, cannot find the pod, or rejects the port.",
     confirm: "`tcpdump -ni any icmp or icmp6` on this host shows who sends it.",
     fix: "On that machine, allow the pod's address and port, or restore its route to the pod range.",
@@ -50,8 +49,7 @@ fn icmp_unreachable(failure: &Failure, path: &Path) -> Option<Verdict> {
 
 pub const SYN_UNANSWERED: Definition = Definition {
     hop: Some(Hop::Network),
-    rule: Rule::Failure(syn_unanswered),
-    trigger: Trigger::MovedRoute,
+    rule: Rule::Failure(syn_unanswered, Trigger::MovedRoute),
     meaning: "The SYN left this host for the backend and nothing came back. Most often a firewall allows the Service's port, \
               443, and not the pod's. Behind a tunnel, firewalls on the way see only its outer packets, which the evidence \
         describes. A NetworkPolicy that may stop the call is named as a suspect.",
@@ -76,8 +74,7 @@ fn syn_unanswered(failure: &Failure, path: &Path) -> Option<Verdict> {
 
 pub const MTU_BLACKHOLE: Definition = Definition {
     hop: Some(Hop::Network),
-    rule: Rule::Failure(mtu_blackhole),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(mtu_blackhole, Trigger::Nothing),
     meaning: "Small packets pass and full ones vanish, with no ICMP error to say so. A link or tunnel on the way has a smaller \
               MTU than the ends believe. The handshake works, and the TLS hello, the certificate or a large review hangs.",
     confirm: "`ping -M do -s 1400 BACKEND` gets no answer, and a smaller size does.",
@@ -122,8 +119,7 @@ fn first_large_packet_vanished(tcp: &Tcp) -> bool {
 
 pub const PEER_SILENT: Definition = Definition {
     hop: Some(Hop::Network),
-    rule: Rule::Failure(peer_silent),
-    trigger: Trigger::MovedRoute,
+    rule: Rule::Failure(peer_silent, Trigger::MovedRoute),
     meaning: "An open connection's data is no longer acknowledged. The webhook is not slow: its kernel would still acknowledge. \
               The CNI is restarting, the node is gone, or a firewall has lost its state. Or so many packets are lost at random \
               that calls stall, and then the evidence gives the share.",

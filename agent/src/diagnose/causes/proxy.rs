@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::{Definition, Rule, Trigger, Verdict};
+use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::targets::Directory,
     model::{Cause, Finding, Hop, Profile, Proxy, Subject, WebhookAddress, WebhookKind},
@@ -13,7 +13,6 @@ use crate::{
 pub const PROXY_INTERCEPTS: Definition = Definition {
     hop: Some(Hop::Apiserver),
     rule: Rule::Risk,
-    trigger: Trigger::Nothing,
     meaning: "The apiserver has `HTTPS_PROXY` set, and `NO_PROXY` does not exempt the webhook, so the call goes to the proxy, which \
               seldom reaches Services. kubeadm copies the proxy variables of whoever ran it. Up to Kubernetes 1.36 the name \
               `NAME.NAMESPACE.svc` decides: `.svc` exempts it, and neither a CIDR nor `.svc.cluster.local` does. From 1.37 the \

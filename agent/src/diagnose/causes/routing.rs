@@ -23,8 +23,7 @@ fn refusal(path: &Path) -> Option<(IpAddr, Refusal)> {
 
 pub const LINK_DOWN: Definition = Definition {
     hop: Some(Hop::Route),
-    rule: Rule::Path(link_down),
-    trigger: Trigger::LinkChange,
+    rule: Rule::Path(link_down, Trigger::LinkChange),
     meaning: "The device that the route uses is down or has no carrier.",
     confirm: "`ip link show DEVICE` shows `state DOWN` or `NO-CARRIER`.",
     fix: "Bring the device up and check that its routes came back. With no carrier, look at the cable, the switch port or the \
@@ -63,8 +62,7 @@ fn link_that_took_the_route<'a>(path: &Path, interfaces: &'a Interfaces) -> Opti
 
 pub const NO_SOURCE_ADDRESS: Definition = Definition {
     hop: Some(Hop::Address),
-    rule: Rule::Path(no_source_address),
-    trigger: Trigger::LostAddress,
+    rule: Rule::Path(no_source_address, Trigger::LostAddress),
     meaning: "The host has no usable address of the destination's family: none at all, only link-local or tentative ones, or IPv6 \
               is disabled. Pods may reach the webhook while the apiserver cannot. On an open connection: its address was removed.",
     confirm: "`ip -6 addr show scope global` (or `ip -4`) lists nothing, or only `tentative` addresses.",
@@ -128,8 +126,7 @@ pub fn no_address_in(range: ipnet::IpNet, held: &[IpAddr]) -> Verdict {
 
 pub const NO_ROUTE: Definition = Definition {
     hop: Some(Hop::Route),
-    rule: Rule::Path(no_route),
-    trigger: Trigger::LostRoute,
+    rule: Rule::Path(no_route, Trigger::LostRoute),
     meaning: "There is no route to the Service or to its backend, or a route or rule refuses it. `connect()` needs a route to the \
               ClusterIP although kube-proxy translates it afterwards, and the translated packet is routed again.",
     confirm: "`ip route get ADDRESS` fails for the ClusterIP or for the pod. `ip rule` lists the rules.",
@@ -173,8 +170,7 @@ fn no_route(path: &Path) -> Option<Verdict> {
 
 pub const PORTS_EXHAUSTED: Definition = Definition {
     hop: Some(Hop::Address),
-    rule: Rule::Failure(ports_exhausted),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(ports_exhausted, Trigger::Nothing),
     meaning: "Every local port is in use for this destination, so `connect()` failed with `EADDRNOTAVAIL`.",
     confirm: "Compare `ss -tan dst ADDRESS | wc -l` with `sysctl net.ipv4.ip_local_port_range`.",
     fix: "Widen the range, and find what holds the ports. Many in TIME-WAIT mean that connections are not being reused.",
@@ -191,8 +187,7 @@ fn ports_exhausted(failure: &Failure, path: &Path) -> Option<Verdict> {
 
 pub const DENIED_LOCALLY: Definition = Definition {
     hop: Some(Hop::Route),
-    rule: Rule::Failure(denied_locally),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(denied_locally, Trigger::Nothing),
     meaning: "`connect()` failed although the host has an address and a route, so a socket hook or a security module refused it. \
               Cilium's socket load balancer does that for a Service with no backend.",
     confirm: "`bpftool cgroup tree` lists the `connect4` and `connect6` programs; `ip xfrm policy` lists blocking policies; the \

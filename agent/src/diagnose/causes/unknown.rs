@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{Definition, Rule, Trigger, Verdict};
+use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::lookup::{Failure, Observer, Path},
     model::{Cause, Symptom, Tracking},
@@ -11,7 +11,6 @@ use crate::{
 pub const UNKNOWN: Definition = Definition {
     hop: None,
     rule: Rule::Reported,
-    trigger: Trigger::Nothing,
     meaning: "A call failed or stalled, and the evidence does not decide between causes. This happens when the agent cannot read \
               routes or conntrack, when the failure began before the agent started, or when the network changed while it looked.",
     confirm: "Read the event's evidence, and the limits that `hookwatch status` lists.",

@@ -10,8 +10,7 @@ use crate::{
 
 pub const REFUSED: Definition = Definition {
     hop: Some(Hop::Backend),
-    rule: Rule::Failure(refused),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(refused, Trigger::Nothing),
     meaning: "The backend answered the SYN with a reset: nothing listens on that port.",
     confirm: "In the pod, `ss -ltn` does not list the port, or lists it on 127.0.0.1 only.",
     fix: "Start the webhook, or make the Service's `targetPort` the port that it listens on. A readiness probe on that port keeps \
@@ -42,8 +41,7 @@ pub fn not_listening(who: impl Display) -> Verdict {
 
 pub const TLS_STALLED: Definition = Definition {
     hop: Some(Hop::Tls),
-    rule: Rule::Failure(tls_stalled),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(tls_stalled, Trigger::Nothing),
     meaning: "The TCP connection is up and the backend's kernel has acknowledged the TLS hello, but no program answers it. The \
               webhook is frozen, starved of CPU, not accepting, or not speaking TLS on that port.",
     confirm: "In the pod, `ss -ltn` shows a Recv-Q above 0. `openssl s_client -connect BACKEND` hangs too.",
@@ -62,8 +60,7 @@ pub fn hello_unanswered(who: impl Display) -> Verdict {
 
 pub const SLOW_RESPONSE: Definition = Definition {
     hop: Some(Hop::Answer),
-    rule: Rule::Failure(slow_response),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(slow_response, Trigger::Nothing),
     meaning: "The request was delivered and acknowledged, or the webhook has stopped reading it, and no answer has come. The \
               summary says that the network is fine only if the backend was still acknowledging at the time.",
     confirm: "Read the webhook's log and its CPU throttling. `apiserver_admission_webhook_admission_duration_seconds` rises too.",
@@ -95,8 +92,7 @@ fn slow_response(failure: &Failure, path: &Path) -> Option<Verdict> {
 
 pub const RESET: Definition = Definition {
     hop: Some(Hop::Answer),
-    rule: Rule::Failure(reset),
-    trigger: Trigger::Nothing,
+    rule: Rule::Failure(reset, Trigger::Nothing),
     meaning: "The peer closed or reset the connection while a call was outstanding. The webhook crashed, was killed, or stopped \
               without draining. The apiserver reports `EOF` or `connection reset by peer`.",
     confirm: "`kubectl describe pod` shows a restart or `OOMKilled`; `kubectl logs --previous` shows a panic.",
@@ -122,7 +118,6 @@ pub fn ended_early(who: impl Display, how: &str) -> Verdict {
 pub const NOT_TLS: Definition = Definition {
     hop: Some(Hop::Tls),
     rule: Rule::Reported,
-    trigger: Trigger::Nothing,
     meaning: "The port answers, but not in TLS. The apiserver calls webhooks only over HTTPS. Often the Service's `targetPort` is \
               the pod's metrics or health port.",
     confirm: "`curl http://BACKEND/` gets an answer, and `openssl s_client -connect BACKEND` does not.",
@@ -140,7 +135,6 @@ pub fn not_tls(who: impl Display) -> Verdict {
 pub const TLS_FAILED: Definition = Definition {
     hop: Some(Hop::Tls),
     rule: Rule::Reported,
-    trigger: Trigger::Nothing,
     meaning: "The TLS handshake fails, and not over the server's certificate. The server demands a client certificate, shares no \
               version or cipher with the apiserver, or hangs up: a service mesh's sidecar does that to a client outside the mesh.",
     confirm: "`openssl s_client -connect BACKEND -servername NAME.NAMESPACE.svc` shows the alert, or the close.",
@@ -157,7 +151,6 @@ pub fn tls_failed(who: impl Display) -> Verdict {
 pub const BAD_RESPONSE: Definition = Definition {
     hop: Some(Hop::Answer),
     rule: Rule::Reported,
-    trigger: Trigger::Nothing,
     meaning: "The webhook answers with an HTTP error, or with something that is not the review that was asked for. The network and \
               TLS work. hookwatch never prints the answer, which may hold a Secret.",
     confirm: "The apiserver's log has the whole message: look for `Failed calling webhook`.",

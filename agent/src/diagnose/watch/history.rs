@@ -10,7 +10,7 @@ use ipnet::IpNet;
 
 use crate::{
     diagnose::{
-        causes::{self, Verdict},
+        causes::{self, Rule, Verdict},
         lookup::Path,
     },
     model::{Change, Evidence, Moment, Netns, ServiceRouting, Tracking},
@@ -52,7 +52,9 @@ impl Histories {
 
     /// Adds the latest change on a path that can have brought the verdict about, if there is one.
     pub fn explain(&self, verdict: Verdict, path: &Path, now: Moment) -> Verdict {
-        let trigger = causes::definition(verdict.cause).trigger;
+        let (Rule::Path(_, trigger) | Rule::Failure(_, trigger)) = causes::definition(verdict.cause).rule else {
+            return verdict;
+        };
         let aged = self.newest_first(path.origin.netns).map(|(at, change)| (change, now.since(*at)));
         let found = aged.take_while(|(_, ago)| *ago < RECENT).find(|(change, ago)| {
             (change.touches(path.asked.ip()) || change.touches(path.far_end().ip()))
