@@ -191,11 +191,12 @@ impl Folding {
             storm.interval = (storm.interval * 2).min(LAST_INTERVAL);
             events.push(suppressed(key, std::mem::take(&mut storm.folded), known));
         }
-        // A storm that only just began would start afresh after the short pause anyway.
-        let pause = |storm: &Storm| {
-            if storm.allowance > 0 && storm.folded == 0 && storm.is_young(now) { SHORT_PAUSE } else { LONG_PAUSE }
-        };
-        self.storms.retain(|_, storm| now.since(storm.latest) < pause(storm));
+        // Where room is short, a storm that only just began makes way after the short pause.
+        let is_full = |pid| self.per_process.get(&pid).is_some_and(|count| *count >= MOST_PER_PROCESS);
+        self.storms.retain(|key, storm| {
+            let makes_way = is_full(key.pid) && storm.allowance > 0 && storm.folded == 0 && storm.is_young(now);
+            now.since(storm.latest) < if makes_way { SHORT_PAUSE } else { LONG_PAUSE }
+        });
         self.per_process.clear();
         for key in self.storms.keys() {
             *self.per_process.entry(key.pid).or_default() += 1;
