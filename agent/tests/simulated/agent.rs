@@ -19,7 +19,7 @@ pub struct Agent {
     pub host: Host,
     pub now: Moment,
     engine: Engine,
-    events: Vec<Value>,
+    pub recorded: NodeRecords,
     /// The connections that each sample reports.
     open_flows: BTreeMap<FlowKey, Flow>,
     numbered: u64,
@@ -39,13 +39,25 @@ impl Agent {
             host: Host::default(),
             now: Moment(1000 * SECOND),
             engine: Engine::new(Setup::default()),
-            events: Vec::new(),
+            recorded: NodeRecords::default(),
             open_flows: BTreeMap::new(),
             numbered: 0,
         };
-        agent.give(Input::ProcessFound(apiserver));
-        agent.report(CallStep::Watching(vec![WebhookKind::Validating, WebhookKind::Mutating]));
+        agent.restart(apiserver);
         agent
+    }
+
+    /// As after a SIGKILL.
+    pub fn restart(&mut self, apiserver: Process) {
+        self.engine = Engine::new(Setup::default());
+        self.give(Input::Clock(self.time()));
+        self.give(Input::Resume(self.recorded.open_incidents.clone()));
+        self.give(Input::ProcessFound(apiserver));
+        self.report(CallStep::Watching(vec![WebhookKind::Validating, WebhookKind::Mutating]));
+    }
+
+    pub fn time(&self) -> WallTime {
+        WallTime::from_epoch(1_800_000_000 * SECOND + self.now.0)
     }
 
     pub fn watching(cluster: Cluster) -> Self {
@@ -63,10 +75,14 @@ impl Agent {
         self.engine.handle(input, self.now);
         while let Some(output) = self.engine.poll() {
             match output {
-                Output::Event(event) => self.events.push(json!(event)),
+                Output::Event(event) => {
+                    let (seq, node) = (Some(self.recorded.records.len() as u64), self.recorded.node.clone());
+                    self.recorded.records.push(Record { schema: SCHEMA, seq, time: self.time(), node, event: *event });
+                }
+                Output::SaveIncidents(incidents) => self.recorded.open_incidents = incidents,
                 Output::Query(query) => self.give(Input::Answer(query.clone(), self.host.answer(&query))),
                 Output::Sample(_) => self.sample(),
-                _ => {}
+                Output::Watch(_) => {}
             }
         }
     }
@@ -115,15 +131,17 @@ impl Agent {
         let flow = self.open_flows.get_mut(&key).unwrap();
         (flow.at, flow.phase) = (self.now, phase);
         let flow = flow.clone();
-        if phase.is_final() && !matches!(phase, Phase::Closed { .. }) {
-            self.open_flows.remove(&key);
-        } else if phase.is_final() {
-            self.open_flows.get_mut(&key).unwrap().phase = Phase::ClosePending;
+        match phase {
+            Phase::Closed { .. } | Phase::ClosePending => {
+                self.open_flows.get_mut(&key).unwrap().phase = Phase::ClosePending
+            }
+            _ if phase.is_final() => drop(self.open_flows.remove(&key)),
+            _ => {}
         }
         self.give(Input::Flow(flow));
     }
 
-    fn report(&mut self, step: CallStep) {
+    pub fn report(&mut self, step: CallStep) {
         self.give(Input::Call(CallReport { pid: APISERVER, at: self.now, step }));
     }
 
@@ -138,6 +156,11 @@ impl Agent {
         self.report(CallStep::Ended { id, webhook, took: self.now.since(started), result });
     }
 
+    /// Moves the clock as if the agent were stopped meanwhile.
+    pub fn skip(&mut self, time: Duration) {
+        self.now = self.now + time;
+    }
+
     /// A call that ends at once.
     pub fn call(&mut self, webhook: &Webhook, result: CallResult) {
         let call = self.start_call(webhook);
@@ -145,12 +168,13 @@ impl Agent {
     }
 
     pub fn events(&self, kind: &str) -> Vec<Value> {
-        self.events.iter().filter(|event| event["event"] == kind).cloned().collect()
+        let events = self.recorded.records.iter().map(|record| &record.event);
+        events.filter(|event| event.kind().to_string() == kind).map(|event| json!(event)).collect()
     }
 
     #[track_caller]
     pub fn only(&self, kind: &str) -> Value {
-        let [event] = &self.events(kind)[..] else { panic!("not one {kind}: {:#?}", self.events) };
+        let [event] = &self.events(kind)[..] else { panic!("not one {kind}: {:#?}", self.recorded.records) };
         event.clone()
     }
 

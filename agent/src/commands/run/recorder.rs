@@ -1,4 +1,4 @@
-//! Writes the engine's inputs and events to a file, which `diagnose::watch::replay` can read.
+//! Writes the engine's inputs and events to a file, which the tests of the recordings replay.
 
 use std::{fs::File, io::Write};
 

@@ -2,7 +2,5 @@
 
 mod merged;
 mod recorded;
-#[cfg(test)]
-mod tests;
 
 pub use self::merged::reports;

@@ -43,6 +43,12 @@ impl Known {
         }
     }
 
+    /// Whether the uprobes show that no call to an address's target has been answered since some time.
+    pub fn shows_no_answer(&self, pid: Pid, address: SocketAddr, since: Moment) -> bool {
+        let is_silent = |target: &Arc<Target>| self.calls.last_answer(pid, &target.server) < Some(since);
+        self.sees_calls_to(pid, address) && self.target(pid, address).is_some_and(is_silent)
+    }
+
     /// Whether the uprobes show that a write to a webhook awaits no answer.
     pub fn shows_no_call(&self, pid: Pid, address: SocketAddr, written: Moment) -> bool {
         self.calls.rules_out(pid, written)

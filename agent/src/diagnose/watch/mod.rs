@@ -276,7 +276,8 @@ impl Engine {
             }
             CallStep::Dialled { host, address } => dialled = self.known.calls.server_dialled(&process, &host, address),
             CallStep::Ended { id, webhook, took, result } => {
-                let (open, outcome) = (self.known.calls.end(id), result.outcome());
+                let outcome = result.outcome();
+                let open = self.known.calls.end(id, outcome, at);
                 let flow =
                     open.as_ref().and_then(|call| self.flows.call_ended(call.flow?, id, outcome, at, &self.known));
                 self.settle();
@@ -409,7 +410,5 @@ impl Engine {
     }
 }
 
-#[cfg(test)]
-mod replay;
 #[cfg(test)]
 pub mod tests;

@@ -1,7 +1,7 @@
 //! The calls that are under way, as the uprobes show them.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -57,8 +57,8 @@ pub struct OpenCalls {
     /// Oldest first.
     calls: BTreeMap<CallId, OpenCall>,
     coverage: BTreeMap<Pid, Coverage>,
-    /// The webhooks that each process has called, by which its dials are recognised.
-    servers: BTreeMap<Pid, BTreeSet<WebhookAddress>>,
+    /// The servers that each process has called, by which its dials are recognised, and when each last answered.
+    servers: BTreeMap<Pid, BTreeMap<WebhookAddress, Option<Moment>>>,
 }
 
 impl OpenCall {
@@ -99,8 +99,16 @@ impl OpenCalls {
         self.calls.insert(id, call);
     }
 
-    pub fn end(&mut self, id: CallId) -> Option<OpenCall> {
-        self.calls.remove(&id)
+    pub fn end(&mut self, id: CallId, outcome: Outcome, at: Moment) -> Option<OpenCall> {
+        let call = self.calls.remove(&id)?;
+        if let (Outcome::Answered, Some(server)) = (outcome, &call.server) {
+            self.servers.entry(call.pid).or_default().entry(server.clone()).and_modify(|last| *last = Some(at));
+        }
+        Some(call)
+    }
+
+    pub fn last_answer(&self, pid: Pid, server: &WebhookAddress) -> Option<Moment> {
+        *self.servers.get(&pid)?.get(server)?
     }
 
     /// After a loss of records. Returns the calls that were on a flow.
@@ -145,13 +153,13 @@ impl OpenCalls {
     /// Returns a new server with its address, if its URL has one for a host.
     pub fn note_server(&mut self, pid: Pid, server: &WebhookAddress) -> Option<(WebhookAddress, SocketAddr)> {
         let servers = self.servers.entry(pid).or_default();
-        if servers.contains(server) {
+        if servers.contains_key(server) {
             return None;
         }
         if servers.len() >= MOST_KNOWN_SERVERS {
             servers.clear();
         }
-        servers.insert(server.clone());
+        servers.insert(server.clone(), None);
         Some((server.clone(), (server.host().parse::<IpAddr>().ok()?, server.port()).into()))
     }
 
@@ -162,7 +170,7 @@ impl OpenCalls {
         host: &str,
         address: SocketAddr,
     ) -> Option<(WebhookAddress, SocketAddr)> {
-        let server = self.servers.get(&process.pid)?.iter().find(|server| server.authority() == host)?;
+        let server = self.servers.get(&process.pid)?.keys().find(|server| server.authority() == host)?;
         may_dial(&process.profile, server, address).then(|| (server.clone(), address))
     }
 }

@@ -76,7 +76,7 @@ fn answer(query: &Query, choice: u8) -> Answer {
     }
 }
 
-pub fn process(pid: u32) -> Input {
+fn process(pid: u32) -> Input {
     let profile = Profile { service_ranges: vec!["10.96.0.0/16".parse().unwrap()], ..Profile::default() };
     Input::ProcessFound(Process {
         pid: Pid(pid),
@@ -314,7 +314,7 @@ impl Driver {
 }
 
 /// Shown or folded.
-pub fn count(events: &[Event], kind: EventKind) -> u64 {
+fn count(events: &[Event], kind: EventKind) -> u64 {
     let count = |event: &Event| match event {
         Event::Suppressed { count, folded, .. } if *folded == kind => *count,
         _ => (event.kind() == kind).into(),
@@ -323,7 +323,7 @@ pub fn count(events: &[Event], kind: EventKind) -> u64 {
 }
 
 /// Each stall ends once, and nothing follows a flow's failure. Returns the stalls that are left.
-pub fn unended_stalls(events: &[Event]) -> HashSet<u64> {
+fn unended_stalls(events: &[Event]) -> HashSet<u64> {
     let (mut stalled, mut failed) = (HashSet::new(), HashSet::new());
     for event in events {
         let (Event::FlowStalled(Finding { timing, .. })
@@ -364,93 +364,5 @@ proptest! {
         prop_assert!(engine.paths.deadline().is_none() && engine.accounting.deadline().is_none());
         prop_assert!(!engine.known.histories.changed_since(Netns(1), Moment::default(), SOURCE.ip()));
         prop_assert!(engine.status(now).targets.iter().all(|target| target.open_flows == 0 && target.causes.values().all(|counts| counts.stalled == 0)));
-    }
-}
-
-#[test]
-fn failures_to_countless_addresses_are_all_counted_in_bounded_state() {
-    let mut driver = Driver::new();
-    driver.step(process(0), usize::MAX, 1);
-    for address in 0..20_000 {
-        driver.step(Input::Flow(flow(u64::from(address) * 3, address, Phase::NeverSent)), usize::MAX, 1);
-    }
-    driver.step(Input::Stopping, 0, 1);
-    assert_eq!((count(&driver.events, EventKind::FlowFailed), driver.events.len() < 900), (20_000, true));
-    let targets = driver.engine.status(driver.now).targets;
-    assert_eq!((targets.len(), targets.iter().map(|target| target.failures).sum::<u64>()), (257, 20_000));
-}
-
-/// A request that was written two seconds ago, and acknowledged.
-fn unanswered_write() -> Tcp {
-    let (send_age, receive_age) = (Duration::from_secs(2), Duration::from_secs(3));
-    Tcp {
-        acked: 2900,
-        segments_out: 5,
-        received: 2100,
-        segments_in: 2,
-        mss: 1448,
-        send_age,
-        receive_age,
-        ..Tcp::default()
-    }
-}
-
-#[test]
-fn a_write_is_taken_for_a_call_unless_the_probe_shows_none() {
-    let webhook =
-        WebhookName { name: "w".into(), kind: WebhookKind::Validating, failure_policy: None, timeout_seconds: None };
-    let server = WebhookAddress::Url { host: "10.96.0.1".into(), port: 443 };
-    let start = |id| CallStep::Started { id: CallId(id), webhook: webhook.clone(), server: Some(server.clone()) };
-    let end =
-        CallStep::Ended { id: CallId(0), webhook: webhook.clone(), took: Duration::ZERO, result: CallResult::Answered };
-    let watching = CallStep::Watching(vec![WebhookKind::Validating]);
-    let call = |step| Input::Call(CallReport { pid: Pid(0), at: Moment::default(), step });
-    for (name, inputs, stalls) in [
-        ("calls are not seen", vec![], 1),
-        ("none is outstanding", vec![call(watching.clone()), call(start(0)), call(end.clone())], 0),
-        ("one is outstanding", vec![call(watching.clone()), call(start(0)), call(end.clone()), call(start(1))], 1),
-        (
-            "the probes came off",
-            vec![call(watching.clone()), call(start(0)), call(end.clone()), call(CallStep::Watching(Vec::new()))],
-            1,
-        ),
-    ] {
-        let mut driver = Driver::new();
-        [process(0)].into_iter().chain(inputs).for_each(|input| driver.step(input, usize::MAX, 2));
-        driver.now = Moment(Duration::from_secs(3));
-        driver.step(Input::Flow(flow(0, 1, Phase::Open(unanswered_write()))), usize::MAX, 2);
-        assert_eq!(count(&driver.events, EventKind::FlowStalled), stalls, "{name}");
-    }
-}
-
-#[test]
-fn only_a_late_sample_of_an_unacknowledged_close_makes_the_peer_silent() {
-    let written = unanswered_write();
-    let tcp = Tcp { window: 65_000, ack_age: written.send_age, ..written };
-    let close = Phase::Closed {
-        tcp: Tcp { in_flight: 24, segments_out: 6, send_age: Duration::ZERO, ..tcp },
-        by: Closer::Process,
-    };
-    for (later, cause) in [(Phase::CloseAcknowledged, Cause::SlowResponse), (Phase::ClosePending, Cause::PeerSilent)] {
-        let mut driver = Driver::new();
-        driver.step(process(0), usize::MAX, 2);
-        let report = |phase| Input::Flow(flow(0, 1, phase));
-        // The agent does not run between its first sample of the close and the end of that pass.
-        let steps = [
-            (3000, report(Phase::Open(tcp))),
-            (0, report(close)),
-            (50, report(Phase::ClosePending)),
-            (300, Input::Sampled),
-            (10, report(later)),
-        ];
-        for (pause, input) in steps {
-            driver.now = driver.now + Duration::from_millis(pause);
-            driver.step(input, usize::MAX, 2);
-        }
-        assert!(
-            driver.events.iter().any(|event| matches!(event, Event::FlowFailed(finding) if finding.cause == cause)),
-            "{:?}",
-            driver.events
-        );
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use super::wait::Wait;
 use crate::{
-    diagnose::lookup::{Contact, Loss},
+    diagnose::lookup::{Contact, Failure, Loss},
     model::{CLOCK_SLACK, Flow, Moment, Symptom, Tcp},
 };
 
@@ -126,11 +126,17 @@ impl Backends {
 
     /// Notes a backend's failure, and returns the others that have got further since it began.
     /// A handshake counts only against a failure to connect: a frozen webhook's kernel still makes one.
-    pub fn failed(&mut self, address: SocketAddr, symptom: Symptom, since: Moment) -> Vec<SocketAddr> {
-        let since = *self.of(address).failing_since.get_or_insert(since);
+    /// What looks like an answer may be a slow handshake, so it does not count if the uprobes show none.
+    pub fn failed(
+        &mut self,
+        address: SocketAddr,
+        failure: &Failure,
+        shows_no_answer: impl Fn(Moment) -> bool,
+    ) -> Vec<SocketAddr> {
+        let since = *self.of(address).failing_since.get_or_insert(failure.since);
         let gets_further = |other: &Backend| {
-            other.answered_at > Some(since + TICKETS)
-                || (symptom.while_connecting() && other.connected_at > Some(since))
+            (other.answered_at > Some(since + TICKETS) && !shows_no_answer(since))
+                || (failure.symptom.while_connecting() && other.connected_at > Some(since))
         };
         let others = self.0.iter().filter(|(_, other)| other.failing_since.is_none() && gets_further(other));
         others.map(|(address, _)| *address).collect()

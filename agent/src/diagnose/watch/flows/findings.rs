@@ -71,7 +71,8 @@ pub fn finding(
 ) -> Finding {
     let mut verdict = known.histories.explain(verdict, path, known.now);
     if path.backend().is_some() || (path.target.is_some() && path.routing.is_none()) {
-        let backends = backends.failed(path.far_end(), failure.symptom, failure.since);
+        let shows_no_answer = |since| known.shows_no_answer(tracked.latest.pid, path.asked, since);
+        let backends = backends.failed(path.far_end(), failure, shows_no_answer);
         verdict = verdict.with((!backends.is_empty()).then_some(Evidence::OthersAnswer { backends }));
     }
     let mut subject = path.subject();

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use hookwatch::{
+    diagnose::{Engine, Input, Output, Setup},
+    model::*,
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
-
-use super::{Engine, Input, Output, Setup, tests::unended_stalls};
-use crate::model::{Answer, Cause, Event, Moment, Query};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -112,7 +113,12 @@ fn causes_are_right_and_stalls_end_whether_answers_are_prompt_or_late() {
                 .collect();
             assert!(found.iter().all(|cause| causes.contains(cause)), "{name}: {found:?}");
             assert!(causes.first().is_none_or(|cause| found.contains(cause)), "{name}: {found:?}");
-            assert!(unended_stalls(&events).is_empty(), "{name}");
+            let flows = |kinds: &[EventKind]| {
+                let of_kind = events.iter().filter(|event| kinds.contains(&event.kind()));
+                BTreeSet::from_iter(of_kind.map(|event| json!(event)["flow"].as_u64()))
+            };
+            let ended = flows(&[EventKind::FlowFailed, EventKind::FlowRecovered]);
+            assert!(flows(&[EventKind::FlowStalled]).is_subset(&ended), "{name}");
         }
     }
 }

@@ -1,0 +1,145 @@
+//! Outages of minutes and days, played through the engine, the text stream and the reader.
+
+use std::time::Duration;
+
+use hookwatch::{
+    diagnose::{Input, incidents::reports},
+    model::*,
+    report::{
+        digest::Digest,
+        terminal::{self, Palette},
+    },
+};
+use serde_json::json;
+
+use crate::{
+    agent::{Agent, SECOND, rejected},
+    cluster::{self, webhook},
+};
+
+fn master(node: &str) -> Agent {
+    let mut master = Agent::start(cluster::apiserver());
+    master.recorded.node = node.into();
+    master
+}
+
+/// One call, and then a pause, so many times.
+fn calls(master: &mut Agent, result: &CallResult, times: u64, pause: Duration) {
+    let webhook = webhook(json!({}));
+    for _ in 0..times {
+        master.call(&webhook, result.clone());
+        master.wait(pause);
+    }
+}
+
+fn copy(master: &Agent) -> NodeRecords {
+    let NodeRecords { node, records, open_incidents } = &master.recorded;
+    NodeRecords { node: node.clone(), records: records.clone(), open_incidents: open_incidents.clone() }
+}
+
+/// Each incident's rejections, and whether it has ended.
+fn listed(master: &Agent) -> Vec<(u64, bool)> {
+    let reports = reports(vec![copy(master)], master.time());
+    reports.iter().map(|report| (report.incident.cost.rejected, report.incident.end.is_some())).collect()
+}
+
+#[test]
+fn it_ends_after_five_answered_seconds_and_a_failure_within_the_minute_continues_it() {
+    let mut master = master("a");
+    calls(&mut master, &rejected(ErrorKind::NotTls), 30, SECOND);
+    master.wait(100 * SECOND);
+    assert_eq!(listed(&master), [(30, false)], "nothing shows that it works");
+    calls(&mut master, &CallResult::Answered, 4, SECOND);
+    assert_eq!(listed(&master), [(30, false)]);
+    master.wait(SECOND);
+    assert_eq!(listed(&master), [(30, true)]);
+    master.wait(59 * SECOND);
+    calls(&mut master, &rejected(ErrorKind::Tls), 2, SECOND);
+    assert_eq!(listed(&master), [(32, false)]);
+    calls(&mut master, &CallResult::Answered, 66, SECOND);
+    calls(&mut master, &rejected(ErrorKind::Tls), 1, SECOND);
+    calls(&mut master, &CallResult::Cancelled, 3600, SECOND);
+    assert_eq!(listed(&master), [(32, true), (1, true)]);
+    let [first, second] = &reports(vec![copy(&master)], master.time())[..] else { unreachable!() };
+    assert_eq!((&first.incident.causes[..], first.incident.exact), (&[Cause::NotTls, Cause::TlsFailed][..], true));
+    assert_eq!([first.incident.ended_by, second.incident.ended_by], [Some(EndedBy::Answers), Some(EndedBy::Silence)]);
+}
+
+#[test]
+fn it_outlasts_a_killed_agent_with_the_counts_that_were_folded() {
+    let mut master = master("a");
+    for _ in 0..2 {
+        calls(&mut master, &rejected(ErrorKind::NotTls), 1000, SECOND / 10);
+        master.wait(SECOND / 2);
+        master.restart(cluster::apiserver());
+    }
+    assert_eq!(listed(&master), [(2000, false)]);
+    calls(&mut master, &CallResult::Answered, 6, SECOND);
+    assert_eq!((listed(&master), master.events("incident_opened").len()), (vec![(2000, true)], 1));
+    assert!(!reports(vec![copy(&master)], master.time())[0].incident.exact, "calls may have failed while it was down");
+}
+
+#[test]
+fn it_ends_when_its_webhook_is_deleted() {
+    let mut master = master("a");
+    calls(&mut master, &rejected(ErrorKind::NotTls), 3, SECOND);
+    master.give(Input::Cluster(Box::default(), CacheFreshness::Current));
+    master.wait(5 * SECOND);
+    assert_eq!(master.recorded.open_incidents[0].ended_by, Some(EndedBy::Removal));
+}
+
+#[test]
+fn a_day_of_failures_takes_little_of_the_journal_at_any_pace() {
+    // Failures in a row, the pause after each, and the answers that follow them.
+    for (failures, pause, answers) in [(1, SECOND, 0), (1, 15 * SECOND, 0), (1, SECOND, 7)] {
+        let mut master = master("a");
+        let mut failed = 0;
+        while master.now.0 < 86_400 * SECOND {
+            failed += failures;
+            calls(&mut master, &rejected(ErrorKind::NotTls), failures, pause);
+            calls(&mut master, &CallResult::Answered, answers, SECOND);
+        }
+        calls(&mut master, &CallResult::Answered, 61, SECOND);
+        let bytes: usize = master.recorded.records.iter().map(|record| terminal::json(record).len()).sum();
+        assert!(bytes < 128 << 10, "{bytes} bytes at {pause:?}");
+        let told: u64 = master.recorded.records.iter().filter_map(|record| Some(record.event.failure_kind()?.1)).sum();
+        assert_eq!((listed(&master), told), (vec![(failed, true)], failed));
+    }
+}
+
+#[test]
+fn in_text_an_outage_of_minutes_with_three_causes_takes_under_twenty_lines() {
+    let mut master = master("a");
+    for kind in [ErrorKind::NotTls, ErrorKind::Tls, ErrorKind::BadResponse(Some(500))] {
+        calls(&mut master, &rejected(kind), 700, SECOND / 10);
+    }
+    calls(&mut master, &CallResult::Answered, 6, SECOND);
+    let mut digest = Digest::new(Palette::PLAIN);
+    let text = String::from_iter(master.recorded.records.iter().skip(1).map(|record| digest.text(record)));
+    assert!(text.lines().count() < 20 && text.lines().all(|line| line.chars().count() <= 80), "{text}");
+    for words in ["not_tls", "tls_failed", "bad_response", "still failing", "Over after 3 min 30 s: 2100 rejected"] {
+        assert!(text.contains(words), "{words}:\n{text}");
+    }
+}
+
+#[test]
+fn masters_are_merged_and_a_copy_or_an_excerpt_counts_once() {
+    let mut masters = ["a", "b", "c"].map(master);
+    for (master, failures) in masters.iter_mut().zip([100, 50, 0]) {
+        calls(master, &rejected(ErrorKind::NotTls), failures, SECOND);
+        calls(master, &CallResult::Answered, 6, SECOND);
+    }
+    let excerpt = |range: std::ops::Range<usize>| NodeRecords {
+        node: "a".into(),
+        records: masters[0].recorded.records[range].into(),
+        open_incidents: Vec::new(),
+    };
+    let all = masters.iter().chain(&masters).map(copy).chain([excerpt(0..4), excerpt(5..9)]);
+    let [report] = &reports(all.collect(), masters[0].time())[..] else { panic!("not one incident") };
+    assert_eq!(
+        (report.incident.cost.rejected, &report.nodes, &report.spared_nodes),
+        (150, &["a".into(), "b".into()].into(), &["c".into()].into())
+    );
+    let [middle] = &reports(vec![excerpt(5..9)], masters[0].time())[..] else { panic!("not one incident") };
+    assert_eq!((middle.incident.cost.rejected, middle.incident.exact), (4, false));
+}
