@@ -21,7 +21,7 @@ const WORKSPACE: [&str; 2] = ["--workspace", "--exclude=hookwatch-fuzz"];
 /// Which build of the agent the lab runs. Both are static.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Build {
-    /// Lightly optimised, with overflow checks, and quick to build.
+    /// Not optimised, with overflow checks, and quick to build.
     Lab,
     /// As it is shipped.
     Release,
