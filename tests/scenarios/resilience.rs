@@ -312,3 +312,17 @@ fn the_probes_log_only_at_debug() {
     quiet.verdict(Family::V4.cluster_ip(1));
     assert!(!quiet.daemon.log().contains("probes:"));
 }
+
+#[test]
+fn at_debug_a_verdict_is_logged_with_its_rule_and_its_facts() {
+    let net = Net::create();
+    let mut dialer = Dialer::apiserver(&net);
+    let (quiet, verbose) = (Agent::start(&net, &[]), Agent::start(&net, &["--log-level=debug"]));
+    let address = Family::V4.cluster_ip(1);
+    dialer.dial(address);
+    let start = format!("verdict {} by the rule at agent/src/diagnose/causes/", verbose.verdict(address).text("cause"));
+    let is_the_line = |line: &str| line.contains(&start) && line.contains(&format!("asked: {address}"));
+    until("the verdict in the log", || verbose.daemon.log().lines().any(is_the_line));
+    quiet.verdict(address);
+    assert!(!quiet.daemon.log().contains("by the rule"));
+}
