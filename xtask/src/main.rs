@@ -41,8 +41,12 @@ enum Task {
         /// Only the tests with this in their name
         filter: Vec<String>,
     },
-    /// Upgrade from an old release to the packages that are shipped. Needs the repository's history
-    TestUpgrades,
+    /// Upgrade from an old release to today's packages. Needs the repository's history
+    TestUpgrades {
+        /// Package the optimised agent that is shipped
+        #[arg(long)]
+        release: bool,
+    },
     /// Check the format, and run clippy and `cargo check` on all code
     Lint,
     /// Rebuild the committed eBPF object
@@ -83,7 +87,7 @@ fn main() -> ExitCode {
         Task::Demo => lab(Needs::Lab, Build::Lab, &["demo"]),
         Task::Test { vm: Some(guests), filter, .. } => guests.iter().try_for_each(|guest| vm::test(*guest, &filter)),
         Task::Test { vm: None, release, filter } => test(if release { Build::Release } else { Build::Lab }, &filter),
-        Task::TestUpgrades => test_upgrades(),
+        Task::TestUpgrades { release } => test_upgrades(if release { Build::Release } else { Build::Lab }),
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Generate => generate(),
@@ -154,9 +158,9 @@ fn test(build: Build, filter: &[String]) -> Result<()> {
     lab.as_root(&lab.scenarios)?.arg(format!("--test-threads={}", side_by_side())).args(filter).run()
 }
 
-fn test_upgrades() -> Result<()> {
+fn test_upgrades(build: Build) -> Result<()> {
     fixtures::release()?;
-    let lab = prepare(Needs::Tests, Build::Release)?;
+    let lab = prepare(Needs::Tests, build)?;
     step("Running the upgrades");
     lab.as_root(&lab.upgrades)?.run()
 }
