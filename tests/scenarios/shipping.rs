@@ -247,3 +247,14 @@ fn the_krew_manifest_describes_the_tarball() {
         plugin["spec"]["version"]
     );
 }
+
+#[test]
+fn the_chart_leaves_apparmor_in_the_way_that_each_kubernetes_knows() {
+    for (version, words) in
+        [("1.29.4", "apparmor.security.beta.kubernetes.io/hookwatch: unconfined"), ("1.30.0", "appArmorProfile")]
+    {
+        let mut helm = Command::new(program("helm"));
+        let text = output(helm.args(["template", "--kube-version", version]).arg(source("deploy/chart")));
+        assert!(text.contains(words) && text.contains("- name: hookwatch\n"), "{text}");
+    }
+}

@@ -10,6 +10,11 @@ spec:
   template:
     metadata:
       labels: {{- include "hookwatch.labels" . | nindent 8 }}
+      {{- if semverCompare "<1.30-0" .Capabilities.KubeVersion.Version }}
+      # From 1.30 on, the container's appArmorProfile says this.
+      annotations:
+        container.apparmor.security.beta.kubernetes.io/hookwatch: unconfined
+      {{- end }}
     spec:
       serviceAccountName: {{ include "hookwatch.name" . }}
       priorityClassName: {{ .Values.priorityClassName | quote }}
