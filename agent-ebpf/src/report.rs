@@ -165,7 +165,9 @@ fn measure(socket: Pointer, tcp: &mut RawTcp, state: u8) {
     tcp.mss = word(Field::Mss);
     tcp.path_mtu = word(Field::PathMtu);
     tcp.rtt_us = word(Field::SmoothedRtt) >> 3;
-    tcp.repairs = word(Field::TotalRetransmits).wrapping_add(word(Field::ArrivedOutOfOrder));
+    // A late acknowledgement brings a retransmission too, and the peer then reports that it had the data.
+    let resent = word(Field::TotalRetransmits).saturating_sub(word(Field::ResentNeedlessly));
+    tcp.repairs = resent.wrapping_add(word(Field::ArrivedOutOfOrder));
     tcp.probes = socket.read(Field::Probes);
     tcp.spoke_last = spoke_last(socket, fin).into();
 

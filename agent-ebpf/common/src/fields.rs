@@ -74,6 +74,7 @@ fields! {
     MssClamp = "tcp_sock.rx_opt.mss_clamp", 2;
     SmoothedRtt = "tcp_sock.srtt_us", 4;
     ArrivedOutOfOrder = "tcp_sock.rcv_ooopack", 4;
+    ResentNeedlessly = "tcp_sock.dsack_dups", 4;
     Sacked = "tcp_sock.sacked_out", 4;
     SacksReceived = "tcp_sock.recv_sack_cache", 32;
     SacksSent = "tcp_sock.selective_acks", 32;

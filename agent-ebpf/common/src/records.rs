@@ -139,7 +139,7 @@ pub struct RawTcp {
     pub missing: u32,
     /// Length of a run of the peer's bytes that arrived beyond that gap.
     pub beyond: u32,
-    /// Segments that we have resent, and that have reached us out of order.
+    /// Segments that we had to resend, and those that have reached us out of order.
     pub repairs: u32,
     pub probes: u8,
     /// Whether it is certain that nothing has arrived since our data was acknowledged.

@@ -145,7 +145,7 @@ pub struct Tcp {
     pub missing: u32,
     /// Bytes of the peer's that arrived beyond that gap.
     pub beyond: u32,
-    /// Segments that we have resent, and that have reached us out of order.
+    /// Segments that we had to resend, and those that have reached us out of order.
     pub repairs: u32,
     pub retransmits: u8,
     pub probes: u8,

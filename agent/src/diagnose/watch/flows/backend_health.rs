@@ -38,7 +38,8 @@ impl LossMeter {
         }
         let before = self.0.replace(total).or(flow.started.map(|_| Loss::default()))?;
         Some(Loss {
-            lost: total.lost.wrapping_sub(before.lost),
+            // It falls when the peer reports that a retransmission was needless.
+            lost: total.lost.saturating_sub(before.lost),
             segments: total.segments.wrapping_sub(before.segments),
         })
     }
