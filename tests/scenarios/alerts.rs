@@ -156,3 +156,16 @@ fn report(master: &Cluster, agents: &[Agent; 3], webhook: &str) -> String {
     let mut command = agents[0].place.command(&["incidents", "--webhook", webhook, "--output=markdown"]);
     output(command.arg("--from").arg(&agents[1].place.state).arg("--from").arg(saved))
 }
+
+#[test]
+fn with_the_readmes_settings_a_total_outage_pages() {
+    let cluster = Cluster::start();
+    let _agent = hookwatch_lab::agent::Place::as_in_the_readme(&cluster.net).start(&[&cluster.kubeconfig_flag()]);
+    let (mut down, healthy) = (Hook::go(&cluster), Hook::go(&cluster));
+    down.server = None;
+    let _callers = [&down, &healthy].map(|hook| Callers::start(hook, 1, Ask::default()));
+    let prometheus = Prometheus::as_in_the_readme(&cluster.net);
+    assert!(prometheus.await_page(&down.webhook()), "{:?}", prometheus.alerts());
+    assert_eq!(prometheus.paged_webhooks(), [down.webhook()]);
+    assert!(prometheus.alerts()[0]["annotations"]["summary"].as_str().unwrap().ends_with("refused"));
+}

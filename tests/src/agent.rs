@@ -204,6 +204,11 @@ impl Place {
         }
     }
 
+    /// At the port that the agent has by default.
+    pub fn as_in_the_readme(net: &Net) -> Self {
+        Self { port: 9447, ..Self::new(net) }
+    }
+
     /// Points a command at this place.
     pub fn apply<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command
@@ -260,8 +265,10 @@ impl Place {
         text
     }
 
+    /// On a starved machine, the agent's loop may be too far behind to answer at first.
     pub fn metrics(&self) -> String {
-        api::http(&self.netns, self.port, "GET", "/metrics").unwrap().ok().body
+        let scrape = || api::http(&self.netns, self.port, "GET", "/metrics").unwrap();
+        crate::eventually("the metrics", || Some(scrape()).filter(|reply| reply.code != 503)).ok().body
     }
 
     /// The sum of a metric's series that have all the given pieces of text among their labels.

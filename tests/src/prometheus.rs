@@ -1,4 +1,4 @@
-//! A real Prometheus with the shipped rules, which scrapes agents every second.
+//! A real Prometheus with the shipped rules.
 
 use std::io::{Read, Write};
 
@@ -12,18 +12,33 @@ pub struct Prometheus {
 }
 
 impl Prometheus {
-    /// The agents' instances are `m0`, `m1` and so on.
+    /// It scrapes every second. The agents' instances are `m0`, `m1` and so on.
     pub fn start(net: &Net, agents: &[&Agent]) -> Self {
         let target = |(number, agent)| json!({"targets": [relay(&net.host, agent)], "labels": {"instance": format!("m{number}")}});
         let targets = Vec::from_iter(agents.iter().copied().enumerate().map(target));
         let scrape = json!({"job_name": "hookwatch", "static_configs": targets});
         let config = json!({"global": {"scrape_interval": "1s"}, "rule_files": [source("deploy/alerts.yaml")], "scrape_configs": [scrape]});
-        let mut command = net.host.command(program("prometheus"));
-        command.arg("--config.file").arg(net.write("prometheus.yml", config.to_string()));
-        command.arg("--storage.tsdb.path").arg(net.fresh("tsdb")).arg("--web.listen-address=127.0.0.1:9090");
-        let prometheus = Self { netns: net.host.clone(), _daemon: Daemon::start(&mut command, net.folder()) };
+        let prometheus = Self::start_with(net, &config.to_string());
         crate::until("a scrape", || prometheus.query("up == 1").len() == agents.len());
         prometheus
+    }
+
+    /// With the README's settings, which scrape port 9447 once a minute.
+    pub fn as_in_the_readme(net: &Net) -> Self {
+        let readme = std::fs::read_to_string(source("README.md")).unwrap();
+        let snippet =
+            readme.split("```").find_map(|block| block.strip_prefix("yaml").filter(|it| it.contains("scrape_configs")));
+        Self::start_with(
+            net,
+            &snippet.unwrap().replace("/usr/share/doc/hookwatch/", source("deploy/").to_str().unwrap()),
+        )
+    }
+
+    fn start_with(net: &Net, config: &str) -> Self {
+        let mut command = net.host.command(program("prometheus"));
+        command.arg("--config.file").arg(net.write("prometheus.yml", config));
+        command.arg("--storage.tsdb.path").arg(net.fresh("tsdb")).arg("--web.listen-address=127.0.0.1:9090");
+        Self { netns: net.host.clone(), _daemon: Daemon::start(&mut command, net.folder()) }
     }
 
     fn list(&self, path: &str, field: &str) -> Vec<Value> {
@@ -34,6 +49,21 @@ impl Prometheus {
     pub fn query(&self, expression: &str) -> Vec<Value> {
         let encoded: String = expression.bytes().map(|byte| format!("%{byte:02x}")).collect();
         self.list(&format!("/api/v1/query?query={encoded}"), "result")
+    }
+
+    /// The webhooks for which a critical alert fires.
+    pub fn paged_webhooks(&self) -> Vec<String> {
+        let pages =
+            self.alerts().into_iter().filter(|it| it["labels"]["severity"] == "critical" && it["state"] == "firing");
+        pages.map(|alert| alert["labels"]["webhook"].as_str().unwrap_or_default().to_owned()).collect()
+    }
+
+    /// One scrape, then the rule's wait, may take longer than the lab's usual patience.
+    pub fn await_page(&self, webhook: &str) -> bool {
+        (0..240).any(|_| {
+            crate::sleep_ms(1000);
+            self.paged_webhooks().iter().any(|paged| paged == webhook)
+        })
     }
 
     /// Those that are pending too.

@@ -2,41 +2,69 @@ groups:
   - name: hookwatch
     interval: 10s
     rules:
-      # An alert on calls has no label for the cause or the host, so that one outage pages once.
+      # Where scrapes are more than 30 s apart, a minute may hold only one sample, and increase() gives
+      # nothing. The step between the last two samples then stands in for it.
+      - record: hookwatch:target_calls:increase1m
+        expr: |
+          sum by (job, instance, target, webhook, outcome) (
+            increase(hookwatch_calls_total{outcome!="cancelled"}[1m])
+            or irate(hookwatch_calls_total{outcome!="cancelled"}[150s]) * 60
+          )
       - record: hookwatch:calls:increase1m
-        expr: sum by (job, instance, webhook, outcome) (increase(hookwatch_calls_total{outcome!="cancelled"}[1m]))
+        expr: sum by (job, instance, webhook, outcome) (hookwatch:target_calls:increase1m)
+      - record: hookwatch:connects:increase1m
+        expr: increase(hookwatch_connects_total[1m]) or irate(hookwatch_connects_total[150s]) * 60
       # For a webhook that is called too seldom for the one-minute window: it has failed in three
       # different half minutes, once of late, and has answered nothing.
-      - record: hookwatch:seldom_called:failing
+      - record: hookwatch:seldom_called_target:failing
         expr: |
-          sum by (job, instance, webhook, outcome) (
+          sum by (job, instance, target, webhook, outcome) (
             changes(hookwatch_calls_total{outcome=~"rejected|admitted_unchecked"}[5m:30s]) >= 3
-            and increase(hookwatch_calls_total[100s]) > 0
+            and (increase(hookwatch_calls_total[100s]) or irate(hookwatch_calls_total[150s])) > 0
           )
-          unless on (job, instance, webhook) increase(hookwatch_calls_total{outcome="answered"}[2m]) > 0
+          unless on (job, instance, target, webhook) increase(hookwatch_calls_total{outcome="answered"}[2m]) > 0
+      - record: hookwatch:seldom_called:failing
+        expr: sum by (job, instance, webhook, outcome) (hookwatch:seldom_called_target:failing)
+      # Two configurations may hold webhooks of one name. Each is judged alone, by its target, and
+      # its alerts have a `configuration` label.
+      - record: hookwatch:namesakes
+        expr: |
+          topk by (job, target, webhook) (1, max by (job, target, webhook, configuration) (hookwatch_webhook_info{configuration!=""}))
+          and on (job, webhook) count by (job, webhook) (count by (job, webhook, configuration) (hookwatch_webhook_info{configuration!=""})) > 1
+      - record: hookwatch:target_calls:failing
+        expr: |
+          hookwatch:target_calls:increase1m{outcome="rejected"}
+            / ignoring (outcome) group_left sum without (outcome) (hookwatch:target_calls:increase1m) >= 0.1
+          or hookwatch:target_calls:increase1m{outcome="admitted_unchecked"} > 0
+          or hookwatch:seldom_called_target:failing
+      - record: hookwatch:calls:failing
+        expr: |
+          max by (job, instance, webhook, configuration, outcome) (
+            hookwatch:target_calls:failing * on (job, target, webhook) group_left (configuration) hookwatch:namesakes
+            or on (job, instance, target, webhook, outcome) hookwatch:target_calls:failing
+          )
+      # An alert on calls has no label for the cause or the host, so that one outage pages once.
       # Targets whose calls are not seen are judged by their dials, and have `target` for `webhook`.
       - record: hookwatch:rejecting
         expr: |
-          sum by (job, instance, webhook) (hookwatch:calls:increase1m{outcome="rejected"})
-            / sum by (job, instance, webhook) (hookwatch:calls:increase1m) >= 0.1
-          or sum by (job, instance, webhook) (hookwatch:seldom_called:failing{outcome="rejected"})
+          sum without (outcome) (hookwatch:calls:failing{outcome="rejected"})
           or (
-            sum by (job, instance, target) (increase(hookwatch_connects_total{result="failed"}[1m]))
-              / sum by (job, instance, target) (increase(hookwatch_connects_total[1m])) >= 0.5
+            sum by (job, instance, target) (hookwatch:connects:increase1m{result="failed"})
+              / sum by (job, instance, target) (hookwatch:connects:increase1m) >= 0.5
             unless on (job, instance, target) hookwatch_calls_total
           )
       - record: hookwatch:failing_open
-        expr: |
-          sum by (job, instance, webhook) (
-            hookwatch:calls:increase1m{outcome="admitted_unchecked"} > 0
-            or hookwatch:seldom_called:failing{outcome="admitted_unchecked"}
-          )
+        expr: sum without (outcome) (hookwatch:calls:failing{outcome="admitted_unchecked"})
       - record: hookwatch:failing
         expr: hookwatch:rejecting or hookwatch:failing_open
       - record: hookwatch:failures_by_cause:recent
         expr: |
-          sum by (job, webhook, cause) (increase(hookwatch_call_failures_total[2m]))
-          or sum by (job, target, cause) (increase(hookwatch_flow_failures_total[2m]))
+          sum by (job, webhook, cause) (
+            increase(hookwatch_call_failures_total[2m]) or irate(hookwatch_call_failures_total[150s]) * 120
+          )
+          or sum by (job, target, cause) (
+            increase(hookwatch_flow_failures_total[2m]) or irate(hookwatch_flow_failures_total[150s]) * 120
+          )
 
       # No alert uses these four. They are for the dashboards and rules of those who rely on them.
       # A counter appears with its first failure, and increase() cannot see a step up from
@@ -64,7 +92,7 @@ groups:
 
       # One failure stays in the window for less than a minute, so 70 s outlast any blip.
       - alert: HookwatchFlowsFailing
-        expr: count by (job, webhook, target) (hookwatch:rejecting)
+        expr: count by (job, webhook, configuration, target) (hookwatch:rejecting)
         for: 70s
         labels: {severity: critical}
         annotations:
@@ -75,7 +103,7 @@ groups:
           runbook_url: >-
             file:///usr/share/doc/hookwatch/causes.md#{{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
       - alert: HookwatchWebhookFailingOpen
-        expr: count by (job, webhook) (hookwatch:failing_open)
+        expr: count by (job, webhook, configuration) (hookwatch:failing_open)
         for: 70s
         labels: {severity: critical}
         annotations:
@@ -88,7 +116,7 @@ groups:
       - alert: HookwatchOneMasterFailing
         expr: |
           hookwatch:failing
-          and on (job, webhook, target) count by (job, webhook, target) (hookwatch:failing) == 1
+          and on (job, webhook, configuration, target) count by (job, webhook, configuration, target) (hookwatch:failing) == 1
           and on (job, webhook, target) (
             (
               hookwatch:calls:increase1m{outcome="answered"} > 0
