@@ -40,6 +40,18 @@ pub fn is_handed_to_ovn(path: &Path) -> bool {
     is_untranslated && has_ovn(path) && path.way_out().is_some_and(|hop| is_ovns(&hop.link.name))
 }
 
+/// Calico's eBPF mode does likewise, in a program on this device.
+pub fn is_handed_to_calico(path: &Path) -> bool {
+    path.routing.is_some()
+        && path.backend().is_none()
+        && path.way_out().is_some_and(|hop| hop.link.name == "bpfin.cali")
+}
+
+/// Whether the CNI picks the ClusterIP's backend out of conntrack's sight.
+pub fn is_translated_unseen(path: &Path) -> bool {
+    is_handed_to_ovn(path) || is_handed_to_calico(path)
+}
+
 /// A container runtime's bridge has taken over the pod's address. It shows as either `cause`.
 pub fn overlap(path: &Path, cause: Cause) -> Option<Verdict> {
     let hop = path.way_out().filter(|hop| hop.via.is_none() && !hop.local)?;

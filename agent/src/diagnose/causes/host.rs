@@ -150,7 +150,7 @@ fn no_service_rule(failure: &Failure, path: &Path) -> Option<Verdict> {
         _ => false,
     };
     // IPVS makes each ClusterIP a local address, and need not use conntrack.
-    let leaves = path.facts.route.hop().is_some_and(|hop| !hop.local) && !cni::is_handed_to_ovn(path);
+    let leaves = path.facts.route.hop().is_some_and(|hop| !hop.local) && !cni::is_translated_unseen(path);
     (path.routing.is_some() && path.peer == path.asked && untranslated && expected_translation && leaves).then(|| {
         let summary = format!("The packet for ClusterIP {} left {} untranslated: this host has no Service rule for it", path.asked, path.exit());
         let fix = if cni::has_ovn(path) {

@@ -61,7 +61,7 @@ pub const SYN_UNANSWERED: Definition = Definition {
 fn syn_unanswered(failure: &Failure, path: &Path) -> Option<Verdict> {
     let went_to_backend = path.backend().is_some()
         || matches!(path.routing, None | Some(ServiceRouting::Routed))
-        || cni::is_handed_to_ovn(path);
+        || cni::is_translated_unseen(path);
     // With no record of drops, only conntrack can say that the packet got past the firewall.
     let left = failure.not_dropped_unseen()
         || path.entry().is_some()

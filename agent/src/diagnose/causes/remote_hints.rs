@@ -53,7 +53,8 @@ pub fn verdict(path: &Path, cause: Cause, mut statement: String, fix: String) ->
         statement += &format!(". A reply that {program} drops would not be seen");
         evidence.push(Evidence::Program(program.clone()));
     }
-    fixes.push(if cni::is_handed_to_ovn(path) { ovn_fix(path) } else { fix });
+    fixes.push(if cni::is_handed_to_ovn(path) { ovn_fix(path) } else if cni::is_handed_to_calico(path) {
+"Calico's eBPF programs pick the pod, so check calico-node on this host, and allow TCP to the pods' own port in firewalls and network policies".into() } else { fix });
     evidence.into_iter().fold(Verdict::new(cause, statement, fixes.join(". ")), Verdict::with)
 }
 
