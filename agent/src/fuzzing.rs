@@ -12,7 +12,7 @@ use crate::{
         bpf::decode::Decoder,
         calls::{
             assembler::{Assembler, CallReports},
-            executable, reason,
+            executable,
             record::{self, FunctionEntry},
         },
         files::yaml,
@@ -79,7 +79,10 @@ pub fn calls(bytes: &[u8]) {
     let in_url = format!(r#"failed to call webhook: Post "https://a/TOP-SECRET?timeout=1s": {text}"#);
     let quoted = format!(r#"failed to call webhook: Post "https://a/?timeout=1s": {text} "TOP-SECRET""#);
     for message in [in_url, quoted, format!("failed to call webhook: TOP-SECRET {text}")] {
-        assert!(!format!("{:?}", reason::of_admission(&message, 503)).contains("TOP-SECRET"));
+        assert!(
+            !format!("{:?}", crate::observe::webhook_errors::of_admission(&message, Some(503), None))
+                .contains("TOP-SECRET")
+        );
     }
 }
 

@@ -70,7 +70,7 @@ fn a_firewall_on_the_pods_port() {
     let widget = json!({"apiVersion": format!("{group}/v2"), "kind": "Widget", "metadata": {"name": "one"}});
     let call = std::thread::spawn(move || api.request("POST", &format!("/apis/{group}/v2/widgets"), &widget));
     let verdict = agent.verdict(hook.cluster_ip).expect("syn_unanswered");
-    assert_eq!(verdict["webhooks"], json!([{"name": crd, "kind": "conversion"}]));
+    assert_eq!(verdict["webhooks"], json!([{"name": crd, "kind": "conversion", "configuration": crd}]));
     assert_eq!((verdict.text("backend"), verdict.text("pod")), ("10.244.1.10:8443", "guard-1-10"));
     assert!(verdict.text("fix").contains("port 8443 (the pod's port, not 443)"), "{verdict}");
 

@@ -128,12 +128,13 @@ fn a_webhook_that_fails_open_unnoticed_is_found_by_the_apiservers_counters() {
     assert!(!hook.caller()(Ask::default()).is_ok());
     assert_eq!(laptop.check(&["--strict"]).0, 0, "a denial is no failure");
     hook.behave(Behaviour::Error500);
-    (0..3).for_each(|_| drop(hook.call()));
-    let finding = the_only(laptop.check(&["--strict"]), 1, "unknown");
-    assert_eq!(
-        finding.evidence("counters"),
-        &json!({"kind": "counters", "calls": 5, "rejected": 0, "admitted_unchecked": 3})
-    );
+    let callers = hookwatch_lab::callers::Callers::start(&hook, 1, Ask::default());
+    let finding = the_only(laptop.check(&[]), 1, "unknown");
+    let counters = finding.evidence("counters");
+    assert!(counters["admitted_unchecked"].as_u64() > Some(0) && counters["rejected"] == 0, "{finding}");
+    callers.stop();
+    let (status, text) = laptop.check_text(&["--strict"]);
+    assert!(status == 0 && text.contains("failed earlier"), "{text}");
 }
 
 #[test]

@@ -8,8 +8,8 @@ use super::{
     targets::{Directory, Target},
 };
 use crate::model::{
-    Dial, DialOutcome, Hop, ProbeDepth, Reach, SCHEMA, ServiceRouting, StepResult, Symptom, Trace, TraceRequest,
-    TraceStage, TraceStep, TraceTarget, Trust,
+    CertificateVerdict, Dial, DialOutcome, Hop, ProbeDepth, Reach, SCHEMA, ServiceRouting, StepResult, Symptom, Trace,
+    TraceRequest, TraceStage, TraceStep, TraceTarget, Trust,
 };
 
 pub async fn run(request: TraceRequest, host: &(impl Kernel + Dialler)) -> Trace {
@@ -142,10 +142,11 @@ fn details(attempt: &Attempt, stage: TraceStage) -> Vec<String> {
             routers.chain(probe.reach.iter().flat_map(|reach| reached(*reach, attempt))).collect()
         }),
         TraceStage::Tls => match outcome {
-            DialOutcome::Passed { took, .. } => {
-                let certificate = match dial.trust {
-                    Trust::Anyone => "was not checked".into(),
-                    _ => format!("is valid for {}", dial.server_name),
+            DialOutcome::Passed { took, certificate } => {
+                let certificate = match certificate {
+                    CertificateVerdict::Valid(_) => format!("is valid for {}", dial.server_name),
+                    CertificateVerdict::Untested(why) => format!("was not tested: {why}"),
+                    CertificateVerdict::NotNeeded | CertificateVerdict::Invalid(_) => "was not checked".into(),
                 };
                 vec![format!("TCP and TLS in {} ms; the certificate {certificate}", took.as_millis())]
             }

@@ -6,7 +6,9 @@ use ipnet::IpNet;
 use serde::Serialize;
 use strum::Display;
 
-use super::{ApiserverCounts, Cluster, Finding, Netns, Process, Profile, SCHEMA, Webhook};
+use super::{
+    Cause, Cluster, Counters, Finding, Netns, Process, Profile, SCHEMA, Service, ServiceName, Webhook, WebhookName,
+};
 
 /// All that has been read before any path is looked up or any webhook dialled.
 #[derive(Clone, Debug)]
@@ -22,10 +24,35 @@ pub struct CheckRequest {
     pub cluster: Cluster,
     pub api: ApiContact,
     pub names: Vec<NameTest>,
-    /// By webhook, or why they could not be read. `None` if the API was not asked.
-    pub counts: Option<Result<BTreeMap<String, ApiserverCounts>, String>>,
+    /// The first reading, or why there is none. `None` if the API was not asked.
+    pub counters: Option<Result<Counters, String>>,
+    pub ignored: Vec<Ignored>,
     /// `None` to send nothing.
     pub dial_timeout: Option<Duration>,
+}
+
+/// A finding to leave out: `CAUSE` or `CAUSE=NAME`.
+#[derive(Clone, Debug)]
+pub struct Ignored {
+    pub cause: Cause,
+    /// That of a webhook, its configuration or its target.
+    pub name: Option<String>,
+}
+
+impl Ignored {
+    /// Takes its webhook out of a finding, and says whether nothing is left of that.
+    fn empties(&self, finding: &mut Finding) -> bool {
+        let names = &mut finding.subject.names;
+        match self.name.as_deref() {
+            _ if finding.cause != self.cause => false,
+            None => true,
+            name if name == names.target.as_deref() || name == names.service.as_ref().map(ServiceName::as_str) => true,
+            name => {
+                let is_named = |it: &mut WebhookName| name == Some(&it.name) || name == it.configuration.as_deref();
+                names.webhooks.extract_if(.., is_named).count() > 0 && names.webhooks.is_empty()
+            }
+        }
+    }
 }
 
 /// Which path to the webhooks is tested.
@@ -42,6 +69,8 @@ pub struct Plan {
     pub networks: Vec<PlannedNetworks>,
     pub apiservers: Vec<Profile>,
     pub webhooks: Vec<Webhook>,
+    /// The namespace is empty where a file gives none.
+    pub services: BTreeMap<ServiceName, Service>,
     /// Names of the API that the hosts will have to resolve.
     pub api_names: Vec<String>,
 }
@@ -143,6 +172,8 @@ pub struct ChecklistRow {
     pub check: Step,
     pub result: StepResult,
     pub detail: String,
+    #[serde(skip)]
+    cause: Option<Cause>,
 }
 
 #[derive(Debug, Serialize)]
@@ -151,22 +182,64 @@ pub struct Checklist {
     pub via: Via,
     pub findings: Vec<RatedFinding>,
     pub checks: Vec<ChecklistRow>,
+    /// How many webhooks were shown neither to work nor to fail.
+    pub untested: usize,
+    /// How many findings `--ignore` has left out.
+    pub ignored: usize,
 }
 
 impl Checklist {
     pub fn new(via: Via) -> Self {
-        Self { schema: SCHEMA, via, findings: Vec::new(), checks: Vec::new() }
+        Self { schema: SCHEMA, via, findings: Vec::new(), checks: Vec::new(), untested: 0, ignored: 0 }
     }
 
     pub fn note(&mut self, subject: impl ToString, check: Step, result: StepResult, detail: impl Into<String>) {
-        self.checks.push(ChecklistRow { subject: subject.to_string(), check, result, detail: detail.into() });
+        self.checks.push(ChecklistRow {
+            subject: subject.to_string(),
+            check,
+            result,
+            detail: detail.into(),
+            cause: None,
+        });
+    }
+
+    /// The row of a finding, at one address or at none.
+    pub fn note_fault(
+        &mut self,
+        subject: impl ToString,
+        check: Step,
+        severity: Severity,
+        at: Option<SocketAddr>,
+        cause: Cause,
+    ) {
+        let detail = at.map_or(cause.to_string(), |address| format!("{address}: {cause}"));
+        let result = if severity == Severity::Error { StepResult::Failed } else { StepResult::Warning };
+        self.checks.push(ChecklistRow { subject: subject.to_string(), check, result, detail, cause: Some(cause) });
     }
 
     pub fn find(&mut self, subject: impl ToString, check: Step, severity: Severity, finding: Finding) {
-        let place = finding.subject.ends.dst.map_or(String::new(), |dst| format!("{dst}: "));
-        let result = if severity == Severity::Error { StepResult::Failed } else { StepResult::Warning };
-        self.note(subject, check, result, format!("{place}{}", finding.cause));
+        self.note_fault(subject, check, severity, finding.subject.ends.dst, finding.cause);
         self.findings.push(RatedFinding { severity, finding });
+    }
+
+    pub fn has_error_for(&self, webhook: &WebhookName) -> bool {
+        let errors = self.findings.iter().filter(|rated| rated.severity == Severity::Error);
+        errors.flat_map(|rated| &rated.finding.subject.names.webhooks).any(|named| named.is(webhook))
+    }
+
+    /// Their rows go with the findings.
+    pub fn ignore(&mut self, ignored: &[Ignored]) {
+        let is_ignored = |rated: &mut RatedFinding| ignored.iter().any(|ignored| ignored.empties(&mut rated.finding));
+        let gone = Vec::from_iter(self.findings.extract_if(.., is_ignored).map(|rated| rated.finding));
+        let is_its_row = |finding: &Finding, row: &ChecklistRow| {
+            row.cause == Some(finding.cause)
+                && finding.subject.names.target.as_ref().is_none_or(|it| *it == row.subject)
+        };
+        self.checks.retain(|row| {
+            !gone.iter().any(|finding| is_its_row(finding, row))
+                || self.findings.iter().any(|kept| is_its_row(&kept.finding, row))
+        });
+        self.ignored = gone.len();
     }
 
     pub fn count(&self, severity: Severity) -> usize {

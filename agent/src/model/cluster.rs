@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{NetworkPolicy, Pod, Provider, WebhookName};
+use super::{NetworkPolicy, Pod, Provider, WebhookKind, WebhookName};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -44,7 +44,7 @@ pub struct Cluster {
     pub minor_version: Option<u32>,
 }
 
-/// Which configuration holds a webhook. Events do not say.
+/// Which configuration holds a webhook.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Registration {
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -54,11 +54,19 @@ pub struct Registration {
 }
 
 impl Cluster {
+    /// Where a webhook's calls end up: at its own server, or at the aggregated API to which the apiserver passes them.
+    pub fn server_of<'a>(&'a self, webhook: &'a Webhook) -> &'a WebhookAddress {
+        let serving = |name: &String| {
+            self.webhooks.iter().find(|api| api.id.kind == WebhookKind::Aggregated && api.id.name == *name)
+        };
+        &webhook.served_by.as_ref().and_then(serving).unwrap_or(webhook).server
+    }
+
     pub fn registrations(&self) -> Vec<Registration> {
         let of = |webhook: &Webhook| Registration {
-            configuration: webhook.configuration.clone(),
+            configuration: webhook.id.configuration.clone().filter(|_| webhook.id.kind.is_admission()),
             webhook: webhook.id.name.clone(),
-            target: webhook.server.name(),
+            target: self.server_of(webhook).name(),
         };
         self.webhooks.iter().map(of).collect()
     }
@@ -105,9 +113,9 @@ pub enum FailurePolicy {
 pub struct Webhook {
     #[serde(flatten)]
     pub id: WebhookName,
-    /// The name of the configuration that holds an admission webhook.
+    /// For one that is called through the apiserver itself: the APIService that serves its path.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub configuration: Option<String>,
+    pub served_by: Option<String>,
     #[serde(rename = "client")]
     pub server: WebhookAddress,
     pub trust: Trust,
@@ -152,6 +160,11 @@ impl WebhookAddress {
     pub fn port(&self) -> u16 {
         let (Self::Service { port, .. } | Self::Url { port, .. }) = self;
         *port
+    }
+
+    /// The apiserver calls this Service on its own loopback connection, with its own certificates.
+    pub fn is_the_apiserver(&self) -> bool {
+        matches!(self, Self::Service { name, port: 443 } if name.as_str() == "default/kubernetes")
     }
 
     pub fn is_on_loopback(&self) -> bool {
@@ -243,6 +256,8 @@ pub struct Endpoint {
     pub port_name: String,
     /// It takes traffic: it is ready, or it still serves while it terminates.
     pub ready: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub terminating: bool,
     pub pod: Option<String>,
     pub node: Option<String>,
 }
@@ -297,6 +312,11 @@ impl Rule {
 
     pub fn covers_new_pods(&self) -> bool {
         self.covers("CREATE", "", "pods")
+    }
+
+    pub fn covers_pod_proxies(&self) -> bool {
+        self.operations.iter().any(|operation| ["*", "CONNECT"].contains(&operation.as_str()))
+            && self.resources.iter().any(|it| ["*/*", "pods/*", "*/proxy", "pods/proxy"].contains(&it.as_str()))
     }
 
     fn covers(&self, operation: &str, group: &str, name: &str) -> bool {

@@ -26,12 +26,11 @@ pub struct Dialled {
 pub enum DialOutcome {
     Passed {
         took: Duration,
-        validity: Option<Validity>,
+        certificate: CertificateVerdict,
     },
     BadCertificate(CertificateFault),
     NotTls,
-    /// The handshake failed before a certificate was shown.
-    TlsFailed,
+    TlsFailed(TlsFault),
     Failed {
         symptom: Symptom,
         tcp: Option<Tcp>,
@@ -42,9 +41,28 @@ pub enum DialOutcome {
     NotForwarded(String),
 }
 
-/// Of a certificate that is valid now.
+/// Why a handshake failed, where that was not the server's certificate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TlsFault {
+    WantsClientCertificate,
+    HungUp,
+    Other(String),
+}
+
+#[derive(Clone, Debug)]
+pub enum CertificateVerdict {
+    Valid(Validity),
+    Invalid(CertificateFault),
+    /// Why hookwatch cannot tell what the apiserver would say.
+    Untested(String),
+    /// The apiserver is told to accept any.
+    NotNeeded,
+}
+
+/// Of the certificate that expires first, in a chain that is valid now.
 #[derive(Clone, Copy, Debug)]
 pub struct Validity {
     pub left: Duration,
     pub whole: Duration,
+    pub is_an_authoritys: bool,
 }

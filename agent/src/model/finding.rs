@@ -32,7 +32,7 @@ pub struct FindingKey {
     range: Option<IpNet>,
     target: Option<String>,
     /// Only for a finding that is about webhooks, and not about their target.
-    webhooks: Vec<(WebhookKind, String, Option<u32>)>,
+    webhooks: Vec<WebhookName>,
 }
 
 impl Finding {
@@ -53,7 +53,7 @@ impl Finding {
             dst: ends.dst,
             range: ends.range,
             target: names.target.clone(),
-            webhooks: webhooks.map(|webhook| (webhook.kind, webhook.name.clone(), webhook.timeout_seconds)).collect(),
+            webhooks: webhooks.map(|webhook| WebhookName { failure_policy: None, ..webhook.clone() }).collect(),
         }
     }
 }
@@ -152,6 +152,9 @@ pub struct TargetNames {
 pub struct WebhookName {
     pub name: String,
     pub kind: WebhookKind,
+    /// The object that defines it, where that is known. Two configurations may hold webhooks of one name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub configuration: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure_policy: Option<FailurePolicy>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -163,9 +166,18 @@ impl WebhookName {
         self.timeout_seconds.map(|seconds| Duration::from_secs(seconds.into()))
     }
 
-    /// Its policy and timeout may have changed.
+    pub fn new(name: impl Into<String>, kind: WebhookKind) -> Self {
+        Self { name: name.into(), kind, configuration: None, failure_policy: None, timeout_seconds: None }
+    }
+
+    pub fn identity(&self) -> (WebhookKind, &str, Option<&str>) {
+        (self.kind, &self.name, self.configuration.as_deref())
+    }
+
+    /// Its policy and timeout may have changed, and either's configuration may be unknown.
     pub fn is(&self, other: &Self) -> bool {
-        (&self.name, self.kind) == (&other.name, other.kind)
+        let configurations = self.configuration.as_ref().zip(other.configuration.as_ref());
+        (&self.name, self.kind) == (&other.name, other.kind) && configurations.is_none_or(|(own, other)| own == other)
     }
 }
 

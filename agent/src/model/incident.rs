@@ -17,6 +17,9 @@ pub const QUIET_TO_END: Duration = Duration::from_secs(5);
 pub const CONTINUED_WITHIN: Duration = Duration::from_secs(60);
 /// A failure later than this after the last one, or after the end, begins a new incident.
 pub const LONGEST_PAUSE: Duration = QUIET_TO_END.saturating_add(CONTINUED_WITHIN);
+/// A risk that breaks calls is announced this long after it appears. An install creates its objects one
+/// after another, and a restart empties a Service briefly.
+pub const RISK_GRACE: Duration = Duration::from_secs(3);
 const MOST_WEBHOOKS: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -210,6 +213,8 @@ pub struct NodeRecords {
     pub records: Vec<Record>,
     /// The agent's own latest figures, which are ahead of its events while those are folded.
     pub open_incidents: Vec<Incident>,
+    /// Whether the running agent gave those. Otherwise an incident that is open may have had more failures.
+    pub is_live: bool,
 }
 
 /// An incident over all the masters that were read.
@@ -227,6 +232,9 @@ pub struct IncidentReport {
     /// What changed on a master just before its failures.
     pub changes: Vec<OnNode<TimelineEntry>>,
     pub timeline: Vec<OnNode<TimelineEntry>>,
+    /// The cause of the most failures.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commonest_cause: Option<Cause>,
     /// The first for each cause.
     pub verdicts: Vec<OnNode<Finding>>,
 }

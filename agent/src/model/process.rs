@@ -79,6 +79,9 @@ pub struct Profile {
     pub egress: Egress,
     /// The `WebhookRoundTripLoadBalancing` feature gate, where it is set.
     pub resolves_per_request: Option<bool>,
+    /// Its admission configuration names a kubeconfig, which may hold a client certificate for webhooks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_admission_credentials: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -19,8 +19,10 @@ pub struct Relay {
     pub patience: Duration,
 }
 
+use super::{CallError, WebhookKind};
+
 /// What the apiserver says of one request that it was to pass on.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum RelayReply {
     /// The pod's own HTTP status.
     Answered(u16),
@@ -34,13 +36,31 @@ pub enum RelayReply {
     DialTimedOut,
     /// The apiserver itself said nothing in time.
     Silence,
-    TunnelFailed,
-    Forbidden,
-    /// Why it says nothing about the pod.
+    /// With the apiserver's error, if it gave one.
+    TunnelFailed(Option<String>),
+    /// The apiserver's dial failed with this error, which hookwatch does not know.
+    Failed(String),
+    /// The request is itself subject to this webhook, and the call to that failed.
+    WebhookFailed {
+        name: String,
+        error: CallError,
+    },
+    /// Why this way of testing cannot work here, as for want of a permission.
+    NotPossible(String),
+    /// Why a test that should have worked says nothing about the pod.
     Inconclusive(String),
 }
 
 impl RelayReply {
+    /// The apiserver's own words, where they add to the verdict.
+    pub fn error(&self) -> Option<&str> {
+        match self {
+            Self::TunnelFailed(error) => error.as_deref(),
+            Self::Failed(error) => Some(error),
+            _ => None,
+        }
+    }
+
     pub fn is_from_the_pod(&self) -> bool {
         matches!(self, Self::Answered(_) | Self::HungUp | Self::Refused | Self::NotTls)
     }
@@ -78,7 +98,16 @@ impl Provider {
     }
 }
 
-/// One apiserver's own counts for one webhook, since it started.
+/// One reading of an apiserver's `/metrics`.
+#[derive(Clone, Debug)]
+pub struct Counters {
+    pub read_at: std::time::Instant,
+    /// When the process started, which tells the apiservers behind a load balancer apart.
+    pub process_start: Option<String>,
+    pub webhooks: std::collections::BTreeMap<(WebhookKind, String), ApiserverCounts>,
+}
+
+/// One apiserver's own counts for one webhook.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ApiserverCounts {
     pub calls: u64,
@@ -87,6 +116,14 @@ pub struct ApiserverCounts {
 }
 
 impl ApiserverCounts {
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self {
+            calls: self.calls.saturating_sub(earlier.calls),
+            rejected: self.rejected.saturating_sub(earlier.rejected),
+            admitted_unchecked: self.admitted_unchecked.saturating_sub(earlier.admitted_unchecked),
+        }
+    }
+
     pub fn failed(&self) -> u64 {
         self.rejected.saturating_add(self.admitted_unchecked)
     }

@@ -220,18 +220,35 @@ pub struct CallCounts {
 }
 
 /// A histogram of the time that calls took, however they ended.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CallDurations {
-    pub buckets: [u64; CallDurations::BOUNDS_MS.len() + 1],
+    /// For [`Self::COARSE_MS`], and one more for all that took longer.
+    pub buckets: [u64; CallDurations::COARSE_MS.len() + 1],
+    /// The same calls in finer buckets, by upper bound. Empty ones are left out.
+    #[serde(default)]
+    pub by_bound_ms: BTreeMap<u64, u64>,
     pub total_ns: u64,
 }
 
 impl CallDurations {
-    /// The upper bounds of all buckets but the last. No timeout is longer than 30 s.
-    pub const BOUNDS_MS: [u64; 13] = [1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000, 30_000];
+    const COARSE_MS: [u64; 13] = [1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000, 30_000];
+    /// From half a second on, no bound is more than a fifth above the last. No timeout is longer than 30 s.
+    pub const FINE_MS: [u64; 35] = [
+        1, 2, 5, 10, 25, 50, 100, 250, 500, 600, 700, 840, 1000, 1200, 1400, 1650, 1900, 2200, 2500, 3000, 3500, 4200,
+        5000, 6000, 7000, 8400, 10_000, 12_000, 14_000, 16_500, 19_000, 22_000, 26_000, 30_000, 35_000,
+    ];
+
+    /// One count for each of [`Self::FINE_MS`], and one more.
+    pub fn fine_buckets(&self) -> Vec<u64> {
+        let bounds = Self::FINE_MS.into_iter().chain([u64::from(u32::MAX)]);
+        bounds.map(|bound| self.by_bound_ms.get(&bound).copied().unwrap_or(0)).collect()
+    }
 
     pub fn add(&mut self, took: Duration) {
-        self.buckets[Self::BOUNDS_MS.partition_point(|bound| Duration::from_millis(*bound) < took)] += 1;
+        let is_below = |bound: &u64| Duration::from_millis(*bound) < took;
+        self.buckets[Self::COARSE_MS.partition_point(is_below)] += 1;
+        let bound = Self::FINE_MS.into_iter().find(|bound| !is_below(bound));
+        *self.by_bound_ms.entry(bound.unwrap_or(u32::MAX.into())).or_default() += 1;
         self.total_ns = self.total_ns.saturating_add(took.as_nanos() as u64);
     }
 }

@@ -56,6 +56,15 @@ impl Symptom {
 pub enum CertificateFault {
     Expired,
     NotYetValid,
+    /// If it is not in the `caBundle`, it is an intermediate that the server sends.
+    AuthorityExpired {
+        in_bundle: bool,
+    },
+    AuthorityNotYetValid,
+    /// The apiserver's error does not say which certificate of the chain it means.
+    ChainOutOfDate {
+        is_early: bool,
+    },
     WrongName,
     WrongAuthority,
     BadBundle,

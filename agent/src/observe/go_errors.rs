@@ -70,8 +70,7 @@ pub fn classify(error: &str) -> CallError {
 fn certificate_fault(text: &str) -> CertificateFault {
     let has = |sign| text.contains(sign);
     match () {
-        () if has("has expired or is not yet valid") && has(" is before ") => CertificateFault::NotYetValid,
-        () if has("has expired") => CertificateFault::Expired,
+        () if has("has expired") => CertificateFault::ChainOutOfDate { is_early: has(" is before ") },
         () if has("unknown authority") => CertificateFault::WrongAuthority,
         () if has("is valid for")
             || has("not valid for any names")

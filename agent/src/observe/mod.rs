@@ -11,7 +11,7 @@ pub mod cluster;
 pub mod dial;
 pub mod dns;
 pub mod files;
-pub mod go_errors;
+mod go_errors;
 #[cfg(target_os = "linux")]
 pub mod network;
 #[cfg(target_os = "linux")]
@@ -19,6 +19,7 @@ pub mod processes;
 pub mod profile;
 #[cfg(target_os = "linux")]
 pub mod syn_probe;
+pub mod webhook_errors;
 
 use std::os::fd::OwnedFd;
 

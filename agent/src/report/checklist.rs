@@ -50,6 +50,12 @@ pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
     );
     out +=
         &format!("\nChecked {way}.\nPassed: {passed}. Skipped: {skipped}. Errors: {errors}. Warnings: {warnings}.\n");
+    if list.untested > 0 {
+        out += &format!("Webhooks that went untested: {}.\n", list.untested);
+    }
+    if list.ignored > 0 {
+        out += &format!("Findings left out by --ignore: {}.\n", list.ignored);
+    }
     out.split_off(usize::from(out.starts_with('\n')))
 }
 

@@ -173,8 +173,12 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
                 .failures
                 .iter()
                 .for_each(|(cause, count)| failures.add_for(row, &[webhook, ("cause", cause)], *count));
-            let bounds = CallDurations::BOUNDS_MS.into_iter().map(Duration::from_millis);
-            durations.add_for(row, &[webhook], histogram(counts.durations.total_ns, bounds, &counts.durations.buckets));
+            let bounds = CallDurations::FINE_MS.into_iter().map(Duration::from_millis);
+            durations.add_for(
+                row,
+                &[webhook],
+                histogram(counts.durations.total_ns, bounds, &counts.durations.fine_buckets()),
+            );
         }
     }
     vec![calls, failures, durations]
@@ -188,8 +192,17 @@ fn configuration(status: &Status) -> Vec<MetricFamily> {
         row.path_up.into_iter().for_each(|up| paths.add_for(row, &[], u64::from(up)));
         for webhook in row.webhooks.iter().take(MOST_SERIES - webhooks.series.len()) {
             let policy = webhook.failure_policy.map(|policy| policy.to_string()).unwrap_or_default();
+            let configuration = webhook.configuration.clone().unwrap_or_default();
             webhooks.set(
-                &of_row(row, &[("webhook", &webhook.name), ("kind", &webhook.kind), ("failure_policy", &policy)]),
+                &of_row(
+                    row,
+                    &[
+                        ("webhook", &webhook.name),
+                        ("kind", &webhook.kind),
+                        ("failure_policy", &policy),
+                        ("configuration", &configuration),
+                    ],
+                ),
                 1,
             );
         }

@@ -4,7 +4,7 @@
 use std::{
     collections::VecDeque,
     io::{self, Write},
-    time::SystemTime,
+    time::{Duration, Instant, SystemTime},
 };
 
 use tokio::sync::watch;
@@ -25,6 +25,8 @@ use crate::{
 /// Events kept in memory for `tail`, which gets older ones from the journal.
 const RECENT: usize = 512;
 
+const RETRY_EVERY: Duration = Duration::from_secs(1);
+
 pub type RecentLines = watch::Receiver<VecDeque<Line>>;
 
 pub fn record(seq: Option<u64>, node: &str, event: Event) -> Record {
@@ -40,6 +42,9 @@ pub struct Publisher {
     journal: Option<BackgroundWriter<Line>>,
     recent: watch::Sender<VecDeque<Line>>,
     open_incidents: Option<BackgroundWriter<Vec<Incident>>>,
+    /// The latest figures, and how many saves had been lost when they were sent.
+    last_save: (Vec<Incident>, u64),
+    next_retry: Instant,
     /// What the agent has lacked from its start.
     pub lacking: Vec<String>,
     /// Losses from every other buffer.
@@ -78,6 +83,8 @@ impl Publisher {
             journal: journal.transpose()?,
             recent: watch::Sender::default(),
             open_incidents: open_incidents.transpose()?,
+            last_save: (Vec::new(), 0),
+            next_retry: Instant::now(),
             lacking: Vec::new(),
             lost_elsewhere: 0,
         })
@@ -107,9 +114,17 @@ impl Publisher {
     }
 
     /// A slow disk gets only some of them, since each replaces the last.
-    pub fn save(&self, incidents: Vec<Incident>) {
+    pub fn save(&mut self, incidents: Vec<Incident>) {
         if let Some(open_incidents) = &self.open_incidents {
+            self.last_save = (incidents.clone(), open_incidents.lost());
             open_incidents.send(incidents);
+        }
+    }
+
+    /// The last save must get through, once a full or slow disk lets it.
+    fn save_again_if_lost(&mut self) {
+        if self.open_incidents.as_ref().is_some_and(|writer| writer.lost() > self.last_save.1) {
+            self.save(self.last_save.0.clone());
         }
     }
 
@@ -122,6 +137,10 @@ impl Publisher {
 
     /// Says what a writer has lost, once it works again and the event can get through.
     pub fn announce_losses(&mut self) {
+        if Instant::now() >= self.next_retry {
+            self.next_retry = Instant::now() + RETRY_EVERY;
+            self.save_again_if_lost();
+        }
         let journal = self.journal.as_mut().map_or(0, BackgroundWriter::take_unannounced);
         for (buffer, count) in [(Buffer::Stdout, self.stdout.take_unannounced()), (Buffer::Journal, journal)] {
             if count > 0 {
@@ -149,7 +168,8 @@ impl Publisher {
         self.stdout.is_closed()
     }
 
-    pub fn finish(self) {
+    pub fn finish(mut self) {
+        self.save_again_if_lost();
         self.journal.into_iter().for_each(BackgroundWriter::finish);
         self.open_incidents.into_iter().for_each(BackgroundWriter::finish);
         self.stdout.finish();

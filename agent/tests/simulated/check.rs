@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cluster::{self, CLUSTER_IP, PODS, TARGET, WEBHOOK, assert_says, healthy},
-    host::{Host, failed_dial, relayed},
+    host::{Host, counters, failed_dial, relayed, valid_for},
 };
 
 fn request(via: Via) -> CheckRequest {
@@ -21,7 +21,8 @@ fn request(via: Via) -> CheckRequest {
         cluster: healthy(),
         api: ApiContact::Read { address: "192.0.2.1:6443".into(), forbidden: Vec::new() },
         names: Vec::new(),
-        counts: None,
+        counters: None,
+        ignored: Vec::new(),
         dial_timeout: Some(Duration::from_secs(1)),
     }
 }
@@ -61,7 +62,8 @@ fn each_way_for_a_handshake_to_fail_has_its_cause_and_its_pod() {
         (failed_dial(Symptom::SynError(libc::EHOSTUNREACH)), "error icmp_unreachable"),
         (failed_dial(Symptom::HelloUnanswered), "error tls_stalled"),
         (DialOutcome::NotTls, "error not_tls"),
-        (DialOutcome::TlsFailed, "error tls_failed"),
+        (DialOutcome::TlsFailed(TlsFault::HungUp), "error tls_failed"),
+        (DialOutcome::TlsFailed(TlsFault::WantsClientCertificate), "error tls_failed"),
         (DialOutcome::BadCertificate(CertificateFault::WrongAuthority), "error certificate_invalid"),
     ];
     for (outcome, finding) in table {
@@ -97,8 +99,7 @@ fn a_fault_of_the_service_is_reported_once() {
 
 #[test]
 fn a_certificate_that_will_soon_expire_is_one_warning_for_all_pods() {
-    let validity = Some(Validity { left: Duration::from_hours(72), whole: Duration::from_hours(8760) });
-    let dials = PODS.map(|pod| (pod, DialOutcome::Passed { took: Duration::ZERO, validity })).into();
+    let dials = PODS.map(|pod| (pod, DialOutcome::Passed { took: Duration::ZERO, certificate: valid_for(3) })).into();
     let host = Host { dials, ..Host::default() };
     for via in [Via::Host, Via::Apiserver] {
         assert_eq!(findings(&check(request(via), &host)), ["warning certificate_expiring"]);
@@ -112,7 +113,8 @@ fn what_the_apiserver_says_of_its_own_dial_names_the_cause() {
         (relayed(Refused), "error refused", "nothing listens"),
         (relayed(NotTls), "error not_tls", "not in TLS"),
         (relayed(Unreachable), "error icmp_unreachable", "unreachable"),
-        (relayed(TunnelFailed), "error tunnel_failed", "tunnel"),
+        (relayed(TunnelFailed(None)), "error tunnel_failed", "tunnel"),
+        (relayed(Failed("a new error".into())), "error unknown", "(a new error)"),
         (relayed(Silence), "error syn_unanswered", "on any port"),
         (Relayed { other_port: Some(443), ..relayed(Silence) }, "error syn_unanswered", "port 8443 is filtered"),
         (relayed(HandshakeTimedOut), "error tls_stalled", "TLS hello"),
@@ -131,7 +133,7 @@ fn what_the_apiserver_says_of_its_own_dial_names_the_cause() {
 
 #[test]
 fn a_missing_permission_skips_its_test() {
-    let relays = [("guard-0", relayed(RelayReply::Forbidden))].into();
+    let relays = [("guard-0", relayed(RelayReply::NotPossible("forbidden".into())))].into();
     let report = check(request(Via::Apiserver), &Host { relays, ..Host::default() });
     assert_eq!((findings(&report).len(), results(&report, "handshake")), (0, vec![json!("skipped"), json!("passed")]));
 }
@@ -150,9 +152,77 @@ fn a_planned_network_needs_an_address_of_its_family() {
 }
 
 #[test]
-fn the_apiservers_counters_show_a_webhook_that_fails_open() {
-    let counts = [(WEBHOOK.to_owned(), ApiserverCounts { calls: 100, rejected: 0, admitted_unchecked: 40 })].into();
-    let report = check(CheckRequest { counts: Some(Ok(counts)), ..request(Via::Apiserver) }, &Host::default());
-    assert_eq!(findings(&report), ["warning unknown"]);
-    assert_says(&report["findings"][0], "summary", "40 requests were admitted unchecked");
+fn only_a_rise_in_the_apiservers_failures_is_a_finding() {
+    let counts = |calls, admitted_unchecked| ApiserverCounts { calls, rejected: 0, admitted_unchecked };
+    let with_second_reading = |second| {
+        let request = CheckRequest { counters: Some(Ok(counters(counts(100, 40)))), ..request(Via::Apiserver) };
+        check(request, &Host { counts: second, ..Host::default() })
+    };
+    for second in [counts(100, 40), counts(120, 40)] {
+        assert_eq!(findings(&with_second_reading(second)), [""; 0]);
+    }
+    let report = with_second_reading(counts(120, 42));
+    assert_eq!(findings(&report), ["error unknown"]);
+    assert_says(
+        &report["findings"][0],
+        "summary",
+        "2 of 20 during this check, and their requests were admitted unchecked",
+    );
+}
+
+#[test]
+fn what_could_not_be_tested_is_counted_and_warns_unless_that_is_by_design() {
+    let table = [(RelayReply::NotPossible("forbidden".into()), 0), (RelayReply::Inconclusive("overloaded".into()), 1)];
+    for (reply, warnings) in table {
+        let relays = ["guard-0", "guard-1"].map(|pod| (pod, relayed(reply.clone()))).into();
+        let report = check(request(Via::Apiserver), &Host { relays, ..Host::default() });
+        assert_eq!((findings(&report), &report["untested"]), (vec!["warning unknown".into(); warnings], &json!(1)));
+    }
+    assert_eq!(check(request(Via::Apiserver), &Host::default())["untested"], 0);
+}
+
+#[test]
+fn a_finding_is_ignored_by_its_cause_and_any_of_its_names() {
+    let table = [(None, 0), (Some(WEBHOOK), 0), (Some(TARGET), 0), (Some("guard"), 0), (Some("another"), 1)];
+    for (name, left) in table {
+        for (cause, left) in [(Cause::NoEndpoints, left), (Cause::Refused, 1)] {
+            let ignored = vec![Ignored { cause, name: name.map(String::from) }];
+            let request = CheckRequest { cluster: cluster::with_pods(0), ignored, ..request(Via::Host) };
+            let report = check(request, &Host::default());
+            assert_eq!([findings(&report).len(), results(&report, "configuration").len()], [left; 2], "{name:?}");
+        }
+    }
+}
+
+#[test]
+fn a_terminating_pod_is_dialled_only_if_no_other_is_ready() {
+    for (terminating, errors) in [(1, 0), (2, 1)] {
+        let mut cluster = healthy();
+        let endpoints =
+            cluster.services.values_mut().flatten().flat_map(|service| service.endpoints.iter_mut().flatten());
+        endpoints.rev().take(terminating).for_each(|endpoint| endpoint.terminating = true);
+        let dials = [(PODS[1], failed_dial(Symptom::SynReset))].into();
+        let host = Host { dials, relays: [("guard-1", relayed(RelayReply::Refused))].into(), ..Host::default() };
+        for via in [Via::Host, Via::Apiserver] {
+            assert_eq!(
+                findings(&check(CheckRequest { cluster: cluster.clone(), ..request(via) }, &host)),
+                vec!["error refused"; errors]
+            );
+        }
+    }
+}
+
+#[test]
+fn a_rule_for_the_apiservers_user_gets_the_verdict_of_run() {
+    let host = Host { refused_user: Some(cluster::apiserver().uid), ..Host::default() };
+    assert!(findings(&check(request(Via::Host), &host)).contains(&"error no_route".into()));
+}
+
+#[test]
+fn calicos_ebpf_mode_is_not_told_to_run_kube_proxy() {
+    let dials = [(CLUSTER_IP, failed_dial(Symptom::SynSilent))].into();
+    let host = Host { has_no_service_rule: true, device: Some("bpfin.cali"), dials, ..Host::default() };
+    let report = check(request(Via::Host), &host);
+    assert_eq!(findings(&report), ["error syn_unanswered"]);
+    assert_says(&report["findings"][0], "fix", "calico-node");
 }

@@ -37,6 +37,7 @@ pub fn healthy() -> Cluster {
         address,
         port_name: String::new(),
         ready: true,
+        terminating: false,
         pod: Some(format!("guard-{number}")),
         node: Some("worker".into()),
     };

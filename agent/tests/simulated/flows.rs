@@ -83,3 +83,14 @@ fn another_backend_is_said_to_answer_only_if_a_call_was_answered() {
         assert_eq!(stall.to_string().contains("others_answer"), is_answered, "{stall}");
     }
 }
+
+#[test]
+fn an_address_whose_name_becomes_known_joins_the_row_of_that_name() {
+    let mut agent = Agent::start(cluster::apiserver());
+    agent.connect(CLUSTER_IP, Phase::NeverSent);
+    agent.connect(CLUSTER_IP, Phase::Open(request_sent()));
+    agent.see(healthy());
+    let rows = agent.status()["targets"].take();
+    assert_eq!((rows.as_array().unwrap().len(), &rows[0]["target"]), (1, &json!(cluster::TARGET)));
+    assert_eq!([&rows[0]["failures"], &rows[0]["open_flows"]], [1, 1]);
+}

@@ -11,7 +11,7 @@ use hookwatch::{
 };
 use ipnet::IpNet;
 
-use crate::cluster::{CLUSTER_IP, PODS, SOURCE};
+use crate::cluster::{CLUSTER_IP, PODS, SOURCE, WEBHOOK};
 
 /// All of it works until a test changes a member.
 #[derive(Default)]
@@ -20,15 +20,26 @@ pub struct Host {
     /// A routing rule refuses this user's packets.
     pub refused_user: Option<u32>,
     pub has_no_carrier: bool,
+    /// The name of its one device, if not `eth0`.
+    pub device: Option<&'static str>,
     pub has_no_service_rule: bool,
     pub dials: BTreeMap<SocketAddr, DialOutcome>,
     /// By the pod's name.
     pub relays: BTreeMap<&'static str, Relayed>,
+    /// What the apiserver's counters show at their second reading.
+    pub counts: ApiserverCounts,
 }
 
 impl Host {
     fn link(&self) -> Link {
-        Link { index: 2, name: "eth0".into(), up: true, carrier: !self.has_no_carrier, loopback: false, tunnel: None }
+        Link {
+            index: 2,
+            name: self.device.unwrap_or("eth0").into(),
+            up: true,
+            carrier: !self.has_no_carrier,
+            loopback: false,
+            tunnel: None,
+        }
     }
 
     pub fn answer(&self, query: &Query) -> Answer {
@@ -87,9 +98,26 @@ impl Apiserver for Host {
     }
 
     async fn handshake(&self, dial: &Dial, _: Option<&PodPort>) -> DialOutcome {
-        let passed = DialOutcome::Passed { took: Duration::from_millis(2), validity: None };
+        let passed = DialOutcome::Passed { took: Duration::from_millis(2), certificate: valid_for(365) };
         self.dials.get(&dial.address).cloned().unwrap_or(passed)
     }
+
+    async fn counters_again(&self, _: &Counters, _: Duration) -> Result<Counters, String> {
+        Ok(counters(self.counts))
+    }
+}
+
+pub fn counters(counts: ApiserverCounts) -> Counters {
+    let webhooks = [((WebhookKind::Validating, WEBHOOK.to_owned()), counts)].into();
+    Counters { read_at: std::time::Instant::now(), process_start: None, webhooks }
+}
+
+pub fn valid_for(days: u64) -> CertificateVerdict {
+    CertificateVerdict::Valid(Validity {
+        left: Duration::from_hours(24 * days),
+        whole: Duration::from_hours(8760),
+        is_an_authoritys: false,
+    })
 }
 
 pub fn relayed(https: RelayReply) -> Relayed {

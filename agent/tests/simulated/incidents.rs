@@ -33,8 +33,8 @@ fn calls(master: &mut Agent, result: &CallResult, times: u64, pause: Duration) {
 }
 
 fn copy(master: &Agent) -> NodeRecords {
-    let NodeRecords { node, records, open_incidents } = &master.recorded;
-    NodeRecords { node: node.clone(), records: records.clone(), open_incidents: open_incidents.clone() }
+    let NodeRecords { node, records, open_incidents, .. } = &master.recorded;
+    NodeRecords { node: node.clone(), records: records.clone(), open_incidents: open_incidents.clone(), is_live: true }
 }
 
 /// Each incident's rejections, and whether it has ended.
@@ -130,6 +130,7 @@ fn masters_are_merged_and_a_copy_or_an_excerpt_counts_once() {
         calls(master, &CallResult::Answered, 6, SECOND);
     }
     let excerpt = |range: std::ops::Range<usize>| NodeRecords {
+        is_live: false,
         node: "a".into(),
         records: masters[0].recorded.records[range].into(),
         open_incidents: Vec::new(),
@@ -142,4 +143,47 @@ fn masters_are_merged_and_a_copy_or_an_excerpt_counts_once() {
     );
     let [middle] = &reports(vec![excerpt(5..9)], masters[0].time())[..] else { panic!("not one incident") };
     assert_eq!((middle.incident.cost.rejected, middle.incident.exact), (4, false));
+}
+
+#[test]
+fn the_fix_is_that_of_the_commonest_cause() {
+    let mut master = master("a");
+    for (kind, times) in [(ErrorKind::NotTls, 2), (ErrorKind::Tls, 35), (ErrorKind::Closed, 5)] {
+        calls(&mut master, &rejected(kind), times, SECOND / 10);
+    }
+    calls(&mut master, &CallResult::Answered, 6, SECOND);
+    assert_eq!(reports(vec![copy(&master)], master.time())[0].commonest_cause, Some(Cause::TlsFailed));
+}
+
+#[test]
+fn an_open_incident_is_exact_only_from_the_running_agent() {
+    let mut master = master("a");
+    calls(&mut master, &rejected(ErrorKind::Tls), 5, SECOND);
+    for is_live in [true, false] {
+        assert_eq!(reports(vec![NodeRecords { is_live, ..copy(&master) }], master.time())[0].incident.exact, is_live);
+    }
+}
+
+#[test]
+fn the_changes_before_it_leave_out_those_that_healed_and_those_that_came_later() {
+    let mut master = Agent::watching(cluster::healthy());
+    let route = |master: &mut Agent, is_there: bool| {
+        master.host.unrouted = if is_there { Vec::new() } else { vec!["10.0.0.0/8".parse().unwrap()] };
+        let change = json!({"Route": {"prefix": "0.0.0.0/0", "added": is_there, "refusal": null}});
+        master.give(Input::Changed(Netns(0), serde_json::from_value(change).unwrap()));
+        master.wait(10 * SECOND);
+    };
+    let unreachable = rejected(ErrorKind::Dial { address: Some(cluster::CLUSTER_IP), errno: Some(libc::ENETUNREACH) });
+    route(&mut master, false);
+    route(&mut master, true);
+    let began = master.time();
+    calls(&mut master, &rejected(ErrorKind::Tls), 3, SECOND);
+    route(&mut master, false);
+    calls(&mut master, &unreachable, 3, SECOND);
+    let [report] = &reports(vec![copy(&master)], master.time())[..] else { panic!("not one incident") };
+    assert!(report.incident.causes.contains(&Cause::NoRoute) && report.changes.is_empty(), "{report:#?}");
+    assert!(
+        report.timeline.iter().any(|entry| entry.what.time > began && entry.what.summary.contains("was removed")),
+        "{report:#?}"
+    );
 }

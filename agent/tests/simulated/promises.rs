@@ -154,7 +154,12 @@ fn the_incidents_of_release_0_2_0_are_listed_and_the_open_one_is_taken_over() {
     let folder = source("tests/fixtures/state-0.2.0");
     let open_incidents = state::open_incidents(&folder).read().unwrap().unwrap();
     let now = open_incidents[1].last_failure + SECOND;
-    let node = NodeRecords { node: "cp-1".into(), records: records(&folder), open_incidents: open_incidents.clone() };
+    let node = NodeRecords {
+        is_live: false,
+        node: "cp-1".into(),
+        records: records(&folder),
+        open_incidents: open_incidents.clone(),
+    };
     let figures = |Incident { target, cost, end, .. }: &Incident| {
         json!([target, cost.rejected, cost.admitted_unchecked, end.is_some()])
     };

@@ -1,15 +1,12 @@
 //! Reading the cluster for `check`: from the API or the agent's cache, and from the name servers.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
+use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::{Result, ensure};
 
 use super::CheckArgs;
 use crate::{
-    model::{ApiContact, ApiserverCounts, Cluster, Fallback, NameTest, Plan, Provider, Severity, WebhookAddress},
+    model::{ApiContact, Cluster, Counters, Fallback, NameTest, Plan, Provider, Severity, WebhookAddress},
     observe::{
         cluster::{self, Credentials, metrics},
         dns::{self, Resolver},
@@ -20,14 +17,14 @@ pub struct ClusterReading {
     pub cluster: Cluster,
     pub api: ApiContact,
     pub names: Vec<NameTest>,
-    pub counts: Option<Result<BTreeMap<String, ApiserverCounts>, String>>,
+    pub counters: Option<Result<Counters, String>>,
     /// Set if the API has answered.
     pub client: Option<kube::Client>,
 }
 
 impl ClusterReading {
     fn without_api(cluster: Cluster, api: ApiContact, names: Vec<NameTest>) -> Self {
-        Self { cluster, api, names, counts: None, client: None }
+        Self { cluster, api, names, counters: None, client: None }
     }
 
     /// What this machine's name servers lack, the control plane's may have.
@@ -91,8 +88,8 @@ async fn from_api(args: &CheckArgs, credentials: &Credentials) -> Result<Cluster
     }
     let (client, name) = (credentials.client().await?, host.to_owned());
     let tested = tokio::task::spawn_blocking(move || test_name(&name, Severity::Error));
-    let (snapshot, counts, tested) =
-        tokio::join!(cluster::snapshot(client.clone(), None), metrics::counts(&client), tested);
+    let (snapshot, counters, tested) =
+        tokio::join!(cluster::snapshot(client.clone(), None), metrics::counters(&client), tested);
     let mut names = Vec::from_iter(tested?);
     let (mut cluster, forbidden) = match snapshot {
         Ok(snapshot) => snapshot,
@@ -120,7 +117,7 @@ async fn from_api(args: &CheckArgs, credentials: &Credentials) -> Result<Cluster
         cluster,
         api: ApiContact::Read { address, forbidden },
         names,
-        counts: Some(counts),
+        counters: Some(counters),
         client: Some(client),
     })
 }

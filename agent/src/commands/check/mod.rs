@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     diagnose,
-    model::{ApiContact, CheckRequest, Checklist, Cluster, Plan, Process, Severity, Via},
+    model::{ApiContact, CheckRequest, Checklist, Cluster, Ignored, Plan, Process, Severity, Via},
     observe::cluster::relay::PodDialler,
     report::{
         checklist::{self, Detail},
@@ -63,8 +63,23 @@ pub struct CheckArgs {
     /// Exit with 1 for warnings too
     #[arg(long, env = "HOOKWATCH_STRICT", value_parser = clap::builder::FalseyValueParser::new())]
     strict: bool,
+    /// Leave out the findings with this cause: all, or those of one webhook, configuration or Service. Repeatable
+    #[arg(long, env = "HOOKWATCH_IGNORE", value_name = "CAUSE[=NAME]", value_delimiter = ',', value_parser = ignored)]
+    ignore: Vec<Ignored>,
     #[command(flatten)]
     dialling: flags::Dialling,
+}
+
+fn ignored(text: &str) -> Result<Ignored, &'static str> {
+    let (cause, name) = text.split_once('=').map_or((text, None), |(cause, name)| (cause, Some(name.to_owned())));
+    if name.as_deref() == Some("") {
+        return Err("the name after = is empty");
+    }
+    Ok(Ignored {
+        cause: clap::ValueEnum::from_str(cause, false)
+            .map_err(|_| "there is no such cause; `hookwatch explain` lists them")?,
+        name,
+    })
 }
 
 pub fn run(args: &CheckArgs, format: Format, log_level: LogLevel) -> Result<ExitCode> {
@@ -113,7 +128,7 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
     if via == Via::Apiserver {
         reading.forget_name_servers();
     }
-    let ClusterReading { cluster, api, names, counts, client } = reading;
+    let ClusterReading { cluster, api, names, counters, client } = reading;
     let host = ThisHost::open()?;
     let request = CheckRequest {
         netns: host.system.netns,
@@ -125,7 +140,8 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
         cluster,
         api,
         names,
-        counts,
+        counters,
+        ignored: args.ignore.clone(),
         dial_timeout: (!args.no_dial).then_some(args.dialling.timeout),
     };
     let progress = Progress::default();

@@ -11,7 +11,7 @@ use crate::{
         check::Apiserver,
         lookup::{Dialler, Kernel},
     },
-    model::{Answer, Dial, DialOutcome, Dialled, PodPort, Query, Relay, Relayed},
+    model::{Answer, Counters, Dial, DialOutcome, Dialled, PodPort, Query, Relay, Relayed},
     observe::cluster::relay::PodDialler,
 };
 
@@ -70,6 +70,10 @@ impl<T: Dialler> Dialler for Counted<'_, T> {
 impl Apiserver for Counted<'_, PodDialler> {
     async fn relay(&self, relay: &Relay) -> Relayed {
         self.0.count(self.1.relay(relay)).await
+    }
+
+    async fn counters_again(&self, first: &Counters, pause: Duration) -> Result<Counters, String> {
+        self.0.count(self.1.counters_again(first, pause)).await
     }
 
     async fn handshake(&self, dial: &Dial, pod: Option<&PodPort>) -> DialOutcome {

@@ -32,7 +32,9 @@ pub fn of_this_host(socket: &Path, state: &Path) -> Result<Vec<NodeRecords>> {
     while let FeedItem::Event { line, .. } = feed.read() {
         records.extend(record(&line));
     }
-    Ok(by_node(records, status.incidents, &status.node).into_iter().chain(stored.unwrap_or_default()).collect())
+    let live =
+        by_node(records, status.incidents, &status.node).into_iter().map(|node| NodeRecords { is_live: true, ..node });
+    Ok(live.chain(stored.unwrap_or_default()).collect())
 }
 
 pub fn read(path: &Path) -> Result<Vec<NodeRecords>> {
@@ -130,7 +132,8 @@ fn read_file(path: &Path) -> Result<SavedEvents> {
 /// `open_incidents` belongs to the node that wrote last. With no records, the node is called `name`.
 fn by_node(records: Vec<Record>, open_incidents: Vec<Incident>, name: &str) -> Vec<NodeRecords> {
     let last = records.last().map_or(name, |record| &record.node).to_owned();
-    let mut nodes = BTreeMap::from([(last.clone(), NodeRecords { node: last, records: Vec::new(), open_incidents })]);
+    let mut nodes =
+        BTreeMap::from([(last.clone(), NodeRecords { node: last, open_incidents, ..NodeRecords::default() })]);
     for record in records {
         nodes
             .entry(record.node.clone())

@@ -139,7 +139,8 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
 
     let node = args.node.or_host_name();
     let open_incidents = lock.is_ok().then(|| state::open_incidents(folder));
-    let earlier_incidents = open_incidents.as_ref().and_then(|file| file.load().ok()?).unwrap_or_default();
+    let earlier_incidents =
+        open_incidents.as_ref().map_or(Ok(None), state::StateFile::load).map(Option::unwrap_or_default);
     let mut publisher = Publisher::new(node.clone(), format, journal.as_ref(), open_incidents)?;
     publisher.lacking.extend(lock.as_ref().err().map(|error| format!("No journal and no cluster cache: {error:#}")));
     publisher.lacking.extend(credentials.is_none().then(unused_kubeconfig).flatten());

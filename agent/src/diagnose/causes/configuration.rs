@@ -87,6 +87,10 @@ pub fn name_unresolved(host: &str) -> Verdict {
     Verdict::new(Cause::DnsFailed, format!("{host} does not resolve on this host"), fix)
 }
 
+pub fn host_without_address(target: &Target) -> Option<Verdict> {
+    (target.absence == Some(Absence::Address)).then(|| name_unresolved(&target.server.host()))
+}
+
 pub fn name_server_failed(host: &str, server: SocketAddr, outcome: &str) -> Verdict {
     let fix = format!(
         "Repair {} or remove it from /etc/resolv.conf: each look-up that tries it first waits for it",
@@ -99,7 +103,7 @@ pub fn name_server_failed(host: &str, server: SocketAddr, outcome: &str) -> Verd
 pub const CERTIFICATE_INVALID: Definition = Definition {
     hop: Some(Hop::Tls),
     rule: Rule::Reported,
-    meaning: "The webhook's certificate has expired, is not for the name that the apiserver asks for, or is not signed by the \
+    meaning: "The webhook's certificate or its CA has expired, or it is not for the name that the apiserver asks for, or not signed by the \
               `caBundle`. `run` learns this from a failed call, and `check` from a handshake of its own.",
     confirm: "`openssl s_client -connect BACKEND -servername NAME.NAMESPACE.svc -CAfile BUNDLE -verify_hostname NAME.NAMESPACE.svc`.",
     fix: "Issue a certificate with `NAME.NAMESPACE.svc` among its subject alternative names, restart the webhook so that it \
@@ -107,16 +111,48 @@ pub const CERTIFICATE_INVALID: Definition = Definition {
 };
 
 pub fn certificate_invalid(server: impl std::fmt::Display, host: &str, fault: &CertificateFault) -> Verdict {
-    let (what, fix) = match fault {
-        CertificateFault::Expired => ("has expired".into(), "Renew it, and restart the webhook so that it loads the new one".into()),
-        CertificateFault::NotYetValid => ("is not valid yet".into(), "Check the clocks of this host and of the issuer".into()),
-        CertificateFault::WrongName => (format!("is not valid for the name {host}"), format!("Issue it with {host} among its subject alternative names")),
-        CertificateFault::WrongAuthority => ("is not signed by an authority in the caBundle".into(), "Put the issuing authority in the webhook's caBundle, or restart the webhook if it serves an old certificate".into()),
-        CertificateFault::BadBundle => ("cannot be checked: the caBundle holds no certificate".into(), "Set caBundle to the authority's PEM certificate, in base64".into()),
-        CertificateFault::Other(why) => (format!("is not accepted: {why}"), format!("Serve TLS on that port, with a certificate for {host}")),
+    const CHECK_THE_CLOCKS: &str = "Check the clocks of this host and of the issuer";
+    let verdict = |what: &str, fix: &str| {
+        Verdict::new(Cause::CertificateInvalid, format!("The certificate of {server} {what}"), fix)
     };
-    let (what, fix): (String, String) = (what, fix);
-    Verdict::new(Cause::CertificateInvalid, format!("The certificate of {server} {what}"), fix)
+    match fault {
+        CertificateFault::Expired => {
+            verdict("has expired", "Renew it, and restart the webhook so that it loads the new one")
+        }
+        CertificateFault::NotYetValid => verdict("is not valid yet", CHECK_THE_CLOCKS),
+        CertificateFault::AuthorityExpired { in_bundle: true } => verdict(
+            "is signed by a CA in the caBundle, and that CA has expired",
+            "Renew the CA and put it in the caBundle. If its key changes, issue the webhook's certificate again too",
+        ),
+        CertificateFault::AuthorityExpired { in_bundle: false } => verdict(
+            "comes with an intermediate CA that has expired",
+            "Renew the intermediate CA, and restart the webhook so that it serves the new chain",
+        ),
+        CertificateFault::AuthorityNotYetValid => verdict("is signed by a CA that is not valid yet", CHECK_THE_CLOCKS),
+        CertificateFault::ChainOutOfDate { is_early: false } => verdict(
+            "has expired, or the CA that signed it has",
+            "Run `hookwatch check` to see which. Renew the certificate and restart the webhook, or renew the CA and update the caBundle",
+        ),
+        CertificateFault::ChainOutOfDate { is_early: true } => {
+            verdict("is not valid yet, or the CA that signed it is not", CHECK_THE_CLOCKS)
+        }
+        CertificateFault::WrongName => verdict(
+            &format!("is not valid for the name {host}"),
+            &format!("Issue it with {host} among its subject alternative names"),
+        ),
+        CertificateFault::WrongAuthority => verdict(
+            "is not signed by an authority in the caBundle",
+            "Put the issuing authority in the webhook's caBundle, or restart the webhook if it serves an old certificate",
+        ),
+        CertificateFault::BadBundle => verdict(
+            "cannot be checked: the caBundle holds no certificate",
+            "Set caBundle to the authority's PEM certificate, in base64",
+        ),
+        CertificateFault::Other(why) => verdict(
+            &format!("is not accepted: {why}"),
+            &format!("Issue a certificate for {host} without that fault, and restart the webhook so that it loads it"),
+        ),
+    }
 }
 
 pub const FAMILY_MISMATCH: Definition = Definition {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::targets::Target,
-    model::{Cause, Cluster, Evidence, FailurePolicy, Hop, Labels, Validity, Webhook, name_label},
+    model::{Cause, CertificateVerdict, Cluster, Evidence, FailurePolicy, Hop, Labels, Validity, Webhook, name_label},
 };
 
 pub const CERTIFICATE_EXPIRING: Definition = Definition {
@@ -19,15 +19,23 @@ pub const CERTIFICATE_EXPIRING: Definition = Definition {
 
 const TWO_WEEKS: Duration = Duration::from_secs(14 * 24 * 3600);
 
-pub fn certificate_expiring(who: &str, Validity { left, whole }: Validity) -> Option<Verdict> {
+pub fn certificate_expiring(who: &str, certificate: &CertificateVerdict) -> Option<Verdict> {
+    let CertificateVerdict::Valid(Validity { left, whole, is_an_authoritys }) = *certificate else { return None };
     (left < TWO_WEEKS && left < whole / 10).then(|| {
         let time = match left.as_secs() / 60 {
             minutes @ ..120 => format!("{minutes} min"),
             minutes @ ..2880 => format!("{} hours", minutes / 60),
             minutes => format!("{} days", minutes / 1440),
         };
-        let fix = "Renew it now, and restart the webhook unless it reloads its certificate";
-        Verdict::new(Cause::CertificateExpiring, format!("The certificate of {who} expires in {time}"), fix)
+        let (what, fix) = if is_an_authoritys {
+            (
+                "CA that signed the certificate",
+                "Renew the CA now, and put the new one in the caBundle or the served chain",
+            )
+        } else {
+            ("certificate", "Renew it now, and restart the webhook unless it reloads its certificate")
+        };
+        Verdict::new(Cause::CertificateExpiring, format!("The {what} of {who} expires in {time}"), fix)
             .with(Evidence::Expiry { seconds_left: left.as_secs() })
     })
 }
@@ -108,8 +116,16 @@ mod tests {
         for (hours_left, hours, expected) in
             [(8, 24, false), (2, 24, true), (13 * 24, 8760, true), (15 * 24, 8760, false)]
         {
-            let validity = Validity { left: Duration::from_hours(hours_left), whole: Duration::from_hours(hours) };
-            assert_eq!(certificate_expiring("it", validity).is_some(), expected, "{hours_left} of {hours}");
+            let validity = Validity {
+                left: Duration::from_hours(hours_left),
+                whole: Duration::from_hours(hours),
+                is_an_authoritys: false,
+            };
+            assert_eq!(
+                certificate_expiring("it", &CertificateVerdict::Valid(validity)).is_some(),
+                expected,
+                "{hours_left} of {hours}"
+            );
         }
     }
 

@@ -75,7 +75,7 @@ pub fn fault_in_handshake(dial: &Dial, outcome: &DialOutcome) -> Option<Verdict>
             configuration::certificate_invalid(dial.address, &dial.server_name, fault)
         }
         DialOutcome::NotTls => webhook::not_tls(dial.address),
-        DialOutcome::TlsFailed => webhook::tls_failed(dial.address),
+        DialOutcome::TlsFailed(fault) => webhook::tls_failed(dial.address, Some(fault)),
         DialOutcome::NotTried(error) => unknown::not_dialled(dial.address, error),
     };
     Some(verdict.logged(outcome))

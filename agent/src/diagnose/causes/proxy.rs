@@ -46,6 +46,8 @@ pub fn risks(profile: &Profile, minor_version: Option<u32>, directory: &Director
                 (address.ip().to_string(), address.port())
             }
             _ if is_aggregated => return None,
+            // Only the proxy can reach a host that has no address here.
+            (WebhookAddress::Url { .. }, None) => return None,
             (server, _) => (server.host(), server.port()),
         };
         (!exempt(&proxy.no_proxy, &host, port)).then(|| {
@@ -54,6 +56,12 @@ pub fn risks(profile: &Profile, minor_version: Option<u32>, directory: &Director
         })
     });
     caught.collect()
+}
+
+/// Whether a `url` webhook's calls go to the proxy.
+pub fn carries_url(profile: &Profile, server: &WebhookAddress) -> bool {
+    server.service().is_none()
+        && profile.proxy.as_ref().is_some_and(|proxy| !exempt(&proxy.no_proxy, &server.host(), server.port()))
 }
 
 fn exemptions(profile: &Profile) -> String {

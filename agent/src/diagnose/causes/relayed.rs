@@ -2,8 +2,10 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use super::{Verdict, egress, webhook};
-use crate::model::{Cause, Egress, Evidence, Provider, Reach, RelayReply, Relayed, listed};
+use super::{Verdict, configuration, egress, webhook};
+use crate::model::{
+    CallError, Cause, Egress, ErrorKind, Evidence, Provider, Reach, RelayReply, Relayed, TlsFault, Webhook, listed,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RelayFault {
@@ -20,15 +22,21 @@ pub enum RelayFault {
     Frozen,
     /// It speaks TLS, and then keeps a plain GET waiting.
     Hangs,
+    /// It hangs up, or refuses the apiserver's TLS.
+    HangsUp,
+    /// The dial fails with an error that is not known.
+    Unknown,
 }
 
 impl RelayFault {
-    /// `None` if the pod answered, or nothing can be told.
+    /// `None` if the pod answered, or was not dialled.
     pub fn of(Relayed { https, plain, other_port }: &Relayed, port: u16) -> Option<Self> {
         use RelayReply::*;
         Some(match (https, plain) {
-            (Answered(_) | HungUp | Forbidden | Inconclusive(_), _) => return None,
-            (TunnelFailed, _) => Self::Tunnel,
+            (Answered(_) | NotPossible(_) | Inconclusive(_) | WebhookFailed { .. }, _) => return None,
+            (HungUp, _) => Self::HangsUp,
+            (Failed(_), _) => Self::Unknown,
+            (TunnelFailed(_), _) => Self::Tunnel,
             (Unreachable, _) => Self::Unreachable,
             (Refused, _) => Self::Closed,
             (NotTls, _) => Self::PlainHttp,
@@ -93,6 +101,14 @@ impl RelayFault {
                 ),
                 "Lower the CNI's MTU to the network's less the overlay's header, or allow ICMP \"too big\" on the way",
             ),
+            Self::HangsUp => {
+                webhook::tls_failed(who, Some(&TlsFault::Other("the server refuses it, or hangs up just after".into())))
+            }
+            Self::Unknown => Verdict::new(
+                Cause::Unknown,
+                format!("The apiserver's dial to {who} fails, with an error that hookwatch does not know"),
+                "Look for that error in the apiserver's log, and in the log of any tunnel or proxy that it dials through",
+            ),
             Self::Closed => webhook::not_listening(who),
             Self::PlainHttp => webhook::not_tls(who),
             Self::Frozen => webhook::hello_unanswered(who),
@@ -105,6 +121,27 @@ impl RelayFault {
             ),
         }
     }
+}
+
+/// For a webhook that is called for `pods/proxy`, and whose failure refused that request.
+pub fn own_call_failed(webhook: &Webhook, error: &CallError) -> Verdict {
+    let who = webhook.server.name();
+    let verdict = match &error.kind {
+        ErrorKind::Certificate(fault) => configuration::certificate_invalid(&who, &webhook.server.host(), fault),
+        ErrorKind::NotTls => webhook::not_tls(&who),
+        ErrorKind::Tls => webhook::tls_failed(&who, None),
+        ErrorKind::BadResponse(status) => return webhook::bad_response(&who, *status, &error.text),
+        ErrorKind::Dial { errno: Some(libc::ECONNREFUSED), .. } => webhook::not_listening(&who),
+        ErrorKind::Closed => webhook::ended_early(&who, "closed"),
+        ErrorKind::Egress(_) => egress::tunnel_failed(Egress::Tunnel, &who),
+        ErrorKind::HandshakeTimeout => webhook::hello_unanswered(&who),
+        _ => Verdict::new(
+            Cause::Unknown,
+            format!("The apiserver refused a request for pods/proxy, because its call to {} failed", webhook.id.name),
+            "Check that firewalls let the control plane reach the pod's port, then read the webhook's log. `hookwatch check` on a master tells the two apart",
+        ),
+    };
+    verdict.quoting(Some(&error.text))
 }
 
 fn rule(provider: Option<Provider>, ports: &str) -> String {

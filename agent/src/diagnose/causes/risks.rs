@@ -8,12 +8,17 @@ use super::{
     proxy,
 };
 use crate::{
-    diagnose::targets::{Absence, Directory, Target},
+    diagnose::targets::{Directory, Target},
     model::{CacheFreshness, Cluster, Finding, Profile, Subject},
 };
 
-/// What is wrong with the webhooks, whichever apiserver calls them.
-pub fn in_cluster(cluster: &Cluster, directory: &Directory, names: CacheFreshness) -> Vec<Finding> {
+/// What is wrong with the webhooks themselves.
+pub fn in_cluster(
+    cluster: &Cluster,
+    directory: &Directory,
+    names: CacheFreshness,
+    apiservers: &[&Profile],
+) -> Vec<Finding> {
     let mut risks = lease::risks(&cluster.webhooks, &cluster.locks, LockUse::Known);
 
     for webhook in &cluster.webhooks {
@@ -23,11 +28,10 @@ pub fn in_cluster(cluster: &Cluster, directory: &Directory, names: CacheFreshnes
         risks.extend(verdict.map(|verdict| verdict.about(Subject::of_webhook(webhook))));
     }
     for target in &directory.targets {
-        let unresolved = || {
-            (target.absence == Some(Absence::Address)).then(|| configuration::name_unresolved(&target.server.host()))
-        };
+        // A proxy resolves the name itself.
+        let is_proxied = apiservers.iter().any(|profile| proxy::carries_url(profile, &target.server));
         let found = configuration::service_missing(target)
-            .or_else(unresolved)
+            .or_else(|| configuration::host_without_address(target).filter(|_| !is_proxied))
             .or_else(|| configuration::endpoints_in_other_family(target))
             .or_else(|| endpoints::no_endpoints(target))
             .or_else(|| fragility::single_replica(target));

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::lookup::{Failure, Observer, Path},
-    model::{Cause, Symptom, Tracking},
+    model::{ApiserverCounts, Cause, Evidence, Symptom, Tracking},
 };
 
 pub const UNKNOWN: Definition = Definition {
@@ -57,4 +57,23 @@ pub fn not_dialled(address: SocketAddr, error: &str) -> Verdict {
         format!("{address} could not be dialled: {error}"),
         "Raise this process's limits (ulimit -n)",
     )
+}
+
+/// For a test that should have worked.
+pub fn not_tested(what: &str, why: &str) -> Verdict {
+    Verdict::new(
+        Cause::Unknown,
+        format!("The way to {what} could not be tested: {why}"),
+        "Run this again, or run it on a master",
+    )
+}
+
+/// For a rise in the apiserver's own counters, which do not say why.
+pub fn calls_fail_now(webhook: &str, rise: ApiserverCounts) -> Verdict {
+    let effect = if rise.admitted_unchecked > 0 { "admitted unchecked" } else { "rejected" };
+    let (failed, calls) = (rise.failed(), rise.calls.max(rise.failed()));
+    let summary =
+        format!("Calls to {webhook} fail now: {failed} of {calls} during this check, and their requests were {effect}");
+    let fix = "Read the webhook's log. The apiserver's has each reason: look for `Failed calling webhook`. On a master, `hookwatch status` has the cause";
+    Verdict::new(Cause::Unknown, summary, fix).with(Evidence::Counters(rise))
 }

@@ -26,6 +26,12 @@ impl Verdict {
         self
     }
 
+    /// Adds the error that it rests on. That must be safe to print.
+    pub fn quoting(mut self, error: Option<&str>) -> Self {
+        self.statement.extend(error.map(|error| format!(" ({error})")));
+        self
+    }
+
     /// Puts other evidence ahead of its own.
     pub(super) fn after(mut self, evidence: Vec<Evidence>) -> Self {
         self.evidence.splice(0..0, evidence);

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use super::{Definition, Rule, Trigger, Verdict};
 use crate::{
     diagnose::lookup::{Contact, Failure, Path},
-    model::{Cause, Evidence, Hop, Symptom},
+    model::{Cause, Evidence, Hop, Symptom, TlsFault},
 };
 
 pub const REFUSED: Definition = Definition {
@@ -70,12 +70,18 @@ pub const SLOW_RESPONSE: Definition = Definition {
 
 pub const LOOK_AT_THE_WEBHOOK: &str = "Look at the webhook's log, its CPU limit and whatever it calls";
 
+const GAVE_UP: &str = "received the request, and the apiserver gave up waiting for the answer";
+
+pub fn given_up(who: impl Display) -> Verdict {
+    Verdict::new(Cause::SlowResponse, format!("{who} {GAVE_UP}"), LOOK_AT_THE_WEBHOOK)
+}
+
 fn slow_response(failure: &Failure, path: &Path) -> Option<Verdict> {
     let far = path.far_end();
     let seen = match failure.symptom {
         Symptom::Unanswered => format!("{far} has received the whole request and has not answered"),
         Symptom::NotReading => format!("{far} has stopped reading the request"),
-        Symptom::GivenUp => format!("{far} received the request, and the apiserver gave up waiting for the answer"),
+        Symptom::GivenUp => format!("{far} {GAVE_UP}"),
         _ => return None,
     };
     let fix = LOOK_AT_THE_WEBHOOK;
@@ -142,10 +148,20 @@ pub const TLS_FAILED: Definition = Definition {
           with `--admission-control-config-file`.",
 };
 
-pub fn tls_failed(who: impl Display) -> Verdict {
-    let fix =
+/// `fault` is `None` where the apiserver's error is all that is known.
+pub fn tls_failed(who: impl Display, fault: Option<&TlsFault>) -> Verdict {
+    let look =
         "See whether it, or a sidecar in front of it, demands a client certificate, and which TLS versions it accepts";
-    Verdict::new(Cause::TlsFailed, format!("The TLS handshake with {who} fails"), fix)
+    let (how, fix) = match fault {
+        None => (String::new(), look),
+        Some(TlsFault::Other(why)) => (format!(": {why}"), look),
+        Some(TlsFault::HungUp) => (": the server hangs up".into(), look),
+        Some(TlsFault::WantsClientCertificate) => (
+            ": the server demands a client certificate".into(),
+            "Stop demanding one on this port, or give the apiserver one with --admission-control-config-file",
+        ),
+    };
+    Verdict::new(Cause::TlsFailed, format!("The TLS handshake with {who} fails{how}"), fix)
 }
 
 pub const BAD_RESPONSE: Definition = Definition {
@@ -158,15 +174,16 @@ pub const BAD_RESPONSE: Definition = Definition {
           request's `apiVersion`, `kind` and `uid`.",
 };
 
-pub fn bad_response(who: impl Display, status: Option<u16>) -> Verdict {
+/// `error` is the apiserver's reason, which says what is wrong with an answer whose status is not.
+pub fn bad_response(who: impl Display, status: Option<u16>, error: &str) -> Verdict {
     let (what, fix) = match status {
         Some(status @ 404) => (format!("HTTP status {status}"), "Correct the path in the webhook's clientConfig"),
         Some(status) => {
             (format!("HTTP status {status}"), "Read the webhook's log, and that of any proxy in front of it")
         }
         None => (
-            "something that is not a valid review".into(),
-            "Read the webhook's log. Its answer needs the request's apiVersion, kind and uid",
+            format!("something that is not a valid review ({error})"),
+            "Read the webhook's log. Its answer must be JSON with the request's apiVersion, kind and uid, and any patch in base64",
         ),
     };
     Verdict::new(Cause::BadResponse, format!("{who} answers with {what}"), fix)

@@ -1,57 +1,111 @@
-//! The apiserver's own counts of failed calls, which also show what no handshake does.
+//! The apiserver's own counts of calls, read twice. A rise in its failures shows what no handshake does.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
+use super::Apiserver;
 use crate::{
-    diagnose::causes::{Verdict, configuration},
-    model::{ApiserverCounts, Cause, Checklist, Cluster, Evidence, Severity, Step, StepResult, Subject, Webhook},
+    diagnose::causes::{configuration, unknown},
+    model::{
+        ApiserverCounts, Cause, Checklist, Cluster, Counters, Evidence, RatedFinding, Severity, Step, StepResult,
+        Subject, Webhook, WebhookKind,
+    },
 };
 
-pub type Counts = BTreeMap<String, ApiserverCounts>;
+/// The least time between the two readings.
+const PAUSE: Duration = Duration::from_secs(3);
+/// The default timeout of a webhook, and a little.
+const LONGEST_PAUSE: Duration = Duration::from_secs(11);
 
-/// A smaller share of failures is what restarts and rollouts leave behind.
-const NOTABLE_PERCENT: u64 = 1;
+/// The apiserver counts by kind and name, so webhooks of several configurations may share their counts.
+type Counted<'a> = BTreeMap<(WebhookKind, String), Vec<&'a Webhook>>;
 
 /// Comes last, since a webhook that already has an error gets no second finding.
-pub fn check(counts: &Result<Counts, String>, cluster: &Cluster, list: &mut Checklist) {
-    let counts = match counts {
-        Ok(counts) => counts,
+pub async fn check(
+    first: &Result<Counters, String>,
+    cluster: &Cluster,
+    apiserver: &impl Apiserver,
+    list: &mut Checklist,
+) {
+    let mut counted = Counted::new();
+    for webhook in cluster.webhooks.iter().filter(|webhook| webhook.id.kind.traits().has_uprobes) {
+        counted.entry(key(webhook)).or_default().push(webhook);
+    }
+    let readings = match first {
+        Ok(_) if counted.is_empty() => return,
+        Ok(first) => read_again(first, &counted, apiserver).await.map(|second| (first, second)),
+        Err(why) => Err(why.clone()),
+    };
+    let (first, second) = match readings {
+        Ok(readings) => readings,
         Err(why) => return list.note("apiserver", Step::Counters, StepResult::Skipped, why),
     };
-    let mut errors = BTreeMap::new();
-    for (index, rated) in list.findings.iter().enumerate().filter(|(_, rated)| rated.severity == Severity::Error) {
-        errors.extend(rated.finding.subject.names.webhooks.iter().map(|webhook| (webhook.name.clone(), index)));
-    }
-    let is_admission = |webhook: &&Webhook| webhook.id.kind.is_admission();
-    let by_name =
-        BTreeMap::from_iter(cluster.webhooks.iter().filter(is_admission).map(|webhook| (&webhook.id.name, webhook)));
-    for (name, webhook, &own) in
-        by_name.into_iter().filter_map(|(name, webhook)| Some((name, webhook, counts.get(name)?)))
-    {
-        let calls = own.calls.max(own.failed());
-        if own.failed() == 0 || own.failed().saturating_mul(100) < calls.saturating_mul(NOTABLE_PERCENT) {
-            list.note(name, Step::Counters, StepResult::Passed, format!("{} of {calls} calls failed", own.failed()));
-        } else if let Some(&index) = errors.get(name) {
-            let finding = &mut list.findings[index].finding;
-            finding.evidence.extend((finding.subject.names.webhooks.len() == 1).then_some(Evidence::Counters(own)));
-        } else {
-            let effect = match (own.admitted_unchecked, own.rejected) {
-                (0, _) => "their requests were rejected".into(),
-                (unchecked, _) => format!("{unchecked} requests were admitted unchecked"),
-            };
-            let summary = format!(
-                "{} of this apiserver's {calls} calls to {name} have failed since it started, and {effect}",
-                own.failed()
+    for (key, webhooks) in &counted {
+        let (name, before) = (&key.1, counts(first, key));
+        let rise = counts(&second, key).since(&before);
+        if rise.failed() > 0 {
+            report_rise(webhooks, rise, list);
+        } else if rise.calls > 0 {
+            list.note(
+                name,
+                Step::Counters,
+                StepResult::Passed,
+                format!("{} calls during this check, and none failed", rise.calls),
             );
-            let fix = "Run this again to see whether the count still rises. The apiserver's log has each reason: look for `Failed calling webhook`";
-            let verdict = Verdict::new(Cause::Unknown, summary, fix).with(Evidence::Counters(own));
-            list.find(name, Step::Counters, Severity::Warning, verdict.about(Subject::of_webhook(webhook)));
+        } else if before.failed() > 0 {
+            let remark = format!("no call was made during this check; {} failed earlier", before.failed());
+            list.note(name, Step::Counters, StepResult::Skipped, remark);
         }
     }
 }
 
+fn key(webhook: &Webhook) -> (WebhookKind, String) {
+    (webhook.id.kind, webhook.id.name.clone())
+}
+
+fn counts(reading: &Counters, key: &(WebhookKind, String)) -> ApiserverCounts {
+    reading.webhooks.get(key).copied().unwrap_or_default()
+}
+
+/// A call is counted when it ends. So a webhook that has failed before, and that shows no call in
+/// the pause, is given as long as a call takes to time out.
+async fn read_again(first: &Counters, counted: &Counted<'_>, apiserver: &impl Apiserver) -> Result<Counters, String> {
+    let second = apiserver.counters_again(first, PAUSE).await?;
+    let may_hang = |key: &_| counts(first, key).failed() > 0 && counts(&second, key).calls == counts(first, key).calls;
+    let hanging = counted.iter().filter(|(key, _)| may_hang(key)).flat_map(|(_, webhooks)| webhooks);
+    let wait =
+        |webhook: &&Webhook| webhook.id.timeout().map_or(LONGEST_PAUSE, |timeout| timeout + Duration::from_secs(1));
+    match hanging.map(wait).max().map(|pause| pause.min(LONGEST_PAUSE)) {
+        Some(pause) if first.read_at + pause > second.read_at => apiserver.counters_again(first, pause).await,
+        _ => Ok(second),
+    }
+}
+
+fn report_rise(webhooks: &[&Webhook], rise: ApiserverCounts, list: &mut Checklist) {
+    let is_about_one = |rated: &&mut RatedFinding| {
+        let named = &rated.finding.subject.names.webhooks;
+        causes_failures(rated) && webhooks.iter().any(|webhook| named.iter().any(|own| own.is(&webhook.id)))
+    };
+    if let Some(RatedFinding { severity, finding }) =
+        list.findings.iter_mut().filter(is_about_one).min_by_key(|it| it.severity)
+    {
+        *severity = Severity::Error;
+        finding.evidence.extend((finding.subject.names.webhooks.len() == 1).then_some(Evidence::Counters(rise)));
+        return;
+    }
+    let (mut subject, name) = (Subject::of_webhook(webhooks[0]), &webhooks[0].id.name);
+    subject.names.webhooks = webhooks.iter().map(|webhook| webhook.id.clone()).collect();
+    subject.names.service.take_if(|_| webhooks.iter().any(|other| other.server != webhooks[0].server));
+    list.find(name, Step::Counters, Severity::Error, unknown::calls_fail_now(name, rise).about(subject));
+}
+
+/// Some findings are only warnings until calls are seen to fail.
+fn causes_failures(RatedFinding { severity, finding }: &RatedFinding) -> bool {
+    *severity == Severity::Error
+        || matches!(finding.cause, Cause::SlowResponse | Cause::ServiceUnusable | Cause::ProxyIntercepts)
+}
+
 /// With the apiserver's flags unknown, only its counts say whether it dials a headless Service.
-pub fn check_headless(counts: Option<&Counts>, cluster: &Cluster, list: &mut Checklist) {
+pub fn check_headless(reading: Option<&Counters>, cluster: &Cluster, list: &mut Checklist) {
     for webhook in &cluster.webhooks {
         let Some(service) = webhook
             .server
@@ -61,7 +115,7 @@ pub fn check_headless(counts: Option<&Counts>, cluster: &Cluster, list: &mut Che
             continue;
         };
         let name = service.to_string();
-        let (severity, verdict) = match counts.and_then(|counts| counts.get(&webhook.id.name)) {
+        let (severity, verdict) = match reading.and_then(|reading| reading.webhooks.get(&key(webhook))) {
             Some(own) if own.failed() < own.calls => continue,
             Some(own) if own.failed() > 0 => (Severity::Error, configuration::service_unusable(&name)),
             _ => (Severity::Warning, configuration::service_may_be_unusable(&name)),

@@ -1,33 +1,35 @@
 //! The path from this host to each webhook's Service and endpoints, then a handshake with each.
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use futures_util::future::join_all;
 
-use super::Handshakes;
+use super::handshakes::{self, Handshakes};
 use crate::{
     diagnose::{
-        causes::{self, Verdict, fragility},
+        causes::{self, Verdict},
         lookup::{self, Attempt, Dialler, Kernel, Observer, Origin, Path},
-        targets::Directory,
+        targets::Target,
     },
-    model::{CheckRequest, Checklist, DialOutcome, Egress, Profile, ServiceRouting, Severity, Step, StepResult},
+    model::{
+        CheckRequest, Checklist, DialOutcome, Egress, Profile, ServiceRouting, Severity, Step, StepResult, TlsFault,
+    },
 };
 
 pub async fn check(
     request: &CheckRequest,
-    directory: &Directory,
+    targets: &[Arc<Target>],
     apiserver: &Profile,
     origin: &Origin,
     host: &(impl Kernel + Dialler),
     list: &mut Checklist,
 ) {
     let mut open_paths = Vec::new();
-    for target in &directory.targets {
+    for target in targets {
         let mut paths = origin.paths_to_target(target, apiserver);
         if paths.is_empty() && !target.is_unusable() {
             let why = match apiserver.egress {
-                Egress::Tunnel => "it is reached through a tunnel: use --via apiserver",
+                Egress::Tunnel => "it is reached through a tunnel, and only the API can test that",
                 _ => "its address is not known yet",
             };
             list.note(&target.name, Step::Handshake, StepResult::Skipped, why);
@@ -51,7 +53,7 @@ pub async fn check(
         attempts
             .extend(handshakes.with(target, address).into_iter().map(|dial| lookup::dial(path.clone(), dial, host)));
     }
-    judge_handshakes(join_all(attempts).await, list);
+    judge_handshakes(join_all(attempts).await, request, list);
 }
 
 /// Returns the addresses whose paths are open.
@@ -70,15 +72,15 @@ fn judge_paths(paths: &[Path], list: &mut Checklist) -> BTreeSet<SocketAddr> {
     open
 }
 
-fn judge_handshakes(attempts: Vec<Attempt>, list: &mut Checklist) {
+fn judge_handshakes(attempts: Vec<Attempt>, request: &CheckRequest, list: &mut Checklist) {
     let passed = attempts.iter().filter(|attempt| matches!(attempt.outcome, DialOutcome::Passed { .. }));
     let answered = BTreeSet::from_iter(passed.map(|attempt| attempt.path.asked));
     let (mut failed, mut expiring) = (BTreeSet::new(), BTreeSet::new());
     for mut attempt in attempts {
-        let Attempt { path, outcome, failure, .. } = &mut attempt;
+        let Attempt { dial, path, outcome, failure } = &mut attempt;
         let name = name(path).to_owned();
-        if let DialOutcome::Passed { took, validity } = outcome {
-            if let Some(verdict) = validity.and_then(|validity| fragility::certificate_expiring(&name, validity))
+        if let DialOutcome::Passed { took, certificate } = outcome {
+            if let Some(verdict) = handshakes::judge_certificate(&name, dial, certificate, list)
                 && expiring.insert(name.clone())
             {
                 list.find(&name, Step::Certificate, Severity::Warning, verdict.about(path.subject()));
@@ -87,12 +89,18 @@ fn judge_handshakes(attempts: Vec<Attempt>, list: &mut Checklist) {
             list.note(name, Step::Handshake, StepResult::Passed, detail);
             continue;
         }
+        if matches!(outcome, DialOutcome::TlsFailed(TlsFault::WantsClientCertificate))
+            && path.target.as_ref().is_some_and(|target| handshakes::may_show_a_certificate(request, target))
+        {
+            list.note(name, Step::Handshake, StepResult::Skipped, handshakes::LACKS_THE_CERTIFICATE);
+            continue;
+        }
         // It may have failed in the same way with another `caBundle`.
         if !matches!(outcome, DialOutcome::BadCertificate(_)) && !failed.insert((name, path.asked)) {
             continue;
         }
         if let Some(failure) = failure {
-            let mut endpoints = path.target.iter().flat_map(|target| target.ready());
+            let mut endpoints = path.target.iter().flat_map(|target| target.preferred());
             let endpoints_answer = path.routing.is_some() && endpoints.all(|endpoint| answered.contains(&endpoint));
             failure.observer = Observer::OwnDial { endpoints_answer };
         }

@@ -1,33 +1,28 @@
-//! `check`: what was read, then the ranges and the configuration, then a handshake with each webhook.
+//! `check`: what was read, then the ranges and the configuration, then a handshake with each webhook,
+//! and last the calls that the apiserver has made meanwhile.
 
 mod api;
 mod counters;
 mod from_host;
+mod handshakes;
 mod names;
+mod planned;
 mod ranges;
 mod through_apiserver;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
-    time::Duration,
-};
+use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 
 pub use self::through_apiserver::Apiserver;
 use super::{
-    causes::{
-        breaks_calls,
-        lease::{self, LockUse},
-        risks,
-    },
+    causes::{breaks_calls, proxy, risks},
     lookup::{Dialler, Kernel, Origin},
-    targets::{Directory, Target},
+    targets::Directory,
 };
 use crate::model::{
-    CacheFreshness, Cause, CheckRequest, Checklist, Cluster, Dial, Egress, Finding, Lock, LockResource, Plan, Process,
-    Profile, Severity, Step, StepResult, Trust, Via, WebhookAddress,
+    ApiContact, CacheFreshness, Cause, CheckRequest, Checklist, ChecklistRow, Egress, Finding, Process, Profile,
+    Severity, Step, StepResult, Via,
 };
 
 pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apiserver: &impl Apiserver) -> Checklist {
@@ -37,7 +32,7 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     }
     let freshness = api::check(&request.api, &request.cluster, &mut list);
     request.names.iter().for_each(|test| names::check(test, &mut list));
-    add_planned_webhooks(&request.plan, &mut request.cluster, &mut list);
+    planned::add(&request.plan, &mut request.cluster, &mut list);
 
     let running = request.apiserver.as_ref();
     let profiles = Vec::from_iter(running.map(|process| &process.profile).into_iter().chain(&request.plan.apiservers));
@@ -46,20 +41,43 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
 
     let directory = Directory::new(&request.cluster, freshness);
     check_configuration(&request, &profiles, &directory, freshness, &mut list);
-    match request.via {
-        Via::Apiserver => through_apiserver::check(&request, &directory, apiserver, &mut list).await,
-        Via::Host => {
-            let dials_pods = profiles.iter().any(|profile| profile.dials_pods);
-            let egress = running.map_or(Egress::Direct, |process| process.profile.egress);
-            let profile = Profile { dials_pods, egress, ..Profile::default() };
-            from_host::check(&request, &directory, &profile, &origin, host, &mut list).await;
+    let egress = running.map_or(Egress::Direct, |process| process.profile.egress);
+    let is_tunnelled = egress == Egress::Tunnel && matches!(request.api, ApiContact::Read { .. });
+    let (mut relayed, mut dialled) = (Vec::new(), Vec::new());
+    for target in directory.targets.iter().cloned() {
+        let mut skip = |why| list.note(&target.name, Step::Handshake, StepResult::Skipped, why);
+        if target.server.is_the_apiserver() {
+            skip("it is called through the apiserver itself, and no aggregated API is known to serve its path");
+        } else if profiles.iter().any(|profile| proxy::carries_url(profile, &target.server)) {
+            skip("the apiserver calls it through its HTTPS_PROXY");
+        } else if request.via == Via::Apiserver || (is_tunnelled && target.server.service().is_some()) {
+            relayed.push(target);
+        } else {
+            dialled.push(target);
         }
     }
-    if let Some(counts) = &request.counts {
-        counters::check(counts, &request.cluster, &mut list);
+    let profile =
+        Profile { dials_pods: profiles.iter().any(|profile| profile.dials_pods), egress, ..Profile::default() };
+    from_host::check(&request, &dialled, &profile, &origin, host, &mut list).await;
+    through_apiserver::check(&request, &relayed, apiserver, &mut list).await;
+    if let Some(first) = &request.counters {
+        counters::check(first, &request.cluster, apiserver, &mut list).await;
     }
+    list.untested = count_untested(&directory, &list);
+    list.ignore(&request.ignored);
     list.findings.sort_by_cached_key(|rated| rated.severity);
     list
+}
+
+/// The webhooks that were shown neither to work nor to fail.
+fn count_untested(directory: &Directory, list: &Checklist) -> usize {
+    let is_a_test = |row: &&ChecklistRow| {
+        row.result == StepResult::Failed
+            || (row.result != StepResult::Skipped && matches!(row.check, Step::Handshake | Step::Counters))
+    };
+    let tested = BTreeSet::from_iter(list.checks.iter().filter(is_a_test).map(|row| row.subject.as_str()));
+    let others = directory.targets.iter().filter(|target| !tested.contains(&*target.name));
+    others.flat_map(|target| &target.webhooks).filter(|webhook| !tested.contains(webhook.name.as_str())).count()
 }
 
 fn check_configuration(
@@ -71,43 +89,16 @@ fn check_configuration(
 ) {
     let cluster = &request.cluster;
     if apiservers.is_empty() {
-        counters::check_headless(request.counts.iter().flatten().next(), cluster, list);
+        counters::check_headless(request.counters.iter().flatten().next(), cluster, list);
     }
     let own = apiservers.iter().flat_map(|profile| risks::in_apiserver(profile, cluster, directory));
     let mut seen = BTreeSet::new();
-    for risk in risks::in_cluster(cluster, directory, freshness).into_iter().chain(own) {
+    for risk in risks::in_cluster(cluster, directory, freshness, apiservers).into_iter().chain(own) {
         let has_no_usable_pod = risk.cause == Cause::FamilyMismatch && risk.subject.names.target.is_some();
         let severity = if breaks_calls(risk.cause) || has_no_usable_pod { Severity::Error } else { Severity::Warning };
         if seen.insert(risk.key()) {
             list.find(subject(&risk), Step::Configuration, severity, risk);
         }
-    }
-}
-
-/// The handshakes that are made with each address of a target: one for each `caBundle` that it is called with.
-struct Handshakes<'a> {
-    trusts: BTreeMap<&'a WebhookAddress, BTreeSet<&'a Trust>>,
-    timeout: Duration,
-}
-
-impl<'a> Handshakes<'a> {
-    fn new(cluster: &'a Cluster, timeout: Duration) -> Self {
-        let mut trusts: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-        for webhook in &cluster.webhooks {
-            trusts.entry(&webhook.server).or_default().insert(&webhook.trust);
-        }
-        Self { trusts, timeout }
-    }
-
-    fn with(&self, target: &Target, address: SocketAddr) -> Vec<Dial> {
-        let server_name = target.server.host();
-        let dial = |&trust: &&Trust| Dial {
-            address,
-            server_name: server_name.clone(),
-            trust: trust.clone(),
-            timeout: self.timeout,
-        };
-        self.trusts.get(&target.server).into_iter().flatten().map(dial).collect()
     }
 }
 
@@ -128,26 +119,4 @@ fn service_ranges(request: &CheckRequest, apiservers: &[&Profile]) -> Vec<IpNet>
 fn subject(risk: &Finding) -> String {
     let names = &risk.subject.names;
     names.target.clone().or(names.webhooks.first().map(|webhook| webhook.name.clone())).unwrap_or("apiserver".into())
-}
-
-fn add_planned_webhooks(plan: &Plan, cluster: &mut Cluster, list: &mut Checklist) {
-    if plan.webhooks.is_empty() {
-        return;
-    }
-    // A file's webhook will replace the cluster's of that name.
-    let planned: BTreeSet<_> = plan.webhooks.iter().map(|webhook| (&webhook.id.name, webhook.id.kind)).collect();
-    cluster.webhooks.retain(|own| !planned.contains(&(&own.id.name, own.id.kind)));
-    cluster.webhooks.extend(plan.webhooks.iter().cloned());
-    if !cluster.locks.iter().any(|lock| lock.resource == LockResource::Leases) {
-        cluster.locks.push(Lock::controller_manager(LockResource::Leases));
-    }
-    // No file says whether anything still locks on the older kinds.
-    let certain: BTreeSet<_> =
-        lease::risks(&cluster.webhooks, &cluster.locks, LockUse::Known).iter().map(Finding::key).collect();
-    let older = [LockResource::ConfigMaps, LockResource::Endpoints].map(Lock::controller_manager);
-    for risk in lease::risks(&plan.webhooks, &older, LockUse::Possible) {
-        if !certain.contains(&risk.key()) {
-            list.find(subject(&risk), Step::Configuration, Severity::Warning, risk);
-        }
-    }
 }

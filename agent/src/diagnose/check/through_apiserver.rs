@@ -3,19 +3,26 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
+    sync::Arc,
+    time::Duration,
 };
 
 use futures_util::future::{join, join_all};
 
-use super::Handshakes;
+use super::handshakes::{self, Handshakes};
 use crate::{
     diagnose::{
-        causes::{self, fragility, relayed::RelayFault},
-        targets::{Directory, Target},
+        causes::{
+            self,
+            relayed::{self, RelayFault},
+            unknown,
+        },
+        targets::Target,
     },
     model::{
-        CertificateFault, CheckRequest, Checklist, Dial, DialOutcome, Ends, PodPort, Provider, RatedFinding, Relay,
-        RelayReply, Relayed, Severity, Step, StepResult, Subject, TargetNames, Trust,
+        Cause, CertificateFault, CheckRequest, Checklist, Cluster, Counters, Dial, DialOutcome, Ends, PodPort,
+        Provider, RatedFinding, Relay, RelayReply, Relayed, Rule, Severity, Step, StepResult, Subject, TargetNames,
+        TlsFault, Trust, Webhook, listed,
     },
 };
 
@@ -24,6 +31,8 @@ pub trait Apiserver {
     fn relay(&self, relay: &Relay) -> impl Future<Output = Relayed>;
     /// A handshake through a port-forward to the pod, or else straight from this machine.
     fn handshake(&self, dial: &Dial, pod: Option<&PodPort>) -> impl Future<Output = DialOutcome>;
+    /// A second reading of the apiserver that gave the `first`, at least `pause` after that.
+    fn counters_again(&self, first: &Counters, pause: Duration) -> impl Future<Output = Result<Counters, String>>;
 }
 
 /// One address of a target.
@@ -40,8 +49,8 @@ impl Backend<'_> {
     }
 }
 
-pub async fn check(request: &CheckRequest, directory: &Directory, apiserver: &impl Apiserver, list: &mut Checklist) {
-    let targets = directory.targets.iter().filter(|target| !target.is_unusable());
+pub async fn check(request: &CheckRequest, targets: &[Arc<Target>], apiserver: &impl Apiserver, list: &mut Checklist) {
+    let targets = targets.iter().filter(|target| !target.is_unusable());
     let Some(timeout) = request.dial_timeout else {
         return targets.for_each(|target| list.note(&target.name, Step::Handshake, StepResult::Skipped, "--no-dial"));
     };
@@ -52,8 +61,7 @@ pub async fn check(request: &CheckRequest, directory: &Directory, apiserver: &im
         if let Some(to) = backend.pod.clone() {
             relays.push(async move { (backend, apiserver.relay(&Relay { to, patience: timeout }).await) });
         }
-        for dial in handshakes.with(backend.target, backend.address).into_iter().filter(|it| it.trust != Trust::Anyone)
-        {
+        for dial in handshakes.with(backend.target, backend.address) {
             certificates.push(async move {
                 let outcome = apiserver.handshake(&dial, backend.pod.as_ref()).await;
                 (backend, dial, outcome)
@@ -61,8 +69,9 @@ pub async fn check(request: &CheckRequest, directory: &Directory, apiserver: &im
         }
     }
     let (relays, certificates) = join(join_all(relays), join_all(certificates)).await;
-    let faulty = judge_relays(&relays, request.cluster.provider, list);
-    judge_certificates(&certificates, &faulty, list);
+    judge_own_calls(&relays, &request.cluster, list);
+    let faulty = judge_relays(&relays, &certificates, request, list);
+    judge_certificates(&certificates, &faulty, request, list);
 }
 
 fn backends<'a>(target: &'a Target, list: &mut Checklist) -> Vec<Backend<'a>> {
@@ -77,7 +86,7 @@ fn backends<'a>(target: &'a Target, list: &mut Checklist) -> Vec<Backend<'a>> {
         None => skip("its endpoints are not known"),
         Some(_) => {}
     }
-    for address in target.ready() {
+    for address in target.preferred() {
         let pod = pod_port(target, address);
         if pod.is_none() {
             skip("the apiserver can be asked to dial only pods, and an endpoint names none");
@@ -92,28 +101,78 @@ fn pod_port(target: &Target, address: SocketAddr) -> Option<PodPort> {
     Some(PodPort { namespace, pod, port: address.port() })
 }
 
+/// A webhook that matches `pods/proxy` is called for these requests, so their refusal may be its own failure.
+fn judge_own_calls(relays: &[(&Backend, Relayed)], cluster: &Cluster, list: &mut Checklist) {
+    let failures = BTreeMap::from_iter(relays.iter().filter_map(|(_, relayed)| match &relayed.https {
+        RelayReply::WebhookFailed { name, error } => Some((name, error)),
+        _ => None,
+    }));
+    for (name, error) in failures {
+        let is_it =
+            |webhook: &&Webhook| webhook.id.name == *name && webhook.scope.rules.iter().any(Rule::covers_pod_proxies);
+        for webhook in cluster.webhooks.iter().filter(is_it) {
+            let (mut subject, target) = (Subject::of_webhook(webhook), webhook.server.name());
+            subject.names.target = Some(target.clone());
+            // A fault of its Service has been reported already.
+            if !list.has_error_for(&webhook.id) {
+                list.find(
+                    target,
+                    Step::Handshake,
+                    Severity::Error,
+                    relayed::own_call_failed(webhook, error).about(subject),
+                );
+            }
+        }
+    }
+}
+
 /// Returns the addresses that have a fault.
 fn judge_relays(
     relays: &[(&Backend, Relayed)],
-    provider: Option<Provider>,
+    handshakes: &[(&Backend, Dial, DialOutcome)],
+    request: &CheckRequest,
     list: &mut Checklist,
 ) -> BTreeSet<SocketAddr> {
+    // Where this machine has made a handshake of its own, that says more than a hang-up does.
+    let says_more = |outcome: &DialOutcome| {
+        matches!(outcome, DialOutcome::Passed { .. } | DialOutcome::TlsFailed(TlsFault::WantsClientCertificate))
+    };
+    let shaken = BTreeSet::from_iter(
+        handshakes.iter().filter(|(.., outcome)| says_more(outcome)).map(|(_, dial, _)| dial.address),
+    );
     let mut faults = BTreeMap::<_, Vec<_>>::new();
+    let mut in_doubt = BTreeMap::<_, BTreeSet<_>>::new();
     for (backend, relayed) in relays {
         let name = &backend.target.name;
+        let reached = (StepResult::Passed, format!("{}: the apiserver reaches it", backend.address));
         let (result, detail) = match (RelayFault::of(relayed, backend.address.port()), &relayed.https) {
+            (Some(RelayFault::HangsUp), _) if shaken.contains(&backend.address) => reached,
+            (Some(RelayFault::HangsUp), _) if handshakes::may_show_a_certificate(request, backend.target) => {
+                (StepResult::Skipped, handshakes::LACKS_THE_CERTIFICATE.into())
+            }
             (Some(fault), _) => {
                 faults.entry((fault, (!fault.is_shared()).then_some(name))).or_default().push((*backend, relayed));
                 continue;
             }
-            (None, RelayReply::Forbidden) => (StepResult::Skipped, "these credentials may not get pods/proxy".into()),
-            (None, RelayReply::Inconclusive(why)) => (StepResult::Skipped, why.clone()),
-            (None, _) => (StepResult::Passed, format!("{}: the apiserver reaches it", backend.address)),
+            (None, RelayReply::Answered(_)) => reached,
+            (None, RelayReply::NotPossible(why)) => (StepResult::Skipped, why.clone()),
+            (None, RelayReply::WebhookFailed { name, .. }) => {
+                (StepResult::Skipped, format!("pods/proxy is refused while calls to {name} fail"))
+            }
+            (None, other) => {
+                let why = if let RelayReply::Inconclusive(why) = other { why.clone() } else { format!("{other:?}") };
+                in_doubt.entry(why.clone()).or_default().insert(name);
+                (StepResult::Skipped, why)
+            }
         };
         list.note(name, Step::Handshake, result, detail);
     }
     for ((fault, _), hit) in &faults {
-        report(*fault, hit, provider, list);
+        report(*fault, hit, request.cluster.provider, list);
+    }
+    for (why, names) in in_doubt {
+        let finding = unknown::not_tested(&listed(&Vec::from_iter(names)), &why).about(Subject::default());
+        list.findings.push(RatedFinding { severity: Severity::Warning, finding });
     }
     faults.values().flatten().map(|(backend, _)| backend.address).collect()
 }
@@ -121,14 +180,13 @@ fn judge_relays(
 /// A row for each endpoint, and one finding for them all.
 fn report(fault: RelayFault, hit: &[(&Backend, &Relayed)], provider: Option<Provider>, list: &mut Checklist) {
     let (backends, replies): (Vec<&Backend>, Vec<&Relayed>) = hit.iter().copied().unzip();
-    let verdict =
-        fault.verdict(&Vec::from_iter(backends.iter().map(|backend| backend.address)), provider).logged(replies);
-    let (severity, result) = match fault {
-        RelayFault::Hangs => (Severity::Warning, StepResult::Warning),
-        _ => (Severity::Error, StepResult::Failed),
-    };
+    let verdict = fault
+        .verdict(&Vec::from_iter(backends.iter().map(|backend| backend.address)), provider)
+        .quoting(replies[0].https.error())
+        .logged(replies);
+    let severity = if fault == RelayFault::Hangs { Severity::Warning } else { Severity::Error };
     for backend in &backends {
-        list.note(&backend.target.name, Step::Handshake, result, format!("{}: {}", backend.address, verdict.cause));
+        list.note_fault(&backend.target.name, Step::Handshake, severity, Some(backend.address), verdict.cause);
     }
     let mut subject = backends[0].subject();
     let targets = BTreeMap::from_iter(backends.iter().map(|backend| (&backend.target.server, backend.target)));
@@ -142,31 +200,42 @@ fn report(fault: RelayFault, hit: &[(&Backend, &Relayed)], provider: Option<Prov
 fn judge_certificates(
     handshakes: &[(&Backend, Dial, DialOutcome)],
     faulty: &BTreeSet<SocketAddr>,
+    request: &CheckRequest,
     list: &mut Checklist,
 ) {
     let mut reported = BTreeSet::new();
     for (backend, dial, outcome) in handshakes {
         let name = &backend.target.name;
-        let mut note = |result, detail: &str| list.note(name, Step::Certificate, result, detail);
-        let mut fault = None;
-        match outcome {
-            DialOutcome::Passed { validity, .. } => {
-                note(StepResult::Passed, &format!("{}: valid for {}", dial.address, dial.server_name));
-                fault = validity.and_then(|validity| fragility::certificate_expiring(name, validity));
-            }
+        let mut skip = |why: &str| {
+            list.note(name, Step::Certificate, StepResult::Skipped, why);
+            None
+        };
+        let fault = match outcome {
+            DialOutcome::Passed { certificate, .. } => handshakes::judge_certificate(name, dial, certificate, list),
             DialOutcome::BadCertificate(CertificateFault::WrongAuthority)
                 if dial.trust == Trust::System && backend.pod.is_none() =>
             {
-                note(StepResult::Skipped, "this machine does not trust its authority, and the control plane may")
+                skip("this machine does not trust its authority, and the control plane may")
             }
-            DialOutcome::BadCertificate(_) => fault = causes::fault_in_handshake(dial, outcome),
-            _ if faulty.contains(&dial.address) => {}
-            DialOutcome::NotForwarded(why) | DialOutcome::NotTried(why) => note(StepResult::Skipped, why),
-            _ => note(StepResult::Skipped, "it showed this machine no certificate"),
-        }
+            DialOutcome::BadCertificate(_) => causes::fault_in_handshake(dial, outcome),
+            _ if faulty.contains(&dial.address) => None,
+            DialOutcome::TlsFailed(TlsFault::WantsClientCertificate) => {
+                if handshakes::may_show_a_certificate(request, backend.target) {
+                    skip(handshakes::LACKS_THE_CERTIFICATE)
+                } else {
+                    causes::fault_in_handshake(dial, outcome)
+                }
+            }
+            _ if dial.trust == Trust::Anyone => None,
+            DialOutcome::NotForwarded(why) | DialOutcome::NotTried(why) => skip(why),
+            DialOutcome::NotTls | DialOutcome::TlsFailed(_) | DialOutcome::Failed { .. } => {
+                skip("it showed this machine no certificate")
+            }
+        };
         if let Some(verdict) = fault.filter(|verdict| reported.insert((name, verdict.cause))) {
             let severity = if causes::breaks_calls(verdict.cause) { Severity::Error } else { Severity::Warning };
-            list.find(name, Step::Certificate, severity, verdict.about(backend.subject()));
+            let step = if verdict.cause == Cause::TlsFailed { Step::Handshake } else { Step::Certificate };
+            list.find(name, step, severity, verdict.about(backend.subject()));
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::recorded::{self, RecordedIncident};
-use crate::model::{CONTINUED_WITHIN, Incident, IncidentReport, NodeRecords, OnNode, WallTime};
+use crate::model::{CONTINUED_WITHIN, Cause, Incident, IncidentReport, NodeRecords, OnNode, WallTime};
 
 /// Oldest first.
 pub fn reports(nodes: Vec<NodeRecords>, now: WallTime) -> Vec<IncidentReport> {
@@ -41,6 +41,7 @@ fn join_copies(nodes: Vec<NodeRecords>) -> Vec<NodeRecords> {
             is_growing = !copies.is_empty();
             for copy in copies {
                 node.records.extend(copy.records);
+                node.is_live |= copy.is_live;
                 node.open_incidents.extend(copy.open_incidents);
             }
         }
@@ -87,7 +88,19 @@ fn report(shares: Vec<OnNode<RecordedIncident>>, all: &[NodeRecords]) -> Inciden
     let (mut verdicts, mut causes) = (each(&shares, |own| &own.verdicts), BTreeSet::new());
     verdicts.retain(|verdict| causes.insert(verdict.what.cause));
     let by_node = each(&shares, |own| std::slice::from_ref(&own.incident));
-    IncidentReport { incident, nodes, spared_nodes, unknown_nodes, by_node, changes, timeline, verdicts }
+    let failures = |cause: &&Cause| shares.iter().filter_map(|share| share.what.failures.get(*cause)).sum::<u64>();
+    let commonest_cause = incident.causes.iter().max_by_key(failures).copied();
+    IncidentReport {
+        commonest_cause,
+        incident,
+        nodes,
+        spared_nodes,
+        unknown_nodes,
+        by_node,
+        changes,
+        timeline,
+        verdicts,
+    }
 }
 
 fn each<T: Clone>(shares: &[OnNode<RecordedIncident>], part: impl Fn(&RecordedIncident) -> &[T]) -> Vec<OnNode<T>> {

@@ -3,11 +3,11 @@
 //! The agent's own `incident_opened` and `incident_closed` say what they are. Where those are missing,
 //! as in release 0.1.0 or in an excerpt of `tail`, failures with no long pause between them make one.
 
-use std::{net::IpAddr, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use crate::model::{
-    Cause, EndedBy, Event, EventKind, Evidence, FailureKind, Finding, Incident, LONGEST_PAUSE, NodeRecords, Outage,
-    QUIET_TO_END, Record, TimelineEntry, WallTime,
+    Buffer, Cause, EndedBy, Event, EventKind, Evidence, FailureKind, Finding, Incident, LONGEST_PAUSE, NodeRecords,
+    Outage, QUIET_TO_END, RISK_GRACE, Record, TimelineEntry, WallTime,
 };
 
 /// It counted no calls, and announced no incidents.
@@ -25,6 +25,8 @@ pub struct RecordedIncident {
     pub changes: Vec<TimelineEntry>,
     pub timeline: Vec<TimelineEntry>,
     pub verdicts: Vec<Finding>,
+    pub failures: BTreeMap<Cause, u64>,
+    first_failure: Option<WallTime>,
     /// When its latest end was announced, unless it has gone on since.
     closed: Option<WallTime>,
     recovered: Option<WallTime>,
@@ -53,7 +55,7 @@ pub fn incidents(node: &NodeRecords, now: WallTime) -> Vec<RecordedIncident> {
             own.take(record);
         }
     }
-    all.iter_mut().for_each(|own| own.finish(&node.records, now));
+    all.iter_mut().for_each(|own| own.finish(node, now));
     all
 }
 
@@ -82,6 +84,11 @@ fn announced(node: &NodeRecords) -> Vec<RecordedIncident> {
     all
 }
 
+fn has_later_incident(node: &NodeRecords, earlier: &Incident) -> bool {
+    let mut announced = node.records.iter().filter_map(|record| record.event.incident());
+    announced.any(|later| later.target == earlier.target && later.start > earlier.start)
+}
+
 /// The latest incident of a record's target that was under way at its time.
 fn owner<'a>(all: &'a mut [RecordedIncident], record: &Record) -> Option<&'a mut RecordedIncident> {
     let keys = record.event.keys();
@@ -104,8 +111,18 @@ fn is_counted(event: &Event, agent_announces: bool) -> bool {
 
 impl RecordedIncident {
     fn new(outage: Outage, closed: Option<WallTime>) -> Self {
-        let (changes, timeline, verdicts) = Default::default();
-        Self { incident: outage.incident(), outage, changes, timeline, verdicts, closed, recovered: None }
+        let (changes, timeline, verdicts, failures) = Default::default();
+        Self {
+            incident: outage.incident(),
+            outage,
+            changes,
+            timeline,
+            verdicts,
+            failures,
+            first_failure: None,
+            closed,
+            recovered: None,
+        }
     }
 
     fn lasts_at(&self, record: &Record) -> bool {
@@ -129,8 +146,13 @@ impl RecordedIncident {
         }
     }
 
+    /// One that came after the first failure is only part of the timeline.
     fn note_change(&mut self, time: WallTime, summary: &str) {
-        if self.changes.len() < MOST_ENTRIES && self.changes.iter().all(|known| known.summary != summary) {
+        if time > self.first_failure.unwrap_or(self.incident.start) {
+            if self.timeline.iter().all(|known| known.summary != summary) {
+                self.note(time, None, summary);
+            }
+        } else if self.changes.len() < MOST_ENTRIES && self.changes.iter().all(|known| known.summary != summary) {
             self.changes.push(TimelineEntry { time, cause: None, summary: summary.into() });
         }
     }
@@ -147,6 +169,10 @@ impl RecordedIncident {
         let Record { time, event, .. } = record;
         if is_counted(event, self.outage.announced.is_some()) {
             self.outage.count(record);
+            self.first_failure.get_or_insert(*time);
+            if let Some(((_, count), (cause, _))) = event.failure_kind().zip(event.topic()) {
+                *self.failures.entry(cause).or_default() += count;
+            }
             self.recovered = None;
         }
         match event {
@@ -166,8 +192,10 @@ impl RecordedIncident {
         }
     }
 
-    fn finish(&mut self, records: &[Record], now: WallTime) {
+    fn finish(&mut self, node: &NodeRecords, now: WallTime) {
+        let records = &node.records;
         self.incident = self.outage.incident();
+        self.doubt_what_was_not_recorded(node);
         if self.outage.announced.is_none() {
             let (end, wait, how) = match self.recovered {
                 Some(at) => (at, QUIET_TO_END, EndedBy::Answers),
@@ -189,6 +217,35 @@ impl RecordedIncident {
         }
     }
 
+    /// An account is whole only if it is the running agent's own, or if its end was recorded.
+    fn doubt_what_was_not_recorded(&mut self, node: &NodeRecords) {
+        let own = &mut self.incident;
+        let is_saved = node.open_incidents.iter().any(|saved| (&saved.target, saved.start) == (&own.target, own.start));
+        if self.outage.announced.is_none() || (is_saved && node.is_live) {
+            return;
+        }
+        let Some(end) = own.end else {
+            own.exact = false;
+            // An agent that started later knows nothing of it, and so will never close it.
+            let is_restart = |record: &&Record| record.time > own.start && record.event.kind() == EventKind::Started;
+            let restart = node.records.iter().find(is_restart).filter(|_| {
+                !is_saved && (node.is_live || !node.open_incidents.is_empty() || has_later_incident(node, own))
+            });
+            if restart.is_some() {
+                (own.end, own.ended_by) = (Some(own.last_failure), Some(EndedBy::Silence));
+            }
+            return;
+        };
+        // It may have gone on in events that the journal lost.
+        let has_lost =
+            node.records.iter().any(|record| matches!(record.event, Event::Lost { buffer: Buffer::Journal, .. }));
+        let is_gap_after_it = |pair: &[Record]| {
+            pair[0].seq.zip(pair[1].seq).is_some_and(|(one, next)| next > one + 1)
+                && (end..end + LONGEST_PAUSE).contains(&pair[0].time)
+        };
+        own.exact &= is_saved || !has_lost || !node.records.windows(2).any(is_gap_after_it);
+    }
+
     /// What happened to the agent, the apiserver or the way to the target, around the incident.
     fn take_from_the_host(&mut self, Record { time, event, .. }: &Record) {
         let is_before = *time < self.incident.start;
@@ -208,6 +265,13 @@ impl RecordedIncident {
             }
             Event::ProcessLost { summary, .. } if is_before => self.note_change(*time, summary),
             Event::ProcessLost { .. } | Event::Lost { .. } if !is_before => self.note(*time, None, event.summary()),
+            // What came before that no longer held when the incident began.
+            Event::PathRestored(recovery) if is_before && is_ours(recovery.subject.ends.range) => {
+                self.changes.retain(|change| change.time > *time)
+            }
+            Event::IncidentClosed(news) if is_before && news.incident.target == self.incident.target => {
+                self.changes.retain(|change| Some(change.time) > news.incident.end)
+            }
             _ if cause.is_none_or(|cause| !self.incident.causes.contains(&cause)) => {}
             Event::PathBroken(finding)
                 if *time <= self.incident.last_failure && is_ours(finding.subject.ends.range) =>
@@ -217,7 +281,7 @@ impl RecordedIncident {
             Event::PathRestored(recovery) if !is_before && is_ours(recovery.subject.ends.range) => {
                 self.note(*time, None, "The path works again")
             }
-            Event::Risk(_) if is_ours(None) => self.note_change(*time, event.summary()),
+            Event::Risk(_) if is_ours(None) => self.note_change(*time - RISK_GRACE, event.summary()),
             _ => {}
         }
     }

@@ -68,6 +68,7 @@ impl Target {
         };
         let at_port = |ips: &[IpAddr]| ips.iter().map(|ip| SocketAddr::new(*ip, port)).collect::<Vec<_>>();
         let host = match server {
+            _ if server.is_the_apiserver() => None,
             WebhookAddress::Url { host, .. } => Some(host),
             WebhookAddress::Service { name, .. } => match cluster.services.get(name) {
                 Some(Some(service)) if service.external_name.is_none() => {
@@ -108,6 +109,13 @@ impl Target {
         self.endpoints.iter().flatten().filter(usable).map(|endpoint| endpoint.address)
     }
 
+    /// Those of them that new connections go to. One that terminates gets none while another is ready.
+    pub fn preferred(&self) -> impl Iterator<Item = SocketAddr> {
+        let is_terminating = |address: &SocketAddr| self.endpoint(*address).is_some_and(|it| it.terminating);
+        let all_terminate = self.ready().all(|address| is_terminating(&address));
+        self.ready().filter(move |address| all_terminate || !is_terminating(address))
+    }
+
     pub fn has_no_endpoints(&self) -> bool {
         self.endpoints.is_some() && self.ready().next().is_none()
     }
@@ -118,7 +126,7 @@ impl Target {
             return Vec::new();
         }
         let cluster_ip = self.cluster_ips.first().filter(|_| !apiserver.dials_pods);
-        cluster_ip.into_iter().chain(&self.resolved).copied().chain(self.ready()).collect()
+        cluster_ip.into_iter().chain(&self.resolved).copied().chain(self.preferred()).collect()
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
@@ -192,7 +200,7 @@ fn removal(webhook: &Webhook) -> Option<String> {
     let DefinedIn::Objects { resource, holds_data: false, .. } = webhook.id.kind.traits().defined_in else {
         return None;
     };
-    let name = webhook.configuration.as_ref().or((!webhook.id.kind.is_admission()).then_some(&webhook.id.name))?;
+    let name = webhook.id.configuration.as_ref().or((!webhook.id.kind.is_admission()).then_some(&webhook.id.name))?;
     Some(format!("{} {}", resource.trim_end_matches('s'), shell_word(name)))
 }
 
@@ -229,11 +237,11 @@ impl Directory {
     pub fn of_own_webhooks(profile: &Profile) -> Self {
         let mut cluster = Cluster::default();
         for OwnWebhook { kind, host, port, addresses } in profile.own_webhooks.iter().cloned() {
-            let id = WebhookName { name: kind.to_string(), kind, failure_policy: None, timeout_seconds: None };
+            let id = WebhookName::new(kind.to_string(), kind);
             cluster.hosts.insert(host.clone(), addresses);
             cluster.webhooks.push(Webhook {
                 id,
-                configuration: None,
+                served_by: None,
                 server: WebhookAddress::Url { host, port },
                 trust: Trust::System,
                 scope: Default::default(),
@@ -245,7 +253,7 @@ impl Directory {
     pub fn updated(&self, cluster: &Cluster, names: CacheFreshness, now: Moment) -> Self {
         let mut servers: BTreeMap<&WebhookAddress, Vec<&Webhook>> = BTreeMap::new();
         for webhook in &cluster.webhooks {
-            servers.entry(&webhook.server).or_default().push(webhook);
+            servers.entry(cluster.server_of(webhook)).or_default().push(webhook);
         }
         let target = |(server, webhooks): (_, Vec<_>)| {
             let ready_since =

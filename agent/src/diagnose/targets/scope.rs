@@ -10,7 +10,8 @@ use ipnet::IpNet;
 
 use super::directory::{Directory, Target};
 use crate::model::{
-    CacheFreshness, Cluster, Coverage, Egress, Filter, Moment, Netns, Pid, Process, Profile, WebhookAddress,
+    CacheFreshness, Cluster, Coverage, Egress, Filter, Moment, Netns, Pid, Process, Profile, Webhook, WebhookAddress,
+    WebhookName,
 };
 
 const MOST_DIALLED: usize = 512;
@@ -33,6 +34,8 @@ pub struct Scope {
     /// This host's name.
     pub node: Arc<str>,
     pub cluster: Cluster,
+    /// Where in the cluster's list the webhooks of each name are.
+    by_name: BTreeMap<String, Vec<usize>>,
     pub directory: Directory,
     pub names: CacheFreshness,
 }
@@ -70,6 +73,10 @@ impl Scope {
 
     pub fn set_cluster(&mut self, cluster: Cluster, names: CacheFreshness, now: Moment) {
         self.directory = self.directory.updated(&cluster, names, now);
+        self.by_name.clear();
+        for (index, webhook) in cluster.webhooks.iter().enumerate() {
+            self.by_name.entry(webhook.id.name.clone()).or_default().push(index);
+        }
         (self.cluster, self.names) = (cluster, names);
     }
 
@@ -101,14 +108,47 @@ impl Scope {
         named.or_else(|| self.own_webhooks.get(&process.pid)?.find(address))
     }
 
-    /// The name of a server's row in `status`: the one that its flows have, where they are known.
+    /// The name of a server's row in `status`. With no API, that is the one address of its flows.
     pub fn row_name(&self, netns: Netns, server: &WebhookAddress) -> String {
-        let processes = self.processes().filter(|process| process.netns == netns);
+        let has_api = self.names != CacheFreshness::None && self.named == Some(netns);
+        let processes = self.processes().filter(|process| process.netns == netns && !process.profile.dials_pods);
         let mut dialled = processes.flat_map(|process| self.dialled(process.pid)).filter(|(own, _)| own == server);
         match (dialled.next(), dialled.next()) {
-            (Some((_, only)), None) if self.target_of_server(netns, server).is_none() => only.to_string(),
+            (Some((_, only)), None) if !has_api => only.to_string(),
             _ => server.name(),
         }
+    }
+
+    pub fn server_dialled_at(&self, process: &Process, address: SocketAddr) -> Option<&WebhookAddress> {
+        self.dialled(process.pid).find(|(_, own)| *own == address).map(|(server, _)| server)
+    }
+
+    /// The listed webhook that a call was for, unless several fit. The call shows all but its configuration.
+    fn called(&self, webhook: &WebhookName, server: Option<&WebhookAddress>) -> Option<&Webhook> {
+        let is_at_server =
+            |it: &Webhook| server.is_none_or(|server| it.server == *server || self.cluster.server_of(it) == server);
+        let namesakes = self.by_name.get(&webhook.name)?.iter().map(|index| &self.cluster.webhooks[*index]);
+        let mut fitting = Vec::from_iter(namesakes.filter(|it| it.id.is(webhook) && is_at_server(it)));
+        if fitting.len() > 1 {
+            fitting.retain(|it| {
+                (it.id.failure_policy, it.id.timeout_seconds) == (webhook.failure_policy, webhook.timeout_seconds)
+            });
+        }
+        fitting.pop().filter(|_| fitting.is_empty())
+    }
+
+    /// Adds the configuration to a webhook that was called, and gives the server at which the call ends up.
+    pub fn identify(
+        &self,
+        process: &Process,
+        webhook: &mut WebhookName,
+        server: Option<WebhookAddress>,
+    ) -> Option<WebhookAddress> {
+        let Some(listed) = self.called(webhook, server.as_ref()).filter(|_| self.is_named(process)) else {
+            return server;
+        };
+        webhook.configuration.clone_from(&listed.id.configuration);
+        Some(self.cluster.server_of(listed).clone())
     }
 
     /// Those of the cluster, and those of every process.

@@ -14,7 +14,8 @@ use crate::{
         targets::Target,
     },
     model::{
-        CLOCK_SLACK, CallError, CallId, Cause, Egress, ErrorKind, Finding, Moment, Subject, Symptom, WebhookAddress,
+        CLOCK_SLACK, CallError, CallId, Cause, Egress, ErrorKind, Finding, Moment, Subject, Symptom, TlsFault,
+        WebhookAddress,
     },
 };
 
@@ -22,6 +23,8 @@ use crate::{
 const WAIT_FOR_FLOW: Duration = Duration::from_millis(40);
 /// Once that close has been seen, it waits for as long as a far backend may take to acknowledge.
 const LONGEST_WAIT: Duration = Duration::from_millis(600);
+/// The apiserver gives every conversion this long.
+const CONVERSION_TIMEOUT: Duration = Duration::from_secs(30);
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
@@ -87,18 +90,20 @@ impl Inquiry<'_> {
     fn explain(&self) -> Result<Explained, NotBefore> {
         let (who, server) = (self.call.server_name(), self.call.server.as_ref());
         let host = || server.map_or(who.clone(), WebhookAddress::host);
-        let ran_out = self.call.webhook.timeout().is_some_and(|timeout| self.call.took() >= timeout);
+        let ran_out = self.call.took() + CLOCK_SLACK >= self.call.webhook.timeout().unwrap_or(CONVERSION_TIMEOUT);
         let verdict = match self.failed.error.kind {
             ErrorKind::Timeout | ErrorKind::DialTimeout | ErrorKind::HandshakeTimeout => return self.timed_out(),
             // As a call is given up, the webhook may still get in an empty answer or a close.
-            ErrorKind::BadResponse(_) | ErrorKind::Closed if ran_out => return self.timed_out(),
+            // And the error of a conversion often cannot be read.
+            ErrorKind::BadResponse(_) | ErrorKind::Closed | ErrorKind::Other if ran_out => return self.timed_out(),
+            ErrorKind::BadResponse(Some(503)) if self.is_relayed() => return Ok(self.aggregator_refused()),
             ErrorKind::Dial { address, errno } => return Ok(self.dial_failed(address, errno)),
             ErrorKind::Egress(address) => return self.egress_failed(address),
             ErrorKind::Closed => return Ok(self.closed()),
             ErrorKind::Certificate(ref fault) => configuration::certificate_invalid(&who, &host(), fault),
             ErrorKind::NotTls => webhook::not_tls(&who),
-            ErrorKind::Tls => webhook::tls_failed(&who),
-            ErrorKind::BadResponse(status) => webhook::bad_response(&who, status),
+            ErrorKind::Tls => webhook::tls_failed(&who, None),
+            ErrorKind::BadResponse(status) => webhook::bad_response(&who, status, &self.failed.error.text),
             ErrorKind::Dns => configuration::name_unresolved(&host()),
             ErrorKind::ServiceMissing => match (self.fault_of_the_service(), server) {
                 (None, Some(server)) => configuration::service_lacking(server, "does not exist, or lacks that port"),
@@ -118,6 +123,10 @@ impl Inquiry<'_> {
     fn timed_out(&self) -> Result<Explained, NotBefore> {
         let (now, ended) = (self.known.now, self.call.ended);
         match self.best_flow(|fault| self.was_held_up_by(fault)) {
+            // A close that came as the call was given up is the webhook's reaction, and not the cause.
+            Some(fault) if fault.finding.cause == Cause::Reset && !fault.in_handshake => {
+                Ok(self.by_verdict(webhook::given_up(self.call.server_name())))
+            }
             Some(fault) => {
                 // Whether the webhook was slow or the network died shows only in the close.
                 let awaits_the_close = fault.symptom == Symptom::Unanswered && fault.until.is_none();
@@ -180,10 +189,30 @@ impl Inquiry<'_> {
         };
         match self.best_flow(is_the_close) {
             Some(fault) if fault.in_handshake && fault.finding.cause == Cause::Reset => {
-                self.by_verdict(webhook::tls_failed(self.call.server_name()))
+                self.by_verdict(webhook::tls_failed(self.call.server_name(), Some(&TlsFault::HungUp)))
             }
             Some(fault) => self.by_flow(&fault),
             None => self.by_verdict(webhook::ended_early(self.call.server_name(), "closed")),
+        }
+    }
+
+    /// Whether the call went through the apiserver itself, to an aggregated API.
+    fn is_relayed(&self) -> bool {
+        self.known
+            .scope
+            .cluster
+            .webhooks
+            .iter()
+            .any(|listed| listed.served_by.is_some() && listed.id.is(&self.call.webhook))
+    }
+
+    /// The aggregator answers 503 for an API that it cannot reach, and the last flow to that says why.
+    fn aggregator_refused(&self) -> Explained {
+        let is_recent =
+            |fault: &FlowFault| fault.until.is_none_or(|until| self.call.ended.since(until) < CONVERSION_TIMEOUT);
+        match (self.fault_of_the_service(), self.best_flow(is_recent)) {
+            (None, Some(fault)) => self.by_flow(&fault),
+            _ => self.by_verdict(self.unexplained()),
         }
     }
 
@@ -200,7 +229,10 @@ impl Inquiry<'_> {
     /// What the cluster's current view says is wrong.
     fn fault_of_the_service(&self) -> Option<Verdict> {
         let target = self.target().filter(|target| !target.stale)?;
-        configuration::service_missing(target).or_else(|| endpoints::no_endpoints(target))
+        let is_proxied = proxy::carries_url(&self.call.process.profile, &target.server);
+        configuration::service_missing(target)
+            .or_else(|| configuration::host_without_address(target).filter(|_| !is_proxied))
+            .or_else(|| endpoints::no_endpoints(target))
     }
 
     fn unexplained(&self) -> Verdict {

@@ -43,6 +43,13 @@ impl Known {
         }
     }
 
+    /// Whether a call that may have gone to an address has just reached its timeout.
+    pub fn is_giving_up_on(&self, process: &Process, address: SocketAddr, at: Moment) -> bool {
+        let mut addresses =
+            self.calls.running_out(process.pid, at).into_iter().map(|it| self.scope.addresses_of(process, it));
+        addresses.any(|own| own.is_empty() || own.contains(&address))
+    }
+
     /// Whether the uprobes show that no call to an address's target has been answered since some time.
     pub fn shows_no_answer(&self, pid: Pid, address: SocketAddr, since: Moment) -> bool {
         let is_silent = |target: &Arc<Target>| self.calls.last_answer(pid, &target.server) < Some(since);

@@ -53,7 +53,7 @@ use super::{
 };
 use crate::model::{
     CallReport, CallResult, CallStep, Connected, Event, Filter, Finding, Flow, FlowKey, Moment, Outcome, Phase, Pid,
-    Process, listed,
+    Process, WebhookAddress, listed,
 };
 
 /// How often the kernel's counts of successful connections are to be reported.
@@ -269,20 +269,22 @@ impl Engine {
                 }
                 self.known.calls.watch(pid, kinds, at);
             }
-            CallStep::Started { id, webhook, server } => {
+            CallStep::Started { id, mut webhook, server } => {
+                let is_relayed = server.as_ref().is_some_and(WebhookAddress::is_the_apiserver);
+                let server = self.known.scope.identify(&process, &mut webhook, server);
                 self.accounting.call_started(process.netns, &webhook, server.as_ref(), at);
                 dialled = server.as_ref().and_then(|server| self.known.calls.note_server(pid, server));
-                self.known.calls.start(id, OpenCall::new(pid, &webhook, server, at, self.known.thresholds));
+                self.known.calls.start(id, OpenCall::new(pid, &webhook, server, at, self.known.thresholds, is_relayed));
             }
             CallStep::Dialled { host, address } => dialled = self.known.calls.server_dialled(&process, &host, address),
-            CallStep::Ended { id, webhook, took, result } => {
+            CallStep::Ended { id, mut webhook, took, result } => {
                 let outcome = result.outcome();
                 let open = self.known.calls.end(id, outcome, at);
                 let flow =
                     open.as_ref().and_then(|call| self.flows.call_ended(call.flow?, id, outcome, at, &self.known));
                 self.settle();
                 // For a call that began before the uprobes were attached, a later one or the API may know.
-                let server = open.and_then(|call| call.server);
+                let server = self.known.scope.identify(&process, &mut webhook, open.and_then(|call| call.server));
                 let server = server.or_else(|| self.accounting.server_of(&self.known.scope, &process, &webhook));
                 let call = EndedCall { process, webhook, server, started: at - took, ended: at, outcome };
                 match result {
@@ -300,7 +302,7 @@ impl Engine {
 
     /// For when their ends will not be reported.
     fn forget_open_calls(&mut self) {
-        self.accounting.calls_were_missed();
+        self.accounting.calls_were_missed(self.known.now);
         for (id, flow) in self.known.calls.start_again(self.known.now) {
             self.flows.call_ended(flow, id, Outcome::Cancelled, self.known.now, &self.known);
         }
@@ -405,6 +407,7 @@ impl Engine {
 
     fn scope_changed(&mut self) {
         self.filter_changed = true;
+        self.accounting.join_named_rows(&self.known.scope);
         self.paths.recheck_by(self.known.now);
         self.risks.reassess(&self.known.scope, self.known.now);
     }

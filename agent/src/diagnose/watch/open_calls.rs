@@ -1,7 +1,7 @@
 //! The calls that are under way, as the uprobes show them.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -21,6 +21,8 @@ use crate::{
 
 /// For each process.
 const MOST_KNOWN_SERVERS: usize = 1024;
+/// Another goroutine closes the connection of a call that was given up, and on a busy host this much later.
+const CLOSED_WITHIN: Duration = Duration::from_millis(500);
 const DNS_PORT: u16 = 53;
 
 #[derive(Debug)]
@@ -30,6 +32,7 @@ pub struct OpenCall {
     protocol: Protocol,
     started: Moment,
     threshold: Duration,
+    timeout: Option<Duration>,
     /// The flow that carries it, once it is overdue and one has been found.
     pub flow: Option<FlowKey>,
 }
@@ -42,6 +45,13 @@ pub struct EndedCall {
     pub started: Moment,
     pub ended: Moment,
     pub outcome: Outcome,
+}
+
+/// Of the calls to one server.
+#[derive(Debug, Default)]
+struct LatestEnds {
+    answered: Option<Moment>,
+    ran_out: Option<Moment>,
 }
 
 /// Which of a process's calls are seen.
@@ -57,21 +67,31 @@ pub struct OpenCalls {
     /// Oldest first.
     calls: BTreeMap<CallId, OpenCall>,
     coverage: BTreeMap<Pid, Coverage>,
-    /// The servers that each process has called, by which its dials are recognised, and when each last answered.
-    servers: BTreeMap<Pid, BTreeMap<WebhookAddress, Option<Moment>>>,
+    /// The servers that each process has called, by which its dials are recognised.
+    servers: BTreeMap<Pid, BTreeMap<WebhookAddress, LatestEnds>>,
 }
 
 impl OpenCall {
+    /// A call that `is_relayed` goes through the apiserver itself, and on to an aggregated API.
     pub fn new(
         pid: Pid,
         webhook: &WebhookName,
         server: Option<WebhookAddress>,
         started: Moment,
         thresholds: Thresholds,
+        is_relayed: bool,
     ) -> Self {
         let threshold = webhook.timeout().map_or(thresholds.response, |timeout| thresholds.response.min(timeout / 2));
-        let protocol = webhook.kind.protocol(server.as_ref().is_some_and(WebhookAddress::is_on_loopback));
-        Self { pid, server, protocol, started, threshold, flow: None }
+        let protocol = if is_relayed {
+            Protocol::Http2
+        } else {
+            webhook.kind.protocol(server.as_ref().is_some_and(WebhookAddress::is_on_loopback))
+        };
+        Self { pid, server, protocol, started, threshold, timeout: webhook.timeout(), flow: None }
+    }
+
+    fn has_run_out(&self, now: Moment) -> bool {
+        self.timeout.is_some_and(|timeout| self.started + timeout <= now + CLOCK_SLACK)
     }
 }
 
@@ -101,14 +121,30 @@ impl OpenCalls {
 
     pub fn end(&mut self, id: CallId, outcome: Outcome, at: Moment) -> Option<OpenCall> {
         let call = self.calls.remove(&id)?;
-        if let (Outcome::Answered, Some(server)) = (outcome, &call.server) {
-            self.servers.entry(call.pid).or_default().entry(server.clone()).and_modify(|last| *last = Some(at));
+        if let Some(latest) = call.server.as_ref().and_then(|server| self.servers.get_mut(&call.pid)?.get_mut(server)) {
+            if outcome == Outcome::Answered {
+                latest.answered = Some(at);
+            } else if call.has_run_out(at) {
+                latest.ran_out = Some(at);
+            }
         }
         Some(call)
     }
 
     pub fn last_answer(&self, pid: Pid, server: &WebhookAddress) -> Option<Moment> {
-        *self.servers.get(&pid)?.get(server)?
+        self.servers.get(&pid)?.get(server)?.answered
+    }
+
+    /// The servers to which a call has just reached its timeout, whether or not its end has been reported.
+    pub fn running_out(&self, pid: Pid, now: Moment) -> BTreeSet<&WebhookAddress> {
+        let open = self.calls.values().filter(|call| call.pid == pid && call.has_run_out(now));
+        let ended = self
+            .servers
+            .get(&pid)
+            .into_iter()
+            .flatten()
+            .filter(|(_, latest)| latest.ran_out > Some(now - CLOSED_WITHIN));
+        open.filter_map(|call| call.server.as_ref()).chain(ended.map(|(server, _)| server)).collect()
     }
 
     /// After a loss of records. Returns the calls that were on a flow.
@@ -159,7 +195,7 @@ impl OpenCalls {
         if servers.len() >= MOST_KNOWN_SERVERS {
             servers.clear();
         }
-        servers.insert(server.clone(), None);
+        servers.insert(server.clone(), LatestEnds::default());
         Some((server.clone(), (server.host().parse::<IpAddr>().ok()?, server.port()).into()))
     }
 

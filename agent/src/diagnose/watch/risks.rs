@@ -10,11 +10,8 @@ use crate::{
         causes::{breaks_calls, risks},
         targets::{Directory, Scope},
     },
-    model::{Cause, Cluster, Event, Finding, Moment},
+    model::{Cause, Cluster, Event, Finding, Moment, RISK_GRACE},
 };
-
-/// An install creates its objects one after another, and a restart empties a Service briefly.
-const GRACE: Duration = Duration::from_secs(3);
 
 /// A pod that is being replaced leaves the other alone for this long.
 const POD_START: Duration = Duration::from_secs(60);
@@ -31,7 +28,8 @@ pub struct ActiveRisks(Vec<Risk>);
 
 impl ActiveRisks {
     pub fn reassess(&mut self, scope: &Scope, now: Moment) {
-        let mut found = risks::in_cluster(&scope.cluster, &scope.directory, scope.names);
+        let named = Vec::from_iter(scope.processes().filter(|it| scope.is_named(it)).map(|process| &process.profile));
+        let mut found = risks::in_cluster(&scope.cluster, &scope.directory, scope.names, &named);
         for process in scope.processes() {
             let mut own = if scope.is_named(process) {
                 risks::in_apiserver(&process.profile, &scope.cluster, &scope.directory)
@@ -48,7 +46,7 @@ impl ActiveRisks {
             let first_due = now
                 + match finding.cause {
                     Cause::SingleReplica if changing.contains(&finding.subject.names.service.as_ref()) => POD_START,
-                    cause if cause == Cause::SingleReplica || breaks_calls(cause) => GRACE,
+                    cause if cause == Cause::SingleReplica || breaks_calls(cause) => RISK_GRACE,
                     _ => Duration::ZERO,
                 };
             Risk { due: known.get(&finding.key()).copied().unwrap_or(Some(first_due)), finding }

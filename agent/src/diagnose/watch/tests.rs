@@ -168,6 +168,7 @@ fn call_step() -> impl Strategy<Value = CallStep> {
     let webhook = || WebhookName {
         name: "w".into(),
         kind: WebhookKind::Validating,
+        configuration: None,
         failure_policy: None,
         timeout_seconds: Some(2),
     };

@@ -17,14 +17,12 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    reason,
-    record::{Arguments, FunctionEntry, RejectionType},
-};
+use super::record::{Arguments, FunctionEntry, RejectionType};
 use crate::model::{
     CallError, CallId, CallReport, CallResult, CallStep, CertificateFault, ErrorKind, Moment, Outcome, Pid,
-    WebhookKind, WebhookName,
+    WebhookAddress, WebhookKind, WebhookName,
 };
+use crate::observe::webhook_errors;
 
 /// The last entries of a call follow within microseconds, unless the goroutine is descheduled.
 const WAIT_FOR_REST: Duration = Duration::from_secs(1);
@@ -42,6 +40,7 @@ struct Goroutine(u64);
 struct OpenCall {
     id: CallId,
     webhook: WebhookName,
+    server: Option<WebhookAddress>,
     started: Moment,
     /// When it ended, and how long it took by the apiserver's clock.
     end: Option<(Moment, Duration)>,
@@ -93,6 +92,7 @@ impl CallReports {
         OpenCall {
             id: CallId(self.numbered),
             webhook,
+            server: None,
             started,
             end: None,
             status: 0,
@@ -117,7 +117,7 @@ impl CallReports {
             Expected::Reported(_) => return,
             Expected::Answered => CallResult::Answered,
             Expected::Cancelled => CallResult::Cancelled,
-            Expected::Rejected => CallResult::Rejected(call.error.take().unwrap_or_else(reason::unread)),
+            Expected::Rejected => CallResult::Rejected(call.error.take().unwrap_or_else(webhook_errors::unread)),
         };
         self.end(pid, call, result, now);
     }
@@ -169,7 +169,9 @@ impl GoroutineState {
         match arguments {
             Arguments::Call { webhook, server } => {
                 if !self.call.as_ref().is_some_and(|call| call.end.is_none() && call.webhook == webhook) {
-                    let id = self.begin(pid, webhook.clone(), at, reports).id;
+                    let call = self.begin(pid, webhook.clone(), at, reports);
+                    call.server.clone_from(&server);
+                    let id = call.id;
                     reports.queue.push_back(CallReport { pid, at, step: CallStep::Started { id, webhook, server } });
                 }
             }
@@ -186,8 +188,10 @@ impl GoroutineState {
                 match rejection {
                     Some(RejectionType::CallFailed) => call.expected = Expected::Rejected,
                     Some(RejectionType::Internal) => {
-                        let error =
-                            reason::fixed(ErrorKind::BadResponse(None), "the apiserver could not apply the response");
+                        let error = webhook_errors::fixed(
+                            ErrorKind::BadResponse(None),
+                            "the apiserver could not apply the response",
+                        );
                         reports.end(pid, call, CallResult::Rejected(error), at);
                     }
                     Some(RejectionType::Denied) => reports.end(pid, call, CallResult::Answered, at),
@@ -200,7 +204,7 @@ impl GoroutineState {
                 if let Some(call) =
                     self.call.as_mut().filter(|call| call.end.is_some() && call.webhook.kind != WebhookKind::Conversion)
                 {
-                    call.error = Some(reason::of_admission(&message, call.status));
+                    call.error = Some(webhook_errors::of_admission(&message, Some(call.status), call.server.as_ref()));
                     let is_cancelled = message.ends_with("context canceled")
                         && call.error.as_ref().is_some_and(|error| !matches!(error.kind, ErrorKind::BadResponse(_)));
                     if call.expected == Expected::Rejected || is_cancelled {
@@ -214,7 +218,7 @@ impl GoroutineState {
                     _ => self.begin(pid, webhook, at, reports),
                 };
                 if call.expected != Expected::Reported(Outcome::AdmittedUnchecked) {
-                    let error = call.error.take().unwrap_or_else(reason::unread);
+                    let error = call.error.take().unwrap_or_else(webhook_errors::unread);
                     call.end.get_or_insert((at, at.since(call.started)));
                     reports.end(pid, call, CallResult::AdmittedUnchecked(error), at);
                 }
@@ -240,7 +244,9 @@ impl GoroutineState {
         };
         let Some(call) = self.call.as_mut().filter(is_open) else { return self.due };
         match (arguments, call.expected) {
-            (Arguments::StatusError(status), Expected::Cancelled) => call.error = Some(reason::http_status(status)),
+            (Arguments::StatusError(status), Expected::Cancelled) => {
+                call.error = Some(webhook_errors::http_status(status))
+            }
             // A failure may still follow, if the objects in the answer are not as they should be.
             (Arguments::ConversionAnswered, Expected::Cancelled) => {
                 (call.end, call.expected) = (Some((at, at.since(call.started))), Expected::Answered);
@@ -249,18 +255,19 @@ impl GoroutineState {
             (Arguments::ConversionFailed { took }, Expected::Cancelled | Expected::Answered) => {
                 let is_explained = call.expected == Expected::Answered || call.error.is_some();
                 call.error.get_or_insert_with(|| {
-                    reason::fixed(ErrorKind::BadResponse(None), "the response is not a valid conversion")
+                    webhook_errors::fixed(ErrorKind::BadResponse(None), "the response is not a valid conversion")
                 });
                 (call.end, call.expected) = (Some((at, took)), Expected::Rejected);
                 return if is_explained { at } else { at + WAIT_FOR_DETAIL };
             }
             (Arguments::UrlError(first_field), Expected::Rejected) => {
-                call.error = Some(reason::of_url_error(&first_field));
+                call.error = Some(webhook_errors::of_url_error(&first_field));
                 return at + WAIT_FOR_DETAIL;
             }
             (Arguments::CertificateError, Expected::Rejected) => {
                 let fault = CertificateFault::Other("it could not be verified; `hookwatch check` says why".into());
-                call.error = Some(reason::fixed(ErrorKind::Certificate(fault), "tls: failed to verify certificate"));
+                call.error =
+                    Some(webhook_errors::fixed(ErrorKind::Certificate(fault), "tls: failed to verify certificate"));
                 reports.settle(pid, call, at);
             }
             _ => {}
@@ -279,7 +286,7 @@ mod tests {
     use super::*;
 
     fn webhook(kind: WebhookKind) -> WebhookName {
-        WebhookName { name: "w.example.com".into(), kind, failure_policy: None, timeout_seconds: None }
+        WebhookName::new("w.example.com", kind)
     }
 
     /// A letter for each entry on one goroutine.

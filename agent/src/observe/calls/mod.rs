@@ -3,7 +3,6 @@
 pub mod assembler;
 pub mod executable;
 mod functions;
-pub mod reason;
 pub mod record;
 
 use std::{
@@ -207,7 +206,7 @@ impl Uprobes {
         let own = self.processes.iter().filter_map(|(pid, process)| match process {
             ProbedProcess::Failed(why) => Some(format!("The calls of process {pid} are not seen, since {why}. {THEN}")),
             ProbedProcess::Attached(Attachment { sees_conversions: false, .. }, _) => Some(format!(
-                "The conversion calls of process {pid} are not seen (those of Kubernetes 1.28 and later are). {THEN}"
+                "The conversion calls of process {pid} are not seen (those of Kubernetes 1.28 and later are). Its admission calls are counted"
             )),
             _ => None,
         });

@@ -77,8 +77,7 @@ pub fn decode(bytes: &[u8]) -> Option<FunctionEntry> {
 /// Constant strings lie in pages that may not be in memory, so they are told by their lengths.
 fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
     let [first, second, third] = header.numbers;
-    let webhook =
-        |kind| Some(WebhookName { name: name(texts[0])?.into(), kind, failure_policy: None, timeout_seconds: None });
+    let webhook = |kind| Some(WebhookName::new(name(texts[0])?, kind));
     let step =
         if usize::from(header.step_length) == "admit".len() { WebhookKind::Mutating } else { WebhookKind::Validating };
     let took = || Some(Duration::from_nanos(first)).filter(|took| *took < LONGEST_CALL);

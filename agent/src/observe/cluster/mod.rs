@@ -6,6 +6,7 @@ pub mod metrics;
 pub mod objects;
 mod pod_status;
 pub mod relay;
+mod relay_reply;
 mod session;
 mod sources;
 

@@ -97,6 +97,7 @@ struct ServiceReference {
     namespace: String,
     name: String,
     port: Option<u16>,
+    path: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -166,7 +167,12 @@ impl ClientConfig {
             (None, Some(url)) => host_and_port(url).map(|(host, port)| WebhookAddress::Url { host, port })?,
             (None, None) => return Err("the clientConfig has neither a service nor a url"),
         };
-        Ok(Webhook { id, configuration: None, server, trust: trust(self.ca_bundle), scope })
+        let path = self.service.and_then(|service| service.path).filter(|_| server.is_the_apiserver());
+        let served_by = path.and_then(|path| match path.split('/').collect::<Vec<_>>()[..] {
+            ["", "apis", group, version, ..] => Some(format!("{version}.{group}")),
+            _ => None,
+        });
+        Ok(Webhook { id, served_by, server, trust: trust(self.ca_bundle), scope })
     }
 }
 
@@ -192,6 +198,7 @@ pub fn admission(configuration: &str, kind: WebhookKind, webhook: Admission) -> 
     let id = WebhookName {
         name: webhook.name,
         kind,
+        configuration: Some(configuration.into()),
         failure_policy: webhook.failure_policy.or(Some(FailurePolicy::Fail)),
         timeout_seconds: Some(timeout),
     };
@@ -201,12 +208,12 @@ pub fn admission(configuration: &str, kind: WebhookKind, webhook: Admission) -> 
         objects: webhook.object_selector.unwrap_or_default(),
         conditional: webhook.match_conditions.is_some_and(|conditions| !conditions.is_empty()),
     };
-    Ok(Webhook { configuration: Some(configuration.into()), ..webhook.client_config.webhook(id, scope)? })
+    webhook.client_config.webhook(id, scope)
 }
 
-/// These have no policy and no timeout of their own.
+/// These are named after their object, and have no policy and no timeout of their own.
 fn plain_name(name: &str, kind: WebhookKind) -> WebhookName {
-    WebhookName { name: name.to_owned(), kind, failure_policy: None, timeout_seconds: None }
+    WebhookName { configuration: Some(name.into()), ..WebhookName::new(name, kind) }
 }
 
 pub fn conversion(crd: &str, conversion: Conversion) -> Result<Option<Webhook>, &'static str> {
@@ -221,7 +228,7 @@ pub fn aggregated(name: &str, spec: Spec) -> Option<Webhook> {
     let trust = if spec.insecure { Trust::Anyone } else { trust(spec.ca_bundle) };
     Some(Webhook {
         id: plain_name(name, WebhookKind::Aggregated),
-        configuration: None,
+        served_by: None,
         server: spec.service?.server(),
         trust,
         scope: RequestScope::default(),
@@ -279,6 +286,7 @@ impl Object {
                     address: SocketAddr::new(ip, port),
                     port_name,
                     ready: ready != Some(false) || (serving == Some(true) && terminating == Some(true)),
+                    terminating: terminating == Some(true),
                     pod: endpoint
                         .target_ref
                         .as_ref()

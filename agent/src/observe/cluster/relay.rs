@@ -5,19 +5,19 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::{join_all, maybe_done};
 use http_body_util::{BodyExt, Limited};
-use kube::{Client, api::Portforwarder, core::Status};
+use kube::{Client, api::Portforwarder};
 use tokio::{sync::OnceCell, time::timeout};
 
+use super::relay_reply::{self, PATH};
 use crate::{
-    model::{CertificateFault, Dial, DialOutcome, ErrorKind, OTHER_PORTS, PodPort, Relay, RelayReply, Relayed},
-    observe::{dial, go_errors},
+    model::{CertificateFault, Counters, Dial, DialOutcome, OTHER_PORTS, PodPort, Relay, RelayReply, Relayed},
+    observe::dial,
 };
 
 /// The apiserver gives a TLS handshake 10 s. Only that timeout tells a frozen pod from a filtered port.
 const LONGEST_WAIT: Duration = Duration::from_millis(12_500);
 const WAIT_FOR_OTHER_WAYS: Duration = Duration::from_secs(5);
 
-const FAILED_DIAL: &str = "error trying to reach service: ";
 const MOST_READ: usize = 16 * 1024;
 
 pub struct PodDialler {
@@ -35,7 +35,7 @@ impl PodDialler {
     pub async fn relay(&self, request: &Relay) -> Relayed {
         let Some(client) = &self.client else {
             return Relayed {
-                https: RelayReply::Inconclusive("the API did not answer".into()),
+                https: RelayReply::NotPossible("the API did not answer".into()),
                 plain: None,
                 other_port: None,
             };
@@ -46,9 +46,13 @@ impl PodDialler {
             == (&RelayReply::Silence, &Some(RelayReply::Silence), None)
             && *self.has_tunnel.get_or_init(|| super::metrics::has_grpc_tunnel(client)).await
         {
-            relayed.https = RelayReply::TunnelFailed;
+            relayed.https = RelayReply::TunnelFailed(None);
         }
         relayed
+    }
+
+    pub async fn counters_again(&self, first: &Counters, pause: Duration) -> Result<Counters, String> {
+        super::metrics::counters_again(self.client.as_ref().ok_or("the API did not answer")?, first, pause).await
     }
 
     pub async fn handshake(&self, request: Dial, pod: Option<&PodPort>) -> DialOutcome {
@@ -78,54 +82,17 @@ async fn ask_in_each_way(client: &Client, Relay { to, patience }: &Relay) -> Rel
 }
 
 async fn ask(client: &Client, PodPort { namespace, pod, .. }: &PodPort, scheme: &str, port: u16) -> RelayReply {
-    // No webhook has a handler for this path.
-    let request =
-        http::Request::get(format!("/api/v1/namespaces/{namespace}/pods/{scheme}:{pod}:{port}/proxy/hookwatch-check"));
+    let request = http::Request::get(format!("/api/v1/namespaces/{namespace}/pods/{scheme}:{pod}:{port}/proxy{PATH}"));
     let Ok(request) = request.body(Vec::new().into()) else {
         return RelayReply::Inconclusive("the pod's name is not valid".into());
     };
     let Ok(response) = client.send(request).await else {
         return RelayReply::Inconclusive("the API did not answer".into());
     };
-    let code = response.status().as_u16();
+    let (code, audit_ids) = (response.status().as_u16(), response.headers().get_all("audit-id").iter().count());
     let body =
         Limited::new(response.into_body(), MOST_READ).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
-    serde_json::from_slice(&body).map_or(RelayReply::Answered(code), |status| interpret(code, &status, port))
-}
-
-/// The status may be the apiserver's, or that of an aggregated API in the pod.
-fn interpret(code: u16, status: &Status, port: u16) -> RelayReply {
-    let is_about_pods = status.details.as_ref().is_some_and(|details| details.kind == "pods");
-    let Some((_, error)) = status.message.split_once(FAILED_DIAL) else {
-        return match code {
-            403 if is_about_pods => RelayReply::Forbidden,
-            404 if is_about_pods => RelayReply::Inconclusive("an endpoint's pod does not exist".into()),
-            400 if status.message.contains("address not allowed") => {
-                RelayReply::Inconclusive("an endpoint's pod has no address".into())
-            }
-            429 => RelayReply::Inconclusive("the API is overloaded".into()),
-            _ => RelayReply::Answered(code),
-        };
-    };
-    match go_errors::classify(error).kind {
-        ErrorKind::Proxy => {
-            RelayReply::Inconclusive("the apiserver sends its requests for pods to an HTTPS_PROXY".into())
-        }
-        ErrorKind::Dial { address: Some(to), errno: Some(libc::ECONNREFUSED) } if to.port() == port => {
-            RelayReply::Refused
-        }
-        ErrorKind::Dial { errno: Some(libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EACCES), .. } => {
-            RelayReply::Unreachable
-        }
-        ErrorKind::Egress(_) => RelayReply::TunnelFailed,
-        ErrorKind::HandshakeTimeout => RelayReply::HandshakeTimedOut,
-        ErrorKind::DialTimeout => RelayReply::DialTimedOut,
-        ErrorKind::NotTls => RelayReply::NotTls,
-        ErrorKind::Closed | ErrorKind::Tls | ErrorKind::BadResponse(_) => RelayReply::HungUp,
-        _ => RelayReply::Inconclusive(
-            "the apiserver's error is not known to hookwatch; try `kubectl get --raw` on the pod's proxy".into(),
-        ),
-    }
+    relay_reply::interpret(code, audit_ids, &body, port)
 }
 
 /// A TLS handshake through a port-forward, or else straight from this machine.
@@ -135,7 +102,7 @@ async fn forward(client: &Client, request: Dial, to: &PodPort) -> DialOutcome {
         Ok(Ok((forwarder, socket))) => {
             let outcome = tokio::task::spawn_blocking(move || dial::over(&own, &socket, began)).await;
             forwarder.abort();
-            return outcome.unwrap_or(DialOutcome::TlsFailed);
+            return outcome.unwrap_or_else(|error| DialOutcome::NotTried(error.to_string()));
         }
         Ok(Err(error)) if is_forbidden(&error) => "these credentials may not get and create pods/portforward",
         _ => "the port-forward failed",

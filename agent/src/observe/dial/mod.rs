@@ -1,6 +1,7 @@
 //! One TCP and TLS handshake, as the apiserver would make it. No request follows.
 
 mod certificate;
+mod go_x509;
 #[cfg(target_os = "linux")]
 mod tcp_info;
 
@@ -13,10 +14,13 @@ use std::{
 use rustls::{ClientConfig, ClientConnection, pki_types::ServerName};
 use socket2::{Domain, Socket, Type};
 
-use self::certificate::CertificateChecker;
+use self::certificate::HandshakeWitness;
 #[cfg(target_os = "linux")]
 use self::tcp_info::state;
-use crate::model::{Dial, DialOutcome, Dialled, Symptom, Tcp};
+use crate::model::{CertificateVerdict, Dial, DialOutcome, Dialled, Symptom, Tcp, TlsFault};
+
+/// In TLS 1.3 a server refuses a client that has no certificate only after the client's side of the handshake is over.
+const WAIT_FOR_REFUSAL: Duration = Duration::from_secs(1);
 
 struct SocketState {
     has_sent: bool,
@@ -68,48 +72,48 @@ fn attempt(dial: &Dial, socket: &Socket) -> DialOutcome {
 
 /// The TLS handshake alone, over a stream that is connected.
 pub fn over(dial: &Dial, socket: &Socket, began: Instant) -> DialOutcome {
-    let fail = |symptom, tcp| DialOutcome::Failed { symptom, tcp };
-    let checker = CertificateChecker::new(&dial.trust);
-    let result = handshake(dial, socket, checker.clone());
-    match (checker.outcome.get(), result) {
-        (Some(Err(fault)), _) => DialOutcome::BadCertificate(fault.clone()),
-        // Past the certificate, a server may still want the apiserver's own.
-        (Some(Ok(validity)), _) => DialOutcome::Passed { took: began.elapsed(), validity: *validity },
-        (None, Ok(())) => DialOutcome::Passed { took: began.elapsed(), validity: None },
-        (None, Err(error)) => match error.kind() {
-            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
-                let tcp = state(socket).tcp;
-                let symptom = if tcp.missing > 0 {
-                    Symptom::Gap
-                } else if tcp.queued() > 0 {
-                    Symptom::Unacknowledged
-                } else {
-                    Symptom::HelloUnanswered
-                };
-                fail(symptom, Some(tcp))
-            }
-            io::ErrorKind::InvalidData => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-                Some(rustls::Error::InvalidMessage(_)) => DialOutcome::NotTls,
-                _ => DialOutcome::TlsFailed,
-            },
-            kind => fail(
-                if kind == io::ErrorKind::ConnectionReset { Symptom::PeerReset } else { Symptom::PeerClosed },
-                None,
-            ),
+    let witness = Arc::new(HandshakeWitness::default());
+    let result = handshake(dial, socket, &witness);
+    match (witness.verdict(dial), result) {
+        (Some(CertificateVerdict::Invalid(fault)), _) => DialOutcome::BadCertificate(fault),
+        (Some(certificate), Ok(ended)) => DialOutcome::Passed { took: ended - began, certificate },
+        (None, Ok(_)) => DialOutcome::TlsFailed(TlsFault::Other("it showed no certificate".into())),
+        (_, Err(error)) if is_timeout(&error) => {
+            let tcp = state(socket).tcp;
+            let symptom = if tcp.missing > 0 {
+                Symptom::Gap
+            } else if tcp.queued() > 0 {
+                Symptom::Unacknowledged
+            } else {
+                Symptom::HelloUnanswered
+            };
+            DialOutcome::Failed { symptom, tcp: Some(tcp) }
+        }
+        (_, Err(_)) if witness.was_asked_for_a_certificate() => {
+            DialOutcome::TlsFailed(TlsFault::WantsClientCertificate)
+        }
+        (_, Err(error)) => match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+            Some(rustls::Error::InvalidMessage(_)) => DialOutcome::NotTls,
+            None if error.kind() != io::ErrorKind::InvalidData => DialOutcome::TlsFailed(TlsFault::HungUp),
+            _ => DialOutcome::TlsFailed(TlsFault::Other(error.to_string())),
         },
     }
 }
 
-fn handshake(dial: &Dial, mut socket: &Socket, checker: Arc<CertificateChecker>) -> io::Result<()> {
-    let stream = &mut socket;
+fn is_timeout(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut)
+}
+
+/// Returns when the client's side of it ended.
+fn handshake(dial: &Dial, mut socket: &Socket, witness: &Arc<HandshakeWitness>) -> io::Result<Instant> {
     let invalid = |error: &dyn std::fmt::Display| io::Error::new(io::ErrorKind::InvalidData, error.to_string());
     let builder =
         ClientConfig::builder_with_provider(certificate::provider().into()).with_safe_default_protocol_versions();
     let mut config = builder
         .map_err(|error| invalid(&error))?
         .dangerous()
-        .with_custom_certificate_verifier(checker)
-        .with_no_client_auth();
+        .with_custom_certificate_verifier(witness.clone())
+        .with_client_cert_resolver(witness.clone());
     // The apiserver's hello is over 1,500 bytes, and finds MTU faults that a short one
     // passes. Protocols that nobody speaks make ours as long.
     let padding = (b'a'..=b'e').map(|letter| vec![letter; 250]);
@@ -118,16 +122,31 @@ fn handshake(dial: &Dial, mut socket: &Socket, checker: Arc<CertificateChecker>)
     let mut tls = ClientConnection::new(Arc::new(config), name).map_err(|error| invalid(&error))?;
     let deadline = Instant::now() + dial.timeout;
     while tls.is_handshaking() {
-        while tls.wants_write() {
-            tls.write_tls(stream)?;
+        exchange(&mut tls, socket, deadline)?;
+    }
+    let ended = Instant::now();
+    if witness.was_asked_for_a_certificate() && tls.protocol_version() == Some(rustls::ProtocolVersion::TLSv1_3) {
+        // Silence means that the server does without one.
+        let error =
+            std::iter::repeat_with(|| exchange(&mut tls, socket, ended + WAIT_FOR_REFUSAL)).find_map(Result::err);
+        if let Some(refusal) = error.filter(|error| !is_timeout(error)) {
+            return Err(refusal);
         }
-        let left = deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
-        stream.set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
-        if tls.read_tls(stream)? == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        tls.process_new_packets().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
     }
     tls.send_close_notify();
-    tls.complete_io(stream).map(drop)
+    while tls.wants_write() && tls.write_tls(&mut socket).is_ok() {}
+    Ok(ended)
+}
+
+/// Sends what is due, and takes in one read of the server's.
+fn exchange(tls: &mut ClientConnection, mut socket: &Socket, deadline: Instant) -> io::Result<()> {
+    while tls.wants_write() {
+        tls.write_tls(&mut socket)?;
+    }
+    let left = deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
+    socket.set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
+    if tls.read_tls(&mut socket)? == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    tls.process_new_packets().map(drop).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }

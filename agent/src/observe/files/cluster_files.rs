@@ -17,6 +17,7 @@ impl Plan {
             Some("kind.x-k8s.io") => self.kind(document),
             Some("cluster.x-k8s.io") => self.cluster_api(document),
             Some("k0sctl.k0sproject.io") => self.k0s(document.get(&["spec", "k0s", "config"])?.unwrap_or(document)),
+            Some("k0s.k0sproject.io") => self.k0s(document),
             _ => Ok(()),
         }
     }
@@ -69,15 +70,35 @@ impl Plan {
         Ok(())
     }
 
-    pub(super) fn talos(&mut self, document: &Node) -> Result<(), FileError> {
-        let subnets = |key, default| Ok(or_default(ranges(document, &["cluster", "network", key])?, default));
-        let (service, pod) = (subnets("serviceSubnets", "10.96.0.0/12")?, subnets("podSubnets", "10.244.0.0/16")?);
-        let (flags, chosen) = extra_arguments(document.get(&["cluster", "apiServer", "extraArgs"])?)?;
-        let endpoint =
-            text(document, &["cluster", "controlPlane", "endpoint"])?.and_then(|url| objects::host_and_port(url).ok());
-        self.api_names.extend(endpoint.map(|(host, _)| host));
-        let networks = PlannedNetworks { machine: Vec::new(), service: chosen.unwrap_or(service), pod };
-        self.apiserver(networks, &flags, document.get(&["cluster", "apiServer", "env"])?);
+    /// From Talos 1.14 on, the networks and the apiserver each have a document of their own, beside the machine's.
+    pub(super) fn talos(&mut self, documents: &[Node]) -> Result<(), FileError> {
+        let of_kind = |kind| {
+            let is_it = |it: &&Node| {
+                ["apiVersion", "kind"].map(|key| it.find(&[key]).and_then(Node::text)) == [Some("v1alpha1"), Some(kind)]
+            };
+            documents.iter().find(is_it)
+        };
+        let (network, apiserver) = (of_kind("KubeNetworkConfig"), of_kind("KubeAPIServerConfig"));
+        let machines = documents.iter().filter(|document| document.find(&["kind"]).is_none());
+        let mut clusters = Vec::from_iter(
+            machines.filter_map(|machine| machine.find(&["cluster"])).filter(|it| it.is_map()).map(Some),
+        );
+        if clusters.is_empty() && network.is_some() {
+            clusters.push(None);
+        }
+        for cluster in clusters {
+            let part = |key| cluster.map_or(Ok(None), |cluster| cluster.get(&[key]));
+            let (network, apiserver) = (network.or(part("network")?), apiserver.or(part("apiServer")?));
+            let setting = |key| apiserver.map_or(Ok(None), |apiserver| apiserver.get(&[key]));
+            let subnets =
+                |key, default| Ok(or_default(network.map_or(Ok(Vec::new()), |it| ranges(it, &[key]))?, default));
+            let (service, pod) = (subnets("serviceSubnets", "10.96.0.0/12")?, subnets("podSubnets", "10.244.0.0/16")?);
+            let (flags, chosen) = extra_arguments(setting("extraArgs")?)?;
+            let endpoint = part("controlPlane")?.map_or(Ok(None), |it| text(it, &["endpoint"]))?;
+            self.api_names.extend(endpoint.and_then(|url| objects::host_and_port(url).ok()).map(|(host, _)| host));
+            let networks = PlannedNetworks { machine: Vec::new(), service: chosen.unwrap_or(service), pod };
+            self.apiserver(networks, &flags, setting("env")?);
+        }
         Ok(())
     }
 }

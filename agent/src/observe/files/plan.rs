@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use super::{FileError, yaml::Node};
 use crate::{
-    model::{Plan, PlannedNetworks, Profile, WebhookKind},
+    model::{Plan, PlannedNetworks, Profile, Service, ServiceName, WebhookKind},
     observe::{
         cluster::objects::{self, Admission, Conversion, Spec},
         profile::{self, Flags, k3s},
@@ -41,6 +41,7 @@ impl Plan {
     }
 
     pub fn add(&mut self, documents: Vec<Node>) -> Result<(), FileError> {
+        self.talos(&documents)?;
         documents
             .into_iter()
             .try_for_each(|document| document.items().iter().try_for_each(|item| self.document(item, None)))
@@ -73,6 +74,7 @@ impl Plan {
             Some("ClusterConfiguration") => self.kubeadm(document)?,
             Some("Cluster") => self.cluster(document)?,
             Some("ClusterConfig") => self.k0s(document)?,
+            Some("Service") => self.service(document, name)?,
             Some("Pod") => self.static_pod(document)?,
             // kubeadm and OpenShift keep their configuration in the cluster like this.
             Some("ConfigMap") => {
@@ -92,7 +94,20 @@ impl Plan {
             {
                 self.openshift(document, name)?
             }
-            None if document.get(&["cluster"])?.is_some_and(Node::is_map) => self.talos(document)?,
+            // `talos` has read it.
+            None if document.get(&["cluster"])?.is_some_and(Node::is_map) => {}
+            None if document
+                .find(&["webhooks"])
+                .is_some_and(|list| list.items().iter().any(|it| it.find(&["clientConfig"]).is_some()))
+                || document.find(&["metadata", "name"]).is_some() =>
+            {
+                return Err(document.fault(
+                    "this object has no kind, so what it is cannot be told; `kubectl get -o yaml` keeps the kind",
+                ));
+            }
+            None if document.find(&["items"]).is_some() => {
+                items(document, &["items"])?.iter().try_for_each(|item| self.document(item, None))?;
+            }
             None if document.is_map() => self.k3s(document)?,
             _ => {}
         }
@@ -107,6 +122,27 @@ impl Plan {
             self.webhooks
                 .push(objects::admission(name, kind, node.to::<Admission>()?).map_err(|cause| node.fault(cause))?);
         }
+        Ok(())
+    }
+
+    /// Of a Service only the ports matter, and any other kind of that name is left alone.
+    fn service(&mut self, document: &Node, name: &str) -> Result<(), FileError> {
+        if text(document, &["apiVersion"])?.is_some_and(|version| version != "v1") {
+            return Ok(());
+        }
+        let mut service = Service {
+            external_name: text(document, &["spec", "externalName"])?.map(String::from),
+            ..Service::default()
+        };
+        for port in items(document, &["spec", "ports"])? {
+            if text(port, &["protocol"])?.is_none_or(|protocol| protocol == "TCP") {
+                service
+                    .ports
+                    .extend(text(port, &["port"])?.and_then(|number| Some((number.parse().ok()?, String::new()))));
+            }
+        }
+        let namespace = text(document, &["metadata", "namespace"])?.unwrap_or_default();
+        self.services.insert(ServiceName::new(namespace, name), service);
         Ok(())
     }
 

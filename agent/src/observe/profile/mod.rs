@@ -155,6 +155,10 @@ pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, files:
         proxy: proxy_address(&either("HTTPS_PROXY"))
             .map(|address| Proxy { address, no_proxy: either("NO_PROXY").chars().take(32 * 1024).collect() }),
         own_webhooks: own_webhooks(flags, files),
+        // A file that cannot be read, or that names further files, may have them.
+        has_admission_credentials: flags.get("admission-control-config-file").is_some_and(|path| {
+            files(path).is_none_or(|text| String::from_utf8_lossy(&text).contains("AdmissionWebhook"))
+        }),
         egress: flags
             .get("egress-selector-config-file")
             .filter(|path| !path.is_empty())

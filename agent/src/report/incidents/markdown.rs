@@ -27,7 +27,9 @@ fn report(report: &IncidentReport) -> String {
         format!("## Timeline\n\n{}", timeline(&report.timeline)),
         format!("## The change that came before\n\n{}", changes(&report.changes)),
     ];
-    sections.extend(report.verdicts.iter().map(verdict));
+    let mut verdicts = Vec::from_iter(&report.verdicts);
+    verdicts.sort_by_key(|verdict| Some(verdict.what.cause) != report.commonest_cause);
+    sections.extend(verdicts.into_iter().map(verdict));
     sections.extend(audit(incident));
     sections.join("\n")
 }

@@ -50,7 +50,8 @@ fn entry(report: &IncidentReport, palette: Palette) -> String {
     lines.extend(
         report.changes.first().map(|change| ("change", format!("On {}, {}", change.node, change.what.summary))),
     );
-    lines.extend(report.verdicts.last().map(|verdict| ("fix", verdict.what.fix.clone())));
+    let commonest = report.verdicts.iter().find(|verdict| Some(verdict.what.cause) == report.commonest_cause);
+    lines.extend(commonest.or(report.verdicts.last()).map(|verdict| ("fix", verdict.what.fix.clone())));
     text::line(&parts, None)
         + &String::from_iter(lines.iter().map(|(label, line)| text::labelled(label, line, palette)))
 }

@@ -114,9 +114,9 @@ impl Agent {
         }
     }
 
-    pub async fn run(mut self, chosen: Vec<Identity>, earlier_incidents: Vec<Incident>) -> Result<()> {
+    pub async fn run(mut self, chosen: Vec<Identity>, earlier_incidents: std::io::Result<Vec<Incident>>) -> Result<()> {
         self.follow_clock();
-        self.give(Input::Resume(earlier_incidents));
+        self.give(earlier_incidents.map_or(Input::CallsLost, Input::Resume));
         self.start(chosen).await?;
         let mut wake = Wake::Routine;
         while !matches!(wake, Wake::Stop) && !self.publisher.reader_left() {

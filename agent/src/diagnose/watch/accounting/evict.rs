@@ -1,8 +1,16 @@
 //! Forgetting the targets and webhooks that are gone, so that live ones keep their places.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-use super::{Accounting, Label, target_counts::Naming};
+use super::{
+    Accounting, Label,
+    health::SHOWN_FOR,
+    target_counts::Naming,
+    webhook_counts::{WebhookCalls, WebhookKey},
+};
 use crate::{diagnose::watch::known::Known, model::CacheFreshness};
 
 const EVERY: Duration = Duration::from_secs(1);
@@ -25,19 +33,38 @@ impl Accounting {
         let namespaces = BTreeSet::from_iter(scope.processes().map(|process| process.netns));
         let is_abandoned = |netns| netns != scope.home && !namespaces.is_empty() && !namespaces.contains(&netns);
 
-        let webhooks = BTreeSet::from_iter(scope.cluster.webhooks.iter().map(|it| (it.id.kind, &it.id.name)));
+        // A mutating and a validating webhook of one name and server share their series, which must not fall.
+        let server = |webhook| Some(scope.cluster.server_of(webhook).name());
+        let listed =
+            BTreeSet::from_iter(scope.cluster.webhooks.iter().map(|it| (it.id.name.clone(), server(it), it.id.kind)));
+        let series = BTreeSet::from_iter(listed.iter().map(|(name, server, _)| (name, server)));
+        let may_be_deleted = |key: &WebhookKey, calls: &WebhookCalls| {
+            is_current && key.netns == first && now.since(calls.last_active) > GRACE
+        };
         self.webhooks.forget(|key, calls| {
-            let is_deleted = is_current && key.netns == first && !webhooks.contains(&(key.kind, &key.name));
-            (is_deleted && now.since(calls.last_active) > GRACE) || is_abandoned(key.netns)
+            (may_be_deleted(key, calls) && !series.contains(&(&key.name, &key.server))) || is_abandoned(key.netns)
         });
+        // With no API, a webhook has moved if its name has long been called only at another server.
+        let mut latest = BTreeMap::new();
+        for (key, calls) in self.webhooks.all() {
+            let at = latest.entry((key.netns, key.kind, key.name.clone())).or_insert(calls.last_active);
+            *at = calls.last_active.max(*at);
+        }
+        self.webhooks.retire(|key, calls| {
+            if may_be_deleted(key, calls) {
+                return !listed.contains(&(key.name.clone(), key.server.clone(), key.kind));
+            }
+            latest[&(key.netns, key.kind, key.name.clone())].since(calls.last_active) > SHOWN_FOR
+        });
+        self.join_named_rows(scope);
 
         let targets = BTreeSet::from_iter(scope.all_targets().map(|target| &target.name));
-        let (in_use, has_room) = (BTreeSet::from_iter(in_use), self.targets.has_room());
+        let (in_use, has_room) =
+            (BTreeSet::from_iter(in_use.map(|label| self.targets.row_of(label).clone())), self.targets.has_room());
         self.targets.forget(|label, naming| {
             let is_watched = |address| scope.processes().any(|it| it.netns == label.netns && scope.covers(it, address));
             let is_deleted = match naming {
                 Naming::ByCluster => !targets.contains(&label.name),
-                // A webhook that was called before the API told of it has a row by its address.
                 Naming::ByAddress => label.netns == first && label.name.parse().map_or(has_room, |it| !is_watched(it)),
             };
             ((is_current && is_deleted) || is_abandoned(label.netns)) && !in_use.contains(label)

@@ -41,6 +41,23 @@ impl Health {
         self.verdict = Some(finding);
     }
 
+    pub fn end_state(&mut self) {
+        (self.last_success, self.last_failure, self.verdict) = (None, None, None);
+    }
+
+    /// Takes in what was counted for the same thing under another name.
+    pub fn absorb(&mut self, other: Self) {
+        for (cause, (count, at)) in other.failures {
+            let (own, latest) = self.failures.entry(cause).or_default();
+            (*own, *latest) = (*own + count, at.max(*latest));
+        }
+        if other.last_failure > self.last_failure {
+            (self.last_failure, self.unwell_since) = (other.last_failure, other.unwell_since);
+        }
+        self.verdict = self.verdict.take().or(other.verdict);
+        self.last_success = self.last_success.max(other.last_success);
+    }
+
     pub fn state(&self, now: Moment) -> State {
         match (self.last_success, self.last_failure) {
             (None, None) => State::Idle,

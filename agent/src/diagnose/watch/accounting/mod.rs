@@ -20,7 +20,7 @@ use self::{
     folding::{Flush, FoldKey, FoldedCall, Folding, Showing, Topic},
     open_incidents::OpenIncidents,
     target_counts::TargetCounts,
-    webhook_counts::WebhookCounts,
+    webhook_counts::{WebhookCalls, WebhookCounts},
 };
 pub use self::{rows::Rows, target_counts::Label};
 use super::{
@@ -61,8 +61,16 @@ pub struct Accounting {
 impl Accounting {
     /// Where a process's flows to an address are counted. `None` if they are not watched.
     pub fn row_for(&mut self, scope: &Scope, process: &Process, address: SocketAddr) -> Option<Label> {
-        let name = scope.target(process, address).map(|target| &target.name);
-        scope.covers(process, address).then(|| self.targets.label(process.netns, name, address))
+        let name = name_of(&self.webhooks, scope, process, address);
+        scope.covers(process, address).then(|| self.targets.label(process.netns, name.as_ref(), address))
+    }
+
+    /// For when names may have become known.
+    pub fn join_named_rows(&mut self, scope: &Scope) {
+        self.targets.join_named(|netns, address| {
+            let mut processes = scope.processes().filter(|process| process.netns == netns);
+            processes.find_map(|process| name_of(&self.webhooks, scope, process, address))
+        });
     }
 
     pub fn has_row(&self, label: &Label) -> bool {
@@ -144,12 +152,21 @@ impl Accounting {
     }
 
     pub fn call_started(&mut self, netns: Netns, webhook: &WebhookName, server: Option<&WebhookAddress>, at: Moment) {
-        self.webhooks.of(netns, webhook, at).called(webhook, server);
+        self.webhooks.of(netns, webhook, server, at);
+    }
+
+    fn row_name(&self, scope: &Scope, netns: Netns, server: &WebhookAddress) -> Arc<str> {
+        self.webhooks.row_of(netns, server).cloned().unwrap_or_else(|| scope.row_name(netns, server).into())
+    }
+
+    fn counts_of(&mut self, call: &EndedCall, scope: &Scope) -> &mut WebhookCalls {
+        call.server.iter().for_each(|server| self.webhooks.fix_row(call.process.netns, server, scope));
+        self.webhooks.of(call.process.netns, &call.webhook, call.server.as_ref(), call.ended)
     }
 
     /// For a call that was answered or cancelled.
     pub fn call_ended(&mut self, call: &EndedCall, known: &Known) {
-        self.webhooks.of(call.process.netns, &call.webhook, call.ended).ended(call, None);
+        self.counts_of(call, &known.scope).ended(call, None);
         if call.outcome == Outcome::Answered {
             self.incidents.answered(call, &known.scope);
         }
@@ -168,7 +185,10 @@ impl Accounting {
         finding.timing = Some(Timing { flow, elapsed_ms: call.took().as_millis() as u64 });
         finding.subject.process = Some(process.name());
         let names = &mut finding.subject.names;
-        names.target = names.target.take().or_else(|| Some(known.scope.row_name(process.netns, server.as_ref()?)));
+        names.target = names
+            .target
+            .take()
+            .or_else(|| Some(self.row_name(&known.scope, process.netns, server.as_ref()?).to_string()));
         names.service = server.as_ref().and_then(WebhookAddress::service).cloned().or(names.service.take());
         names.webhooks = vec![webhook.clone()];
         let effect = if *outcome == Outcome::Rejected { "rejected" } else { "admitted unchecked" };
@@ -187,7 +207,7 @@ impl Accounting {
         let mut events = Vec::from_iter(self.folding.admit(key, known).then(event));
         let label = Label { name: call.server_name().into(), netns: process.netns };
         events.extend(self.incidents.add(&label, &finding, FailureKind::Call(*outcome), call.started, known));
-        self.webhooks.of(process.netns, webhook, call.ended).ended(call, Some(Arc::new(finding)));
+        self.counts_of(call, &known.scope).ended(call, Some(Arc::new(finding)));
         events
     }
 
@@ -201,8 +221,8 @@ impl Accounting {
         self.webhooks.all().filter_map(|(_, calls)| calls.server.as_ref()).collect()
     }
 
-    pub fn calls_were_missed(&mut self) {
-        self.incidents.calls_were_missed();
+    pub fn calls_were_missed(&mut self, now: Moment) {
+        self.incidents.calls_were_missed(now);
     }
 
     pub fn deadline(&self) -> Option<Moment> {
@@ -242,6 +262,13 @@ impl Accounting {
     pub fn unsaved_incidents(&mut self, now: Moment) -> Option<Vec<Incident>> {
         self.incidents.take_unsaved(now)
     }
+}
+
+/// That of an address's target, or else of the row that has the calls for which it was dialled.
+fn name_of(webhooks: &WebhookCounts, scope: &Scope, process: &Process, address: SocketAddr) -> Option<Arc<str>> {
+    let listed = scope.target(process, address).map(|target| &target.name);
+    let called = || webhooks.row_of(process.netns, scope.server_dialled_at(process, address)?);
+    listed.or_else(|| called().filter(|name| name.parse() != Ok(address))).cloned()
 }
 
 fn flow_key(kind: EventKind, cause: Cause, fault: &FlowFault) -> FoldKey {

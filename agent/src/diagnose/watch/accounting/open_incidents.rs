@@ -9,8 +9,8 @@ use crate::{
         watch::{known::Known, open_calls::EndedCall},
     },
     model::{
-        CONTINUED_WITHIN, CacheFreshness, Cost, EndedBy, Event, FailureKind, Finding, Incident, IncidentNews, Moment,
-        Netns, QUIET_TO_END, WallTime, listed,
+        CONTINUED_WITHIN, CacheFreshness, Cost, EndedBy, Event, FailureKind, Finding, Incident, IncidentNews,
+        LONGEST_PAUSE, Moment, Netns, QUIET_TO_END, WallTime, listed,
     },
 };
 
@@ -53,6 +53,8 @@ pub struct OpenIncidents {
     clock: (Moment, WallTime),
     next_save: Moment,
     has_changed: bool,
+    /// When calls, or the saved figures, were last lost. An incident that begins soon after may lack its start.
+    missed: Option<Moment>,
 }
 
 impl OpenIncidents {
@@ -105,8 +107,9 @@ impl OpenIncidents {
             let oldest = ended.min_by_key(|(_, tracked)| tracked.latest)?.0.clone();
             self.all.remove(&oldest);
         }
+        let is_whole = self.missed.is_none_or(|at| now.since(at) > LONGEST_PAUSE);
         let tracked = self.all.entry(key).or_insert_with_key(|key| {
-            let incident = Incident { netns: key.netns, exact: true, ..Incident::begin(&key.target, names, start) };
+            let incident = Incident { netns: key.netns, exact: is_whole, ..Incident::begin(&key.target, names, start) };
             TrackedIncident::new(incident, *now)
         });
         let (incident, is_a_call) = (&mut tracked.incident, matches!(kind, FailureKind::Call(_)));
@@ -140,7 +143,9 @@ impl OpenIncidents {
         }
     }
 
-    pub fn calls_were_missed(&mut self) {
+    pub fn calls_were_missed(&mut self, now: Moment) {
+        self.missed = Some(now);
+        self.has_changed |= !self.all.is_empty();
         self.all.values_mut().for_each(|tracked| tracked.incident.exact &= tracked.incident.end.is_some());
     }
 
@@ -220,6 +225,9 @@ fn close(incident: &mut Incident, end: WallTime, how: EndedBy) -> Event {
 
 fn note_configurations(incident: &mut Incident, scope: &Scope) {
     let failed = scope.cluster.webhooks.iter().filter(|listed| incident.webhooks.iter().any(|own| own.is(&listed.id)));
-    let own = failed.filter(|listed| incident.netns.is_none() && listed.server.name() == incident.target);
-    incident.configurations.extend(own.filter_map(|listed| listed.configuration.clone()));
+    let own =
+        failed.filter(|listed| incident.netns.is_none() && scope.cluster.server_of(listed).name() == incident.target);
+    incident.configurations.extend(
+        own.filter(|listed| listed.id.kind.is_admission()).filter_map(|listed| listed.id.configuration.clone()),
+    );
 }

@@ -28,17 +28,12 @@ impl Accounting {
             row.webhooks.extend_from_slice(&target.webhooks);
         }
         for label in open_flows {
-            rows.entry(label.clone()).or_default().open_flows += 1;
+            rows.entry(self.targets.row_of(label).clone()).or_default().open_flows += 1;
         }
         let mut called = BTreeMap::<Label, Vec<&WebhookCalls>>::new();
         for (key, calls) in self.webhooks.all() {
-            let listed = || {
-                let mut webhooks = scope.cluster.webhooks.iter().filter(|_| key.netns == scope.first_netns());
-                webhooks.find(|webhook| webhook.id.is(&calls.webhook)).map(|webhook| &webhook.server)
-            };
-            let name =
-                calls.server.as_ref().or_else(listed).map_or(key.name.clone(), |it| scope.row_name(key.netns, it));
-            let label = Label { name: name.into(), netns: key.netns };
+            let name = calls.server.as_ref().map_or(key.name.as_str().into(), |it| self.row_name(scope, key.netns, it));
+            let label = Label { name, netns: key.netns };
             add_calls(rows.entry(label.clone()).or_default(), calls, now);
             called.entry(label).or_default().push(calls);
         }

@@ -40,6 +40,8 @@ pub struct TargetCounts {
     /// Labels by address, to spare formatting one for each failure.
     addresses: HashMap<SocketAddr, Arc<str>>,
     named: usize,
+    /// For each row by address whose name has become known, the row that it has joined.
+    joined: BTreeMap<Label, Label>,
 }
 
 #[derive(Debug, Default)]
@@ -75,11 +77,30 @@ impl TargetCounts {
     }
 
     pub fn of(&mut self, label: &Label) -> &mut FlowCounts {
-        self.targets.entry(label.clone()).or_default()
+        self.targets.entry(self.row_of(label).clone()).or_default()
+    }
+
+    /// A flow keeps the label that it began with.
+    pub fn row_of<'a>(&'a self, label: &'a Label) -> &'a Label {
+        self.joined.get(label).unwrap_or(label)
+    }
+
+    /// Moves the counts of each address whose name has become known to the row of that name.
+    pub fn join_named(&mut self, name_of: impl Fn(Netns, SocketAddr) -> Option<Arc<str>>) {
+        let unnamed = self.targets.iter().filter(|(_, counts)| counts.naming == Naming::ByAddress);
+        let named = |label: &Label| {
+            let address = label.name.parse().ok()?;
+            Some((label.clone(), address, name_of(label.netns, address).filter(|name| *name != label.name)?))
+        };
+        for (old, address, name) in Vec::from_iter(unnamed.filter_map(|(label, _)| named(label))) {
+            let (new, counts) = (self.label(old.netns, Some(&name), address), self.targets.remove(&old));
+            self.of(&new).absorb(counts.unwrap_or_default());
+            self.joined.insert(old, new);
+        }
     }
 
     pub fn get(&self, label: &Label) -> Option<&FlowCounts> {
-        self.targets.get(label)
+        self.targets.get(self.row_of(label))
     }
 
     pub fn all(&self) -> impl Iterator<Item = (&Label, &FlowCounts)> {
@@ -94,6 +115,7 @@ impl TargetCounts {
     /// Makes room for live targets.
     pub fn forget(&mut self, is_gone: impl Fn(&Label, Naming) -> bool) {
         self.targets.retain(|label, counts| !is_gone(label, counts.naming));
+        self.joined.retain(|_, row| self.targets.contains_key(row));
         self.named = self.targets.values().filter(|counts| counts.naming == Naming::ByCluster).count();
         let in_use: BTreeSet<_> = self.targets.keys().map(|label| &label.name).collect();
         self.addresses.retain(|_, name| in_use.contains(name));
@@ -101,6 +123,19 @@ impl TargetCounts {
 }
 
 impl FlowCounts {
+    fn absorb(&mut self, other: Self) {
+        self.health.absorb(other.health);
+        self.handshakes.add(&other.handshakes);
+        self.connects_failed += other.connects_failed;
+        self.connects_abandoned += other.connects_abandoned;
+        self.failed_while_open |= other.failed_while_open;
+        for (cause, more) in other.stalls {
+            let counts = self.stalls.entry(cause).or_default();
+            counts.stalls += more.stalls;
+            counts.stalled += more.stalled;
+        }
+    }
+
     pub fn stall_began(&mut self, finding: &Arc<Finding>) {
         let counts = self.stalls.entry(finding.cause).or_default();
         counts.stalls += 1;

@@ -1,14 +1,14 @@
 //! The counts for each webhook's calls.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
 
 use super::{OVERFLOW, health::Health};
 use crate::{
-    diagnose::watch::open_calls::EndedCall,
+    diagnose::{targets::Scope, watch::open_calls::EndedCall},
     model::{
         CallCounts, CallDurations, Cause, FailureKind, Finding, LatestCall, Moment, Netns, Outcome, Recent, Times,
         WebhookAddress, WebhookKind, WebhookName,
@@ -21,11 +21,14 @@ pub const LATEST_CALLS: usize = 8;
 /// A webhook that has been idle for this long gives up its place when there is no other.
 const IDLE: Duration = Duration::from_secs(10);
 
+/// A call does not show its configuration. Its server tells apart the webhooks that share a name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WebhookKey {
     pub netns: Netns,
     pub kind: WebhookKind,
     pub name: String,
+    /// The name of its Service or host.
+    pub server: Option<String>,
 }
 
 #[derive(Debug)]
@@ -49,23 +52,39 @@ struct PastCall {
 }
 
 #[derive(Debug, Default)]
-pub struct WebhookCounts(BTreeMap<WebhookKey, WebhookCalls>);
-
-fn key(netns: Netns, webhook: &WebhookName) -> WebhookKey {
-    WebhookKey { netns, kind: webhook.kind, name: webhook.name.clone() }
+pub struct WebhookCounts {
+    all: BTreeMap<WebhookKey, WebhookCalls>,
+    /// The target under which each server's calls are counted. It is fixed when the first ends, so that no counter moves.
+    rows: BTreeMap<Netns, BTreeMap<WebhookAddress, Arc<str>>>,
 }
 
 impl WebhookCounts {
-    pub fn of(&mut self, netns: Netns, webhook: &WebhookName, now: Moment) -> &mut WebhookCalls {
-        let mut key = key(netns, webhook);
-        if self.0.len() >= MOST_WEBHOOKS && !self.0.contains_key(&key) {
-            let idle = self.0.iter().filter(|(_, calls)| now.since(calls.last_active) > IDLE);
+    pub fn of(
+        &mut self,
+        netns: Netns,
+        webhook: &WebhookName,
+        server: Option<&WebhookAddress>,
+        now: Moment,
+    ) -> &mut WebhookCalls {
+        let mut key = WebhookKey {
+            netns,
+            kind: webhook.kind,
+            name: webhook.name.clone(),
+            server: server.map(WebhookAddress::name),
+        };
+        if !self.all.contains_key(&key) {
+            // Calls that began before the uprobes were attached were counted with no server.
+            let earlier = self.all.remove(&WebhookKey { server: None, ..key.clone() });
+            self.all.extend(earlier.map(|calls| (key.clone(), calls)));
+        }
+        if self.all.len() >= MOST_WEBHOOKS && !self.all.contains_key(&key) {
+            let idle = self.all.iter().filter(|(_, calls)| now.since(calls.last_active) > IDLE);
             match idle.min_by_key(|(_, calls)| calls.last_active).map(|(key, _)| key.clone()) {
-                Some(idlest) => drop(self.0.remove(&idlest)),
-                None => key.name = OVERFLOW.into(),
+                Some(idlest) => drop(self.all.remove(&idlest)),
+                None => (key.name, key.server) = (OVERFLOW.into(), None),
             }
         }
-        let calls = self.0.entry(key).or_insert_with_key(|key| WebhookCalls {
+        let calls = self.all.entry(key).or_insert_with_key(|key| WebhookCalls {
             webhook: WebhookName { name: key.name.clone(), ..webhook.clone() },
             server: None,
             last_active: now,
@@ -75,26 +94,59 @@ impl WebhookCounts {
             latest: VecDeque::new(),
         });
         calls.last_active = calls.last_active.max(now);
+        calls.keep_settings(webhook, server);
         calls
     }
 
+    /// That of the webhook of this name that was last called.
     pub fn server(&self, netns: Netns, webhook: &WebhookName) -> Option<&WebhookAddress> {
-        self.0.get(&key(netns, webhook))?.server.as_ref()
+        let first = WebhookKey { netns, kind: webhook.kind, name: webhook.name.clone(), server: None };
+        let namesakes = self
+            .all
+            .range(&first..)
+            .take_while(|(key, _)| (key.netns, key.kind, &key.name) == (netns, first.kind, &first.name));
+        namesakes.max_by_key(|(_, calls)| calls.last_active)?.1.server.as_ref()
+    }
+
+    pub fn row_of(&self, netns: Netns, server: &WebhookAddress) -> Option<&Arc<str>> {
+        self.rows.get(&netns)?.get(server)
+    }
+
+    /// Gives a server its row, unless it has one.
+    pub fn fix_row(&mut self, netns: Netns, server: &WebhookAddress, scope: &Scope) {
+        if self.row_of(netns, server).is_none() {
+            self.rows.entry(netns).or_default().insert(server.clone(), scope.row_name(netns, server).into());
+        }
+    }
+
+    /// Ends the state of those that are no longer in use, and keeps their counts.
+    pub fn retire(&mut self, is_retired: impl Fn(&WebhookKey, &WebhookCalls) -> bool) {
+        self.all
+            .iter_mut()
+            .filter(|(key, calls)| is_retired(key, calls))
+            .for_each(|(_, calls)| calls.health.end_state());
     }
 
     pub fn all(&self) -> impl Iterator<Item = (&WebhookKey, &WebhookCalls)> {
-        self.0.iter()
+        self.all.iter()
     }
 
     pub fn forget(&mut self, is_gone: impl Fn(&WebhookKey, &WebhookCalls) -> bool) {
-        self.0.retain(|key, calls| !is_gone(key, calls));
+        self.all.retain(|key, calls| !is_gone(key, calls));
+        let called =
+            BTreeSet::from_iter(self.all.iter().filter_map(|(key, calls)| Some((key.netns, calls.server.as_ref()?))));
+        for (netns, rows) in &mut self.rows {
+            rows.retain(|server, _| called.contains(&(*netns, server)));
+        }
+        self.rows.retain(|_, rows| !rows.is_empty());
     }
 }
 
 impl WebhookCalls {
-    /// Keeps the webhook's latest settings. The overflow has none.
-    pub fn called(&mut self, webhook: &WebhookName, server: Option<&WebhookAddress>) {
-        if self.webhook.name == webhook.name && (&self.webhook, self.server.as_ref()) != (webhook, server) {
+    /// The overflow has none.
+    fn keep_settings(&mut self, webhook: &WebhookName, server: Option<&WebhookAddress>) {
+        let is_known = server.is_some() && self.webhook.name == webhook.name;
+        if is_known && (&self.webhook, self.server.as_ref()) != (webhook, server) {
             self.webhook = webhook.clone();
             self.server = server.cloned();
         }
@@ -122,7 +174,7 @@ impl WebhookCalls {
             webhook: self.webhook.name.clone(),
             outcomes: self.outcomes.clone(),
             failures: self.health.failures.iter().map(|(cause, (count, _))| (*cause, *count)).collect(),
-            durations: self.durations,
+            durations: self.durations.clone(),
         }
     }
 

@@ -107,6 +107,9 @@ impl RequestHeuristic {
         } else {
             self.after_opening(&span, tcp, now, protocol)
         };
+        // HTTP/2 shows no single call. But after the handshake, only an answer is larger than an alert.
+        let is_past_the_handshake = self.last.received > 0 || tcp.received > LONGEST_SERVER_HANDSHAKE;
+        self.called |= protocol == Protocol::Http2 && is_past_the_handshake;
         self.last = Traffic::so_far(tcp);
         let replied = span.received >= SMALLEST_ANSWER && self.called;
         replied && (self.pending == Pending::Nothing || !opening)

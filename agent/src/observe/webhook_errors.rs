@@ -1,16 +1,31 @@
 //! From the apiserver's error message to its kind, and to a text that is safe to print.
 //!
 //! A message can quote the webhook's URL, whose path may be a token, and its answer, which may
-//! hold a Secret. Only an error of Go's HTTP transport is repeated, without whatever it quotes.
-//! For any other, the text is a fixed phrase.
+//! hold a Secret. An answer can also pose as an error of Go's HTTP transport. So of such an error
+//! only the transport's own words and addresses are repeated. For any other, the text is a fixed phrase.
+
+use std::net::{IpAddr, SocketAddr};
 
 use crate::{
-    model::{CallError, CertificateFault, ErrorKind},
+    model::{CallError, CertificateFault, ErrorKind, WebhookAddress},
     observe::go_errors::{self, is_timeout},
 };
 
 /// The statuses that the apiserver gives to an error that is not an HTTP answer. Older ones use 400.
 const NO_ANSWER: [u64; 2] = [400, 503];
+
+/// The words of which Go's network, TLS and HTTP errors are made.
+const TRANSPORT_WORDS: &str = "a access address after agent allow already an and any are argument assign at authority \
+    available awaiting backstop bad be because before broken by canceled cannot certificate cipher client client.timeout \
+    closed clusterip code common connect connection contain context could current deadline denied desc dial dialing does \
+    doesn't endpoints eof error exceeded expired failed failure family field file first for forbidden found from gateway \
+    gave goaway handshake has headers host http http2 https i/o idle in instead internal internal_error invalid ip is it \
+    legacy like local look lookup lost match misbehaving name names net/http network no not of on operation or out peer \
+    permission permitted pipe port possibly protocol proxy proxyconnect read reading received record refused relies remote \
+    request requested required reset response route rpc sans sent server service signed stream such supported tcp the time \
+    timed timeout tls to transport tunnel type udp unavailable unexpected unix unknown unreachable unsupported usage use \
+    algorithm incompatible insecure key specifies authorized this sign other certificates too many intermediates path length constraint unhandled critical extension \
+    valid validate verify version waiting wanted while with write x509 yet";
 
 pub fn fixed(kind: ErrorKind, text: impl Into<String>) -> CallError {
     CallError { kind, text: text.into() }
@@ -26,13 +41,12 @@ pub fn http_status(status: u64) -> CallError {
 }
 
 /// `message` may lack its middle. `status` is the one that the apiserver recorded for the call.
-pub fn of_admission(message: &str, status: u64) -> CallError {
+pub fn of_admission(message: &str, status: Option<u64>, server: Option<&WebhookAddress>) -> CallError {
     if let Some(reason) = message.strip_prefix("failed to call webhook: ") {
-        return NO_ANSWER
-            .contains(&status)
-            .then(|| of_request(reason))
-            .flatten()
-            .unwrap_or_else(|| http_status(status));
+        return match status {
+            Some(status) if !NO_ANSWER.contains(&status) => http_status(status),
+            _ => of_request(reason, status, server),
+        };
     }
     if let Some(reason) = message.strip_prefix("received invalid webhook response: ") {
         let known = ["expected response.uid", "expected webhook response of", "webhook response was absent"];
@@ -56,45 +70,83 @@ pub fn of_admission(message: &str, status: u64) -> CallError {
     }
 }
 
-/// `None` if the text is not the client's own, and so is the webhook's answer.
-fn of_request(reason: &str) -> Option<CallError> {
-    if let Some(transport) = reason.strip_prefix("Post \"").and_then(after_url) {
-        return Some(go_errors::classify(transport));
-    }
+/// For an error whose status may be the webhook's, or the one that the apiserver fills in.
+fn of_request(reason: &str, status: Option<u64>, server: Option<&WebhookAddress>) -> CallError {
+    let begins = |starts: &[&str]| starts.iter().any(|start| reason.starts_with(start));
+    let bad_response = |what| fixed(ErrorKind::BadResponse(None), what);
+    let is_an_answer = if let Some(request) = reason.strip_prefix("Post \"") {
+        match request.split_once("\": ").filter(|(url, _)| is_the_apiservers_url(url, server)) {
+            Some((_, transport)) => return in_the_transports_words(go_errors::classify(transport), server),
+            None => true,
+        }
+    } else {
+        // These are client-go's own words for the two statuses.
+        begins(&["the server is currently unable to handle", "the server rejected our request"])
+    };
     // The headers have come, and the body has not.
-    if ["unexpected error when reading response body", "stream error when reading response body"]
-        .iter()
-        .any(|start| reason.starts_with(start))
-    {
-        let (kind, what) = if is_timeout(reason) {
-            (ErrorKind::Timeout, "context deadline exceeded")
+    if begins(&["unexpected error when reading response body", "stream error when reading response body"]) {
+        return if is_timeout(reason) {
+            fixed(ErrorKind::Timeout, "error when reading response body: context deadline exceeded")
         } else {
-            (ErrorKind::Closed, "unexpected EOF")
+            fixed(ErrorKind::Closed, "error when reading response body: unexpected EOF")
         };
-        return Some(fixed(kind, format!("error when reading response body: {what}")));
     }
-    if reason == "context deadline exceeded" || reason.starts_with("client rate limiter Wait returned an error") {
-        return Some(fixed(ErrorKind::Timeout, "context deadline exceeded"));
+    match status {
+        _ if reason == "context deadline exceeded" || begins(&["client rate limiter Wait returned an error"]) => {
+            fixed(ErrorKind::Timeout, "context deadline exceeded")
+        }
+        _ if begins(&["illegal base64 data"]) => bad_response("the response's patch is not base64"),
+        _ if begins(&["serializer for"]) => bad_response("the response's content type is not JSON"),
+        _ if begins(&["0-length response"]) => bad_response("the response is empty"),
+        _ if begins(&["invalid character", "unexpected end of JSON", "couldn't get version/kind"]) => {
+            bad_response("the response is not a JSON object")
+        }
+        _ if begins(&["Object '", "json: cannot unmarshal", "no kind", "converting ("]) => {
+            bad_response("the response could not be decoded as a review")
+        }
+        Some(status) if is_an_answer => http_status(status),
+        _ => bad_response("the response is an error, or could not be decoded as a review"),
     }
-    let undecodable = [
-        "couldn't get version/kind",
-        "Object 'Kind' is missing",
-        "Object 'apiVersion' is missing",
-        "0-length response",
-        "json: cannot unmarshal",
-        "serializer for",
-        "no kind",
-        "converting (",
-    ];
-    let is_undecodable = undecodable.iter().any(|start| reason.starts_with(start));
-    is_undecodable.then(|| fixed(ErrorKind::BadResponse(None), "the response could not be decoded as a review"))
 }
 
-/// The apiserver ends each webhook's URL with its timeout, which an answer that merely quotes
-/// some request of the webhook's own does not.
-fn after_url(text: &str) -> Option<&str> {
-    let (url, rest) = text.split_once("\": ")?;
-    url.rsplit_once("?timeout=").is_some_and(|(_, timeout)| timeout.len() <= 12).then_some(rest)
+/// The apiserver ends each webhook's URL with its timeout. An answer may quote some request of the webhook's own.
+fn is_the_apiservers_url(url: &str, server: Option<&WebhookAddress>) -> bool {
+    let host = url.strip_prefix("https://").and_then(|rest| rest.split(['/', '?']).next()).unwrap_or_default();
+    let host = host.parse::<http::uri::Authority>().map(|it| it.host().trim_matches(['[', ']']).to_lowercase());
+    url.rsplit_once("?timeout=").is_some_and(|(_, timeout)| timeout.len() <= 12)
+        && server.is_none_or(|server| host.is_ok_and(|host| host == server.host()))
+}
+
+fn in_the_transports_words(error: CallError, server: Option<&WebhookAddress>) -> CallError {
+    let host = server.map(WebhookAddress::host);
+    let lists_names = error.kind == ErrorKind::Certificate(CertificateFault::WrongName);
+    let is_a_host_name = |word: &str| {
+        word.len() <= 100 && word.bytes().all(|it| matches!(it, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'-' | b'*'))
+    };
+    let is_safe = |word: &str| {
+        let word = word.trim_matches(['(', ')', ',', ':', ';', '"', '=', '.']);
+        let is_an_address = |part: &str| part.parse::<SocketAddr>().is_ok() || part.parse::<IpAddr>().is_ok();
+        word.is_empty()
+            || TRANSPORT_WORDS.split(' ').any(|own| own.eq_ignore_ascii_case(word))
+            || word.split("->").all(is_an_address)
+            || host.as_deref() == Some(word)
+            || (lists_names && is_a_host_name(word))
+            || humantime::parse_rfc3339(word).is_ok()
+    };
+    let filtered = |text: &str| {
+        let mut words = Vec::from_iter(text.split(' ').map(|word| if is_safe(word) { word } else { "..." }));
+        words.dedup_by(|one, other| *one == "..." && *other == "...");
+        words.join(" ")
+    };
+    let kind = match error.kind {
+        ErrorKind::Certificate(CertificateFault::Other(why)) => {
+            ErrorKind::Certificate(CertificateFault::Other(filtered(&why)))
+        }
+        // Its text is a fixed phrase.
+        ErrorKind::BadResponse(_) => return error,
+        kind => kind,
+    };
+    CallError { kind, text: filtered(&error.text) }
 }
 
 /// For a conversion, of whose error only the first field is known. That may be any bytes, so it is
@@ -156,21 +208,27 @@ mod tests {
             (post("proxyconnect tcp: dial tcp 127.0.0.1:3128: connect: connection refused"), 503, Proxy),
             (post("EOF"), 503, Closed),
             (post("EOF"), 400, Closed),
-            (answer("TOP-SECRET"), 400, BadResponse(Some(400))),
+            (answer("the server rejected our request for an unknown reason"), 400, BadResponse(Some(400))),
+            (answer(r#"Post "https://x?timeout=5s": TOP-SECRET"#), 400, BadResponse(Some(400))),
+            (post("TOP-SECRET"), 503, Other),
+            (post("tls: TOP-SECRET"), 400, Tls),
+            (x509("TOP-SECRET"), 503, Certificate(CertificateFault::Other("certificate ...".into()))),
+            (answer("illegal base64 data at input byte 0"), 503, BadResponse(None)),
+            (answer("invalid character '<' looking for beginning of value"), 503, BadResponse(None)),
             (post(r#"http2: server sent GOAWAY and closed the connection; debug="TOP-SECRET""#), 503, Closed),
             (
                 x509(
                     "has expired or is not yet valid: current time 2026-01-01T00:00:00Z is after 2020-01-01T00:00:00Z",
                 ),
                 503,
-                Certificate(CertificateFault::Expired),
+                Certificate(CertificateFault::ChainOutOfDate { is_early: false }),
             ),
             (
                 x509(
                     "has expired or is not yet valid: current time 2026-01-01T00:00:00Z is before 2030-01-01T00:00:00Z",
                 ),
                 503,
-                Certificate(CertificateFault::NotYetValid),
+                Certificate(CertificateFault::ChainOutOfDate { is_early: true }),
             ),
             (x509("is valid for other.b.svc, not a.b.svc"), 503, Certificate(CertificateFault::WrongName)),
             (
@@ -202,7 +260,8 @@ mod tests {
                 500,
                 BadResponse(Some(500)),
             ),
-            (answer("TOP-SECRET"), 503, BadResponse(Some(503))),
+            (answer("TOP-SECRET"), 503, BadResponse(None)),
+            (answer("the server is currently unable to handle the request"), 503, BadResponse(Some(503))),
             (
                 answer(r#"Post "https://vault/v1": dial tcp 10.0.0.1:443: connect: TOP-SECRET"#),
                 503,
@@ -233,8 +292,9 @@ mod tests {
             ),
             ("TOP-SECRET".into(), 503, Other),
         ];
+        let server = WebhookAddress::Service { name: crate::model::ServiceName::new("b", "a"), port: 443 };
         for (message, status, kind) in table {
-            let error = of_admission(&message, status);
+            let error = of_admission(&message, Some(status), Some(&server));
             assert_eq!(error.kind, kind, "{message}");
             assert!(!format!("{error:?}").contains("SECRET"), "{error:?}");
         }

@@ -1,0 +1,81 @@
+//! Which handshakes are made with a target, and what both ways of making them judge alike.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    time::Duration,
+};
+
+use crate::{
+    diagnose::{
+        causes::{Verdict, configuration, fragility},
+        targets::Target,
+    },
+    model::{
+        CertificateVerdict, CheckRequest, Checklist, Cluster, Dial, Step, StepResult, Trust, WebhookAddress,
+        WebhookKind,
+    },
+};
+
+pub const LACKS_THE_CERTIFICATE: &str = "it wants a client certificate, which only the apiserver's own calls may have";
+
+/// The handshakes that are made with each address of a target: one for each `caBundle` that it is called with.
+pub struct Handshakes<'a> {
+    trusts: BTreeMap<&'a WebhookAddress, BTreeSet<&'a Trust>>,
+    timeout: Duration,
+}
+
+impl<'a> Handshakes<'a> {
+    pub fn new(cluster: &'a Cluster, timeout: Duration) -> Self {
+        let mut trusts: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+        for webhook in &cluster.webhooks {
+            trusts.entry(&webhook.server).or_default().insert(&webhook.trust);
+        }
+        Self { trusts, timeout }
+    }
+
+    pub fn with(&self, target: &Target, address: SocketAddr) -> Vec<Dial> {
+        let server_name = target.server.host();
+        let dial = |&trust: &&Trust| Dial {
+            address,
+            server_name: server_name.clone(),
+            trust: trust.clone(),
+            timeout: self.timeout,
+        };
+        self.trusts.get(&target.server).into_iter().flatten().map(dial).collect()
+    }
+}
+
+/// The aggregator always has a client certificate. Admission has one if its configuration gives it one.
+pub fn may_show_a_certificate(request: &CheckRequest, target: &Target) -> bool {
+    let is_configured = request.apiserver.as_ref().is_some_and(|process| process.profile.has_admission_credentials);
+    target
+        .webhooks
+        .iter()
+        .any(|webhook| webhook.kind == WebhookKind::Aggregated || (is_configured && webhook.kind.is_admission()))
+}
+
+/// Lists the certificate of a handshake that passed, and returns what is wrong with it.
+pub fn judge_certificate(
+    target: &str,
+    dial: &Dial,
+    certificate: &CertificateVerdict,
+    list: &mut Checklist,
+) -> Option<Verdict> {
+    match certificate {
+        CertificateVerdict::Valid(_) => {
+            list.note(
+                target,
+                Step::Certificate,
+                StepResult::Passed,
+                format!("{}: valid for {}", dial.address, dial.server_name),
+            );
+        }
+        CertificateVerdict::Untested(why) => list.note(target, Step::Certificate, StepResult::Skipped, why),
+        CertificateVerdict::Invalid(fault) => {
+            return Some(configuration::certificate_invalid(dial.address, &dial.server_name, fault));
+        }
+        CertificateVerdict::NotNeeded => {}
+    }
+    fragility::certificate_expiring(target, certificate)
+}
