@@ -30,5 +30,6 @@ pub fn build(cross: Option<&str>) -> Result<GoPrograms> {
         command.run().map(|()| program)
     };
     build("connect")?;
+    build("chains")?;
     Ok(GoPrograms { webhook: build("webhook")?, stand_in: build("standin")? })
 }
