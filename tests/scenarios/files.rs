@@ -200,3 +200,36 @@ fn the_largest_file_is_read_in_a_gibibyte_of_address_space() {
         assert!(output.status.code() == Some(status) && format!("{output:?}").contains(words), "{output:?}");
     }
 }
+
+#[test]
+fn each_document_of_a_file_counts_and_one_with_no_kind_is_refused_for_that() {
+    let net = ipv4_host();
+    let talos = "version: v1alpha1\ncluster: {controlPlane: {endpoint: 'https://192.0.2.1:6443'}}\n";
+    let network = "apiVersion: v1alpha1\nkind: KubeNetworkConfig\npodSubnets: ['fd00:244::/56']\nserviceSubnets: ['fd00:96::/112']\n";
+    let k0s = "apiVersion: k0s.k0sproject.io/v1beta1\nkind: Cluster\nspec: {network: {serviceCIDR: 'fd00:96::/112'}}\n";
+    let webhooks = "webhooks: [{name: a.b.c, clientConfig: {service: {name: guard, namespace: policy}}}]\n";
+    let with_service = |metadata: &str, port: u16| {
+        format!(
+            "kind: ValidatingWebhookConfiguration\n{webhooks}---\napiVersion: v1\nkind: Service\nmetadata: {metadata}\nspec: {{ports: [{{port: {port}}}]}}\n"
+        )
+    };
+    for (content, status, words) in [
+        (format!("{talos}---\n{network}"), 1, "fd00:96::/112"),
+        (format!("{network}---\n{talos}"), 1, "fd00:96::/112"),
+        (network.into(), 1, "fd00:96::/112"),
+        (k0s.into(), 1, "fd00:96::/112"),
+        (webhooks.into(), 2, "has no kind"),
+        (with_service("{name: site-guard, namespace: policy}", 443), 1, "service_missing"),
+        (with_service("{name: guard, namespace: policy}", 8443), 1, "has no TCP port 443"),
+        (with_service("{name: guard, namespace: policy}", 443), 0, "\"untested\":1"),
+        (with_service("{name: guard}", 443), 0, "\"findings\":[]"),
+        (with_service("{name: other, namespace: elsewhere}", 443), 0, "\"findings\":[]"),
+    ] {
+        let Output { status: exit, stdout, stderr } = piped(&net, content.as_bytes());
+        let text = String::from_utf8([stdout, stderr].concat()).unwrap();
+        assert!(
+            exit.code() == Some(status) && text.contains(words) && !text.contains("10.96.0.0"),
+            "{content}\n{text}"
+        );
+    }
+}

@@ -4,7 +4,9 @@
 mod alerts;
 mod call_probes;
 mod calls;
+mod certificates;
 mod check;
+mod check_against_calls;
 mod distributions;
 mod false_alarms;
 mod files;
@@ -15,6 +17,7 @@ mod live_view;
 mod monitoring;
 mod names;
 mod networks;
+mod only_what_was_seen;
 mod open_connections;
 mod outages;
 mod placement;

@@ -25,7 +25,7 @@ pub enum Stack {
     Go,
 }
 
-/// What a webhook on Go does with every call. The last three take a restart.
+/// What a webhook on Go does with every call. Those from `PlainHttp` on take a restart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum Behaviour {
@@ -36,11 +36,21 @@ pub enum Behaviour {
     PanicRarely,
     Error500,
     Garbage,
+    HtmlAsJson,
+    #[strum(serialize = "patch_not_base64")]
+    PatchNotBase64,
+    /// An error whose message looks like one of Go's HTTP client.
+    PoseAsTheTransport,
     Hang,
+    /// It aborts once the apiserver has given up.
+    HangThenAbort,
     HangAfterHeaders,
     PlainHttp,
     CloseAfterTwoIdleSeconds,
     RequireClientCertificate,
+    /// It does without one.
+    RequestClientCertificate,
+    HangUpInHandshake,
 }
 
 #[derive(Clone, Copy, Debug)]

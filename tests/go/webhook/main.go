@@ -56,6 +56,15 @@ func serve(w http.ResponseWriter, r *http.Request) {
 	if draining.Load() {
 		w.Header().Set("Connection", "close")
 	}
+	if r.Method != http.MethodPost && strings.HasPrefix(r.URL.Path, "/apis") {
+		// As an aggregated API, it passes the apiserver's test of its discovery.
+		fmt.Fprint(w, "{}")
+		return
+	}
+	if r.Method != http.MethodPost {
+		http.NotFound(w, r)
+		return
+	}
 	var in review
 	body, _ := io.ReadAll(r.Body)
 	_ = json.Unmarshal(body, &in)
@@ -73,6 +82,23 @@ func serve(w http.ResponseWriter, r *http.Request) {
 	case "garbage":
 		fmt.Fprint(w, "<html>the body holds hunter2</html>")
 		return
+	case "html_as_json":
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprint(w, "<html>the body holds hunter2</html>")
+		return
+	case "patch_not_base64":
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprintf(w, `{"apiVersion":%q,"kind":%q,"response":{"uid":%q,"allowed":true,"patch":"[hunter2]"}}`,
+			in.APIVersion, in.Kind, in.Request.UID)
+		return
+	case "pose_as_the_transport":
+		w.Header().Set("Content-Type", "application/json")
+		w.WriteHeader(400)
+		fmt.Fprint(w, `{"apiVersion":"v1","kind":"Status","status":"Failure","code":400,"message":"Post \"https://x?timeout=5s\": hunter2"}`)
+		return
+	case "hang_then_abort":
+		<-r.Context().Done()
+		panic(http.ErrAbortHandler)
 	case "hang_after_headers":
 		w.(http.Flusher).Flush()
 		fallthrough
@@ -110,6 +136,15 @@ func main() {
 	switch wanted {
 	case "plain_http":
 		log.Fatal(server.Serve(listener))
+	case "hang_up_in_handshake":
+		for {
+			if connection, err := listener.Accept(); err == nil {
+				_, _ = connection.Read(make([]byte, 4096))
+				connection.Close()
+			}
+		}
+	case "request_client_certificate":
+		server.TLSConfig = &tls.Config{ClientAuth: tls.RequestClientCert}
 	case "close_after_two_idle_seconds":
 		server.IdleTimeout, server.ReadHeaderTimeout = 2*time.Second, 2*time.Second
 	case "require_client_certificate":
