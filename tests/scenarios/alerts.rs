@@ -63,7 +63,8 @@ fn only_outages_page_each_once_and_their_report_has_the_apiservers_counts() {
     let anchor = first["annotations"]["runbook_url"].as_str().unwrap().split_once("causes.md#").unwrap().1;
     assert!(std::fs::read_to_string(source("docs/causes.md")).unwrap().contains(&format!("\n## {anchor}\n")));
     assert!(state(&agents[0], &down[0])["verdict"]["fix"].as_str().unwrap().contains("targetPort"));
-    assert_eq!(state(&agents[0], &half[0])["state"], "degraded");
+    // Its calls take as long as the threshold, so it is also stalled at times.
+    until("the half that answers", || state(&agents[0], &half[0])["state"] == "degraded");
 
     down[0].behave(Behaviour::Panic);
     down[0].restart(&masters[0]);

@@ -31,7 +31,7 @@ fn every_fault(mode: ProxyMode, family: Family) {
         assert_eq!(verdict["service"], hook.target());
         assert_eq!(
             verdict["webhooks"],
-            json!([{"name": hook.webhook(), "kind": "validating", "failure_policy": "Fail", "timeout_seconds": 2}])
+            json!([{"name": hook.webhook(), "kind": "validating", "configuration": hook.name, "failure_policy": "Fail", "timeout_seconds": 2}])
         );
         assert!(verdict.text("impact").contains("rejected") && verdict["stale"].is_null(), "{verdict}");
         plain.verdict(hook.cluster_ip).expect(fault.cause_without_names());
