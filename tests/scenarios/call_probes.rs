@@ -79,6 +79,9 @@ fn a_stand_in_is_read_and_its_twin_is_left_alone() {
     let agent = Agent::start(&net, &[]);
     agent.await_metric("calls_watched", &[], 1);
     assert!(code(&apiserver.0) != before && code(&twin.0) == before);
+    // Like Kubernetes 1.25 to 1.27, it lacks the functions that show conversions.
+    let limits = agent.place.status()["limits"].to_string();
+    assert!(limits.contains("conversion calls") && limits.contains("admission calls are counted"), "{limits}");
 
     apiserver.ask("time 100");
     agent.await_metric("calls_total", &["timed.example.com", "answered"], 100);

@@ -226,3 +226,15 @@ fn calicos_ebpf_mode_is_not_told_to_run_kube_proxy() {
     assert_eq!(findings(&report), ["error syn_unanswered"]);
     assert_says(&report["findings"][0], "fix", "calico-node");
 }
+
+#[test]
+fn a_network_policy_is_no_suspect_for_a_pod_on_this_host() {
+    let mut cluster = healthy();
+    let deny_all = NetworkPolicy { name: "deny-all".into(), pods: Selector::default(), ingress: Vec::new() };
+    cluster.policies.insert("default".into(), vec![deny_all]);
+    let host = Host { dials: [(PODS[1], failed_dial(Symptom::SynSilent))].into(), ..Host::default() };
+    for (node, is_suspect) in [("cp-1", true), ("worker", false)] {
+        let report = check(CheckRequest { cluster: cluster.clone(), node: node.into(), ..request(Via::Host) }, &host);
+        assert_eq!(report["findings"].to_string().contains("deny-all"), is_suspect, "{report}");
+    }
+}

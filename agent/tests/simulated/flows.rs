@@ -94,3 +94,23 @@ fn an_address_whose_name_becomes_known_joins_the_row_of_that_name() {
     assert_eq!((rows.as_array().unwrap().len(), &rows[0]["target"]), (1, &json!(cluster::TARGET)));
     assert_eq!([&rows[0]["failures"], &rows[0]["open_flows"]], [1, 1]);
 }
+
+#[test]
+fn an_aggregated_api_is_degraded_once_it_answers_again_and_then_ok() {
+    let mut cluster = healthy();
+    cluster.webhooks = vec![webhook(json!({"kind": "aggregated", "failure_policy": null, "timeout_seconds": null}))];
+    let mut agent = Agent::watching(cluster);
+    let dead = agent.connect(CLUSTER_IP, Phase::Open(Tcp { in_flight: 900, ..request_sent() }));
+    agent.wait(5 * SECOND);
+    agent.advance(dead, Phase::Closed { tcp: Tcp { in_flight: 900, ..request_sent() }, by: Closer::Process });
+    agent.wait(SECOND);
+    let state = |agent: &Agent| agent.status()["targets"][0]["state"].take();
+    assert_eq!(state(&agent), "failing");
+    let fresh = agent.connect(CLUSTER_IP, Phase::Open(request_sent()));
+    for request in 1..=66 {
+        agent.wait(3 * SECOND);
+        agent.advance(fresh, Phase::Open(Tcp { received: 2100 + 500 * request, ..request_sent() }));
+        assert!(state(&agent) != "failing", "after {request} requests");
+    }
+    assert_eq!(state(&agent), "ok");
+}
