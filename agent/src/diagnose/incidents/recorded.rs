@@ -238,12 +238,12 @@ impl RecordedIncident {
         };
         // It may have gone on in events that the journal lost.
         let has_lost =
-            node.records.iter().any(|record| matches!(record.event, Event::Lost { buffer: Buffer::Journal, .. }));
+            || node.records.iter().any(|record| matches!(record.event, Event::Lost { buffer: Buffer::Journal, .. }));
         let is_gap_after_it = |pair: &[Record]| {
             pair[0].seq.zip(pair[1].seq).is_some_and(|(one, next)| next > one + 1)
                 && (end..end + LONGEST_PAUSE).contains(&pair[0].time)
         };
-        own.exact &= is_saved || !has_lost || !node.records.windows(2).any(is_gap_after_it);
+        own.exact &= is_saved || !has_lost() || !node.records.windows(2).any(is_gap_after_it);
     }
 
     /// What happened to the agent, the apiserver or the way to the target, around the incident.

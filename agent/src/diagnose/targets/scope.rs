@@ -123,11 +123,16 @@ impl Scope {
         self.dialled(process.pid).find(|(_, own)| *own == address).map(|(server, _)| server)
     }
 
+    /// Those that the cluster lists, of any kind and configuration.
+    pub fn webhooks_named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Webhook> + use<'a> {
+        self.by_name.get(name).into_iter().flatten().map(|index| &self.cluster.webhooks[*index])
+    }
+
     /// The listed webhook that a call was for, unless several fit. The call shows all but its configuration.
     fn called(&self, webhook: &WebhookName, server: Option<&WebhookAddress>) -> Option<&Webhook> {
         let is_at_server =
             |it: &Webhook| server.is_none_or(|server| it.server == *server || self.cluster.server_of(it) == server);
-        let namesakes = self.by_name.get(&webhook.name)?.iter().map(|index| &self.cluster.webhooks[*index]);
+        let namesakes = self.webhooks_named(&webhook.name);
         let mut fitting = Vec::from_iter(namesakes.filter(|it| it.id.is(webhook) && is_at_server(it)));
         if fitting.len() > 1 {
             fitting.retain(|it| {

@@ -198,12 +198,8 @@ impl Inquiry<'_> {
 
     /// Whether the call went through the apiserver itself, to an aggregated API.
     fn is_relayed(&self) -> bool {
-        self.known
-            .scope
-            .cluster
-            .webhooks
-            .iter()
-            .any(|listed| listed.served_by.is_some() && listed.id.is(&self.call.webhook))
+        let mut namesakes = self.known.scope.webhooks_named(&self.call.webhook.name);
+        namesakes.any(|listed| listed.served_by.is_some() && listed.id.is(&self.call.webhook))
     }
 
     /// The aggregator answers 503 for an API that it cannot reach, and the last flow to that says why.

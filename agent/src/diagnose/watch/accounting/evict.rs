@@ -33,16 +33,17 @@ impl Accounting {
         let namespaces = BTreeSet::from_iter(scope.processes().map(|process| process.netns));
         let is_abandoned = |netns| netns != scope.home && !namespaces.is_empty() && !namespaces.contains(&netns);
 
-        // A mutating and a validating webhook of one name and server share their series, which must not fall.
-        let server = |webhook| Some(scope.cluster.server_of(webhook).name());
-        let listed =
-            BTreeSet::from_iter(scope.cluster.webhooks.iter().map(|it| (it.id.name.clone(), server(it), it.id.kind)));
-        let series = BTreeSet::from_iter(listed.iter().map(|(name, server, _)| (name, server)));
+        let listed_kinds = |key: &WebhookKey| {
+            let namesakes = scope.webhooks_named(&key.name);
+            let at_its_server = namesakes.filter(|it| key.server == Some(scope.cluster.server_of(it).name()));
+            Vec::from_iter(at_its_server.map(|it| it.id.kind))
+        };
         let may_be_deleted = |key: &WebhookKey, calls: &WebhookCalls| {
             is_current && key.netns == first && now.since(calls.last_active) > GRACE
         };
+        // A mutating and a validating webhook of one name and server share their series, which must not fall.
         self.webhooks.forget(|key, calls| {
-            (may_be_deleted(key, calls) && !series.contains(&(&key.name, &key.server))) || is_abandoned(key.netns)
+            (may_be_deleted(key, calls) && listed_kinds(key).is_empty()) || is_abandoned(key.netns)
         });
         // With no API, a webhook has moved if its name has long been called only at another server.
         let mut latest = BTreeMap::new();
@@ -52,7 +53,7 @@ impl Accounting {
         }
         self.webhooks.retire(|key, calls| {
             if may_be_deleted(key, calls) {
-                return !listed.contains(&(key.name.clone(), key.server.clone(), key.kind));
+                return !listed_kinds(key).contains(&key.kind);
             }
             latest[&(key.netns, key.kind, key.name.clone())].since(calls.last_active) > SHOWN_FOR
         });

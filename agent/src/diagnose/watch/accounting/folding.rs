@@ -39,7 +39,9 @@ impl FoldKey {
     fn is_listed(&self, known: &Known) -> bool {
         match &self.topic {
             Topic::Address(address) => known.target(self.pid, *address).is_some(),
-            Topic::Webhook(call) => known.scope.cluster.webhooks.iter().any(|listed| listed.id.is(&call.webhook)),
+            Topic::Webhook(call) => {
+                known.scope.webhooks_named(&call.webhook.name).any(|listed| listed.id.is(&call.webhook))
+            }
             Topic::Others => false,
         }
     }

@@ -61,8 +61,11 @@ pub struct Accounting {
 impl Accounting {
     /// Where a process's flows to an address are counted. `None` if they are not watched.
     pub fn row_for(&mut self, scope: &Scope, process: &Process, address: SocketAddr) -> Option<Label> {
+        if !scope.covers(process, address) {
+            return None;
+        }
         let name = name_of(&self.webhooks, scope, process, address);
-        scope.covers(process, address).then(|| self.targets.label(process.netns, name.as_ref(), address))
+        Some(self.targets.label(process.netns, name.as_ref(), address))
     }
 
     /// For when names may have become known.
