@@ -8,7 +8,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::{
     model::{CallError, CertificateFault, ErrorKind, WebhookAddress},
-    observe::go_errors::{self, is_timeout},
+    observe::{
+        cluster::objects::host_and_port,
+        go_errors::{self, is_timeout},
+    },
 };
 
 /// The statuses that the apiserver gives to an error that is not an HTTP answer. Older ones use 400.
@@ -111,8 +114,9 @@ fn of_request(reason: &str, status: Option<u64>, server: Option<&WebhookAddress>
 
 /// The apiserver ends each webhook's URL with its timeout. An answer may quote some request of the webhook's own.
 fn is_the_apiservers_url(url: &str, server: Option<&WebhookAddress>) -> bool {
-    let host = url.strip_prefix("https://").and_then(|rest| rest.split(['/', '?']).next()).unwrap_or_default();
-    let host = host.parse::<http::uri::Authority>().map(|it| it.host().trim_matches(['[', ']']).to_lowercase());
+    // The path may have lost its middle, so it is left out.
+    let authority = url.strip_prefix("https://").and_then(|rest| rest.split(['/', '?']).next()).unwrap_or_default();
+    let host = host_and_port(&format!("https://{authority}")).map(|(host, _)| host);
     url.rsplit_once("?timeout=").is_some_and(|(_, timeout)| timeout.len() <= 12)
         && server.is_none_or(|server| host.is_ok_and(|host| host == server.host()))
 }

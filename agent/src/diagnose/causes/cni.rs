@@ -36,15 +36,12 @@ pub fn has_ovn(path: &Path) -> bool {
 /// OVN-Kubernetes translates ClusterIPs in Open vSwitch, where this host's conntrack does not show it.
 pub fn is_handed_to_ovn(path: &Path) -> bool {
     let is_ovns = |name: &str| name.starts_with("br") || name.starts_with("ovn-k8s-");
-    let is_untranslated = path.routing.is_some() && path.backend().is_none();
-    is_untranslated && has_ovn(path) && path.way_out().is_some_and(|hop| is_ovns(&hop.link.name))
+    path.is_untranslated() && has_ovn(path) && path.way_out().is_some_and(|hop| is_ovns(&hop.link.name))
 }
 
 /// Calico's eBPF mode does likewise, in a program on this device.
 pub fn is_handed_to_calico(path: &Path) -> bool {
-    path.routing.is_some()
-        && path.backend().is_none()
-        && path.way_out().is_some_and(|hop| hop.link.name == "bpfin.cali")
+    path.is_untranslated() && path.way_out().is_some_and(|hop| hop.link.name == "bpfin.cali")
 }
 
 /// Whether the CNI picks the ClusterIP's backend out of conntrack's sight.

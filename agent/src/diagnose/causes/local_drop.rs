@@ -107,7 +107,7 @@ fn by_program(path: &Path, summary: &str, traffic: &str) -> Option<Verdict> {
 
 fn is_like_no_endpoints(failure: &Failure, path: &Path, direction: Direction) -> bool {
     let is_rejected = matches!(failure.symptom, Symptom::SynError(_) | Symptom::SynReset);
-    direction == Direction::Outbound && is_rejected && path.routing.is_some() && path.backend().is_none()
+    direction == Direction::Outbound && is_rejected && path.is_untranslated()
 }
 
 fn fix(failure: &Failure, path: &Path, direction: Direction, traffic: &str) -> String {

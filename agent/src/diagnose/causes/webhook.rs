@@ -22,7 +22,7 @@ fn refused(failure: &Failure, path: &Path) -> Option<Verdict> {
         return None;
     }
     // The reset removes the conntrack entry, so only the cgroup hooks can tell the backend.
-    let behind_service = path.backend().is_none() && path.routing.is_some();
+    let behind_service = path.is_untranslated();
     let ready: Vec<_> = path.target.iter().filter(|_| behind_service).flat_map(|target| target.ready()).collect();
     let who = match ready[..] {
         [only] => format!("{only}, the only endpoint of {},", path.asked),

@@ -206,6 +206,11 @@ impl Path {
     }
 
     /// The route that the packet takes in the end.
+    /// Whether it is that to a ClusterIP for which no backend is known to have been picked.
+    pub fn is_untranslated(&self) -> bool {
+        self.routing.is_some() && self.backend().is_none()
+    }
+
     pub fn last_route(&self) -> &Route {
         self.facts.backend_route.as_ref().unwrap_or(&self.facts.route)
     }

@@ -26,8 +26,7 @@ pub async fn unused_path(path: &mut Path, kernel: &impl Kernel) {
 pub async fn used_path(path: &mut Path, kernel: &impl Kernel) {
     routes(path, true, kernel).await;
     tunnel(path, kernel).await;
-    let is_untranslated = path.routing.is_some() && path.backend().is_none();
-    if is_refused(path) || path.source_unusable() || is_untranslated {
+    if is_refused(path) || path.source_unusable() || path.is_untranslated() {
         interfaces(path, kernel).await;
     }
 }

@@ -217,7 +217,7 @@ impl Scope {
 
     /// Whether an address is known to be that of some webhook.
     pub fn is_claimed(&self, process: &Process, address: SocketAddr) -> bool {
-        self.target(process, address).is_some() || self.dialled(process.pid).any(|(_, own)| *own == address)
+        self.target(process, address).is_some() || self.server_dialled_at(process, address).is_some()
     }
 
     /// All such addresses.

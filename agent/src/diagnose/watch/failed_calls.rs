@@ -25,6 +25,8 @@ const WAIT_FOR_FLOW: Duration = Duration::from_millis(40);
 const LONGEST_WAIT: Duration = Duration::from_millis(600);
 /// The apiserver gives every conversion this long.
 const CONVERSION_TIMEOUT: Duration = Duration::from_secs(30);
+/// The aggregator refuses calls with no dial of their own, so a flow that failed this lately explains them.
+const FAULT_EXPLAINS_FOR: Duration = Duration::from_secs(30);
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
@@ -205,7 +207,7 @@ impl Inquiry<'_> {
     /// The aggregator answers 503 for an API that it cannot reach, and the last flow to that says why.
     fn aggregator_refused(&self) -> Explained {
         let is_recent =
-            |fault: &FlowFault| fault.until.is_none_or(|until| self.call.ended.since(until) < CONVERSION_TIMEOUT);
+            |fault: &FlowFault| fault.until.is_none_or(|until| self.call.ended.since(until) < FAULT_EXPLAINS_FOR);
         match (self.fault_of_the_service(), self.best_flow(is_recent)) {
             (None, Some(fault)) => self.by_flow(&fault),
             _ => self.by_verdict(self.unexplained()),
