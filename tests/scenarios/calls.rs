@@ -142,10 +142,8 @@ fn every_kind_and_policy(cluster: &Cluster) {
     }
 
     let mut hook = Hook::service(cluster, Family::V4, Tls::GO);
-    let (crd, group) = (hook.convert(cluster), format!("{}.example.com", hook.name));
-    let widget = json!({"apiVersion": format!("{group}/v1"), "kind": "Widget", "metadata": {"name": "one"}});
-    cluster.api.create(&format!("/apis/{group}/v1/widgets"), &widget);
-    let convert = || cluster.api.get(&format!("/apis/{group}/v2/widgets/one"));
+    let (crd, widget) = (hook.convert(cluster), hook.store_widget());
+    let convert = || cluster.api.get(&widget);
     convert().ok();
     let expect = |cause: &str| {
         assert!(!convert().is_ok());

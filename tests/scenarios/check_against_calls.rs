@@ -10,7 +10,6 @@ use hookwatch_lab::{
     hook::{Ask, Behaviour, SLICES, Tls},
     laptop::Laptop,
     net::filter,
-    netns::output,
     pki::Authority,
     sleep_ms, until,
 };
@@ -51,10 +50,8 @@ fn calls_that_time_out_behind_a_good_handshake_are_an_error_until_they_are_cured
     let (cluster, laptop) = start();
     let (hook, converter) = (deploy(&cluster), Hook::service(&cluster, Family::V4, Tls::GO));
     converter.convert(&cluster);
-    let (api, group) = (cluster.api.clone(), converter.webhook());
-    let widget = json!({"apiVersion": format!("{group}/v1"), "kind": "Widget", "metadata": {"name": "one"}});
-    api.create(&format!("/apis/{group}/v1/widgets"), &widget);
-    let _readers = Callers::start_with(move |_| api.get(&format!("/apis/{group}/v2/widgets/one")), 1, Ask::default());
+    let (api, widget) = (cluster.api.clone(), converter.store_widget());
+    let _readers = Callers::start_with(move |_| api.get(&widget), 1, Ask::default());
     hook.behave(Behaviour::Hang);
     converter.behave(Behaviour::Error500);
     let callers = Callers::start(&hook, 1, Ask::default());
@@ -160,13 +157,7 @@ fn a_webhook_on_the_apiservers_own_service_has_the_state_of_its_aggregated_api()
     let (cluster, laptop) = start();
     let mut hook = Hook::service(&cluster, Family::V4, Tls::GO);
     hook.add_ready_pod(10);
-    let mut spec =
-        json!({"group": "a.example.com", "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 100});
-    spec.as_object_mut().unwrap().extend(hook.client_config(&cluster).as_object().unwrap().clone());
-    cluster.api.create(
-        "/apis/apiregistration.k8s.io/v1/apiservices",
-        &json!({"metadata": {"name": "v1.a.example.com"}, "spec": spec}),
-    );
+    hook.aggregate(&cluster, "a.example.com");
     let service = json!({"namespace": "default", "name": "kubernetes", "path": "/apis/a.example.com/v1/reviews"});
     hook.register(&cluster, &json!({"clientConfig": {"service": service}}));
     until("calls to work", || hook.caller()(Ask::default()).is_ok());
@@ -191,7 +182,6 @@ fn a_url_that_only_the_proxy_resolves_is_healthy_and_without_a_proxy_it_is_dns()
         let net = Net::create();
         let authority = Authority::create("proxy");
         let certificate = authority.issue(net.folder(), &["127.0.0.1".into()], |_| {});
-        let trusted = net.write("proxy-ca.pem", authority.pem());
         let cluster = Cluster::start_with(net, ProxyMode::Nftables, |apiserver| {
             apiserver.envs(has_proxy.then_some(("HTTPS_PROXY", "https://127.0.0.1:3128"))).env("NO_PROXY", ".svc");
         });
@@ -204,10 +194,9 @@ fn a_url_that_only_the_proxy_resolves_is_healthy_and_without_a_proxy_it_is_dns()
         let mut hook = Hook::service(&cluster, Family::V4, Tls::GO);
         hook.certificate = authority.issue(cluster.net.folder(), &["private.lab.test".into()], |_| {});
         let _server = hook.serve(&cluster, SocketAddr::from(([127, 0, 0, 1], 9443)));
-        let bundle = output(std::process::Command::new("base64").arg("-w0").arg(trusted));
         hook.register(
             &cluster,
-            &json!({"clientConfig": {"url": "https://private.lab.test:9443", "caBundle": bundle.trim()}}),
+            &json!({"clientConfig": {"url": "https://private.lab.test:9443", "caBundle": authority.bundle()}}),
         );
         let agent = hookwatch_lab::Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
         agent.await_cached("\"private.lab.test\":[]");

@@ -6,7 +6,7 @@ use hookwatch_lab::{
     Agent, Cluster, Daemon, Dialer, Family, Hook, Net,
     callers::Callers,
     cluster::{ProxyMode, controllers, install_chart},
-    hook::{Ask, Tls},
+    hook::{API_SERVICES, Ask, Tls},
     net::{filter, unfilter},
     pki::Authority,
     program, source, until,
@@ -176,14 +176,10 @@ fn a_proxy_catches_aggregated_apis_by_their_address() {
         let cluster = Cluster::start_with(Net::create(), ProxyMode::Nftables, |apiserver| {
             _ = apiserver.env("HTTPS_PROXY", "http://127.0.0.1:3128").env("NO_PROXY", no_proxy)
         });
-        let (service, path) =
-            (Hook::service(&cluster, Family::V4, Tls::GO), "/apis/apiregistration.k8s.io/v1/apiservices");
-        let mut spec =
-            json!({"group": "a.example.com", "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 100});
-        spec.as_object_mut().unwrap().extend(service.client_config(&cluster).as_object().unwrap().clone());
-        cluster.api.create(path, &json!({"metadata": {"name": "v1.a.example.com"}, "spec": spec}));
+        let service = Hook::service(&cluster, Family::V4, Tls::GO);
+        service.aggregate(&cluster, "a.example.com");
         until("the real apiserver to agree", || {
-            let state = cluster.api.get(&format!("{path}/v1.a.example.com")).body;
+            let state = cluster.api.get(&format!("{API_SERVICES}/v1.a.example.com")).body;
             state.contains(if is_caught { "proxyconnect" } else { "all checks passed" })
         });
         let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);

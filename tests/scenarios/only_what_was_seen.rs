@@ -94,13 +94,11 @@ fn a_bad_answer_is_given_no_status_that_nobody_sent_and_none_of_it_is_repeated()
 fn conversions_that_hang_for_thirty_seconds_have_their_flows_cause() {
     let cluster = Cluster::start();
     let (agents, hook) = (with_and_without_names(&cluster), Hook::service(&cluster, Family::V4, Tls::GO));
-    let (crd, group) = (hook.convert(&cluster), hook.webhook());
-    let widget = json!({"apiVersion": format!("{group}/v1"), "kind": "Widget", "metadata": {"name": "one"}});
-    cluster.api.create(&format!("/apis/{group}/v1/widgets"), &widget);
+    let (crd, widget) = (hook.convert(&cluster), hook.store_widget());
     hook.behave(Behaviour::Hang);
     std::thread::scope(|scope| {
         for _ in 0..10 {
-            scope.spawn(|| cluster.api.try_request("GET", &format!("/apis/{group}/v2/widgets/one"), &Value::Null));
+            scope.spawn(|| cluster.api.try_request("GET", &widget, &Value::Null));
         }
     });
     for agent in &agents {

@@ -68,12 +68,7 @@ impl Aggregated {
         let spec = json!({"group": "aggregated.example.com", "scope": "Cluster", "names": {"plural": "things", "kind": "Thing"}, "versions": [version]});
         plane.api.create(CRDS, &json!({"metadata": {"name": "things.aggregated.example.com"}, "spec": spec}));
         until("the CRD", || plane.api.get(THINGS).is_ok());
-        let mut spec = json!({"group": "aggregated.example.com", "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 100});
-        spec.as_object_mut().unwrap().extend(service.client_config(cluster).as_object().unwrap().clone());
-        cluster.api.create(
-            "/apis/apiregistration.k8s.io/v1/apiservices",
-            &json!({"metadata": {"name": "v1.aggregated.example.com"}, "spec": spec}),
-        );
+        service.aggregate(cluster, "aggregated.example.com");
         until("the aggregated API", || cluster.api.get(THINGS).is_ok());
         Self { service, plane }
     }

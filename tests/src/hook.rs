@@ -16,6 +16,7 @@ pub const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhoo
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";
 const PODS: &str = "/api/v1/namespaces/default/pods";
 pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+pub const API_SERVICES: &str = "/apis/apiregistration.k8s.io/v1/apiservices";
 pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -262,6 +263,21 @@ impl Hook {
         cluster.api.create(CRDS, &json!({"metadata": {"name": format!("widgets.{group}")}, "spec": spec}));
         until("the CRD", || cluster.api.get(&format!("/apis/{group}/v1/widgets")).is_ok());
         format!("widgets.{group}")
+    }
+
+    /// Stores an object of the CRD that [`Self::convert`] made, and returns a path whose reading converts it.
+    pub fn store_widget(&self) -> String {
+        let group = self.webhook();
+        let widget = json!({"apiVersion": format!("{group}/v1"), "kind": "Widget", "metadata": {"name": "one"}});
+        self.api.create(&format!("/apis/{group}/v1/widgets"), &widget);
+        format!("/apis/{group}/v2/widgets/one")
+    }
+
+    /// Makes this the aggregated API for version 1 of a group.
+    pub fn aggregate(&self, cluster: &Cluster, group: &str) {
+        let mut spec = json!({"group": group, "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 100});
+        spec.as_object_mut().unwrap().extend(self.client_config(cluster).as_object().unwrap().clone());
+        cluster.api.create(API_SERVICES, &json!({"metadata": {"name": format!("v1.{group}")}, "spec": spec}));
     }
 
     pub fn remove(self) {
