@@ -153,8 +153,11 @@ fn a_source_port_that_is_used_again_after_a_dead_flow() {
     drop(dialer);
     unfilter(&cluster.net.host);
     agent.end_of(&first);
+    // Each scrape of the metrics needs a port of its own.
+    cluster.net.host.sysctl("ipv4/ip_local_port_range", "32768 60999");
     let mut dialer = hookwatch_lab::Dialer::apiserver(&cluster.net);
     agent.await_metric("watched_processes", &[], 2);
+    cluster.net.host.sysctl("ipv4/ip_local_port_range", "61000 61000");
     dialer.dial(hook.cluster_ip);
     let second = agent.first(|event| event.is("flow_stalled") && event["flow"] != first["flow"]);
     cluster.net.host.sysctl("ipv4/ip_local_port_range", "32768 60999");
