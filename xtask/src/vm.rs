@@ -120,8 +120,12 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
     };
     for options in boots {
         step(&format!("Booting {guest:?} {options}"));
-        let (machine, console): (&[&str], _) =
-            if cross.is_some() { (&["-M", "virt", "-cpu", "cortex-a72"], "ttyAMA0") } else { (&[], "ttyS0") };
+        // With no source of randomness, a program that waits for /dev/random would wait for ever.
+        let (machine, console): (&[&str], _) = if cross.is_some() {
+            (&["-M", "virt", "-cpu", "cortex-a72"], "ttyAMA0")
+        } else {
+            (&["-cpu", "qemu64,+rdrand"], "ttyS0")
+        };
         let mut qemu = Command::new("timeout");
         qemu.args([
             "--foreground",
@@ -144,7 +148,7 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
         qemu.arg("-kernel").arg(system.join("vmlinuz")).arg("-initrd").arg(&initramfs);
         qemu.args([
             "-append",
-            &format!("console={console} quiet loglevel=1 panic=-1 mitigations=off lsm=lockdown,landlock,bpf {options}"),
+            &format!("console={console} quiet loglevel=1 panic=-1 mitigations=off random.trust_cpu=on lsm=lockdown,landlock,bpf {options}"),
         ]);
         let mut child = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
         let lines = BufReader::new(child.stdout.take().context("no console")?).split(b'\n').map_while(Result::ok);
