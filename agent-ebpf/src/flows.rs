@@ -108,7 +108,12 @@ impl FlowEntry {
     /// The kernel reuses a socket's address at once, so the time is mixed in.
     #[inline(always)]
     pub fn id(&self) -> u64 {
-        volatile(&self.socket).0.rotate_left(32) ^ volatile(&self.entered)
+        Self::id_of(volatile(&self.socket), volatile(&self.entered))
+    }
+
+    #[inline(always)]
+    pub fn id_of(socket: Pointer, entered: u64) -> u64 {
+        socket.0.rotate_left(32) ^ entered
     }
 
     /// When `connect()` was called, or 0 if that was not seen.

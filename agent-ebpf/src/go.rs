@@ -16,6 +16,13 @@ pub struct GoBytes {
 impl GoBytes {
     pub const NONE: Self = Self { address: 0, length: 0 };
 
+    /// One of the pieces of `size` bytes that it falls into. Beyond its end they are empty.
+    #[inline(always)]
+    pub fn part(self, index: usize, size: usize) -> Self {
+        let start = (index * size) as u64;
+        Self { address: self.address.wrapping_add(start), length: self.length.saturating_sub(start).min(size as u64) }
+    }
+
     /// The one whose header is at `address`.
     #[inline(always)]
     pub fn at(address: u64) -> Self {

@@ -1,6 +1,7 @@
 //! Every parser written here, behind one kind of entry point. The property tests below and the
 //! targets in `fuzz/` feed them bytes; none may panic, hang or let a secret through.
 
+use crate::observe::calls::executable::Wanted;
 use std::time::Duration;
 
 use hookwatch_common::{CallHeader, SHORT_TEXT};
@@ -63,7 +64,10 @@ pub fn kernel(bytes: &[u8]) {
 
 /// The apiserver's executable.
 pub fn executable(bytes: &[u8]) {
-    if let Ok(found) = executable::read(std::io::Cursor::new(bytes), &["a.first", "a.second"]) {
+    if let Ok(found) = executable::read(
+        std::io::Cursor::new(bytes),
+        &[Wanted::Function("a.first"), Wanted::Leaf("a.second"), Wanted::Address("start")],
+    ) {
         assert!(found.functions.iter().flatten().all(|place| place.file_offset < bytes.len() as u64));
     }
 }

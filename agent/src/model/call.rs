@@ -6,9 +6,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
-use super::{CertificateFault, Finding, Moment, Pid, WebhookAddress, WebhookKind, WebhookName};
+use super::{CallWay, CertificateFault, Finding, Moment, Pid, WebhookAddress, WebhookKind, WebhookName};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Hash)]
 pub struct CallId(pub u64);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,14 +30,15 @@ pub enum CallStep {
     Ended { id: CallId, webhook: WebhookName, took: Duration, result: CallResult },
     /// The process's calls of these kinds are seen from now on, and no others.
     Watching(Vec<WebhookKind>),
-    /// The process dialled `address` for an HTTP request to `host`, a name and a port.
-    Dialled { host: String, address: SocketAddr },
+    /// It has got further on its way to the server.
+    Progressed { id: CallId, way: CallWay },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum CallResult {
-    /// Allowed or denied.
     Answered,
+    /// An admission webhook has answered that the request is not allowed.
+    Denied(DenialCode),
     /// Whoever made the request hung up.
     Cancelled,
     Rejected(CallError),
@@ -56,10 +57,22 @@ pub enum Outcome {
     Cancelled,
 }
 
+/// The class of the HTTP status that a denial gives to its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, VariantArray)]
+pub enum DenialCode {
+    #[serde(rename = "4xx")]
+    #[strum(serialize = "4xx")]
+    ClientError,
+    /// Often the webhook's own fault, dressed as a decision.
+    #[serde(rename = "5xx")]
+    #[strum(serialize = "5xx")]
+    ServerError,
+}
+
 impl CallResult {
     pub fn outcome(&self) -> Outcome {
         match self {
-            Self::Answered => Outcome::Answered,
+            Self::Answered | Self::Denied(_) => Outcome::Answered,
             Self::Cancelled => Outcome::Cancelled,
             Self::Rejected(_) => Outcome::Rejected,
             Self::AdmittedUnchecked(_) => Outcome::AdmittedUnchecked,
@@ -97,10 +110,27 @@ pub enum ErrorKind {
     ServiceMissing,
     NoEndpoints,
     ServiceUnusable,
+    /// The `HTTPS_PROXY` could not be reached.
     Proxy,
-    /// The egress proxy or tunnel gave an error, for this backend if it says so.
-    Egress(Option<SocketAddr>),
+    /// The `HTTPS_PROXY` was reached, and refused the CONNECT with this status.
+    ProxyRefused(u16),
+    /// The egress proxy or tunnel gave an error.
+    Tunnel(TunnelError),
+    /// The aggregator holds the API to be unavailable, and has not dialled.
+    ApiUnavailable,
     Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, PartialOrd, Ord)]
+pub enum TunnelError {
+    /// The tunnel itself does not work.
+    Broken,
+    /// Its far end could not connect to the pod, and does not say why.
+    PodUnreachable,
+    /// Its far end's dial to the pod timed out.
+    PodSilent,
+    /// The control plane may not dial this address, as on EKS with an overlay network.
+    AddressNotAllowed,
 }
 
 impl ErrorKind {

@@ -1,5 +1,6 @@
 //! The kinds of call that the apiserver makes, and all that differs between them.
 
+use super::FailurePolicy;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
@@ -21,11 +22,10 @@ pub enum WebhookKind {
 
 pub struct KindTraits {
     pub defined_in: DefinedIn,
-    /// Whether the uprobes see each call.
-    pub has_uprobes: bool,
+    /// Whether the apiserver's `/metrics` count its calls by name.
+    pub has_counters: bool,
     /// For a server on another host.
     protocol: Protocol,
-    pub impact: Impact,
 }
 
 pub enum DefinedIn {
@@ -35,16 +35,7 @@ pub enum DefinedIn {
     File { flag: &'static str },
 }
 
-/// What a failed call does to requests.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Impact {
-    /// The webhook's `failurePolicy` decides.
-    ByPolicy,
-    Rejects(&'static str),
-    Other(&'static str),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Protocol {
     /// One call at a time on each connection.
     Http1,
@@ -58,16 +49,11 @@ impl WebhookKind {
     pub fn traits(self) -> KindTraits {
         let admission = |resource| KindTraits {
             defined_in: DefinedIn::Objects { group: "admissionregistration.k8s.io", resource, holds_data: false },
-            has_uprobes: true,
+            has_counters: true,
             protocol: Protocol::Http1,
-            impact: Impact::ByPolicy,
         };
-        let in_a_file = |flag, impact| KindTraits {
-            defined_in: DefinedIn::File { flag },
-            has_uprobes: false,
-            protocol: Protocol::Either,
-            impact: Impact::Other(impact),
-        };
+        let in_a_file =
+            |flag| KindTraits { defined_in: DefinedIn::File { flag }, has_counters: false, protocol: Protocol::Either };
         match self {
             Self::Validating => admission("validatingwebhookconfigurations"),
             Self::Mutating => admission("mutatingwebhookconfigurations"),
@@ -77,9 +63,8 @@ impl WebhookKind {
                     resource: "customresourcedefinitions",
                     holds_data: true,
                 },
-                has_uprobes: true,
+                has_counters: true,
                 protocol: Protocol::Http1,
-                impact: Impact::Rejects("requests that need conversion are rejected"),
             },
             Self::Aggregated => KindTraits {
                 defined_in: DefinedIn::Objects {
@@ -87,22 +72,42 @@ impl WebhookKind {
                     resource: "apiservices",
                     holds_data: false,
                 },
-                has_uprobes: false,
+                has_counters: false,
                 protocol: Protocol::Http2,
-                impact: Impact::Other("the aggregated API is unavailable"),
             },
-            Self::Authentication => {
-                in_a_file("authentication-token-webhook-config-file", "the tokens that it checks are refused")
-            }
-            Self::Authorization => {
-                in_a_file("authorization-webhook-config-file", "the requests that it decides may be denied")
-            }
-            Self::Audit => in_a_file("audit-webhook-config-file", "audit events are delayed or lost"),
+            Self::Authentication => in_a_file("authentication-token-webhook-config-file"),
+            Self::Authorization => in_a_file("authorization-webhook-config-file"),
+            Self::Audit => in_a_file("audit-webhook-config-file"),
         }
     }
 
     pub fn is_admission(self) -> bool {
-        self.traits().impact == Impact::ByPolicy
+        matches!(self, Self::Validating | Self::Mutating)
+    }
+
+    /// Whether the apiserver's own files configure it. Each failed attempt at such a call is retried.
+    pub fn is_in_a_file(self) -> bool {
+        matches!(self.traits().defined_in, DefinedIn::File { .. })
+    }
+
+    /// What becomes of requests while calls fail. For an authorizer, `Fail` stands for its policy `Deny`. For
+    /// an audit webhook it stands for the mode `blocking-strict`.
+    pub fn effect_of_failure(self, policy: Option<FailurePolicy>) -> &'static str {
+        use FailurePolicy::{Fail, Ignore};
+        match (self, policy) {
+            (Self::Validating | Self::Mutating, Some(Ignore)) => "matching requests are admitted unchecked",
+            (Self::Validating | Self::Mutating, _) => "matching requests are rejected",
+            (Self::Conversion, _) => "requests that need conversion are rejected",
+            (Self::Aggregated, _) => {
+                "the aggregated API is unavailable: its requests fail, discovery is incomplete, and deleted \
+                 namespaces stay Terminating"
+            }
+            (Self::Authentication, _) => "the tokens that it checks are refused",
+            (Self::Authorization, Some(Fail)) => "the requests that it is asked about are denied",
+            (Self::Authorization, _) => "the requests that no other authorizer allows are denied",
+            (Self::Audit, Some(Fail)) => "all audited requests fail, since the audit mode is blocking-strict",
+            (Self::Audit, _) => "requests go on, and audit events are delayed or lost",
+        }
     }
 
     /// The apiserver forces HTTP/1.1 so that calls spread over the replicas, but not on its own host.

@@ -1,10 +1,11 @@
 //! Finding functions in a Go executable, by the table that Go keeps even in a stripped one.
 //!
 //! The file is untrusted, and a breakpoint in the middle of an instruction would crash the
-//! process. So an offset counts only if Go's stack check begins there. The table takes tens of
+//! process. So an offset counts only if a function's first instructions are found there. The table takes tens of
 //! megabytes, and is read a piece at a time.
 
 use std::{
+    collections::BTreeMap,
     io::{BufReader, Read, Seek, SeekFrom},
     ops::Range,
 };
@@ -48,21 +49,39 @@ struct Sections {
     table: Range<u64>,
 }
 
-pub fn read<F: Read + Seek>(mut file: F, names: &[&str]) -> Result<Executable> {
+/// A function to look for, by its full name.
+#[derive(Clone, Copy, Debug)]
+pub enum Wanted<'a> {
+    /// One to probe, which begins with Go's stack check.
+    Function(&'a str),
+    /// One to probe that calls no other, and so has no stack check. Its one argument is an interface.
+    Leaf(&'a str),
+    /// One that is never probed, so it may begin in any way.
+    Address(&'a str),
+}
+
+pub fn read<F: Read + Seek>(mut file: F, wanted: &[Wanted]) -> Result<Executable> {
     let sections = sections(&mut file)?;
-    let entries = entries(&mut file, sections.table.clone(), names)?;
-    let found: Vec<_> = entries.iter().flatten().copied().collect();
-    ensure!(!found.is_empty(), "it has none of the apiserver's functions");
-    let start = start_of_go_code(&mut file, &sections, &found).context("its functions do not begin as Go's do")?;
-    let mut place = |entry: u64| {
-        let code = bytes_at(&mut file, sections.text.start + start + entry).ok()?;
-        let offset = start + entry + breakpoint_in_stack_check(sections.architecture, &code)?;
+    let names = wanted.iter().map(|(Wanted::Function(name) | Wanted::Leaf(name) | Wanted::Address(name))| *name);
+    let entries = entries(&mut file, sections.table.clone(), &Vec::from_iter(names))?;
+    let checked = wanted.iter().zip(&entries).filter(|(wanted, _)| matches!(wanted, Wanted::Function(_)));
+    let checked = Vec::from_iter(checked.filter_map(|(_, entry)| *entry));
+    ensure!(!checked.is_empty(), "it has none of the apiserver's functions");
+    let start = start_of_go_code(&mut file, &sections, &checked).context("its functions do not begin as Go's do")?;
+    let place = |(wanted, entry): (&Wanted, Option<u64>)| {
+        let code = bytes_at(&mut file, sections.text.start + start + entry?).ok()?;
+        let within = match wanted {
+            Wanted::Function(_) => breakpoint_in_stack_check(sections.architecture, &code)?,
+            Wanted::Leaf(_) => begins_as_a_leaf(sections.architecture, &code).then_some(0)?,
+            Wanted::Address(_) => 0,
+        };
+        let offset = start + entry? + within;
         Some(CodePlace {
             file_offset: sections.text.start + offset,
             address: sections.text_address.wrapping_add(offset),
         })
     };
-    Ok(Executable { entry: sections.entry, functions: entries.into_iter().map(|entry| place(entry?)).collect() })
+    Ok(Executable { entry: sections.entry, functions: wanted.iter().zip(entries).map(place).collect() })
 }
 
 /// Refuses to read more than it has been allowed in all.
@@ -167,28 +186,41 @@ fn entries(file: &mut (impl Read + Seek), section: Range<u64>, names: &[&str]) -
         anyhow::Ok(bytemuck::cast::<_, [u32; 2]>(bytes))
     };
     let descriptions = (0..count).map(|_| Ok(pair(0)?[1])).collect::<Result<Vec<_>>>()?;
-    let (mut position, mut entries) = (8 * count, vec![None; names.len()]);
+    let mut position = 8 * count;
+    let mut found = BTreeMap::<u64, Option<u64>>::from_iter(name_offsets.iter().flatten().map(|name| (*name, None)));
     for description in descriptions.into_iter().map(u64::from) {
         ensure!((position..size - index).contains(&description), "its function table is damaged");
         let [entry, name] = pair(description - position)?;
         position = description + 8;
-        if let Some(wanted) = name_offsets.iter().position(|offset| *offset == Some(name.into())) {
-            entries[wanted].get_or_insert(entry.into());
+        if let Some(own) = found.get_mut(&name.into()) {
+            own.get_or_insert(entry.into());
         }
     }
-    Ok(entries)
+    Ok(name_offsets.iter().map(|name| found[name.as_ref()?]).collect())
 }
 
 /// The table does not say where Go's code starts in a file that is yet to be relocated. It is the
-/// first place from which every one of the entries leads to a stack check.
+/// first place from which the entries lead to stack checks. One in eight may not, so that a function
+/// which a compiler has left without one costs only its own probe.
 fn start_of_go_code(file: &mut (impl Read + Seek), sections: &Sections, entries: &[u64]) -> Option<u64> {
     let room = (sections.text.end - sections.text.start).checked_sub(entries.iter().max()? + 16)?;
     (0..=room.min(MOST_BEFORE_GO)).step_by(16).find(|start| {
-        entries.iter().all(|entry| {
-            bytes_at(file, sections.text.start + start + entry)
-                .is_ok_and(|code| breakpoint_in_stack_check(sections.architecture, &code).is_some())
-        })
+        let mut misses = entries.iter().filter(|entry| {
+            let code = bytes_at(file, sections.text.start + start + **entry).ok();
+            code.and_then(|code| breakpoint_in_stack_check(sections.architecture, &code)).is_none()
+        });
+        misses.nth(entries.len() / 8).is_none()
     })
+}
+
+/// Whether `code` begins by saving the first word of its argument, as a function with no frame does.
+fn begins_as_a_leaf(architecture: Architecture, code: &[u8; 16]) -> bool {
+    match architecture {
+        // str x0, [sp, 8]
+        Architecture::Aarch64 => code.starts_with(&[0xe0, 0x07, 0x00, 0xf9]),
+        // mov [rsp + 8], rax; mov [rsp + 16], rbx
+        _ => code.starts_with(&[0x48, 0x89, 0x44, 0x24, 0x08, 0x48, 0x89, 0x5c, 0x24, 0x10]),
+    }
 }
 
 /// Where to probe a function that begins with `code`. `None` unless that is Go's stack check.
@@ -253,8 +285,11 @@ pub mod tests {
     #[test]
     fn functions_are_found_however_the_file_was_linked() {
         for (c_code, section) in [(0, ".gopclntab"), (256, ".data.rel.ro.gopclntab"), (4112, ".data.rel.ro")] {
-            let found =
-                read(Cursor::new(sample(c_code, section)), &["a.second", "a.missing", "a.first", "first"]).unwrap();
+            let found = read(
+                Cursor::new(sample(c_code, section)),
+                &["a.second", "a.missing", "a.first", "first"].map(Wanted::Function),
+            )
+            .unwrap();
             let place = |entry| {
                 Some(CodePlace { file_offset: 384 + c_code as u64 + entry, address: 0x40_0180 + c_code as u64 + entry })
             };
@@ -267,12 +302,28 @@ pub mod tests {
     }
 
     #[test]
+    fn a_function_that_begins_otherwise_is_found_only_as_what_it_is() {
+        let mut bytes = sample(0, ".gopclntab");
+        bytes[384 + 96..][..10].copy_from_slice(&[0x48, 0x89, 0x44, 0x24, 0x08, 0x48, 0x89, 0x5c, 0x24, 0x10]);
+        let mut wanted = vec![Wanted::Function("a.first"); 7];
+        wanted.extend([
+            Wanted::Function("a.second"),
+            Wanted::Leaf("a.second"),
+            Wanted::Leaf("a.first"),
+            Wanted::Address("a.first"),
+        ]);
+        let found = read(Cursor::new(bytes), &wanted).unwrap().functions;
+        let offsets = Vec::from_iter(found[6..].iter().map(|place| place.map(|place| place.file_offset - 384)));
+        assert_eq!(offsets, [Some(36), None, Some(96), None, Some(32)]);
+    }
+
+    #[test]
     fn no_damage_gives_an_offset_that_is_not_a_stack_check() {
         let whole = sample(32, ".gopclntab");
         for (at, value) in (0..whole.len()).flat_map(|at| [0, 1, 0x7f, 0xff].map(|value| (at, value))) {
             let mut bytes = whole.clone();
             bytes[at] = value;
-            let found = read(Cursor::new(&bytes), &["a.first", "a.second"]);
+            let found = read(Cursor::new(&bytes), &["a.first", "a.second"].map(Wanted::Function));
             for place in found.iter().flat_map(|executable| executable.functions.iter().flatten()) {
                 assert_eq!(bytes[place.file_offset as usize - 4..][..5], CHECK, "byte {at} set to {value}");
             }

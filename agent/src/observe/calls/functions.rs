@@ -1,48 +1,188 @@
-//! The apiserver's functions that are probed. Each set is of use only if it is whole.
+//! The apiserver's functions that are probed, and the Go types that the probe tells apart.
 
-use hookwatch_common::function::*;
+use std::fs::File;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use anyhow::{Result, ensure};
+use hookwatch_common::{function::*, go_type};
+use strum::VariantArray;
+
+use super::executable::{self, CodePlace, Wanted};
+use crate::model::WebhookKind;
+
+/// Functions that are of use only together. A set that lacks one is left out, and the others stay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, VariantArray)]
 pub enum FunctionSet {
-    /// Without these, nothing is attached.
     Admission,
-    /// These tie a webhook's name to its address, with no API.
-    Dials,
-    /// Kubernetes 1.28 added the last of these.
     Conversion,
-    /// A conversion's error is passed to no function that can be probed, so its parts are caught
-    /// as they are formatted. Go has had the type for a certificate's error since 1.20.
-    ConversionErrors,
+    Aggregated,
+    Authentication,
+    Authorization,
+    Audit,
+    /// These tie each call to its connection.
+    Connections,
+    Http2Connections,
+    /// These show how far a dial got in an egress selector's tunnel.
+    Tunnels,
 }
 
-pub struct GoFunction {
-    pub id: u8,
-    pub set: FunctionSet,
-    pub name: &'static str,
+impl FunctionSet {
+    pub fn kinds(self) -> &'static [WebhookKind] {
+        match self {
+            Self::Admission => &[WebhookKind::Validating, WebhookKind::Mutating],
+            Self::Conversion => &[WebhookKind::Conversion],
+            Self::Aggregated => &[WebhookKind::Aggregated],
+            Self::Authentication => &[WebhookKind::Authentication],
+            Self::Authorization => &[WebhookKind::Authorization],
+            Self::Audit => &[WebhookKind::Audit],
+            Self::Connections | Self::Http2Connections | Self::Tunnels => &[],
+        }
+    }
+
+    /// What is not seen without it, as `status` lists it.
+    pub fn shows(self) -> &'static str {
+        match self {
+            Self::Admission => "admission calls",
+            Self::Conversion => "conversion calls (those of Kubernetes 1.28 and later are seen)",
+            Self::Aggregated => "calls to aggregated APIs",
+            Self::Authentication => "authentication calls",
+            Self::Authorization => "authorization calls",
+            Self::Audit => "audit calls",
+            Self::Connections => "the connection and the pod of each call",
+            Self::Http2Connections => "the connection and the pod of each HTTP/2 call",
+            Self::Tunnels => "how far a dial gets in a tunnel",
+        }
+    }
 }
 
-const fn function(id: u8, set: FunctionSet, name: &'static str) -> GoFunction {
-    GoFunction { id, set, name }
+struct GoFunction {
+    id: u8,
+    /// Those that need it.
+    sets: &'static [FunctionSet],
+    wanted: Wanted<'static>,
 }
 
+const fn function(id: u8, sets: &'static [FunctionSet], name: &'static str) -> GoFunction {
+    GoFunction { id, sets, wanted: Wanted::Function(name) }
+}
+
+const HTTP2_ROUND_TRIP: &str = "golang.org/x/net/http2.(*ClientConn).roundTrip";
+/// Its name before it got a wrapper. That wrapper is compiled into its callers, and so is seldom entered.
+const OLDER_HTTP2_ROUND_TRIP: &str = "golang.org/x/net/http2.(*ClientConn).RoundTrip";
+
+/// Starts come before ends, since the probe learns of them in the opposite order.
 #[rustfmt::skip]
-pub const FUNCTIONS: [GoFunction; 15] = {
+const FUNCTIONS: [GoFunction; 32] = {
     use FunctionSet::*;
     [
-        function(CALL_VALIDATING, Admission, "k8s.io/apiserver/pkg/admission/plugin/webhook/validating.(*validatingDispatcher).callHook"),
-        function(CALL_MUTATING, Admission, "k8s.io/apiserver/pkg/admission/plugin/webhook/mutating.(*mutatingDispatcher).callAttrMutatingHook"),
-        function(OBSERVE_END, Admission, "k8s.io/apiserver/pkg/admission/metrics.(*AdmissionMetrics).ObserveWebhook"),
-        function(OBSERVE_REJECTION, Admission, "k8s.io/apiserver/pkg/admission/metrics.(*AdmissionMetrics).ObserveWebhookRejection"),
-        function(OBSERVE_FAIL_OPEN, Admission, "k8s.io/apiserver/pkg/admission/metrics.(*AdmissionMetrics).ObserveWebhookFailOpen"),
-        function(CALL_ERROR, Admission, "k8s.io/apiserver/pkg/util/webhook.(*ErrCallingWebhook).Error"),
-        function(DIAL_HOST, Dials, "net/http.(*Transport).dial"),
-        function(DIAL_ADDRESS, Dials, "net.(*sysDialer).dialSingle"),
-        function(CONVERT, Conversion, "k8s.io/apiextensions-apiserver/pkg/apiserver/conversion.(*webhookConverter).Convert"),
-        function(CALL_CONVERSION, Conversion, "k8s.io/apiextensions-apiserver/pkg/apiserver/conversion.createConversionReviewObjects"),
-        function(CONVERSION_ANSWERED, Conversion, "k8s.io/apiextensions-apiserver/pkg/apiserver/conversion.getConvertedObjectsFromResponse"),
-        function(CONVERSION_FAILED, Conversion, "k8s.io/apiextensions-apiserver/pkg/apiserver/conversion.(*ConversionWebhookMetrics).ObserveConversionWebhookFailure"),
-        function(URL_ERROR, ConversionErrors, "net/url.(*Error).Error"),
-        function(CERTIFICATE_ERROR, ConversionErrors, "crypto/tls.(*CertificateVerificationError).Error"),
-        function(STATUS_ERROR, ConversionErrors, "k8s.io/apimachinery/pkg/api/errors.NewGenericServerResponse"),
+        function(CALL_VALIDATING, &[Admission], "k8s.io/apiserver/pkg/admission/plugin/webhook/validating.(*validatingDispatcher).callHook"),
+        function(CALL_MUTATING, &[Admission], "k8s.io/apiserver/pkg/admission/plugin/webhook/mutating.(*mutatingDispatcher).callAttrMutatingHook"),
+        function(OBSERVE_END, &[Admission], "k8s.io/apiserver/pkg/admission/metrics.(*AdmissionMetrics).ObserveWebhook"),
+        function(OBSERVE_REJECTION, &[Admission], "k8s.io/apiserver/pkg/admission/metrics.(*AdmissionMetrics).ObserveWebhookRejection"),
+        function(OBSERVE_FAIL_OPEN, &[Admission], "k8s.io/apiserver/pkg/admission/metrics.(*AdmissionMetrics).ObserveWebhookFailOpen"),
+        function(CALL_ERROR, &[Admission], "k8s.io/apiserver/pkg/util/webhook.(*ErrCallingWebhook).Error"),
+
+        function(CONVERT, &[Conversion], "k8s.io/apiextensions-apiserver/pkg/apiserver/conversion.(*webhookConverter).Convert"),
+        function(CALL_CONVERSION, &[Conversion], "k8s.io/apiextensions-apiserver/pkg/apiserver/conversion.createConversionReviewObjects"),
+        function(CONVERSION_ANSWERED, &[Conversion], "k8s.io/apiextensions-apiserver/pkg/apiserver/conversion.getConvertedObjectsFromResponse"),
+        function(CONVERSION_FAILED, &[Conversion], "k8s.io/apiextensions-apiserver/pkg/apiserver/conversion.(*ConversionWebhookMetrics).ObserveConversionWebhookFailure"),
+        // A conversion's error is passed to no function that can be probed, so it is caught as it is formatted.
+        function(URL_ERROR, &[Conversion], "net/url.(*Error).Error"),
+
+        function(CALL_AGGREGATED, &[Aggregated], "k8s.io/client-go/transport.(*authProxyRoundTripper).RoundTrip"),
+        function(PROXY_ANSWERED, &[Aggregated], "net/http/httputil.(*ReverseProxy).modifyResponse"),
+        function(PROXY_FAILED, &[Aggregated], "net/http.Error"),
+        function(PROXY_REFUSED, &[Aggregated], "k8s.io/kube-aggregator/pkg/apiserver.proxyError"),
+
+        function(CALL_AUTHENTICATION, &[Authentication], "k8s.io/apiserver/plugin/pkg/authenticator/token/webhook.(*tokenReviewV1ClientGW).Create"),
+        function(CALL_AUTHENTICATION, &[Authentication], "k8s.io/apiserver/plugin/pkg/authenticator/token/webhook.(*tokenReviewV1beta1ClientGW).Create"),
+        function(CALL_AUTHORIZATION, &[Authorization], "k8s.io/apiserver/plugin/pkg/authorizer/webhook.(*subjectAccessReviewV1ClientGW).Create"),
+        function(CALL_AUTHORIZATION, &[Authorization], "k8s.io/apiserver/plugin/pkg/authorizer/webhook.(*subjectAccessReviewV1beta1ClientGW).Create"),
+        function(AUDIT_EVENTS, &[Audit], "k8s.io/apiserver/plugin/pkg/audit/webhook.(*backend).processEvents"),
+        function(CALL_AUDIT, &[Audit], "k8s.io/apiserver/plugin/pkg/audit/webhook.(*backend).processEvents.func1"),
+        // After each attempt, the apiserver asks one of these two whether its error calls for another.
+        function(ATTEMPT_ENDED, &[Authentication, Authorization, Audit], "k8s.io/apiserver/pkg/util/webhook.DefaultShouldRetry"),
+        GoFunction { id: ATTEMPT_ENDED, sets: &[Audit], wanted: Wanted::Leaf("k8s.io/apiserver/plugin/pkg/audit/webhook.retryOnError") },
+        function(STATUS_ERROR, &[Conversion, Authentication, Authorization, Audit], "k8s.io/apimachinery/pkg/api/errors.NewGenericServerResponse"),
+
+        function(DIAL_QUEUED, &[Connections], "net/http.(*Transport).queueForDial"),
+        function(DIAL_BEGAN, &[Connections], "net/http.(*Transport).dialConnFor"),
+        function(CONNECT, &[Connections], "net.(*netFD).connect"),
+        function(HANDSHAKE, &[Connections], "net/http.(*persistConn).addTLS"),
+        function(SEND_HTTP1, &[Connections], "net/http.(*persistConn).roundTrip"),
+        function(SEND_HTTP2, &[Http2Connections], HTTP2_ROUND_TRIP),
+        function(TUNNEL_ASKED, &[Tunnels], "k8s.io/apiserver/pkg/server/egressselector.(*httpConnectProxier).proxy"),
+        function(TUNNEL_ASKED, &[Tunnels], "k8s.io/apiserver/pkg/server/egressselector.(*grpcProxier).proxy"),
     ]
 };
+
+/// The first method of each type. One that is missing only leaves its type unknown.
+const TYPES: [(u8, &str); 30] = {
+    use go_type::*;
+    [
+        (TCP_CONNECTION, "net.(*TCPConn).Close"),
+        (CONNECTION_WRAPPER, "crypto/tls.(*Conn).Close"),
+        (CONNECTION_WRAPPER, "k8s.io/client-go/util/connrotation.(*closableConn).Close"),
+        (ERROR_WRAPPER, "crypto/tls.(*permanentError).Error"),
+        (ERROR_WRAPPER, "net/http.(*transportReadFromServerError).Error"),
+        (ERROR_WRAPPER, "net/http.(*nothingWrittenError).Error"),
+        (go_type::URL_ERROR, "net/url.(*Error).Error"),
+        (OPERATION_ERROR, "net.(*OpError).Error"),
+        (SYSCALL_ERROR, "os.(*SyscallError).Error"),
+        (VERIFICATION_ERROR, "crypto/tls.(*CertificateVerificationError).Error"),
+        (MESSAGE, "errors.(*errorString).Error"),
+        (MESSAGE, "fmt.(*wrapError).Error"),
+        (MESSAGE, "sigs.k8s.io/apiserver-network-proxy/konnectivity-client/pkg/client.(*dialFailure).Error"),
+        (ERRNO, "syscall.(*Errno).Error"),
+        (DNS_ERROR, "net.(*DNSError).Error"),
+        (TIMEOUT, "context.(*deadlineExceededError).Error"),
+        (TIMEOUT, "internal/poll.(*DeadlineExceededError).Error"),
+        (TIMEOUT, "net.(*timeoutError).Error"),
+        (TIMEOUT, "net/http.(*timeoutError).Error"),
+        (TIMEOUT, "net/http.(*httpError).Error"),
+        (HANDSHAKE_TIMEOUT, "net/http.(*tlsHandshakeTimeoutError).Error"),
+        (CANCELLED, "net.(*canceledError).Error"),
+        (CERTIFICATE_INVALID, "crypto/x509.(*CertificateInvalidError).Error"),
+        (WRONG_NAME, "crypto/x509.(*HostnameError).Error"),
+        (UNKNOWN_AUTHORITY, "crypto/x509.(*UnknownAuthorityError).Error"),
+        (TLS_ALERT, "crypto/tls.(*alert).Error"),
+        (NOT_TLS, "crypto/tls.(*RecordHeaderError).Error"),
+        (STREAM_ENDED, "golang.org/x/net/http2.(*StreamError).Error"),
+        (STREAM_ENDED, "golang.org/x/net/http2.(*GoAwayError).Error"),
+        (API_STATUS, "k8s.io/apimachinery/pkg/api/errors.(*StatusError).Error"),
+    ]
+};
+
+/// What one executable has of all these.
+pub struct FoundFunctions {
+    /// The address of its entry point before relocation.
+    pub entry: u64,
+    /// The sets that are whole.
+    pub sets: Vec<FunctionSet>,
+    /// The functions of those sets, each with its number.
+    pub probed: Vec<(u8, CodePlace)>,
+    pub types: Vec<(u8, CodePlace)>,
+}
+
+pub fn find(file: &File) -> Result<FoundFunctions> {
+    let wanted = FUNCTIONS.iter().map(|function| function.wanted);
+    let wanted = wanted.chain(TYPES.map(|(_, method)| Wanted::Address(method)));
+    let mut executable =
+        executable::read(file, &Vec::from_iter(wanted.chain([Wanted::Function(OLDER_HTTP2_ROUND_TRIP)])))?;
+    let older_round_trip = executable.functions.pop().flatten();
+    let (places, methods) = executable.functions.split_at(FUNCTIONS.len());
+    let functions = Vec::from_iter(
+        FUNCTIONS
+            .iter()
+            .zip(places)
+            .map(|(function, place)| (function, place.or(older_round_trip.filter(|_| function.id == SEND_HTTP2)))),
+    );
+
+    let is_whole = |set: &FunctionSet| functions.iter().all(|(it, place)| place.is_some() || !it.sets.contains(set));
+    let sets = Vec::from_iter(FunctionSet::VARIANTS.iter().copied().filter(is_whole));
+    // Any Go program has the functions for connections.
+    ensure!(sets.iter().any(|set| !set.kinds().is_empty()), "it has none of the apiserver's functions, or only some");
+    let needed = functions.iter().filter(|(function, _)| function.sets.iter().any(|set| sets.contains(set)));
+    let probed = needed.filter_map(|(function, place)| Some((function.id, (*place)?))).collect();
+    let types = TYPES.iter().zip(methods).filter_map(|((id, _), place)| Some((*id, (*place)?))).collect();
+    Ok(FoundFunctions { entry: executable.entry, sets, probed, types })
+}

@@ -1,9 +1,11 @@
 //! The apiserver's webhook calls, seen exactly through uprobes on its own functions.
 
 pub mod assembler;
+mod connections;
 pub mod executable;
 mod functions;
 pub mod record;
+mod typed_errors;
 
 use std::{
     collections::BTreeMap,
@@ -15,15 +17,16 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use aya::maps::{self, MapData, RingBuf};
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use hookwatch_common::CodeAddress;
+use strum::VariantArray;
 use tokio::io::unix::AsyncFd;
 
 use self::{
     assembler::{Assembler, CallReports},
-    functions::{FUNCTIONS, FunctionSet},
+    functions::FunctionSet,
 };
 use super::{
     bpf::{CallProgram, Plain},
@@ -40,14 +43,14 @@ const WAIT_FOR_EXECUTABLE: Duration = Duration::from_secs(10);
 /// Uprobes that are in a process.
 pub struct Attachment {
     links: Vec<OwnedFd>,
-    /// Each function's address in the process, with its number.
+    /// The address in the process of each function and each type's method, with its number.
     functions: Vec<(u64, u8)>,
-    sees_conversions: bool,
+    sets: Vec<FunctionSet>,
 }
 
 enum ProbedProcess {
     Attaching,
-    Attached(Attachment, Assembler),
+    Attached(Attachment, Box<Assembler>),
     /// Why its calls are not seen.
     Failed(String),
 }
@@ -113,9 +116,8 @@ impl Uprobes {
                 // Ends come before starts, so that no call is begun whose end would be missed.
                 let mut functions = attachment.functions.iter().rev();
                 let entered = functions.try_for_each(|&(address, id)| self.functions.insert(key(pid, address), id, 0));
-                let mut kinds = vec![WebhookKind::Validating, WebhookKind::Mutating];
-                kinds.extend(attachment.sees_conversions.then_some(WebhookKind::Conversion));
-                *process = ProbedProcess::Attached(attachment, Assembler::new(pid));
+                let kinds = attachment.sets.iter().flat_map(|set| set.kinds()).copied().collect();
+                *process = ProbedProcess::Attached(attachment, Assembler::new(pid).into());
                 self.announce(pid, kinds);
                 if entered.is_err() {
                     self.detach(pid, "too many processes are probed");
@@ -191,7 +193,7 @@ impl Uprobes {
     pub fn forget_open_calls(&mut self) {
         for (pid, process) in &mut self.processes {
             if let ProbedProcess::Attached(_, assembler) = process {
-                *assembler = Assembler::new(*pid);
+                **assembler = Assembler::new(*pid);
             }
         }
     }
@@ -205,9 +207,7 @@ impl Uprobes {
         const THEN: &str = "Only flows are reported, and no call is counted";
         let own = self.processes.iter().filter_map(|(pid, process)| match process {
             ProbedProcess::Failed(why) => Some(format!("The calls of process {pid} are not seen, since {why}. {THEN}")),
-            ProbedProcess::Attached(Attachment { sees_conversions: false, .. }, _) => Some(format!(
-                "The conversion calls of process {pid} are not seen (those of Kubernetes 1.28 and later are). Its admission calls are counted"
-            )),
+            ProbedProcess::Attached(attachment, assembler) => attachment.limit(*pid, assembler),
             _ => None,
         });
         self.program
@@ -220,6 +220,21 @@ impl Uprobes {
     }
 }
 
+impl Attachment {
+    /// What is not seen of a process that is probed.
+    fn limit(&self, pid: Pid, assembler: &Assembler) -> Option<String> {
+        let is_missing = |set: &&FunctionSet| {
+            !self.sets.contains(set) || (**set == FunctionSet::Connections && assembler.cannot_read_connections())
+        };
+        let missing = Vec::from_iter(FunctionSet::VARIANTS.iter().filter(is_missing).map(|set| set.shows()));
+        let counted = if self.sets.contains(&FunctionSet::Admission) { "admission" } else { "other" };
+        (!missing.is_empty()).then(|| {
+            let missing = missing.join("; ");
+            format!("Process {pid} is not built as expected, so these are not seen: {missing}. Its {counted} calls are counted")
+        })
+    }
+}
+
 fn key(pid: Pid, address: u64) -> Plain<CodeAddress> {
     Plain(CodeAddress { pid: pid.0.into(), address })
 }
@@ -227,24 +242,18 @@ fn key(pid: Pid, address: u64) -> Plain<CodeAddress> {
 fn attach(program: &CallProgram, pid: Pid) -> Result<Attachment> {
     let file = File::open(format!("/proc/{pid}/exe"))
         .map_err(|error| anyhow!("its executable cannot be opened ({error}); that needs CAP_SYS_PTRACE"))?;
-    let executable = executable::read(&file, &FUNCTIONS.map(|function| function.name))?;
-    let all = || FUNCTIONS.iter().zip(&executable.functions);
-    let is_whole = |set| all().all(|(function, place)| function.set != set || place.is_some());
-    ensure!(is_whole(FunctionSet::Admission), "it lacks some of the apiserver's admission functions");
-    let is_wanted = |set| is_whole(if set == FunctionSet::ConversionErrors { FunctionSet::Conversion } else { set });
-    let wanted: Vec<_> =
-        all().filter_map(|(function, place)| Some((function.id, place.filter(|_| is_wanted(function.set))?))).collect();
-
-    let shift = entry_point(pid).context("its load address cannot be read")?.wrapping_sub(executable.entry);
-    let offsets: Vec<_> = wanted.iter().map(|(_, place)| place.file_offset).collect();
+    let found = functions::find(&file)?;
+    let shift = entry_point(pid).context("its load address cannot be read")?.wrapping_sub(found.entry);
+    let offsets: Vec<_> = found.probed.iter().map(|(_, place)| place.file_offset).collect();
     let links = program.attach(&file, &offsets, pid).map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied if program.needs_perf_events() => {
             anyhow!("on this kernel uprobes need CAP_SYS_ADMIN")
         }
         _ => anyhow!("the kernel refused the uprobes ({error})"),
     })?;
-    let functions = wanted.iter().map(|(id, place)| (place.address.wrapping_add(shift), *id)).collect();
-    Ok(Attachment { links, functions, sees_conversions: is_whole(FunctionSet::Conversion) })
+    let all = found.probed.iter().chain(&found.types);
+    let functions = all.map(|(id, place)| (place.address.wrapping_add(shift), *id)).collect();
+    Ok(Attachment { links, functions, sets: found.sets })
 }
 
 /// Where the kernel has put the executable's entry point.

@@ -6,12 +6,14 @@ use std::{
     time::Duration,
 };
 
-use hookwatch_common::{CallHeader, function::*};
+use hookwatch_common::{CallHeader, RawSocket, function::*};
 
-use crate::{
-    model::{FailurePolicy, Moment, Pid, ServiceName, WebhookAddress, WebhookKind, WebhookName},
-    observe::cluster::objects::host_and_port,
+use super::typed_errors::TypedError;
+
+use crate::model::{
+    CallSocket, FailurePolicy, FlowKey, Moment, Pid, Protocol, ServiceName, WebhookAddress, WebhookKind, WebhookName,
 };
+use crate::observe::{bpf::decode::address, cluster::objects::host_and_port};
 
 /// No call takes this long, so a larger number was not a duration.
 const LONGEST_CALL: Duration = Duration::from_secs(3600);
@@ -41,16 +43,46 @@ pub enum Arguments {
     FailOpen(WebhookName),
     /// It may lack its middle, and it must not be printed.
     CallError(String),
-    DialHost(String),
-    DialAddress(Option<SocketAddr>),
     ConversionAnswered,
     ConversionFailed {
         took: Duration,
     },
-    /// The first field of the error inside a `url.Error`. For several types that is a message.
-    UrlError(String),
-    CertificateError,
+    UrlError(TypedError),
     StatusError(u64),
+    /// An attempt at an authentication, authorization or audit call is over.
+    AttemptEnded(TypedError),
+    ProxyAnswered(u64),
+    /// Its message must not be printed.
+    ProxyFailed(String),
+    /// The aggregator has answered in the place of this API.
+    ProxyRefused(WebhookName, u64),
+    Transport(TransportStep),
+    /// It is about no call that is counted.
+    Unrelated,
+}
+
+/// What Go's HTTP transport does for a request. The numbers are addresses in the apiserver.
+#[derive(Clone, Copy, Debug)]
+pub enum TransportStep {
+    /// The request's goroutine asks for a new connection.
+    DialQueued {
+        request: u64,
+    },
+    /// Another goroutine takes that up, and the next three steps are that one's.
+    DialBegan {
+        request: u64,
+    },
+    Connect(CallSocket),
+    TunnelAsked(Option<SocketAddr>),
+    Handshake {
+        connection: u64,
+    },
+    /// `connection` is 0 if it could not be read.
+    Send {
+        connection: u64,
+        socket: Option<CallSocket>,
+        protocol: Protocol,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,11 +98,25 @@ pub fn decode(bytes: &[u8]) -> Option<FunctionEntry> {
     let (header, size): (CallHeader, _) = (bytemuck::pod_read_unaligned(header), rest.len() / 3);
     let text = |index: usize| &rest[index * size..][..size.min(header.lengths[index].into())];
     let (pid, at) = (Pid(header.pid), Moment(Duration::from_nanos(header.now)));
-    Some(FunctionEntry {
-        pid,
-        goroutine: header.goroutine,
-        at,
-        arguments: arguments(&header, [text(0), text(1), text(2)]),
+    let arguments = match header.function {
+        CONNECT | SEND_HTTP1 | SEND_HTTP2 => socket_step(&header, rest, at).map(Arguments::Transport),
+        _ => arguments(&header, [text(0), text(1), text(2)]),
+    };
+    Some(FunctionEntry { pid, goroutine: header.goroutine, at, arguments })
+}
+
+fn socket_step(header: &CallHeader, rest: &[u8], at: Moment) -> Option<TransportStep> {
+    let raw: RawSocket = bytemuck::pod_read_unaligned(rest.get(..size_of::<RawSocket>())?);
+    let (asked, key) = (address(raw.asked), FlowKey(raw.flow));
+    if header.function == CONNECT {
+        return Some(TransportStep::Connect(CallSocket::Connecting { asked, partial_key: key, at }));
+    }
+    let flow = (raw.flow != 0).then_some(key);
+    let socket = CallSocket::Open { asked, flow, local: address(raw.local), peer: address(raw.peer) };
+    Some(TransportStep::Send {
+        connection: header.numbers[0],
+        socket: (asked.port() != 0).then_some(socket),
+        protocol: if header.function == SEND_HTTP1 { Protocol::Http1 } else { Protocol::Http2 },
     })
 }
 
@@ -85,6 +131,10 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
         let gap = if first > (texts[1].len() + texts[2].len()) as u64 { " ... " } else { "" };
         String::from_utf8_lossy(&[texts[1], gap.as_bytes(), texts[2]].concat()).into_owned()
     };
+    let of_a_file = |kind: WebhookKind| Arguments::Call {
+        webhook: WebhookName::new(kind.to_string(), kind),
+        server: host(texts[1]),
+    };
     Some(match header.function {
         CALL_VALIDATING | CALL_MUTATING => {
             let kind = if header.function == CALL_MUTATING { WebhookKind::Mutating } else { WebhookKind::Validating };
@@ -95,7 +145,8 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
             let server = if texts[2].is_empty() { url(texts[1]) } else { service(texts[1], texts[2], second) };
             Arguments::Call { webhook: WebhookName { failure_policy, timeout_seconds, ..webhook(kind)? }, server }
         }
-        OBSERVE_END if second < 1000 && third <= 1 => {
+        // A denial may give any code.
+        OBSERVE_END if second <= i32::MAX as u64 && third <= 1 => {
             Arguments::End { webhook: webhook(step)?, took: took()?, status: second, rejected: third == 1 }
         }
         OBSERVE_REJECTION => {
@@ -106,23 +157,49 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
         }
         OBSERVE_FAIL_OPEN => Arguments::FailOpen(webhook(step)?),
         CALL_ERROR => Arguments::CallError(message()),
-        DIAL_HOST => Arguments::DialHost(String::from_utf8_lossy(texts[1]).to_lowercase()),
-        DIAL_ADDRESS => {
-            let ip = <[u8; 4]>::try_from(texts[1])
-                .map(IpAddr::from)
-                .or_else(|_| <[u8; 16]>::try_from(texts[1]).map(IpAddr::from));
-            Arguments::DialAddress(
-                ip.ok().zip(first.try_into().ok()).map(|(ip, port)| SocketAddr::new(ip.to_canonical(), port)),
-            )
-        }
         CALL_CONVERSION => Arguments::Call { webhook: webhook(WebhookKind::Conversion)?, server: authority(texts[1]) },
         CONVERSION_ANSWERED => Arguments::ConversionAnswered,
         CONVERSION_FAILED => Arguments::ConversionFailed { took: took()? },
-        URL_ERROR => Arguments::UrlError(message()),
-        CERTIFICATE_ERROR => Arguments::CertificateError,
+        URL_ERROR => Arguments::UrlError(typed_error(header, texts)),
         STATUS_ERROR => Arguments::StatusError(first),
+
+        CALL_AGGREGATED | PROXY_REFUSED => match aggregated_api(&[texts[0], texts[2]].concat()) {
+            Some(webhook) if header.function == PROXY_REFUSED => Arguments::ProxyRefused(webhook, first),
+            Some(webhook) => Arguments::Call { webhook, server: host(texts[1]) },
+            None => Arguments::Unrelated,
+        },
+        PROXY_ANSWERED => Arguments::ProxyAnswered(first),
+        PROXY_FAILED => Arguments::ProxyFailed(message()),
+
+        CALL_AUTHENTICATION => of_a_file(WebhookKind::Authentication),
+        CALL_AUTHORIZATION => of_a_file(WebhookKind::Authorization),
+        CALL_AUDIT => of_a_file(WebhookKind::Audit),
+        ATTEMPT_ENDED => Arguments::AttemptEnded(typed_error(header, texts)),
+
+        DIAL_QUEUED => Arguments::Transport(TransportStep::DialQueued { request: first }),
+        DIAL_BEGAN => Arguments::Transport(TransportStep::DialBegan { request: first }),
+        TUNNEL_ASKED => {
+            Arguments::Transport(TransportStep::TunnelAsked(String::from_utf8_lossy(texts[1]).parse().ok()))
+        }
+        HANDSHAKE => Arguments::Transport(TransportStep::Handshake { connection: first }),
+        CERTIFICATE => Arguments::Unrelated,
         _ => return None,
     })
+}
+
+fn typed_error(header: &CallHeader, texts: [&[u8]; 3]) -> TypedError {
+    let [type_and_context, number, port] = header.numbers;
+    let ip =
+        <[u8; 4]>::try_from(texts[0]).map(IpAddr::from).or_else(|_| <[u8; 16]>::try_from(texts[0]).map(IpAddr::from));
+    let dialled = ip.ok().zip(port.try_into().ok()).map(|(ip, port)| SocketAddr::new(ip.to_canonical(), port));
+    TypedError { type_and_context, number, dialled, message: String::from_utf8_lossy(texts[1]).into() }
+}
+
+/// The APIService of a path such as `/apis/metrics.k8s.io/v1beta1/pods`. The rest of the path is not kept.
+fn aggregated_api(path: &[u8]) -> Option<WebhookName> {
+    let mut parts = path.strip_prefix(b"/apis/")?.split(|byte| *byte == b'/');
+    let (group, version) = (name(parts.next()?)?, name(parts.next()?)?);
+    Some(WebhookName::new(format!("{version}.{group}"), WebhookKind::Aggregated))
 }
 
 /// The names of webhooks, CRDs, Services and namespaces are all DNS names.
@@ -139,17 +216,21 @@ fn service(namespace: &[u8], own: &[u8], port: u64) -> Option<WebhookAddress> {
 
 /// Keeps only the host and the port.
 fn url(bytes: &[u8]) -> Option<WebhookAddress> {
-    let authority = bytes.strip_prefix(b"https://")?.split(|byte| *byte == b'/').next()?;
-    host_and_port(&format!("https://{}", str::from_utf8(authority).ok()?))
-        .ok()
-        .map(|(host, port)| WebhookAddress::Url { host, port })
+    host(bytes.strip_prefix(b"https://")?.split(|byte| *byte == b'/').next()?)
+}
+
+fn host(authority: &[u8]) -> Option<WebhookAddress> {
+    let (host, port) = host_and_port(&format!("https://{}", str::from_utf8(authority).ok()?)).ok()?;
+    Some(WebhookAddress::Url { host, port })
 }
 
 /// The apiserver calls a Service as `NAME.NAMESPACE.svc`.
 fn authority(bytes: &[u8]) -> Option<WebhookAddress> {
-    let (host, port) = host_and_port(&format!("https://{}", str::from_utf8(bytes).ok()?)).ok()?;
-    Some(match host.strip_suffix(".svc").and_then(|rest| rest.split_once('.')) {
-        Some((own, namespace)) => WebhookAddress::Service { name: ServiceName::new(namespace, own), port },
-        None => WebhookAddress::Url { host, port },
+    let server = host(bytes)?;
+    Some(match server.host().strip_suffix(".svc").and_then(|rest| rest.split_once('.')) {
+        Some((own, namespace)) => {
+            WebhookAddress::Service { name: ServiceName::new(namespace, own), port: server.port() }
+        }
+        None => server,
     })
 }

@@ -1,6 +1,6 @@
 //! From entries into the apiserver's functions to calls and their results.
 //!
-//! All of one call happens on one goroutine, in one of these orders:
+//! All of one call happens on one goroutine. An admission call has one of these orders:
 //!
 //! | result | entries after the call's start |
 //! |---|---|
@@ -17,10 +17,14 @@ use std::{
     time::Duration,
 };
 
-use super::record::{Arguments, FunctionEntry, RejectionType};
+use super::{
+    connections::Connections,
+    record::{Arguments, FunctionEntry, RejectionType},
+    typed_errors::TypedError,
+};
 use crate::model::{
-    CallError, CallId, CallReport, CallResult, CallStep, CertificateFault, ErrorKind, Moment, Outcome, Pid,
-    WebhookAddress, WebhookKind, WebhookName,
+    CallError, CallId, CallReport, CallResult, CallStep, DenialCode, ErrorKind, Moment, Outcome, Pid, WebhookAddress,
+    WebhookKind, WebhookName,
 };
 use crate::observe::webhook_errors;
 
@@ -30,6 +34,8 @@ const WAIT_FOR_REST: Duration = Duration::from_secs(1);
 const WAIT_FOR_DETAIL: Duration = Duration::from_millis(25);
 /// The apiserver ends any request after a minute. A call that is older has ended in a panic.
 const LONGEST_CALL: Duration = Duration::from_secs(65);
+/// A function is entered again within this long, after its stack has grown. A new request takes longer.
+const ENTERED_AGAIN_WITHIN: Duration = Duration::from_micros(50);
 /// For each process.
 const MOST_GOROUTINES: usize = 16_384;
 
@@ -64,7 +70,6 @@ enum Expected {
 struct GoroutineState {
     call: Option<OpenCall>,
     rejection: Option<RejectionType>,
-    dial_host: Option<String>,
     due: Moment,
 }
 
@@ -73,6 +78,7 @@ struct GoroutineState {
 pub struct Assembler {
     pid: Pid,
     goroutines: BTreeMap<Goroutine, GoroutineState>,
+    connections: Connections,
     /// No later than the earliest of the goroutines' own.
     due: Option<Moment>,
     /// Entries in a row that made no sense.
@@ -125,7 +131,17 @@ impl CallReports {
 
 impl Assembler {
     pub fn new(pid: Pid) -> Self {
-        Self { pid, goroutines: BTreeMap::new(), due: None, undecodable_in_a_row: 0 }
+        Self {
+            pid,
+            goroutines: BTreeMap::new(),
+            connections: Connections::default(),
+            due: None,
+            undecodable_in_a_row: 0,
+        }
+    }
+
+    pub fn cannot_read_connections(&self) -> bool {
+        self.connections.are_unreadable()
     }
 
     pub fn deadline(&self) -> Option<Moment> {
@@ -136,7 +152,10 @@ impl Assembler {
     pub fn expire(&mut self, now: Moment, reports: &mut CallReports) {
         if self.due.is_some_and(|due| due <= now) {
             for (_, state) in self.goroutines.extract_if(.., |_, state| state.due <= now) {
-                state.call.into_iter().for_each(|mut call| reports.settle(self.pid, &mut call, now));
+                if let Some(mut call) = state.call {
+                    self.connections.forget(call.id);
+                    reports.settle(self.pid, &mut call, now);
+                }
             }
             self.due = self.goroutines.values().map(|state| state.due).min();
         }
@@ -155,24 +174,33 @@ impl Assembler {
         if matches!(arguments, Arguments::End { .. }) {
             self.undecodable_in_a_row = 0;
         }
-        if self.goroutines.len() < MOST_GOROUTINES || self.goroutines.contains_key(&goroutine) {
+        let open_call = self.goroutines.get(&goroutine).and_then(GoroutineState::open_call);
+        if let Arguments::Transport(step) = arguments {
+            let progress = self.connections.take(entry.goroutine, open_call, step, entry.at);
+            let report = |(id, way)| CallReport { pid: self.pid, at: entry.at, step: CallStep::Progressed { id, way } };
+            reports.queue.extend(progress.map(report));
+        } else if self.goroutines.len() < MOST_GOROUTINES || self.goroutines.contains_key(&goroutine) {
             let state = self.goroutines.entry(goroutine).or_default();
             state.due = state.take(self.pid, entry.at, arguments, reports);
+            if let Some(id) = open_call.filter(|id| state.open_call() != Some(*id)) {
+                self.connections.forget(id);
+            }
             self.due = Some(self.due.map_or(state.due, |due| due.min(state.due)));
         }
     }
 }
 
 impl GoroutineState {
+    fn open_call(&self) -> Option<CallId> {
+        self.call.as_ref().filter(|call| call.end.is_none()).map(|call| call.id)
+    }
+
     /// Returns when to settle the call, if nothing more comes.
     fn take(&mut self, pid: Pid, at: Moment, arguments: Arguments, reports: &mut CallReports) -> Moment {
         match arguments {
             Arguments::Call { webhook, server } => {
                 if !self.call.as_ref().is_some_and(|call| call.end.is_none() && call.webhook == webhook) {
-                    let call = self.begin(pid, webhook.clone(), at, reports);
-                    call.server.clone_from(&server);
-                    let id = call.id;
-                    reports.queue.push_back(CallReport { pid, at, step: CallStep::Started { id, webhook, server } });
+                    self.start(pid, webhook, server, at, reports);
                 }
             }
             Arguments::Rejection(rejection) => self.rejection = Some(rejection),
@@ -194,7 +222,10 @@ impl GoroutineState {
                         );
                         reports.end(pid, call, CallResult::Rejected(error), at);
                     }
-                    Some(RejectionType::Denied) => reports.end(pid, call, CallResult::Answered, at),
+                    Some(RejectionType::Denied) => {
+                        let code = if status >= 500 { DenialCode::ServerError } else { DenialCode::ClientError };
+                        reports.end(pid, call, CallResult::Denied(code), at);
+                    }
                     None if rejected => reports.end(pid, call, CallResult::Cancelled, at),
                     None if status == 200 => reports.end(pid, call, CallResult::Answered, at),
                     None => {}
@@ -202,7 +233,7 @@ impl GoroutineState {
             }
             Arguments::CallError(message) => {
                 if let Some(call) =
-                    self.call.as_mut().filter(|call| call.end.is_some() && call.webhook.kind != WebhookKind::Conversion)
+                    self.call.as_mut().filter(|call| call.end.is_some() && call.webhook.kind.is_admission())
                 {
                     call.error = Some(webhook_errors::of_admission(&message, Some(call.status), call.server.as_ref()));
                     let is_cancelled = message.ends_with("context canceled")
@@ -223,14 +254,31 @@ impl GoroutineState {
                     reports.end(pid, call, CallResult::AdmittedUnchecked(error), at);
                 }
             }
-            Arguments::DialHost(host) => self.dial_host = Some(host),
-            Arguments::DialAddress(address) => {
-                let dialled = self.dial_host.clone().zip(address);
-                reports.queue.extend(dialled.map(|(host, address)| CallReport {
-                    pid,
-                    at,
-                    step: CallStep::Dialled { host, address },
-                }));
+            Arguments::StatusError(status) => {
+                if let Some(call) = self.call.as_mut().filter(|call| call.end.is_none()) {
+                    call.error = Some(webhook_errors::http_status(status));
+                }
+            }
+            Arguments::AttemptEnded(error) => {
+                self.end_if(WebhookKind::is_in_a_file, pid, at, reports, |call| attempt_result(call, &error))
+            }
+            Arguments::ProxyAnswered(status) => self.end_if(is_aggregated, pid, at, reports, |_| match status {
+                ..500 => CallResult::Answered,
+                _ => CallResult::Rejected(webhook_errors::http_status(status)),
+            }),
+            Arguments::ProxyFailed(message) => {
+                self.end_if(is_aggregated, pid, at, reports, |call| proxy_result(call, &message))
+            }
+            Arguments::ProxyRefused(webhook, status) => {
+                let is_repeated =
+                    |call: &OpenCall| call.webhook == webhook && at.since(call.started) < ENTERED_AGAIN_WITHIN;
+                if !self.call.as_ref().is_some_and(is_repeated) {
+                    let text = format!("the aggregator answered {status} in its place");
+                    self.start(pid, webhook, None, at, reports);
+                    self.end_if(is_aggregated, pid, at, reports, |_| {
+                        CallResult::Rejected(webhook_errors::fixed(ErrorKind::ApiUnavailable, text))
+                    });
+                }
             }
             other => return self.take_for_conversion(pid, at, other, reports),
         }
@@ -244,9 +292,6 @@ impl GoroutineState {
         };
         let Some(call) = self.call.as_mut().filter(is_open) else { return self.due };
         match (arguments, call.expected) {
-            (Arguments::StatusError(status), Expected::Cancelled) => {
-                call.error = Some(webhook_errors::http_status(status))
-            }
             // A failure may still follow, if the objects in the answer are not as they should be.
             (Arguments::ConversionAnswered, Expected::Cancelled) => {
                 (call.end, call.expected) = (Some((at, at.since(call.started))), Expected::Answered);
@@ -260,19 +305,42 @@ impl GoroutineState {
                 (call.end, call.expected) = (Some((at, took)), Expected::Rejected);
                 return if is_explained { at } else { at + WAIT_FOR_DETAIL };
             }
-            (Arguments::UrlError(first_field), Expected::Rejected) => {
-                call.error = Some(webhook_errors::of_url_error(&first_field));
-                return at + WAIT_FOR_DETAIL;
-            }
-            (Arguments::CertificateError, Expected::Rejected) => {
-                let fault = CertificateFault::Other("it could not be verified; `hookwatch check` says why".into());
-                call.error =
-                    Some(webhook_errors::fixed(ErrorKind::Certificate(fault), "tls: failed to verify certificate"));
+            (Arguments::UrlError(error), Expected::Rejected) => {
+                call.error = error.interpret(call.server.as_ref()).or(call.error.take());
                 reports.settle(pid, call, at);
             }
             _ => {}
         }
         self.due
+    }
+
+    /// Reports the end of the call that is under way, if it is of a kind that `ends_so`.
+    fn end_if(
+        &mut self,
+        ends_so: fn(WebhookKind) -> bool,
+        pid: Pid,
+        at: Moment,
+        reports: &mut CallReports,
+        result: impl FnOnce(&mut OpenCall) -> CallResult,
+    ) {
+        if let Some(call) = self.call.as_mut().filter(|call| call.end.is_none() && ends_so(call.webhook.kind)) {
+            call.end = Some((at, at.since(call.started)));
+            let result = result(call);
+            reports.end(pid, call, result, at);
+        }
+    }
+
+    fn start(
+        &mut self,
+        pid: Pid,
+        webhook: WebhookName,
+        server: Option<WebhookAddress>,
+        at: Moment,
+        reports: &mut CallReports,
+    ) {
+        let call = self.begin(pid, webhook.clone(), at, reports);
+        call.server.clone_from(&server);
+        reports.queue.push_back(CallReport { pid, at, step: CallStep::Started { id: call.id, webhook, server } });
     }
 
     fn begin(&mut self, pid: Pid, webhook: WebhookName, started: Moment, reports: &mut CallReports) -> &mut OpenCall {
@@ -281,76 +349,29 @@ impl GoroutineState {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn webhook(kind: WebhookKind) -> WebhookName {
-        WebhookName::new("w.example.com", kind)
-    }
-
-    /// A letter for each entry on one goroutine.
-    fn outcomes(entries: &str) -> Vec<Outcome> {
-        let (mut assembler, mut reports, mut calls) = (Assembler::new(Pid(1)), CallReports::default(), 0);
-        let error =
-            |end: &str| Arguments::CallError(format!(r#"failed to call webhook: Post "https://a/?timeout=1s": {end}"#));
-        for letter in entries.chars() {
-            calls += u64::from(letter == ' ');
-            let (admission, took) = (webhook(WebhookKind::Validating), Duration::from_nanos(calls));
-            let end = |status, rejected| Arguments::End { webhook: admission.clone(), took, status, rejected };
-            let arguments = match letter {
-                's' => Arguments::Call { webhook: admission, server: None },
-                'a' => end(200, false),
-                'e' => end(503, false),
-                'E' => end(503, true),
-                'd' => Arguments::Rejection(RejectionType::Denied),
-                'r' => Arguments::Rejection(RejectionType::CallFailed),
-                'm' => error("EOF"),
-                'c' => error("context canceled"),
-                'o' => Arguments::FailOpen(admission),
-                'v' => Arguments::Call { webhook: webhook(WebhookKind::Conversion), server: None },
-                'g' => Arguments::ConversionAnswered,
-                'f' => Arguments::ConversionFailed { took },
-                'u' => Arguments::UrlError("dial".into()),
-                _ => continue,
-            };
-            assembler.take(
-                FunctionEntry { pid: Pid(1), goroutine: 1, at: Moment::default(), arguments: Some(arguments) },
-                &mut reports,
-            );
-        }
-        assembler.expire(Moment(Duration::from_secs(100)), &mut reports);
-        assert!(assembler.goroutines.is_empty());
-        let outcome = |report: CallReport| {
-            if let CallStep::Ended { result, .. } = report.step { Some(result.outcome()) } else { None }
-        };
-        reports.queue.into_iter().filter_map(outcome).collect()
-    }
-
-    #[test]
-    fn each_call_ends_once_whichever_entry_is_repeated_or_missed_at_its_start() {
-        use Outcome::*;
-        let table = [
-            ("sa", Answered),
-            ("sdE", Answered),
-            ("srEmm", Rejected),
-            ("semom", AdmittedUnchecked),
-            ("sEc", Cancelled),
-            ("sec", Cancelled),
-            ("sem", Cancelled),
-            ("vg", Answered),
-            ("vgf", Rejected),
-            ("vfu", Rejected),
-        ];
-        for (entries, outcome) in table {
-            for at in 0..entries.len() {
-                let repeated = format!("{}{}", &entries[..=at], &entries[at..]);
-                assert_eq!(outcomes(&repeated), [outcome], "{repeated}");
-            }
-            assert_eq!(outcomes(&format!("{entries} {entries} sa")), [outcome, outcome, Answered], "{entries}");
-            if let Some(attached_late) = entries.strip_prefix('s') {
-                assert_eq!(outcomes(attached_late), [outcome], "{attached_late}");
-            }
-        }
-    }
+fn is_aggregated(kind: WebhookKind) -> bool {
+    kind == WebhookKind::Aggregated
 }
+
+fn attempt_result(call: &mut OpenCall, error: &TypedError) -> CallResult {
+    if error.is_nil() {
+        return CallResult::Answered;
+    }
+    if error.is_cancellation() {
+        return CallResult::Cancelled;
+    }
+    let error = error.interpret(call.server.as_ref()).or(call.error.take());
+    CallResult::Rejected(error.unwrap_or_else(webhook_errors::unread))
+}
+
+/// `message` is what the aggregator tells its client when it has got no answer.
+fn proxy_result(call: &OpenCall, message: &str) -> CallResult {
+    if message.ends_with("context canceled") || message.ends_with("operation was canceled") {
+        return CallResult::Cancelled;
+    }
+    let message = message.trim_start_matches("error trying to reach service: ");
+    CallResult::Rejected(webhook_errors::of_transport(message, call.server.as_ref()))
+}
+
+#[cfg(test)]
+mod tests;
