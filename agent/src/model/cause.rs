@@ -53,6 +53,8 @@ pub enum Cause {
     BadResponse,
     ServiceUnusable,
     TunnelFailed,
+    BackendUnreachable,
+    ApiUnavailable,
     TimeoutExceedsLease,
     ProxyIntercepts,
     Tunnelled,

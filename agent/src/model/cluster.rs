@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{NetworkPolicy, Pod, Provider, WebhookKind, WebhookName};
+use super::{CallError, NetworkPolicy, OwnWebhook, Pod, Provider, WebhookKind, WebhookName};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -60,6 +60,16 @@ impl Cluster {
             self.webhooks.iter().find(|api| api.id.kind == WebhookKind::Aggregated && api.id.name == *name)
         };
         &webhook.served_by.as_ref().and_then(serving).unwrap_or(webhook).server
+    }
+
+    /// Adds the webhooks of an apiserver's own files.
+    pub fn add_own(&mut self, own: &[OwnWebhook]) {
+        for OwnWebhook { webhook, addresses, .. } in own {
+            self.hosts.extend(addresses.clone().map(|addresses| (webhook.server.host(), addresses)));
+            if !self.webhooks.contains(webhook) {
+                self.webhooks.push(webhook.clone());
+            }
+        }
     }
 
     pub fn registrations(&self) -> Vec<Registration> {
@@ -121,6 +131,26 @@ pub struct Webhook {
     pub trust: Trust,
     #[serde(default)]
     pub scope: RequestScope,
+    /// For an aggregated API. It is never stored, since an old answer says nothing.
+    #[serde(skip)]
+    pub availability: Option<Availability>,
+}
+
+impl Webhook {
+    pub fn new(id: WebhookName, server: WebhookAddress, trust: Trust) -> Self {
+        Self { id, served_by: None, server, trust, scope: RequestScope::default(), availability: None }
+    }
+}
+
+/// An APIService's `Available` condition.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Availability {
+    Available,
+    /// `reason` is the apiserver's word for it, such as `FailedDiscoveryCheck`.
+    Unavailable {
+        reason: String,
+        error: CallError,
+    },
 }
 
 /// Where a webhook is served: its `clientConfig`.
@@ -157,6 +187,12 @@ impl WebhookAddress {
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     }
 
+    /// For a URL whose host is an address.
+    pub fn socket_address(&self) -> Option<std::net::SocketAddr> {
+        let Self::Url { host, port } = self else { return None };
+        Some((host.parse::<IpAddr>().ok()?, *port).into())
+    }
+
     pub fn port(&self) -> u16 {
         let (Self::Service { port, .. } | Self::Url { port, .. }) = self;
         *port
@@ -185,6 +221,8 @@ pub enum Trust {
     Bundle(String),
     System,
     Anyone,
+    /// The URL is plain `http`, which only the apiserver's own files may give.
+    NoTls,
 }
 
 /// Which requests an admission webhook is called for.

@@ -8,6 +8,8 @@ use super::{CertificateFault, Flow, Symptom, Tcp, Trust};
 #[derive(Clone, Debug)]
 pub struct Dial {
     pub address: SocketAddr,
+    /// If `address` is that of an HTTP proxy: the host and port that it is asked to connect to.
+    pub through_proxy_to: Option<String>,
     pub server_name: String,
     pub trust: Trust,
     /// For each of the two handshakes.
@@ -30,6 +32,8 @@ pub enum DialOutcome {
     },
     BadCertificate(CertificateFault),
     NotTls,
+    /// With the status of its answer to the CONNECT, if it gave one.
+    ProxyRefused(Option<u16>),
     TlsFailed(TlsFault),
     Failed {
         symptom: Symptom,

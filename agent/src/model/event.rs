@@ -72,6 +72,11 @@ pub enum Event {
     IncidentClosed(IncidentNews),
     PathBroken(Finding),
     PathRestored(Recovery),
+    /// A target was found not to work, with no failed call to show it.
+    #[schemars(extend("alwaysHas" = ["target"]))]
+    TargetDown(Finding),
+    #[schemars(extend("alwaysHas" = ["target"]))]
+    TargetUp(Recovery),
     Risk(Finding),
     Suppressed {
         cause: Cause,
@@ -115,6 +120,7 @@ impl Event {
             Self::FlowStalled(finding)
             | Self::FlowFailed(finding)
             | Self::PathBroken(finding)
+            | Self::TargetDown(finding)
             | Self::Risk(finding) => Some(finding),
             Self::CallFailed(call) => Some(&call.finding),
             _ => None,
@@ -124,7 +130,7 @@ impl Event {
     /// The cause and the target, for the events that have them.
     pub fn topic(&self) -> Option<(Cause, &TargetNames)> {
         match self {
-            Self::FlowRecovered(recovery) | Self::PathRestored(recovery) => {
+            Self::FlowRecovered(recovery) | Self::PathRestored(recovery) | Self::TargetUp(recovery) => {
                 Some((recovery.cause, &recovery.subject.names))
             }
             Self::Suppressed { cause, names, .. } | Self::Other { cause: Some(cause), names, .. } => {
@@ -158,6 +164,7 @@ impl Event {
             EventKind::CallFailed => FailureKind::Call(outcome?),
             EventKind::FlowFailed => FailureKind::Flow,
             EventKind::FlowStalled => FailureKind::Stall,
+            EventKind::TargetDown => FailureKind::Down,
             _ => return None,
         };
         Some((kind, count))
@@ -168,9 +175,12 @@ impl Event {
             Self::FlowStalled(finding)
             | Self::FlowFailed(finding)
             | Self::PathBroken(finding)
+            | Self::TargetDown(finding)
             | Self::Risk(finding)
             | Self::CallFailed(FailedCall { finding, .. }) => &finding.summary,
-            Self::FlowRecovered(recovery) | Self::PathRestored(recovery) => &recovery.summary,
+            Self::FlowRecovered(recovery) | Self::PathRestored(recovery) | Self::TargetUp(recovery) => {
+                &recovery.summary
+            }
             Self::IncidentOpened(news) | Self::IncidentClosed(news) => &news.summary,
             Self::Started { summary, .. }
             | Self::ProcessFound { summary, .. }

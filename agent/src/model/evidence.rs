@@ -140,6 +140,11 @@ pub enum Evidence {
     Expiry {
         seconds_left: u64,
     },
+    /// An APIService whose `Available` condition is false.
+    Condition {
+        name: String,
+        reason: String,
+    },
     /// The apiserver's own, since it started.
     Counters(ApiserverCounts),
     /// Evidence from a later release.

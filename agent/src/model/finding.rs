@@ -166,6 +166,10 @@ impl WebhookName {
         self.timeout_seconds.map(|seconds| Duration::from_secs(seconds.into()))
     }
 
+    pub fn effect_of_failure(&self) -> &'static str {
+        self.kind.effect_of_failure(self.failure_policy)
+    }
+
     pub fn new(name: impl Into<String>, kind: WebhookKind) -> Self {
         Self { name: name.into(), kind, configuration: None, failure_policy: None, timeout_seconds: None }
     }

@@ -45,6 +45,9 @@ pub struct Incident {
     pub causes: Vec<Cause>,
     #[serde(flatten)]
     pub cost: Cost,
+    /// A `target_down` is part of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub found_down: bool,
     /// If not, the counts are lower bounds.
     pub exact: bool,
 }
@@ -68,13 +71,15 @@ pub struct Cost {
     pub failed_flows: u64,
 }
 
-/// Whether a call failed, a flow failed or a flow stalled.
+/// What has shown that a target does not work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureKind {
     Call(Outcome),
     Flow,
     /// A flow that may yet recover.
     Stall,
+    /// A test of the target, or the apiserver's own.
+    Down,
 }
 
 impl Cost {
@@ -84,7 +89,7 @@ impl Cost {
             FailureKind::Call(Outcome::Rejected) => Self { rejected: count, ..none },
             FailureKind::Call(Outcome::AdmittedUnchecked) => Self { admitted_unchecked: count, ..none },
             FailureKind::Flow => Self { failed_flows: count, ..none },
-            FailureKind::Call(Outcome::Answered | Outcome::Cancelled) | FailureKind::Stall => none,
+            FailureKind::Call(Outcome::Answered | Outcome::Cancelled) | FailureKind::Stall | FailureKind::Down => none,
         }
     }
 
@@ -167,6 +172,7 @@ impl Incident {
         self.configurations.extend(other.configurations.iter().cloned());
         other.causes.iter().for_each(|cause| self.note_cause(*cause));
         self.exact &= other.exact;
+        self.found_down |= other.found_down;
     }
 
     /// So far, while it lasts.
@@ -176,6 +182,7 @@ impl Incident {
 
     pub fn cost_in_words(&self) -> String {
         match self.cost.in_words() {
+            words if words.is_empty() && self.found_down => "no failed call was seen".into(),
             words if words.is_empty() => "stalled flows".into(),
             words if self.exact || !self.cost.has_calls() => words,
             words => format!("at least {words}"),

@@ -2,6 +2,7 @@
 
 mod call;
 mod call_kind;
+mod call_way;
 mod cause;
 mod check;
 mod cluster;
@@ -27,6 +28,7 @@ mod wall_time;
 
 pub use call::*;
 pub use call_kind::*;
+pub use call_way::*;
 pub use cause::*;
 pub use check::*;
 pub use cluster::*;

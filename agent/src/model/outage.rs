@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{Cost, Incident, LONGEST_PAUSE, Record, ServiceName, TargetKey, WallTime};
+use super::{Cost, FailureKind, Incident, LONGEST_PAUSE, Record, ServiceName, TargetKey, WallTime};
 
 #[derive(Debug)]
 pub struct Outage {
@@ -56,6 +56,7 @@ impl Outage {
     pub fn count(&mut self, Record { time, event, .. }: &Record) {
         if let Some(((kind, count), (cause, names))) = event.failure_kind().zip(event.topic()) {
             self.counted.add(cause, names, Cost::of(kind, count), *time);
+            self.counted.found_down |= kind == FailureKind::Down;
         }
     }
 

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Netns, ProcessName, WebhookKind};
+use super::{Netns, ProcessName, Webhook};
 
 pub const KUBELET_PORT: u16 = 10250;
 /// Ports on which to see whether a pod is reached at all: the two that cloud firewalls allow from the
@@ -69,12 +69,15 @@ pub struct Profile {
     pub dials_pods: bool,
     /// Where pods are, if the distribution says so.
     pub pod_ranges: Vec<IpNet>,
+    /// It is no apiserver, but Konnectivity's agent, which dials the pods for one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_tunnel_agent: bool,
     /// A kubelet runs in the same process.
     pub has_kubelet: bool,
     /// Ports of etcd, the kubelets and the like, whose connections are not ours to judge.
     pub other_ports: Vec<u16>,
     pub proxy: Option<Proxy>,
-    /// Authentication, authorization and audit webhooks.
+    /// Authentication, authorization and audit webhooks, and those of static admission manifests.
     pub own_webhooks: Vec<OwnWebhook>,
     pub egress: Egress,
     /// The `WebhookRoundTripLoadBalancing` feature gate, where it is set.
@@ -89,15 +92,18 @@ pub struct Proxy {
     /// Host and port alone. Credentials never get this far.
     pub address: String,
     pub no_proxy: String,
+    pub has_credentials: bool,
+    /// Its URL is not plain `http`, so only the apiserver knows how to talk to it.
+    pub has_other_scheme: bool,
 }
 
+/// One that the apiserver's own files configure.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OwnWebhook {
-    pub kind: WebhookKind,
-    pub host: String,
-    pub port: u16,
-    /// What a host name resolved to when the process was found.
-    pub addresses: Vec<std::net::IpAddr>,
+    pub webhook: Webhook,
+    pub has_client_certificate: bool,
+    /// What its host's name resolves to. `None` until a name server has answered.
+    pub addresses: Option<Vec<std::net::IpAddr>>,
 }
 
 /// How traffic for the cluster leaves the apiserver.
@@ -109,7 +115,37 @@ pub enum Egress {
     Proxy(SocketAddr),
     /// Through a proxy in the same process, as in k3s.
     OwnProxy,
-    Tunnel,
+    Tunnel(TunnelKind),
     /// There is an egress selector file, and it could not be read.
     Unreadable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum TunnelKind {
+    /// Only Konnectivity speaks this.
+    Grpc,
+    /// Konnectivity, Envoy, or any other proxy that takes an HTTP CONNECT.
+    HttpConnect,
+    /// k3s's own, through the agent on the pod's node.
+    K3sAgents,
+    Unknown,
+}
+
+impl Egress {
+    pub fn is_tunnel(self) -> bool {
+        matches!(self, Self::Tunnel(_))
+    }
+
+    /// Whether something other than the apiserver dials the pods.
+    pub fn is_indirect(self) -> bool {
+        !matches!(self, Self::Direct | Self::Unreadable)
+    }
+}
+
+impl Proxy {
+    pub fn host_and_port(&self) -> Option<(String, u16)> {
+        let authority: http::uri::Authority = self.address.parse().ok()?;
+        let port = authority.port_u16().unwrap_or(if self.has_other_scheme { 443 } else { 80 });
+        Some((authority.host().trim_matches(['[', ']']).to_lowercase(), port))
+    }
 }

@@ -19,7 +19,7 @@ pub struct Relay {
     pub patience: Duration,
 }
 
-use super::{CallError, WebhookKind};
+use super::{CallError, TunnelError, TunnelKind, WebhookKind};
 
 /// What the apiserver says of one request that it was to pass on.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,7 +37,7 @@ pub enum RelayReply {
     /// The apiserver itself said nothing in time.
     Silence,
     /// With the apiserver's error, if it gave one.
-    TunnelFailed(Option<String>),
+    Tunnel(TunnelError, Option<String>),
     /// The apiserver's dial failed with this error, which hookwatch does not know.
     Failed(String),
     /// The request is itself subject to this webhook, and the call to that failed.
@@ -55,7 +55,7 @@ impl RelayReply {
     /// The apiserver's own words, where they add to the verdict.
     pub fn error(&self) -> Option<&str> {
         match self {
-            Self::TunnelFailed(error) => error.as_deref(),
+            Self::Tunnel(_, error) => error.as_deref(),
             Self::Failed(error) => Some(error),
             _ => None,
         }
@@ -73,6 +73,8 @@ pub struct Relayed {
     pub plain: Option<RelayReply>,
     /// Another port of the pod that was reached, if HTTPS was slow.
     pub other_port: Option<u16>,
+    /// The tunnel that the apiserver dials through. That is asked only if the pod gave no answer.
+    pub tunnel: Option<TunnelKind>,
 }
 
 /// Who runs the control plane.

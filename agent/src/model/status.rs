@@ -7,7 +7,9 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Cause, Cost, Finding, Incident, Netns, Outcome, ProcessName, Registration, WebhookName};
+use super::{
+    Cause, Cost, DenialCode, Finding, Incident, Netns, Outcome, ProcessName, Registration, WebhookKind, WebhookName,
+};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,6 +25,8 @@ pub struct Status {
     pub names: CacheFreshness,
     /// Whether calls are seen exactly.
     pub calls_watched: bool,
+    /// The kinds of call that are.
+    pub watched_kinds: Vec<WebhookKind>,
     pub lost: u64,
     pub ranges: Vec<RangeStatus>,
     /// Worst first.
@@ -84,6 +88,11 @@ pub struct TargetStatus {
     pub webhooks: Vec<WebhookName>,
     /// For each webhook whose calls are seen exactly.
     pub calls: Vec<CallCounts>,
+    /// The same calls, by the pod or the address that they reached.
+    pub backends: Vec<BackendStatus>,
+    /// Whether it was last found to work, if it is tested at all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub up: Option<bool>,
     pub recent: Recent,
     /// Newest first.
     pub latest_calls: Vec<LatestCall>,
@@ -104,6 +113,23 @@ pub struct TargetStatus {
     pub verdict: Option<Finding>,
 }
 
+/// One pod of a target, or one address where no pod is known.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BackendStatus {
+    /// The pod's name, or else the address.
+    pub name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<std::net::SocketAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    pub state: State,
+    pub outcomes: BTreeMap<Outcome, u64>,
+    /// The time that all those calls took.
+    pub total_ns: u64,
+    pub recent: Recent,
+}
+
 /// A target's last minute.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -111,6 +137,9 @@ pub struct Recent {
     pub calls: u64,
     #[serde(flatten)]
     pub failed: Cost,
+    /// Answers that denied their request, and those of them that gave a 5xx code.
+    pub denied: u64,
+    pub denied_5xx: u64,
     /// Of the calls that were answered.
     pub answers: Times,
     pub handshakes: Times,
@@ -152,6 +181,8 @@ impl Recent {
     pub fn add(&mut self, more: &Self) {
         self.calls = self.calls.saturating_add(more.calls);
         self.failed.add(more.failed);
+        self.denied = self.denied.saturating_add(more.denied);
+        self.denied_5xx = self.denied_5xx.saturating_add(more.denied_5xx);
         self.answers.add(more.answers);
         self.handshakes.add(more.handshakes);
         self.timeout_seconds = self.timeout_seconds.into_iter().chain(more.timeout_seconds).min();
@@ -216,6 +247,8 @@ pub struct CallCounts {
     pub webhook: String,
     pub outcomes: BTreeMap<Outcome, u64>,
     pub failures: BTreeMap<Cause, u64>,
+    /// These are among the answered.
+    pub denials: BTreeMap<DenialCode, u64>,
     pub durations: CallDurations,
 }
 

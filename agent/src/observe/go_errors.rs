@@ -1,6 +1,6 @@
 //! What the errors of Go's HTTP transport mean, whether a webhook call or a `pods/proxy` request met them.
 
-use crate::model::{CallError, CertificateFault, ErrorKind};
+use crate::model::{CallError, CertificateFault, ErrorKind, TunnelError};
 
 const LONGEST_TEXT: usize = 300;
 
@@ -10,20 +10,10 @@ pub fn classify(error: &str) -> CallError {
     let has = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
     let kind = if text.starts_with("proxyconnect") {
         ErrorKind::Proxy
-    } else if let Some((_, rest)) =
-        text.strip_prefix("proxy error from ").and_then(|it| it.split_once(" while dialing "))
-    {
-        ErrorKind::Egress(rest.split_once(", code").and_then(|(address, _)| address.parse().ok()))
-    } else if has(&[
-        "response from CONNECT",
-        "dial unix ",
-        "No agent available",
-        "rpc error: ",
-        "dial timeout, backstop",
-        "tunnel closed",
-        "dialing proxy",
-    ]) {
-        ErrorKind::Egress(None)
+    } else if let Some(status) = refusal_of_a_proxy(&text) {
+        ErrorKind::ProxyRefused(status)
+    } else if let Some(error) = tunnel_error(&text) {
+        ErrorKind::Tunnel(error)
     } else if has(&["x509: ", "failed to verify certificate"]) {
         ErrorKind::Certificate(certificate_fault(&text))
     } else if has(&["HTTP response to HTTPS client", "does not look like a TLS handshake"]) {
@@ -67,6 +57,39 @@ pub fn classify(error: &str) -> CallError {
     CallError { kind, text }
 }
 
+/// Go gives only the text of the status with which a proxy has answered a CONNECT.
+fn refusal_of_a_proxy(text: &str) -> Option<u16> {
+    let reason = |code| http::StatusCode::from_u16(code).ok()?.canonical_reason();
+    (400..600).find(|code| reason(*code).is_some_and(|reason| reason.eq_ignore_ascii_case(text)))
+}
+
+/// What the errors of tunnels mean. The first row that fits decides. A gRPC tunnel passes on its far
+/// end's own `dial tcp` errors, which read like any other.
+const TUNNEL_ERRORS: [(&str, TunnelError); 14] = [
+    // EKS.
+    ("Address is not allowed", TunnelError::AddressNotAllowed),
+    // The answers to an HTTP CONNECT. Konnectivity, k3s and RKE2 give 502 for a failed dial, and Envoy 503.
+    (", code 502", TunnelError::PodUnreachable),
+    (", code 503", TunnelError::PodUnreachable),
+    (", code 504", TunnelError::PodSilent),
+    // Up to 0.33.0, Konnectivity says 200 before it dials, and its error follows.
+    ("buffered data from CONNECT proxy", TunnelError::PodUnreachable),
+    ("proxy error from ", TunnelError::Broken),
+    ("response from CONNECT", TunnelError::Broken),
+    ("dialing proxy", TunnelError::Broken),
+    ("dial unix ", TunnelError::Broken),
+    // Konnectivity's gRPC client.
+    ("No agent available", TunnelError::Broken),
+    ("rpc error: ", TunnelError::Broken),
+    ("dial timeout, backstop", TunnelError::Broken),
+    ("tunnel closed", TunnelError::Broken),
+    ("dial closed", TunnelError::Broken),
+];
+
+fn tunnel_error(text: &str) -> Option<TunnelError> {
+    TUNNEL_ERRORS.into_iter().find(|(sign, _)| text.contains(sign)).map(|(_, error)| error)
+}
+
 fn certificate_fault(text: &str) -> CertificateFault {
     let has = |sign| text.contains(sign);
     match () {
@@ -81,6 +104,12 @@ fn certificate_fault(text: &str) -> CertificateFault {
         }
         () => CertificateFault::Other(text.rsplit("x509: ").next().unwrap_or(text).to_owned()),
     }
+}
+
+/// Go's words for an `errno`.
+pub fn errno_text(errno: i32) -> String {
+    // The C libraries differ in their words, and this table is the same everywhere.
+    nix::errno::Errno::from_raw(errno).desc().to_lowercase()
 }
 
 fn errno(text: &str) -> Option<i32> {

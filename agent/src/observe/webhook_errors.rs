@@ -28,6 +28,7 @@ const TRANSPORT_WORDS: &str = "a access address after agent allow already an and
     request requested required reset response route rpc sans sent server service signed stream such supported tcp the time \
     timed timeout tls to transport tunnel type udp unavailable unexpected unix unknown unreachable unsupported usage use \
     algorithm incompatible insecure key specifies authorized this sign other certificates too many intermediates path length constraint unhandled critical extension \
+    allowed buffered bytes data 500 502 503 504 \
     valid validate verify version waiting wanted while with write x509 yet";
 
 pub fn fixed(kind: ErrorKind, text: impl Into<String>) -> CallError {
@@ -79,7 +80,7 @@ fn of_request(reason: &str, status: Option<u64>, server: Option<&WebhookAddress>
     let bad_response = |what| fixed(ErrorKind::BadResponse(None), what);
     let is_an_answer = if let Some(request) = reason.strip_prefix("Post \"") {
         match request.split_once("\": ").filter(|(url, _)| is_the_apiservers_url(url, server)) {
-            Some((_, transport)) => return in_the_transports_words(go_errors::classify(transport), server),
+            Some((_, transport)) => return of_transport(transport, server),
             None => true,
         }
     } else {
@@ -147,32 +148,39 @@ fn in_the_transports_words(error: CallError, server: Option<&WebhookAddress>) ->
             ErrorKind::Certificate(CertificateFault::Other(filtered(&why)))
         }
         // Its text is a fixed phrase.
-        ErrorKind::BadResponse(_) => return error,
+        ErrorKind::BadResponse(_) | ErrorKind::ProxyRefused(_) => return error,
         kind => kind,
     };
     CallError { kind, text: filtered(&error.text) }
 }
 
-/// For a conversion, of whose error only the first field is known. That may be any bytes, so it is
-/// never repeated.
-pub fn of_url_error(first_field: &str) -> CallError {
-    let (kind, text) = match (first_field, go_errors::classify(first_field).kind) {
-        // These begin a `net.OpError`.
-        ("dial", _) => (ErrorKind::Dial { address: None, errno: None }, "the dial failed"),
-        ("remote error" | "local error", _) | (_, ErrorKind::Tls) => (ErrorKind::Tls, "the TLS handshake failed"),
-        ("read" | "write", _) | (_, ErrorKind::Closed) => (ErrorKind::Closed, "the connection was closed"),
-        ("proxyconnect", _) => (ErrorKind::Proxy, "the proxy could not be used"),
-        (_, kind) if kind.is_timeout() => (kind, "the request timed out"),
-        (_, ErrorKind::NotTls) => (ErrorKind::NotTls, "the server does not speak TLS"),
-        (_, ErrorKind::ServiceUnusable) => (ErrorKind::ServiceUnusable, "cannot route to the Service"),
-        _ => return unread(),
-    };
-    fixed(kind, text)
+/// For the error of a call that is not an admission's. `reason` is its whole message.
+pub fn of_attempt(reason: &str) -> CallError {
+    of_request(reason, None, None)
+}
+
+/// For an error that is known to be the HTTP transport's.
+pub fn of_transport(message: &str, server: Option<&WebhookAddress>) -> CallError {
+    in_the_transports_words(go_errors::classify(message), server)
+}
+
+/// For the message of an APIService that is not available. It may quote the server's answer.
+pub fn of_condition(reason: &str, message: &str, server: &WebhookAddress) -> CallError {
+    let status = || message.split_once("bad status from ")?.1.rsplit(' ').next()?.parse().ok();
+    match (reason, message.split_once(": Get \"").and_then(|(_, request)| request.split_once("\": "))) {
+        ("ServiceNotFound", _) => fixed(ErrorKind::ServiceMissing, "its Service is not present"),
+        ("ServicePortError", _) => fixed(ErrorKind::ServiceMissing, "its Service is not listening on that port"),
+        ("EndpointsNotFound" | "MissingEndpoints", _) => fixed(ErrorKind::NoEndpoints, "it has no ready endpoint"),
+        (_, Some((_, transport))) => of_transport(transport, Some(server)),
+        _ if is_timeout(message) || message.contains("timed out") => fixed(ErrorKind::Timeout, "its check timed out"),
+        _ => status().map_or_else(unread, http_status),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::TunnelError;
 
     #[test]
     fn each_message_gets_its_kind_and_keeps_its_secrets() {
@@ -180,6 +188,8 @@ mod tests {
         let post = |error: &str| {
             format!(r#"failed to call webhook: Post "https://a.b.svc:443/TOP-SECRET?timeout=3s": {error}"#)
         };
+        let connect =
+            |status: &str| post(&format!("proxy error from /run/tunnel while dialing 10.0.0.1:8443, code {status}"));
         let answer = |body: &str| format!("failed to call webhook: {body}");
         let dial = |address: &str, errno| Dial { address: address.parse().ok(), errno: Some(errno) };
         let x509 = |what: &str| post(&format!("tls: failed to verify certificate: x509: certificate {what}"));
@@ -210,6 +220,25 @@ mod tests {
                 Dns,
             ),
             (post("proxyconnect tcp: dial tcp 127.0.0.1:3128: connect: connection refused"), 503, Proxy),
+            (post("Forbidden"), 503, ProxyRefused(403)),
+            (post("Service Unavailable"), 503, ProxyRefused(503)),
+            (post("Proxy Authentication Required"), 503, ProxyRefused(407)),
+            (post("No agent available"), 503, Tunnel(TunnelError::Broken)),
+            (connect("500: 500 Internal Server Error"), 503, Tunnel(TunnelError::Broken)),
+            (connect("502: 502 TOP-SECRET"), 503, Tunnel(TunnelError::PodUnreachable)),
+            (connect("503: 503 Service Unavailable"), 503, Tunnel(TunnelError::PodUnreachable)),
+            (connect("504: 504 Gateway Timeout"), 503, Tunnel(TunnelError::PodSilent)),
+            (
+                post("unexpected 130 bytes of buffered data from CONNECT proxy"),
+                503,
+                Tunnel(TunnelError::PodUnreachable),
+            ),
+            (
+                post(r#"dialing proxy "10.0.0.1:9443" failed: dial tcp 10.0.0.1:9443: connect: connection refused"#),
+                503,
+                Tunnel(TunnelError::Broken),
+            ),
+            (post("Address is not allowed"), 503, Tunnel(TunnelError::AddressNotAllowed)),
             (post("EOF"), 503, Closed),
             (post("EOF"), 400, Closed),
             (answer("the server rejected our request for an unknown reason"), 400, BadResponse(Some(400))),

@@ -5,12 +5,12 @@ use std::{collections::BTreeSet, net::IpAddr};
 use anyhow::{Result, ensure};
 
 use super::CheckArgs;
-use crate::{
-    model::{ApiContact, Cluster, Counters, Fallback, NameTest, Plan, Provider, Severity, WebhookAddress},
-    observe::{
-        cluster::{self, Credentials, metrics},
-        dns::{self, Resolver},
-    },
+use crate::model::{
+    ApiContact, Cluster, Counters, Fallback, NameTest, Plan, Process, Provider, Severity, WebhookAddress,
+};
+use crate::observe::{
+    cluster::{self, Credentials, metrics},
+    dns::{self, Resolver},
 };
 
 pub struct ClusterReading {
@@ -34,7 +34,7 @@ impl ClusterReading {
     }
 }
 
-pub async fn read(args: &CheckArgs, plan: &Plan) -> Result<ClusterReading> {
+pub async fn read(args: &CheckArgs, plan: &Plan, apiserver: Option<&Process>) -> Result<ClusterReading> {
     // Files describe a cluster to be, so ambient credentials are for some other one.
     let is_wanted = args.from.is_empty()
         || args.dialling.selection.api.kubeconfig.is_some()
@@ -47,14 +47,18 @@ pub async fn read(args: &CheckArgs, plan: &Plan) -> Result<ClusterReading> {
             ClusterReading::without_api(Cluster::default(), api, Vec::new())
         }
     };
+    let profiles = apiserver.map(|process| &process.profile).into_iter().chain(&plan.apiservers);
+    let own = profiles.flat_map(|profile| &profile.own_webhooks).map(|own| &own.webhook);
+    let proxy = apiserver.and_then(|process| process.profile.proxy.as_ref()?.host_and_port()).map(|(host, _)| host);
     let urls = reading
         .cluster
         .webhooks
         .iter()
         .chain(&plan.webhooks)
+        .chain(own)
         .filter(|webhook| matches!(webhook.server, WebhookAddress::Url { .. }));
     let is_unresolved = |host: &String| host.parse::<IpAddr>().is_err() && !reading.cluster.hosts.contains_key(host);
-    let hosts: BTreeSet<_> = urls.map(|webhook| webhook.server.host()).filter(is_unresolved).collect();
+    let hosts: BTreeSet<_> = urls.map(|webhook| webhook.server.host()).chain(proxy).filter(is_unresolved).collect();
     let planned: BTreeSet<_> =
         plan.api_names.iter().filter(|name| reading.names.iter().all(|test| test.name != **name)).collect();
     if args.no_dial {

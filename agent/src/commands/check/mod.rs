@@ -109,7 +109,7 @@ pub fn run(args: &CheckArgs, format: Format, log_level: LogLevel) -> Result<Exit
 }
 
 async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Result<Checklist> {
-    let mut reading = cluster::read(args, &plan).await?;
+    let mut reading = cluster::read(args, &plan, apiserver.as_ref()).await?;
     let has_subject = apiserver.is_some() || !args.dialling.selection.cidr.is_empty() || !args.from.is_empty();
     ensure!(
         has_subject || reading.cluster != Cluster::default() || matches!(reading.api, ApiContact::Unavailable { .. }),

@@ -17,6 +17,8 @@ pub enum Timer {
     Recheck,
     /// Look through /proc for processes whose announcement was lost.
     Rescan,
+    /// Read again the files that configure an apiserver's own webhooks, and resolve their names.
+    OwnWebhooks,
     /// Tell the drop program of this host's tunnels.
     Tunnels,
     /// See whether the cgroup hooks must make way for a neighbour's.
@@ -37,7 +39,9 @@ impl Timer {
     /// How late it may be served. A wake-up costs more than these jobs do, so they wait for another's.
     pub const fn slack(self) -> Duration {
         match self {
-            Self::Placement | Self::Count | Self::Housekeeping | Self::Tunnels => Duration::from_millis(250),
+            Self::Placement | Self::Count | Self::Housekeeping | Self::Tunnels | Self::OwnWebhooks => {
+                Duration::from_millis(250)
+            }
             _ => Duration::ZERO,
         }
     }

@@ -12,9 +12,9 @@ use super::{
     logging, print_result,
     this_host::{self, Search, ThisHost},
 };
+use crate::model::{CacheFreshness, Cluster, Process, Trace, TraceRequest, TraceTarget};
 use crate::{
     diagnose,
-    model::{CacheFreshness, Cluster, Egress, Process, Trace, TraceRequest, TraceTarget},
     observe::{cluster, dns},
     report::{
         terminal::{self, Format, Palette, warn},
@@ -71,7 +71,7 @@ async fn follow(args: &TraceArgs, apiserver: Option<Process>) -> Result<Trace> {
     let target = args.target.find_in(&cluster, names)?;
     if let TraceTarget::Named(server, _) = &target {
         ensure!(
-            server.service().is_none() || apiserver.as_ref().is_none_or(|it| it.profile.egress != Egress::Tunnel),
+            server.service().is_none() || apiserver.as_ref().is_none_or(|it| !it.profile.egress.is_tunnel()),
             "the apiserver reaches Services through a tunnel, and not from this host. To trace this host's own way, give an address"
         );
         if server.service().is_none() && names != CacheFreshness::Current {

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::model::{ApiserverCounts, Counters, WebhookKind};
+use crate::model::{ApiserverCounts, Counters, TunnelKind, WebhookKind};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Behind a load balancer, each request may reach another apiserver.
@@ -27,12 +27,15 @@ pub async fn counters_again(client: &kube::Client, first: &Counters, pause: Dura
     Err("the apiserver that gave the first reading did not answer again".into())
 }
 
-/// This shows only once the apiserver has tried to dial through it.
-pub async fn has_grpc_tunnel(client: &kube::Client) -> bool {
-    let is_its_dial = |line: &str| {
-        line.starts_with("apiserver_egress_dialer_dial_start_total{") && line.contains("protocol=\"grpc\"")
-    };
-    fetch(client).await.is_ok_and(|text| text.lines().any(is_its_dial))
+/// The tunnel that the apiserver dials through. It shows only once a dial has been tried.
+pub async fn tunnel(client: &kube::Client) -> Option<TunnelKind> {
+    let text = fetch(client).await.ok()?;
+    let mut dials = text.lines().filter(|line| line.starts_with("apiserver_egress_dialer_dial_start_total{"));
+    dials.find_map(|line| match line.split_once("protocol=\"")?.1.split('"').next()? {
+        "grpc" => Some(TunnelKind::Grpc),
+        "http_connect" => Some(TunnelKind::HttpConnect),
+        _ => None,
+    })
 }
 
 async fn fetch(client: &kube::Client) -> Result<String, String> {

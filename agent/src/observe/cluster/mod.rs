@@ -3,8 +3,8 @@
 mod credentials;
 pub mod masters;
 pub mod metrics;
+mod object_status;
 pub mod objects;
-mod pod_status;
 pub mod relay;
 mod relay_reply;
 mod session;

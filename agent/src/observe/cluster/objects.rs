@@ -13,7 +13,7 @@ use kube::{
 };
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::pod_status::PodStatus;
+use super::object_status::ObjectStatus;
 use crate::model::{
     Endpoint, FailurePolicy, IngressRule, Labels, NetworkPolicy, Pod, PodState, RequestScope, Rule, Selector, Service,
     ServiceName, Trust, Webhook, WebhookAddress, WebhookKind, WebhookName,
@@ -28,7 +28,7 @@ pub struct Object {
     pub webhooks: Option<Vec<Admission>>,
     endpoints: Option<Vec<SliceEndpoint>>,
     ports: Option<Vec<Port>>,
-    status: PodStatus,
+    pub status: ObjectStatus,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -172,7 +172,7 @@ impl ClientConfig {
             ["", "apis", group, version, ..] => Some(format!("{version}.{group}")),
             _ => None,
         });
-        Ok(Webhook { id, served_by, server, trust: trust(self.ca_bundle), scope })
+        Ok(Webhook { id, served_by, server, trust: trust(self.ca_bundle), scope, availability: None })
     }
 }
 
@@ -226,13 +226,7 @@ pub fn conversion(crd: &str, conversion: Conversion) -> Result<Option<Webhook>, 
 
 pub fn aggregated(name: &str, spec: Spec) -> Option<Webhook> {
     let trust = if spec.insecure { Trust::Anyone } else { trust(spec.ca_bundle) };
-    Some(Webhook {
-        id: plain_name(name, WebhookKind::Aggregated),
-        served_by: None,
-        server: spec.service?.server(),
-        trust,
-        scope: RequestScope::default(),
-    })
+    Some(Webhook::new(plain_name(name, WebhookKind::Aggregated), spec.service?.server(), trust))
 }
 
 fn tcp_ports(ports: &[Port]) -> impl Iterator<Item = (u16, String)> {

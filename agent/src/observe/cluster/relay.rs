@@ -9,10 +9,11 @@ use kube::{Client, api::Portforwarder};
 use tokio::{sync::OnceCell, time::timeout};
 
 use super::relay_reply::{self, PATH};
-use crate::{
-    model::{CertificateFault, Counters, Dial, DialOutcome, OTHER_PORTS, PodPort, Relay, RelayReply, Relayed},
-    observe::dial,
+use crate::model::{
+    CertificateFault, Counters, Dial, DialOutcome, OTHER_PORTS, PodPort, Relay, RelayReply, Relayed, TunnelError,
+    TunnelKind,
 };
+use crate::observe::dial;
 
 /// The apiserver gives a TLS handshake 10 s. Only that timeout tells a frozen pod from a filtered port.
 const LONGEST_WAIT: Duration = Duration::from_millis(12_500);
@@ -23,13 +24,13 @@ const MOST_READ: usize = 16 * 1024;
 pub struct PodDialler {
     /// `None` if the API has not answered.
     client: Option<Client>,
-    /// Whether the apiserver dials through Konnectivity. All relays share one reading.
-    has_tunnel: OnceCell<bool>,
+    /// The tunnel that the apiserver dials through. All relays share one reading.
+    tunnel: OnceCell<Option<TunnelKind>>,
 }
 
 impl PodDialler {
     pub fn new(client: Option<Client>) -> Self {
-        Self { client, has_tunnel: OnceCell::new() }
+        Self { client, tunnel: OnceCell::new() }
     }
 
     pub async fn relay(&self, request: &Relay) -> Relayed {
@@ -38,15 +39,12 @@ impl PodDialler {
                 https: RelayReply::NotPossible("the API did not answer".into()),
                 plain: None,
                 other_port: None,
+                tunnel: None,
             };
         };
         let mut relayed = ask_in_each_way(client, request).await;
-        // A Konnectivity agent reports a silent pod after 5 s. With no word at all, no agent got the request.
-        if (&relayed.https, &relayed.plain, relayed.other_port)
-            == (&RelayReply::Silence, &Some(RelayReply::Silence), None)
-            && *self.has_tunnel.get_or_init(|| super::metrics::has_grpc_tunnel(client)).await
-        {
-            relayed.https = RelayReply::TunnelFailed(None);
+        if !relayed.https.is_from_the_pod() {
+            relayed.tunnel = *self.tunnel.get_or_init(|| super::metrics::tunnel(client)).await;
         }
         relayed
     }
@@ -69,8 +67,12 @@ async fn ask_in_each_way(client: &Client, Relay { to, patience }: &Relay) -> Rel
     let mut https =
         std::pin::pin!(maybe_done(ask("https", to.port, LONGEST_WAIT.max(*patience + WAIT_FOR_OTHER_WAYS))));
     let _ = timeout(*patience, &mut https).await;
-    if let Some(https) = https.as_mut().output_mut().filter(|reply| **reply != RelayReply::DialTimedOut) {
-        return Relayed { https: https.clone(), plain: None, other_port: None };
+    if let Some(https) = https
+        .as_mut()
+        .output_mut()
+        .filter(|reply| !matches!(reply, RelayReply::DialTimedOut | RelayReply::Tunnel(TunnelError::PodSilent, _)))
+    {
+        return Relayed { https: https.clone(), plain: None, other_port: None, tunnel: None };
     }
     let others = OTHER_PORTS.into_iter().filter(|port| *port != to.port);
     let others = join_all(
@@ -78,7 +80,7 @@ async fn ask_in_each_way(client: &Client, Relay { to, patience }: &Relay) -> Rel
     );
     let ((), plain, others) = tokio::join!(&mut https, ask("http", to.port, WAIT_FOR_OTHER_WAYS), others);
     let https = https.take_output().unwrap_or(RelayReply::Silence);
-    Relayed { https, plain: Some(plain), other_port: others.into_iter().flatten().next() }
+    Relayed { https, plain: Some(plain), other_port: others.into_iter().flatten().next(), tunnel: None }
 }
 
 async fn ask(client: &Client, PodPort { namespace, pod, .. }: &PodPort, scheme: &str, port: u16) -> RelayReply {

@@ -2,10 +2,8 @@
 
 use serde::Deserialize;
 
-use crate::{
-    model::{CallError, ErrorKind, RelayReply},
-    observe::{go_errors, webhook_errors},
-};
+use crate::model::{CallError, ErrorKind, RelayReply, TunnelError};
+use crate::observe::{go_errors, webhook_errors};
 
 /// What the pod is asked for. No webhook has a handler for it.
 pub const PATH: &str = "/hookwatch-check";
@@ -58,12 +56,14 @@ pub fn interpret(code: u16, audit_ids: usize, body: &[u8], port: u16) -> RelayRe
 
 fn failed_dial(CallError { kind, text }: CallError, port: u16) -> RelayReply {
     match kind {
-        ErrorKind::Proxy => {
+        ErrorKind::Proxy | ErrorKind::ProxyRefused(_) => {
             RelayReply::NotPossible("the apiserver sends its requests for pods to an HTTPS_PROXY".into())
         }
         // What it dialled is not the pod.
-        ErrorKind::Dial { address: Some(to), .. } if to.port() != port => RelayReply::TunnelFailed(Some(text)),
-        ErrorKind::Egress(_) => RelayReply::TunnelFailed(Some(text)),
+        ErrorKind::Dial { address: Some(to), .. } if to.port() != port => {
+            RelayReply::Tunnel(TunnelError::Broken, Some(text))
+        }
+        ErrorKind::Tunnel(error) => RelayReply::Tunnel(error, Some(text)),
         ErrorKind::Dial { address: Some(_), errno: Some(libc::ECONNREFUSED) } => RelayReply::Refused,
         ErrorKind::Dial { errno: Some(libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EACCES), .. } => {
             RelayReply::Unreachable
@@ -107,7 +107,7 @@ mod tests {
                 503,
                 1,
                 dial("dial tcp 10.0.0.1:8131: connect: connection refused"),
-                r#"TunnelFailed(Some("dial tcp 10.0.0.1:8131"#,
+                r#"Tunnel(Broken, Some("dial tcp 10.0.0.1:8131"#,
             ),
             (503, 1, dial("a new kind of error"), r#"Failed("a new kind of error")"#),
         ];

@@ -251,7 +251,11 @@ fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
             .and_then(|conversion| objects::conversion(&name, conversion).ok()?)
             .into_iter()
             .collect(),
-        WebhookKind::Aggregated => objects::aggregated(&name, object.spec).into_iter().collect(),
+        WebhookKind::Aggregated => {
+            let with_condition =
+                |api: Webhook| Webhook { availability: object.status.availability(&api.server), ..api };
+            objects::aggregated(&name, object.spec).map(with_condition).into_iter().collect()
+        }
         WebhookKind::Authentication | WebhookKind::Authorization | WebhookKind::Audit => Vec::new(),
         WebhookKind::Validating | WebhookKind::Mutating => object
             .webhooks

@@ -43,7 +43,7 @@ impl HandshakeWitness {
         static SYSTEM: OnceLock<Vec<CertificateDer<'static>>> = OnceLock::new();
         let verify = |roots| Some(go_x509::verify(self.chain.get()?, roots, &dial.server_name, SystemTime::now()));
         match &dial.trust {
-            Trust::Anyone => self.chain.get().map(|_| CertificateVerdict::NotNeeded),
+            Trust::Anyone | Trust::NoTls => self.chain.get().map(|_| CertificateVerdict::NotNeeded),
             Trust::System => verify(SYSTEM.get_or_init(|| rustls_native_certs::load_native_certs().certs)),
             Trust::Bundle(bundle) => {
                 let pem = BASE64_STANDARD.decode(bundle.replace(char::is_whitespace, "")).unwrap_or_default();

@@ -6,7 +6,7 @@ mod go_x509;
 mod tcp_info;
 
 use std::{
-    io,
+    io::{self, BufRead, Read, Write},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -17,10 +17,11 @@ use socket2::{Domain, Socket, Type};
 use self::certificate::HandshakeWitness;
 #[cfg(target_os = "linux")]
 use self::tcp_info::state;
-use crate::model::{CertificateVerdict, Dial, DialOutcome, Dialled, Symptom, Tcp, TlsFault};
+use crate::model::{CertificateVerdict, Dial, DialOutcome, Dialled, Symptom, Tcp, TlsFault, Trust};
 
 /// In TLS 1.3 a server refuses a client that has no certificate only after the client's side of the handshake is over.
 const WAIT_FOR_REFUSAL: Duration = Duration::from_secs(1);
+const MOST_PROXY_HEADERS: u64 = 16 * 1024;
 
 struct SocketState {
     has_sent: bool,
@@ -67,7 +68,27 @@ fn attempt(dial: &Dial, socket: &Socket) -> DialOutcome {
         };
         return DialOutcome::Failed { symptom, tcp: None };
     }
+    if let Some(authority) = &dial.through_proxy_to {
+        match ask_proxy(socket, authority, dial.timeout) {
+            Some(200..300) => {}
+            status => return DialOutcome::ProxyRefused(status),
+        }
+    }
+    if dial.trust == Trust::NoTls {
+        return DialOutcome::Passed { took: began.elapsed(), certificate: CertificateVerdict::NotNeeded };
+    }
     over(dial, socket, began)
+}
+
+/// Sends an HTTP CONNECT, and returns the status of its answer.
+fn ask_proxy(mut socket: &Socket, authority: &str, timeout: Duration) -> Option<u16> {
+    socket.set_read_timeout(Some(timeout)).ok()?;
+    socket.write_all(format!("CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n\r\n").as_bytes()).ok()?;
+    // Nothing follows the headers of a success, since in TLS the client speaks first.
+    let mut lines = io::BufReader::new(socket.take(MOST_PROXY_HEADERS)).lines().map_while(Result::ok);
+    let status = lines.next()?.split(' ').nth(1)?.parse().ok()?;
+    lines.find(String::is_empty);
+    Some(status)
 }
 
 /// The TLS handshake alone, over a stream that is connected.

@@ -47,6 +47,19 @@ impl Plan {
             .try_for_each(|document| document.items().iter().try_for_each(|item| self.document(item, None)))
     }
 
+    /// Takes only admission webhooks, so that no file can have further ones read.
+    pub fn add_webhooks(&mut self, documents: &[Node]) -> Result<(), FileError> {
+        for document in documents {
+            let name = text(document, &["metadata", "name"])?.unwrap_or_default();
+            match text(document, &["kind"])? {
+                Some("ValidatingWebhookConfiguration") => self.admission(document, name, WebhookKind::Validating)?,
+                Some("MutatingWebhookConfiguration") => self.admission(document, name, WebhookKind::Mutating)?,
+                _ => self.add_webhooks(items(document, &["items"])?)?,
+            }
+        }
+        Ok(())
+    }
+
     /// The API leaves the kind out of a list's items, so it is `implied` by the list's.
     fn document(&mut self, document: &Node, implied: Option<&str>) -> Result<(), FileError> {
         let name = text(document, &["metadata", "name"])?.unwrap_or_default();
@@ -248,8 +261,10 @@ impl Plan {
                 .is_ok_and(|about| about.is_file() && about.len() < 1 << 20)
                 .then(|| std::fs::read(path).ok())?
         };
-        self.apiservers
-            .push(Profile { service_ranges: networks.service.clone(), ..profile::of_flags(flags, &variable, &file) });
+        self.apiservers.push(Profile {
+            service_ranges: networks.service.clone(),
+            ..profile::of_flags(flags, &variable, &profile::Surroundings::of_files(&file))
+        });
         self.networks.push(networks);
     }
 }

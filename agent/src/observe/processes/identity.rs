@@ -5,13 +5,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::{listener, procfs};
-use crate::{
-    model::{Egress, Family, Netns, Pid, Process},
-    observe::{
-        cgroup::Hierarchy,
-        network::netns_of,
-        profile::{self, Surroundings, k3s},
-    },
+use crate::model::{Egress, Family, Netns, Pid, Process, TunnelKind};
+use crate::observe::{
+    cgroup::Hierarchy,
+    network::netns_of,
+    profile::{self, Surroundings, k3s},
 };
 
 pub const DEFAULT_NAMES: [&str; 4] = ["kube-apiserver", "k3s-server", "k3s", "kubelite"];
@@ -135,7 +133,7 @@ impl Identity {
             &Surroundings { files: &files, folders: &folders, family },
         );
         if matches!(profile.egress, Egress::Proxy(address) if listener::is_remote(address, pid)) {
-            profile.egress = Egress::Tunnel;
+            profile.egress = Egress::Tunnel(TunnelKind::HttpConnect);
         }
         Reading::Apiserver(Process { pid, name: name.clone(), uid, netns, profile })
     }

@@ -20,14 +20,19 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnord
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::{io::unix::AsyncFd, sync::oneshot};
 
+use crate::model::{Netns, OwnWebhook, Pid};
+
 pub use self::identity::{ChosenBy, DEFAULT_NAMES, Depth, Identity, ProcessSelector, Reading, as_the_kernel_keeps};
-use crate::model::{Netns, Pid};
 
 /// Limits that keep one user, or one container, from taking every place.
 const MOST_PER_USER: usize = 64;
 const MOST_PER_USER_AND_NAMESPACE: usize = 16;
 /// A process whose files take longer than this is watched by its arguments alone.
 const WAIT_FOR_FILES: Duration = Duration::from_secs(2);
+
+const WAIT_FOR_NAMES: Duration = Duration::from_secs(20);
+
+type LaterReading = (Pid, Vec<OwnWebhook>);
 
 struct HeldProcess {
     /// Unlike the PID, this never comes to mean another process.
@@ -41,6 +46,7 @@ pub struct Processes {
     pub selector: ProcessSelector,
     held: BTreeMap<Pid, HeldProcess>,
     readings: FuturesUnordered<BoxFuture<'static, (Identity, Reading)>>,
+    later_readings: FuturesUnordered<BoxFuture<'static, Option<LaterReading>>>,
     /// Each gives an apiserver, and its egress proxy if that was found.
     searches: FuturesUnordered<BoxFuture<'static, (Pid, Option<Pid>)>>,
     /// Each of a user's reading threads holds a clone. One that hangs outlasts its process.
@@ -53,6 +59,7 @@ impl Processes {
             selector,
             held: BTreeMap::new(),
             readings: FuturesUnordered::new(),
+            later_readings: FuturesUnordered::new(),
             searches: FuturesUnordered::new(),
             readers: HashMap::new(),
         }
@@ -89,13 +96,37 @@ impl Processes {
             else {
                 return (identity, without_files.try_recv().unwrap_or(Reading::Ended));
             };
-            let resolving = process.profile.own_webhooks.iter_mut().map(async |webhook| {
-                webhook.addresses = super::dns::resolve(&webhook.host).await.unwrap_or_default();
-            });
-            let _ = tokio::time::timeout(WAIT_FOR_FILES, futures_util::future::join_all(resolving)).await;
+            resolve_names(&mut process.profile.own_webhooks, WAIT_FOR_FILES).await;
             (identity, Reading::Apiserver(process))
         };
         self.readings.push(reading.boxed());
+    }
+
+    /// Reads a held process's files again, since the apiserver reloads some, and names move.
+    /// [`Self::poll_own_webhooks`] gives what they say.
+    pub fn start_reading_again(&mut self, pid: Pid) {
+        let Some(identity) = self.held.get(&pid).map(|held| held.identity.clone()) else { return };
+        // A reading that hangs is not joined by another each time.
+        if self.readers.get(&identity.uid).is_some_and(|readers| Arc::strong_count(readers) > MOST_PER_USER) {
+            return;
+        }
+        let reading =
+            tokio::time::timeout(WAIT_FOR_FILES, self.in_background(pid, move || identity.read(Depth::Files)));
+        let resolved = async move {
+            let Ok(Some(Reading::Apiserver(mut process))) = reading.await else { return None };
+            resolve_names(&mut process.profile.own_webhooks, WAIT_FOR_NAMES).await;
+            Some((pid, process.profile.own_webhooks))
+        };
+        self.later_readings.push(resolved.boxed());
+    }
+
+    pub fn poll_own_webhooks(&mut self, context: &mut TaskContext) -> Poll<(Pid, Vec<OwnWebhook>)> {
+        while let Poll::Ready(Some(reading)) = self.later_readings.poll_next_unpin(context) {
+            if let Some(found) = reading {
+                return Poll::Ready(found);
+            }
+        }
+        Poll::Pending
     }
 
     /// Runs work that reads a held process's files, and so may never end, on a thread of its own.
@@ -181,4 +212,11 @@ impl Processes {
         };
         self.held.extract_if(pids, |_, held| !held.is_being_read && has_ended(held)).map(|(pid, _)| pid).collect()
     }
+}
+
+/// Those that are not resolved in time keep no addresses.
+async fn resolve_names(webhooks: &mut [OwnWebhook], patience: Duration) {
+    let resolving =
+        webhooks.iter_mut().map(async |own| own.addresses = super::dns::resolve(&own.webhook.server.host()).await);
+    let _ = tokio::time::timeout(patience, futures_util::future::join_all(resolving)).await;
 }

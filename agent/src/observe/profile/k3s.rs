@@ -4,10 +4,8 @@
 use ipnet::IpNet;
 
 use super::{Flags, MOST_RANGES, Surroundings};
-use crate::{
-    model::{Egress, Family, Profile},
-    observe::files::yaml::{self, Node},
-};
+use crate::model::{Egress, Family, Profile, TunnelKind};
+use crate::observe::files::yaml::{self, Node};
 
 /// What a k3s or RKE2 server dials besides pods: its peers, datastores, name servers and the web.
 pub const SERVER_PORTS: [u16; 9] = [53, 80, 443, 2380, 3306, 4222, 5432, 6443, 9345];
@@ -66,7 +64,7 @@ pub fn profile(own: &Flags, variable: &dyn Fn(&str) -> Option<String>, host: &Su
         .for_each(|key| settings.remove(key));
     settings.append(own);
 
-    let mut profile = super::of_flags(&apiserver_flags(&settings), variable, host.files);
+    let mut profile = super::of_flags(&apiserver_flags(&settings), variable, host);
     let first_address = settings.all("node-ip").next().and_then(|list| list.split(',').next()?.trim().parse().ok());
     let [services, pods] = match first_address.map_or(host.family, Family::of) {
         Family::IPv4 => ["10.43.0.0/16", "10.42.0.0/16"],
@@ -85,7 +83,7 @@ pub fn profile(own: &Flags, variable: &dyn Fn(&str) -> Option<String>, host: &Su
         profile.egress = match settings.get("egress-selector-mode") {
             Some("disabled") => Egress::Direct,
             // Pods on other nodes are then reached through those nodes' agents.
-            Some("pod" | "cluster") => Egress::Tunnel,
+            Some("pod" | "cluster") => Egress::Tunnel(TunnelKind::K3sAgents),
             _ => Egress::OwnProxy,
         };
     }
@@ -130,7 +128,7 @@ mod tests {
         for (text, expected) in [
             ("{}", (true, Egress::OwnProxy)),
             ("egress-selector-mode: disabled", (false, Egress::Direct)),
-            ("egress-selector-mode: cluster", (true, Egress::Tunnel)),
+            ("egress-selector-mode: cluster", (true, Egress::Tunnel(TunnelKind::K3sAgents))),
             ("kube-apiserver-arg: [enable-aggregator-routing=false]", (false, Egress::OwnProxy)),
         ] {
             let found = of_files(None, Family::IPv4, &[("/etc/rancher/k3s/config.yaml", text)]);

@@ -1,22 +1,23 @@
 //! From an apiserver's arguments, environment and configuration files to its [`Profile`].
 
 pub mod k3s;
+mod own_webhooks;
 
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
-use strum::VariantArray;
 
-use crate::{
-    model::{DefinedIn, Egress, Family, KUBELET_PORT, OwnWebhook, Profile, Proxy, WebhookKind},
-    observe::{
-        cluster::objects,
-        files::yaml::{self, Node},
-    },
+use crate::model::{Egress, Family, KUBELET_PORT, Profile, Proxy, TunnelKind};
+use crate::observe::{
+    cluster::objects,
+    files::yaml::{self, Node},
 };
 
 pub const MOST_RANGES: usize = 16;
 
+/// Konnectivity's agent, and the port on which it dials its server by default.
+const TUNNEL_AGENT: &str = "proxy-agent";
+const TUNNEL_SERVER_PORT: u16 = 8091;
 const ETCD_PORT: u16 = 2379;
 
 /// Reads a file that the apiserver names.
@@ -104,6 +105,11 @@ pub fn of_process(name: &str, arguments: &[String], environment: &[String], host
     let variable = |name: &str| {
         environment.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')).map(str::to_owned)
     };
+    if name == TUNNEL_AGENT {
+        let server_port =
+            flags.get("proxy-server-port").and_then(|port| port.parse().ok()).unwrap_or(TUNNEL_SERVER_PORT);
+        return Profile { is_tunnel_agent: true, other_ports: vec![KUBELET_PORT, server_port], ..Profile::default() };
+    }
     if name.starts_with("k3s") {
         return k3s::profile(&flags, &variable, host);
     }
@@ -113,7 +119,10 @@ pub fn of_process(name: &str, arguments: &[String], environment: &[String], host
             |path: String, name: &str| path.replace(&format!("${{{name}}}"), &variable(name).unwrap_or_default());
         files(&["SNAP_DATA", "SNAP_COMMON", "SNAP"].into_iter().fold(path.to_owned(), expand))
     };
-    let mut profile = Profile { has_kubelet: name == "kubelite", ..of_flags(&flags, &variable, &expanded) };
+    let mut profile = Profile {
+        has_kubelet: name == "kubelite",
+        ..of_flags(&flags, &variable, &Surroundings { files: &expanded, ..*host })
+    };
     if profile.service_ranges.is_empty() && name == "kube-apiserver" {
         (profile.service_ranges, profile.ranges_assumed) = ("10.0.0.0/24".parse().into_iter().collect(), true);
     }
@@ -132,7 +141,8 @@ pub fn add_openshift(config: &Node, flags: &mut Flags) {
     }
 }
 
-pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, files: Files) -> Profile {
+pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, host: &Surroundings) -> Profile {
+    let files = host.files;
     let list = |name| flags.all(name).flat_map(|value| value.split(',')).map(str::trim);
     let ranges = flags
         .get("service-cluster-ip-range")
@@ -145,16 +155,24 @@ pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, files:
     let either = |name: &str| {
         variable(name).filter(|value| !value.is_empty()).or_else(|| variable(&name.to_lowercase())).unwrap_or_default()
     };
+    let proxy_url = either("HTTPS_PROXY");
     Profile {
         service_ranges: ranges.map(|range| range.trunc()).take(MOST_RANGES).collect(),
         ranges_assumed: false,
         pod_ranges: Vec::new(),
+        is_tunnel_agent: false,
         has_kubelet: false,
         dials_pods: flags.is_on("enable-aggregator-routing"),
         other_ports: [KUBELET_PORT, ETCD_PORT].into_iter().chain(etcd).take(MOST_RANGES).collect(),
-        proxy: proxy_address(&either("HTTPS_PROXY"))
-            .map(|address| Proxy { address, no_proxy: either("NO_PROXY").chars().take(32 * 1024).collect() }),
-        own_webhooks: own_webhooks(flags, files),
+        proxy: proxy_address(&proxy_url).map(|address| Proxy {
+            address,
+            no_proxy: either("NO_PROXY").chars().take(32 * 1024).collect(),
+            has_credentials: proxy_url.contains('@'),
+            has_other_scheme: proxy_url
+                .split_once("://")
+                .is_some_and(|(scheme, _)| !scheme.eq_ignore_ascii_case("http")),
+        }),
+        own_webhooks: own_webhooks::read(flags, host),
         // A file that cannot be read, or that names further files, may have them.
         has_admission_credentials: flags.get("admission-control-config-file").is_some_and(|path| {
             files(path).is_none_or(|text| String::from_utf8_lossy(&text).contains("AdmissionWebhook"))
@@ -167,35 +185,6 @@ pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, files:
             .find(|(gate, _)| gate.ends_with("WebhookRoundTripLoadBalancing"))
             .map(|(_, value)| !is_false(value)),
     }
-}
-
-/// Each is configured by a kubeconfig, of which only the servers' hosts and ports are kept.
-fn own_webhooks(flags: &Flags, files: Files) -> Vec<OwnWebhook> {
-    let document = |path: &str| yaml::parse(&files(path)?).ok()?.into_iter().next();
-    let items = |node: &Node, key| node.find(&[key]).map_or(Vec::new(), |list| list.items().to_vec());
-    let text = |node: &Node, path: &[&str]| Some(node.find(path)?.text()?.to_owned());
-    let flagged = WebhookKind::VARIANTS.iter().filter_map(|&kind| match kind.traits().defined_in {
-        DefinedIn::File { flag } => Some((kind, flags.get(flag)?.to_owned())),
-        DefinedIn::Objects { .. } => None,
-    });
-    let authorizers =
-        flags.get("authorization-config").and_then(document).map_or(Vec::new(), |config| items(&config, "authorizers"));
-    let structured = authorizers.iter().filter_map(|it| text(it, &["webhook", "connectionInfo", "kubeConfigFile"]));
-    let kubeconfigs = flagged.chain(structured.map(|path| (WebhookKind::Authorization, path))).take(MOST_RANGES);
-    let servers = kubeconfigs.flat_map(|(kind, path)| {
-        let clusters = document(&path).map_or(Vec::new(), |kubeconfig| items(&kubeconfig, "clusters"));
-        clusters.into_iter().filter_map(move |cluster| {
-            let url: http::Uri = text(&cluster, &["cluster", "server"])?.parse().ok()?;
-            let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 });
-            Some(OwnWebhook {
-                kind,
-                host: url.host()?.trim_matches(['[', ']']).to_lowercase(),
-                port,
-                addresses: Vec::new(),
-            })
-        })
-    });
-    servers.take(MOST_RANGES).collect()
 }
 
 /// The host and port of a proxy's URL. A password may hold any character, so everything up to
@@ -223,7 +212,9 @@ fn egress(file: Option<Vec<u8>>) -> Option<Egress> {
     Some(match (text(cluster, &["connection", "proxyProtocol"]), proxy) {
         ("Direct", _) => Egress::Direct,
         ("HTTPConnect", Some(address)) => Egress::Proxy(address),
-        _ => Egress::Tunnel,
+        ("HTTPConnect", None) => Egress::Tunnel(TunnelKind::HttpConnect),
+        ("GRPC", _) => Egress::Tunnel(TunnelKind::Grpc),
+        _ => Egress::Tunnel(TunnelKind::Unknown),
     })
 }
 
@@ -295,7 +286,7 @@ mod tests {
         };
         assert_eq!(
             [egress("cluster", "GRPC"), egress("cluster", "Direct"), egress("etcd", "GRPC")],
-            [Egress::Tunnel, Egress::Direct, Egress::Direct]
+            [Egress::Tunnel(TunnelKind::Grpc), Egress::Direct, Egress::Direct]
         );
     }
 }

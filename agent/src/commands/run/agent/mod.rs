@@ -23,10 +23,10 @@ use super::{
     services::ServiceRequests,
     timers::{Pause, Timer, Timers},
 };
+use crate::model::{Answer, Change, Event, Incident, Moment, OwnWebhook, Pid, Query, Status, WallTime, listed};
 use crate::{
     commands::allocator,
     diagnose::{COUNTING_INTERVAL, Engine, Input, Output, Sampling, Setup},
-    model::{Answer, Change, Event, Incident, Moment, Pid, Query, Status, WallTime, listed},
     observe::{
         bpf::Bpf,
         calls::Uprobes,
@@ -66,6 +66,7 @@ enum Wake {
         apiserver: Pid,
         found: Option<Pid>,
     },
+    OwnWebhooks(Pid, Vec<OwnWebhook>),
     Probed(Query, Answer),
     Cluster,
     Status(oneshot::Sender<Status>),
@@ -87,6 +88,8 @@ pub struct Agent {
     clock_zero: WallTime,
     /// The processes that [`Timer::Recheck`] is set for.
     announced: BTreeSet<Pid>,
+    /// The processes that [`Timer::OwnWebhooks`] is set for.
+    with_own_webhooks: BTreeSet<Pid>,
     /// By the apiserver that each dials for.
     egress_proxies: BTreeMap<Pid, EgressProxy>,
     has_chosen_ranges: bool,
@@ -110,6 +113,7 @@ impl Agent {
             last_report: Moment::default(),
             clock_zero: WallTime::default(),
             announced: BTreeSet::new(),
+            with_own_webhooks: BTreeSet::new(),
             egress_proxies: BTreeMap::new(),
         }
     }
@@ -174,6 +178,8 @@ impl Agent {
                 Poll::Ready(Wake::ProcessRead(identity, reading))
             } else if let Poll::Ready((apiserver, found)) = processes.poll_proxy(context) {
                 Poll::Ready(Wake::ProxySought { apiserver, found })
+            } else if let Poll::Ready((pid, webhooks)) = processes.poll_own_webhooks(context) {
+                Poll::Ready(Wake::OwnWebhooks(pid, webhooks))
             } else if let Poll::Ready((query, answer)) = prober.poll_answer(context) {
                 Poll::Ready(Wake::Probed(query, answer))
             } else if processes.poll_exit(context).is_ready() {
@@ -206,6 +212,7 @@ impl Agent {
             Wake::ProcessRead(identity, reading) => self.process_read(identity, reading),
             Wake::ProcessEnded => self.reap().await?,
             Wake::ProxySought { apiserver, found } => self.proxy_sought(apiserver, found),
+            Wake::OwnWebhooks(pid, webhooks) => self.give(Input::OwnWebhooks(pid, webhooks)),
             Wake::Probed(query, answer) => self.give(Input::Answer(query, answer)),
             Wake::Cluster => self.take_cluster(),
             Wake::Status(sender) => {
@@ -243,6 +250,7 @@ impl Agent {
             Timer::Reports | Timer::Calls => self.read_reports().await,
             Timer::Recheck => self.recheck_announced(),
             Timer::Rescan => self.rescan(),
+            Timer::OwnWebhooks => self.read_own_webhooks_again(),
             Timer::Tunnels => self.watch_tunnels().await?,
             Timer::Placement => self.sources.bpf.placement.review(began),
             Timer::Adopt => {

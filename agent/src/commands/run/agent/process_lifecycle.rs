@@ -17,6 +17,7 @@ use crate::{
 };
 
 const RESCAN_WHILE_WAITING: Duration = Duration::from_secs(2);
+const OWN_WEBHOOKS_EVERY: Duration = Duration::from_secs(30);
 const RESCAN: Duration = Duration::from_secs(60);
 /// The BPF programs announce a new name a moment before /proc shows it.
 const RECHECK_AFTER: Duration = Duration::from_millis(20);
@@ -87,7 +88,13 @@ impl Agent {
     pub(super) fn process_read(&mut self, Identity { pid, name, netns, .. }: Identity, reading: Reading) {
         match reading {
             Reading::Apiserver(process) => {
-                self.sources.calls.start_attaching(pid, &mut self.sources.processes);
+                if !process.profile.is_tunnel_agent {
+                    self.sources.calls.start_attaching(pid, &mut self.sources.processes);
+                }
+                if !process.profile.own_webhooks.is_empty() || process.profile.has_admission_credentials {
+                    self.with_own_webhooks.insert(pid);
+                    self.timers.set_by(Timer::OwnWebhooks, now() + OWN_WEBHOOKS_EVERY);
+                }
                 self.note_proxy_of(&process);
                 self.give(Input::ProcessFound(process));
             }
@@ -103,6 +110,11 @@ impl Agent {
         }
     }
 
+    pub(super) fn read_own_webhooks_again(&mut self) {
+        self.with_own_webhooks.iter().for_each(|pid| self.sources.processes.start_reading_again(*pid));
+        self.timers.set(Timer::OwnWebhooks, self.with_own_webhooks.first().map(|_| now() + OWN_WEBHOOKS_EVERY));
+    }
+
     pub(super) async fn reap(&mut self) -> Result<()> {
         self.read_reports().await;
         self.count_connections().await?;
@@ -113,6 +125,7 @@ impl Agent {
 
     fn stop_watching(&mut self, pid: Pid) {
         self.forget_proxy(pid);
+        self.with_own_webhooks.remove(&pid);
         self.sources.bpf.forget(pid);
         self.sources.calls.forget(pid);
         while let Some(report) = self.sources.calls.next_report() {

@@ -1,12 +1,13 @@
-//! From a pod's status to why it takes no traffic.
+//! From an object's status to why a pod takes no traffic, or why an aggregated API is unavailable.
 
 use serde::Deserialize;
 
-use crate::model::PodState;
+use crate::model::{Availability, PodState, WebhookAddress};
+use crate::observe::webhook_errors;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct PodStatus {
+pub struct ObjectStatus {
     #[serde(rename = "hostIP")]
     pub host_ip: Option<String>,
     phase: String,
@@ -21,6 +22,7 @@ struct Condition {
     r#type: String,
     status: String,
     reason: String,
+    message: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -44,17 +46,35 @@ struct Reason {
     reason: String,
 }
 
-impl PodStatus {
+impl ObjectStatus {
+    /// For an APIService. `None` until the apiserver has tested it.
+    pub fn availability(&self, server: &WebhookAddress) -> Option<Availability> {
+        let Condition { status, reason, message, .. } = self.condition("Available")?;
+        let reason: String = reason.chars().take_while(char::is_ascii_alphanumeric).take(64).collect();
+        match status.as_str() {
+            "True" => Some(Availability::Available),
+            "False" => Some(Availability::Unavailable {
+                error: webhook_errors::of_condition(&reason, message, server),
+                reason,
+            }),
+            _ => None,
+        }
+    }
+
+    fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().flatten().find(|condition| condition.r#type == kind)
+    }
+
+    /// For a pod.
     pub fn state(&self) -> PodState {
-        let condition = |kind| self.conditions.iter().flatten().find(|condition| condition.r#type == kind);
         let unready =
             self.init_container_statuses.iter().chain(&self.container_statuses).filter(|container| !container.ready);
         match &*self.phase {
-            _ if condition("Ready").is_some_and(|ready| ready.status == "True") => PodState::Ready,
+            _ if self.condition("Ready").is_some_and(|ready| ready.status == "True") => PodState::Ready,
             "Succeeded" | "Failed" => PodState::Ended,
             phase => unready.filter_map(ContainerStatus::trouble).min().unwrap_or_else(|| match phase {
                 "Running" => PodState::NotReady,
-                _ => PodState::Pending(condition("PodScheduled").map(|it| it.reason.clone()).unwrap_or_default()),
+                _ => PodState::Pending(self.condition("PodScheduled").map(|it| it.reason.clone()).unwrap_or_default()),
             }),
         }
     }
