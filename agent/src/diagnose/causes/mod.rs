@@ -1,6 +1,8 @@
 //! One home for each cause: its [`Definition`], then the code that recognises it and words the
 //! verdict. The files follow a packet's way.
 
+pub mod availability;
+pub mod by_error;
 mod cni;
 pub mod configuration;
 mod definition;
@@ -69,13 +71,23 @@ pub fn fault_in_attempt(Attempt { dial, path, outcome, failure }: &Attempt) -> O
 
 /// The verdict on a handshake that got past the network, or was never tried.
 pub fn fault_in_handshake(dial: &Dial, outcome: &DialOutcome) -> Option<Verdict> {
+    handshake_verdict(&dial.address.to_string(), dial, outcome)
+}
+
+/// The verdict on a handshake that failed after a proxy had connected to `who`.
+pub fn fault_beyond_a_proxy(who: &str, dial: &Dial, outcome: &DialOutcome) -> Verdict {
+    handshake_verdict(who, dial, outcome).unwrap_or_else(|| webhook::hello_unanswered(who))
+}
+
+fn handshake_verdict(who: &str, dial: &Dial, outcome: &DialOutcome) -> Option<Verdict> {
     let verdict = match outcome {
-        DialOutcome::Passed { .. } | DialOutcome::Failed { .. } | DialOutcome::NotForwarded(_) => return None,
-        DialOutcome::BadCertificate(fault) => {
-            configuration::certificate_invalid(dial.address, &dial.server_name, fault)
-        }
-        DialOutcome::NotTls => webhook::not_tls(dial.address),
-        DialOutcome::TlsFailed(fault) => webhook::tls_failed(dial.address, Some(fault)),
+        DialOutcome::Passed { .. }
+        | DialOutcome::Failed { .. }
+        | DialOutcome::NotForwarded(_)
+        | DialOutcome::ProxyRefused(_) => return None,
+        DialOutcome::BadCertificate(fault) => configuration::certificate_invalid(who, &dial.server_name, fault),
+        DialOutcome::NotTls => webhook::not_tls(who),
+        DialOutcome::TlsFailed(fault) => webhook::tls_failed(who, Some(fault)),
         DialOutcome::NotTried(error) => unknown::not_dialled(dial.address, error),
     };
     Some(verdict.logged(outcome))
@@ -119,6 +131,8 @@ pub fn definition(cause: Cause) -> &'static Definition {
         Cause::ProxyIntercepts => &proxy::PROXY_INTERCEPTS,
         Cause::Tunnelled => &egress::TUNNELLED,
         Cause::TunnelFailed => &egress::TUNNEL_FAILED,
+        Cause::BackendUnreachable => &egress::BACKEND_UNREACHABLE,
+        Cause::ApiUnavailable => &availability::API_UNAVAILABLE,
         Cause::FamilyMismatch => &configuration::FAMILY_MISMATCH,
         Cause::CertificateExpiring => &fragility::CERTIFICATE_EXPIRING,
         Cause::BlocksOwnPods => &fragility::BLOCKS_OWN_PODS,

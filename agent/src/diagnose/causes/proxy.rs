@@ -5,10 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::{Definition, Rule, Verdict};
-use crate::{
-    diagnose::targets::Directory,
-    model::{Cause, Finding, Hop, Profile, Proxy, Subject, WebhookAddress, WebhookKind},
-};
+use crate::diagnose::targets::{Directory, Target};
+use crate::model::{Cause, Evidence, Finding, Hop, Profile, Proxy, Subject, WebhookAddress, WebhookKind};
 
 pub const PROXY_INTERCEPTS: Definition = Definition {
     hop: Some(Hop::Apiserver),
@@ -23,7 +21,6 @@ pub const PROXY_INTERCEPTS: Definition = Definition {
 
 pub fn risks(profile: &Profile, minor_version: Option<u32>, directory: &Directory) -> Vec<Finding> {
     let Some(proxy) = &profile.proxy else { return Vec::new() };
-    let by_address = profile.resolves_per_request.or(minor_version.map(|minor| minor >= 37));
     if directory.targets.is_empty() {
         // With no webhook known, ask about a name and an address that any might have.
         let name = !exempt(&proxy.no_proxy, "name.namespace.svc", 443);
@@ -31,31 +28,40 @@ pub fn risks(profile: &Profile, minor_version: Option<u32>, directory: &Director
             .service_ranges
             .first()
             .is_some_and(|range| !exempt(&proxy.no_proxy, &range.addr().to_string(), 443));
-        let caught = if by_address == Some(true) { address } else { name };
+        let caught = if goes_by_address(profile, minor_version) { address } else { name };
         return caught
             .then(|| risk(proxy, "webhooks behind Services", &exemptions(profile)).about(Subject::default()))
             .into_iter()
             .collect();
     }
     let caught = directory.targets.iter().filter_map(|target| {
-        let dialled = target.dialled(profile).first().copied();
-        // The aggregator has always put the address in its URLs.
-        let is_aggregated = target.webhooks.iter().all(|webhook| webhook.kind == WebhookKind::Aggregated);
-        let (host, port) = match (&target.server, dialled) {
-            (WebhookAddress::Service { .. }, Some(address)) if by_address == Some(true) || is_aggregated => {
-                (address.ip().to_string(), address.port())
-            }
-            _ if is_aggregated => return None,
-            // Only the proxy can reach a host that has no address here.
-            (WebhookAddress::Url { .. }, None) => return None,
-            (server, _) => (server.host(), server.port()),
-        };
-        (!exempt(&proxy.no_proxy, &host, port)).then(|| {
-            let exemptions = if target.server.service().is_some() { exemptions(profile) } else { host.clone() };
-            risk(proxy, &host, &exemptions).about(target.subject())
-        })
+        // Only the proxy can reach a host that has no address here.
+        let (host, _) = asked_for(profile, minor_version, target)
+            .filter(|_| target.server.service().is_some() || !target.resolved.is_empty())?;
+        let exemptions = if target.server.service().is_some() { exemptions(profile) } else { host.clone() };
+        Some(risk(proxy, &host, &exemptions).about(target.subject()))
     });
     caught.collect()
+}
+
+/// Whether a Service's address is in the request's URL, in place of its name.
+fn goes_by_address(profile: &Profile, minor_version: Option<u32>) -> bool {
+    profile.resolves_per_request.or(minor_version.map(|minor| minor >= 37)) == Some(true)
+}
+
+/// The host and port that the proxy is asked for, if a target's calls go to it.
+pub fn asked_for(profile: &Profile, minor_version: Option<u32>, target: &Target) -> Option<(String, u16)> {
+    let proxy = profile.proxy.as_ref()?;
+    // The aggregator has always put the address in its URLs.
+    let is_aggregated = target.webhooks.iter().all(|webhook| webhook.kind == WebhookKind::Aggregated);
+    let (host, port) = match (&target.server, target.dialled(profile).first()) {
+        (WebhookAddress::Service { .. }, Some(address)) if goes_by_address(profile, minor_version) || is_aggregated => {
+            (address.ip().to_string(), address.port())
+        }
+        _ if is_aggregated => return None,
+        (server, _) => (server.host(), server.port()),
+    };
+    (!exempt(&proxy.no_proxy, &host, port)).then_some((host, port))
 }
 
 /// Whether a `url` webhook's calls go to the proxy.
@@ -78,10 +84,28 @@ fn risk(proxy: &Proxy, what: &str, exemptions: &str) -> Verdict {
     Verdict::new(Cause::ProxyIntercepts, summary, format!("Add {exemptions} to the apiserver's NO_PROXY"))
 }
 
-/// For a call that failed at the proxy.
-pub fn call_failed(profile: &Profile, what: &str) -> Verdict {
-    let unknown = Proxy { address: "whose address cannot be read".into(), no_proxy: String::new() };
-    risk(profile.proxy.as_ref().unwrap_or(&unknown), what, &exemptions(profile))
+/// For a call that did not get past the proxy. `status` is that of its answer to the CONNECT.
+pub fn call_failed(profile: &Profile, server: Option<&WebhookAddress>, who: &str, status: Option<u16>) -> Verdict {
+    let address = profile.proxy.as_ref().map_or("whose address cannot be read", |proxy| &proxy.address);
+    let url_host = server.filter(|server| server.service().is_none()).map(WebhookAddress::host);
+    let what = status
+        .map_or("does not connect to it".into(), |status| format!("refuses the CONNECT with HTTP status {status}"));
+    let summary = format!("The apiserver sends calls for {who} to its HTTPS_PROXY, {address}, which {what}");
+    let fix = format!("Add {} to the apiserver's NO_PROXY", url_host.unwrap_or_else(|| exemptions(profile)));
+    Verdict::new(Cause::ProxyIntercepts, summary, fix).with(status.map(|status| Evidence::HttpStatus { status }))
+}
+
+/// For a request that has been sent through the proxy, on a connection that `is_new` or pooled.
+pub fn unanswered(who: &str, is_new: bool) -> Verdict {
+    if is_new {
+        let summary = format!(
+            "{who} has just completed a TLS handshake through the HTTPS_PROXY, and has not answered the request"
+        );
+        return Verdict::new(Cause::SlowResponse, summary, super::webhook::LOOK_AT_THE_WEBHOOK);
+    }
+    let summary =
+        format!("The call to {who} has no answer behind the HTTPS_PROXY: either the webhook is slow, or the proxy is");
+    Verdict::new(Cause::Unknown, summary, "Run `hookwatch check` on this host, which connects through the proxy afresh")
 }
 
 /// Whether Go would go straight to `host`.

@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use super::{Verdict, configuration, egress, webhook};
+use super::{Verdict, by_error, egress, webhook};
 use crate::model::{
-    CallError, Cause, Egress, ErrorKind, Evidence, Provider, Reach, RelayReply, Relayed, TlsFault, Webhook, listed,
+    CallError, Cause, Egress, Evidence, Provider, Reach, RelayReply, Relayed, TlsFault, TunnelError, Webhook, listed,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RelayFault {
-    Tunnel,
+    Tunnel(TunnelError),
     /// No port of the pod answers.
     DeadNetwork,
     Unreachable,
@@ -30,19 +30,24 @@ pub enum RelayFault {
 
 impl RelayFault {
     /// `None` if the pod answered, or was not dialled.
-    pub fn of(Relayed { https, plain, other_port }: &Relayed, port: u16) -> Option<Self> {
+    pub fn of(Relayed { https, plain, other_port, tunnel }: &Relayed, port: u16) -> Option<Self> {
         use RelayReply::*;
         Some(match (https, plain) {
             (Answered(_) | NotPossible(_) | Inconclusive(_) | WebhookFailed { .. }, _) => return None,
             (HungUp, _) => Self::HangsUp,
             (Failed(_), _) => Self::Unknown,
-            (TunnelFailed(_), _) => Self::Tunnel,
+            (Tunnel(TunnelError::PodSilent, _), _) if other_port.is_some() => Self::Filtered { port },
+            (Tunnel(error, _), _) => Self::Tunnel(*error),
+            // A tunnel's far end reports a silent pod after 5 s. With no word at all, it never got the request.
+            (Silence, Some(Silence)) if other_port.is_none() && tunnel.is_some() => Self::Tunnel(TunnelError::Broken),
             (Unreachable, _) => Self::Unreachable,
             (Refused, _) => Self::Closed,
-            (NotTls, _) => Self::PlainHttp,
             // A TLS server that runs turns a plain request down at once, and that takes only small packets.
             (HandshakeTimedOut, Some(Answered(400) | HungUp)) => Self::LargePacketsVanish,
             (HandshakeTimedOut, Some(Answered(_))) => Self::PlainHttp,
+            // This tunnel may have said that it has connected before it dialled.
+            (HandshakeTimedOut | NotTls, Some(Tunnel(..))) => Self::Tunnel(TunnelError::PodUnreachable),
+            (NotTls, _) => Self::PlainHttp,
             (HandshakeTimedOut, _) => Self::Frozen,
             (Silence, Some(plain)) if plain.is_from_the_pod() => Self::Hangs,
             (Silence | DialTimedOut, _) if other_port.is_some() => Self::Filtered { port },
@@ -54,12 +59,16 @@ impl RelayFault {
     pub fn is_shared(self) -> bool {
         matches!(
             self,
-            Self::Tunnel | Self::DeadNetwork | Self::Unreachable | Self::Filtered { .. } | Self::LargePacketsVanish
+            Self::Tunnel(TunnelError::Broken | TunnelError::PodSilent)
+                | Self::DeadNetwork
+                | Self::Unreachable
+                | Self::Filtered { .. }
+                | Self::LargePacketsVanish
         )
     }
 
     /// `endpoints` are those that have it. There is at least one.
-    pub fn verdict(self, endpoints: &[SocketAddr], provider: Option<Provider>) -> Verdict {
+    pub fn verdict(self, endpoints: &[SocketAddr], provider: Option<Provider>, way_out: Egress) -> Verdict {
         let first = endpoints[0];
         let who =
             if endpoints.len() == 1 { first.to_string() } else { format!("{first} and {} more", endpoints.len() - 1) };
@@ -68,11 +77,10 @@ impl RelayFault {
             "Allow TCP from the control plane to port {ports} (the pod's port, not the Service's) {}",
             rule(provider, &ports)
         );
-        let or_the_network = format!(
-            "{allow}. If that is allowed, check the CNI, the routes to the pods, their nodes, and any Konnectivity tunnel"
-        );
+        let or_the_network =
+            format!("{allow}. If that is allowed, check the CNI, the routes to the pods and their nodes");
         match self {
-            Self::Tunnel => egress::tunnel_failed(Egress::Tunnel, &who),
+            Self::Tunnel(error) => egress::by_error(way_out, &who, error),
             Self::Filtered { port } => {
                 let summary = format!(
                     "The apiserver gets no answer from {who}, though another port of the pod answers: port {port} is filtered"
@@ -124,24 +132,16 @@ impl RelayFault {
 }
 
 /// For a webhook that is called for `pods/proxy`, and whose failure refused that request.
-pub fn own_call_failed(webhook: &Webhook, error: &CallError) -> Verdict {
-    let who = webhook.server.name();
-    let verdict = match &error.kind {
-        ErrorKind::Certificate(fault) => configuration::certificate_invalid(&who, &webhook.server.host(), fault),
-        ErrorKind::NotTls => webhook::not_tls(&who),
-        ErrorKind::Tls => webhook::tls_failed(&who, None),
-        ErrorKind::BadResponse(status) => return webhook::bad_response(&who, *status, &error.text),
-        ErrorKind::Dial { errno: Some(libc::ECONNREFUSED), .. } => webhook::not_listening(&who),
-        ErrorKind::Closed => webhook::ended_early(&who, "closed"),
-        ErrorKind::Egress(_) => egress::tunnel_failed(Egress::Tunnel, &who),
-        ErrorKind::HandshakeTimeout => webhook::hello_unanswered(&who),
-        _ => Verdict::new(
+pub fn own_call_failed(webhook: &Webhook, error: &CallError, way_out: Egress) -> Verdict {
+    let verdict = by_error::verdict(error, Some(&webhook.server), &webhook.server.name(), way_out).unwrap_or_else(|| {
+        Verdict::new(
             Cause::Unknown,
             format!("The apiserver refused a request for pods/proxy, because its call to {} failed", webhook.id.name),
             "Check that firewalls let the control plane reach the pod's port, then read the webhook's log. `hookwatch check` on a master tells the two apart",
-        ),
-    };
-    verdict.quoting(Some(&error.text))
+        )
+    });
+    let is_quoted = verdict.cause == Cause::BadResponse;
+    verdict.quoting((!is_quoted).then_some(&error.text))
 }
 
 fn rule(provider: Option<Provider>, ports: &str) -> String {

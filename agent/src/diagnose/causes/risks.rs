@@ -43,6 +43,9 @@ pub fn in_cluster(
 
 /// What is wrong with one apiserver's settings.
 pub fn in_apiserver(profile: &Profile, cluster: &Cluster, directory: &Directory) -> Vec<Finding> {
+    if profile.is_tunnel_agent {
+        return Vec::new();
+    }
     // Later ServiceCIDRs may add a family, but the one that comes first must agree.
     let first = |ranges: &'_ [ipnet::IpNet]| ranges.iter().take(1).copied().collect::<Vec<_>>();
     let mismatch = configuration::family_mismatch(&[

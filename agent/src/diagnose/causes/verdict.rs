@@ -32,6 +32,12 @@ impl Verdict {
         self
     }
 
+    /// Puts a step ahead of its fix.
+    pub fn first(mut self, step: impl AsRef<str>) -> Self {
+        self.fix = format!("{}. {}", step.as_ref(), self.fix);
+        self
+    }
+
     /// Puts other evidence ahead of its own.
     pub(super) fn after(mut self, evidence: Vec<Evidence>) -> Self {
         self.evidence.splice(0..0, evidence);

@@ -205,12 +205,12 @@ impl Path {
         self.backend().unwrap_or(self.asked)
     }
 
-    /// The route that the packet takes in the end.
     /// Whether it is that to a ClusterIP for which no backend is known to have been picked.
     pub fn is_untranslated(&self) -> bool {
         self.routing.is_some() && self.backend().is_none()
     }
 
+    /// The route that the packet takes in the end.
     pub fn last_route(&self) -> &Route {
         self.facts.backend_route.as_ref().unwrap_or(&self.facts.route)
     }

@@ -8,8 +8,9 @@ use std::{
 };
 
 use crate::model::{
-    CacheFreshness, Cluster, DefinedIn, Egress, Endpoint, FailurePolicy, Impact, Labels, Moment, NetworkPolicy,
-    OwnWebhook, Pod, Profile, Protocol, Subject, TargetNames, Trust, Webhook, WebhookAddress, WebhookName, shell_word,
+    Availability, CacheFreshness, CallError, Cluster, DefinedIn, Endpoint, FailurePolicy, Labels, Moment,
+    NetworkPolicy, Pod, Profile, Protocol, Subject, TargetNames, Webhook, WebhookAddress, WebhookKind, WebhookName,
+    shell_word,
 };
 
 /// One port of a Service, or one host and port of a URL, with all the webhooks that name it.
@@ -31,12 +32,23 @@ pub struct Target {
     pub pods: Option<Vec<Pod>>,
     pub policies: Vec<NetworkPolicy>,
     pub absence: Option<Absence>,
+    /// The first of its aggregated APIs that the apiserver has just said is unavailable.
+    pub unavailable: Option<UnavailableApi>,
+    /// It has aggregated APIs, and the apiserver has just said that all of them are available.
+    pub is_available: bool,
     /// What `kubectl delete` takes to remove its webhooks, if its Service is gone.
     pub removals: BTreeSet<String>,
     /// The API has not confirmed all this lately.
     pub stale: bool,
     /// When it got a ready endpoint after having none, if that was seen.
     pub ready_since: Option<Moment>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct UnavailableApi {
+    pub name: String,
+    pub reason: String,
+    pub error: CallError,
 }
 
 /// What a `clientConfig` names that is not there.
@@ -50,6 +62,14 @@ pub enum Absence {
 impl Target {
     pub fn new(server: &WebhookAddress, webhooks: &[&Webhook], cluster: &Cluster, names: CacheFreshness) -> Self {
         let port = server.port();
+        let apis =
+            || webhooks.iter().filter(|it| it.id.kind == WebhookKind::Aggregated && names == CacheFreshness::Current);
+        let unavailable = apis().find_map(|api| match api.availability.clone()? {
+            Availability::Available => None,
+            Availability::Unavailable { reason, error } => {
+                Some(UnavailableApi { name: api.id.name.clone(), reason, error })
+            }
+        });
         let mut target = Self {
             name: server.name().into(),
             server: server.clone(),
@@ -63,6 +83,9 @@ impl Target {
             removals: BTreeSet::new(),
             policies: Vec::new(),
             absence: None,
+            unavailable,
+            is_available: apis().next().is_some()
+                && apis().all(|api| api.availability == Some(Availability::Available)),
             ready_since: None,
             stale: names == CacheFreshness::Stale,
         };
@@ -122,7 +145,7 @@ impl Target {
 
     /// The addresses that the apiserver's packets go to, before translation and after.
     pub fn dialled(&self, apiserver: &Profile) -> Vec<SocketAddr> {
-        if apiserver.egress == Egress::Tunnel && self.server.service().is_some() {
+        if apiserver.egress.is_tunnel() && self.server.service().is_some() {
             return Vec::new();
         }
         let cluster_ip = self.cluster_ips.first().filter(|_| !apiserver.dials_pods);
@@ -146,9 +169,14 @@ impl Target {
 
     /// Whether requests fail while it does.
     pub fn fails_closed(&self) -> bool {
-        self.webhooks.iter().any(|it| {
-            it.failure_policy == Some(FailurePolicy::Fail) || matches!(it.kind.traits().impact, Impact::Rejects(_))
-        })
+        self.webhooks
+            .iter()
+            .any(|it| it.failure_policy == Some(FailurePolicy::Fail) || it.kind == WebhookKind::Conversion)
+    }
+
+    /// Whether admission webhooks are called through its aggregated API.
+    pub fn serves_webhooks(&self) -> bool {
+        self.webhooks.iter().any(|webhook| webhook.kind.is_admission())
     }
 
     /// Whether a pod has lately gone, or another is on its way.
@@ -207,12 +235,7 @@ fn removal(webhook: &Webhook) -> Option<String> {
 fn impact(webhooks: &[WebhookName]) -> String {
     let mut effects: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     for webhook in webhooks {
-        let effect = match (webhook.kind.traits().impact, webhook.failure_policy) {
-            (Impact::Rejects(effect) | Impact::Other(effect), _) => effect,
-            (Impact::ByPolicy, Some(FailurePolicy::Ignore)) => "matching requests are admitted unchecked",
-            (Impact::ByPolicy, _) => "matching requests are rejected",
-        };
-        effects.entry(effect).or_default().push(&webhook.name);
+        effects.entry(webhook.effect_of_failure()).or_default().push(&webhook.name);
     }
     let alone = effects.len() == 1;
     let clauses = effects
@@ -233,20 +256,10 @@ impl Directory {
         Self::default().updated(cluster, names, Moment::default())
     }
 
-    /// The authentication, authorization and audit webhooks in an apiserver's own configuration.
+    /// The webhooks in an apiserver's own files.
     pub fn of_own_webhooks(profile: &Profile) -> Self {
         let mut cluster = Cluster::default();
-        for OwnWebhook { kind, host, port, addresses } in profile.own_webhooks.iter().cloned() {
-            let id = WebhookName::new(kind.to_string(), kind);
-            cluster.hosts.insert(host.clone(), addresses);
-            cluster.webhooks.push(Webhook {
-                id,
-                served_by: None,
-                server: WebhookAddress::Url { host, port },
-                trust: Trust::System,
-                scope: Default::default(),
-            });
-        }
+        cluster.add_own(&profile.own_webhooks);
         Self::new(&cluster, CacheFreshness::Current)
     }
 

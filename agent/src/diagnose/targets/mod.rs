@@ -4,6 +4,6 @@ mod directory;
 mod scope;
 
 pub use self::{
-    directory::{Absence, Directory, Target},
+    directory::{Absence, Directory, Target, UnavailableApi},
     scope::Scope,
 };

@@ -10,8 +10,8 @@ use ipnet::IpNet;
 
 use super::directory::{Directory, Target};
 use crate::model::{
-    CacheFreshness, Cluster, Coverage, Egress, Filter, Moment, Netns, Pid, Process, Profile, Webhook, WebhookAddress,
-    WebhookName,
+    CacheFreshness, Cluster, Coverage, Filter, Moment, Netns, OwnWebhook, Pid, Process, Profile, Webhook,
+    WebhookAddress, WebhookKind, WebhookName,
 };
 
 const MOST_DIALLED: usize = 512;
@@ -25,7 +25,7 @@ pub struct Scope {
     /// The namespace whose apiservers belong to the cluster that the agent has credentials for.
     named: Option<Netns>,
     processes: BTreeMap<Pid, Arc<Process>>,
-    /// Each process's authentication, authorization and audit webhooks.
+    /// The webhooks in each process's own files.
     own_webhooks: BTreeMap<Pid, Directory>,
     /// What each process was seen to dial for its webhooks, most recent last. This needs no API.
     dialled: BTreeMap<Pid, Vec<(WebhookAddress, SocketAddr)>>,
@@ -49,6 +49,20 @@ impl Scope {
         self.own_webhooks.insert(process.pid, Directory::of_own_webhooks(&process.profile));
         self.processes.insert(process.pid, process.into());
         self.choose_named();
+    }
+
+    /// Takes in a new reading of a process's files. Says whether anything has changed.
+    pub fn set_own_webhooks(&mut self, pid: Pid, mut own_webhooks: Vec<OwnWebhook>) -> bool {
+        let Some(process) = self.processes.get(&pid) else { return false };
+        // One lost answer does not mean that the addresses have changed.
+        for own in own_webhooks.iter_mut().filter(|own| own.addresses.is_none()) {
+            let earlier = process.profile.own_webhooks.iter().find(|it| it.webhook.server == own.webhook.server);
+            own.addresses = earlier.and_then(|earlier| earlier.addresses.clone());
+        }
+        let has_changed = own_webhooks != process.profile.own_webhooks;
+        let profile = Profile { own_webhooks, ..process.profile.clone() };
+        self.add(Process { profile, ..Process::clone(process) });
+        has_changed
     }
 
     pub fn remove(&mut self, pid: Pid) -> Option<Arc<Process>> {
@@ -123,13 +137,17 @@ impl Scope {
         self.dialled(process.pid).find(|(_, own)| *own == address).map(|(server, _)| server)
     }
 
-    /// Those that the cluster lists, of any kind and configuration.
-    pub fn webhooks_named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Webhook> + use<'a> {
-        self.by_name.get(name).into_iter().flatten().map(|index| &self.cluster.webhooks[*index])
+    /// Those that the cluster or a process's files list, of any kind and configuration.
+    pub fn webhooks_named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Webhook> {
+        let own = self.processes().flat_map(|process| &process.profile.own_webhooks).map(|own| &own.webhook);
+        let listed = self.by_name.get(name).into_iter().flatten().map(|index| &self.cluster.webhooks[*index]);
+        listed.chain(own.filter(move |webhook| webhook.id.name == name))
     }
 
     /// The listed webhook that a call was for, unless several fit. The call shows all but its configuration.
-    fn called(&self, webhook: &WebhookName, server: Option<&WebhookAddress>) -> Option<&Webhook> {
+    fn called<'a>(&'a self, webhook: &'a WebhookName, server: Option<&WebhookAddress>) -> Option<&'a Webhook> {
+        // A call to an aggregated API shows only the address that its Service was resolved to.
+        let server = server.filter(|_| webhook.kind != WebhookKind::Aggregated);
         let is_at_server =
             |it: &Webhook| server.is_none_or(|server| it.server == *server || self.cluster.server_of(it) == server);
         let namesakes = self.webhooks_named(&webhook.name);
@@ -149,11 +167,24 @@ impl Scope {
         webhook: &mut WebhookName,
         server: Option<WebhookAddress>,
     ) -> Option<WebhookAddress> {
+        if webhook.kind.is_in_a_file() {
+            return identify_own(process, webhook, server);
+        }
         let Some(listed) = self.called(webhook, server.as_ref()).filter(|_| self.is_named(process)) else {
             return server;
         };
-        webhook.configuration.clone_from(&listed.id.configuration);
-        Some(self.cluster.server_of(listed).clone())
+        let (configuration, server) = (listed.id.configuration.clone(), self.cluster.server_of(listed).clone());
+        webhook.configuration = configuration;
+        Some(server)
+    }
+
+    /// Whether a request that the aggregator passes on is for no aggregated API, but for another apiserver.
+    pub fn is_for_a_peer(&self, process: &Process, api: &WebhookName, server: Option<&WebhookAddress>) -> bool {
+        let address = server.and_then(WebhookAddress::socket_address);
+        self.names == CacheFreshness::Current
+            && self.is_named(process)
+            && self.called(api, None).is_none()
+            && address.is_some_and(|address| !self.covers(process, address))
     }
 
     /// Those of the cluster, and those of every process.
@@ -172,7 +203,11 @@ impl Scope {
     }
 
     pub fn target_of_server(&self, netns: Netns, server: &WebhookAddress) -> Option<&Arc<Target>> {
-        self.directory.of_server(server).filter(|_| self.named == Some(netns))
+        let own = || {
+            let mut processes = self.processes().filter(|process| process.netns == netns);
+            processes.find_map(|process| self.own_webhooks.get(&process.pid)?.of_server(server))
+        };
+        self.directory.of_server(server).filter(|_| self.named == Some(netns)).or_else(own)
     }
 
     /// Says whether that is news.
@@ -198,7 +233,8 @@ impl Scope {
             .iter_mut()
             .filter(|(pid, _)| self.processes.get(pid).map(|process| process.netns) == self.named);
         let is_gone = |(server, _): &mut (WebhookAddress, SocketAddr)| {
-            is_idle(server) && self.directory.of_server(server).is_none()
+            is_idle(server)
+                && self.own_webhooks.values().chain([&self.directory]).all(|it| it.of_server(server).is_none())
         };
         named.map(|(_, known)| known.extract_if(.., is_gone).count()).sum::<usize>() > 0
     }
@@ -218,12 +254,6 @@ impl Scope {
     /// Whether an address is known to be that of some webhook.
     pub fn is_claimed(&self, process: &Process, address: SocketAddr) -> bool {
         self.target(process, address).is_some() || self.server_dialled_at(process, address).is_some()
-    }
-
-    /// All such addresses.
-    pub fn claimed(&self, process: &Process) -> BTreeSet<SocketAddr> {
-        let named = self.targets(process).flat_map(|target| target.addresses());
-        named.chain(self.dialled(process.pid).map(|(_, address)| *address)).collect()
     }
 
     /// The namespace of the cluster that needs no label to tell it from others.
@@ -262,9 +292,11 @@ impl Scope {
     fn dials_anywhere(&self, process: &Process) -> bool {
         let endpoints_known = self.is_named(process) && self.names == CacheFreshness::Current;
         self.chosen.is_empty()
-            && process.profile.egress != Egress::Tunnel
+            && !process.profile.egress.is_tunnel()
             && !endpoints_known
-            && (process.profile.dials_pods || self.service_ranges(process).next().is_none())
+            && (process.profile.dials_pods
+                || process.profile.is_tunnel_agent
+                || self.service_ranges(process).next().is_none())
     }
 
     pub fn covers(&self, process: &Process, address: SocketAddr) -> bool {
@@ -312,4 +344,17 @@ impl Scope {
                 .collect(),
         }
     }
+}
+
+/// Such a call shows only its kind and its host. It has no port if its URL has none.
+fn identify_own(
+    process: &Process,
+    webhook: &mut WebhookName,
+    server: Option<WebhookAddress>,
+) -> Option<WebhookAddress> {
+    let listed = process.profile.own_webhooks.iter().map(|own| &own.webhook).filter(|it| it.id.kind == webhook.kind);
+    let at_its_host = listed.filter(|it| server.as_ref().is_none_or(|server| server.host() == it.server.host()));
+    let Some(own) = at_its_host.min_by_key(|it| Some(&it.server) != server.as_ref()) else { return server };
+    *webhook = own.id.clone();
+    Some(own.server.clone())
 }
