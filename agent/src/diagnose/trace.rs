@@ -36,7 +36,8 @@ pub async fn run(request: TraceRequest, host: &(impl Kernel + Dialler)) -> Trace
     let origin = Origin { netns, uid: None, node: node.into() };
     let path = Path { routing: is_cluster_ip.then_some(ServiceRouting::Unknown), target, ..origin.path_to(address) };
 
-    let mut attempt = lookup::dial(path, Dial { address, server_name, trust, timeout }, host).await;
+    let mut attempt =
+        lookup::dial(path, Dial { address, through_proxy_to: None, server_name, trust, timeout }, host).await;
     // Every step is shown, also those that the verdict does not need.
     if attempt.failure.as_ref().is_none_or(|failure| !failure.symptom.unheard()) {
         lookup::used_path(&mut attempt.path, host).await;
@@ -44,7 +45,14 @@ pub async fn run(request: TraceRequest, host: &(impl Kernel + Dialler)) -> Trace
     if attempt.path.way_out().is_some() {
         lookup::probe(attempt.failure.as_ref(), &mut attempt.path, ProbeDepth::WholeWay, host).await;
     }
-    describe(&attempt)
+    let mut trace = describe(&attempt);
+    // The way may be open, and the API behind it still unavailable.
+    if trace.findings.is_empty() {
+        trace
+            .findings
+            .extend(attempt.path.target.and_then(|target| causes::availability::finding(&target, profile.egress)));
+    }
+    trace
 }
 
 fn without_an_address(target: &Target) -> Trace {

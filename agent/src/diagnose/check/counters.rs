@@ -27,7 +27,7 @@ pub async fn check(
     list: &mut Checklist,
 ) {
     let mut counted = Counted::new();
-    for webhook in cluster.webhooks.iter().filter(|webhook| webhook.id.kind.traits().has_uprobes) {
+    for webhook in cluster.webhooks.iter().filter(|webhook| webhook.id.kind.traits().has_counters) {
         counted.entry(key(webhook)).or_default().push(webhook);
     }
     let readings = match first {

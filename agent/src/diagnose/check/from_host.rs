@@ -5,15 +5,13 @@ use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 use futures_util::future::join_all;
 
 use super::handshakes::{self, Handshakes};
-use crate::{
-    diagnose::{
-        causes::{self, Verdict},
-        lookup::{self, Attempt, Dialler, Kernel, Observer, Origin, Path},
-        targets::Target,
-    },
-    model::{
-        CheckRequest, Checklist, DialOutcome, Egress, Profile, ServiceRouting, Severity, Step, StepResult, TlsFault,
-    },
+use crate::diagnose::{
+    causes::{self, Verdict},
+    lookup::{self, Attempt, Dialler, Kernel, Observer, Origin, Path},
+    targets::Target,
+};
+use crate::model::{
+    CheckRequest, Checklist, DialOutcome, Egress, Profile, ServiceRouting, Severity, Step, StepResult, TlsFault, Trust,
 };
 
 pub async fn check(
@@ -29,7 +27,7 @@ pub async fn check(
         let mut paths = origin.paths_to_target(target, apiserver);
         if paths.is_empty() && !target.is_unusable() {
             let why = match apiserver.egress {
-                Egress::Tunnel => "it is reached through a tunnel, and only the API can test that",
+                Egress::Tunnel(_) => "it is reached through a tunnel, and only the API can test that",
                 _ => "its address is not known yet",
             };
             list.note(&target.name, Step::Handshake, StepResult::Skipped, why);
@@ -85,7 +83,8 @@ fn judge_handshakes(attempts: Vec<Attempt>, request: &CheckRequest, list: &mut C
             {
                 list.find(&name, Step::Certificate, Severity::Warning, verdict.about(path.subject()));
             }
-            let detail = format!("{}: TCP and TLS in {} ms", path.asked, took.as_millis());
+            let layers = if dial.trust == Trust::NoTls { "TCP" } else { "TCP and TLS" };
+            let detail = format!("{}: {layers} in {} ms", path.asked, took.as_millis());
             list.note(name, Step::Handshake, StepResult::Passed, detail);
             continue;
         }

@@ -38,6 +38,7 @@ impl<'a> Handshakes<'a> {
         let server_name = target.server.host();
         let dial = |&trust: &&Trust| Dial {
             address,
+            through_proxy_to: None,
             server_name: server_name.clone(),
             trust: trust.clone(),
             timeout: self.timeout,
@@ -46,13 +47,16 @@ impl<'a> Handshakes<'a> {
     }
 }
 
-/// The aggregator always has a client certificate. Admission has one if its configuration gives it one.
+/// The aggregator always has a client certificate. The others have one if their configuration gives them one.
 pub fn may_show_a_certificate(request: &CheckRequest, target: &Target) -> bool {
-    let is_configured = request.apiserver.as_ref().is_some_and(|process| process.profile.has_admission_credentials);
-    target
-        .webhooks
-        .iter()
-        .any(|webhook| webhook.kind == WebhookKind::Aggregated || (is_configured && webhook.kind.is_admission()))
+    let profile = request.apiserver.as_ref().map(|process| &process.profile);
+    let is_configured = profile.is_some_and(|profile| profile.has_admission_credentials);
+    let mut own = profile.into_iter().chain(&request.plan.apiservers).flat_map(|profile| &profile.own_webhooks);
+    own.any(|own| own.has_client_certificate && own.webhook.server == target.server)
+        || target
+            .webhooks
+            .iter()
+            .any(|webhook| webhook.kind == WebhookKind::Aggregated || (is_configured && webhook.kind.is_admission()))
 }
 
 /// Lists the certificate of a handshake that passed, and returns what is wrong with it.

@@ -2,6 +2,7 @@
 //! and last the calls that the apiserver has made meanwhile.
 
 mod api;
+mod availability;
 mod counters;
 mod from_host;
 mod handshakes;
@@ -9,6 +10,7 @@ mod names;
 mod planned;
 mod ranges;
 mod through_apiserver;
+mod through_proxy;
 
 use std::collections::BTreeSet;
 
@@ -34,6 +36,9 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     request.names.iter().for_each(|test| names::check(test, &mut list));
     planned::add(&request.plan, &mut request.cluster, &mut list);
 
+    for profile in request.apiserver.iter().map(|process| &process.profile).chain(&request.plan.apiservers) {
+        request.cluster.add_own(&profile.own_webhooks);
+    }
     let running = request.apiserver.as_ref();
     let profiles = Vec::from_iter(running.map(|process| &process.profile).into_iter().chain(&request.plan.apiservers));
     let origin = Origin { netns: request.netns, uid: running.map(|it| it.uid), node: request.node.as_str().into() };
@@ -42,12 +47,14 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     let directory = Directory::new(&request.cluster, freshness);
     check_configuration(&request, &profiles, &directory, freshness, &mut list);
     let egress = running.map_or(Egress::Direct, |process| process.profile.egress);
-    let is_tunnelled = egress == Egress::Tunnel && matches!(request.api, ApiContact::Read { .. });
-    let (mut relayed, mut dialled) = (Vec::new(), Vec::new());
+    let is_tunnelled = egress.is_tunnel() && matches!(request.api, ApiContact::Read { .. });
+    let (mut relayed, mut dialled, mut proxied) = (Vec::new(), Vec::new(), Vec::new());
     for target in directory.targets.iter().cloned() {
         let mut skip = |why| list.note(&target.name, Step::Handshake, StepResult::Skipped, why);
         if target.server.is_the_apiserver() {
             skip("it is called through the apiserver itself, and no aggregated API is known to serve its path");
+        } else if request.via == Via::Host && !is_tunnelled && through_proxy::carries(&request, &target) {
+            proxied.push(target);
         } else if profiles.iter().any(|profile| proxy::carries_url(profile, &target.server)) {
             skip("the apiserver calls it through its HTTPS_PROXY");
         } else if request.via == Via::Apiserver || (is_tunnelled && target.server.service().is_some()) {
@@ -59,7 +66,9 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     let profile =
         Profile { dials_pods: profiles.iter().any(|profile| profile.dials_pods), egress, ..Profile::default() };
     from_host::check(&request, &dialled, &profile, &origin, host, &mut list).await;
+    through_proxy::check(&request, &proxied, host, &mut list).await;
     through_apiserver::check(&request, &relayed, apiserver, &mut list).await;
+    availability::check(&directory, egress, &mut list);
     if let Some(first) = &request.counters {
         counters::check(first, &request.cluster, apiserver, &mut list).await;
     }
@@ -107,7 +116,7 @@ fn service_ranges(request: &CheckRequest, apiservers: &[&Profile]) -> Vec<IpNet>
         return request.chosen_ranges.clone();
     }
     if request.via == Via::Apiserver
-        || request.apiserver.as_ref().is_some_and(|process| process.profile.egress == Egress::Tunnel)
+        || request.apiserver.as_ref().is_some_and(|process| process.profile.egress.is_tunnel())
     {
         return Vec::new();
     }

@@ -10,20 +10,18 @@ use std::{
 use futures_util::future::{join, join_all};
 
 use super::handshakes::{self, Handshakes};
-use crate::{
-    diagnose::{
-        causes::{
-            self,
-            relayed::{self, RelayFault},
-            unknown,
-        },
-        targets::Target,
+use crate::diagnose::{
+    causes::{
+        self,
+        relayed::{self, RelayFault},
+        unknown,
     },
-    model::{
-        Cause, CertificateFault, CheckRequest, Checklist, Cluster, Counters, Dial, DialOutcome, Ends, PodPort,
-        Provider, RatedFinding, Relay, RelayReply, Relayed, Rule, Severity, Step, StepResult, Subject, TargetNames,
-        TlsFault, Trust, Webhook, listed,
-    },
+    targets::Target,
+};
+use crate::model::{
+    Cause, CertificateFault, CheckRequest, Checklist, Counters, Dial, DialOutcome, Egress, Ends, PodPort, RatedFinding,
+    Relay, RelayReply, Relayed, Rule, Severity, Step, StepResult, Subject, TargetNames, TlsFault, Trust, Webhook,
+    listed,
 };
 
 /// What the apiserver can be asked to do.
@@ -69,7 +67,7 @@ pub async fn check(request: &CheckRequest, targets: &[Arc<Target>], apiserver: &
         }
     }
     let (relays, certificates) = join(join_all(relays), join_all(certificates)).await;
-    judge_own_calls(&relays, &request.cluster, list);
+    judge_own_calls(&relays, request, list);
     let faulty = judge_relays(&relays, &certificates, request, list);
     judge_certificates(&certificates, &faulty, request, list);
 }
@@ -102,7 +100,7 @@ fn pod_port(target: &Target, address: SocketAddr) -> Option<PodPort> {
 }
 
 /// A webhook that matches `pods/proxy` is called for these requests, so their refusal may be its own failure.
-fn judge_own_calls(relays: &[(&Backend, Relayed)], cluster: &Cluster, list: &mut Checklist) {
+fn judge_own_calls(relays: &[(&Backend, Relayed)], request: &CheckRequest, list: &mut Checklist) {
     let failures = BTreeMap::from_iter(relays.iter().filter_map(|(_, relayed)| match &relayed.https {
         RelayReply::WebhookFailed { name, error } => Some((name, error)),
         _ => None,
@@ -110,7 +108,7 @@ fn judge_own_calls(relays: &[(&Backend, Relayed)], cluster: &Cluster, list: &mut
     for (name, error) in failures {
         let is_it =
             |webhook: &&Webhook| webhook.id.name == *name && webhook.scope.rules.iter().any(Rule::covers_pod_proxies);
-        for webhook in cluster.webhooks.iter().filter(is_it) {
+        for webhook in request.cluster.webhooks.iter().filter(is_it) {
             let (mut subject, target) = (Subject::of_webhook(webhook), webhook.server.name());
             subject.names.target = Some(target.clone());
             // A fault of its Service has been reported already.
@@ -119,7 +117,12 @@ fn judge_own_calls(relays: &[(&Backend, Relayed)], cluster: &Cluster, list: &mut
                     target,
                     Step::Handshake,
                     Severity::Error,
-                    relayed::own_call_failed(webhook, error).about(subject),
+                    relayed::own_call_failed(
+                        webhook,
+                        error,
+                        way_out(request, relays.iter().map(|(_, relayed)| relayed)),
+                    )
+                    .about(subject),
                 );
             }
         }
@@ -168,7 +171,7 @@ fn judge_relays(
         list.note(name, Step::Handshake, result, detail);
     }
     for ((fault, _), hit) in &faults {
-        report(*fault, hit, request.cluster.provider, list);
+        report(*fault, hit, request, list);
     }
     for (why, names) in in_doubt {
         let finding = unknown::not_tested(&listed(&Vec::from_iter(names)), &why).about(Subject::default());
@@ -177,11 +180,22 @@ fn judge_relays(
     faults.values().flatten().map(|(backend, _)| backend.address).collect()
 }
 
+/// How the apiserver reaches pods: as its flags say, or else as its metrics do.
+fn way_out<'a>(request: &CheckRequest, mut replies: impl Iterator<Item = &'a Relayed>) -> Egress {
+    let by_flags =
+        request.apiserver.as_ref().map(|process| process.profile.egress).filter(|egress| egress.is_indirect());
+    by_flags.or_else(|| replies.find_map(|relayed| relayed.tunnel).map(Egress::Tunnel)).unwrap_or_default()
+}
+
 /// A row for each endpoint, and one finding for them all.
-fn report(fault: RelayFault, hit: &[(&Backend, &Relayed)], provider: Option<Provider>, list: &mut Checklist) {
+fn report(fault: RelayFault, hit: &[(&Backend, &Relayed)], request: &CheckRequest, list: &mut Checklist) {
     let (backends, replies): (Vec<&Backend>, Vec<&Relayed>) = hit.iter().copied().unzip();
     let verdict = fault
-        .verdict(&Vec::from_iter(backends.iter().map(|backend| backend.address)), provider)
+        .verdict(
+            &Vec::from_iter(backends.iter().map(|backend| backend.address)),
+            request.cluster.provider,
+            way_out(request, replies.iter().copied()),
+        )
         .quoting(replies[0].https.error())
         .logged(replies);
     let severity = if fault == RelayFault::Hangs { Severity::Warning } else { Severity::Error };
@@ -228,9 +242,10 @@ fn judge_certificates(
             }
             _ if dial.trust == Trust::Anyone => None,
             DialOutcome::NotForwarded(why) | DialOutcome::NotTried(why) => skip(why),
-            DialOutcome::NotTls | DialOutcome::TlsFailed(_) | DialOutcome::Failed { .. } => {
-                skip("it showed this machine no certificate")
-            }
+            DialOutcome::NotTls
+            | DialOutcome::ProxyRefused(_)
+            | DialOutcome::TlsFailed(_)
+            | DialOutcome::Failed { .. } => skip("it showed this machine no certificate"),
         };
         if let Some(verdict) = fault.filter(|verdict| reported.insert((name, verdict.cause))) {
             let severity = if causes::breaks_calls(verdict.cause) { Severity::Error } else { Severity::Warning };
