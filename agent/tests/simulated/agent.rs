@@ -7,6 +7,7 @@ use hookwatch::{
     model::*,
 };
 use serde_json::{Value, json};
+use strum::VariantArray;
 
 use crate::{
     cluster::{self, APISERVER, SOURCE},
@@ -53,7 +54,7 @@ impl Agent {
         self.give(Input::Clock(self.time()));
         self.give(Input::Resume(self.recorded.open_incidents.clone()));
         self.give(Input::ProcessFound(apiserver));
-        self.report(CallStep::Watching(vec![WebhookKind::Validating, WebhookKind::Mutating]));
+        self.report(CallStep::Watching(WebhookKind::VARIANTS.to_vec()));
     }
 
     pub fn time(&self) -> WallTime {
@@ -150,6 +151,22 @@ impl Agent {
         let id = CallId(self.numbered);
         self.report(CallStep::Started { id, webhook: webhook.id.clone(), server: Some(webhook.server.clone()) });
         Call { id, webhook: webhook.id.clone(), started: self.now }
+    }
+
+    /// Moves a call on to a stage, in a tunnel that has been asked for `pod`.
+    pub fn tunnel(&mut self, call: &Call, stage: CallStage, pod: Option<SocketAddr>) {
+        let way = CallWay { stage, since: self.now, socket: None, tunnelled_to: pod };
+        self.report(CallStep::Progressed { id: call.id, way });
+    }
+
+    /// Sends a call on a pooled connection to an address.
+    pub fn send(&mut self, call: &Call, to: SocketAddr, flow: Option<FlowKey>) {
+        let socket = Some(CallSocket::Open { asked: to, flow, local: SOURCE, peer: to });
+        let stage = CallStage::Sent { protocol: Protocol::Http1, is_new: false };
+        self.report(CallStep::Progressed {
+            id: call.id,
+            way: CallWay { stage, since: self.now, socket, tunnelled_to: None },
+        });
     }
 
     pub fn end_call(&mut self, Call { id, webhook, started }: Call, result: CallResult) {

@@ -78,18 +78,6 @@ fn a_timeout_with_no_flow_is_explained_by_the_cluster_or_not_at_all() {
 }
 
 #[test]
-fn a_tunnels_error_is_not_blamed_on_the_webhook() {
-    let mut apiserver = cluster::apiserver();
-    apiserver.profile.egress = Egress::Tunnel;
-    let refused = ErrorKind::Dial { address: Some(PODS[0]), errno: Some(libc::ECONNREFUSED) };
-    for (kind, cause) in [(ErrorKind::Egress(None), "tunnel_failed"), (refused, "refused")] {
-        let mut agent = Agent::start(apiserver.clone());
-        agent.call(&webhook(json!({})), rejected(kind));
-        assert_eq!(agent.only("call_failed")["cause"], cause);
-    }
-}
-
-#[test]
 fn a_caller_who_hangs_up_is_no_failure() {
     let mut agent = Agent::watching(healthy());
     agent.call(&webhook(json!({})), CallResult::Cancelled);

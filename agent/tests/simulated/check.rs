@@ -113,7 +113,7 @@ fn what_the_apiserver_says_of_its_own_dial_names_the_cause() {
         (relayed(Refused), "error refused", "nothing listens"),
         (relayed(NotTls), "error not_tls", "not in TLS"),
         (relayed(Unreachable), "error icmp_unreachable", "unreachable"),
-        (relayed(TunnelFailed(None)), "error tunnel_failed", "tunnel"),
+        (relayed(Tunnel(TunnelError::Broken, None)), "error tunnel_failed", "tunnel"),
         (relayed(Failed("a new error".into())), "error unknown", "(a new error)"),
         (relayed(Silence), "error syn_unanswered", "on any port"),
         (Relayed { other_port: Some(443), ..relayed(Silence) }, "error syn_unanswered", "port 8443 is filtered"),

@@ -121,7 +121,7 @@ pub fn valid_for(days: u64) -> CertificateVerdict {
 }
 
 pub fn relayed(https: RelayReply) -> Relayed {
-    Relayed { https, plain: None, other_port: None }
+    Relayed { https, plain: None, other_port: None, tunnel: None }
 }
 
 pub fn failed_dial(symptom: Symptom) -> DialOutcome {

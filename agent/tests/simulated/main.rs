@@ -2,6 +2,7 @@
 //! These tests need no root, no network and no other program.
 
 mod agent;
+mod availability;
 mod calls;
 mod check;
 mod cluster;
@@ -10,8 +11,10 @@ mod folding;
 mod host;
 mod incidents;
 mod paths;
+mod pods;
 mod promises;
 mod recordings;
 mod risks;
 mod schema;
 mod trace;
+mod tunnels;

@@ -70,7 +70,7 @@ fn one_address_of_a_name_that_works_is_enough() {
 #[test]
 fn a_host_behind_a_tunnel_needs_no_route() {
     let mut apiserver = cluster::apiserver();
-    apiserver.profile.egress = Egress::Tunnel;
+    apiserver.profile.egress = Egress::Tunnel(TunnelKind::Grpc);
     let mut agent = Agent::start(apiserver);
     agent.host.unrouted.push("0.0.0.0/0".parse().unwrap());
     agent.see(healthy());

@@ -96,10 +96,10 @@ fn owner<'a>(all: &'a mut [RecordedIncident], record: &Record) -> Option<&'a mut
     fitting.max_by_key(|own| own.incident.start)
 }
 
-/// Whether an event's failures count. Where the agent announces incidents, only those of calls do.
+/// Whether an event's failures count. Where the agent announces incidents, only those of calls and of tests do.
 fn is_counted(event: &Event, agent_announces: bool) -> bool {
     match event.failure_kind() {
-        Some((FailureKind::Call(_), _)) => true,
+        Some((FailureKind::Call(_) | FailureKind::Down, _)) => true,
         Some((FailureKind::Flow, _)) => !agent_announces,
         // A webhook that is slow and then answers has not failed.
         Some((FailureKind::Stall, _)) => {

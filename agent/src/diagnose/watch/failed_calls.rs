@@ -3,38 +3,36 @@
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use super::{
-    flows::{CallAddresses, FlowFault, Flows},
+    accounting::Accounting,
+    availability,
+    carrier::Carrier,
+    flows::{FlowFault, Flows},
     known::Known,
     open_calls::EndedCall,
 };
-use crate::{
-    diagnose::{
-        causes::{Verdict, configuration, egress, endpoints, proxy, unknown, webhook},
-        lookup::{Failure, Observer, Path},
-        targets::Target,
-    },
-    model::{
-        CLOCK_SLACK, CallError, CallId, Cause, Egress, ErrorKind, Finding, Moment, Subject, Symptom, TlsFault,
-        WebhookAddress,
-    },
+use crate::diagnose::{
+    causes::{self, Verdict, by_error, configuration, egress, endpoints, proxy, unknown, webhook},
+    lookup::{Failure, Observer, Path},
+    targets::Target,
+};
+use crate::model::{
+    CLOCK_SLACK, CallError, CallId, CallStage, Cause, Egress, ErrorKind, Evidence, Finding, Moment, Subject, Symptom,
+    TlsFault, TunnelError, WebhookAddress, shell_word,
 };
 
 /// A call that timed out waits this long for the verdict on its flow's close.
 const WAIT_FOR_FLOW: Duration = Duration::from_millis(40);
 /// Once that close has been seen, it waits for as long as a far backend may take to acknowledge.
 const LONGEST_WAIT: Duration = Duration::from_millis(600);
-/// The apiserver gives every conversion this long.
-const CONVERSION_TIMEOUT: Duration = Duration::from_secs(30);
-/// The aggregator refuses calls with no dial of their own, so a flow that failed this lately explains them.
-const FAULT_EXPLAINS_FOR: Duration = Duration::from_secs(30);
+/// The apiserver gives this long to a webhook that has no timeout of its own.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub struct UnexplainedCall {
     pub call: EndedCall,
     pub error: CallError,
-    /// The number of the flow that carried it.
-    pub flow: Option<u64>,
+    pub id: CallId,
 }
 
 pub enum Explained {
@@ -53,9 +51,9 @@ pub struct FailedCalls {
 }
 
 impl FailedCalls {
-    pub fn add(&mut self, id: CallId, call: UnexplainedCall) {
+    pub fn add(&mut self, call: UnexplainedCall) {
         self.due = Some(call.call.ended);
-        self.waiting.insert(id, call);
+        self.waiting.insert(call.id, call);
     }
 
     /// When [`Self::explain`] is next due.
@@ -64,11 +62,16 @@ impl FailedCalls {
     }
 
     /// Takes out the calls that need wait no longer.
-    pub fn explain(&mut self, flows: &Flows, known: &Known) -> Vec<(UnexplainedCall, Explained)> {
+    pub fn explain(
+        &mut self,
+        flows: &Flows,
+        accounting: &Accounting,
+        known: &Known,
+    ) -> Vec<(UnexplainedCall, Explained)> {
         let mut explained = Vec::new();
         self.due = None;
         for (id, failed) in std::mem::take(&mut self.waiting) {
-            match (Inquiry { failed: &failed, call: &failed.call, flows, known }).explain() {
+            match (Inquiry { failed: &failed, call: &failed.call, flows, accounting, known }).explain() {
                 Ok(explanation) => explained.push((failed, explanation)),
                 Err(NotBefore(moment)) => {
                     self.due = Some(self.due.map_or(moment, |due| due.min(moment)));
@@ -85,39 +88,39 @@ struct Inquiry<'a> {
     failed: &'a UnexplainedCall,
     call: &'a EndedCall,
     flows: &'a Flows,
+    accounting: &'a Accounting,
     known: &'a Known,
 }
 
 impl Inquiry<'_> {
     fn explain(&self) -> Result<Explained, NotBefore> {
-        let (who, server) = (self.call.server_name(), self.call.server.as_ref());
-        let host = || server.map_or(who.clone(), WebhookAddress::host);
-        let ran_out = self.call.took() + CLOCK_SLACK >= self.call.webhook.timeout().unwrap_or(CONVERSION_TIMEOUT);
+        let EndedCall { process, server, route, webhook, ended, .. } = self.call;
+        let ran_out = self.call.took() + CLOCK_SLACK >= webhook.timeout().unwrap_or(DEFAULT_TIMEOUT);
+        let by_the_proxy = |status| proxy::call_failed(&process.profile, server.as_ref(), &self.who(), status);
         let verdict = match self.failed.error.kind {
+            ErrorKind::DialTimeout | ErrorKind::Dial { .. } if route.egress().is_indirect() => {
+                return self.tunnel_failed();
+            }
             ErrorKind::Timeout | ErrorKind::DialTimeout | ErrorKind::HandshakeTimeout => return self.timed_out(),
             // As a call is given up, the webhook may still get in an empty answer or a close.
             // And the error of a conversion often cannot be read.
             ErrorKind::BadResponse(_) | ErrorKind::Closed | ErrorKind::Other if ran_out => return self.timed_out(),
-            ErrorKind::BadResponse(Some(503)) if self.is_relayed() => return Ok(self.aggregator_refused()),
+            ErrorKind::BadResponse(Some(503)) if route.carrier == Carrier::Aggregator => {
+                return Ok(self.aggregator_refused());
+            }
+            ErrorKind::ApiUnavailable => return Ok(self.aggregator_refused()),
             ErrorKind::Dial { address, errno } => return Ok(self.dial_failed(address, errno)),
-            ErrorKind::Egress(address) => return self.egress_failed(address),
+            ErrorKind::Tunnel(_) => return self.tunnel_failed(),
+            ErrorKind::Closed | ErrorKind::NotTls if egress::is_late_error(route.egress(), route.stage(*ended)) => {
+                egress::backend_unreachable(route.egress(), self.who())
+            }
             ErrorKind::Closed => return Ok(self.closed()),
-            ErrorKind::Certificate(ref fault) => configuration::certificate_invalid(&who, &host(), fault),
-            ErrorKind::NotTls => webhook::not_tls(&who),
-            ErrorKind::Tls => webhook::tls_failed(&who, None),
-            ErrorKind::BadResponse(status) => webhook::bad_response(&who, status, &self.failed.error.text),
-            ErrorKind::Dns => configuration::name_unresolved(&host()),
-            ErrorKind::ServiceMissing => match (self.fault_of_the_service(), server) {
-                (None, Some(server)) => configuration::service_lacking(server, "does not exist, or lacks that port"),
-                _ => self.unexplained(),
-            },
-            ErrorKind::NoEndpoints => match (self.fault_of_the_service(), server.and_then(WebhookAddress::service)) {
-                (None, Some(service)) => endpoints::service_empty(service),
-                _ => self.unexplained(),
-            },
-            ErrorKind::ServiceUnusable => configuration::service_unusable(&who),
-            ErrorKind::Proxy => proxy::call_failed(&self.call.process.profile, &who),
-            ErrorKind::Other => self.unexplained(),
+            ErrorKind::Proxy => by_the_proxy(None),
+            ErrorKind::ProxyRefused(status) => by_the_proxy(Some(status)),
+            ErrorKind::ServiceMissing | ErrorKind::NoEndpoints => {
+                self.fault_of_the_service().unwrap_or_else(|| self.by_error())
+            }
+            _ => self.by_error(),
         };
         Ok(self.by_verdict(verdict))
     }
@@ -127,7 +130,7 @@ impl Inquiry<'_> {
         match self.best_flow(|fault| self.was_held_up_by(fault)) {
             // A close that came as the call was given up is the webhook's reaction, and not the cause.
             Some(fault) if fault.finding.cause == Cause::Reset && !fault.in_handshake => {
-                Ok(self.by_verdict(webhook::given_up(self.call.server_name())))
+                Ok(self.by_verdict(webhook::given_up(self.who())))
             }
             Some(fault) => {
                 // Whether the webhook was slow or the network died shows only in the close.
@@ -139,28 +142,21 @@ impl Inquiry<'_> {
                 Ok(self.by_flow(&fault))
             }
             None if now < ended + WAIT_FOR_FLOW => Err(NotBefore(ended + WAIT_FOR_FLOW)),
-            None if self.egress() == Egress::Tunnel => Ok(self.by_verdict(egress::timed_out(&self.call.server_name()))),
-            None => Ok(self.by_verdict(self.unexplained())),
+            None => {
+                let EndedCall { process, server, route, .. } = self.call;
+                let by_stage = || route.verdict_by_stage(process, server.as_ref(), &self.who(), ended);
+                Ok(self.by_verdict(self.fault_of_the_service().or_else(by_stage).unwrap_or_else(|| self.unexplained())))
+            }
         }
     }
 
     fn dial_failed(&self, address: Option<SocketAddr>, errno: Option<i32>) -> Explained {
-        let from_the_far_end = address.filter(|address| !address.ip().is_loopback());
-        match (self.egress(), from_the_far_end) {
-            (Egress::Direct | Egress::Unreadable, _) => {}
-            (Egress::Tunnel, Some(pod)) if errno == Some(libc::ECONNREFUSED) => {
-                return self.by_verdict(webhook::not_listening(pod));
-            }
-            (Egress::Tunnel, Some(pod)) => {
-                return self.by_verdict(egress::unreachable_from_agent(pod, &self.failed.error.text));
-            }
-            (egress, _) => return self.by_verdict(egress::tunnel_failed(egress, &self.call.server_name())),
-        }
-        let fault = match address {
-            Some(address) => self.last_ended(address, |fault| fault.symptom.while_connecting()).cloned(),
-            None => self.best_flow(|fault| fault.symptom.while_connecting() && self.saw_the_end_of(fault)),
+        let is_its_dial = |fault: &FlowFault| {
+            fault.symptom.while_connecting()
+                && self.saw_the_end_of(fault)
+                && address.is_none_or(|address| fault.asked == address)
         };
-        match (fault, address.zip(errno)) {
+        match (self.best_flow(is_its_dial), address.zip(errno)) {
             (Some(fault), _) if fault.finding.cause != Cause::Unknown || errno.is_none() => self.by_flow(&fault),
             (_, Some((address, errno))) => {
                 let failure = Failure::new(symptom_of_dial(address, errno), Observer::Nobody);
@@ -170,58 +166,84 @@ impl Inquiry<'_> {
         }
     }
 
-    /// A proxy on this host says only that its own dial failed, and that dial is a flow.
-    fn egress_failed(&self, address: Option<SocketAddr>) -> Result<Explained, NotBefore> {
-        let egress = self.call.process.profile.egress;
-        match address.and_then(|address| self.last_ended(address, |_| true)) {
-            Some(fault) => Ok(self.by_flow(fault)),
-            None if address.is_some()
-                && egress != Egress::Tunnel
-                && self.known.now < self.call.ended + WAIT_FOR_FLOW =>
-            {
-                Err(NotBefore(self.known.now + LOOK_AGAIN))
-            }
-            None => Ok(self.by_verdict(egress::tunnel_failed(egress, &self.call.server_name()))),
+    /// For an error that a tunnel has given, or that has come of dialling it.
+    fn tunnel_failed(&self) -> Result<Explained, NotBefore> {
+        let (route, error) = (&self.call.route, &self.failed.error);
+        let is_the_tunnels_address = match error.kind {
+            _ if route.way.is_some() => route.way.is_some_and(|way| way.stage == CallStage::Dialling),
+            ErrorKind::Dial { address, .. } => address.is_none_or(|address| address.ip().is_loopback()),
+            _ => false,
+        };
+        if is_the_tunnels_address && !matches!(error.kind, ErrorKind::Tunnel(_)) {
+            return Ok(self.by_verdict(egress::tunnel_failed(route.egress(), self.who()).quoting(Some(&error.text))));
         }
+        // A proxy on this host says only that its own dial failed, and that dial is a flow.
+        let is_on_this_host = matches!(route.egress(), Egress::Proxy(_) | Egress::OwnProxy);
+        if is_on_this_host
+            && matches!(error.kind, ErrorKind::Tunnel(TunnelError::PodUnreachable | TunnelError::PodSilent))
+        {
+            match self.best_flow(|fault| self.saw_the_end_of(fault)) {
+                Some(fault) => return Ok(self.by_flow(&fault)),
+                None if self.known.now < self.call.ended + WAIT_FOR_FLOW => {
+                    return Err(NotBefore(self.known.now + LOOK_AGAIN));
+                }
+                None => {}
+            }
+        }
+        Ok(self.by_verdict(self.fault_of_the_service().unwrap_or_else(|| self.by_error())))
     }
 
     fn closed(&self) -> Explained {
         let is_the_close = |fault: &FlowFault| {
             matches!(fault.symptom, Symptom::PeerClosed | Symptom::PeerReset) && self.saw_the_end_of(fault)
         };
+        let in_handshake = self.call.route.way.is_some_and(|way| way.stage == CallStage::Handshaking);
         match self.best_flow(is_the_close) {
-            Some(fault) if fault.in_handshake && fault.finding.cause == Cause::Reset => {
-                self.by_verdict(webhook::tls_failed(self.call.server_name(), Some(&TlsFault::HungUp)))
+            Some(fault) if !fault.in_handshake || fault.finding.cause != Cause::Reset => self.by_flow(&fault),
+            fault if fault.is_some() || in_handshake => {
+                self.by_verdict(webhook::tls_failed(self.who(), Some(&TlsFault::HungUp)))
             }
-            Some(fault) => self.by_flow(&fault),
-            None => self.by_verdict(webhook::ended_early(self.call.server_name(), "closed")),
+            _ if self.call.route.egress().is_tunnel() => {
+                let who = format!("{}, or the tunnel to it,", self.who());
+                self.by_verdict(webhook::ended_early(who, "closed"))
+            }
+            _ => self.by_verdict(self.by_error()),
         }
     }
 
-    /// Whether the call went through the apiserver itself, to an aggregated API.
-    fn is_relayed(&self) -> bool {
-        let mut namesakes = self.known.scope.webhooks_named(&self.call.webhook.name);
-        namesakes.any(|listed| listed.served_by.is_some() && listed.id.is(&self.call.webhook))
-    }
-
-    /// The aggregator answers 503 for an API that it cannot reach, and the last flow to that says why.
+    /// The aggregator answers 503 for an API that it cannot reach, with no dial for this call.
     fn aggregator_refused(&self) -> Explained {
-        let is_recent =
-            |fault: &FlowFault| fault.until.is_none_or(|until| self.call.ended.since(until) < FAULT_EXPLAINS_FOR);
-        match (self.fault_of_the_service(), self.best_flow(is_recent)) {
-            (None, Some(fault)) => self.by_flow(&fault),
-            _ => self.by_verdict(self.unexplained()),
+        let (process, flows, known) = (&self.call.process, self.flows, self.known);
+        let by_its_test = |target| {
+            availability::finding(target, flows, known)
+                .or_else(|| availability::latest_fault(process, target, flows, known))
+        };
+        match (self.fault_of_the_service(), self.target().and_then(by_its_test)) {
+            (Some(verdict), _) => self.by_verdict(verdict),
+            (None, Some(finding)) => Explained::By(finding.into()),
+            (None, None) if self.call.route.carrier == Carrier::Aggregator => self.by_verdict(self.by_error()),
+            (None, None) => self.by_verdict(causes::availability::api_unavailable(&self.call.webhook.name)),
         }
-    }
-
-    /// An egress selector applies to Services, and not to a webhook's own URL.
-    fn egress(&self) -> Egress {
-        let is_for_a_url = self.call.server.as_ref().is_some_and(|server| server.service().is_none());
-        if is_for_a_url { Egress::Direct } else { self.call.process.profile.egress }
     }
 
     fn target(&self) -> Option<&Target> {
-        self.known.scope.target_of_server(self.call.process.netns, self.call.server.as_ref()?).map(AsRef::as_ref)
+        self.call.target(&self.known.scope)
+    }
+
+    fn pod(&self) -> Option<&str> {
+        self.target()?.endpoint(self.call.backend?)?.pod.as_deref()
+    }
+
+    /// The server, with its pod if that is known.
+    fn who(&self) -> String {
+        let server = self.call.server_name();
+        self.pod().map_or(server.clone(), |pod| format!("{server} (pod {pod})"))
+    }
+
+    fn by_error(&self) -> Verdict {
+        let EndedCall { server, route, .. } = self.call;
+        by_error::verdict(&self.failed.error, server.as_ref(), &self.who(), route.egress())
+            .unwrap_or_else(|| self.unexplained())
     }
 
     /// What the cluster's current view says is wrong.
@@ -234,12 +256,23 @@ impl Inquiry<'_> {
     }
 
     fn unexplained(&self) -> Verdict {
-        self.fault_of_the_service()
-            .unwrap_or_else(|| unknown::unexplained(self.call.server_name(), &self.failed.error.text))
+        self.fault_of_the_service().unwrap_or_else(|| unknown::unexplained(self.who(), &self.failed.error.text))
     }
 
-    fn by_verdict(&self, verdict: Verdict) -> Explained {
-        let subject = self.target().map_or_else(Subject::default, Target::subject);
+    fn by_verdict(&self, mut verdict: Verdict) -> Explained {
+        let backends = self.accounting.siblings_that_work(self.call);
+        if !backends.is_empty() {
+            verdict = verdict.with(Evidence::OthersAnswer { backends });
+            let service = self.call.server.as_ref().and_then(WebhookAddress::service);
+            if let Some((service, pod)) = service.zip(self.pod()) {
+                let (namespace, pod) = (shell_word(service.parts().0), shell_word(pod));
+                verdict = verdict.first(format!(
+                    "Only this pod fails: see `kubectl -n {namespace} logs {pod}`, and replace it if need be"
+                ));
+            }
+        }
+        let names = self.target().map(|target| target.names(self.call.backend)).unwrap_or_default();
+        let subject = Subject { names, ..Subject::default() };
         Explained::By(verdict.logged((&self.call.webhook, &self.failed.error, self.call.took())).about(subject).into())
     }
 
@@ -264,26 +297,25 @@ impl Inquiry<'_> {
         overlap >= self.call.took() / 4
     }
 
-    /// The latest fault of a flow to an address that ended during the call.
-    fn last_ended(&self, address: SocketAddr, fits: impl Fn(&FlowFault) -> bool) -> Option<&FlowFault> {
-        let mut faults = self.flows.ended_faults(self.call.process.pid);
-        faults.rfind(|fault| fault.asked == address && self.saw_the_end_of(fault) && fits(fault))
-    }
-
-    /// The flow that carried the call, or else the one to its webhook whose fault began closest to its start.
+    /// That of the call's own flow. Failing that, flows to its server are alike, unless they lead to
+    /// another pod: the one is taken whose fault began closest to the call's start.
     fn best_flow(&self, fits: impl Fn(&FlowFault) -> bool) -> Option<FlowFault> {
-        let EndedCall { process, server, started, .. } = self.call;
-        let ended = self.flows.ended_faults(process.pid).filter(|fault| fits(fault)).cloned();
-        let mut faults = Vec::from_iter(ended.chain(self.flows.stalls(process.pid).filter(&fits)));
-        if let Some(own) = faults.iter().rposition(|fault| Some(fault.flow) == self.failed.flow) {
-            return Some(faults.swap_remove(own));
+        let EndedCall { process, server, route, backend, started, .. } = self.call;
+        let own = route.own_socket().and_then(|socket| self.flows.faults_of(process.pid, socket).find(&fits));
+        if own.is_some() {
+            return own;
         }
-        let addresses = CallAddresses::new(&self.known.scope, process, server.as_ref(), *started);
-        faults.retain(|fault| addresses.admits(fault.asked, fault.since));
-        if addresses.is_in_doubt(faults.iter().map(|fault| fault.asked)) {
-            return None;
-        }
-        faults.into_iter().min_by_key(|fault| fault.since.0.abs_diff(started.0))
+        let listed =
+            || server.as_ref().map(|server| self.known.scope.addresses_of(process, server)).unwrap_or_default();
+        let addresses = route.destination().map_or_else(listed, |address| vec![address]);
+        let is_alike = |fault: &FlowFault| {
+            let far_end = fault.finding.subject.ends.backend.unwrap_or(fault.asked);
+            addresses.contains(&fault.asked) && backend.is_none_or(|backend| backend == far_end) && fits(fault)
+        };
+        let ended = self.flows.ended_faults(process.pid).filter(|fault| is_alike(fault)).cloned();
+        ended
+            .chain(self.flows.stalls(process.pid).filter(is_alike))
+            .min_by_key(|fault| fault.since.0.abs_diff(started.0))
     }
 }
 

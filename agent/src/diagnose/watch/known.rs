@@ -3,13 +3,11 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use super::{Thresholds, history::Histories, open_calls::OpenCalls};
-use crate::{
-    diagnose::{
-        lookup::{Origin, Path},
-        targets::{Scope, Target},
-    },
-    model::{Moment, Pid, Process, WebhookKind},
+use crate::diagnose::{
+    lookup::{Origin, Path},
+    targets::{Scope, Target},
 };
+use crate::model::{Moment, Pid, Process, ServiceRouting, WebhookKind};
 
 #[derive(Debug, Default)]
 pub struct Known {
@@ -28,9 +26,13 @@ impl Known {
     /// All that is known of a process's way to an address, before any look-up.
     pub fn path(&self, process: &Process, address: SocketAddr) -> Path {
         let range = self.scope.service_range(process, address);
+        // A pod's packets are translated on its host, out of sight of its own namespace.
+        let is_in_a_pod = process.profile.is_tunnel_agent && process.netns != self.scope.home;
+        let routing =
+            |range| if is_in_a_pod { ServiceRouting::Routed } else { self.histories.routing(process.netns, range) };
         Path {
             target: self.scope.target(process, address).cloned(),
-            routing: range.map(|range| self.histories.routing(process.netns, range)),
+            routing: range.map(routing),
             ..Origin::of(process, &self.scope.node).path_to(address)
         }
     }

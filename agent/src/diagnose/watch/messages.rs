@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Thresholds;
 use crate::model::{
-    Answer, CacheFreshness, CallReport, Change, Cluster, Connected, Event, Filter, Flow, Incident, Netns, Pid, Process,
-    Query, WallTime,
+    Answer, CacheFreshness, CallReport, Change, Cluster, Connected, Event, Filter, Flow, Incident, Netns, OwnWebhook,
+    Pid, Process, Query, WallTime,
 };
 
 /// When the agent may send SYNs of its own.
@@ -36,6 +36,8 @@ pub enum Input {
     /// A process's configuration is being read. `ProcessFound` or `ProcessLost` follows.
     ProcessSeen(Pid),
     ProcessFound(Process),
+    /// A process's files have been read again, and the names in them resolved.
+    OwnWebhooks(Pid, Vec<OwnWebhook>),
     /// The process on this host that dials the pods for an apiserver. `ProcessLost` ends that too.
     ProxyFound {
         proxy: Pid,

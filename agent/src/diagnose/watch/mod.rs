@@ -10,12 +10,19 @@
 //! |---|---|
 //! | `flows` | Says when a connection has stalled, failed or recovered. |
 //! | `open_calls` | Knows which calls are under way. |
+//! | `call_backends` | Knows the pod behind each connection. |
+//! | `tunnel_stalls` | Says when a call hangs in a tunnel, where it has no flow. |
+//! | `availability` | Says when the apiserver holds an aggregated API to be unavailable. |
 //! | `failed_calls` | Finds the cause of each call that failed. |
 //! | `paths` | Says when the way to a range or a target is cut, with no traffic. |
 //! | `risks` | Announces configuration that will hurt. |
 //! | `accounting` | Turns what flows and calls did into counts, health, events and incidents. |
 
 mod accounting;
+mod availability;
+mod call_backends;
+mod calls;
+mod carrier;
 mod failed_calls;
 mod flows;
 mod history;
@@ -25,6 +32,7 @@ mod open_calls;
 mod paths;
 mod risks;
 mod status;
+mod tunnel_stalls;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -35,12 +43,14 @@ use futures_util::future::join_all;
 
 use self::{
     accounting::Accounting,
-    failed_calls::{Explained, FailedCalls, UnexplainedCall},
-    flows::{FlowOutput, Flows},
+    availability::UnavailableTargets,
+    call_backends::CallBackends,
+    failed_calls::{FailedCalls, UnexplainedCall},
+    flows::{FlowOutput, Flows, GivenUp},
     known::Known,
-    open_calls::{EndedCall, OpenCall},
     paths::{PathCheck, Paths},
     risks::ActiveRisks,
+    tunnel_stalls::TunnelStalls,
 };
 pub use self::{
     flows::Thresholds,
@@ -51,10 +61,7 @@ use super::{
     lookup::{self, Failure, LookupQueue, Origin, Path},
     targets::Scope,
 };
-use crate::model::{
-    CallReport, CallResult, CallStep, Connected, Event, Filter, Finding, Flow, FlowKey, Moment, Outcome, Phase, Pid,
-    Process, WebhookAddress, listed,
-};
+use crate::model::{CallSocket, Connected, Event, Filter, Flow, FlowKey, Moment, Phase, Pid, Process, listed};
 
 /// How often the kernel's counts of successful connections are to be reported.
 pub const COUNTING_INTERVAL: Duration = Duration::from_secs(1);
@@ -67,6 +74,8 @@ enum LookedUp {
     FailedFlow(FlowKey, Failure, Path),
     /// A connection that the kernel has only counted.
     Handshake(Pid, Path),
+    /// A connection on which a call has been sent.
+    Connection(Pid, CallSocket, Path),
     FailedDial(Box<UnexplainedCall>, Failure, Path),
     Paths(Vec<PathCheck>),
 }
@@ -75,6 +84,9 @@ pub struct Engine {
     known: Known,
     probing: Probing,
     flows: Flows,
+    call_backends: CallBackends,
+    tunnel_stalls: TunnelStalls,
+    unavailable: UnavailableTargets,
     failed_calls: FailedCalls,
     paths: Paths,
     risks: ActiveRisks,
@@ -93,6 +105,9 @@ impl Engine {
             known: Known { thresholds: setup.thresholds, scope, ..Known::default() },
             probing: setup.probing,
             flows: Flows::default(),
+            call_backends: CallBackends::default(),
+            tunnel_stalls: TunnelStalls::default(),
+            unavailable: UnavailableTargets::default(),
             failed_calls: FailedCalls::default(),
             paths: Paths::default(),
             risks: ActiveRisks::default(),
@@ -128,6 +143,7 @@ impl Engine {
         let others = [
             self.paths.deadline(),
             self.risks.deadline(),
+            self.unavailable.deadline(),
             self.failed_calls.deadline().filter(|_| !self.flows.is_looking_up()),
             self.accounting.deadline(),
         ];
@@ -157,6 +173,11 @@ impl Engine {
                 self.known.scope.add_proxy(proxy, apiserver);
                 self.filter_changed = true;
             }
+            Input::OwnWebhooks(pid, webhooks) => {
+                if self.known.scope.set_own_webhooks(pid, webhooks) {
+                    self.scope_changed();
+                }
+            }
             Input::ProcessLost(pid) => self.process_lost(pid),
             Input::Clock(time) => self.accounting.set_clock(now, time),
             Input::Resume(saved) => {
@@ -166,7 +187,7 @@ impl Engine {
             Input::Flow(flow) => self.flow_reported(flow),
             Input::Sampled => {
                 self.flows.sampled(&self.known);
-                self.find_flows_of_overdue_calls();
+                self.follow_overdue_calls();
             }
             Input::Connected(connected) => self.handshakes_counted(&connected),
             Input::Call(report) => self.call_reported(report),
@@ -201,9 +222,12 @@ impl Engine {
             });
         }
         let mut events = self.risks.announce(now);
+        for (target, finding) in self.unavailable.due_findings(&self.flows, &self.known) {
+            events.extend(self.accounting.target_down(&target, finding, &self.known));
+        }
         events.extend(self.accounting.on_deadline(&self.known));
         self.emit(events);
-        if self.accounting.evict_deleted(&self.known, self.flows.labels()) {
+        if self.accounting.evict_deleted(&self.known, self.flows.labels().chain(self.tunnel_stalls.labels())) {
             self.flows.retain_targets(|label| self.accounting.has_row(label));
             let called = self.accounting.called_servers();
             self.filter_changed |= self.known.scope.forget_dialled(|server| !called.contains(server));
@@ -228,6 +252,7 @@ impl Engine {
         self.held.remove(&pid);
         self.known.calls.process_ended(pid);
         self.flows.process_ended(pid, &self.known);
+        self.end_tunnel_stalls(GivenUp::ProcessEnded, |own| own == pid);
         self.settle();
         let Some(process) = self.known.scope.remove(pid) else { return };
         let summary = format!("{} ({pid}) has ended", process.name);
@@ -257,82 +282,6 @@ impl Engine {
             lookup::translation(&mut path, kernel).await;
             LookedUp::Handshake(pid, path)
         });
-    }
-
-    fn call_reported(&mut self, CallReport { pid, at, step }: CallReport) {
-        let Some(process) = self.known.scope.process(pid).cloned() else { return };
-        let mut dialled = None;
-        match step {
-            CallStep::Watching(kinds) => {
-                if kinds.is_empty() {
-                    self.forget_open_calls();
-                }
-                self.known.calls.watch(pid, kinds, at);
-            }
-            CallStep::Started { id, mut webhook, server } => {
-                let is_relayed = server.as_ref().is_some_and(WebhookAddress::is_the_apiserver);
-                let server = self.known.scope.identify(&process, &mut webhook, server);
-                self.accounting.call_started(process.netns, &webhook, server.as_ref(), at);
-                dialled = server.as_ref().and_then(|server| self.known.calls.note_server(pid, server));
-                self.known.calls.start(id, OpenCall::new(pid, &webhook, server, at, self.known.thresholds, is_relayed));
-            }
-            CallStep::Dialled { host, address } => dialled = self.known.calls.server_dialled(&process, &host, address),
-            CallStep::Ended { id, mut webhook, took, result } => {
-                let outcome = result.outcome();
-                let open = self.known.calls.end(id, outcome, at);
-                let flow =
-                    open.as_ref().and_then(|call| self.flows.call_ended(call.flow?, id, outcome, at, &self.known));
-                self.settle();
-                // For a call that began before the uprobes were attached, a later one or the API may know.
-                let server = self.known.scope.identify(&process, &mut webhook, open.and_then(|call| call.server));
-                let server = server.or_else(|| self.accounting.server_of(&self.known.scope, &process, &webhook));
-                let call = EndedCall { process, webhook, server, started: at - took, ended: at, outcome };
-                match result {
-                    CallResult::Rejected(error) | CallResult::AdmittedUnchecked(error) => {
-                        self.failed_calls.add(id, UnexplainedCall { call, error, flow })
-                    }
-                    CallResult::Answered | CallResult::Cancelled => self.accounting.call_ended(&call, &self.known),
-                }
-            }
-        }
-        if let Some((server, address)) = dialled {
-            self.filter_changed |= self.known.scope.note_dialled(pid, &server, address);
-        }
-    }
-
-    /// For when their ends will not be reported.
-    fn forget_open_calls(&mut self) {
-        self.accounting.calls_were_missed(self.known.now);
-        for (id, flow) in self.known.calls.start_again(self.known.now) {
-            self.flows.call_ended(flow, id, Outcome::Cancelled, self.known.now, &self.known);
-        }
-    }
-
-    /// Only for when all flows have just been sampled.
-    fn find_flows_of_overdue_calls(&mut self) {
-        for call in self.known.calls.overdue(&self.known.scope, self.known.now) {
-            if let Some(flow) = self.flows.assign(&call, &self.known) {
-                self.known.calls.set_flow(call.id, flow);
-            }
-        }
-        self.flows.sample_by(self.known.calls.next_overdue(self.known.now));
-    }
-
-    fn explain_calls(&mut self) {
-        for (call, explained) in self.failed_calls.explain(&self.flows, &self.known) {
-            match explained {
-                Explained::By(finding) => self.call_explained(call, *finding),
-                Explained::AfterLookUp(failure, mut path) => self.lookups.start(async |kernel| {
-                    lookup::failed_path(&failure, &mut path, kernel).await;
-                    LookedUp::FailedDial(call.into(), *failure, *path)
-                }),
-            }
-        }
-    }
-
-    fn call_explained(&mut self, UnexplainedCall { call, error, .. }: UnexplainedCall, finding: Finding) {
-        let events = self.accounting.call_failed(&call, error, finding, &self.known);
-        self.emit(events);
     }
 
     /// Passes on what the flows and the look-ups have produced, until they have no more.
@@ -388,6 +337,7 @@ impl Engine {
                     self.flows.backend_connected(&label, path.far_end(), *now - COUNTING_INTERVAL);
                 }
             }
+            LookedUp::Connection(pid, socket, path) => self.call_backends.found(pid, socket, &path),
             LookedUp::FailedDial(call, failure, path) => {
                 self.call_explained(*call, causes::judge(&failure, &path).about(path.subject()))
             }
@@ -410,6 +360,10 @@ impl Engine {
         self.accounting.join_named_rows(&self.known.scope);
         self.paths.recheck_by(self.known.now);
         self.risks.reassess(&self.known.scope, self.known.now);
+        for target in self.unavailable.reassess(&self.known.scope, self.known.now) {
+            let recovery = self.accounting.target_up(&target, &self.known);
+            self.emit(recovery);
+        }
     }
 }
 

@@ -2,36 +2,33 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     sync::Arc,
     time::Duration,
 };
 
-use super::{
-    Thresholds,
-    flows::{CallAddresses, OverdueCall},
-};
-use crate::{
-    diagnose::targets::Scope,
-    model::{
-        CLOCK_SLACK, CallId, Egress, FlowKey, KUBELET_PORT, Moment, Outcome, Pid, Process, Profile, Protocol,
-        WebhookAddress, WebhookKind, WebhookName,
-    },
+use super::{carrier::CallRoute, flows::Thresholds};
+use crate::diagnose::targets::{Scope, Target};
+use crate::model::{
+    CLOCK_SLACK, CallError, CallId, CallResult, DenialCode, ErrorKind, FailurePolicy, FlowKey, Moment, Outcome, Pid,
+    Process, WebhookAddress, WebhookKind, WebhookName,
 };
 
 /// For each process.
 const MOST_KNOWN_SERVERS: usize = 1024;
 /// Another goroutine closes the connection of a call that was given up, and on a busy host this much later.
 const CLOSED_WITHIN: Duration = Duration::from_millis(500);
-const DNS_PORT: u16 = 53;
+/// An aggregated API's requests are lists and the like, which may take this many times as long as a review.
+const AGGREGATED_PATIENCE: u32 = 5;
 
 #[derive(Debug)]
 pub struct OpenCall {
-    pid: Pid,
+    pub pid: Pid,
+    pub webhook: WebhookName,
     pub server: Option<WebhookAddress>,
-    protocol: Protocol,
-    started: Moment,
-    threshold: Duration,
+    pub route: CallRoute,
+    pub started: Moment,
+    pub threshold: Duration,
     timeout: Option<Duration>,
     /// The flow that carries it, once it is overdue and one has been found.
     pub flow: Option<FlowKey>,
@@ -42,9 +39,13 @@ pub struct EndedCall {
     pub process: Arc<Process>,
     pub webhook: WebhookName,
     pub server: Option<WebhookAddress>,
+    pub route: CallRoute,
+    /// The pod, or the host, that its connection led to.
+    pub backend: Option<SocketAddr>,
     pub started: Moment,
     pub ended: Moment,
     pub outcome: Outcome,
+    pub denial: Option<DenialCode>,
 }
 
 /// Of the calls to one server.
@@ -67,27 +68,45 @@ pub struct OpenCalls {
     /// Oldest first.
     calls: BTreeMap<CallId, OpenCall>,
     coverage: BTreeMap<Pid, Coverage>,
-    /// The servers that each process has called, by which its dials are recognised.
+    /// The servers that each process has called.
     servers: BTreeMap<Pid, BTreeMap<WebhookAddress, LatestEnds>>,
 }
 
 impl OpenCall {
-    /// A call that `is_relayed` goes through the apiserver itself, and on to an aggregated API.
+    /// `target` is that of its server, if the cluster lists one.
     pub fn new(
         pid: Pid,
-        webhook: &WebhookName,
+        webhook: WebhookName,
         server: Option<WebhookAddress>,
+        route: CallRoute,
+        target: Option<&Target>,
         started: Moment,
         thresholds: Thresholds,
-        is_relayed: bool,
     ) -> Self {
-        let threshold = webhook.timeout().map_or(thresholds.response, |timeout| thresholds.response.min(timeout / 2));
-        let protocol = if is_relayed {
-            Protocol::Http2
-        } else {
-            webhook.kind.protocol(server.as_ref().is_some_and(WebhookAddress::is_on_loopback))
+        let is_aggregated = webhook.kind == WebhookKind::Aggregated;
+        // A call that passes on a webhook's is given up with that one.
+        let timeout = if is_aggregated { target.and_then(|target| target.timeouts().min()) } else { webhook.timeout() };
+        let threshold = match timeout {
+            Some(timeout) => thresholds.response.min(timeout / 2),
+            None if is_aggregated => thresholds.response * AGGREGATED_PATIENCE,
+            None => thresholds.response,
         };
-        Self { pid, server, protocol, started, threshold, timeout: webhook.timeout(), flow: None }
+        Self { pid, webhook, server, route, started, threshold, timeout, flow: None }
+    }
+
+    /// What a result means for this webhook, which the uprobes do not know.
+    pub fn correct(&self, result: CallResult, ended: Moment) -> CallResult {
+        let WebhookName { kind, failure_policy, .. } = self.webhook;
+        match result {
+            CallResult::Rejected(error) if kind.is_in_a_file() && failure_policy == Some(FailurePolicy::Ignore) => {
+                CallResult::AdmittedUnchecked(error)
+            }
+            CallResult::Cancelled if kind == WebhookKind::Aggregated && self.has_run_out(ended) => {
+                let text = "the webhook call that it passed on has timed out".into();
+                CallResult::Rejected(CallError { kind: ErrorKind::Timeout, text })
+            }
+            other => other,
+        }
     }
 
     fn has_run_out(&self, now: Moment) -> bool {
@@ -104,6 +123,10 @@ impl EndedCall {
     pub fn server_name(&self) -> String {
         self.server.as_ref().map_or_else(|| self.webhook.name.clone(), WebhookAddress::name)
     }
+
+    pub fn target<'a>(&self, scope: &'a Scope) -> Option<&'a Target> {
+        scope.target_of_server(self.process.netns, self.server.as_ref()?).map(AsRef::as_ref)
+    }
 }
 
 impl OpenCalls {
@@ -115,7 +138,21 @@ impl OpenCalls {
         self.coverage.get(&pid).is_some_and(|coverage| coverage.kinds.contains(&kind))
     }
 
+    /// Those that are seen of any process.
+    pub fn watched_kinds(&self) -> BTreeSet<WebhookKind> {
+        self.coverage.values().flat_map(|coverage| &coverage.kinds).copied().collect()
+    }
+
     pub fn start(&mut self, id: CallId, call: OpenCall) {
+        if let Some(server) = &call.server {
+            let servers = self.servers.entry(call.pid).or_default();
+            if !servers.contains_key(server) {
+                if servers.len() >= MOST_KNOWN_SERVERS {
+                    servers.clear();
+                }
+                servers.insert(server.clone(), LatestEnds::default());
+            }
+        }
         self.calls.insert(id, call);
     }
 
@@ -172,80 +209,13 @@ impl OpenCalls {
     }
 
     /// Those that have no flow yet.
-    pub fn overdue(&self, scope: &Scope, now: Moment) -> Vec<OverdueCall> {
-        let overdue = self.calls.iter().filter(|(_, call)| call.flow.is_none() && call.started + call.threshold <= now);
-        let describe = |(&id, call): (&CallId, &OpenCall)| {
-            let OpenCall { pid, protocol, started, threshold, .. } = *call;
-            let addresses = CallAddresses::new(scope, scope.process(pid)?, call.server.as_ref(), started);
-            Some(OverdueCall { id, pid, protocol, started, threshold, addresses })
-        };
-        overdue.filter_map(describe).collect()
+    pub fn overdue(&self, now: Moment) -> impl Iterator<Item = (CallId, &OpenCall)> {
+        let overdue =
+            self.calls.iter().filter(move |(_, call)| call.flow.is_none() && call.started + call.threshold <= now);
+        overdue.map(|(id, call)| (*id, call))
     }
 
-    pub fn set_flow(&mut self, id: CallId, flow: FlowKey) {
-        self.calls.entry(id).and_modify(|call| call.flow = Some(flow));
-    }
-
-    /// Returns a new server with its address, if its URL has one for a host.
-    pub fn note_server(&mut self, pid: Pid, server: &WebhookAddress) -> Option<(WebhookAddress, SocketAddr)> {
-        let servers = self.servers.entry(pid).or_default();
-        if servers.contains_key(server) {
-            return None;
-        }
-        if servers.len() >= MOST_KNOWN_SERVERS {
-            servers.clear();
-        }
-        servers.insert(server.clone(), LatestEnds::default());
-        Some((server.clone(), (server.host().parse::<IpAddr>().ok()?, server.port()).into()))
-    }
-
-    /// The webhook's server that a dial was for, if it was for one.
-    pub fn server_dialled(
-        &self,
-        process: &Process,
-        host: &str,
-        address: SocketAddr,
-    ) -> Option<(WebhookAddress, SocketAddr)> {
-        let server = self.servers.get(&process.pid)?.keys().find(|server| server.authority() == host)?;
-        may_dial(&process.profile, server, address).then(|| (server.clone(), address))
-    }
-}
-
-/// Go reuses goroutines, so after a dial that ended early the next address may be anyone's.
-fn may_dial(profile: &Profile, server: &WebhookAddress, address: SocketAddr) -> bool {
-    let port = address.port();
-    // For a Service, it is then the egress proxy that is dialled.
-    if server.service().is_some() && profile.egress != Egress::Direct {
-        return false;
-    }
-    if server.service().is_none() || !profile.dials_pods {
-        return port == server.port();
-    }
-    // Many webhooks listen on the kubelet's port, since firewalls let that one pass.
-    !address.ip().is_loopback() && port != DNS_PORT && (port == KUBELET_PORT || !profile.other_ports.contains(&port))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::ServiceName;
-
-    #[test]
-    fn another_dial_on_a_reused_goroutine_is_not_the_webhooks() {
-        let server = WebhookAddress::Service { name: ServiceName::new("a", "b"), port: 443 };
-        let table = [
-            ("10.96.0.9:443", true, true),
-            ("10.244.1.9:8443", false, true),
-            ("10.244.1.9:10250", false, true),
-            ("127.0.0.1:2379", false, false),
-            ("192.0.2.7:2379", false, false),
-            ("192.0.2.53:53", false, false),
-        ];
-        for (address, by_cluster_ip, by_pod) in table {
-            for (dials_pods, expected) in [(false, by_cluster_ip), (true, by_pod)] {
-                let profile = Profile { dials_pods, other_ports: vec![2379, 10250], ..Profile::default() };
-                assert_eq!(may_dial(&profile, &server, address.parse().unwrap()), expected, "{address} {dials_pods}");
-            }
-        }
+    pub fn get_mut(&mut self, id: CallId) -> Option<&mut OpenCall> {
+        self.calls.get_mut(&id)
     }
 }

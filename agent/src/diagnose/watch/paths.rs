@@ -10,13 +10,11 @@ use std::{
 use ipnet::IpNet;
 
 use super::known::Known;
-use crate::{
-    diagnose::{
-        causes,
-        lookup::{Origin, Path},
-    },
-    model::{Change, Egress, Event, Finding, Moment, Netns, Process, ProcessName, Recovery, ServiceRouting, Subject},
+use crate::diagnose::{
+    causes,
+    lookup::{Origin, Path},
 };
+use crate::model::{Change, Event, Finding, Moment, Netns, Process, ProcessName, Recovery, ServiceRouting, Subject};
 
 /// One command makes several changes, and the states between them mean nothing.
 const SETTLE: Duration = Duration::from_millis(20);
@@ -140,7 +138,7 @@ impl Paths {
 fn needed_paths(Known { scope, histories, .. }: &Known, process: &Process) -> Vec<(Destination, Path)> {
     let (origin, mut paths) = (Origin::of(process, &scope.node), Vec::new());
     // Behind a tunnel, the host needs no way into the cluster.
-    if process.profile.egress != Egress::Tunnel {
+    if !process.profile.egress.is_tunnel() {
         paths.extend(
             scope.ranges(process).into_iter().map(|range| (Destination::Range(range), origin.path_to_range(range))),
         );

@@ -15,7 +15,7 @@ use crate::{
 impl Engine {
     pub fn status(&self, now: Moment) -> Status {
         let scope = &self.known.scope;
-        let mut rows = self.accounting.rows(scope, self.flows.open(), now);
+        let mut rows = self.accounting.rows(&self.known, self.flows.open(), now);
         let ranges = self.add_paths(&mut rows);
         for risk in self.risks.announced().filter(|risk| breaks_calls(risk.cause)) {
             let Some(name) = risk.subject.names.target.as_deref() else { continue };
@@ -39,6 +39,7 @@ impl Engine {
             schema: SCHEMA,
             processes: scope.processes().map(|process| process.name()).collect(),
             names: scope.names,
+            watched_kinds: self.known.calls.watched_kinds().into_iter().collect(),
             ranges,
             targets,
             risks: self.risks.announced().cloned().collect(),

@@ -164,6 +164,16 @@ fn cluster() -> impl Strategy<Value = Cluster> {
     })
 }
 
+fn call_way() -> impl Strategy<Value = CallWay> {
+    let sent = [Protocol::Http1, Protocol::Http2].map(|protocol| CallStage::Sent { protocol, is_new: true });
+    let stages = [&sent[..], &[CallStage::Dialling, CallStage::AskingTunnel, CallStage::Handshaking]].concat();
+    (proptest::sample::select(stages), 0..12u64, any::<bool>()).prop_map(|(stage, key, is_tunnelled)| {
+        let Flow { key, asked, peer, .. } = flow(key, (key % 4) as u16, Phase::Dialling);
+        let socket = CallSocket::Open { asked, flow: Some(key), local: SOURCE, peer };
+        CallWay { stage, since: Moment::default(), socket: Some(socket), tunnelled_to: is_tunnelled.then_some(BACKEND) }
+    })
+}
+
 fn call_step() -> impl Strategy<Value = CallStep> {
     let webhook = || WebhookName {
         name: "w".into(),
@@ -190,7 +200,7 @@ fn call_step() -> impl Strategy<Value = CallStep> {
         1 => (0..2usize).prop_map(|count| CallStep::Watching(vec![WebhookKind::Validating; count])),
         3 => server.prop_map(move |server| CallStep::Started { id: CallId(0), webhook: webhook(), server }),
         3 => (results, 0..3000u64).prop_map(move |(result, ms)| CallStep::Ended { id: CallId(0), webhook: webhook(), took: Duration::from_millis(ms), result }),
-        1 => (0..4u8, proptest::sample::select(servers.to_vec())).prop_map(move |(last, server)| CallStep::Dialled { host: server.authority(), address: address(last) }),
+        3 => call_way().prop_map(|way| CallStep::Progressed { id: CallId(0), way }),
     ]
 }
 
@@ -203,6 +213,7 @@ fn inputs_of(kind: InputKind) -> (u32, BoxedStrategy<Input>) {
         InputKind::ProxyFound => {
             (1, (pid(), pid()).prop_map(|(proxy, apiserver)| Input::ProxyFound { proxy, apiserver }).boxed())
         }
+        InputKind::OwnWebhooks => (1, pid().prop_map(|pid| Input::OwnWebhooks(pid, Vec::new())).boxed()),
         InputKind::ProcessLost => (1, pid().prop_map(Input::ProcessLost).boxed()),
         InputKind::Flow => {
             (30, (0..12u64, phase()).prop_map(|(key, phase)| Input::Flow(flow(key, (key % 4) as u16, phase))).boxed())
@@ -291,7 +302,8 @@ impl Driver {
                         let is_watched = self.engine.known.scope.process(report.pid).is_some();
                         self.failed_calls += u64::from(is_watched && result.outcome() == Outcome::Rejected);
                     }
-                    CallStep::Watching(_) | CallStep::Dialled { .. } => {}
+                    CallStep::Progressed { id, .. } => *id = CallId(self.ended_calls),
+                    CallStep::Watching(_) => {}
                 }
             }
 

@@ -58,8 +58,11 @@ impl Accounting {
             latest[&(key.netns, key.kind, key.name.clone())].since(calls.last_active) > SHOWN_FOR
         });
         self.join_named_rows(scope);
+        let called = BTreeSet::from_iter(self.webhooks.all().filter_map(|(_, calls)| calls.server.as_ref()));
+        self.backends.forget_gone(|server| called.contains(server), scope, *now);
 
         let targets = BTreeSet::from_iter(scope.all_targets().map(|target| &target.name));
+        self.tested.retain(|label, _| !is_current || targets.contains(&label.name));
         let (in_use, has_room) =
             (BTreeSet::from_iter(in_use.map(|label| self.targets.row_of(label).clone())), self.targets.has_room());
         self.targets.forget(|label, naming| {

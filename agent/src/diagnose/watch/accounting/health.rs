@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::last_minute::LastMinute;
-use crate::model::{Cause, Cost, FailureKind, Finding, Moment, Recent, State};
+use crate::diagnose::watch::open_calls::EndedCall;
+use crate::model::{Cause, Cost, DenialCode, FailureKind, Finding, Moment, Outcome, Recent, State, Times};
 
 /// A failure shows in `status` for this long, which outlasts any alert that it can keep firing.
 pub const SHOWN_FOR: Duration = Duration::from_secs(180);
@@ -39,6 +40,23 @@ impl Health {
         self.last_minute.add(&Recent { failed: Cost::of(kind, 1), ..Recent::default() }, at);
         self.last_failure = Some(at);
         self.verdict = Some(finding);
+    }
+
+    /// A failed call comes with its finding.
+    pub fn call_ended(&mut self, call: &EndedCall, finding: Option<Arc<Finding>>) {
+        let mut recent = Recent {
+            calls: 1,
+            denied: call.denial.is_some().into(),
+            denied_5xx: (call.denial == Some(DenialCode::ServerError)).into(),
+            ..Recent::default()
+        };
+        if let Some(finding) = finding {
+            self.failed(FailureKind::Call(call.outcome), finding, call.ended);
+        } else if call.outcome == Outcome::Answered {
+            self.succeeded(call.started);
+            recent.answers = Times::one(call.took());
+        }
+        self.last_minute.add(&recent, call.ended);
     }
 
     pub fn end_state(&mut self) {

@@ -1,5 +1,6 @@
 //! The one place that turns what flows and calls did into counts, health, events and incidents.
 
+mod backend_counts;
 mod evict;
 mod folding;
 mod health;
@@ -7,19 +8,22 @@ mod last_minute;
 mod open_incidents;
 mod rows;
 mod target_counts;
+mod tested;
 mod webhook_counts;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     net::SocketAddr,
     sync::Arc,
     time::Duration,
 };
 
 use self::{
+    backend_counts::BackendCounts,
     folding::{Flush, FoldKey, FoldedCall, Folding, Showing, Topic},
     open_incidents::OpenIncidents,
     target_counts::TargetCounts,
+    tested::TestResult,
     webhook_counts::{WebhookCalls, WebhookCounts},
 };
 pub use self::{rows::Rows, target_counts::Label};
@@ -28,12 +32,10 @@ use super::{
     known::Known,
     open_calls::EndedCall,
 };
-use crate::{
-    diagnose::targets::Scope,
-    model::{
-        CallError, Cause, Event, EventKind, FailedCall, FailureKind, Finding, Handshakes, Incident, Moment, Netns,
-        Outcome, Process, QUIET_TO_END, Timing, WallTime, WebhookAddress, WebhookName,
-    },
+use crate::diagnose::targets::{Scope, Target};
+use crate::model::{
+    CallError, Cause, Event, EventKind, FailedCall, FailureKind, Finding, Handshakes, Incident, Moment, Netns, Outcome,
+    Process, QUIET_TO_END, Timing, WallTime, WebhookAddress, WebhookKind, WebhookName,
 };
 
 /// The label under which targets and webhooks are counted that have no room of their own.
@@ -51,6 +53,8 @@ struct OpenStall {
 pub struct Accounting {
     targets: TargetCounts,
     webhooks: WebhookCounts,
+    backends: BackendCounts,
+    tested: BTreeMap<Label, TestResult>,
     /// By the flow's number.
     stalls: HashMap<u64, OpenStall>,
     folding: Folding,
@@ -66,6 +70,22 @@ impl Accounting {
         }
         let name = name_of(&self.webhooks, scope, process, address);
         Some(self.targets.label(process.netns, name.as_ref(), address))
+    }
+
+    /// Where the calls to a server are counted that stand in for flows.
+    pub fn row_for_server(
+        &mut self,
+        scope: &Scope,
+        netns: Netns,
+        server: &WebhookAddress,
+        address: SocketAddr,
+    ) -> Label {
+        self.webhooks.fix_row(netns, server, scope);
+        self.targets.label(netns, Some(&self.row_name(scope, netns, server)), address)
+    }
+
+    pub fn siblings_that_work(&self, call: &EndedCall) -> Vec<SocketAddr> {
+        self.backends.siblings_that_work(call).unwrap_or_default()
     }
 
     /// For when names may have become known.
@@ -170,6 +190,7 @@ impl Accounting {
     /// For a call that was answered or cancelled.
     pub fn call_ended(&mut self, call: &EndedCall, known: &Known) {
         self.counts_of(call, &known.scope).ended(call, None);
+        self.backends.add(call, None, &known.scope);
         if call.outcome == Outcome::Answered {
             self.incidents.answered(call, &known.scope);
         }
@@ -178,11 +199,17 @@ impl Accounting {
     /// `finding` may be that of a flow, which names every webhook behind its target.
     pub fn call_failed(
         &mut self,
-        call: &EndedCall,
+        mut call: EndedCall,
         error: CallError,
         mut finding: Finding,
         known: &Known,
     ) -> Vec<Event> {
+        // A dial that failed has no connection, and only its flow knows where it went.
+        let ends = &mut finding.subject.ends;
+        call.backend = call.backend.or(ends.backend.filter(|_| call.route.own_socket().is_some()));
+        ends.backend = call.backend.or(ends.backend);
+        ends.dst = ends.dst.or(call.route.destination());
+        let call = &call;
         let EndedCall { process, webhook, server, outcome, .. } = call;
         let flow = finding.timing.and_then(|timing| timing.flow);
         finding.timing = Some(Timing { flow, elapsed_ms: call.took().as_millis() as u64 });
@@ -194,8 +221,12 @@ impl Accounting {
             .or_else(|| Some(self.row_name(&known.scope, process.netns, server.as_ref()?).to_string()));
         names.service = server.as_ref().and_then(WebhookAddress::service).cloned().or(names.service.take());
         names.webhooks = vec![webhook.clone()];
-        let effect = if *outcome == Outcome::Rejected { "rejected" } else { "admitted unchecked" };
-        names.impact = Some(format!("The request was {effect}"));
+        names.impact = Some(impact_of(call));
+        if let Some(endpoint) =
+            call.target(&known.scope).zip(call.backend).and_then(|(target, address)| target.endpoint(address))
+        {
+            (names.pod, names.backend_node) = (endpoint.pod.clone(), endpoint.node.clone());
+        }
 
         let folded =
             FoldedCall { webhook: webhook.clone(), target: names.target.clone(), service: names.service.clone() };
@@ -209,8 +240,15 @@ impl Accounting {
         let event = || Event::CallFailed(FailedCall { finding: finding.clone(), outcome: *outcome, error: error.text });
         let mut events = Vec::from_iter(self.folding.admit(key, known).then(event));
         let label = Label { name: call.server_name().into(), netns: process.netns };
-        events.extend(self.incidents.add(&label, &finding, FailureKind::Call(*outcome), call.started, known));
-        self.counts_of(call, &known.scope).ended(call, Some(Arc::new(finding)));
+        // Its request is counted already, as the failure of the webhook call that it passed on.
+        let is_passed_on =
+            webhook.kind == WebhookKind::Aggregated && call.target(&known.scope).is_some_and(Target::serves_webhooks);
+        if !is_passed_on {
+            events.extend(self.incidents.add(&label, &finding, FailureKind::Call(*outcome), call.started, known));
+        }
+        let finding = Arc::new(finding);
+        self.backends.add(call, Some(finding.clone()), &known.scope);
+        self.counts_of(call, &known.scope).ended(call, Some(finding));
         events
     }
 
@@ -272,6 +310,17 @@ fn name_of(webhooks: &WebhookCounts, scope: &Scope, process: &Process, address: 
     let listed = scope.target(process, address).map(|target| &target.name);
     let called = || webhooks.row_of(process.netns, scope.server_dialled_at(process, address)?);
     listed.or_else(|| called().filter(|name| name.parse() != Ok(address))).cloned()
+}
+
+fn impact_of(EndedCall { webhook, outcome, .. }: &EndedCall) -> String {
+    match webhook.kind {
+        WebhookKind::Aggregated => format!("The request failed. While calls fail, {}", webhook.effect_of_failure()),
+        kind if kind.is_in_a_file() => {
+            format!("This attempt failed, and may be retried. While calls fail, {}", webhook.effect_of_failure())
+        }
+        _ if *outcome == Outcome::Rejected => "The request was rejected".into(),
+        _ => "The request was admitted unchecked".into(),
+    }
 }
 
 fn flow_key(kind: EventKind, cause: Cause, fault: &FlowFault) -> FoldKey {

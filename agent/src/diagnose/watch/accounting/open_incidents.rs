@@ -42,6 +42,8 @@ struct TrackedIncident {
     /// The first answer since its last failure.
     answered: Option<Moment>,
     false_ends: u32,
+    /// Its latest test has failed. Until one passes, no answer ends it.
+    is_down: bool,
     /// It comes from an earlier run, and nothing has failed in this one.
     is_inherited: bool,
 }
@@ -115,7 +117,9 @@ impl OpenIncidents {
         let (incident, is_a_call) = (&mut tracked.incident, matches!(kind, FailureKind::Call(_)));
         let (continued, known_webhooks) = (incident.end.is_some(), incident.webhooks.len());
         incident.add(finding.cause, names, Cost::of(kind, 1), time);
-        incident.exact &= is_a_call && !tracked.is_inherited;
+        incident.exact &= (is_a_call || kind == FailureKind::Down) && !tracked.is_inherited;
+        incident.found_down |= kind == FailureKind::Down;
+        tracked.is_down |= kind == FailureKind::Down;
         if incident.webhooks.len() > known_webhooks {
             note_configurations(incident, scope);
         }
@@ -128,7 +132,7 @@ impl OpenIncidents {
             return None;
         }
         self.next_save = *now;
-        let what = if is_a_call { "Calls" } else { "Connections" };
+        let what = if is_a_call || kind == FailureKind::Down { "Calls" } else { "Connections" };
         let fail = if continued { "fail again" } else { "fail" };
         let summary = format!("{what} to {} {fail}: {}", incident.target, listed(&incident.causes));
         Some(Event::IncidentOpened(IncidentNews { incident: incident.clone(), continued, summary }))
@@ -139,7 +143,15 @@ impl OpenIncidents {
             && let Some(tracked) =
                 self.all.get_mut(&IncidentKey::new(scope, call.process.netns, call.server_name().into()))
         {
-            tracked.answered.get_or_insert(call.ended);
+            tracked.answered = tracked.answered.or(Some(call.ended)).filter(|_| !tracked.is_down);
+        }
+    }
+
+    /// Only an incident that a test has opened is ended by one.
+    pub fn found_up(&mut self, label: &Label, Known { scope, now, .. }: &Known) {
+        let tracked = self.all.get_mut(&IncidentKey::new(scope, label.netns, label.name.clone()));
+        if let Some(tracked) = tracked.filter(|tracked| tracked.incident.found_down) {
+            (tracked.is_down, tracked.answered) = (false, Some(*now));
         }
     }
 
@@ -187,12 +199,12 @@ impl OpenIncidents {
 
 impl TrackedIncident {
     fn new(incident: Incident, latest: Moment) -> Self {
-        Self { incident, latest, answered: None, false_ends: 0, is_inherited: false }
+        Self { incident, latest, answered: None, false_ends: 0, is_down: false, is_inherited: false }
     }
 
     fn ending(&mut self, flows: &TargetCounts, scope: &Scope, now: Moment) -> Option<EndedBy> {
         let Incident { target, netns, cost, webhooks, .. } = &self.incident;
-        if self.answered.is_none() && (cost.failed_flows > 0 || !cost.has_calls()) {
+        if self.answered.is_none() && !self.is_down && (cost.failed_flows > 0 || !cost.has_calls()) {
             let label = Label { name: target.as_str().into(), netns: netns.unwrap_or(scope.first_netns()) };
             let unstalled = flows.get(&label).filter(|counts| counts.stalled_by().is_none());
             self.answered = unstalled.and_then(|counts| counts.health.last_success).filter(|at| *at > self.latest);
@@ -209,7 +221,7 @@ impl TrackedIncident {
         match (self.answered, now.since(self.latest)) {
             (Some(at), _) => (now.since(at) >= wait).then_some(EndedBy::Answers),
             (None, silence) if silence >= QUIET_TO_END && is_removed() => Some(EndedBy::Removal),
-            (None, silence) => (silence >= LONGEST_SILENCE).then_some(EndedBy::Silence),
+            (None, silence) => (silence >= LONGEST_SILENCE && !self.is_down).then_some(EndedBy::Silence),
         }
     }
 }

@@ -1,16 +1,18 @@
 //! One row for each target, from which `status` and the metrics are made.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::{
     Accounting, Label,
     target_counts::{FlowCounts, MOST_TARGETS},
+    tested::TestResult,
     webhook_counts::{LATEST_CALLS, WebhookCalls},
 };
-use crate::{
-    diagnose::targets::Scope,
-    model::{Moment, State, TargetStatus},
-};
+use crate::diagnose::watch::known::Known;
+use crate::model::{Finding, Moment, State, TargetStatus, WebhookKind};
 
 /// A target with stalled flows is only degraded if it has answered a call that started this lately.
 const STILL_ANSWERS: Duration = Duration::from_secs(1);
@@ -19,7 +21,8 @@ pub type Rows = BTreeMap<Label, TargetStatus>;
 
 impl Accounting {
     /// `open_flows` has a label for each open connection.
-    pub fn rows<'a>(&self, scope: &Scope, open_flows: impl Iterator<Item = &'a Label>, now: Moment) -> Rows {
+    pub fn rows<'a>(&self, known: &Known, open_flows: impl Iterator<Item = &'a Label>, now: Moment) -> Rows {
+        let (scope, watched) = (&known.scope, known.calls.watched_kinds());
         let mut rows = Rows::from_iter(self.targets.all().map(|(label, counts)| (label.clone(), counts.row(now))));
         let listed = scope.directory.targets.iter().map(|target| (scope.first_netns(), target));
         let own = scope.processes().flat_map(|process| scope.own_targets(process).map(|it| (process.netns, it)));
@@ -37,8 +40,16 @@ impl Accounting {
             add_calls(rows.entry(label.clone()).or_default(), calls, now);
             called.entry(label).or_default().push(calls);
         }
+        for (netns, server, backend) in self.backends.rows(now) {
+            rows.entry(Label { name: self.row_name(scope, netns, server), netns }).or_default().backends.push(backend);
+        }
         for (label, row) in &mut rows {
-            set_state(row, self.targets.get(label), called.get(label).map_or(&[], Vec::as_slice), now);
+            set_state(row, self.targets.get(label), called.get(label).map_or(&[], Vec::as_slice), &watched, now);
+            row.up = self.tested.get(label).map(|result| matches!(result, TestResult::Up));
+            if let Some(TestResult::Down(finding)) = self.tested.get(label) {
+                (row.state, row.cause, row.verdict) =
+                    (State::Broken, Some(finding.cause), Some(Finding::clone(finding)));
+            }
         }
         rows
     }
@@ -57,7 +68,13 @@ fn add_calls(row: &mut TargetStatus, calls: &WebhookCalls, now: Moment) {
 
 /// The worst health decides. Flows count only where calls are not seen, since a flow can fail with no
 /// call on it, and a call with no fault in its flow.
-fn set_state(row: &mut TargetStatus, flows: Option<&FlowCounts>, webhooks: &[&WebhookCalls], now: Moment) {
+fn set_state(
+    row: &mut TargetStatus,
+    flows: Option<&FlowCounts>,
+    webhooks: &[&WebhookCalls],
+    watched: &BTreeSet<WebhookKind>,
+    now: Moment,
+) {
     let mut healths = Vec::from_iter(webhooks.iter().map(|calls| &calls.health));
     if let Some((flows, cause)) = flows.and_then(|flows| Some((flows, flows.stalled_by()?))) {
         let still_answers = healths.iter().any(|health| health.last_success > Some(now - STILL_ANSWERS))
@@ -67,7 +84,7 @@ fn set_state(row: &mut TargetStatus, flows: Option<&FlowCounts>, webhooks: &[&We
         row.verdict = flows.health.verdict.as_deref().cloned();
         return;
     }
-    let has_unseen_calls = row.webhooks.iter().any(|webhook| !webhook.kind.traits().has_uprobes);
+    let has_unseen_calls = row.webhooks.iter().any(|webhook| !watched.contains(&webhook.kind));
     if has_unseen_calls || healths.iter().all(|health| health.state(now) == State::Idle) {
         healths.extend(flows.map(|flows| &flows.health));
     }

@@ -7,12 +7,10 @@ use std::{
 };
 
 use super::{OVERFLOW, health::Health};
-use crate::{
-    diagnose::{targets::Scope, watch::open_calls::EndedCall},
-    model::{
-        CallCounts, CallDurations, Cause, FailureKind, Finding, LatestCall, Moment, Netns, Outcome, Recent, Times,
-        WebhookAddress, WebhookKind, WebhookName,
-    },
+use crate::diagnose::{targets::Scope, watch::open_calls::EndedCall};
+use crate::model::{
+    CallCounts, CallDurations, Cause, DenialCode, Finding, LatestCall, Moment, Netns, Outcome, WebhookAddress,
+    WebhookKind, WebhookName,
 };
 
 const MOST_WEBHOOKS: usize = 512;
@@ -38,6 +36,7 @@ pub struct WebhookCalls {
     pub last_active: Moment,
     pub health: Health,
     outcomes: BTreeMap<Outcome, u64>,
+    denials: BTreeMap<DenialCode, u64>,
     durations: CallDurations,
     /// Oldest first.
     latest: VecDeque<PastCall>,
@@ -90,6 +89,7 @@ impl WebhookCounts {
             last_active: now,
             health: Health::default(),
             outcomes: BTreeMap::new(),
+            denials: BTreeMap::new(),
             durations: CallDurations::default(),
             latest: VecDeque::new(),
         });
@@ -159,20 +159,15 @@ impl WebhookCalls {
         self.durations.add(took);
         self.latest.drain(..(self.latest.len() + 1).saturating_sub(LATEST_CALLS));
         self.latest.push_back(PastCall { ended, took, outcome, cause: finding.as_ref().map(|finding| finding.cause) });
-        let mut recent = Recent { calls: 1, ..Recent::default() };
-        if let Some(finding) = finding {
-            self.health.failed(FailureKind::Call(outcome), finding, ended);
-        } else if outcome == Outcome::Answered {
-            self.health.succeeded(call.started);
-            recent.answers = Times::one(took);
-        }
-        self.health.last_minute.add(&recent, ended);
+        call.denial.into_iter().for_each(|code| *self.denials.entry(code).or_default() += 1);
+        self.health.call_ended(call, finding);
     }
 
     pub fn counts(&self) -> CallCounts {
         CallCounts {
             webhook: self.webhook.name.clone(),
             outcomes: self.outcomes.clone(),
+            denials: self.denials.clone(),
             failures: self.health.failures.iter().map(|(cause, (count, _))| (*cause, *count)).collect(),
             durations: self.durations.clone(),
         }

@@ -2,7 +2,7 @@
 
 use std::{fmt, net::SocketAddr, sync::Arc};
 
-use crate::model::{Cause, Closer, Event, Finding, Moment, Pid, Recovery, Symptom, Timing};
+use crate::model::{Cause, Closer, Event, Finding, FlowKey, Moment, Pid, Recovery, Symptom, Timing};
 
 #[derive(Debug)]
 pub enum FlowNews {
@@ -18,6 +18,8 @@ pub enum FlowNews {
 #[derive(Clone, Debug)]
 pub struct FlowFault {
     pub pid: Pid,
+    /// `None` for a call that stands in for a flow.
+    pub key: Option<FlowKey>,
     pub asked: SocketAddr,
     /// The flow's number.
     pub flow: u64,

@@ -1,7 +1,6 @@
 //! The flows that are followed. Reports go in, and [`Flows::poll`] gives what they amount to.
 
 mod backend_health;
-mod call_match;
 mod faults;
 mod findings;
 mod giving_up;
@@ -23,21 +22,21 @@ use self::{
     tracked::{Movement, Next, TrackedFlow},
 };
 pub use self::{
-    call_match::{CallAddresses, OverdueCall},
     faults::{Ending, FlowFault, FlowNews, GivenUp},
     wait::Thresholds,
 };
+use super::open_calls::OpenCall;
 use super::{
     Sampling,
     accounting::{Accounting, Label},
     known::Known,
 };
-use crate::{
-    diagnose::{
-        causes::{self, Verdict},
-        lookup::{Contact, Failure, Path},
-    },
-    model::{CallId, Cause, Closer, Entry, Finding, Flow, FlowKey, Moment, Outcome, Phase, Pid, Process, Symptom},
+use crate::diagnose::{
+    causes::{self, Verdict},
+    lookup::{Contact, Failure, Path},
+};
+use crate::model::{
+    CallId, CallSocket, Cause, Closer, Entry, Finding, Flow, FlowKey, Moment, Outcome, Phase, Pid, Process, Symptom,
 };
 
 /// A flow leaves the kernel's table a moment before its end is reported, and in a storm that
@@ -169,23 +168,52 @@ impl Flows {
         self.end_where(GivenUp::ProcessEnded, known, |tracked| tracked.latest.pid == pid);
     }
 
-    /// Puts a call on the flow that most likely carries it, and returns that flow's key.
-    pub fn assign(&mut self, call: &OverdueCall, known: &Known) -> Option<FlowKey> {
-        let key = call.likeliest_flow(self.tracked.values().map(AsRef::as_ref))?;
+    /// Puts an overdue call on the flow of its socket, and returns that flow's key.
+    pub fn assign(&mut self, id: CallId, call: &OpenCall, known: &Known) -> Option<FlowKey> {
+        let key = self.of_socket(call.route.own_socket()?).filter(|tracked| tracked.is_free())?.latest.key;
         let mut tracked = self.tracked.remove(&key)?;
-        let next = tracked.carry(call);
+        let next = tracked.carry(id, call);
         self.go_on(tracked, next, known);
         Some(key)
     }
 
-    /// Returns the number of the flow that carried it.
-    pub fn call_ended(&mut self, key: FlowKey, id: CallId, outcome: Outcome, at: Moment, known: &Known) -> Option<u64> {
-        let number = self.tracked.get(&key).filter(|tracked| tracked.carries(id))?.number;
-        let mut tracked = self.tracked.remove(&key)?;
+    fn of_socket(&self, socket: CallSocket) -> Option<&TrackedFlow> {
+        match socket {
+            CallSocket::Open { flow: Some(key), .. } => self.tracked.get(&key),
+            _ => self.tracked.values().find(|it| socket.is_flow(it.latest.key, it.latest.local, it.latest.asked)),
+        }
+        .map(AsRef::as_ref)
+    }
+
+    /// For a call that has moved on, perhaps to another connection.
+    pub fn release(&mut self, key: FlowKey, id: CallId) {
+        self.tracked.get_mut(&key).into_iter().for_each(|tracked| tracked.release(id));
+    }
+
+    /// The faults of a socket's flow, oldest first.
+    pub fn faults_of(&self, pid: Pid, socket: CallSocket) -> impl Iterator<Item = FlowFault> {
+        let is_its =
+            move |fault: &&FlowFault| fault.key.is_some_and(|key| socket.is_flow(key, fault.source, fault.asked));
+        self.ended_faults(pid).filter(is_its).cloned().chain(self.of_socket(socket).and_then(TrackedFlow::stall))
+    }
+
+    /// A number for something that stands in for a flow.
+    pub fn next_number(&mut self) -> u64 {
+        self.numbered += 1;
+        self.numbered
+    }
+
+    pub fn call_ended(&mut self, key: FlowKey, id: CallId, outcome: Outcome, at: Moment, known: &Known) {
+        let carrying = self.tracked.extract_if(key..=key, |_, tracked| tracked.carries(id)).next();
+        let Some((_, mut tracked)) = carrying else { return };
         let recovered = tracked.call_ended(outcome, at);
         self.end_fault(&tracked, recovered, Ending::Recovered);
         self.go_on(tracked, Next::Waiting, known);
-        Some(number)
+    }
+
+    /// Whether a flow to an address is stalled, or is about to be found so.
+    pub fn is_waiting_for(&self, pid: Pid, address: SocketAddr) -> bool {
+        self.tracked.values().any(|it| (it.latest.pid, it.latest.asked) == (pid, address) && it.is_visibly_waiting())
     }
 
     pub fn backend_connected(&mut self, label: &Label, backend: SocketAddr, at: Moment) {

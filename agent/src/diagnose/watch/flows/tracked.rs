@@ -3,8 +3,8 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
+    super::open_calls::OpenCall,
     backend_health::{Backend, LossMeter},
-    call_match::OverdueCall,
     faults::{FlowFault, GivenUp},
     giving_up::GivingUp,
     request_heuristic::Pending,
@@ -134,7 +134,7 @@ impl TrackedFlow {
     }
 
     /// When it last dialled or wrote.
-    pub fn last_active(&self) -> Moment {
+    fn last_active(&self) -> Moment {
         self.latest.tcp().map_or(self.started(), |tcp| self.latest.at - tcp.send_age)
     }
 
@@ -332,9 +332,21 @@ impl TrackedFlow {
 
     /// A fault of this flow as it is now.
     pub fn fault(&self, symptom: Symptom, since: Moment, finding: Arc<Finding>) -> FlowFault {
-        let Flow { pid, asked, local: source, at: seen, .. } = self.latest;
+        let Flow { pid, key, asked, local: source, at: seen, .. } = self.latest;
         let in_handshake = self.latest.tcp().is_some_and(|tcp| tcp.received == 0);
-        FlowFault { pid, asked, flow: self.number, source, symptom, in_handshake, since, seen, until: None, finding }
+        FlowFault {
+            pid,
+            key: Some(key),
+            asked,
+            flow: self.number,
+            source,
+            symptom,
+            in_handshake,
+            since,
+            seen,
+            until: None,
+            finding,
+        }
     }
 
     /// Also gives a stall that lasts another symptom and finding.
@@ -354,8 +366,8 @@ impl TrackedFlow {
         fault
     }
 
-    pub fn carry(&mut self, call: &OverdueCall) -> Next {
-        let OverdueCall { id, protocol, threshold, .. } = *call;
+    pub fn carry(&mut self, id: CallId, call: &OpenCall) -> Next {
+        let (protocol, threshold) = (call.route.way.map_or(Protocol::Http1, |way| way.protocol()), call.threshold);
         let is_shared = protocol != Protocol::Http1;
         let since = if is_shared { call.started } else { self.last_active() };
         let wait = Wait { symptom: Symptom::Unanswered, since, limit: threshold };
@@ -366,6 +378,10 @@ impl TrackedFlow {
             None if self.stall.is_none() => Next::SampleAt(wait.due()),
             _ => Next::Waiting,
         }
+    }
+
+    pub fn release(&mut self, id: CallId) {
+        self.call.take_if(|call| call.id == id);
     }
 
     pub fn carries(&self, id: CallId) -> bool {
