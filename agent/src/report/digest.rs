@@ -111,7 +111,9 @@ impl ShownOutage {
         self.count(record);
         match (&record.event, record.event.finding()) {
             (Event::IncidentOpened(news), _) if !news.continued => String::new(),
-            (Event::IncidentOpened(_) | Event::IncidentClosed(_), _) => text::event(record, palette),
+            (Event::IncidentOpened(_) | Event::IncidentClosed(_) | Event::TargetUp(_), _) => {
+                text::event(record, palette)
+            }
             (Event::FlowRecovered(recovery), _)
                 if !self.is_incident()
                     && self

@@ -11,7 +11,7 @@ use prometheus_client::{
 use strum::VariantArray;
 
 use super::terminal::escape_controls;
-use crate::model::{CacheFreshness, CallCounts, CallDurations, Handshakes, Outcome, Status, TargetStatus};
+use crate::model::{CacheFreshness, CallCounts, CallDurations, DenialCode, Handshakes, Outcome, Status, TargetStatus};
 
 /// For the metrics whose labels come from the cluster's objects.
 const MOST_SERIES: usize = 2048;
@@ -22,6 +22,7 @@ type LabelSet = Vec<(&'static str, String)>;
 #[derive(Debug)]
 enum SeriesValue {
     Number(u64),
+    Seconds(f64),
     /// Each bucket's upper bound, with its own count.
     Histogram {
         sum: f64,
@@ -51,6 +52,7 @@ impl MetricFamily {
         let (labels, mut value) = (of_row(row, own), value.into());
         match (&mut value, self.series.get(&labels)) {
             (SeriesValue::Number(number), Some(SeriesValue::Number(more))) => *number += more,
+            (SeriesValue::Seconds(seconds), Some(SeriesValue::Seconds(more))) => *seconds += more,
             (SeriesValue::Histogram { sum, buckets }, Some(SeriesValue::Histogram { sum: more, buckets: others })) => {
                 *sum += more;
                 buckets.iter_mut().zip(others).for_each(|((_, count), (_, more))| *count += more);
@@ -84,6 +86,7 @@ impl Collector for MetricFamily {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
         let write = |encoder: &mut MetricEncoder, value: &SeriesValue| match value {
             SeriesValue::Number(number) => encoder.encode_gauge(number),
+            SeriesValue::Seconds(seconds) => encoder.encode_gauge(seconds),
             SeriesValue::Histogram { sum, buckets } => encoder.encode_histogram::<NoLabelSet>(
                 *sum,
                 buckets.iter().map(|(_, count)| count).sum(),
@@ -99,7 +102,8 @@ impl Collector for MetricFamily {
 }
 
 pub fn render(status: &Status) -> String {
-    let families = [flows(status), calls(status), configuration(status), agent(status)].into_iter().flatten();
+    let families =
+        [flows(status), calls(status), backends(status), configuration(status), agent(status)].into_iter().flatten();
     let (mut registry, mut text) = (Registry::with_prefix("hookwatch"), String::new());
     families
         .filter(|family| !family.series.is_empty())
@@ -150,12 +154,13 @@ fn flows(status: &Status) -> Vec<MetricFamily> {
 }
 
 fn calls(status: &Status) -> Vec<MetricFamily> {
-    let mut calls = counter("calls_total", "Calls to admission and conversion webhooks that have ended, by outcome.");
+    let mut calls = counter("calls_total", "Calls to webhooks and aggregated APIs that have ended, by outcome.");
+    let mut denials = counter("denials_total", "Answers that denied their request, by the class of their code.");
     let mut failures = counter("call_failures_total", "Calls that failed, by cause.");
     let mut durations = MetricFamily::new(MetricType::Histogram, "call_duration_seconds", "The time that calls took.");
     for row in &status.targets {
         // A series that starts at 0 lets Prometheus see its first step.
-        let expected = row.webhooks.iter().filter(|webhook| status.calls_watched && webhook.kind.traits().has_uprobes);
+        let expected = row.webhooks.iter().filter(|webhook| status.watched_kinds.contains(&webhook.kind));
         let uncalled: Vec<_> = expected
             .take(MOST_SERIES.saturating_sub(calls.series.len()) / Outcome::VARIANTS.len())
             .map(|webhook| CallCounts { webhook: webhook.name.clone(), ..CallCounts::default() })
@@ -173,6 +178,11 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
                 .failures
                 .iter()
                 .for_each(|(cause, count)| failures.add_for(row, &[webhook, ("cause", cause)], *count));
+            if row.webhooks.iter().any(|own| own.name == counts.webhook && own.kind.is_admission()) {
+                for code in DenialCode::VARIANTS {
+                    denials.add_for(row, &[webhook, ("code", code)], counts.denials.get(code).copied().unwrap_or(0));
+                }
+            }
             let bounds = CallDurations::FINE_MS.into_iter().map(Duration::from_millis);
             durations.add_for(
                 row,
@@ -181,15 +191,37 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
             );
         }
     }
-    vec![calls, failures, durations]
+    vec![calls, denials, failures, durations]
+}
+
+fn backends(status: &Status) -> Vec<MetricFamily> {
+    let mut calls = counter("backend_calls_total", "Calls that have ended, by the pod or address that they reached.");
+    let mut seconds = counter("backend_call_seconds_total", "The time that those calls took.");
+    let all = status.targets.iter().flat_map(|row| row.backends.iter().map(move |backend| (row, backend)));
+    for (row, backend) in all.take(MOST_SERIES) {
+        let pod: (_, &dyn ToString) = ("backend_pod", &backend.name);
+        for outcome in Outcome::VARIANTS {
+            calls.add_for(row, &[pod, ("outcome", outcome)], backend.outcomes.get(outcome).copied().unwrap_or(0));
+        }
+        seconds.add_for(row, &[pod], SeriesValue::Seconds(backend.total_ns as f64 / 1e9));
+    }
+    vec![calls, seconds]
 }
 
 fn configuration(status: &Status) -> Vec<MetricFamily> {
     let mut paths = gauge("path_up", "Whether this host's addresses, routes and links lead to a range or target.");
+    let mut up = gauge("target_up", "Whether a target worked when it was last tested.");
+    let mut down = gauge("target_down_info", "The webhooks of each target that is down, with the cause.");
     let mut webhooks = gauge("webhook_info", "The webhooks behind each target.");
     let mut risks = gauge("risk", "Configuration that will hurt, or that hides flows from the agent.");
     for row in &status.targets {
         row.path_up.into_iter().for_each(|up| paths.add_for(row, &[], u64::from(up)));
+        row.up.into_iter().for_each(|is_up| up.add_for(row, &[], u64::from(is_up)));
+        for verdict in row.verdict.iter().filter(|_| row.up == Some(false)) {
+            for webhook in &verdict.subject.names.webhooks {
+                down.set(&of_row(row, &[("webhook", &webhook.name), ("cause", &verdict.cause)]), 1);
+            }
+        }
         for webhook in row.webhooks.iter().take(MOST_SERIES - webhooks.series.len()) {
             let policy = webhook.failure_policy.map(|policy| policy.to_string()).unwrap_or_default();
             let configuration = webhook.configuration.clone().unwrap_or_default();
@@ -215,7 +247,7 @@ fn configuration(status: &Status) -> Vec<MetricFamily> {
             risks.set(&labels(&[("cause", &risk.cause), ("webhook", &name)]), 1);
         }
     }
-    vec![paths, webhooks, risks]
+    vec![paths, up, down, webhooks, risks]
 }
 
 fn agent(status: &Status) -> Vec<MetricFamily> {

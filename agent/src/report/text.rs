@@ -10,9 +10,13 @@ use crate::{
 
 pub fn tone(event: &Event) -> Tone {
     match event {
-        Event::CallFailed(_) | Event::FlowFailed(_) | Event::PathBroken(_) | Event::IncidentOpened(_) => Tone::Bad,
+        Event::CallFailed(_)
+        | Event::FlowFailed(_)
+        | Event::PathBroken(_)
+        | Event::TargetDown(_)
+        | Event::IncidentOpened(_) => Tone::Bad,
         Event::FlowStalled(_) | Event::Risk(_) | Event::Lost { .. } => Tone::Warning,
-        Event::FlowRecovered(_) | Event::PathRestored(_) | Event::IncidentClosed(_) => Tone::Good,
+        Event::FlowRecovered(_) | Event::PathRestored(_) | Event::TargetUp(_) | Event::IncidentClosed(_) => Tone::Good,
         _ => Tone::Strong,
     }
 }
@@ -36,7 +40,7 @@ pub fn first_line(Record { time, event, .. }: &Record, palette: Palette) -> Stri
             parts.extend(headline(finding.cause, &finding.subject, palette));
             parts.extend(finding.timing.map(|timing| palette.paint(Tone::Faint, format!("{} ms", timing.elapsed_ms))));
         }
-        (Event::FlowRecovered(recovery) | Event::PathRestored(recovery), _) => {
+        (Event::FlowRecovered(recovery) | Event::PathRestored(recovery) | Event::TargetUp(recovery), _) => {
             parts.extend(place(&recovery.subject).map(|place| palette.paint(Tone::Plain, place)))
         }
         (Event::IncidentClosed(news), _) => parts.push(palette.paint(Tone::Plain, &news.incident.target)),

@@ -79,7 +79,7 @@ fn overview(report: &IncidentReport) -> String {
     let count = |count: u64| match incident {
         Incident { exact: true, .. } => count.to_string(),
         Incident { cost, .. } if cost.has_calls() => format!("at least {count}"),
-        _ => "not known: only connections were seen".into(),
+        _ => "not known: no call was seen".into(),
     };
     let mut rows = vec![
         ("Webhooks", listed(&Vec::from_iter(incident.webhooks.iter().map(text::webhook)))),
@@ -155,7 +155,7 @@ fn verdict(OnNode { node, what: finding }: &OnNode<Finding>) -> String {
 fn audit(incident: &Incident) -> Option<String> {
     let may_fail_open = |policy| policy == Some(FailurePolicy::Ignore) || incident.cost.admitted_unchecked > 0;
     let names = Vec::from_iter(
-        incident.webhooks.iter().filter(|webhook| may_fail_open(webhook.failure_policy)).map(|webhook| &webhook.name),
+        incident.webhooks.iter().filter(|webhook| webhook.kind.is_admission() && may_fail_open(webhook.failure_policy)).map(|webhook| &webhook.name),
     );
     if names.is_empty() {
         return None;

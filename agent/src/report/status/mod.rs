@@ -49,6 +49,12 @@ fn figures(recent: &Recent) -> [Cell; 3] {
     ]
 }
 
+/// "12 of 40 requests denied, 3 with a 5xx code".
+fn denials(recent: &Recent) -> Option<String> {
+    let faults = if recent.denied_5xx > 0 { format!(", {} with a 5xx code", recent.denied_5xx) } else { String::new() };
+    (recent.denied > 0).then(|| format!("{} of {} requests denied{faults}", recent.denied, recent.calls))
+}
+
 fn webhooks(all: &[WebhookName]) -> String {
     match all {
         [] => String::new(),

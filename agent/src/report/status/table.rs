@@ -1,12 +1,10 @@
 //! One agent's status as text.
 
 use super::{FIGURES, figures, heading, plain, state, webhooks};
-use crate::{
-    model::{Overview, State, Status, TargetOverview},
-    report::{
-        terminal::{Cell, Palette, Tone, wrap},
-        text,
-    },
+use crate::model::{BackendStatus, Overview, State, Status, TargetOverview, TargetStatus};
+use crate::report::{
+    terminal::{Cell, Palette, Tone, wrap},
+    text,
 };
 
 pub fn text(status: &Status, palette: Palette) -> String {
@@ -31,7 +29,9 @@ pub fn text(status: &Status, palette: Palette) -> String {
             .map(|(label, line)| text::labelled(label, &line, palette)),
     );
 
-    let rows = Vec::from_iter(Overview::from(status).targets.iter().map(row));
+    let overview = Overview::from(status);
+    let with_pods = |(overview, target): (_, &TargetStatus)| [row(overview)].into_iter().chain(pod_rows(target));
+    let rows = Vec::from_iter(overview.targets.iter().zip(&status.targets).flat_map(with_pods));
     out += &if rows.is_empty() {
         "\nNo webhook has been called yet.\n".to_owned()
     } else {
@@ -43,6 +43,7 @@ pub fn text(status: &Status, palette: Palette) -> String {
         )
     };
 
+    out.extend(status.targets.iter().filter_map(denials).map(|line| text::labelled("denied", &line, palette)));
     let targets = status
         .targets
         .iter()
@@ -62,4 +63,21 @@ pub fn text(status: &Status, palette: Palette) -> String {
 fn row(target: &TargetOverview) -> Vec<Cell> {
     let names = [(Tone::Plain, target.title()), state(target.state), plain(target.cause)];
     names.into_iter().chain(figures(&target.recent)).chain([(Tone::Faint, webhooks(&target.webhooks))]).collect()
+}
+
+/// A target with one pod needs no second row.
+fn pod_rows(target: &TargetStatus) -> Vec<Vec<Cell>> {
+    let row = |backend: &BackendStatus| {
+        let names = [(Tone::Faint, format!("  {}", backend.name)), state(backend.state), plain(Some(""))];
+        names
+            .into_iter()
+            .chain(figures(&backend.recent))
+            .chain([(Tone::Faint, backend.node.clone().unwrap_or_default())])
+            .collect()
+    };
+    target.backends.iter().filter(|_| target.backends.len() > 1).map(row).collect()
+}
+
+fn denials(target: &TargetStatus) -> Option<String> {
+    Some(format!("{}: {}", target.target, super::denials(&target.recent)?))
 }

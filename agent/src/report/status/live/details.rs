@@ -5,17 +5,17 @@ use std::time::Duration;
 use ratatui::text::Line;
 
 use super::{LiveView, draw::span};
-use crate::{
-    model::{LatestCall, Outcome, Recent, Record, State, TargetStatus, format_duration, target_keys},
-    report::{
-        status::{
-            latency,
-            masters::{self, MergedTarget},
-            state,
-        },
-        terminal::{Cell, Tone, escape_controls, wrap_to},
-        text,
+use crate::model::{
+    BackendStatus, LatestCall, Outcome, Recent, Record, State, TargetStatus, format_duration, target_keys,
+};
+use crate::report::{
+    status::{
+        latency,
+        masters::{self, MergedTarget},
+        state,
     },
+    terminal::{Cell, Tone, escape_controls, wrap_to},
+    text,
 };
 
 const LABEL_WIDTH: usize = 9;
@@ -90,6 +90,7 @@ pub fn sections(view: &LiveView, target: &MergedTarget, width: usize) -> Vec<Sec
             add(2, wrapped(width, &title, &(tone, format!("{state}{cause}: {}", last_minute(&own.recent)))));
         }
     }
+    add(1, labelled("pods", own.iter().flat_map(|own| &own.backends).map(pod)));
     add(1, labelled("calls", own.iter().flat_map(|own| &own.latest_calls).map(call)));
     add(
         1,
@@ -116,6 +117,7 @@ fn keys(row: &TargetStatus) -> Vec<crate::model::TargetKey<'_>> {
 fn last_minute(recent: &Recent) -> String {
     let mut parts = vec![format!("{} call{}", recent.calls, if recent.calls == 1 { "" } else { "s" })];
     parts.extend(Some(recent.failed.in_words()).filter(|words| !words.is_empty()));
+    parts.extend(super::super::denials(recent));
     if let Some((mean, longest)) = recent.answers.mean().zip(recent.answers.longest()) {
         let share = |seconds: u32| {
             format!(", {:.0}% of its {seconds} s timeout", longest.as_secs_f64() * 100.0 / f64::from(seconds.max(1)))
@@ -129,6 +131,10 @@ fn last_minute(recent: &Recent) -> String {
     }
     parts.extend(recent.handshakes.mean().map(|mean| format!("handshakes in {}", latency(mean))));
     parts.join("; ")
+}
+
+fn pod(backend: &BackendStatus) -> Vec<Cell> {
+    vec![state(backend.state), (Tone::Plain, format!(" {}: {}", backend.name, last_minute(&backend.recent)))]
 }
 
 fn call(call: &LatestCall) -> Vec<Cell> {
