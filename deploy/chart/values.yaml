@@ -35,6 +35,11 @@ tolerations:
   # A master whose CNI is down is not ready, and that is when the agent is wanted.
   - {key: node.kubernetes.io/not-ready, operator: Exists}
 
+tunnelAgents:
+  # Also run on each worker, and follow the connections of Konnectivity's agent there. These pods get
+  # SYS_ADMIN too, since that agent may be in a network namespace of its own.
+  enabled: false
+
 rbac:
   create: true
   # Read the pods that webhooks' Services select, to say why one is not ready.

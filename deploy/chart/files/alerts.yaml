@@ -48,6 +48,7 @@ groups:
       - record: hookwatch:rejecting
         expr: |
           sum without (outcome) (hookwatch:calls:failing{outcome="rejected"})
+          or max by (job, instance, webhook) (hookwatch_target_down_info)
           or (
             sum by (job, instance, target) (hookwatch:connects:increase1m{result="failed"})
               / sum by (job, instance, target) (hookwatch:connects:increase1m) >= 0.5
@@ -62,9 +63,30 @@ groups:
           sum by (job, webhook, cause) (
             increase(hookwatch_call_failures_total[2m]) or irate(hookwatch_call_failures_total[150s]) * 120
           )
+          or max by (job, webhook, cause) (hookwatch_target_down_info)
           or sum by (job, target, cause) (
             increase(hookwatch_flow_failures_total[2m]) or irate(hookwatch_flow_failures_total[150s]) * 120
           )
+
+      - record: hookwatch:pod_calls:increase1m
+        expr: |
+          sum by (job, target, backend_pod, outcome) (
+            increase(hookwatch_backend_calls_total{outcome!="cancelled"}[1m])
+            or irate(hookwatch_backend_calls_total{outcome!="cancelled"}[150s]) * 60
+          )
+      - record: hookwatch:pod_calls:failed_share
+        expr: |
+          sum without (outcome) (hookwatch:pod_calls:increase1m{outcome!="answered"})
+            / (sum without (outcome) (hookwatch:pod_calls:increase1m) > 0)
+      # Over all masters, half of one pod's calls fail, while another pod of its target fails none.
+      # Each webhook of that target whose calls fail gets a series.
+      - record: hookwatch:pod_failing
+        expr: |
+          topk by (job, target) (1,
+            hookwatch:pod_calls:failed_share >= 0.5 and on (job, target) hookwatch:pod_calls:failed_share == 0
+          )
+          * on (job, target) group_right (backend_pod)
+          group by (job, target, webhook) (hookwatch:target_calls:increase1m{outcome!="answered"} > 0)
 
       # No alert uses these four. They are for the dashboards and rules of those who rely on them.
       # A counter appears with its first failure, and increase() cannot see a step up from
@@ -98,7 +120,7 @@ groups:
         annotations:
           summary: >-
             {{ if $labels.webhook }}Calls{{ else }}Connections{{ end }} to {{ or $labels.webhook $labels.target }} fail on {{ $value }} of the masters:
-            {{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
+            {{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}{{ with printf "hookwatch:pod_failing{job=%q,webhook=%q}" $labels.job $labels.webhook | query }}, only at the pod {{ . | first | label "backend_pod" }}{{ end }}
           description: Run `hookwatch status` on a master for the evidence and the fix.
           runbook_url: >-
             file:///usr/share/doc/hookwatch/causes.md#{{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
@@ -109,7 +131,7 @@ groups:
         annotations:
           summary: >-
             {{ $labels.webhook }} fails open on {{ $value }} of the masters, so requests are admitted unchecked:
-            {{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
+            {{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}{{ with printf "hookwatch:pod_failing{job=%q,webhook=%q}" $labels.job $labels.webhook | query }}, only at the pod {{ . | first | label "backend_pod" }}{{ end }}
           description: Run `hookwatch status` on a master for the evidence and the fix.
           runbook_url: >-
             file:///usr/share/doc/hookwatch/causes.md#{{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
@@ -125,6 +147,7 @@ groups:
             )
             unless on (job, instance, webhook, target) hookwatch:failing
           )
+          unless on (job, webhook) hookwatch:pod_failing
         for: 70s
         labels: {severity: warning}
         annotations:
@@ -134,6 +157,24 @@ groups:
           description: The other masters reach it, so look at this host and its network before the webhook.
           runbook_url: >-
             file:///usr/share/doc/hookwatch/causes.md#{{ with printf "topk(1, hookwatch:failures_by_cause:recent{job=%q,webhook=%q,target=%q})" $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
+      - alert: HookwatchPodFailing
+        expr: max by (job, webhook, target, backend_pod) (hookwatch:pod_failing)
+        for: 70s
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls to {{ $labels.webhook }} fail at the pod {{ $labels.backend_pod }}, and other pods of {{ $labels.target }} work"
+          description: Look at that pod and its node, and not at the masters. `hookwatch status` has the cause.
+          runbook_url: file:///usr/share/doc/hookwatch/metrics.md#alerts
+      - alert: HookwatchDenyingWithErrors
+        expr: |
+          sum by (job, webhook) (increase(hookwatch_denials_total{code="5xx"}[3m]))
+            / sum by (job, webhook) (increase(hookwatch_calls_total{outcome="answered"}[3m])) >= 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.webhook }} denies {{ $value | humanizePercentage }} of its requests with a 5xx code"
+          description: That is usually the webhook's own fault, and no policy. Read its log. Failing open does not apply to a denial.
+          runbook_url: file:///usr/share/doc/hookwatch/metrics.md#alerts
       - alert: HookwatchFlowsStalled
         expr: sum by (job, instance, target) (hookwatch_stalled_flows) > 0
         for: 30s

@@ -1,60 +1,81 @@
+{{- $tunnel := .Values.tunnelAgents | default dict }}
+{{- range $onWorkers := ternary (list false true) (list false) ($tunnel.enabled | default false) }}
+{{- /* The workers' pods have another name, so that nothing takes them for the masters' agents. */}}
+{{- $labels := include "hookwatch.labels" $ }}
+{{- $arguments := prepend $.Values.extraArgs "run" }}
+{{- $capabilities := $.Values.capabilities }}
+{{- if $onWorkers }}
+{{- $labels = replace "name: hookwatch" "name: hookwatch-tunnel" $labels }}
+{{- $arguments = append $arguments "--process=proxy-agent" }}
+{{- $capabilities = append $capabilities "SYS_ADMIN" | uniq }}
+---
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: {{ include "hookwatch.name" . }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "hookwatch.labels" . | nindent 4 }}
+  name: {{ include "hookwatch.name" $ }}{{ if $onWorkers }}-tunnel{{ end }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
 spec:
   selector:
-    matchLabels: {{- include "hookwatch.labels" . | nindent 6 }}
+    matchLabels: {{- $labels | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "hookwatch.labels" . | nindent 8 }}
-      {{- if semverCompare "<1.30-0" .Capabilities.KubeVersion.Version }}
+      labels: {{- $labels | nindent 8 }}
+      {{- if semverCompare "<1.30-0" $.Capabilities.KubeVersion.Version }}
       # From 1.30 on, the container's appArmorProfile says this.
       annotations:
         container.apparmor.security.beta.kubernetes.io/hookwatch: unconfined
       {{- end }}
     spec:
-      serviceAccountName: {{ include "hookwatch.name" . }}
-      priorityClassName: {{ .Values.priorityClassName | quote }}
+      serviceAccountName: {{ include "hookwatch.name" $ }}
+      priorityClassName: {{ $.Values.priorityClassName | quote }}
       hostNetwork: true
       hostPID: true
       # Names must resolve as they do for the apiserver.
       dnsPolicy: Default
-      {{- with .Values.imagePullSecrets }}
+      {{- with $.Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              {{- range .Values.roles }}
+              {{- if $onWorkers }}
+              - matchExpressions:
+                  {{- range $.Values.roles }}
+                  - {key: {{ . }}, operator: DoesNotExist}
+                  {{- end }}
+              {{- else }}
+              {{- range $.Values.roles }}
               - matchExpressions: [{key: {{ . }}, operator: Exists}]
               {{- end }}
+              {{- end }}
       tolerations:
-        {{- range .Values.roles }}
+        {{- range $.Values.roles }}
         - {key: {{ . }}, operator: Exists}
         {{- end }}
-        {{- with .Values.tolerations }}
+        {{- with $.Values.tolerations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
       containers:
         - name: hookwatch
-          image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: {{ prepend .Values.extraArgs "run" | toJson }}
+          image: {{ $.Values.image.repository }}:{{ $.Values.image.tag | default $.Chart.AppVersion }}
+          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+          args: {{ toJson $arguments }}
           env:
             - name: HOOKWATCH_NODE
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
             - name: HOOKWATCH_LISTEN
-              value: "$(HOST_IP):{{ .Values.port }}"
+              value: "$(HOST_IP):{{ $.Values.port }}"
+            {{- if not $onWorkers }}
             - name: HOOKWATCH_API_SERVER
-              value: {{ .Values.apiServer | quote }}
+              value: {{ $.Values.apiServer | quote }}
+            {{- end }}
           ports:
-            - {name: metrics, containerPort: {{ .Values.port }}}
+            - {name: metrics, containerPort: {{ $.Values.port }}}
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             timeoutSeconds: 5
@@ -62,20 +83,20 @@ spec:
             httpGet: {path: /healthz, port: metrics}
             timeoutSeconds: 5
             failureThreshold: 6
-          resources: {{- toYaml .Values.resources | nindent 12 }}
+          resources: {{- toYaml $.Values.resources | nindent 12 }}
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true
-            {{- if .Values.privileged }}
+            {{- if $.Values.privileged }}
             privileged: true
             {{- else }}
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-              add: {{ toJson .Values.capabilities }}
+              add: {{ toJson $capabilities }}
             # The runtimes' default profiles forbid reading other processes in /proc.
             seLinuxOptions: {type: spc_t}
-            {{- if semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version }}
+            {{- if semverCompare ">=1.30-0" $.Capabilities.KubeVersion.Version }}
             appArmorProfile: {type: Unconfined}
             {{- end }}
             {{- end }}
@@ -90,3 +111,4 @@ spec:
           hostPath: {path: /run/hookwatch, type: DirectoryOrCreate}
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
+{{- end }}
