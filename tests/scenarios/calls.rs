@@ -256,35 +256,3 @@ fn with_no_kubeconfig_a_timeout_below_the_stall_threshold_has_its_cause() {
     accounts_for(&agent, &hook, failed, "slow_response");
     assert!(agent.verdict(hook.cluster_ip).expect("slow_response").is("flow_stalled"));
 }
-
-#[test]
-fn an_authentication_an_authorization_and_an_audit_webhook_get_flow_events() {
-    let net = Net::create();
-    let config = |port: u16| {
-        let cluster = json!({"server": format!("https://{}:{port}/hunter2", Family::V4.pod(10))});
-        let contexts = json!([{"name": "it", "context": {"cluster": "it"}}]);
-        let config = json!({"apiVersion": "v1", "kind": "Config", "current-context": "it", "clusters": [{"name": "it", "cluster": cluster}], "contexts": contexts});
-        net.write(&format!("webhook-{port}"), config.to_string()).display().to_string()
-    };
-    let flags = [
-        format!("--authentication-token-webhook-config-file={}", config(7001)),
-        format!("--authorization-webhook-config-file={}", config(7002)),
-        "--authorization-mode=Webhook".into(),
-        format!("--audit-webhook-config-file={}", config(7003)),
-        "--audit-webhook-batch-max-wait=100ms".into(),
-        format!("--audit-policy-file={}", net.write("policy", r#"{"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [{"level": "Metadata", "resources": [{"resources": ["secrets"]}]}]}"#).display()),
-    ];
-    let cluster = Cluster::start_with(net, ProxyMode::Nftables, |apiserver| _ = apiserver.args(flags));
-    let agent = Agent::start(&cluster.net, &[]);
-    let ask = |flag: &str| {
-        hookwatch_lab::Daemon::start(
-            cluster.kubectl().args(["get", "--raw=/api/v1/secrets", flag]),
-            cluster.net.folder(),
-        )
-    };
-    let _requests = ["--token=unknown", "--as=nobody", "--v=0"].map(ask);
-    for (port, kind) in [(7001, "authentication"), (7002, "authorization"), (7003, "audit")] {
-        let verdict = agent.verdict((Family::V4.pod(10), port).into()).expect("refused");
-        assert!(verdict["webhooks"][0]["kind"] == kind && !verdict.to_string().contains("hunter2"), "{verdict}");
-    }
-}

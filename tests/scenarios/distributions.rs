@@ -9,9 +9,11 @@ use hookwatch_lab::{
     hook::{API_SERVICES, Ask, Tls},
     net::{filter, unfilter},
     pki::Authority,
-    program, source, until,
+    program, source,
+    tunnel::egress_flag,
+    until,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::calls::{accounts_for, with_and_without_names};
 
@@ -74,12 +76,6 @@ fn microk8s_has_its_ranges_in_a_file_and_a_kubelet_in_its_process() {
         agent.verdict("10.152.183.9:443".parse().unwrap()).expect("no_service_rule");
         assert_eq!(agent.alarms().len(), 1, "{:#?}", agent.alarms());
     }
-}
-
-pub fn egress_flag(net: &Net, connection: &Value) -> String {
-    let selections = json!([{"name": "cluster", "connection": connection}]);
-    let config = json!({"apiVersion": "apiserver.k8s.io/v1beta1", "kind": "EgressSelectorConfiguration", "egressSelections": selections});
-    format!("--egress-selector-config-file={}", net.write("egress.yaml", config.to_string()).display())
 }
 
 #[test]
@@ -145,32 +141,6 @@ fn rke2s_proxy_dials_the_pod() {
 }
 
 #[test]
-fn behind_konnectivity_failed_calls_are_reported_and_the_pod_network_is_not_missed() {
-    // gRPC waits for the tunnel's server, and the apiserver's error then says only that time ran out.
-    behind_a_tunnel_that_is_down("GRPC", "unknown");
-    behind_a_tunnel_that_is_down("HTTPConnect", "tunnel_failed");
-}
-
-fn behind_a_tunnel_that_is_down(protocol: &str, cause: &str) {
-    let net = Net::create();
-    let flag =
-        egress_flag(&net, &json!({"proxyProtocol": protocol, "transport": {"uds": {"udsName": net.fresh("tunnel")}}}));
-    let mut cluster = Cluster::start_with(net, ProxyMode::Nftables, |apiserver| {
-        _ = apiserver.args([&flag, "--enable-aggregator-routing"])
-    });
-    // A k0s controller is no node.
-    cluster.proxy = None;
-    cluster.net.host.sh("nft flush ruleset; ip route del default; ip -6 route del default");
-    let (agents, hook) = (with_and_without_names(&cluster), Hook::go(&cluster));
-    assert!(!hook.caller()(Ask::default()).is_ok());
-    for agent in &agents {
-        assert!(accounts_for(agent, &hook, 1, cause).text("fix").contains("konnectivity-server"));
-        agent.first(|event| event.is_another_risk()).expect("tunnelled");
-        assert!(agent.matching(|event| event.is("path_broken")).is_empty());
-    }
-}
-
-#[test]
 fn a_proxy_catches_aggregated_apis_by_their_address() {
     for (no_proxy, is_caught) in [(".svc", true), ("10.96.0.0/16", false)] {
         let cluster = Cluster::start_with(Net::create(), ProxyMode::Nftables, |apiserver| {
@@ -220,4 +190,9 @@ fn the_chart_schedules_on_the_masters_of_each() {
         ["k0s", "k3s", "microk8s", "rke2"].iter().all(|name| pods.contains(&format!("[\"{name}\"]")))
             && !pods.contains("[\"worker\"]")
     );
+
+    install_chart(&cluster.net, &cluster.kubeconfig, &source("deploy/chart"), &["--set=tunnelAgents.enabled=true"]);
+    let on_workers = || cluster.api.get("/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name=hookwatch-tunnel").body;
+    until("a pod on the worker", || on_workers().contains("[\"worker\"]"));
+    assert!(on_workers().contains("--process=proxy-agent") && !on_workers().contains("[\"k0s\"]"));
 }

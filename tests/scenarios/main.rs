@@ -1,6 +1,7 @@
 //! hookwatch against the real thing. Each scenario stages an incident, makes the call, and
 //! expects the verdict. Those in `kernel` and `placement` need no Kubernetes, and also run in the guests.
 
+mod aggregated;
 mod alerts;
 mod call_probes;
 mod calls;
@@ -20,7 +21,9 @@ mod networks;
 mod only_what_was_seen;
 mod open_connections;
 mod outages;
+mod own_webhooks;
 mod placement;
+mod pods;
 mod probing;
 mod real_cluster;
 mod remote_check;
@@ -31,3 +34,4 @@ mod safety;
 mod shipping;
 mod staged;
 mod trace;
+mod tunnels;

@@ -49,6 +49,10 @@ fn every_panel_has_data_and_every_metric_is_documented() {
         });
     }
 
+    let unavailable = Hook::service(&cluster, Family::V4, Default::default());
+    unavailable.set_endpoints(&cluster, &[]);
+    unavailable.aggregate(&cluster, "down.example.com");
+    agent.await_metric("target_up", &[], 0);
     let metrics = agent.place.metrics();
     let file = std::fs::File::open(cluster.net.write("metrics", &metrics)).unwrap();
     output(cluster.net.host.command(program("promtool")).args(["check", "metrics"]).stdin(file));

@@ -11,6 +11,7 @@ use hookwatch_lab::{
     net::{filter, unfilter},
     netns::output,
     program, source,
+    tunnel::egress_flag,
 };
 use serde_json::{Value, json};
 
@@ -107,7 +108,7 @@ fn each_fault_behind_the_control_plane_gives_one_finding() {
 fn a_failed_tunnel_is_one_finding() {
     for protocol in ["HTTPConnect", "GRPC"] {
         let net = Net::create();
-        let flag = crate::distributions::egress_flag(
+        let flag = egress_flag(
             &net,
             &json!({"proxyProtocol": protocol, "transport": {"uds": {"udsName": net.fresh("tunnel")}}}),
         );

@@ -19,7 +19,7 @@ use crate::{
     program, sleep_ms,
 };
 
-const ALARMS: [&str; 6] = ["call_failed", "flow_stalled", "flow_failed", "path_broken", "risk", "lost"];
+const ALARMS: [&str; 7] = ["target_down", "call_failed", "flow_stalled", "flow_failed", "path_broken", "risk", "lost"];
 
 #[derive(Clone, Debug)]
 pub struct Event {

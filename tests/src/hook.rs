@@ -36,6 +36,8 @@ pub enum Behaviour {
     /// In one call of 50.
     PanicRarely,
     Error500,
+    /// As an aggregated API, it answers 503.
+    Unavailable,
     Garbage,
     HtmlAsJson,
     #[strum(serialize = "patch_not_base64")]
@@ -189,6 +191,15 @@ impl Hook {
         };
         let mut server = Daemon::start(&mut command, cluster.net.folder());
         server.await_ready("the webhook", |server| server.log().contains("listening"));
+        server
+    }
+
+    /// Another pod of the webhook, with a behaviour of its own.
+    pub fn replica(&mut self, cluster: &Cluster, pod: u8, behaviour: Behaviour) -> Daemon {
+        let shared = std::mem::replace(&mut self.behaviour, cluster.net.fresh("behaviour"));
+        self.behave(behaviour);
+        let server = self.serve(cluster, SocketAddr::new(self.family.pod(pod), self.backend.port()));
+        self.behaviour = shared;
         server
     }
 

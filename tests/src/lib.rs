@@ -36,6 +36,8 @@ pub mod real_cluster;
 pub mod security_module;
 pub mod stand_in;
 pub mod terminal;
+pub mod third_party;
+pub mod tunnel;
 
 use std::{
     path::{Path, PathBuf},

@@ -19,7 +19,7 @@ pub fn build(cross: Option<&str>) -> Result<GoPrograms> {
     step("Building the Go programs");
     let go = match tools::find("go") {
         Some(go) => go,
-        None => tools::conda("go-nocgo", &[]).context("install Go 1.22 or later, or micromamba")??.join("bin/go"),
+        None => tools::conda("go-nocgo", &[]).context("install Go 1.24 or later, or micromamba")??.join("bin/go"),
     };
     let folder = paths::target().join("go").join(cross.unwrap_or("host"));
     let build = |package: &str| {
@@ -31,5 +31,6 @@ pub fn build(cross: Option<&str>) -> Result<GoPrograms> {
     };
     build("connect")?;
     build("chains")?;
+    build("tunnel")?;
     Ok(GoPrograms { webhook: build("webhook")?, stand_in: build("standin")? })
 }

@@ -50,6 +50,7 @@ pub fn provide(needs: Needs) -> Result<()> {
                 ("jq", "jq"),
             ]);
             provide_container_runtime()?;
+            provide_squid()?;
             programs.extend([
                 "kube-apiserver-oldest",
                 "kube-proxy-oldest",
@@ -59,6 +60,7 @@ pub fn provide(needs: Needs) -> Result<()> {
                 "helm",
                 "prometheus",
                 "promtool",
+                "opa",
             ]);
         }
         Needs::Benchmarks => system.extend([("tcpstates", "libbpf-tools"), ("bpftrace", "bpftrace")]),
@@ -77,6 +79,18 @@ fn provide_container_runtime() -> Result<()> {
         std::os::unix::fs::symlink(containerd.join(program), paths::cache().join("bin").join(program))?;
     }
     install_packages(&[("/usr/lib/cni/ptp", "containernetworking-plugins")])
+}
+
+/// The same goes for squid, whose libraries are installed.
+fn provide_squid() -> Result<()> {
+    if find("squid").is_some() {
+        return Ok(());
+    }
+    let libraries = ["libecap3", "libltdl7", "libgnutls30", "libgssapi-krb5-2", "libnetfilter-conntrack3"];
+    // Each package has this file, and no program.
+    let notices = libraries.map(|package| format!("/usr/share/doc/{package}/copyright"));
+    install_packages(&Vec::from_iter(notices.iter().map(String::as_str).zip(libraries)))?;
+    Ok(std::os::unix::fs::symlink(from_debian("squid")?.join("sbin/squid"), paths::cache().join("bin/squid"))?)
 }
 
 pub fn static_busybox() -> Result<PathBuf> {
@@ -192,6 +206,11 @@ fn origin(program: &str, kubernetes: &str) -> (String, Release) {
                 "*.tar.gz.sha256sum",
             ),
         ),
+        "opa" => {
+            let url =
+                format!("https://github.com/open-policy-agent/opa/releases/download/v1.17.0/opa_linux_{arch}_static");
+            ("opa".into(), Release { checksums: format!("{url}.sha256"), url, member: None })
+        }
         "prometheus" | "promtool" => {
             let site = "https://github.com/prometheus/prometheus/releases/download/v2.53.4";
             ("prometheus".into(), archive(site, format!("prometheus-2.53.4.linux-{arch}"), None, "sha256sums.txt"))

@@ -56,6 +56,10 @@ func serve(w http.ResponseWriter, r *http.Request) {
 	if draining.Load() {
 		w.Header().Set("Connection", "close")
 	}
+	if r.Method != http.MethodPost && strings.HasPrefix(r.URL.Path, "/apis") && behaviour() == "unavailable" {
+		http.Error(w, "the body holds hunter2", 503)
+		return
+	}
 	if r.Method != http.MethodPost && strings.HasPrefix(r.URL.Path, "/apis") {
 		// As an aggregated API, it passes the apiserver's test of its discovery.
 		fmt.Fprint(w, "{}")
@@ -65,6 +69,7 @@ func serve(w http.ResponseWriter, r *http.Request) {
 		http.NotFound(w, r)
 		return
 	}
+	log.Print("posted")
 	var in review
 	body, _ := io.ReadAll(r.Body)
 	_ = json.Unmarshal(body, &in)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hookwatch_lab::{Agent, Cluster, Event, Family, Fault, Hook, api::Reply, healthy};
+use hookwatch_lab::{callers::Callers, hook::{Ask, Behaviour, Tls}, Agent, Cluster, Event, Family, Fault, Hook, api::Reply, healthy};
 use serde_json::json;
 
 pub fn run() {
@@ -41,14 +41,44 @@ pub fn run() {
     show("A webhook that fails open is not running", &reply, "created, with no error", &verdict);
     println!("                       impact: {}", verdict.text("impact"));
     wrong += usize::from(verdict["cause"] != "refused" || verdict["outcome"] != "admitted_unchecked");
+    hook.remove();
+    wrong += usize::from(!bad_replica(&cluster, &agent)) + usize::from(!broken_api(&cluster, &agent));
     assert!(wrong == 0, "{wrong} verdicts were wrong");
-    println!("\nAll {} verdicts were right.", Fault::ALL.len() + 1);
+    println!("\nAll {} verdicts were right.", Fault::ALL.len() + 3);
+}
+
+fn bad_replica(cluster: &Cluster, agent: &Agent) -> bool {
+    let mut hook = Hook::go(cluster);
+    let _bad = hook.replica(cluster, 11, Behaviour::Error500);
+    hook.set_endpoints(cluster, &[10, 11]);
+    agent.await_names(&hook.target());
+    let callers = Callers::start(&hook, 10, Ask::sleep(250));
+    let verdict = agent.first(|event| event["target"] == hook.target() && event.text("fix").contains("Only this pod"));
+    callers.stop();
+    println!("\nOne replica of two answers 500\n  apiserver            an error on the server, for some requests");
+    show_verdict(&" ".repeat(9), &verdict);
+    verdict["cause"] == "bad_response" && verdict["pod"] == format!("{}-11", hook.name)
+}
+
+fn broken_api(cluster: &Cluster, agent: &Agent) -> bool {
+    let hook = Hook::service(cluster, Family::V4, Tls::GO);
+    hook.behave(Behaviour::Unavailable);
+    hook.aggregate(cluster, "metrics.example.com");
+    let verdict = agent.first(|event| event.is("target_down"));
+    let said = cluster.api.get("/apis/metrics.example.com/v1/pods").body;
+    println!("\nAn aggregated API answers 503, and nobody has called it\n  apiserver            {}", said.trim());
+    show_verdict(&" ".repeat(9), &verdict);
+    println!("                       impact: {}", verdict.text("impact"));
+    verdict["cause"] == "api_unavailable"
 }
 
 fn show(story: &str, reply: &Reply, said: &str, verdict: &Event) {
     println!("\n{story}");
     println!("  apiserver {}  {said}", time(reply.took));
-    let delay = time(verdict.read.duration_since(reply.sent).unwrap_or_default());
+    show_verdict(&time(verdict.read.duration_since(reply.sent).unwrap_or_default()), verdict);
+}
+
+fn show_verdict(delay: &str, verdict: &Event) {
     println!("  hookwatch {delay}  {}: {}", verdict.text("cause"), verdict.text("summary"));
     println!("                       fix: {}", verdict.text("fix"));
 }
