@@ -20,8 +20,8 @@ const WIDGETS: &str = "/apis/inner.example.com/v1/widgets";
 
 fn await_available(cluster: &Cluster, is_available: bool) {
     until("the apiserver's test", || {
-        let condition = cluster.api.get(&format!("{API_SERVICES}/{API}")).json()["status"]["conditions"][0].take();
-        condition["status"] == if is_available { "True" } else { "False" }
+        let api = cluster.api.get(&format!("{API_SERVICES}/{API}")).json();
+        api["status"]["conditions"][0]["status"] == if is_available { "True" } else { "False" }
     });
 }
 
@@ -38,6 +38,11 @@ fn real_server(cluster: &Cluster) -> (Hook, ControlPlane) {
     hook.backend = SocketAddr::new(hook.backend.ip(), 6443);
     cluster.api.patch(&format!("{SLICES}/{}", hook.name), &json!({"ports": [{"name": "https", "port": 6443}]}));
     hook.set_endpoints(cluster, &[10]);
+    // Older apiservers look for these, and not for the EndpointSlices.
+    let subset = json!({"addresses": [{"ip": hook.backend.ip()}], "ports": [{"name": "https", "port": 6443}]});
+    cluster
+        .api
+        .create("/api/v1/namespaces/default/endpoints", &json!({"metadata": {"name": hook.name}, "subsets": [subset]}));
     hook.aggregate(cluster, GROUP);
     await_available(cluster, true);
     until("the API to be served", || cluster.api.get(WIDGETS).is_ok());

@@ -192,7 +192,12 @@ fn the_chart_schedules_on_the_masters_of_each() {
     );
 
     install_chart(&cluster.net, &cluster.kubeconfig, &source("deploy/chart"), &["--set=tunnelAgents.enabled=true"]);
-    let on_workers = || cluster.api.get("/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name=hookwatch-tunnel").body;
+    let on_workers = || {
+        cluster
+            .api
+            .get("/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name=hookwatch-tunnel")
+            .body
+    };
     until("a pod on the worker", || on_workers().contains("[\"worker\"]"));
     assert!(on_workers().contains("--process=proxy-agent") && !on_workers().contains("[\"k0s\"]"));
 }

@@ -45,6 +45,7 @@ fn every_panel_has_data_and_every_metric_is_documented() {
             .replace("$__rate_interval", "1m")
             .replace(" or vector(0)", "");
         until(&format!("data for {expression}"), || {
+            working.call();
             query(&expression).iter().any(|series| series["value"][1] != "NaN")
         });
     }

@@ -74,7 +74,12 @@ fn a_proxy_catches_a_service_by_its_name_until_kubernetes_1_37() {
         [(".svc", 34, false), ("10.96.0.0/16", 34, true), (".svc", 37, true), ("10.96.0.0/16", 37, false)]
     {
         let mut apiserver = cluster::apiserver();
-        apiserver.profile.proxy = Some(Proxy { address: "proxy:3128".into(), no_proxy: no_proxy.into(), has_credentials: false, has_other_scheme: false });
+        apiserver.profile.proxy = Some(Proxy {
+            address: "proxy:3128".into(),
+            no_proxy: no_proxy.into(),
+            has_credentials: false,
+            has_other_scheme: false,
+        });
         let mut agent = Agent::start(apiserver);
         agent.see(Cluster { minor_version: Some(minor_version), ..healthy() });
         assert_eq!(causes(&agent).len(), usize::from(is_caught), "{no_proxy} on 1.{minor_version}");

@@ -44,8 +44,11 @@ impl RelayFault {
             (Refused, _) => Self::Closed,
             // A TLS server that runs turns a plain request down at once, and that takes only small packets.
             (HandshakeTimedOut, Some(Answered(400) | HungUp)) => Self::LargePacketsVanish,
+            // A tunnel that says that it has connected before it dials gives its error in the pod's place.
+            (HandshakeTimedOut | NotTls, Some(Answered(502..=504))) | (NotTls, Some(Silence)) if tunnel.is_some() => {
+                Self::Tunnel(TunnelError::PodUnreachable)
+            }
             (HandshakeTimedOut, Some(Answered(_))) => Self::PlainHttp,
-            // This tunnel may have said that it has connected before it dialled.
             (HandshakeTimedOut | NotTls, Some(Tunnel(..))) => Self::Tunnel(TunnelError::PodUnreachable),
             (NotTls, _) => Self::PlainHttp,
             (HandshakeTimedOut, _) => Self::Frozen,

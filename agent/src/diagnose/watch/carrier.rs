@@ -51,10 +51,19 @@ impl CallRoute {
                 }
             }
         };
+        let leads_to_a_pod = |socket: CallSocket| {
+            !socket.asked().ip().is_loopback() && !process.profile.other_ports.contains(&socket.asked().port())
+        };
         self.carrier = match self.carrier {
             // Its socket leads to the apiserver itself.
             Carrier::Aggregator => return,
             Carrier::OwnSocket if way.tunnelled_to.is_some() => Carrier::Egress(Egress::Tunnel(TunnelKind::Unknown)),
+            // That proxy is only assumed from k3s's settings, and the socket shows whether it is used.
+            Carrier::Egress(Egress::OwnProxy)
+                if way.tunnelled_to.is_none() && way.socket.is_some_and(leads_to_a_pod) =>
+            {
+                Carrier::OwnSocket
+            }
             Carrier::OwnSocket if way.socket.is_some_and(is_the_proxy) => Carrier::HttpsProxy,
             carrier => carrier,
         };

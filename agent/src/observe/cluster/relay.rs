@@ -43,7 +43,7 @@ impl PodDialler {
             };
         };
         let mut relayed = ask_in_each_way(client, request).await;
-        if !relayed.https.is_from_the_pod() {
+        if !relayed.https.is_from_the_pod() || relayed.plain.is_some() {
             relayed.tunnel = *self.tunnel.get_or_init(|| super::metrics::tunnel(client)).await;
         }
         relayed

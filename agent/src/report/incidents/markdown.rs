@@ -155,7 +155,11 @@ fn verdict(OnNode { node, what: finding }: &OnNode<Finding>) -> String {
 fn audit(incident: &Incident) -> Option<String> {
     let may_fail_open = |policy| policy == Some(FailurePolicy::Ignore) || incident.cost.admitted_unchecked > 0;
     let names = Vec::from_iter(
-        incident.webhooks.iter().filter(|webhook| webhook.kind.is_admission() && may_fail_open(webhook.failure_policy)).map(|webhook| &webhook.name),
+        incident
+            .webhooks
+            .iter()
+            .filter(|webhook| webhook.kind.is_admission() && may_fail_open(webhook.failure_policy))
+            .map(|webhook| &webhook.name),
     );
     if names.is_empty() {
         return None;
