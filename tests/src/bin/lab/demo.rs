@@ -2,7 +2,13 @@
 
 use std::time::Duration;
 
-use hookwatch_lab::{callers::Callers, hook::{Ask, Behaviour, Tls}, Agent, Cluster, Event, Family, Fault, Hook, api::Reply, healthy};
+use hookwatch_lab::{
+    Agent, Cluster, Event, Family, Fault, Hook,
+    api::Reply,
+    callers::Callers,
+    healthy,
+    hook::{Ask, Behaviour, Tls},
+};
 use serde_json::json;
 
 pub fn run() {
