@@ -1,7 +1,6 @@
 //! Every parser written here, behind one kind of entry point. The property tests below and the
 //! targets in `fuzz/` feed them bytes; none may panic, hang or let a secret through.
 
-use crate::observe::calls::executable::Wanted;
 use std::time::Duration;
 
 use hookwatch_common::{CallHeader, SHORT_TEXT};
@@ -14,6 +13,7 @@ use crate::{
         calls::{
             assembler::{Assembler, CallReports},
             executable,
+            executable::Wanted,
             record::{self, FunctionEntry},
         },
         files::yaml,
@@ -74,6 +74,7 @@ pub fn executable(bytes: &[u8]) {
 
 /// What the uprobes copy from the apiserver's memory.
 pub fn calls(bytes: &[u8]) {
+    crate::observe::certificate_dates::of_served(bytes);
     let (mut assembler, mut reports) = (Assembler::new(Pid(1)), CallReports::default());
     let records = bytes.chunks(size_of::<CallHeader>() + 3 * SHORT_TEXT).filter_map(record::decode);
     records.for_each(|entry| assembler.take(FunctionEntry { goroutine: entry.goroutine % 2, ..entry }, &mut reports));

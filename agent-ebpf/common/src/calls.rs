@@ -128,7 +128,6 @@ pub struct GoRegisters {
 /// | `CALL_AUTHENTICATION`, `CALL_AUTHORIZATION`, `CALL_AUDIT` | | -, host and port |
 /// | `DIAL_QUEUED`, `DIAL_BEGAN` | address of the request for a connection | |
 /// | `TUNNEL_ASKED` | | -, address and port |
-/// | `HANDSHAKE` | address of the connection beneath TLS | |
 /// | `CERTIFICATE` | | the start of the server's certificate, in three parts |
 ///
 /// A [`RawSocket`] follows these in place of the texts:
@@ -136,7 +135,7 @@ pub struct GoRegisters {
 /// | function | numbers |
 /// |---|---|
 /// | `CONNECT` | |
-/// | `SEND_HTTP1`, `SEND_HTTP2` | address of the connection beneath TLS, or 0 if none could be read |
+/// | `HANDSHAKE`, `SEND_HTTP1`, `SEND_HTTP2` | address of the connection beneath TLS, or 0 if none could be read |
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CallHeader {

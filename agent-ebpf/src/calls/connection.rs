@@ -6,7 +6,11 @@
 use core::mem::MaybeUninit;
 
 use aya_ebpf::{macros::map, maps::LruHashMap};
-use hookwatch_common::{CallHeader, Field, RawEndpoint, RawSocket, function::SEND_HTTP1, go_type::*};
+use hookwatch_common::{
+    CallHeader, Field, RawEndpoint, RawSocket,
+    function::{HANDSHAKE, SEND_HTTP2},
+    go_type::*,
+};
 
 use super::{ring, type_of};
 use crate::{
@@ -16,7 +20,7 @@ use crate::{
 };
 
 /// Where the `net.Conn` lies in `persistConn` and in HTTP/2's `ClientConn`. The TLS state follows it in both.
-pub const HTTP1_CONNECTION: u64 = 80;
+const HTTP1_CONNECTION: u64 = 80;
 const HTTP2_CONNECTION: u64 = 8;
 /// TLS to the server, a wrapper for rotating certificates, and TLS to a proxy.
 const MOST_WRAPPERS: usize = 3;
@@ -55,26 +59,33 @@ pub fn connecting(frame: GoFrame, header: &CallHeader) {
     ring::send_socket(header, record);
 }
 
-/// Reports the connection on which a request is about to be sent. Returns its server's certificate, if that is due.
+/// Reports the connection on which a handshake or a request is about to be sent. Returns its server's
+/// certificate, if that is due.
 #[inline(always)]
-pub fn sending(http_connection: u64, header: &mut CallHeader) -> Option<GoBytes> {
-    let offset = if header.function == SEND_HTTP1 { HTTP1_CONNECTION } else { HTTP2_CONNECTION };
+pub fn report(http_connection: u64, header: &mut CallHeader) -> Option<GoBytes> {
+    let offset = if header.function == SEND_HTTP2 { HTTP2_CONNECTION } else { HTTP1_CONNECTION };
     let [method_table, mut connection, tls_state] = words(http_connection + offset);
     let mut kind = type_of(header.pid, method_table);
+    let is_before_tls = header.function == HANDSHAKE;
+    if is_before_tls {
+        header.numbers[0] = connection;
+    }
     for depth in 0..MOST_WRAPPERS {
         if kind != CONNECTION_WRAPPER {
             break;
         }
         let [method_table, inner] = words(connection);
         (kind, connection) = (type_of(header.pid, method_table), inner);
-        if depth == 0 {
+        if depth == 0 && !is_before_tls {
             header.numbers[0] = inner;
         }
     }
     let mut place = MaybeUninit::<RawSocket>::uninit();
     let record = zeroed(&mut place);
     // TCPConn{fd *netFD}
-    if kind == TCP_CONNECTION && let Some(socket) = tcp_socket(word(connection)) {
+    if kind == TCP_CONNECTION
+        && let Some(socket) = tcp_socket(word(connection))
+    {
         (record.peer, record.local) = (socket.peer(), socket.local());
         record.asked = record.peer;
         if let Some(flow) = FlowEntry::find(socket) {
@@ -85,7 +96,7 @@ pub fn sending(http_connection: u64, header: &mut CallHeader) -> Option<GoBytes>
         }
     }
     ring::send_socket(header, record);
-    if tls_state == 0 || header.numbers[0] == 0 { None } else { due_certificate(tls_state, header) }
+    if is_before_tls || tls_state == 0 || header.numbers[0] == 0 { None } else { due_certificate(tls_state, header) }
 }
 
 #[inline(always)]

@@ -38,7 +38,8 @@ pub fn call(ctx: ProbeContext) -> u32 {
     (header.now, header.goroutine, header.pid, header.function) = (now(), frame.goroutine(), pid, function);
     let goroutine = [pid.into(), header.goroutine];
     // The agent is woken for failures, and otherwise reads the buffer with its next sample.
-    let mut is_urgent = matches!(function, CALL_ERROR | OBSERVE_FAIL_OPEN | CONVERSION_FAILED | PROXY_FAILED | PROXY_REFUSED);
+    let mut is_urgent =
+        matches!(function, CALL_ERROR | OBSERVE_FAIL_OPEN | CONVERSION_FAILED | PROXY_FAILED | PROXY_REFUSED);
 
     // Each method's first word is its receiver, and a context takes the next two.
     match function {
@@ -97,13 +98,13 @@ pub fn call(ctx: ProbeContext) -> u32 {
 
         DIAL_QUEUED | DIAL_BEGAN => header.numbers[0] = frame.word(1),
         TUNNEL_ASKED => texts[1] = frame.string(3),
-        HANDSHAKE => header.numbers[0] = word(frame.word(0) + connection::HTTP1_CONNECTION + 8),
+
         CONNECT => {
             connection::connecting(frame, header);
             return 0;
         }
-        SEND_HTTP1 | SEND_HTTP2 => {
-            let Some(certificate) = connection::sending(frame.word(0), header) else { return 0 };
+        HANDSHAKE | SEND_HTTP1 | SEND_HTTP2 => {
+            let Some(certificate) = connection::report(frame.word(0), header) else { return 0 };
             header.function = CERTIFICATE;
             texts = [0, 1, 2].map(|part| certificate.part(part, LONG_TEXT));
         }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
 use super::{CallWay, CertificateFault, Finding, Moment, Pid, WebhookAddress, WebhookKind, WebhookName};
+use crate::model::{CertificateDates, TlsFault};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Hash)]
 pub struct CallId(pub u64);
@@ -32,6 +33,8 @@ pub enum CallStep {
     Watching(Vec<WebhookKind>),
     /// It has got further on its way to the server.
     Progressed { id: CallId, way: CallWay },
+    /// The connection that it is sent on was made with this certificate.
+    Certificate { id: CallId, certificate: CertificateDates },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,9 +106,10 @@ pub enum ErrorKind {
     Closed,
     Certificate(CertificateFault),
     NotTls,
-    Tls,
+    Tls(TlsFault),
     /// With the HTTP status, if that was what was wrong.
     BadResponse(Option<u16>),
+    UnusableAnswer(AnswerFault),
     Dns,
     ServiceMissing,
     NoEndpoints,
@@ -119,6 +123,21 @@ pub enum ErrorKind {
     /// The aggregator holds the API to be unavailable, and has not dialled.
     ApiUnavailable,
     Other,
+}
+
+/// What is wrong with an answer that could be read as a review.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum AnswerFault {
+    /// Or it makes an object that cannot be read. No failure policy applies to this.
+    PatchDoesNotApply,
+    PatchUndecodable,
+    PatchWithoutItsType,
+    PatchFromValidating,
+    WrongUid,
+    WrongVersion,
+    NoResponse,
+    Conversion,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, PartialOrd, Ord)]

@@ -60,6 +60,7 @@ pub enum Cause {
     Tunnelled,
     FamilyMismatch,
     CertificateExpiring,
+    LatencyNearTimeout,
     BlocksOwnPods,
     SingleReplica,
     /// Also what a cause from a later release reads as.

@@ -1,6 +1,10 @@
 //! What `check` is given, and what it finds.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    time::Duration,
+};
 
 use ipnet::IpNet;
 use serde::Serialize;
@@ -9,6 +13,7 @@ use strum::Display;
 use super::{
     Cause, Cluster, Counters, Finding, Netns, Process, Profile, SCHEMA, Service, ServiceName, Webhook, WebhookName,
 };
+use crate::model::WallTime;
 
 /// All that has been read before any path is looked up or any webhook dialled.
 #[derive(Clone, Debug)]
@@ -16,6 +21,7 @@ pub struct CheckRequest {
     pub netns: Netns,
     /// This host's name.
     pub node: String,
+    pub time: WallTime,
     pub via: Via,
     pub apiserver: Option<Process>,
     pub plan: Plan,
@@ -186,11 +192,22 @@ pub struct Checklist {
     pub untested: usize,
     /// How many findings `--ignore` has left out.
     pub ignored: usize,
+    /// The addresses with which a handshake has passed.
+    #[serde(skip)]
+    pub working: BTreeSet<SocketAddr>,
 }
 
 impl Checklist {
     pub fn new(via: Via) -> Self {
-        Self { schema: SCHEMA, via, findings: Vec::new(), checks: Vec::new(), untested: 0, ignored: 0 }
+        Self {
+            schema: SCHEMA,
+            via,
+            findings: Vec::new(),
+            checks: Vec::new(),
+            untested: 0,
+            ignored: 0,
+            working: BTreeSet::new(),
+        }
     }
 
     pub fn note(&mut self, subject: impl ToString, check: Step, result: StepResult, detail: impl Into<String>) {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use strum::Display;
 
 use super::{CallError, NetworkPolicy, OwnWebhook, Pod, Provider, WebhookKind, WebhookName};
+use crate::model::{CertificateDates, Deployment};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -38,6 +39,9 @@ pub struct Cluster {
     /// The labels of the namespaces whose pods a webhook might block.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub namespaces: BTreeMap<String, Labels>,
+    /// For each namespace in which one of those Services has no ready endpoint. They are never stored.
+    #[serde(skip)]
+    pub deployments: BTreeMap<String, Vec<Deployment>>,
     #[serde(skip)]
     pub provider: Option<Provider>,
     /// The 34 of Kubernetes 1.34.
@@ -60,6 +64,26 @@ impl Cluster {
             self.webhooks.iter().find(|api| api.id.kind == WebhookKind::Aggregated && api.id.name == *name)
         };
         &webhook.served_by.as_ref().and_then(serving).unwrap_or(webhook).server
+    }
+
+    /// Whether a webhook is certain to be called for a new pod, and to reject it if the call fails. With
+    /// `has_all_labels` false, the pod may have more labels than these.
+    pub fn blocks_new_pod(&self, webhook: &Webhook, namespace: &str, labels: &Labels, has_all_labels: bool) -> bool {
+        let scope = &webhook.scope;
+        let in_its_namespaces = match self.namespaces.get(namespace) {
+            Some(labels) => scope.namespaces.selects(labels),
+            None => scope.namespaces.selects_by_some(&name_label(namespace)) == Some(true),
+        };
+        let is_selected = if has_all_labels {
+            scope.objects.selects(labels)
+        } else {
+            scope.objects.selects_by_some(labels) == Some(true)
+        };
+        webhook.id.failure_policy == Some(FailurePolicy::Fail)
+            && !scope.conditional
+            && scope.rules.iter().any(Rule::covers_new_pods)
+            && in_its_namespaces
+            && is_selected
     }
 
     /// Adds the webhooks of an apiserver's own files.
@@ -134,11 +158,30 @@ pub struct Webhook {
     /// For an aggregated API. It is never stored, since an old answer says nothing.
     #[serde(skip)]
     pub availability: Option<Availability>,
+    /// Its index in its configuration's list. Only an admission webhook that was read from the API has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub position: Option<usize>,
+    /// The operator or the GitOps tool that keeps its configuration as it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub managed_by: Option<String>,
+    /// The CAs of its `caBundle`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub authorities: Vec<CertificateDates>,
 }
 
 impl Webhook {
     pub fn new(id: WebhookName, server: WebhookAddress, trust: Trust) -> Self {
-        Self { id, served_by: None, server, trust, scope: RequestScope::default(), availability: None }
+        Self {
+            id,
+            served_by: None,
+            server,
+            trust,
+            scope: RequestScope::default(),
+            availability: None,
+            position: None,
+            managed_by: None,
+            authorities: Vec::new(),
+        }
     }
 }
 
@@ -249,7 +292,9 @@ pub struct Rule {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Selector {
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub match_labels: Labels,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub match_expressions: Vec<Requirement>,
 }
 
@@ -257,7 +302,7 @@ pub struct Selector {
 pub struct Requirement {
     pub key: String,
     pub operator: Operator,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub values: Vec<String>,
 }
 
@@ -326,8 +371,10 @@ impl LockResource {
 }
 
 /// The one label that every namespace has.
+pub const NAMESPACE_NAME_LABEL: &str = "kubernetes.io/metadata.name";
+
 pub fn name_label(namespace: &str) -> Labels {
-    [("kubernetes.io/metadata.name".into(), namespace.into())].into()
+    [(NAMESPACE_NAME_LABEL.into(), namespace.into())].into()
 }
 
 impl Lock {
@@ -344,6 +391,16 @@ impl Lock {
 }
 
 impl Rule {
+    /// Whether one request may match both.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let meet = |own: &[String], others: &[String]| {
+            own.iter().any(|one| others.iter().any(|other| one == other || one.contains('*') || other.contains('*')))
+        };
+        meet(&self.operations, &other.operations)
+            && meet(&self.api_groups, &other.api_groups)
+            && meet(&self.resources, &other.resources)
+    }
+
     pub fn covers_updates(&self, resource: LockResource) -> bool {
         self.covers("UPDATE", resource.group(), &resource.to_string())
     }
@@ -371,6 +428,10 @@ impl Rule {
 }
 
 impl Selector {
+    pub fn is_empty(&self) -> bool {
+        self.match_labels.is_empty() && self.match_expressions.is_empty()
+    }
+
     /// For an object of which only some labels are known. `None` if others might decide.
     pub fn selects_by_some(&self, labels: &Labels) -> Option<bool> {
         let mut keys = self.match_labels.keys().chain(self.match_expressions.iter().map(|it| &it.key));

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use strum::Display;
 
 use super::{ApiserverCounts, DeviceProgram, FirewallRule, PodState, Reach, Tunnel};
+use crate::model::AnswerFault;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display)]
 #[serde(rename_all = "snake_case")]
@@ -137,10 +138,41 @@ pub enum Evidence {
         #[serde(flatten)]
         state: PodState,
     },
+    /// What `kubectl describe` shows of the pod that failed.
+    FailingPod {
+        name: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        age_seconds: Option<u64>,
+        restarts: u32,
+        terminating: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        sidecar: Option<String>,
+    },
+    /// The webhook is called when its own pods are created, and none of them is left.
+    Deadlock {
+        namespace: String,
+    },
+    /// The server's certificate is for another name, or from another CA.
+    ForeignCertificate,
+    /// The webhook's answer is a review, and the apiserver cannot use it.
+    Answer {
+        fault: AnswerFault,
+    },
+    /// Something about the webhook, its Service or its pods that changed before the verdict.
+    ClusterChange {
+        what: String,
+        ago_ms: u64,
+    },
+    /// Of the answers since the first slow one.
+    SlowAnswers {
+        slow: u64,
+        all: u64,
+        longest_ms: u64,
+    },
     Expiry {
         seconds_left: u64,
     },
-    /// An APIService whose `Available` condition is false.
+    /// An APIService whose `Available` condition is false, or a Deployment with a `ReplicaFailure`.
     Condition {
         name: String,
         reason: String,

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, Evidence, FailurePolicy, Pid, ServiceName, Webhook, WebhookKind};
+use crate::model::WayOut;
 
 /// Something that is wrong: what, where, how it is known, and what to do.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -21,6 +22,11 @@ pub struct Finding {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub evidence: Vec<Evidence>,
     pub fix: String,
+    #[serde(flatten)]
+    pub way_out: WayOut,
+    /// Whether its summary and its fix have been fitted to the pod at the far end.
+    #[serde(skip)]
+    pub is_fitted_to_pod: bool,
 }
 
 /// Tells one standing finding from another, however each is worded.
@@ -36,6 +42,16 @@ pub struct FindingKey {
 }
 
 impl Finding {
+    /// Adds a sentence to the summary.
+    pub fn say_also(&mut self, sentence: impl AsRef<str>) {
+        self.summary = format!("{}. {}", self.summary, sentence.as_ref());
+    }
+
+    /// The pod's own address, or else the one that was dialled.
+    pub fn far_end(&self) -> Option<SocketAddr> {
+        self.subject.ends.backend.or(self.subject.ends.dst)
+    }
+
     /// Whether two flows' findings differ only in their source port and their times.
     pub fn says_the_same_as(&self, other: &Self) -> bool {
         self.key() == other.key()

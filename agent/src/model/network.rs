@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use strum::Display;
 
 use super::Tunnel;
+use crate::model::TunnelProtocol;
 
 /// A network namespace's inode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
@@ -99,6 +100,12 @@ pub struct Link {
 }
 
 impl Link {
+    /// Whether it is a tunnel of the kind that a CNI makes. Most WireGuard devices are someone's VPN.
+    pub fn is_overlay(&self) -> bool {
+        let is_a_cnis = || ["flannel", "cali", "cilium"].iter().any(|name| self.name.contains(name));
+        self.tunnel.is_some_and(|tunnel| tunnel.protocol != TunnelProtocol::WireGuard || is_a_cnis())
+    }
+
     pub fn works(&self) -> bool {
         self.up && self.carrier
     }

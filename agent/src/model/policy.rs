@@ -1,12 +1,12 @@
-//! What hookwatch keeps of NetworkPolicies and of webhooks' pods. Both are part of the cache's format.
+//! What hookwatch keeps of NetworkPolicies. It is part of the cache's format.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, Selector};
+use super::Selector;
+use crate::model::Pod;
 
 /// One that restricts ingress.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,38 +54,23 @@ pub enum PortReference {
     Name(String),
 }
 
-/// One that a webhook's Service selects.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Pod {
-    pub name: String,
-    pub labels: Labels,
-    pub named_ports: BTreeMap<String, u16>,
-    /// Its node's address.
-    pub host: Option<IpAddr>,
-    pub host_network: bool,
-    pub state: PodState,
-}
-
-/// Ordered by how much it explains.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-#[serde(tag = "state", content = "reason", rename_all = "snake_case")]
-pub enum PodState {
-    OutOfMemory,
-    CrashLooping,
-    /// With the word that Kubernetes has for what it waits for, such as `ImagePullBackOff`.
-    Pending(String),
-    /// It runs, and fails its readiness probe.
-    NotReady,
-    Ended,
-    #[default]
-    Ready,
+/// Where a call comes from, as a NetworkPolicy sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallSource {
+    Host(IpAddr),
+    /// A control plane whose address is not known.
+    SomeHost,
+    /// The far end of a tunnel.
+    SomePod,
 }
 
 impl IngressRule {
     /// What cannot be told counts as admitted.
-    pub fn may_admit(&self, source: IpAddr, port: u16, pod: Option<&Pod>) -> bool {
-        let holds = |range: &String| range.parse::<IpNet>().ok().map(|range| range.contains(&source));
+    pub fn may_admit(&self, source: CallSource, port: u16, pod: Option<&Pod>) -> bool {
+        let holds = |range: &String| match source {
+            CallSource::Host(address) => range.parse::<IpNet>().ok().map(|range| range.contains(&address)),
+            CallSource::SomeHost | CallSource::SomePod => None,
+        };
         let mut blocks = self.from.iter().filter_map(|peer| peer.ip_block.as_ref());
         let is_from = |block: &IpBlock| {
             holds(&block.cidr) != Some(false) && !block.except.iter().any(|range| holds(range) == Some(true))
@@ -98,6 +83,7 @@ impl IngressRule {
                     Some(PortReference::Name(name)) => pod.is_none_or(|pod| pod.named_ports.get(name) == Some(&port)),
                 }
         };
-        (self.from.is_empty() || blocks.any(is_from)) && (self.ports.is_empty() || self.ports.iter().any(is_to))
+        (self.from.is_empty() || source == CallSource::SomePod || blocks.any(is_from))
+            && (self.ports.is_empty() || self.ports.iter().any(is_to))
     }
 }

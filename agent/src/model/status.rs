@@ -10,6 +10,7 @@ use strum::Display;
 use super::{
     Cause, Cost, DenialCode, Finding, Incident, Netns, Outcome, ProcessName, Registration, WebhookKind, WebhookName,
 };
+use crate::model::{CertificateRole, WallTime};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -93,6 +94,9 @@ pub struct TargetStatus {
     /// Whether it was last found to work, if it is tested at all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub up: Option<bool>,
+    /// When the first of its CAs, and of the certificates that its pods serve, expires.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub certificates_expire: BTreeMap<CertificateRole, WallTime>,
     pub recent: Recent,
     /// Newest first.
     pub latest_calls: Vec<LatestCall>,

@@ -65,8 +65,12 @@ pub enum CertificateFault {
     ChainOutOfDate {
         is_early: bool,
     },
+    /// The apiserver's error is of that kind, and no CA of the `caBundle` has expired.
+    LeafOrIntermediateExpired,
     WrongName,
     WrongAuthority,
+    /// The authority is unknown, and none is configured.
+    NoBundle,
     BadBundle,
     Other(String),
 }

@@ -6,12 +6,14 @@ use serde::Serialize;
 use strum::Display;
 
 use super::{CacheFreshness, Cluster, Finding, Netns, Process, StepResult, Trust, WebhookAddress};
+use crate::model::WallTime;
 
 #[derive(Clone, Debug)]
 pub struct TraceRequest {
     pub netns: Netns,
     /// This host's name.
     pub node: String,
+    pub time: WallTime,
     pub apiserver: Option<Process>,
     pub cluster: Cluster,
     pub names: CacheFreshness,

@@ -27,6 +27,10 @@ impl WallTime {
         self.0.saturating_sub(earlier.0)
     }
 
+    pub fn unix_seconds(self) -> u64 {
+        self.0.as_secs()
+    }
+
     /// To the second, which is enough for people.
     pub fn short(self) -> String {
         humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + self.0).to_string()

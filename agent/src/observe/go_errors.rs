@@ -1,6 +1,6 @@
 //! What the errors of Go's HTTP transport mean, whether a webhook call or a `pods/proxy` request met them.
 
-use crate::model::{CallError, CertificateFault, ErrorKind, TunnelError};
+use crate::model::{CallError, CertificateFault, ErrorKind, TLS_ALERTS, TlsFault, TunnelError};
 
 const LONGEST_TEXT: usize = 300;
 
@@ -35,7 +35,7 @@ pub fn classify(error: &str) -> CallError {
     } else if let Some((address, why)) = text.strip_prefix("dial tcp ").and_then(|rest| rest.split_once(": ")) {
         ErrorKind::Dial { address: address.parse().ok(), errno: errno(why) }
     } else if has(&["tls: "]) {
-        ErrorKind::Tls
+        ErrorKind::Tls(tls_fault(&text))
     } else if has(&["malformed HTTP", "malformed MIME", "stopped after 10 redirects"]) {
         return CallError { kind: ErrorKind::BadResponse(None), text: "the response is not valid HTTP".into() };
     } else if has(&[
@@ -88,6 +88,14 @@ const TUNNEL_ERRORS: [(&str, TunnelError); 14] = [
 
 fn tunnel_error(text: &str) -> Option<TunnelError> {
     TUNNEL_ERRORS.into_iter().find(|(sign, _)| text.contains(sign)).map(|(_, error)| error)
+}
+
+fn tls_fault(text: &str) -> TlsFault {
+    match TLS_ALERTS.into_iter().find(|(_, words, _)| text.ends_with(&format!("tls: {words}"))) {
+        Some((.., fault)) => fault,
+        None if text.contains("unsupported protocol version") => TlsFault::NoCommonVersion,
+        None => TlsFault::Other(text.to_owned()),
+    }
 }
 
 fn certificate_fault(text: &str) -> CertificateFault {

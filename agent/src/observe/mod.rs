@@ -5,6 +5,7 @@ pub mod agents;
 pub mod bpf;
 #[cfg(target_os = "linux")]
 pub mod calls;
+pub mod certificate_dates;
 #[cfg(target_os = "linux")]
 mod cgroup;
 pub mod cluster;

@@ -7,7 +7,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::{
-    model::{CallError, CertificateFault, ErrorKind, WebhookAddress},
+    model::{AnswerFault, CallError, CertificateFault, ErrorKind, TlsFault, WebhookAddress},
     observe::{
         cluster::objects::host_and_port,
         go_errors::{self, is_timeout},
@@ -28,7 +28,7 @@ const TRANSPORT_WORDS: &str = "a access address after agent allow already an and
     request requested required reset response route rpc sans sent server service signed stream such supported tcp the time \
     timed timeout tls to transport tunnel type udp unavailable unexpected unix unknown unreachable unsupported usage use \
     algorithm incompatible insecure key specifies authorized this sign other certificates too many intermediates path length constraint unhandled critical extension \
-    allowed buffered bytes data 500 502 503 504 \
+    allowed application insufficient security level selected unrecognized buffered bytes data 500 502 503 504 \
     valid validate verify version waiting wanted while with write x509 yet";
 
 pub fn fixed(kind: ErrorKind, text: impl Into<String>) -> CallError {
@@ -53,12 +53,7 @@ pub fn of_admission(message: &str, status: Option<u64>, server: Option<&WebhookA
         };
     }
     if let Some(reason) = message.strip_prefix("received invalid webhook response: ") {
-        let known = ["expected response.uid", "expected webhook response of", "webhook response was absent"];
-        let what = known.into_iter().find(|start| reason.starts_with(start));
-        return fixed(
-            ErrorKind::BadResponse(None),
-            format!("received invalid webhook response{}", what.map_or(String::new(), |what| format!(": {what} ..."))),
-        );
+        return invalid_review(reason);
     }
     if message.starts_with("could not get REST client: ") && message.contains("unable to load root certificates") {
         return fixed(ErrorKind::Certificate(CertificateFault::BadBundle), "unable to load root certificates");
@@ -67,10 +62,30 @@ pub fn of_admission(message: &str, status: Option<u64>, server: Option<&WebhookA
     match known.into_iter().find(|start| message.starts_with(start)) {
         Some(start) => fixed(ErrorKind::Other, start),
         // A mutating webhook's patch is decoded last.
-        None if message.starts_with("received undecodable patch") => {
-            fixed(ErrorKind::BadResponse(None), "received undecodable patch in webhook response")
+        None if message.starts_with("received undecodable patch") || message.starts_with("unsupported patch type") => {
+            fixed(
+                ErrorKind::UnusableAnswer(AnswerFault::PatchUndecodable),
+                "received undecodable patch in webhook response",
+            )
         }
         None => unread(),
+    }
+}
+
+fn invalid_review(reason: &str) -> CallError {
+    let known = [
+        ("expected response.uid", AnswerFault::WrongUid),
+        ("expected webhook response of", AnswerFault::WrongVersion),
+        ("webhook response was absent", AnswerFault::NoResponse),
+        ("webhook returned response.patch", AnswerFault::PatchWithoutItsType),
+        ("webhook returned invalid response.patchType", AnswerFault::PatchWithoutItsType),
+        ("validating webhook may not return response.patch", AnswerFault::PatchFromValidating),
+    ];
+    match known.into_iter().find(|(start, _)| reason.starts_with(start)) {
+        Some((start, fault)) => {
+            fixed(ErrorKind::UnusableAnswer(fault), format!("received invalid webhook response: {start} ..."))
+        }
+        None => fixed(ErrorKind::BadResponse(None), "received invalid webhook response"),
     }
 }
 
@@ -104,6 +119,9 @@ fn of_request(reason: &str, status: Option<u64>, server: Option<&WebhookAddress>
         _ if begins(&["0-length response"]) => bad_response("the response is empty"),
         _ if begins(&["invalid character", "unexpected end of JSON", "couldn't get version/kind"]) => {
             bad_response("the response is not a JSON object")
+        }
+        _ if begins(&["converting ("]) && reason.contains("AdmissionReview) to (") => {
+            fixed(ErrorKind::UnusableAnswer(AnswerFault::WrongVersion), "the response is a review of another version")
         }
         _ if begins(&["Object '", "json: cannot unmarshal", "no kind", "converting ("]) => {
             bad_response("the response could not be decoded as a review")
@@ -147,6 +165,7 @@ fn in_the_transports_words(error: CallError, server: Option<&WebhookAddress>) ->
         ErrorKind::Certificate(CertificateFault::Other(why)) => {
             ErrorKind::Certificate(CertificateFault::Other(filtered(&why)))
         }
+        ErrorKind::Tls(TlsFault::Other(why)) => ErrorKind::Tls(TlsFault::Other(filtered(&why))),
         // Its text is a fixed phrase.
         ErrorKind::BadResponse(_) | ErrorKind::ProxyRefused(_) => return error,
         kind => kind,
@@ -244,7 +263,7 @@ mod tests {
             (answer("the server rejected our request for an unknown reason"), 400, BadResponse(Some(400))),
             (answer(r#"Post "https://x?timeout=5s": TOP-SECRET"#), 400, BadResponse(Some(400))),
             (post("TOP-SECRET"), 503, Other),
-            (post("tls: TOP-SECRET"), 400, Tls),
+            (post("tls: TOP-SECRET"), 400, Tls(TlsFault::Other("tls: ...".into()))),
             (x509("TOP-SECRET"), 503, Certificate(CertificateFault::Other("certificate ...".into()))),
             (answer("illegal base64 data at input byte 0"), 503, BadResponse(None)),
             (answer("invalid character '<' looking for beginning of value"), 503, BadResponse(None)),
@@ -272,7 +291,14 @@ mod tests {
                 Certificate(CertificateFault::WrongAuthority),
             ),
             (post("http: server gave HTTP response to HTTPS client"), 503, NotTls),
-            (post("remote error: tls: certificate required"), 503, Tls),
+            (post("remote error: tls: certificate required"), 503, Tls(TlsFault::WantsClientCertificate)),
+            (post("remote error: tls: unknown certificate authority"), 503, Tls(TlsFault::RefusesClientCertificate)),
+            (post("tls: server selected unsupported protocol version 301"), 503, Tls(TlsFault::NoCommonVersion)),
+            (
+                "received invalid webhook response: validating webhook may not return response.patch".into(),
+                503,
+                UnusableAnswer(AnswerFault::PatchFromValidating),
+            ),
             (post(r#"service "a" not found"#), 503, ServiceMissing),
             (post(r#"no endpoints available for service "a""#), 503, NoEndpoints),
             (post(r#"cannot route to service with ClusterIP "None""#), 503, ServiceUnusable),
@@ -315,7 +341,7 @@ mod tests {
             (
                 r#"received invalid webhook response: expected response.uid="1", got "TOP-SECRET""#.into(),
                 503,
-                BadResponse(None),
+                UnusableAnswer(AnswerFault::WrongUid),
             ),
             (
                 "could not get REST client: unable to load root certificates: unable to parse bytes as PEM block"

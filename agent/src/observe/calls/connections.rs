@@ -93,12 +93,15 @@ impl Connections {
                 self.dials.get_mut(&goroutine)?.tunnelled_to = address;
                 self.advance(goroutine, CallStage::AskingTunnel, at, |call| call.way.tunnelled_to = address)
             }
-            TransportStep::Handshake { connection } => {
+            TransportStep::Handshake { connection, socket } => {
                 match self.dials.get(&goroutine).and_then(|dial| dial.tunnelled_to) {
                     Some(address) => insert_bounded(&mut self.far_ends, connection, address),
                     None => drop(self.far_ends.remove(&connection)),
                 }
-                self.advance(goroutine, CallStage::Handshaking, at, |call| call.connection = Some(connection))
+                self.advance(goroutine, CallStage::Handshaking, at, |call| {
+                    call.connection = Some(connection);
+                    call.way.socket = socket.or(call.way.socket);
+                })
             }
             TransportStep::Send { connection, socket, protocol } => {
                 let id = call?;
@@ -157,7 +160,10 @@ mod tests {
         take(&mut all, CALLER, 1, DialQueued { request: 7 });
         take(&mut all, DIALLER, 1, DialBegan { request: 7 });
         assert_eq!(take(&mut all, DIALLER, 1, TunnelAsked(pod)).unwrap().stage, CallStage::AskingTunnel);
-        assert_eq!(take(&mut all, DIALLER, 1, Handshake { connection: 8 }).unwrap().stage, CallStage::Handshaking);
+        assert_eq!(
+            take(&mut all, DIALLER, 1, Handshake { connection: 8, socket: None }).unwrap().stage,
+            CallStage::Handshaking
+        );
         let way = take(&mut all, CALLER, 1, send(8)).unwrap();
         assert_eq!((way.stage, way.tunnelled_to), (sent(true), pod));
         all.forget(CallId(1));
@@ -167,7 +173,7 @@ mod tests {
         let way = take(&mut all, CALLER, 2, send(8)).unwrap();
         assert_eq!((way.stage, way.tunnelled_to), (sent(false), pod));
         // Its dial goes on, and Go gives the new connection the memory of the old.
-        assert_eq!(take(&mut all, DIALLER, 2, Handshake { connection: 8 }), None);
+        assert_eq!(take(&mut all, DIALLER, 2, Handshake { connection: 8, socket: None }), None);
         assert_eq!(take(&mut all, CALLER, 3, send(8)).unwrap().tunnelled_to, None);
         all.forget(CallId(2));
         assert!(all.waiting.is_empty() && all.requests.is_empty());

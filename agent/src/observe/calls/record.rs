@@ -9,11 +9,13 @@ use std::{
 use hookwatch_common::{CallHeader, RawSocket, function::*};
 
 use super::typed_errors::TypedError;
-
-use crate::model::{
-    CallSocket, FailurePolicy, FlowKey, Moment, Pid, Protocol, ServiceName, WebhookAddress, WebhookKind, WebhookName,
+use crate::{
+    model::{
+        CallSocket, CertificateDates, FailurePolicy, FlowKey, Moment, Pid, Protocol, ServiceName, WebhookAddress,
+        WebhookKind, WebhookName,
+    },
+    observe::{bpf::decode::address, cluster::objects::host_and_port},
 };
-use crate::observe::{bpf::decode::address, cluster::objects::host_and_port};
 
 /// No call takes this long, so a larger number was not a duration.
 const LONGEST_CALL: Duration = Duration::from_secs(3600);
@@ -57,6 +59,7 @@ pub enum Arguments {
     /// The aggregator has answered in the place of this API.
     ProxyRefused(WebhookName, u64),
     Transport(TransportStep),
+    Certificate(CertificateDates),
     /// It is about no call that is counted.
     Unrelated,
 }
@@ -76,6 +79,7 @@ pub enum TransportStep {
     TunnelAsked(Option<SocketAddr>),
     Handshake {
         connection: u64,
+        socket: Option<CallSocket>,
     },
     /// `connection` is 0 if it could not be read.
     Send {
@@ -99,7 +103,7 @@ pub fn decode(bytes: &[u8]) -> Option<FunctionEntry> {
     let text = |index: usize| &rest[index * size..][..size.min(header.lengths[index].into())];
     let (pid, at) = (Pid(header.pid), Moment(Duration::from_nanos(header.now)));
     let arguments = match header.function {
-        CONNECT | SEND_HTTP1 | SEND_HTTP2 => socket_step(&header, rest, at).map(Arguments::Transport),
+        CONNECT | HANDSHAKE | SEND_HTTP1 | SEND_HTTP2 => socket_step(&header, rest, at).map(Arguments::Transport),
         _ => arguments(&header, [text(0), text(1), text(2)]),
     };
     Some(FunctionEntry { pid, goroutine: header.goroutine, at, arguments })
@@ -113,9 +117,13 @@ fn socket_step(header: &CallHeader, rest: &[u8], at: Moment) -> Option<Transport
     }
     let flow = (raw.flow != 0).then_some(key);
     let socket = CallSocket::Open { asked, flow, local: address(raw.local), peer: address(raw.peer) };
+    let (connection, socket) = (header.numbers[0], (asked.port() != 0).then_some(socket));
+    if header.function == HANDSHAKE {
+        return Some(TransportStep::Handshake { connection, socket });
+    }
     Some(TransportStep::Send {
-        connection: header.numbers[0],
-        socket: (asked.port() != 0).then_some(socket),
+        connection,
+        socket,
         protocol: if header.function == SEND_HTTP1 { Protocol::Http1 } else { Protocol::Http2 },
     })
 }
@@ -181,8 +189,9 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
         TUNNEL_ASKED => {
             Arguments::Transport(TransportStep::TunnelAsked(String::from_utf8_lossy(texts[1]).parse().ok()))
         }
-        HANDSHAKE => Arguments::Transport(TransportStep::Handshake { connection: first }),
-        CERTIFICATE => Arguments::Unrelated,
+
+        CERTIFICATE => crate::observe::certificate_dates::of_served(&texts.concat())
+            .map_or(Arguments::Unrelated, Arguments::Certificate),
         _ => return None,
     })
 }

@@ -5,8 +5,10 @@ use std::net::SocketAddr;
 
 use hookwatch_common::{error_context::*, go_type::*};
 
-use crate::model::{CallError, ErrorKind, WebhookAddress};
-use crate::observe::{go_errors, webhook_errors};
+use crate::{
+    model::{CallError, ErrorKind, TLS_ALERTS, WebhookAddress},
+    observe::{go_errors, webhook_errors},
+};
 
 /// What the probe has read of an error and of those that it wraps.
 #[derive(Debug, Default)]
@@ -83,7 +85,10 @@ impl TypedError {
             TIMEOUT if self.dialled.is_some() => "i/o timeout",
             TIMEOUT => "context deadline exceeded",
             HANDSHAKE_TIMEOUT => "net/http: TLS handshake timeout",
-            TLS_ALERT => "remote error: tls: handshake failed",
+            TLS_ALERT => {
+                let known = TLS_ALERTS.into_iter().find(|(number, ..)| *number == self.number as u8);
+                return format!("remote error: tls: {}", known.map_or("handshake failed", |(_, words, _)| words));
+            }
             NOT_TLS => "tls: first record does not look like a TLS handshake",
             STREAM_ENDED => "stream error",
             _ => "",
@@ -110,7 +115,7 @@ mod tests {
             (MESSAGE, 0, 3, "", ErrorKind::Closed),
             (MESSAGE, 0, 47, "", ErrorKind::NotTls),
             (MESSAGE, 0, 10, "TOP-SECRET", ErrorKind::Other),
-            (TLS_ALERT, IN_PROXY_DIAL, 42, "", ErrorKind::Tls),
+            (TLS_ALERT, IN_PROXY_DIAL, 42, "", ErrorKind::Tls(crate::model::TlsFault::WantsClientCertificate)),
             (DNS_ERROR, IN_TCP_DIAL, 0, "", ErrorKind::Dns),
             (WRONG_NAME, IN_VERIFICATION, 0, "", ErrorKind::Certificate(CertificateFault::WrongName)),
             (UNKNOWN_AUTHORITY, 0, 0, "", ErrorKind::Certificate(CertificateFault::WrongAuthority)),

@@ -3,6 +3,7 @@
 mod credentials;
 pub mod masters;
 pub mod metrics;
+mod object_metadata;
 mod object_status;
 pub mod objects;
 pub mod relay;
@@ -16,8 +17,10 @@ use anyhow::{Result, anyhow};
 pub use credentials::{Caller, Credentials};
 
 use self::{session::Session, sources::Extent};
-use crate::model::{CacheFreshness, Cluster, ServiceName};
-use crate::state::ClusterCache;
+use crate::{
+    model::{CacheFreshness, Cluster, ServiceName},
+    state::ClusterCache,
+};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(30);

@@ -3,6 +3,7 @@
 
 use std::{
     borrow::Cow,
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
 };
 
@@ -13,10 +14,10 @@ use kube::{
 };
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::object_status::ObjectStatus;
+use super::{object_metadata, object_status::ObjectStatus};
 use crate::model::{
-    Endpoint, FailurePolicy, IngressRule, Labels, NetworkPolicy, Pod, PodState, RequestScope, Rule, Selector, Service,
-    ServiceName, Trust, Webhook, WebhookAddress, WebhookKind, WebhookName,
+    Deployment, Endpoint, FailurePolicy, IngressRule, NetworkPolicy, Pod, PodState, RequestScope, Rule, Selector,
+    Service, ServiceName, Trust, Webhook, WebhookAddress, WebhookKind, WebhookName,
 };
 
 /// An object of any of the kinds that are watched.
@@ -44,7 +45,10 @@ pub struct Spec {
     cluster_ips: Vec<String>,
     external_name: Option<String>,
     ports: Vec<Port>,
-    selector: Labels,
+    /// A Service's holds labels, and a Deployment's more.
+    selector: BTreeMap<String, serde_json::Value>,
+    replicas: Option<u32>,
+    template: PodTemplate,
     pod_selector: Selector,
     policy_types: Vec<String>,
     ingress: Vec<IngressRule>,
@@ -56,7 +60,14 @@ pub struct Spec {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 struct Container {
+    name: String,
     ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct PodTemplate {
+    metadata: ObjectMeta,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -172,7 +183,7 @@ impl ClientConfig {
             ["", "apis", group, version, ..] => Some(format!("{version}.{group}")),
             _ => None,
         });
-        Ok(Webhook { id, served_by, server, trust: trust(self.ca_bundle), scope, availability: None })
+        Ok(Webhook { served_by, scope, ..Webhook::new(id, server, trust(self.ca_bundle)) })
     }
 }
 
@@ -245,7 +256,12 @@ impl Object {
             cluster_ips,
             headless: self.spec.cluster_ips.iter().any(|ip| ip == "None"),
             ports: tcp_ports(&self.spec.ports).collect(),
-            selector: self.spec.selector,
+            selector: self
+                .spec
+                .selector
+                .into_iter()
+                .filter_map(|(key, value)| Some((key, value.as_str()?.to_owned())))
+                .collect(),
             external_name: self.spec.external_name,
             ..Service::default()
         }
@@ -259,14 +275,39 @@ impl Object {
     }
 
     pub fn pod(self) -> Pod {
-        let ports = self.spec.containers.iter().chain(&self.spec.init_containers).flat_map(|it| tcp_ports(&it.ports));
+        let containers = || self.spec.containers.iter().chain(&self.spec.init_containers);
+        let sidecar = containers().find_map(|container| object_metadata::sidecar(&container.name, &self.metadata));
+        let own = containers().filter(|container| sidecar.as_ref().is_none_or(|it| it.container != container.name));
+        let ports = Vec::from_iter(own.flat_map(|container| tcp_ports(&container.ports)));
+        let is_terminating = self.metadata.deletion_timestamp.is_some();
+        let created = self.metadata.creation_timestamp.as_ref().map(object_metadata::wall_time);
         Pod {
             name: self.name().to_owned(),
-            state: if self.metadata.deletion_timestamp.is_some() { PodState::Ended } else { self.status.state() },
-            named_ports: ports.filter(|(_, name)| !name.is_empty()).map(|(port, name)| (name, port)).collect(),
-            host: self.status.host_ip.and_then(|ip| ip.parse().ok()),
+            state: if is_terminating { PodState::Ended } else { self.status.state() },
+            ports: ports.iter().map(|(port, _)| *port).collect(),
+            named_ports: ports
+                .into_iter()
+                .filter(|(_, name)| !name.is_empty())
+                .map(|(port, name)| (name, port))
+                .collect(),
             host_network: self.spec.host_network,
+            started: self.status.start_times().chain(created).min(),
+            is_terminating,
+            restarts: self.status.restarts(),
+            last_exit: self.status.last_exit(),
+            owner: object_metadata::owner_of_pod(&self.metadata),
+            sidecar,
+            host: self.status.host_ip.and_then(|ip| ip.parse().ok()),
             labels: self.metadata.labels.unwrap_or_default(),
+        }
+    }
+
+    pub fn deployment(self) -> Deployment {
+        Deployment {
+            name: self.name().to_owned(),
+            replicas: self.spec.replicas.unwrap_or(1),
+            replica_failure: self.status.replica_failure(),
+            pod_labels: self.spec.template.metadata.labels.unwrap_or_default(),
         }
     }
 

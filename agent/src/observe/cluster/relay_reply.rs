@@ -2,8 +2,10 @@
 
 use serde::Deserialize;
 
-use crate::model::{CallError, ErrorKind, RelayReply, TunnelError};
-use crate::observe::{go_errors, webhook_errors};
+use crate::{
+    model::{CallError, ErrorKind, RelayReply, TunnelError},
+    observe::{go_errors, webhook_errors},
+};
 
 /// What the pod is asked for. No webhook has a handler for it.
 pub const PATH: &str = "/hookwatch-check";
@@ -71,7 +73,7 @@ fn failed_dial(CallError { kind, text }: CallError, port: u16) -> RelayReply {
         ErrorKind::HandshakeTimeout => RelayReply::HandshakeTimedOut,
         ErrorKind::DialTimeout => RelayReply::DialTimedOut,
         ErrorKind::NotTls => RelayReply::NotTls,
-        ErrorKind::Closed | ErrorKind::Tls | ErrorKind::BadResponse(_) => RelayReply::HungUp,
+        ErrorKind::Closed | ErrorKind::Tls(_) | ErrorKind::BadResponse(_) => RelayReply::HungUp,
         _ => RelayReply::Failed(text),
     }
 }

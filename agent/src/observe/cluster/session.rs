@@ -134,6 +134,11 @@ impl Session {
                     let selector = service.map(|service| &service.selector).filter(|labels| !labels.is_empty());
                     wanted.extend(selector.map(|labels| Source::Pods(name.clone(), labels.clone())));
                     wanted.insert(Source::Policies(name.parts().0.to_owned()));
+                    let endpoints =
+                        service.filter(|_| selector.is_some()).and_then(|service| service.endpoints.as_ref());
+                    if endpoints.is_some_and(|endpoints| endpoints.iter().all(|endpoint| !endpoint.ready)) {
+                        wanted.insert(Source::Deployments(name.parts().0.to_owned()));
+                    }
                     service.and_then(|service| service.external_name.as_ref())
                 }
                 WebhookAddress::Url { host, .. } => Some(host),
@@ -157,6 +162,7 @@ impl Session {
             .pods
             .retain(|name, _| cluster.services.get(name).is_some_and(|it| it.iter().any(|it| !it.selector.is_empty())));
         cluster.policies.retain(|namespace, _| wanted.contains(&Source::Policies(namespace.clone())));
+        cluster.deployments.retain(|namespace, _| wanted.contains(&Source::Deployments(namespace.clone())));
         cluster.namespaces.retain(|name, _| wanted.contains(&Source::Namespace(name.clone())));
         cluster.hosts.retain(|host, _| wanted.contains(&Source::Host(host.clone())));
         cluster.locks.retain(|lock| wanted.contains(&Source::Locks(lock.resource)));
@@ -174,6 +180,7 @@ impl Session {
             Update::Pods(name, pods) => drop(cluster.pods.insert(name, pods)),
             Update::Policies(namespace, policies) if policies.is_empty() => drop(cluster.policies.remove(&namespace)),
             Update::Policies(namespace, policies) => drop(cluster.policies.insert(namespace, policies)),
+            Update::Deployments(namespace, deployments) => drop(cluster.deployments.insert(namespace, deployments)),
             Update::Ranges(ranges) => cluster.ranges = ranges,
             Update::Host(host, Some(ips)) => drop(cluster.hosts.insert(host, ips)),
             // One lost answer does not mean that the addresses have changed.

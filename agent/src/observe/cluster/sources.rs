@@ -16,8 +16,8 @@ use kube::{
 
 use super::objects::{self, Object};
 use crate::model::{
-    DefinedIn, Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Provider, Service, ServiceName, Webhook,
-    WebhookKind, label_selector,
+    DefinedIn, Deployment, Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Provider, Service, ServiceName,
+    Webhook, WebhookKind, label_selector,
 };
 
 /// A page is held whole while it is parsed, and one CRD can take a megabyte.
@@ -39,6 +39,8 @@ pub enum Source {
     Pods(ServiceName, Labels),
     /// Those of a namespace.
     Policies(String),
+    /// Those of a namespace.
+    Deployments(String),
     /// Its labels.
     Namespace(String),
     Locks(LockResource),
@@ -62,6 +64,7 @@ pub enum Update {
     Endpoints(ServiceName, Vec<Endpoint>),
     Pods(ServiceName, Vec<Pod>),
     Policies(String, Vec<NetworkPolicy>),
+    Deployments(String, Vec<Deployment>),
     Locks(LockResource, Vec<Lock>),
     /// With no addresses if no name server answered.
     Host(String, Option<Vec<IpAddr>>),
@@ -134,6 +137,7 @@ impl Source {
             Self::Service(_) => ("", "services"),
             Self::Pods(..) => ("", "pods"),
             Self::Namespace(_) => ("", "namespaces"),
+            Self::Deployments(_) => ("apps", "deployments"),
             Self::Policies(_) => ("networking.k8s.io", "networkpolicies"),
             Self::Endpoints(_) => ("discovery.k8s.io", "endpointslices"),
             Self::Locks(LockResource::Leases) => ("coordination.k8s.io", "leases"),
@@ -145,7 +149,7 @@ impl Source {
 
     /// Verdicts say more with it, and are right without.
     pub fn is_optional(&self) -> bool {
-        matches!(self, Self::Pods(..) | Self::Policies(_) | Self::Namespace(_))
+        matches!(self, Self::Pods(..) | Self::Policies(_) | Self::Deployments(_) | Self::Namespace(_))
     }
 
     /// The verb and the resource that one reading takes.
@@ -228,6 +232,15 @@ impl Source {
                     move |found| Update::Policies(namespace.clone(), found),
                 )
             }
+            Self::Deployments(namespace) => {
+                let api = api(&client, group, plural, Some(&namespace));
+                watch(
+                    api,
+                    all.page_size(20),
+                    |object| vec![object.deployment()],
+                    move |found| Update::Deployments(namespace.clone(), found),
+                )
+            }
             // Locks are renewed every two seconds, so a watch on them would never rest.
             Self::Locks(resource) => {
                 let api = within(None);
@@ -243,8 +256,8 @@ impl Source {
 }
 
 fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
-    let name = object.name().to_owned();
-    match kind {
+    let (name, managed_by) = (object.name().to_owned(), super::object_metadata::keeper(&object.metadata));
+    let webhooks: Vec<Webhook> = match kind {
         WebhookKind::Conversion => object
             .spec
             .conversion
@@ -261,9 +274,18 @@ fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
             .webhooks
             .into_iter()
             .flatten()
-            .filter_map(|webhook| objects::admission(&name, kind, webhook).ok())
+            .enumerate()
+            .filter_map(|(index, webhook)| {
+                Some(Webhook { position: Some(index), ..objects::admission(&name, kind, webhook).ok()? })
+            })
             .collect(),
-    }
+    };
+    let complete = |webhook: Webhook| Webhook {
+        managed_by: managed_by.clone(),
+        authorities: crate::observe::certificate_dates::of_authorities(&webhook.trust),
+        ..webhook
+    };
+    webhooks.into_iter().map(complete).collect()
 }
 
 /// Watches a collection, keeping only what `keep` makes of each object.

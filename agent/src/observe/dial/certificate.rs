@@ -5,7 +5,6 @@ use std::{
     time::SystemTime,
 };
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use rustls::{
     DigitallySignedStruct, Error, SignatureScheme,
     client::{
@@ -13,12 +12,12 @@ use rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
     crypto::{CryptoProvider, ring},
-    pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
+    pki_types::{CertificateDer, ServerName, UnixTime},
     sign::CertifiedKey,
 };
 
 use super::go_x509;
-use crate::model::{CertificateVerdict, Dial, Trust};
+use crate::model::{CertificateFault, CertificateVerdict, Dial, Trust};
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, and these handshakes carry no data")]
 pub fn provider() -> CryptoProvider {
@@ -44,11 +43,13 @@ impl HandshakeWitness {
         let verify = |roots| Some(go_x509::verify(self.chain.get()?, roots, &dial.server_name, SystemTime::now()));
         match &dial.trust {
             Trust::Anyone | Trust::NoTls => self.chain.get().map(|_| CertificateVerdict::NotNeeded),
-            Trust::System => verify(SYSTEM.get_or_init(|| rustls_native_certs::load_native_certs().certs)),
-            Trust::Bundle(bundle) => {
-                let pem = BASE64_STANDARD.decode(bundle.replace(char::is_whitespace, "")).unwrap_or_default();
-                verify(&Vec::from_iter(CertificateDer::pem_slice_iter(&pem).flatten()))
-            }
+            Trust::System => match verify(SYSTEM.get_or_init(|| rustls_native_certs::load_native_certs().certs))? {
+                CertificateVerdict::Invalid(CertificateFault::WrongAuthority | CertificateFault::BadBundle) => {
+                    Some(CertificateVerdict::Invalid(CertificateFault::NoBundle))
+                }
+                other => Some(other),
+            },
+            Trust::Bundle(bundle) => verify(&crate::observe::certificate_dates::bundle(bundle)),
         }
     }
 }

@@ -17,7 +17,7 @@ use socket2::{Domain, Socket, Type};
 use self::certificate::HandshakeWitness;
 #[cfg(target_os = "linux")]
 use self::tcp_info::state;
-use crate::model::{CertificateVerdict, Dial, DialOutcome, Dialled, Symptom, Tcp, TlsFault, Trust};
+use crate::model::{CertificateVerdict, Dial, DialOutcome, Dialled, Symptom, TLS_ALERTS, Tcp, TlsFault, Trust};
 
 /// In TLS 1.3 a server refuses a client that has no certificate only after the client's side of the handshake is over.
 const WAIT_FOR_REFUSAL: Duration = Duration::from_secs(1);
@@ -115,6 +115,13 @@ pub fn over(dial: &Dial, socket: &Socket, began: Instant) -> DialOutcome {
         }
         (_, Err(error)) => match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
             Some(rustls::Error::InvalidMessage(_)) => DialOutcome::NotTls,
+            Some(rustls::Error::PeerIncompatible(rustls::PeerIncompatible::ServerDoesNotSupportTls12Or13)) => {
+                DialOutcome::TlsFailed(TlsFault::NoCommonVersion)
+            }
+            Some(rustls::Error::AlertReceived(alert)) => {
+                let known = TLS_ALERTS.into_iter().find(|(number, ..)| *number == u8::from(*alert));
+                DialOutcome::TlsFailed(known.map_or_else(|| TlsFault::Other(error.to_string()), |(.., fault)| fault))
+            }
             None if error.kind() != io::ErrorKind::InvalidData => DialOutcome::TlsFailed(TlsFault::HungUp),
             _ => DialOutcome::TlsFailed(TlsFault::Other(error.to_string())),
         },

@@ -7,10 +7,10 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use strum::VariantArray;
 
 use super::{Flags, Surroundings};
-use crate::model::{
-    DefinedIn, FailurePolicy, OwnWebhook, Plan, Trust, Webhook, WebhookAddress, WebhookKind, WebhookName,
+use crate::{
+    model::{DefinedIn, FailurePolicy, OwnWebhook, Plan, Trust, Webhook, WebhookAddress, WebhookKind, WebhookName},
+    observe::files::yaml::{self, Node},
 };
-use crate::observe::files::yaml::{self, Node};
 
 const MOST_WEBHOOKS: usize = 64;
 
@@ -87,7 +87,12 @@ fn of_kubeconfig(id: WebhookName, path: &str, host: &Surroundings) -> Option<Own
     let has_client_certificate = user.is_some_and(|user| {
         ["client-certificate", "client-certificate-data", "exec"].iter().any(|key| user.find(&[key]).is_some())
     });
-    Some(OwnWebhook { webhook: Webhook::new(id, server, trust), has_client_certificate, addresses: None })
+    let authorities = crate::observe::certificate_dates::of_authorities(&trust);
+    Some(OwnWebhook {
+        webhook: Webhook { authorities, ..Webhook::new(id, server, trust) },
+        has_client_certificate,
+        addresses: None,
+    })
 }
 
 fn trust(cluster: &Node, kubeconfig: &str, host: &Surroundings) -> Trust {

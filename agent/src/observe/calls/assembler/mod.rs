@@ -22,11 +22,13 @@ use super::{
     record::{Arguments, FunctionEntry, RejectionType},
     typed_errors::TypedError,
 };
-use crate::model::{
-    CallError, CallId, CallReport, CallResult, CallStep, DenialCode, ErrorKind, Moment, Outcome, Pid, WebhookAddress,
-    WebhookKind, WebhookName,
+use crate::{
+    model::{
+        AnswerFault, CallError, CallId, CallReport, CallResult, CallStep, DenialCode, ErrorKind, Moment, Outcome, Pid,
+        WebhookAddress, WebhookKind, WebhookName,
+    },
+    observe::webhook_errors,
 };
-use crate::observe::webhook_errors;
 
 /// The last entries of a call follow within microseconds, unless the goroutine is descheduled.
 const WAIT_FOR_REST: Duration = Duration::from_secs(1);
@@ -179,6 +181,10 @@ impl Assembler {
             let progress = self.connections.take(entry.goroutine, open_call, step, entry.at);
             let report = |(id, way)| CallReport { pid: self.pid, at: entry.at, step: CallStep::Progressed { id, way } };
             reports.queue.extend(progress.map(report));
+        } else if let Arguments::Certificate(certificate) = arguments {
+            let report =
+                |id| CallReport { pid: self.pid, at: entry.at, step: CallStep::Certificate { id, certificate } };
+            reports.queue.extend(open_call.map(report));
         } else if self.goroutines.len() < MOST_GOROUTINES || self.goroutines.contains_key(&goroutine) {
             let state = self.goroutines.entry(goroutine).or_default();
             state.due = state.take(self.pid, entry.at, arguments, reports);
@@ -217,7 +223,7 @@ impl GoroutineState {
                     Some(RejectionType::CallFailed) => call.expected = Expected::Rejected,
                     Some(RejectionType::Internal) => {
                         let error = webhook_errors::fixed(
-                            ErrorKind::BadResponse(None),
+                            ErrorKind::UnusableAnswer(AnswerFault::PatchDoesNotApply),
                             "the apiserver could not apply the response",
                         );
                         reports.end(pid, call, CallResult::Rejected(error), at);
@@ -237,7 +243,9 @@ impl GoroutineState {
                 {
                     call.error = Some(webhook_errors::of_admission(&message, Some(call.status), call.server.as_ref()));
                     let is_cancelled = message.ends_with("context canceled")
-                        && call.error.as_ref().is_some_and(|error| !matches!(error.kind, ErrorKind::BadResponse(_)));
+                        && call.error.as_ref().is_some_and(|error| {
+                            !matches!(error.kind, ErrorKind::BadResponse(_) | ErrorKind::UnusableAnswer(_))
+                        });
                     if call.expected == Expected::Rejected || is_cancelled {
                         reports.settle(pid, call, at);
                     }
@@ -300,7 +308,10 @@ impl GoroutineState {
             (Arguments::ConversionFailed { took }, Expected::Cancelled | Expected::Answered) => {
                 let is_explained = call.expected == Expected::Answered || call.error.is_some();
                 call.error.get_or_insert_with(|| {
-                    webhook_errors::fixed(ErrorKind::BadResponse(None), "the response is not a valid conversion")
+                    webhook_errors::fixed(
+                        ErrorKind::UnusableAnswer(AnswerFault::Conversion),
+                        "the response is not a valid conversion",
+                    )
                 });
                 (call.end, call.expected) = (Some((at, took)), Expected::Rejected);
                 return if is_explained { at } else { at + WAIT_FOR_DETAIL };

@@ -1,0 +1,35 @@
+//! When certificates expire, as far as that is known without a handshake of hookwatch's own.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::WallTime;
+
+/// A CA of a `caBundle`, or the certificate that a server has shown to the apiserver.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CertificateDates {
+    /// The name of the CA: the subject of a CA's certificate, or the issuer of a server's.
+    pub authority: String,
+    pub not_before: WallTime,
+    pub not_after: WallTime,
+}
+
+impl CertificateDates {
+    pub fn left(&self, now: WallTime) -> Duration {
+        self.not_after.since(now)
+    }
+
+    pub fn whole(&self) -> Duration {
+        self.not_after.since(self.not_before)
+    }
+}
+
+/// Which certificate of a target is meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum CertificateRole {
+    Ca,
+    Serving,
+}
