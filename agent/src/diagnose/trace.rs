@@ -9,13 +9,21 @@ use super::{
 };
 use crate::model::{
     CertificateVerdict, Dial, DialOutcome, Hop, ProbeDepth, Reach, SCHEMA, ServiceRouting, StepResult, Symptom, Trace,
-    TraceRequest, TraceStage, TraceStep, TraceTarget, Trust,
+    TraceRequest, TraceStage, TraceStep, TraceTarget, Trust, WebhookKind,
 };
 
 pub async fn run(request: TraceRequest, host: &(impl Kernel + Dialler)) -> Trace {
-    let TraceRequest { netns, node, apiserver, cluster, names, target, timeout } = request;
+    let directory = Directory::new(&request.cluster, request.names);
+    let mut trace = follow(request.clone(), &directory, host).await;
+    let adviser = super::advice::Adviser { cluster: &request.cluster, directory: &directory, time: request.time };
+    trace.findings.iter_mut().for_each(|finding| adviser.advise(finding));
+    trace
+}
+
+async fn follow(request: TraceRequest, directory: &Directory, host: &(impl Kernel + Dialler)) -> Trace {
+    let TraceRequest { netns, node, apiserver, cluster, names, target, timeout, .. } = request;
     let profile = apiserver.map(|process| process.profile).unwrap_or_default();
-    let directory = Directory::new(&cluster, names);
+
     let (address, target, trust) = match target {
         TraceTarget::Address(address) => {
             let target = directory.find(address).cloned();
@@ -33,11 +41,12 @@ pub async fn run(request: TraceRequest, host: &(impl Kernel + Dialler)) -> Trace
     let is_cluster_ip = target.as_ref().is_some_and(|target| target.cluster_ips.contains(&address))
         || profile.service_ranges.iter().chain(&cluster.ranges).any(|range| range.contains(&address.ip()));
     let server_name = target.as_ref().map_or(address.ip().to_string(), |target| target.server.host());
+    let kind = target.as_ref().map_or(WebhookKind::Validating, |target| target.kind());
     let origin = Origin { netns, uid: None, node: node.into() };
     let path = Path { routing: is_cluster_ip.then_some(ServiceRouting::Unknown), target, ..origin.path_to(address) };
 
     let mut attempt =
-        lookup::dial(path, Dial { address, through_proxy_to: None, server_name, trust, timeout }, host).await;
+        lookup::dial(path, Dial { address, through_proxy_to: None, server_name, trust, kind, timeout }, host).await;
     // Every step is shown, also those that the verdict does not need.
     if attempt.failure.as_ref().is_none_or(|failure| !failure.symptom.unheard()) {
         lookup::used_path(&mut attempt.path, host).await;

@@ -169,6 +169,10 @@ impl Agent {
         });
     }
 
+    pub fn show_certificate(&mut self, call: &Call, certificate: CertificateDates) {
+        self.report(CallStep::Certificate { id: call.id, certificate });
+    }
+
     pub fn end_call(&mut self, Call { id, webhook, started }: Call, result: CallResult) {
         self.report(CallStep::Ended { id, webhook, took: self.now.since(started), result });
     }

@@ -13,7 +13,7 @@ fn an_error_that_says_enough_needs_no_flow() {
     let refused = ErrorKind::Dial { address: Some(PODS[1]), errno: Some(libc::ECONNREFUSED) };
     let table = [
         (ErrorKind::NotTls, "not_tls", "not in TLS"),
-        (ErrorKind::Tls, "tls_failed", "handshake"),
+        (ErrorKind::Tls(TlsFault::HungUp), "tls_failed", "handshake"),
         (ErrorKind::Certificate(CertificateFault::WrongName), "certificate_invalid", "guard.default.svc"),
         (ErrorKind::BadResponse(Some(404)), "bad_response", "404"),
         (ErrorKind::Dns, "dns_failed", "does not resolve"),

@@ -10,10 +10,11 @@ use crate::{
     host::{Host, counters, failed_dial, relayed, valid_for},
 };
 
-fn request(via: Via) -> CheckRequest {
+pub fn request(via: Via) -> CheckRequest {
     CheckRequest {
         netns: Netns(0),
         node: "cp-1".into(),
+        time: WallTime::default(),
         via,
         apiserver: (via == Via::Host).then(cluster::apiserver),
         plan: Plan::default(),
@@ -27,7 +28,7 @@ fn request(via: Via) -> CheckRequest {
     }
 }
 
-fn check(request: CheckRequest, host: &Host) -> Value {
+pub fn check(request: CheckRequest, host: &Host) -> Value {
     json!(futures_executor::block_on(diagnose::check::run(request, host, host)))
 }
 

@@ -38,7 +38,7 @@ fn ten_are_shown_and_the_rest_are_counted() {
 fn a_new_cause_or_webhook_is_shown_in_a_storm() {
     let mut agent = Agent::watching(healthy());
     (0..50).for_each(|_| agent.call(&webhook(json!({})), rejected(ErrorKind::NotTls)));
-    agent.call(&webhook(json!({})), rejected(ErrorKind::Tls));
+    agent.call(&webhook(json!({})), rejected(ErrorKind::Tls(TlsFault::HungUp)));
     agent.call(&webhook(json!({"name": "other.example.com"})), rejected(ErrorKind::NotTls));
     assert_eq!(shown_and_folded(&mut agent, "call_failed"), (12, 40));
 }

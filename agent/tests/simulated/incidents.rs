@@ -54,10 +54,10 @@ fn it_ends_after_five_answered_seconds_and_a_failure_within_the_minute_continues
     master.wait(SECOND);
     assert_eq!(listed(&master), [(30, true)]);
     master.wait(59 * SECOND);
-    calls(&mut master, &rejected(ErrorKind::Tls), 2, SECOND);
+    calls(&mut master, &rejected(ErrorKind::Tls(TlsFault::HungUp)), 2, SECOND);
     assert_eq!(listed(&master), [(32, false)]);
     calls(&mut master, &CallResult::Answered, 66, SECOND);
-    calls(&mut master, &rejected(ErrorKind::Tls), 1, SECOND);
+    calls(&mut master, &rejected(ErrorKind::Tls(TlsFault::HungUp)), 1, SECOND);
     calls(&mut master, &CallResult::Cancelled, 3600, SECOND);
     assert_eq!(listed(&master), [(32, true), (1, true)]);
     let [first, second] = &reports(vec![copy(&master)], master.time())[..] else { unreachable!() };
@@ -110,7 +110,7 @@ fn a_day_of_failures_takes_little_of_the_journal_at_any_pace() {
 #[test]
 fn in_text_an_outage_of_minutes_with_three_causes_takes_under_twenty_lines() {
     let mut master = master("a");
-    for kind in [ErrorKind::NotTls, ErrorKind::Tls, ErrorKind::BadResponse(Some(500))] {
+    for kind in [ErrorKind::NotTls, ErrorKind::Tls(TlsFault::HungUp), ErrorKind::BadResponse(Some(500))] {
         calls(&mut master, &rejected(kind), 700, SECOND / 10);
     }
     calls(&mut master, &CallResult::Answered, 6, SECOND);
@@ -148,7 +148,7 @@ fn masters_are_merged_and_a_copy_or_an_excerpt_counts_once() {
 #[test]
 fn the_fix_is_that_of_the_commonest_cause() {
     let mut master = master("a");
-    for (kind, times) in [(ErrorKind::NotTls, 2), (ErrorKind::Tls, 35), (ErrorKind::Closed, 5)] {
+    for (kind, times) in [(ErrorKind::NotTls, 2), (ErrorKind::Tls(TlsFault::HungUp), 35), (ErrorKind::Closed, 5)] {
         calls(&mut master, &rejected(kind), times, SECOND / 10);
     }
     calls(&mut master, &CallResult::Answered, 6, SECOND);
@@ -158,7 +158,7 @@ fn the_fix_is_that_of_the_commonest_cause() {
 #[test]
 fn an_open_incident_is_exact_only_from_the_running_agent() {
     let mut master = master("a");
-    calls(&mut master, &rejected(ErrorKind::Tls), 5, SECOND);
+    calls(&mut master, &rejected(ErrorKind::Tls(TlsFault::HungUp)), 5, SECOND);
     for is_live in [true, false] {
         assert_eq!(reports(vec![NodeRecords { is_live, ..copy(&master) }], master.time())[0].incident.exact, is_live);
     }
@@ -177,7 +177,7 @@ fn the_changes_before_it_leave_out_those_that_healed_and_those_that_came_later()
     route(&mut master, false);
     route(&mut master, true);
     let began = master.time();
-    calls(&mut master, &rejected(ErrorKind::Tls), 3, SECOND);
+    calls(&mut master, &rejected(ErrorKind::Tls(TlsFault::HungUp)), 3, SECOND);
     route(&mut master, false);
     calls(&mut master, &unreachable, 3, SECOND);
     let [report] = &reports(vec![copy(&master)], master.time())[..] else { panic!("not one incident") };

@@ -1,11 +1,13 @@
 //! `run`, `check` and `trace` on a simulated host, and the promises to users.
 //! These tests need no root, no network and no other program.
 
+mod advice;
 mod agent;
 mod availability;
 mod calls;
 mod check;
 mod cluster;
+mod early_warnings;
 mod flows;
 mod folding;
 mod host;

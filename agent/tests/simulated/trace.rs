@@ -14,6 +14,7 @@ fn trace(cluster: Cluster, host: &Host) -> Value {
     let request = TraceRequest {
         netns: Netns(0),
         node: "cp-1".into(),
+        time: WallTime::default(),
         apiserver: Some(cluster::apiserver()),
         target: TraceTarget::Named(cluster.webhooks[0].server.clone(), Trust::System),
         cluster,

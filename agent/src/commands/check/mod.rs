@@ -3,7 +3,7 @@
 mod cluster;
 mod progress;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode, time::SystemTime};
 
 use anyhow::{Result, ensure};
 
@@ -133,6 +133,7 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
     let request = CheckRequest {
         netns: host.system.netns,
         node: args.dialling.node.or_host_name(),
+        time: SystemTime::now().into(),
         via,
         apiserver,
         plan,

@@ -2,7 +2,10 @@
 
 mod target;
 
-use std::{process::ExitCode, time::Duration};
+use std::{
+    process::ExitCode,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Context, Result, ensure};
 
@@ -12,9 +15,9 @@ use super::{
     logging, print_result,
     this_host::{self, Search, ThisHost},
 };
-use crate::model::{CacheFreshness, Cluster, Process, Trace, TraceRequest, TraceTarget};
 use crate::{
     diagnose,
+    model::{CacheFreshness, Cluster, Process, Trace, TraceRequest, TraceTarget},
     observe::{cluster, dns},
     report::{
         terminal::{self, Format, Palette, warn},
@@ -83,5 +86,7 @@ async fn follow(args: &TraceArgs, apiserver: Option<Process>) -> Result<Trace> {
         warn(&format!("this host's own drops are not seen: {error:#}"));
     }
     let (netns, node, timeout) = (host.system.netns, args.dialling.node.or_host_name(), args.dialling.timeout);
-    Ok(diagnose::trace::run(TraceRequest { netns, node, apiserver, cluster, names, target, timeout }, &host).await)
+    let time = SystemTime::now().into();
+    Ok(diagnose::trace::run(TraceRequest { netns, node, time, apiserver, cluster, names, target, timeout }, &host)
+        .await)
 }

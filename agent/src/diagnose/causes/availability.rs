@@ -1,8 +1,10 @@
 //! Aggregated APIs that the apiserver holds to be unavailable.
 
 use super::{Definition, Rule, Verdict, by_error, configuration, endpoints};
-use crate::diagnose::targets::{Target, UnavailableApi};
-use crate::model::{Cause, Egress, ErrorKind, Evidence, Finding, Hop, WebhookKind, shell_word};
+use crate::{
+    diagnose::targets::{Target, UnavailableApi},
+    model::{Cause, Egress, ErrorKind, Evidence, Finding, Hop, WebhookKind, shell_word},
+};
 
 pub const API_UNAVAILABLE: Definition = Definition {
     hop: Some(Hop::Answer),
@@ -29,9 +31,10 @@ fn unavailable(target: &Target, egress: Egress) -> Option<Verdict> {
     let UnavailableApi { name, error, .. } = target.unavailable.as_ref()?;
     // An error page, a timeout or a close says nothing about where the fault lies.
     let is_exact = !matches!(error.kind, ErrorKind::BadResponse(_) | ErrorKind::Closed | ErrorKind::HandshakeTimeout);
-    let verdict = configuration::service_missing(target)
-        .or_else(|| endpoints::no_endpoints(target))
-        .or_else(|| by_error::verdict(error, Some(&target.server), &target.name, egress).filter(|_| is_exact));
+    let verdict = configuration::service_missing(target).or_else(|| endpoints::no_endpoints(target)).or_else(|| {
+        by_error::verdict(error, WebhookKind::Aggregated, Some(&target.server), &target.name, egress)
+            .filter(|_| is_exact)
+    });
     Some(verdict.unwrap_or_else(|| api_unavailable(name)))
 }
 

@@ -1,17 +1,26 @@
 //! What the apiserver's own error shows, with nothing else to go by. Failed calls, refused `pods/proxy`
 //! requests and unavailable APIs all share this table.
 
-use super::{Verdict, configuration, egress, endpoints, webhook};
-use crate::model::{CallError, Egress, ErrorKind, TunnelError, WebhookAddress};
+use super::{Verdict, answer, configuration, egress, endpoints, tls, webhook};
+use crate::model::{
+    CallError, CertificateFault, Egress, ErrorKind, Trust, TunnelError, WallTime, Webhook, WebhookAddress, WebhookKind,
+};
 
 /// `who` is the server, with its pod if that is known. `None` for an error that does not say enough.
-pub fn verdict(error: &CallError, server: Option<&WebhookAddress>, who: &str, way_out: Egress) -> Option<Verdict> {
+pub fn verdict(
+    error: &CallError,
+    kind: WebhookKind,
+    server: Option<&WebhookAddress>,
+    who: &str,
+    way_out: Egress,
+) -> Option<Verdict> {
     let host = || server.map_or(who.to_owned(), WebhookAddress::host);
     Some(match error.kind {
-        ErrorKind::Certificate(ref fault) => configuration::certificate_invalid(who, &host(), fault),
-        ErrorKind::NotTls => webhook::not_tls(who),
-        ErrorKind::Tls => webhook::tls_failed(who, None),
-        ErrorKind::BadResponse(status) => webhook::bad_response(who, status, &error.text),
+        ErrorKind::Certificate(ref fault) => tls::certificate_invalid(who, &host(), kind, fault),
+        ErrorKind::NotTls => tls::not_tls(who, server),
+        ErrorKind::Tls(ref fault) => tls::tls_failed(who, kind, fault),
+        ErrorKind::BadResponse(status) => answer::bad_response(who, kind, status, &error.text),
+        ErrorKind::UnusableAnswer(fault) => answer::unusable(who, fault),
         ErrorKind::Closed => webhook::ended_early(who, "closed"),
         ErrorKind::Dns => configuration::name_unresolved(&host()),
         ErrorKind::ServiceMissing => configuration::service_lacking(server?, "does not exist, or lacks that port"),
@@ -34,4 +43,22 @@ pub fn verdict(error: &CallError, server: Option<&WebhookAddress>, who: &str, wa
         | ErrorKind::ApiUnavailable
         | ErrorKind::Other => return None,
     })
+}
+
+/// Go's error does not say which certificate has expired, nor that no CA is configured. The webhook's own settings do.
+pub fn made_exact(error: &CallError, webhook: &Webhook, now: WallTime) -> CallError {
+    let expired = webhook.authorities.iter().filter(|authority| authority.not_after < now).count();
+    let fault = match error.kind {
+        ErrorKind::Certificate(CertificateFault::ChainOutOfDate { is_early: false }) => match expired {
+            _ if webhook.authorities.is_empty() => return error.clone(),
+            0 => CertificateFault::LeafOrIntermediateExpired,
+            all if all == webhook.authorities.len() => CertificateFault::AuthorityExpired { in_bundle: true },
+            _ => return error.clone(),
+        },
+        ErrorKind::Certificate(CertificateFault::WrongAuthority) if webhook.trust == Trust::System => {
+            CertificateFault::NoBundle
+        }
+        _ => return error.clone(),
+    };
+    CallError { kind: ErrorKind::Certificate(fault), text: error.text.clone() }
 }

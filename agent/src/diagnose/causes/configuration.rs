@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::targets::{Absence, Target},
-    model::{Cause, CertificateFault, Evidence, Family, Hop, WebhookAddress},
+    model::{Cause, Evidence, Family, Hop, WebhookAddress},
 };
 
 pub const SERVICE_MISSING: Definition = Definition {
@@ -22,13 +22,15 @@ pub const SERVICE_MISSING: Definition = Definition {
 pub fn service_missing(target: &Target) -> Option<Verdict> {
     let what = match target.absence? {
         Absence::Service if !target.removals.is_empty() => {
-            let commands =
-                Vec::from_iter(target.removals.iter().take(8).map(|object| format!("`kubectl delete {object}`")));
             let summary = format!(
                 "The Service {} does not exist, and the configuration that names it was left behind",
                 target.name
             );
-            let fix = format!("Reinstall the webhook. If it was removed on purpose, run {}", commands.join(" and "));
+            let fix = format!(
+                "If `{} get services` shows it under another name, correct the clientConfig. Otherwise reinstall the webhook or, if it was removed on purpose, run {}",
+                target.kubectl(),
+                target.removal_commands()
+            );
             return Some(Verdict::new(Cause::ServiceMissing, summary, fix));
         }
         Absence::Service => "does not exist".into(),
@@ -98,61 +100,6 @@ pub fn name_server_failed(host: &str, server: SocketAddr, outcome: &str) -> Verd
     );
     Verdict::new(Cause::DnsFailed, format!("Asked for {host}, the name server {} {outcome}", server.ip()), fix)
         .with(Evidence::NameServer { server, outcome: outcome.to_owned() })
-}
-
-pub const CERTIFICATE_INVALID: Definition = Definition {
-    hop: Some(Hop::Tls),
-    rule: Rule::Reported,
-    meaning: "The webhook's certificate or its CA has expired, or it is not for the name that the apiserver asks for, or not signed by the \
-              `caBundle`. `run` learns this from a failed call, and `check` from a handshake of its own.",
-    confirm: "`openssl s_client -connect BACKEND -servername NAME.NAMESPACE.svc -CAfile BUNDLE -verify_hostname NAME.NAMESPACE.svc`.",
-    fix: "Issue a certificate with `NAME.NAMESPACE.svc` among its subject alternative names, restart the webhook so that it \
-          loads it, and put its authority in the `caBundle`.",
-};
-
-pub fn certificate_invalid(server: impl std::fmt::Display, host: &str, fault: &CertificateFault) -> Verdict {
-    const CHECK_THE_CLOCKS: &str = "Check the clocks of this host and of the issuer";
-    let verdict = |what: &str, fix: &str| {
-        Verdict::new(Cause::CertificateInvalid, format!("The certificate of {server} {what}"), fix)
-    };
-    match fault {
-        CertificateFault::Expired => {
-            verdict("has expired", "Renew it, and restart the webhook so that it loads the new one")
-        }
-        CertificateFault::NotYetValid => verdict("is not valid yet", CHECK_THE_CLOCKS),
-        CertificateFault::AuthorityExpired { in_bundle: true } => verdict(
-            "is signed by a CA in the caBundle, and that CA has expired",
-            "Renew the CA and put it in the caBundle. If its key changes, issue the webhook's certificate again too",
-        ),
-        CertificateFault::AuthorityExpired { in_bundle: false } => verdict(
-            "comes with an intermediate CA that has expired",
-            "Renew the intermediate CA, and restart the webhook so that it serves the new chain",
-        ),
-        CertificateFault::AuthorityNotYetValid => verdict("is signed by a CA that is not valid yet", CHECK_THE_CLOCKS),
-        CertificateFault::ChainOutOfDate { is_early: false } => verdict(
-            "has expired, or the CA that signed it has",
-            "Run `hookwatch check` to see which. Renew the certificate and restart the webhook, or renew the CA and update the caBundle",
-        ),
-        CertificateFault::ChainOutOfDate { is_early: true } => {
-            verdict("is not valid yet, or the CA that signed it is not", CHECK_THE_CLOCKS)
-        }
-        CertificateFault::WrongName => verdict(
-            &format!("is not valid for the name {host}"),
-            &format!("Issue it with {host} among its subject alternative names"),
-        ),
-        CertificateFault::WrongAuthority => verdict(
-            "is not signed by an authority in the caBundle",
-            "Put the issuing authority in the webhook's caBundle, or restart the webhook if it serves an old certificate",
-        ),
-        CertificateFault::BadBundle => verdict(
-            "cannot be checked: the caBundle holds no certificate",
-            "Set caBundle to the authority's PEM certificate, in base64",
-        ),
-        CertificateFault::Other(why) => verdict(
-            &format!("is not accepted: {why}"),
-            &format!("Issue a certificate for {host} without that fault, and restart the webhook so that it loads it"),
-        ),
-    }
 }
 
 pub const FAMILY_MISMATCH: Definition = Definition {

@@ -51,6 +51,7 @@ impl Trigger {
             (Self::LostAddress | Self::LostRoute, Change::Address { ip, added: false }) => can_be_answered(*ip),
             (Self::LostRoute, Change::Route { added, refusal, .. }) => *added == refusal.is_some(),
             (Self::LostRoute, Change::Rule { .. }) => true,
+            (Self::LostRoute, Change::Link(link)) => link.is_overlay() && !link.up,
             (Self::LinkChange, Change::Link(link)) => {
                 let is_that_link = |fact: &Evidence| matches!(fact, Evidence::Link { dev, .. } if *dev == link.name);
                 !link.works() && evidence.iter().any(is_that_link)

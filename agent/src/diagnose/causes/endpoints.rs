@@ -3,18 +3,27 @@
 use super::Verdict;
 use crate::{
     diagnose::targets::Target,
-    model::{Cause, Evidence, PodState, ServiceName, label_selector, shell_word},
+    model::{Cause, Deployment, Evidence, PodState, ServiceName, label_selector, shell_word},
 };
 
 pub fn no_endpoints(target: &Target) -> Option<Verdict> {
     let service = target.server.service().filter(|_| target.has_no_endpoints())?;
+    if let Some(verdict) = deadlock(target, service).or_else(|| held_back_by_deployment(target, service)) {
+        return Some(verdict);
+    }
     let Some(pods) = &target.pods else { return Some(service_empty(service)) };
-    let kubectl = format!("kubectl -n {}", shell_word(service.parts().0));
-    let selector = label_selector(&target.selector);
+    let (kubectl, selector) = (target.kubectl(), label_selector(&target.selector));
     let Some(pod) = pods.iter().min_by_key(|pod| &pod.state) else {
-        let fix = format!(
-            "Install the webhook or scale it up, or correct the selector: compare `{kubectl} get pods --show-labels`"
-        );
+        let fix = match target.deployments.first() {
+            Some(deployment) => format!(
+                "See why its Deployment has no pod: `{kubectl} describe deployment {}`",
+                shell_word(&deployment.name)
+            ),
+            None => format!(
+                "Install the webhook or scale it up, or correct the selector: compare `{kubectl} get pods --show-labels`{}",
+                if_uninstalled(target)
+            ),
+        };
         return Some(empty(service, &format!(": its selector {selector} matches no pod"), fix));
     };
     let name = shell_word(&pod.name);
@@ -26,6 +35,12 @@ pub fn no_endpoints(target: &Target) -> Option<Verdict> {
         PodState::CrashLooping => (
             "is crash-looping (CrashLoopBackOff)".into(),
             format!("See why it exits: `{kubectl} logs --previous {name}`"),
+        ),
+        PodState::Pending(reason) if reason.contains("ImagePull") || reason == "InvalidImageName" => (
+            format!("is Pending ({reason})"),
+            format!(
+                "Correct its image's name, or its pull secret: `{kubectl} describe pod {name}` has the registry's error"
+            ),
         ),
         PodState::Pending(reason) => {
             let reason = if reason.is_empty() { String::new() } else { format!(" ({reason})") };
@@ -45,7 +60,70 @@ pub fn no_endpoints(target: &Target) -> Option<Verdict> {
         ),
     };
     let evidence = pods.iter().take(8).map(|pod| Evidence::Pod { name: pod.name.clone(), state: pod.state.clone() });
-    Some(evidence.fold(empty(service, &format!(": its pod {} {state}", pod.name), fix), Verdict::with))
+    let verdict = evidence.fold(empty(service, &format!(": its pod {} {state}", pod.name), fix), Verdict::with);
+    Some(match target.blocking_own_pods.first() {
+        Some(webhook) => {
+            verdict.saying_also(format!("Do not delete that pod yet: {} would reject its replacement", webhook.name))
+        }
+        None => verdict,
+    })
+}
+
+/// A Service with neither pods nor a Deployment is often what an uninstall left behind. Its pods may yet
+/// belong to another kind of workload, so this is only added to the fix.
+fn if_uninstalled(target: &Target) -> String {
+    if target.removals.is_empty() {
+        return String::new();
+    }
+    format!(". No Deployment makes such pods: if the webhook was uninstalled, run {}", target.removal_commands())
+}
+
+/// Whether it has no pod that could become ready by itself.
+fn has_no_pod_left(target: &Target) -> bool {
+    match &target.pods {
+        Some(pods) => pods.iter().all(|pod| pod.state == PodState::Ended),
+        None => target.endpoints.iter().flatten().all(|endpoint| endpoint.terminating),
+    }
+}
+
+fn deadlock(target: &Target, service: &ServiceName) -> Option<Verdict> {
+    let webhook = &target.blocking_own_pods.first().filter(|_| has_no_pod_left(target))?.name;
+    let (kubectl, namespace) = (target.kubectl(), service.parts().0);
+    // A ReplicaSet that has been refused waits longer each time, up to a quarter of an hour.
+    let then = match target.deployments.first() {
+        Some(Deployment { name, replicas: 0, .. }) => {
+            format!("`{kubectl} scale deployment {} --replicas=2`", shell_word(name))
+        }
+        Some(Deployment { name, .. }) => format!("`{kubectl} rollout restart deployment {}`", shell_word(name)),
+        None => format!("`{kubectl} rollout restart` on its workload"),
+    };
+    let fix = format!(
+        "Leave the namespace {namespace} out of the webhook's namespaceSelector, as the workaround does. Then have the pods created at once, with {then}{}",
+        if_uninstalled(target)
+    );
+    let why = format!(
+        ", and is in a deadlock: {webhook} fails closed on its own pods, so none can be created while it is down"
+    );
+    Some(empty(service, &why, fix).with(Evidence::Deadlock { namespace: namespace.into() }))
+}
+
+fn held_back_by_deployment(target: &Target, service: &ServiceName) -> Option<Verdict> {
+    let kubectl = target.kubectl();
+    let refused = target.deployments.iter().find_map(|it| Some((it.name.as_str(), it.replica_failure.as_ref()?)));
+    if let Some((name, message)) = refused.filter(|_| has_no_pod_left(target)) {
+        let fix = format!(
+            "Change the pod's template, or the policy, quota or webhook that refuses it. Then run `{kubectl} rollout restart deployment {}`",
+            shell_word(name)
+        );
+        let why = format!(": its Deployment {name} cannot create pods (ReplicaFailure: {message})");
+        return Some(
+            empty(service, &why, fix)
+                .with(Evidence::Condition { name: name.to_owned(), reason: "ReplicaFailure".into() }),
+        );
+    }
+    let name = &target.deployments.first().filter(|_| target.deployments.iter().all(|it| it.replicas == 0))?.name;
+    let fix = format!("Scale it up: `{kubectl} scale deployment {} --replicas=2`", shell_word(name));
+    Some(empty(service, &format!(": its Deployment {name} is scaled to zero"), fix))
 }
 
 /// For when its pods are not known.

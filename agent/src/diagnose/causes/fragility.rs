@@ -5,13 +5,14 @@ use std::time::Duration;
 use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::targets::Target,
-    model::{Cause, CertificateVerdict, Cluster, Evidence, FailurePolicy, Hop, Labels, Validity, Webhook, name_label},
+    model::{Cause, CertificateVerdict, Cluster, Evidence, Hop, Labels, Validity, Webhook, WebhookName},
 };
 
 pub const CERTIFICATE_EXPIRING: Definition = Definition {
     hop: Some(Hop::Tls),
     rule: Rule::Risk,
-    meaning: "The webhook's certificate has under 14 days left, and under a tenth of its life. Only `check` sees this.",
+    meaning: "The webhook's certificate or its CA has under 14 days left, and under a tenth of its life. Calls on open \
+              connections go on after it has expired, so the outage may wait for the pod's next restart.",
     confirm: "`openssl s_client -connect BACKEND | openssl x509 -noout -dates`.",
     fix: "Renew it, and restart the webhook unless it reloads its certificate. With cert-manager, see why the Certificate \
           was not renewed.",
@@ -35,8 +36,40 @@ pub fn certificate_expiring(who: &str, certificate: &CertificateVerdict) -> Opti
         } else {
             ("certificate", "Renew it now, and restart the webhook unless it reloads its certificate")
         };
-        Verdict::new(Cause::CertificateExpiring, format!("The {what} of {who} expires in {time}"), fix)
+        let when = if left.is_zero() {
+            "has expired, so each new connection to it fails".into()
+        } else {
+            format!("expires in {time}")
+        };
+        Verdict::new(Cause::CertificateExpiring, format!("The {what} of {who} {when}"), fix)
             .with(Evidence::Expiry { seconds_left: left.as_secs() })
+    })
+}
+
+pub const LATENCY_NEAR_TIMEOUT: Definition = Definition {
+    hop: Some(Hop::Answer),
+    rule: Rule::Risk,
+    meaning: "A lasting share of the webhook's answers take more than 70% of its timeout: a tenth or more, for at least 15 s. \
+              A little more load, and its calls fail.",
+    confirm: "Compare `hookwatch_call_duration_seconds` with `hookwatch_webhook_timeout_seconds`.",
+    fix: "Find what the webhook waits for, and give it more CPU or replicas. Narrow its rules, or raise `timeoutSeconds`.",
+};
+
+pub fn latency_near_timeout(webhook: &WebhookName, slow: u64, all: u64, longest: Duration) -> Verdict {
+    let summary = format!(
+        "The answers of {} are near its timeout of {} s: {slow} of {all} took over 70% of it, and the slowest {:.1} s",
+        webhook.name,
+        webhook.timeout_seconds.unwrap_or(0),
+        longest.as_secs_f64()
+    );
+    let fix = format!(
+        "{}, before its calls fail. More replicas or narrower rules take load off it",
+        super::webhook::LOOK_AT_THE_WEBHOOK
+    );
+    Verdict::new(Cause::LatencyNearTimeout, summary, fix).with(Evidence::SlowAnswers {
+        slow,
+        all,
+        longest_ms: longest.as_millis() as u64,
     })
 }
 
@@ -50,24 +83,14 @@ pub const BLOCKS_OWN_PODS: Definition = Definition {
 };
 
 pub fn blocks_own_pods(webhook: &Webhook, target: &Target, cluster: &Cluster) -> Option<Verdict> {
-    let (scope, name) = (&webhook.scope, &webhook.id.name);
-    if webhook.id.failure_policy != Some(FailurePolicy::Fail)
-        || scope.conditional
-        || !scope.rules.iter().any(|rule| rule.covers_new_pods())
-    {
-        return None;
-    }
-    let covers = |namespace: &&str| match cluster.namespaces.get(*namespace) {
-        Some(labels) => scope.namespaces.selects(labels),
-        None => scope.namespaces.selects_by_some(&name_label(namespace)) == Some(true),
-    };
-    let selects_own = match target.pods.iter().flatten().next() {
-        Some(pod) => scope.objects.selects(&pod.labels),
-        None => scope.objects.selects_by_some(&target.selector) == Some(true),
-    };
-    let own = webhook.server.service().map(|service| service.parts().0).filter(|it| selects_own && covers(it));
+    let name = &webhook.id.name;
+    let own = target
+        .server
+        .service()
+        .map(|service| service.parts().0)
+        .filter(|_| target.blocking_own_pods.contains(&webhook.id));
     let system =
-        Some("kube-system").filter(|it| covers(it) && scope.objects.selects(&Labels::new()) && own != Some(it));
+        Some("kube-system").filter(|it| cluster.blocks_new_pod(webhook, it, &Labels::new(), true) && own != Some(it));
     let whose = match (own, system) {
         (Some(own), Some(_)) => format!("its own pods in {own}, and on those of kube-system"),
         (Some(own), None) => format!("its own pods in {own}"),
@@ -144,7 +167,8 @@ mod tests {
             ("Fail", json!({"conditional": true}), None),
             ("Fail", json!({"rules": []}), None),
         ];
-        let cluster = Cluster { namespaces: [("own".into(), name_label("own"))].into(), ..Cluster::default() };
+        let cluster =
+            Cluster { namespaces: [("own".into(), crate::model::name_label("own"))].into(), ..Cluster::default() };
         for (policy, change, expected) in table {
             let mut scope = json!({"rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": ["pods"]}]});
             scope.as_object_mut().unwrap().extend(change.as_object().unwrap().clone());
@@ -153,7 +177,7 @@ mod tests {
             let webhook: Webhook = serde_json::from_value(webhook).unwrap();
             let verdict = blocks_own_pods(
                 &webhook,
-                &Target::new(&webhook.server, &[], &cluster, CacheFreshness::Current),
+                &Target::new(&webhook.server, &[&webhook], &cluster, CacheFreshness::Current),
                 &cluster,
             );
             let fix = verdict.map(|verdict| verdict.about(Default::default()).fix);

@@ -1,6 +1,7 @@
 //! One home for each cause: its [`Definition`], then the code that recognises it and words the
 //! verdict. The files follow a packet's way.
 
+mod answer;
 pub mod availability;
 pub mod by_error;
 mod cni;
@@ -13,11 +14,14 @@ mod host;
 pub mod lease;
 mod local_drop;
 mod network;
+mod overlay;
+pub mod policies;
 pub mod proxy;
 pub mod relayed;
 mod remote_hints;
 pub mod risks;
 pub mod routing;
+pub mod tls;
 pub mod unknown;
 mod verdict;
 pub mod webhook;
@@ -85,9 +89,9 @@ fn handshake_verdict(who: &str, dial: &Dial, outcome: &DialOutcome) -> Option<Ve
         | DialOutcome::Failed { .. }
         | DialOutcome::NotForwarded(_)
         | DialOutcome::ProxyRefused(_) => return None,
-        DialOutcome::BadCertificate(fault) => configuration::certificate_invalid(who, &dial.server_name, fault),
-        DialOutcome::NotTls => webhook::not_tls(who),
-        DialOutcome::TlsFailed(fault) => webhook::tls_failed(who, Some(fault)),
+        DialOutcome::BadCertificate(fault) => tls::certificate_invalid(who, &dial.server_name, dial.kind, fault),
+        DialOutcome::NotTls => tls::not_tls(who, None),
+        DialOutcome::TlsFailed(fault) => tls::tls_failed(who, dial.kind, fault),
         DialOutcome::NotTried(error) => unknown::not_dialled(dial.address, error),
     };
     Some(verdict.logged(outcome))
@@ -122,10 +126,10 @@ pub fn definition(cause: Cause) -> &'static Definition {
         Cause::Reset => &webhook::RESET,
         Cause::ServiceMissing => &configuration::SERVICE_MISSING,
         Cause::DnsFailed => &configuration::DNS_FAILED,
-        Cause::CertificateInvalid => &configuration::CERTIFICATE_INVALID,
-        Cause::NotTls => &webhook::NOT_TLS,
-        Cause::TlsFailed => &webhook::TLS_FAILED,
-        Cause::BadResponse => &webhook::BAD_RESPONSE,
+        Cause::CertificateInvalid => &tls::CERTIFICATE_INVALID,
+        Cause::NotTls => &tls::NOT_TLS,
+        Cause::TlsFailed => &tls::TLS_FAILED,
+        Cause::BadResponse => &answer::BAD_RESPONSE,
         Cause::ServiceUnusable => &configuration::SERVICE_UNUSABLE,
         Cause::TimeoutExceedsLease => &lease::TIMEOUT_EXCEEDS_LEASE,
         Cause::ProxyIntercepts => &proxy::PROXY_INTERCEPTS,
@@ -135,6 +139,7 @@ pub fn definition(cause: Cause) -> &'static Definition {
         Cause::ApiUnavailable => &availability::API_UNAVAILABLE,
         Cause::FamilyMismatch => &configuration::FAMILY_MISMATCH,
         Cause::CertificateExpiring => &fragility::CERTIFICATE_EXPIRING,
+        Cause::LatencyNearTimeout => &fragility::LATENCY_NEAR_TIMEOUT,
         Cause::BlocksOwnPods => &fragility::BLOCKS_OWN_PODS,
         Cause::SingleReplica => &fragility::SINGLE_REPLICA,
         Cause::Unknown => &unknown::UNKNOWN,

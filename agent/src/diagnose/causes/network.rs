@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Definition, Rule, Trigger, Verdict, cni, remote_hints};
+use super::{Definition, Rule, Trigger, Verdict, cni, overlay, remote_hints};
 use crate::{
     diagnose::lookup::{Contact, Failure, Loss, Path},
     model::{Cause, Direction, Evidence, Hop, ServiceRouting, Symptom, Tcp},
@@ -68,7 +68,8 @@ fn syn_unanswered(failure: &Failure, path: &Path) -> Option<Verdict> {
         || path.facts.usage.is_none_or(|usage| usage.entries == 0);
     (failure.symptom == Symptom::SynSilent && went_to_backend && left).then(|| {
         let summary = format!("SYN to {} left {} and nothing came back", path.far_end(), path.exit());
-        remote_hints::verdict(path, Cause::SynUnanswered, summary, allow(path))
+        overlay::only_the_cluster_ip_fails(failure, path)
+            .unwrap_or_else(|| remote_hints::verdict(path, Cause::SynUnanswered, summary, allow(path)))
     })
 }
 

@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use super::{Verdict, by_error, egress, webhook};
+use super::{Verdict, by_error, egress, tls, webhook};
 use crate::model::{
-    CallError, Cause, Egress, Evidence, Provider, Reach, RelayReply, Relayed, TlsFault, TunnelError, Webhook, listed,
+    CallError, Cause, Egress, Evidence, Provider, Reach, RelayReply, Relayed, TlsFault, TunnelError, Webhook,
+    WebhookKind, listed,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -112,16 +113,18 @@ impl RelayFault {
                 ),
                 "Lower the CNI's MTU to the network's less the overlay's header, or allow ICMP \"too big\" on the way",
             ),
-            Self::HangsUp => {
-                webhook::tls_failed(who, Some(&TlsFault::Other("the server refuses it, or hangs up just after".into())))
-            }
+            Self::HangsUp => tls::tls_failed(
+                who,
+                WebhookKind::Validating,
+                &TlsFault::Other("the server refuses it, or hangs up just after".into()),
+            ),
             Self::Unknown => Verdict::new(
                 Cause::Unknown,
                 format!("The apiserver's dial to {who} fails, with an error that hookwatch does not know"),
                 "Look for that error in the apiserver's log, and in the log of any tunnel or proxy that it dials through",
             ),
             Self::Closed => webhook::not_listening(who),
-            Self::PlainHttp => webhook::not_tls(who),
+            Self::PlainHttp => tls::not_tls(who, None),
             Self::Frozen => webhook::hello_unanswered(who),
             Self::Hangs => Verdict::new(
                 Cause::SlowResponse,
@@ -136,7 +139,7 @@ impl RelayFault {
 
 /// For a webhook that is called for `pods/proxy`, and whose failure refused that request.
 pub fn own_call_failed(webhook: &Webhook, error: &CallError, way_out: Egress) -> Verdict {
-    let verdict = by_error::verdict(error, Some(&webhook.server), &webhook.server.name(), way_out).unwrap_or_else(|| {
+    let verdict = by_error::verdict(error, webhook.id.kind, Some(&webhook.server), &webhook.server.name(), way_out).unwrap_or_else(|| {
         Verdict::new(
             Cause::Unknown,
             format!("The apiserver refused a request for pods/proxy, because its call to {} failed", webhook.id.name),

@@ -1,10 +1,10 @@
 //! What can be added about packets that left this host and were not answered: the tunnel that
 //! carries them, a NetworkPolicy that may stop them, and how far the agent's own SYNs get.
 
-use super::{Verdict, cni};
+use super::{Verdict, cni, overlay, policies};
 use crate::{
     diagnose::lookup::Path,
-    model::{Cause, DeviceHook, Evidence, NetworkPolicy, Reach},
+    model::{CallSource, Cause, DeviceHook, Evidence, Reach},
 };
 
 /// `fix` is for when nothing more is known.
@@ -46,6 +46,7 @@ pub fn verdict(path: &Path, cause: Cause, mut statement: String, fix: String) ->
             &format!(". A suspect: the NetworkPolicy {first} selects the pod, and none admits {origin} to port {port}");
         fixes.insert(0, format!("Add an ingress rule to the NetworkPolicy {first} for port {port}, with no `from` or with an ipBlock that holds {origin}"));
     }
+    let has_suspects = !suspects.is_empty();
     evidence.extend(suspects.into_iter().map(|name| Evidence::NetworkPolicy { name }));
 
     // What a driver's XDP program drops never becomes a packet that the BPF programs could see.
@@ -55,6 +56,14 @@ pub fn verdict(path: &Path, cause: Cause, mut statement: String, fix: String) ->
     }
     fixes.push(if cni::is_handed_to_ovn(path) { ovn_fix(path) } else if cni::is_handed_to_calico(path) {
 "Calico's eBPF programs pick the pod, so check calico-node on this host, and allow TCP to the pods' own port in firewalls and network policies".into() } else { fix });
+    if !has_suspects
+        && !matches!(reach, Some(Reach::Pod | Reach::Port | Reach::NotTheNode))
+        && let Some(step) = overlay::other_suspect(path, cause)
+    {
+        // A node that answers for none of its pods speaks against a firewall on one port.
+        let is_likelier = reach == Some(Reach::Node) && path.tunnel().is_none();
+        fixes.insert(if is_likelier { 0 } else { fixes.len() }, step);
+    }
     evidence.into_iter().fold(Verdict::new(cause, statement, fixes.join(". ")), Verdict::with)
 }
 
@@ -66,25 +75,10 @@ fn ovn_fix(path: &Path) -> String {
     )
 }
 
-/// The policies that select the pod, if none of them may admit the call. A pod's own node is always admitted.
+/// A pod's own node is always admitted.
 fn suspects(path: &Path) -> Vec<String> {
-    let (Some(target), Some(source), Some(_), pod) =
-        (&path.target, path.source_address(), path.other_node(), path.pod())
-    else {
-        return Vec::new();
-    };
-    // Without the pod, only the labels that its Service selects it by are known.
-    let selects = |policy: &NetworkPolicy| {
-        pod.map_or(policy.pods.selects_by_some(&target.selector), |pod| Some(policy.pods.selects(&pod.labels)))
-    };
-    let may_admit =
-        |policy: &NetworkPolicy| policy.ingress.iter().any(|rule| rule.may_admit(source, path.far_end().port(), pod));
-    if pod.is_some_and(|pod| pod.host_network)
-        || target.policies.iter().any(|it| selects(it) != Some(false) && may_admit(it))
-    {
-        return Vec::new();
+    match (&path.target, path.source_address(), path.other_node()) {
+        (Some(target), Some(source), Some(_)) => policies::suspects(target, path.far_end(), CallSource::Host(source)),
+        _ => Vec::new(),
     }
-    let namespace = target.server.service().map_or("", |service| service.parts().0);
-    let selecting = target.policies.iter().filter(|policy| selects(policy) == Some(true));
-    selecting.take(8).map(|policy| format!("{namespace}/{}", policy.name)).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Definition, Rule, Trigger, Verdict, cni};
+use super::{Definition, Rule, Trigger, Verdict, cni, overlay};
 use crate::{
     diagnose::lookup::{Failure, Path},
     model::{Cause, Evidence, Family, Hop, Interfaces, Link, Refusal, Route, Symptom, can_be_answered},
@@ -128,14 +128,17 @@ pub const NO_ROUTE: Definition = Definition {
     hop: Some(Hop::Route),
     rule: Rule::Path(no_route, Trigger::LostRoute),
     meaning: "There is no route to the Service or to its backend, or a route or rule refuses it. `connect()` needs a route to the \
-              ClusterIP although kube-proxy translates it afterwards, and the translated packet is routed again.",
+              ClusterIP although kube-proxy translates it afterwards, and the translated packet is routed again. \
+              Or the route into the pod network's tunnel is gone, and the pod's packets take the default route.",
     confirm: "`ip route get ADDRESS` fails for the ClusterIP or for the pod. `ip rule` lists the rules.",
     fix: "Restore the default route, or add routes for the service and pod ranges. Remove the blackhole, unreachable or prohibit \
         route or rule, unless the CNI made it. Routes to pods come from the CNI: check its agent on this host.",
 };
 
 fn no_route(path: &Path) -> Option<Verdict> {
-    let (to, how) = refusal(path)?;
+    let Some((to, how)) = refusal(path) else {
+        return overlay::lost_route(path).filter(|_| path.dropped.is_none() && !path.leads_to_a_removed_endpoint());
+    };
     // Some CNIs leave a blackhole route behind a pod that has gone.
     if how == Refusal::Blackhole && path.leads_to_a_removed_endpoint() {
         return None;

@@ -2,7 +2,7 @@
 
 use std::{fmt::Debug, panic::Location};
 
-use crate::model::{Cause, Evidence, Finding, Subject};
+use crate::model::{Cause, Evidence, Finding, Subject, WayOut};
 
 #[derive(Clone, Debug)]
 pub struct Verdict {
@@ -29,6 +29,12 @@ impl Verdict {
     /// Adds the error that it rests on. That must be safe to print.
     pub fn quoting(mut self, error: Option<&str>) -> Self {
         self.statement.extend(error.map(|error| format!(" ({error})")));
+        self
+    }
+
+    /// Adds a sentence to its statement.
+    pub fn saying_also(mut self, sentence: impl AsRef<str>) -> Self {
+        self.statement = format!("{}. {}", self.statement, sentence.as_ref());
         self
     }
 
@@ -63,6 +69,15 @@ impl Verdict {
             _ => None,
         };
         let summary = std::iter::once(self.statement).chain(self.evidence.iter().filter_map(clause)).collect();
-        Finding { cause: self.cause, timing: None, subject, summary, evidence: self.evidence, fix: self.fix }
+        Finding {
+            cause: self.cause,
+            timing: None,
+            subject,
+            summary,
+            evidence: self.evidence,
+            fix: self.fix,
+            way_out: WayOut::default(),
+            is_fitted_to_pod: false,
+        }
     }
 }

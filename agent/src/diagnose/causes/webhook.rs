@@ -5,7 +5,7 @@ use std::fmt::Display;
 use super::{Definition, Rule, Trigger, Verdict};
 use crate::{
     diagnose::lookup::{Contact, Failure, Path},
-    model::{Cause, Evidence, Hop, Symptom, TlsFault},
+    model::{Cause, Evidence, Hop, Symptom},
 };
 
 pub const REFUSED: Definition = Definition {
@@ -119,73 +119,4 @@ pub fn ended_early(who: impl Display, how: &str) -> Verdict {
     let fix =
         "See whether the webhook crashed, panicked or was killed: `kubectl logs --previous`, and the pod's last state";
     Verdict::new(Cause::Reset, format!("{who} {how} the connection with a call outstanding"), fix)
-}
-
-pub const NOT_TLS: Definition = Definition {
-    hop: Some(Hop::Tls),
-    rule: Rule::Reported,
-    meaning: "The port answers, but not in TLS. The apiserver calls webhooks only over HTTPS. Often the Service's `targetPort` is \
-              the pod's metrics or health port.",
-    confirm: "`curl http://BACKEND/` gets an answer, and `openssl s_client -connect BACKEND` does not.",
-    fix: "Make the Service's `targetPort` the webhook's TLS port, or give the webhook a certificate and have it serve TLS.",
-};
-
-pub fn not_tls(who: impl Display) -> Verdict {
-    Verdict::new(
-        Cause::NotTls,
-        format!("{who} answers, but not in TLS"),
-        "Make the Service's targetPort the webhook's TLS port, or have the webhook serve TLS",
-    )
-}
-
-pub const TLS_FAILED: Definition = Definition {
-    hop: Some(Hop::Tls),
-    rule: Rule::Reported,
-    meaning: "The TLS handshake fails, and not over the server's certificate. The server demands a client certificate, shares no \
-              version or cipher with the apiserver, or hangs up: a service mesh's sidecar does that to a client outside the mesh.",
-    confirm: "`openssl s_client -connect BACKEND -servername NAME.NAMESPACE.svc` shows the alert, or the close.",
-    fix: "Exempt the webhook's port from the mesh's mutual TLS. Or stop demanding a client certificate, or give the apiserver one \
-          with `--admission-control-config-file`.",
-};
-
-/// `fault` is `None` where the apiserver's error is all that is known.
-pub fn tls_failed(who: impl Display, fault: Option<&TlsFault>) -> Verdict {
-    let look =
-        "See whether it, or a sidecar in front of it, demands a client certificate, and which TLS versions it accepts";
-    let (how, fix) = match fault {
-        None => (String::new(), look),
-        Some(TlsFault::Other(why)) => (format!(": {why}"), look),
-        Some(TlsFault::HungUp) => (": the server hangs up".into(), look),
-        Some(TlsFault::WantsClientCertificate) => (
-            ": the server demands a client certificate".into(),
-            "Stop demanding one on this port, or give the apiserver one with --admission-control-config-file",
-        ),
-    };
-    Verdict::new(Cause::TlsFailed, format!("The TLS handshake with {who} fails{how}"), fix)
-}
-
-pub const BAD_RESPONSE: Definition = Definition {
-    hop: Some(Hop::Answer),
-    rule: Rule::Reported,
-    meaning: "The webhook answers with an HTTP error, or with something that is not the review that was asked for. The network and \
-              TLS work. hookwatch never prints the answer, which may hold a Secret.",
-    confirm: "The apiserver's log has the whole message: look for `Failed calling webhook`.",
-    fix: "For 404, correct the `path` in the `clientConfig`. For 5xx, read the webhook's log. Otherwise have it answer with the \
-          request's `apiVersion`, `kind` and `uid`.",
-};
-
-/// `error` is the apiserver's reason, which says what is wrong with an answer whose status is not.
-pub fn bad_response(who: impl Display, status: Option<u16>, error: &str) -> Verdict {
-    let (what, fix) = match status {
-        Some(status @ 404) => (format!("HTTP status {status}"), "Correct the path in the webhook's clientConfig"),
-        Some(status) => {
-            (format!("HTTP status {status}"), "Read the webhook's log, and that of any proxy in front of it")
-        }
-        None => (
-            format!("something that is not a valid review ({error})"),
-            "Read the webhook's log. Its answer must be JSON with the request's apiVersion, kind and uid, and any patch in base64",
-        ),
-    };
-    Verdict::new(Cause::BadResponse, format!("{who} answers with {what}"), fix)
-        .with(status.map(|status| Evidence::HttpStatus { status }))
 }

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     diagnose::{
-        causes::{Verdict, configuration, fragility},
+        causes::{Verdict, fragility, tls},
         targets::Target,
     },
     model::{
@@ -40,6 +40,7 @@ impl<'a> Handshakes<'a> {
             address,
             through_proxy_to: None,
             server_name: server_name.clone(),
+            kind: target.kind(),
             trust: trust.clone(),
             timeout: self.timeout,
         };
@@ -77,9 +78,10 @@ pub fn judge_certificate(
         }
         CertificateVerdict::Untested(why) => list.note(target, Step::Certificate, StepResult::Skipped, why),
         CertificateVerdict::Invalid(fault) => {
-            return Some(configuration::certificate_invalid(dial.address, &dial.server_name, fault));
+            return Some(tls::certificate_invalid(dial.address, &dial.server_name, dial.kind, fault));
         }
         CertificateVerdict::NotNeeded => {}
     }
+    list.working.insert(dial.address);
     fragility::certificate_expiring(target, certificate)
 }

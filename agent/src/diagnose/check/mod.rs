@@ -22,9 +22,12 @@ use super::{
     lookup::{Dialler, Kernel, Origin},
     targets::Directory,
 };
-use crate::model::{
-    ApiContact, CacheFreshness, Cause, CheckRequest, Checklist, ChecklistRow, Egress, Finding, Process, Profile,
-    Severity, Step, StepResult, Via,
+use crate::{
+    diagnose::advice::Adviser,
+    model::{
+        ApiContact, CacheFreshness, Cause, CheckRequest, Checklist, ChecklistRow, Egress, Evidence, Finding, Process,
+        Profile, RatedFinding, Severity, Step, StepResult, Via,
+    },
 };
 
 pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apiserver: &impl Apiserver) -> Checklist {
@@ -74,8 +77,25 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     }
     list.untested = count_untested(&directory, &list);
     list.ignore(&request.ignored);
+    advise(&Adviser { cluster: &request.cluster, directory: &directory, time: request.time }, &mut list);
     list.findings.sort_by_cached_key(|rated| rated.severity);
     list
+}
+
+fn advise(adviser: &Adviser, list: &mut Checklist) {
+    for RatedFinding { severity, finding } in &mut list.findings {
+        if *severity == Severity::Warning {
+            continue;
+        }
+        let (target, failing) = (adviser.target(finding), finding.far_end());
+        let siblings = target
+            .filter(|target| failing.is_some_and(|address| target.endpoint(address).is_some()))
+            .into_iter()
+            .flat_map(|it| it.preferred());
+        let backends = Vec::from_iter(siblings.filter(|other| Some(*other) != failing && list.working.contains(other)));
+        finding.evidence.extend((!backends.is_empty()).then_some(Evidence::OthersAnswer { backends }));
+        adviser.advise(finding);
+    }
 }
 
 /// The webhooks that were shown neither to work nor to fail.

@@ -10,18 +10,20 @@ use std::{
 use futures_util::future::{join, join_all};
 
 use super::handshakes::{self, Handshakes};
-use crate::diagnose::{
-    causes::{
-        self,
-        relayed::{self, RelayFault},
-        unknown,
+use crate::{
+    diagnose::{
+        causes::{
+            self, policies,
+            relayed::{self, RelayFault},
+            unknown,
+        },
+        targets::Target,
     },
-    targets::Target,
-};
-use crate::model::{
-    Cause, CertificateFault, CheckRequest, Checklist, Counters, Dial, DialOutcome, Egress, Ends, PodPort, RatedFinding,
-    Relay, RelayReply, Relayed, Rule, Severity, Step, StepResult, Subject, TargetNames, TlsFault, Trust, Webhook,
-    listed,
+    model::{
+        CallSource, Cause, CertificateFault, CheckRequest, Checklist, Counters, Dial, DialOutcome, Egress, Ends,
+        PodPort, RatedFinding, Relay, RelayReply, Relayed, Rule, Severity, Step, StepResult, Subject, TargetNames,
+        TlsFault, Trust, Webhook, listed,
+    },
 };
 
 /// What the apiserver can be asked to do.
@@ -70,6 +72,8 @@ pub async fn check(request: &CheckRequest, targets: &[Arc<Target>], apiserver: &
     judge_own_calls(&relays, request, list);
     let faulty = judge_relays(&relays, &certificates, request, list);
     judge_certificates(&certificates, &faulty, request, list);
+    // A port-forward does not take the way that calls take.
+    list.working.retain(|address| !faulty.contains(address));
 }
 
 fn backends<'a>(target: &'a Target, list: &mut Checklist) -> Vec<Backend<'a>> {
@@ -138,7 +142,8 @@ fn judge_relays(
 ) -> BTreeSet<SocketAddr> {
     // Where this machine has made a handshake of its own, that says more than a hang-up does.
     let says_more = |outcome: &DialOutcome| {
-        matches!(outcome, DialOutcome::Passed { .. } | DialOutcome::TlsFailed(TlsFault::WantsClientCertificate))
+        matches!(outcome, DialOutcome::Passed { .. })
+            || matches!(outcome, DialOutcome::TlsFailed(fault) if fault.is_exact())
     };
     let shaken = BTreeSet::from_iter(
         handshakes.iter().filter(|(.., outcome)| says_more(outcome)).map(|(_, dial, _)| dial.address),
@@ -190,14 +195,13 @@ fn way_out<'a>(request: &CheckRequest, mut replies: impl Iterator<Item = &'a Rel
 /// A row for each endpoint, and one finding for them all.
 fn report(fault: RelayFault, hit: &[(&Backend, &Relayed)], request: &CheckRequest, list: &mut Checklist) {
     let (backends, replies): (Vec<&Backend>, Vec<&Relayed>) = hit.iter().copied().unzip();
+    let way_out = way_out(request, replies.iter().copied());
     let verdict = fault
-        .verdict(
-            &Vec::from_iter(backends.iter().map(|backend| backend.address)),
-            request.cluster.provider,
-            way_out(request, replies.iter().copied()),
-        )
+        .verdict(&Vec::from_iter(backends.iter().map(|backend| backend.address)), request.cluster.provider, way_out)
         .quoting(replies[0].https.error())
         .logged(replies);
+    let source = if way_out.is_tunnel() { CallSource::SomePod } else { CallSource::SomeHost };
+    let verdict = policies::with_suspects(verdict, backends[0].target, backends[0].address, source);
     let severity = if fault == RelayFault::Hangs { Severity::Warning } else { Severity::Error };
     for backend in &backends {
         list.note_fault(&backend.target.name, Step::Handshake, severity, Some(backend.address), verdict.cause);
@@ -226,9 +230,7 @@ fn judge_certificates(
         };
         let fault = match outcome {
             DialOutcome::Passed { certificate, .. } => handshakes::judge_certificate(name, dial, certificate, list),
-            DialOutcome::BadCertificate(CertificateFault::WrongAuthority)
-                if dial.trust == Trust::System && backend.pod.is_none() =>
-            {
+            DialOutcome::BadCertificate(CertificateFault::NoBundle) if backend.pod.is_none() => {
                 skip("this machine does not trust its authority, and the control plane may")
             }
             DialOutcome::BadCertificate(_) => causes::fault_in_handshake(dial, outcome),
@@ -240,6 +242,7 @@ fn judge_certificates(
                     causes::fault_in_handshake(dial, outcome)
                 }
             }
+            DialOutcome::TlsFailed(fault) if fault.is_exact() => causes::fault_in_handshake(dial, outcome),
             _ if dial.trust == Trust::Anyone => None,
             DialOutcome::NotForwarded(why) | DialOutcome::NotTried(why) => skip(why),
             DialOutcome::NotTls

@@ -159,7 +159,7 @@ impl RecordedIncident {
 
     fn note_changes_behind(&mut self, finding: &Finding, time: WallTime) {
         for evidence in &finding.evidence {
-            if let Evidence::Change { what, ago_ms } = evidence {
+            if let Evidence::Change { what, ago_ms } | Evidence::ClusterChange { what, ago_ms } = evidence {
                 self.note_change(time - Duration::from_millis(*ago_ms), what);
             }
         }

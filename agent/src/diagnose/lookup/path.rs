@@ -50,6 +50,8 @@ pub struct Path {
     pub earlier: Option<Entry>,
     /// The device of this path while it worked.
     pub earlier_device: Option<u32>,
+    /// A tunnel device of the pod network that has gone down or been deleted, and has not come back.
+    pub lost_tunnel: Option<String>,
     pub facts: Facts,
 }
 
@@ -72,6 +74,8 @@ pub struct Facts {
     pub outer_route: Option<Route>,
     pub probe: Option<Box<ProbeReport>>,
     pub source_gone: bool,
+    /// The packets for the pod leave by the same way as those for any address on the internet.
+    pub takes_default_route: bool,
     /// Read only where a rule may need them.
     pub interfaces: Option<Arc<Interfaces>>,
     pub silent_neighbour: Option<IpAddr>,
@@ -100,6 +104,7 @@ impl Origin {
             dropped: None,
             earlier: None,
             earlier_device: None,
+            lost_tunnel: None,
             facts: Facts::default(),
         }
     }
@@ -146,8 +151,7 @@ impl Path {
     }
 
     pub fn pod(&self) -> Option<&Pod> {
-        let name = self.endpoint()?.pod.as_ref()?;
-        self.target.as_ref()?.pods.iter().flatten().find(|pod| pod.name == *name)
+        self.target.as_ref()?.pod(self.far_end())
     }
 
     /// The far end's node, if that is known not to be this host.

@@ -1,6 +1,9 @@
 //! What is asked about a path, and in which order. Each question may depend on the answers before it.
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+};
 
 use super::{Failure, Kernel, Observer, Path};
 use crate::model::{Answer, KernelQuery, NextHop, Query, Refusal, Route, Sender, Tracking, Tunnel, TunnelProtocol};
@@ -36,6 +39,7 @@ pub async fn failed_path(failure: &Failure, path: &mut Path, kernel: &impl Kerne
     if failure.symptom.unheard() {
         used_path(path, kernel).await;
         local_losses(failure, path, kernel).await;
+        default_route(path, kernel).await;
     } else if failure.symptom.may_be_path() {
         unused_path(path, kernel).await;
     } else {
@@ -154,6 +158,24 @@ async fn tunnel(path: &mut Path, kernel: &impl Kernel) {
 pub async fn interfaces(path: &mut Path, kernel: &impl Kernel) {
     if let Answer::Interfaces(interfaces) = ask(path, KernelQuery::Interfaces, kernel).await {
         path.facts.interfaces = Some(interfaces);
+    }
+}
+
+/// Whether a pod's packets take the default route, and if so which devices they could have taken.
+async fn default_route(path: &mut Path, kernel: &impl Kernel) {
+    let is_a_pod = path.backend().is_some() || path.endpoint().is_some();
+    let Some(hop) = path.way_out().filter(|hop| is_a_pod && hop.via.is_some() && hop.link.tunnel.is_none()).cloned()
+    else {
+        return;
+    };
+    // These two are kept for documentation, so no network has a route of its own for them.
+    let outside: IpAddr =
+        if path.far_end().is_ipv4() { [203, 0, 113, 1].into() } else { [0x3fff, 0, 0, 0, 0, 0, 0, 1].into() };
+    let other = route(path, SocketAddr::new(outside, 1), Sender::default(), kernel).await;
+    path.facts.takes_default_route =
+        other.hop().is_some_and(|other| (other.link.index, other.via) == (hop.link.index, hop.via));
+    if path.facts.takes_default_route && path.facts.interfaces.is_none() {
+        interfaces(path, kernel).await;
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::model::{
-    Availability, CacheFreshness, CallError, Cluster, DefinedIn, Endpoint, FailurePolicy, Labels, Moment,
+    Availability, CacheFreshness, CallError, Cluster, DefinedIn, Deployment, Endpoint, FailurePolicy, Labels, Moment,
     NetworkPolicy, Pod, Profile, Protocol, Subject, TargetNames, Webhook, WebhookAddress, WebhookKind, WebhookName,
     shell_word,
 };
@@ -31,12 +31,16 @@ pub struct Target {
     pub selector: Labels,
     pub pods: Option<Vec<Pod>>,
     pub policies: Vec<NetworkPolicy>,
+    /// Those whose pods the Service selects. They are known only while it has no ready endpoint.
+    pub deployments: Vec<Deployment>,
+    /// Those of its webhooks that are called, and fail closed, when its own pods are created.
+    pub blocking_own_pods: Vec<WebhookName>,
     pub absence: Option<Absence>,
     /// The first of its aggregated APIs that the apiserver has just said is unavailable.
     pub unavailable: Option<UnavailableApi>,
     /// It has aggregated APIs, and the apiserver has just said that all of them are available.
     pub is_available: bool,
-    /// What `kubectl delete` takes to remove its webhooks, if its Service is gone.
+    /// What `kubectl delete` takes to remove its webhooks, if its Service is gone, or has neither pods nor a Deployment.
     pub removals: BTreeSet<String>,
     /// The API has not confirmed all this lately.
     pub stale: bool,
@@ -82,6 +86,8 @@ impl Target {
             pods: None,
             removals: BTreeSet::new(),
             policies: Vec::new(),
+            deployments: Vec::new(),
+            blocking_own_pods: Vec::new(),
             absence: None,
             unavailable,
             is_available: apis().next().is_some()
@@ -99,6 +105,7 @@ impl Target {
                     target.selector = service.selector.clone();
                     target.pods = cluster.pods.get(name).cloned();
                     target.policies = cluster.policies.get(name.parts().0).cloned().unwrap_or_default();
+
                     let port_name = service.ports.get(&port);
                     let serving = |all: &[Endpoint]| {
                         all.iter().filter(|endpoint| Some(&endpoint.port_name) == port_name).cloned().collect()
@@ -117,12 +124,58 @@ impl Target {
                 }
             },
         };
+        if let Some(service) = server.service().filter(|_| !server.is_the_apiserver()) {
+            target.note_how_pods_are_created(service.parts().0, webhooks, cluster);
+        }
         if let Some(host) = host {
             let ips = host.parse().map(|ip| vec![ip]).ok().or_else(|| cluster.hosts.get(host).cloned());
             target.absence = ips.as_ref().is_some_and(Vec::is_empty).then_some(Absence::Address);
             target.resolved = at_port(&ips.unwrap_or_default());
         }
         target
+    }
+
+    fn note_how_pods_are_created(&mut self, namespace: &str, webhooks: &[&Webhook], cluster: &Cluster) {
+        let is_selected = |deployment: &&Deployment| {
+            !self.selector.is_empty()
+                && self.selector.iter().all(|(key, value)| deployment.pod_labels.get(key) == Some(value))
+        };
+        self.deployments =
+            cluster.deployments.get(namespace).into_iter().flatten().filter(is_selected).cloned().collect();
+        let has_no_workload = !self.selector.is_empty()
+            && self.pods.as_ref().is_some_and(Vec::is_empty)
+            && self.deployments.is_empty()
+            && cluster.deployments.contains_key(namespace);
+        if has_no_workload {
+            self.removals = webhooks.iter().filter_map(|webhook| removal(webhook)).collect();
+        }
+        let of_a_pod = self.pods.iter().flatten().map(|pod| &pod.labels).next();
+        let labels = of_a_pod.or(self.deployments.first().map(|deployment| &deployment.pod_labels));
+        let has_refused_one = |webhook: &Webhook| {
+            let mut failures = self.deployments.iter().filter_map(|deployment| deployment.replica_failure.as_ref());
+            webhook.id.failure_policy == Some(FailurePolicy::Fail)
+                && failures.any(|failure| failure.ends_with(&format!("failed calling webhook \"{}\"", webhook.id.name)))
+        };
+        let blocks = |webhook: &&&Webhook| {
+            cluster.blocks_new_pod(webhook, namespace, labels.unwrap_or(&self.selector), labels.is_some())
+                || has_refused_one(webhook)
+        };
+        self.blocking_own_pods = webhooks.iter().filter(blocks).map(|webhook| webhook.id.clone()).collect();
+    }
+
+    pub fn removal_commands(&self) -> String {
+        Vec::from_iter(self.removals.iter().take(8).map(|object| format!("`kubectl delete {object}`"))).join(" and ")
+    }
+
+    /// The pod at an address, if it may be read.
+    pub fn pod(&self, address: SocketAddr) -> Option<&Pod> {
+        let name = self.endpoint(address)?.pod.as_ref()?;
+        self.pods.iter().flatten().find(|pod| pod.name == *name)
+    }
+
+    /// The start of a command for its namespace.
+    pub fn kubectl(&self) -> String {
+        format!("kubectl -n {}", shell_word(self.server.service().map_or("default", |service| service.parts().0)))
     }
 
     /// The endpoints that a call can reach: ready, and in the family of the first ClusterIP.
@@ -161,6 +214,11 @@ impl Target {
         let is_on_loopback = self.server.is_on_loopback() || self.resolved.iter().any(|to| to.ip().is_loopback());
         let protocols = self.webhooks.iter().map(|webhook| webhook.kind.protocol(is_on_loopback));
         protocols.reduce(|one, other| if one == other { one } else { Protocol::Either }).unwrap_or(Protocol::Either)
+    }
+
+    /// That of its first webhook. Most targets have only one kind.
+    pub fn kind(&self) -> WebhookKind {
+        self.webhooks.first().map_or(WebhookKind::Validating, |webhook| webhook.kind)
     }
 
     pub fn timeouts(&self) -> impl Iterator<Item = Duration> {
@@ -249,6 +307,8 @@ pub struct Directory {
     /// In the order of their servers.
     pub targets: Vec<Arc<Target>>,
     by_address: HashMap<SocketAddr, Arc<Target>>,
+    /// Where in the cluster's list the webhooks of each name are.
+    by_name: HashMap<String, Vec<usize>>,
 }
 
 impl Directory {
@@ -289,7 +349,20 @@ impl Directory {
                 by_address.entry(endpoint.address).or_insert_with(|| target.clone());
             }
         }
-        Self { targets, by_address }
+        let mut by_name = HashMap::<_, Vec<_>>::new();
+        for (index, webhook) in cluster.webhooks.iter().enumerate() {
+            by_name.entry(webhook.id.name.clone()).or_default().push(index);
+        }
+        Self { targets, by_address, by_name }
+    }
+
+    /// The webhooks of a name, of any kind and configuration. `cluster` is the one that this was made from.
+    pub fn webhooks_named<'a>(
+        &'a self,
+        name: &str,
+        cluster: &'a Cluster,
+    ) -> impl Iterator<Item = &'a Webhook> + use<'a> {
+        self.by_name.get(name).into_iter().flatten().map(|index| &cluster.webhooks[*index])
     }
 
     pub fn of_server(&self, server: &WebhookAddress) -> Option<&Arc<Target>> {

@@ -34,8 +34,6 @@ pub struct Scope {
     /// This host's name.
     pub node: Arc<str>,
     pub cluster: Cluster,
-    /// Where in the cluster's list the webhooks of each name are.
-    by_name: BTreeMap<String, Vec<usize>>,
     pub directory: Directory,
     pub names: CacheFreshness,
 }
@@ -87,10 +85,6 @@ impl Scope {
 
     pub fn set_cluster(&mut self, cluster: Cluster, names: CacheFreshness, now: Moment) {
         self.directory = self.directory.updated(&cluster, names, now);
-        self.by_name.clear();
-        for (index, webhook) in cluster.webhooks.iter().enumerate() {
-            self.by_name.entry(webhook.id.name.clone()).or_default().push(index);
-        }
         (self.cluster, self.names) = (cluster, names);
     }
 
@@ -140,12 +134,12 @@ impl Scope {
     /// Those that the cluster or a process's files list, of any kind and configuration.
     pub fn webhooks_named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Webhook> {
         let own = self.processes().flat_map(|process| &process.profile.own_webhooks).map(|own| &own.webhook);
-        let listed = self.by_name.get(name).into_iter().flatten().map(|index| &self.cluster.webhooks[*index]);
+        let listed = self.directory.webhooks_named(name, &self.cluster);
         listed.chain(own.filter(move |webhook| webhook.id.name == name))
     }
 
     /// The listed webhook that a call was for, unless several fit. The call shows all but its configuration.
-    fn called<'a>(&'a self, webhook: &'a WebhookName, server: Option<&WebhookAddress>) -> Option<&'a Webhook> {
+    pub fn called<'a>(&'a self, webhook: &'a WebhookName, server: Option<&WebhookAddress>) -> Option<&'a Webhook> {
         // A call to an aggregated API shows only the address that its Service was resolved to.
         let server = server.filter(|_| webhook.kind != WebhookKind::Aggregated);
         let is_at_server =

@@ -10,10 +10,12 @@ use super::{
     open_calls::{EndedCall, OpenCall},
     tunnel_stalls,
 };
-use crate::diagnose::lookup;
-use crate::model::{
-    CallId, CallReport, CallResult, CallStep, CallWay, Finding, Moment, Outcome, Pid, Process, Timing, WebhookAddress,
-    WebhookKind, WebhookName,
+use crate::{
+    diagnose::lookup,
+    model::{
+        CallId, CallReport, CallResult, CallStep, CallWay, Finding, Moment, Outcome, Pid, Process, Timing,
+        WebhookAddress, WebhookKind, WebhookName,
+    },
 };
 
 impl Engine {
@@ -28,6 +30,11 @@ impl Engine {
             }
             CallStep::Started { id, webhook, server } => self.call_started(&process, id, webhook, server, at),
             CallStep::Progressed { id, way } => self.call_progressed(&process, id, way),
+            CallStep::Certificate { id, certificate } => {
+                if let Some(call) = self.known.calls.get_mut(id) {
+                    call.certificate = Some(certificate.into());
+                }
+            }
             CallStep::Ended { id, webhook, took, result } => {
                 self.call_ended(process, id, webhook, at - took..at, result)
             }
@@ -86,7 +93,7 @@ impl Engine {
         span: std::ops::Range<Moment>,
         result: CallResult,
     ) {
-        let open = self.known.calls.end(id, result.outcome(), span.end);
+        let mut open = self.known.calls.end(id, result.outcome(), span.end);
         if open.is_none() && webhook.kind == WebhookKind::Aggregated {
             return;
         }
@@ -96,6 +103,7 @@ impl Engine {
             self.flows.call_ended(flow, id, outcome, span.end, &self.known);
             self.settle();
         }
+        let certificate = open.as_mut().and_then(|call| call.certificate.take());
         // For a call that began before the uprobes were attached, a later one or the API may know.
         let (route, server) = open.map_or((None, None), |call| (Some(call.route), call.server));
         let server = self.known.scope.identify(&process, &mut webhook, server);
@@ -114,6 +122,12 @@ impl Engine {
             outcome,
             denial,
         };
+        if self.known.scope.is_named(&call.process) {
+            self.slow_answers.add(&call);
+            if let Some(certificate) = certificate {
+                self.certificates.add(&call, *certificate, self.known.time);
+            }
+        }
         match result {
             CallResult::Rejected(error) | CallResult::AdmittedUnchecked(error) => {
                 self.failed_calls.add(UnexplainedCall { id, call, error })

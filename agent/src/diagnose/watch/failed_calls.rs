@@ -10,14 +10,16 @@ use super::{
     known::Known,
     open_calls::EndedCall,
 };
-use crate::diagnose::{
-    causes::{self, Verdict, by_error, configuration, egress, endpoints, proxy, unknown, webhook},
-    lookup::{Failure, Observer, Path},
-    targets::Target,
-};
-use crate::model::{
-    CLOCK_SLACK, CallError, CallId, CallStage, Cause, Egress, ErrorKind, Evidence, Finding, Moment, Subject, Symptom,
-    TlsFault, TunnelError, WebhookAddress, shell_word,
+use crate::{
+    diagnose::{
+        causes::{self, Verdict, by_error, configuration, egress, endpoints, proxy, unknown, webhook},
+        lookup::{Failure, Observer, Path},
+        targets::Target,
+    },
+    model::{
+        AnswerFault, CLOCK_SLACK, CallError, CallId, CallStage, Cause, Egress, ErrorKind, Evidence, Finding, Moment,
+        Subject, Symptom, TlsFault, TunnelError, WebhookAddress, shell_word,
+    },
 };
 
 /// A call that timed out waits this long for the verdict on its flow's close.
@@ -104,7 +106,14 @@ impl Inquiry<'_> {
             ErrorKind::Timeout | ErrorKind::DialTimeout | ErrorKind::HandshakeTimeout => return self.timed_out(),
             // As a call is given up, the webhook may still get in an empty answer or a close.
             // And the error of a conversion often cannot be read.
-            ErrorKind::BadResponse(_) | ErrorKind::Closed | ErrorKind::Other if ran_out => return self.timed_out(),
+            ErrorKind::BadResponse(_)
+            | ErrorKind::UnusableAnswer(AnswerFault::Conversion)
+            | ErrorKind::Closed
+            | ErrorKind::Other
+                if ran_out =>
+            {
+                return self.timed_out();
+            }
             ErrorKind::BadResponse(Some(503)) if route.carrier == Carrier::Aggregator => {
                 return Ok(self.aggregator_refused());
             }
@@ -201,7 +210,7 @@ impl Inquiry<'_> {
         match self.best_flow(is_the_close) {
             Some(fault) if !fault.in_handshake || fault.finding.cause != Cause::Reset => self.by_flow(&fault),
             fault if fault.is_some() || in_handshake => {
-                self.by_verdict(webhook::tls_failed(self.who(), Some(&TlsFault::HungUp)))
+                self.by_verdict(causes::tls::tls_failed(self.who(), self.call.webhook.kind, &TlsFault::HungUp))
             }
             _ if self.call.route.egress().is_tunnel() => {
                 let who = format!("{}, or the tunnel to it,", self.who());
@@ -241,8 +250,17 @@ impl Inquiry<'_> {
     }
 
     fn by_error(&self) -> Verdict {
-        let EndedCall { server, route, .. } = self.call;
-        by_error::verdict(&self.failed.error, server.as_ref(), &self.who(), route.egress())
+        let EndedCall { webhook, server, route, .. } = self.call;
+        let listed = self
+            .known
+            .scope
+            .called(webhook, server.as_ref())
+            .filter(|it| it.served_by.is_none() && self.target().is_some());
+        let error = listed.map_or_else(
+            || self.failed.error.clone(),
+            |listed| by_error::made_exact(&self.failed.error, listed, self.known.time),
+        );
+        by_error::verdict(&error, webhook.kind, server.as_ref(), &self.who(), route.egress())
             .unwrap_or_else(|| self.unexplained())
     }
 

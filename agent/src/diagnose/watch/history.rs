@@ -50,6 +50,16 @@ impl Histories {
         self.newest_first(netns).take_while(|(at, _)| *at >= moment).any(|(_, change)| change.touches(address))
     }
 
+    /// The name of the tunnel device that changed last, if it is down or gone.
+    pub fn lost_tunnel(&self, netns: Netns) -> Option<String> {
+        let latest = self.newest_first(netns).find_map(|(_, change)| match change {
+            Change::Link(link) if link.is_overlay() => Some(link),
+            _ => None,
+        });
+        // Loading the IPIP module makes a device in each namespace, which is down and has never been up.
+        latest.filter(|link| !link.up && link.name != "tunl0").map(|link| link.name.clone())
+    }
+
     /// Adds the latest change on a path that can have brought the verdict about, if there is one.
     pub fn explain(&self, verdict: Verdict, path: &Path, now: Moment) -> Verdict {
         let (Rule::Path(_, trigger) | Rule::Failure(_, trigger)) = causes::definition(verdict.cause).rule else {

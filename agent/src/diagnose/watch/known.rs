@@ -3,15 +3,23 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use super::{Thresholds, history::Histories, open_calls::OpenCalls};
-use crate::diagnose::{
-    lookup::{Origin, Path},
-    targets::{Scope, Target},
+use crate::{
+    diagnose::{
+        advice::Adviser,
+        lookup::{Origin, Path},
+        targets::{Scope, Target},
+    },
+    model::{
+        Finding, Moment, Pid, Process, ProcessName, ServiceRouting, Subject, TargetNames, WallTime, WebhookAddress,
+        WebhookKind,
+    },
 };
-use crate::model::{Moment, Pid, Process, ServiceRouting, WebhookKind};
 
 #[derive(Debug, Default)]
 pub struct Known {
     pub now: Moment,
+    /// What the wall clock shows then.
+    pub time: WallTime,
     pub thresholds: Thresholds,
     pub scope: Scope,
     pub histories: Histories,
@@ -19,6 +27,35 @@ pub struct Known {
 }
 
 impl Known {
+    /// `None` for a process of another cluster than the one whose objects are known.
+    pub fn adviser(&self, process: Option<&ProcessName>) -> Option<Adviser<'_>> {
+        let is_foreign =
+            process.and_then(|name| self.scope.process(name.pid)).is_some_and(|it| !self.scope.is_named(it));
+        (!is_foreign).then_some(Adviser {
+            cluster: &self.scope.cluster,
+            directory: &self.scope.directory,
+            time: self.time,
+        })
+    }
+
+    /// For a finding about a server of the first cluster.
+    pub fn subject_of(&self, server: &WebhookAddress, backend: Option<SocketAddr>) -> Subject {
+        let netns = self.scope.first_netns();
+        let unlisted = || TargetNames {
+            target: Some(self.scope.row_name(netns, server)),
+            service: server.service().cloned(),
+            ..TargetNames::default()
+        };
+        let names = self.scope.target_of_server(netns, server).map_or_else(unlisted, |target| target.names(backend));
+        Subject { names, ..Subject::default() }
+    }
+
+    pub fn fit_to_pod(&self, finding: &mut Finding) {
+        if let Some(adviser) = self.adviser(finding.subject.process.as_ref()) {
+            adviser.fit_to_pod(finding);
+        }
+    }
+
     pub fn target(&self, pid: Pid, address: SocketAddr) -> Option<&Arc<Target>> {
         self.scope.target(self.scope.process(pid)?, address)
     }

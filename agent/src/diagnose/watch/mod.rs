@@ -16,6 +16,8 @@
 //! | `failed_calls` | Finds the cause of each call that failed. |
 //! | `paths` | Says when the way to a range or a target is cut, with no traffic. |
 //! | `risks` | Announces configuration that will hurt. |
+//! | `certificates`, `slow_answers` | Warn before a certificate expires, or before answers time out. |
+//! | `cluster_changes` | Remembers what changed about each target, for its verdicts. |
 //! | `accounting` | Turns what flows and calls did into counts, health, events and incidents. |
 
 mod accounting;
@@ -23,6 +25,8 @@ mod availability;
 mod call_backends;
 mod calls;
 mod carrier;
+mod certificates;
+mod cluster_changes;
 mod failed_calls;
 mod flows;
 mod history;
@@ -31,6 +35,7 @@ mod messages;
 mod open_calls;
 mod paths;
 mod risks;
+mod slow_answers;
 mod status;
 mod tunnel_stalls;
 
@@ -45,11 +50,14 @@ use self::{
     accounting::Accounting,
     availability::UnavailableTargets,
     call_backends::CallBackends,
+    certificates::Certificates,
+    cluster_changes::ClusterChanges,
     failed_calls::{FailedCalls, UnexplainedCall},
     flows::{FlowOutput, Flows, GivenUp},
     known::Known,
     paths::{PathCheck, Paths},
     risks::ActiveRisks,
+    slow_answers::SlowAnswers,
     tunnel_stalls::TunnelStalls,
 };
 pub use self::{
@@ -61,12 +69,16 @@ use super::{
     lookup::{self, Failure, LookupQueue, Origin, Path},
     targets::Scope,
 };
-use crate::model::{CallSocket, Connected, Event, Filter, Flow, FlowKey, Moment, Phase, Pid, Process, listed};
+use crate::model::{
+    CallSocket, Cause, Connected, Event, Evidence, Filter, Finding, Flow, FlowKey, Moment, Phase, Pid, Process, listed,
+};
 
 /// How often the kernel's counts of successful connections are to be reported.
 pub const COUNTING_INTERVAL: Duration = Duration::from_secs(1);
 /// How many of a process's reports are kept while its configuration is being read.
 const MOST_HELD: usize = 4096;
+
+const FORECAST_EVERY: Duration = Duration::from_secs(2);
 
 /// A look-up that has all its facts, with whatever was waiting for them.
 enum LookedUp {
@@ -90,6 +102,12 @@ pub struct Engine {
     failed_calls: FailedCalls,
     paths: Paths,
     risks: ActiveRisks,
+    certificates: Certificates,
+    slow_answers: SlowAnswers,
+    /// The risks that those two find. They come with time, and not with a change.
+    forecasts: ActiveRisks,
+    next_forecast: Moment,
+    cluster_changes: ClusterChanges,
     accounting: Accounting,
     lookups: LookupQueue<LookedUp>,
     /// The reports of processes whose configuration is being read.
@@ -111,6 +129,11 @@ impl Engine {
             failed_calls: FailedCalls::default(),
             paths: Paths::default(),
             risks: ActiveRisks::default(),
+            certificates: Certificates::default(),
+            slow_answers: SlowAnswers::default(),
+            forecasts: ActiveRisks::default(),
+            next_forecast: Moment::default(),
+            cluster_changes: ClusterChanges::default(),
             accounting: Accounting::default(),
             lookups: LookupQueue::new(),
             held: BTreeMap::new(),
@@ -121,6 +144,7 @@ impl Engine {
 
     pub fn handle(&mut self, input: Input, now: Moment) {
         self.known.now = now;
+        self.known.time = self.accounting.wall_time(now);
         // A flow's report comes many times a sample, and `Sampled` follows.
         let may_explain = !matches!(input, Input::Flow(Flow { phase: Phase::Open(_), .. }));
         self.dispatch(input);
@@ -155,7 +179,38 @@ impl Engine {
     }
 
     fn emit(&mut self, events: impl IntoIterator<Item = Event>) {
-        self.outputs.extend(events.into_iter().map(|event| Output::Event(event.into())));
+        for mut event in events {
+            event.finding_mut().into_iter().for_each(|finding| self.advise(finding));
+            self.outputs.push_back(Output::Event(event.into()));
+        }
+    }
+
+    /// Only a finding that someone may read gets this, and not the thousands that are folded.
+    fn advise(&self, finding: &mut Finding) {
+        let Some(adviser) = self.known.adviser(finding.subject.process.as_ref()) else { return };
+        // It warns that calls go to a proxy, which may pass them on.
+        if finding.cause != Cause::ProxyIntercepts || finding.timing.is_some() {
+            adviser.advise(finding);
+        }
+        if let Some(target) = adviser.target(finding).filter(|_| causes::breaks_calls(finding.cause)) {
+            let now = self.known.now;
+            let slow = self.slow_answers.since(&target.server).map(|at| Evidence::ClusterChange {
+                what: format!("the latency of {} rose to over 70% of its timeout", target.name),
+                ago_ms: now.since(at).as_millis() as u64,
+            });
+            finding.evidence.extend(self.cluster_changes.evidence(&target.server, now).chain(slow));
+        }
+    }
+
+    fn forecast(&mut self) -> Vec<Event> {
+        let Known { scope, now, .. } = &self.known;
+        self.next_forecast = *now + FORECAST_EVERY;
+        let called = self.accounting.called_servers();
+        self.certificates.forget_gone(&called, scope);
+        self.slow_answers.forget_gone(&called);
+        let found = [self.certificates.risks(&self.known), self.slow_answers.risks(&self.known)].concat();
+        self.forecasts.replace(found, scope, *now);
+        self.forecasts.announce(*now)
     }
 
     fn dispatch(&mut self, mut input: Input) {
@@ -198,6 +253,7 @@ impl Engine {
                 self.known.histories.record(netns, change, now);
             }
             Input::Cluster(cluster, freshness) => {
+                self.cluster_changes.compare(&self.known.scope, &cluster, now);
                 self.known.scope.set_cluster(*cluster, freshness, now);
                 self.scope_changed();
             }
@@ -222,6 +278,9 @@ impl Engine {
             });
         }
         let mut events = self.risks.announce(now);
+        if now >= self.next_forecast {
+            events.extend(self.forecast());
+        }
         for (target, finding) in self.unavailable.due_findings(&self.flows, &self.known) {
             events.extend(self.accounting.target_down(&target, finding, &self.known));
         }

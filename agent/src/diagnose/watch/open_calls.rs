@@ -8,10 +8,12 @@ use std::{
 };
 
 use super::{carrier::CallRoute, flows::Thresholds};
-use crate::diagnose::targets::{Scope, Target};
-use crate::model::{
-    CLOCK_SLACK, CallError, CallId, CallResult, DenialCode, ErrorKind, FailurePolicy, FlowKey, Moment, Outcome, Pid,
-    Process, WebhookAddress, WebhookKind, WebhookName,
+use crate::{
+    diagnose::targets::{Scope, Target},
+    model::{
+        CLOCK_SLACK, CallError, CallId, CallResult, CertificateDates, DenialCode, ErrorKind, FailurePolicy, FlowKey,
+        Moment, Outcome, Pid, Process, WebhookAddress, WebhookKind, WebhookName,
+    },
 };
 
 /// For each process.
@@ -32,6 +34,8 @@ pub struct OpenCall {
     timeout: Option<Duration>,
     /// The flow that carries it, once it is overdue and one has been found.
     pub flow: Option<FlowKey>,
+    /// The certificate of its connection. That is reported about once a minute for each connection.
+    pub certificate: Option<Box<CertificateDates>>,
 }
 
 #[derive(Debug)]
@@ -91,7 +95,7 @@ impl OpenCall {
             None if is_aggregated => thresholds.response * AGGREGATED_PATIENCE,
             None => thresholds.response,
         };
-        Self { pid, webhook, server, route, started, threshold, timeout, flow: None }
+        Self { pid, webhook, server, route, started, threshold, timeout, flow: None, certificate: None }
     }
 
     /// What a result means for this webhook, which the uprobes do not know.

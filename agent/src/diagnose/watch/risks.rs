@@ -39,6 +39,10 @@ impl ActiveRisks {
             own.iter_mut().for_each(|risk| risk.subject.process = Some(process.name()));
             found.extend(own);
         }
+        self.replace(found, scope, now);
+    }
+
+    pub fn replace(&mut self, found: Vec<Finding>, scope: &Scope, now: Moment) {
         let known: BTreeMap<_, _> = self.0.iter().map(|risk| (risk.finding.key(), risk.due)).collect();
         let changing = scope.directory.targets.iter().filter(|target| target.is_changing());
         let changing = BTreeSet::from_iter(changing.map(|target| target.server.service()));

@@ -23,6 +23,17 @@ impl Engine {
                 mark_broken(row, risk);
             }
         }
+        for (server, role, time) in self.certificates.expiries(scope) {
+            let netns = scope.first_netns();
+            if let Some(row) = rows.get_mut(&Label { name: self.accounting.row_name(scope, netns, server), netns }) {
+                row.certificates_expire.entry(role).and_modify(|first| *first = time.min(*first)).or_insert(time);
+            }
+        }
+        let mut risks = Vec::from_iter(self.risks.announced().chain(self.forecasts.announced()).cloned());
+        rows.values_mut()
+            .filter_map(|row| row.verdict.as_mut())
+            .chain(&mut risks)
+            .for_each(|finding| self.advise(finding));
         let has_several = rows.keys().any(|label| Some(label.netns) != rows.keys().next().map(|first| first.netns));
         let labelled = |(label, row): (Label, TargetStatus)| TargetStatus {
             target: label.name.to_string(),
@@ -42,7 +53,7 @@ impl Engine {
             watched_kinds: self.known.calls.watched_kinds().into_iter().collect(),
             ranges,
             targets,
-            risks: self.risks.announced().cloned().collect(),
+            risks,
             incidents: self.accounting.incidents(),
             registrations: scope.cluster.registrations(),
             ..Status::default()

@@ -302,7 +302,9 @@ impl Driver {
                         let is_watched = self.engine.known.scope.process(report.pid).is_some();
                         self.failed_calls += u64::from(is_watched && result.outcome() == Outcome::Rejected);
                     }
-                    CallStep::Progressed { id, .. } => *id = CallId(self.ended_calls),
+                    CallStep::Progressed { id, .. } | CallStep::Certificate { id, .. } => {
+                        *id = CallId(self.ended_calls)
+                    }
                     CallStep::Watching(_) => {}
                 }
             }

@@ -32,10 +32,12 @@ use super::{
     known::Known,
     open_calls::EndedCall,
 };
-use crate::diagnose::targets::{Scope, Target};
-use crate::model::{
-    CallError, Cause, Event, EventKind, FailedCall, FailureKind, Finding, Handshakes, Incident, Moment, Netns, Outcome,
-    Process, QUIET_TO_END, Timing, WallTime, WebhookAddress, WebhookKind, WebhookName,
+use crate::{
+    diagnose::targets::{Scope, Target},
+    model::{
+        CallError, Cause, Event, EventKind, FailedCall, FailureKind, Finding, Handshakes, Incident, Moment, Netns,
+        Outcome, Process, QUIET_TO_END, Timing, WallTime, WebhookAddress, WebhookKind, WebhookName,
+    },
 };
 
 /// The label under which targets and webhooks are counted that have no room of their own.
@@ -178,7 +180,7 @@ impl Accounting {
         self.webhooks.of(netns, webhook, server, at);
     }
 
-    fn row_name(&self, scope: &Scope, netns: Netns, server: &WebhookAddress) -> Arc<str> {
+    pub fn row_name(&self, scope: &Scope, netns: Netns, server: &WebhookAddress) -> Arc<str> {
         self.webhooks.row_of(netns, server).cloned().unwrap_or_else(|| scope.row_name(netns, server).into())
     }
 
@@ -228,6 +230,8 @@ impl Accounting {
             (names.pod, names.backend_node) = (endpoint.pod.clone(), endpoint.node.clone());
         }
 
+        known.fit_to_pod(&mut finding);
+        let names = &finding.subject.names;
         let folded =
             FoldedCall { webhook: webhook.clone(), target: names.target.clone(), service: names.service.clone() };
         let key = FoldKey {
@@ -286,6 +290,10 @@ impl Accounting {
 
     pub fn set_clock(&mut self, now: Moment, time: WallTime) {
         self.incidents.set_clock(now, time);
+    }
+
+    pub fn wall_time(&self, at: Moment) -> WallTime {
+        self.incidents.wall(at)
     }
 
     pub fn resume(&mut self, saved: Vec<Incident>, now: Moment) -> Vec<Event> {

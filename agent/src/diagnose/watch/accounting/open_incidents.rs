@@ -64,7 +64,7 @@ impl OpenIncidents {
         self.clock = (now, time);
     }
 
-    fn wall(&self, at: Moment) -> WallTime {
+    pub fn wall(&self, at: Moment) -> WallTime {
         let (moment, time) = self.clock;
         time + at.since(moment) - moment.since(at)
     }

@@ -44,7 +44,8 @@ pub fn describe(
     // A packet that was dropped before the peer was last heard from has been resent since.
     let was_resent = |at: Moment| tcp.is_some_and(|tcp| tcp.queued() == 0 || at + CLOCK_SLACK < since);
     let dropped = flow.dropped.clone().filter(|drop| drop.direction == Direction::Inbound || !was_resent(drop.at));
-    let path = Path { dropped, earlier: tracked.first_entry(), ..path(tracked, known) };
+    let lost_tunnel = known.histories.lost_tunnel(flow.netns);
+    let path = Path { dropped, lost_tunnel, earlier: tracked.first_entry(), ..path(tracked, known) };
     let ready_since = path.target.as_ref().and_then(|target| target.ready_since);
     let failure = Failure {
         symptom,
@@ -78,7 +79,9 @@ pub fn finding(
     let mut subject = path.subject();
     subject.process = Some(tracked.process.name());
     subject.names.target.get_or_insert_with(|| path.asked.to_string());
-    verdict.about(subject)
+    let mut finding = verdict.about(subject);
+    known.fit_to_pod(&mut finding);
+    finding
 }
 
 /// Failures with the same signature count as identical.

@@ -1,0 +1,290 @@
+//! Fits a finding to what is known of the pod that failed, and of its siblings. The first rule that holds wins.
+
+use std::time::Duration;
+
+use crate::{
+    diagnose::targets::Target,
+    model::{Cause, Endpoint, Evidence, Finding, KUBELET_PORT, Pod, PodState, Sidecar, WallTime, shell_word},
+};
+/// A pod that has never restarted may need this long to listen and to become ready.
+const STARTING: Duration = Duration::from_secs(60);
+
+struct Facts<'a> {
+    cause: Cause,
+    evidence: &'a [Evidence],
+    target: &'a Target,
+    /// `None` for a pod that is no ready endpoint.
+    endpoint: Option<&'a Endpoint>,
+    /// `None` if it is not among the pods that are known.
+    pod: Option<&'a Pod>,
+    age: Option<Duration>,
+    /// The fix for its cause in general.
+    usual_fix: &'a str,
+}
+
+struct Advice {
+    /// It is added to the summary.
+    sentence: String,
+    fix: String,
+}
+
+pub fn fit(finding: &mut Finding, target: &Target, now: WallTime) {
+    let endpoint =
+        finding.far_end().and_then(|address| target.endpoint(address)).or_else(|| only_endpoint(finding, target));
+    let pod = match endpoint {
+        _ if finding.cause == Cause::NoEndpoints => target.pods.iter().flatten().min_by_key(|pod| &pod.state),
+        Some(endpoint) => target.pod(endpoint.address),
+        None => return,
+    };
+    let age = pod.and_then(|pod| pod.started).map(|started| now.since(started));
+    let facts = Facts {
+        cause: finding.cause,
+        evidence: &finding.evidence,
+        target,
+        endpoint,
+        pod,
+        age,
+        usual_fix: &finding.fix,
+    };
+    let rules = [
+        terminating,
+        stranger,
+        kubelet_answers,
+        sidecar,
+        wrong_port,
+        bad_revision,
+        crashing,
+        starting,
+        unlike_its_siblings,
+    ];
+    let Some(Advice { sentence, fix }) = rules.iter().find_map(|rule| rule(&facts)) else { return };
+    finding.say_also(sentence);
+    finding.fix = fix;
+    finding.evidence.extend(pod.map(|pod| Evidence::FailingPod {
+        name: pod.name.clone(),
+        age_seconds: age.map(|age| age.as_secs()),
+        restarts: pod.restarts,
+        terminating: pod.is_terminating,
+        sidecar: pod.sidecar.as_ref().map(|sidecar| sidecar.container.clone()),
+    }));
+}
+
+/// For a finding that does not say which pod it was.
+fn only_endpoint<'a>(finding: &Finding, target: &'a Target) -> Option<&'a Endpoint> {
+    let [only] = target.endpoints.as_deref()? else { return None };
+    finding.subject.ends.backend.is_none().then_some(only)
+}
+
+impl Facts<'_> {
+    /// Whether the network has done its part, and the pod has not.
+    fn is_the_pods_fault(&self) -> bool {
+        use Cause::*;
+        matches!(
+            self.cause,
+            Refused
+                | BackendUnreachable
+                | TlsStalled
+                | NotTls
+                | TlsFailed
+                | CertificateInvalid
+                | BadResponse
+                | Reset
+                | SlowResponse
+        )
+    }
+
+    fn is_not_listening(&self) -> bool {
+        matches!(self.cause, Cause::Refused | Cause::BackendUnreachable)
+            && !self.evidence.iter().any(|it| matches!(it, Evidence::NetworkPolicy { .. }))
+    }
+
+    /// The pods that have been seen to work while this one fails.
+    fn working_siblings(&self) -> Vec<&Pod> {
+        let addresses = self.evidence.iter().flat_map(|evidence| match evidence {
+            Evidence::OthersAnswer { backends } => &backends[..],
+            _ => &[],
+        });
+        addresses.filter_map(|address| self.target.pod(*address)).collect()
+    }
+}
+
+fn terminating(facts: &Facts) -> Option<Advice> {
+    let is_terminating = facts.endpoint?.terminating || facts.pod.is_some_and(|pod| pod.is_terminating);
+    let name = facts.endpoint?.pod.as_deref().unwrap_or("behind it");
+    (is_terminating && (facts.cause == Cause::Reset || facts.is_not_listening())).then(|| Advice {
+        sentence: format!("The pod {name} was terminating, and stopped before its calls had drained"),
+        fix: "Have the webhook drain: on SIGTERM it must serve until it has left the Service, finish its calls, and close its connections. A preStop sleep of 10 s covers the first part".into(),
+    })
+}
+
+/// The Service leads to something that is not the webhook.
+fn stranger(facts: &Facts) -> Option<Advice> {
+    let (endpoint, target) = (facts.endpoint.filter(|_| facts.is_the_pods_fault())?, facts.target);
+    let (kubectl, service) = (target.kubectl(), shell_word(target.server.service()?.parts().1));
+    let Some(pod) = facts.pod else {
+        // The list of pods may lag behind, but not for an endpoint that names none.
+        let selects_pods = target.pods.as_ref().is_some_and(|pods| !pods.is_empty());
+        return (selects_pods && endpoint.pod.is_none()).then(|| Advice {
+            sentence: format!("The endpoint {} is none of the pods that the Service selects", endpoint.address),
+            fix: format!("Delete the EndpointSlice that was made by hand or left behind: see `{kubectl} get endpointslices -l kubernetes.io/service-name={service}`"),
+        });
+    };
+    let port = endpoint.address.port();
+    let declaring =
+        target.pods.iter().flatten().filter(|other| other.ports.contains(&port) && !pod.ports.contains(&port));
+    let webhooks = Vec::from_iter(facts.working_siblings().into_iter().chain(declaring));
+    let sibling = webhooks.first().filter(|_| webhooks.iter().all(|other| other.owner != pod.owner))?;
+    let owner = |pod: &Pod| pod.owner.clone().unwrap_or("no workload".into());
+    let own_label =
+        sibling.labels.iter().find(|(key, value)| pod.labels.get(*key) != Some(value) && !key.ends_with("-hash"));
+    let how = own_label.map_or(String::new(), |(key, value)| format!(", such as {key}={value}"));
+    Some(Advice {
+        sentence: format!(
+            "The pod {} does not belong here: it is part of {}, and the webhook's pods of {}. The Service's selector matches both",
+            pod.name,
+            owner(pod),
+            owner(sibling)
+        ),
+        fix: format!(
+            "Add a label that only the webhook's pods have to the Service's selector{how}: `{kubectl} edit service {service}`"
+        ),
+    })
+}
+
+fn kubelet_answers(facts: &Facts) -> Option<Advice> {
+    let address = facts.endpoint.map(|endpoint| endpoint.address).filter(|address| address.port() == KUBELET_PORT)?;
+    facts.evidence.contains(&Evidence::ForeignCertificate).then(|| Advice {
+        sentence: format!("Port {KUBELET_PORT} is also the kubelet's, which answers in the pod's place on Fargate or with hostNetwork"),
+        fix: format!(
+            "If `openssl s_client -connect {address}` shows a node's name, move the webhook and the Service's targetPort to another port than {KUBELET_PORT}. Otherwise: {}",
+            facts.usual_fix
+        ),
+    })
+}
+
+fn sidecar(facts: &Facts) -> Option<Advice> {
+    let (pod, address) = (facts.pod?, facts.endpoint?.address);
+    let Sidecar { container, annotation, exempt_ports } =
+        pod.sidecar.as_ref().filter(|it| !it.exempt_ports.contains(&address.port()))?;
+    let is_like_a_proxy = |evidence: &Evidence| {
+        matches!(evidence, Evidence::ForeignCertificate | Evidence::HttpStatus { status: 403 | 503 })
+    };
+    if facts.cause != Cause::TlsFailed && !facts.evidence.iter().any(is_like_a_proxy) {
+        return None;
+    }
+    let ports = Vec::from_iter(exempt_ports.iter().chain([&address.port()]).map(u16::to_string)).join(",");
+    Some(Advice {
+        sentence: format!(
+            "The pod {} has the sidecar {container}, which takes connections to this port, and the apiserver is outside the mesh",
+            pod.name
+        ),
+        fix: format!(
+            "Exempt the port from the mesh: add the annotation `{annotation}: \"{ports}\"` to the pod's template. If `openssl s_client -connect {address}` shows the webhook's own certificate, the sidecar passes it through, and the fault is the webhook's"
+        ),
+    })
+}
+
+fn wrong_port(facts: &Facts) -> Option<Advice> {
+    let (pod, port) = (facts.pod?, facts.endpoint?.address.port());
+    let name_of = |port: u16| pod.named_ports.iter().find(|(_, own)| **own == port).map(|(name, _)| name);
+    let is_for_plain_http = |port| {
+        name_of(port)
+            .is_some_and(|name| ["metrics", "health", "probe"].iter().any(|word| name.contains(word)) || name == "http")
+    };
+    let is_wrong = match facts.cause {
+        Cause::NotTls => is_for_plain_http(port) || !pod.ports.contains(&port),
+        _ => facts.is_not_listening() && !pod.ports.contains(&port),
+    };
+    let right = *pod.ports.iter().find(|other| is_wrong && **other != port && !is_for_plain_http(**other))?;
+    let named = |port| name_of(port).map_or(format!("{port}"), |name| format!("{port} ({name})"));
+    let service = shell_word(facts.target.server.service()?.parts().1);
+    Some(Advice {
+        sentence: format!(
+            "The Service sends calls to port {}, and the pod {} declares port {}",
+            named(port),
+            pod.name,
+            named(right)
+        ),
+        fix: format!(
+            "Make the Service's targetPort {right}, if that is where the webhook serves TLS: `{} edit service {service}`",
+            facts.target.kubectl()
+        ),
+    })
+}
+
+fn bad_revision(facts: &Facts) -> Option<Advice> {
+    let (pod, siblings) = (facts.pod.filter(|_| facts.is_the_pods_fault())?, facts.working_siblings());
+    let is_older =
+        |other: &&Pod| other.owner == pod.owner && other.revision() != pod.revision() && other.started <= pod.started;
+    let owner = pod.owner.as_ref().filter(|_| !siblings.is_empty() && siblings.iter().all(is_older))?;
+    let kubectl = facts.target.kubectl();
+    Some(Advice {
+        sentence: format!(
+            "A rollout of {owner} is under way: the pod {} is of the new revision, and the old one works",
+            pod.name
+        ),
+        fix: format!(
+            "Go back with `{kubectl} rollout undo {}`, and see `{kubectl} logs {}` for what is wrong with the new one",
+            shell_word(owner),
+            shell_word(&pod.name)
+        ),
+    })
+}
+
+fn crashing(facts: &Facts) -> Option<Advice> {
+    let pod = facts.pod.filter(|pod| pod.restarts > 0 && (facts.cause == Cause::Reset || facts.is_not_listening()))?;
+    let (exit, kubectl, name) = (pod.last_exit.as_deref()?, facts.target.kubectl(), shell_word(&pod.name));
+    let fix = match exit {
+        "OOMKilled" => format!(
+            "Raise its memory limit: `{kubectl} describe pod {name}` shows it, and when the pod was last killed"
+        ),
+        _ => format!("See why it exits: `{kubectl} logs --previous {name}`"),
+    };
+    Some(Advice {
+        sentence: format!("The pod {} has a restart count of {}, and last ended as {exit}", pod.name, pod.restarts),
+        fix,
+    })
+}
+
+fn starting(facts: &Facts) -> Option<Advice> {
+    let (pod, age) = (facts.pod.filter(|pod| pod.restarts == 0)?, facts.age.filter(|age| *age < STARTING)?);
+    let is_on_its_way = match &pod.state {
+        PodState::Pending(reason) => ["", "ContainerCreating", "PodInitializing"].contains(&reason.as_str()),
+        state => matches!(state, PodState::NotReady | PodState::Ready),
+    };
+    let step = match facts.cause {
+        Cause::NoEndpoints => format!("Wait for it, and try again: `{} wait --for=condition=Ready pod {}`", facts.target.kubectl(), shell_word(&pod.name)),
+        _ if facts.is_not_listening() => "Wait a few seconds, and try again. A readiness probe on the webhook's port keeps calls from a pod until it listens".into(),
+        _ => return None,
+    };
+    is_on_its_way.then(|| Advice {
+        sentence: format!("The pod {} is starting: it is only {} s old", pod.name, age.as_secs()),
+        fix: format!("{step}. If this lasts for a minute: {}", facts.usual_fix),
+    })
+}
+
+/// Replicas that differ by design, so that a new pod would fail in the same way.
+fn unlike_its_siblings(facts: &Facts) -> Option<Advice> {
+    if !facts.evidence.iter().any(|evidence| matches!(evidence, Evidence::OthersAnswer { .. })) {
+        return None;
+    }
+    let logs = format!("`{} logs {}`", facts.target.kubectl(), shell_word(facts.endpoint?.pod.as_ref()?));
+    let (sentence, fix) = if facts.evidence.contains(&Evidence::ForeignCertificate) {
+        (
+            "Its replicas serve different certificates",
+            format!(
+                "Have all replicas serve the same certificate, from one Secret, and restart those that hold an old one. {logs} shows whether each makes its own"
+            ),
+        )
+    } else if facts.is_not_listening() {
+        (
+            "This pod counts as ready and does not listen, as when only an elected leader starts the server",
+            format!(
+                "Start the server in every replica, or add a readiness probe on the webhook's port. {logs} shows whether it waits for a lease"
+            ),
+        )
+    } else {
+        return None;
+    };
+    Some(Advice { sentence: sentence.into(), fix })
+}

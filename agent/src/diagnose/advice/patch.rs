@@ -1,0 +1,46 @@
+//! The `kubectl patch` commands that change some members of webhooks, and change them back.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::model::{Webhook, shell_word};
+
+/// One member of one webhook's entry.
+pub struct Edit<'a> {
+    pub webhook: &'a Webhook,
+    pub member: &'static str,
+    pub old: Value,
+    pub new: Value,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Apply,
+    Undo,
+}
+
+/// One command for each configuration, joined so that a failure stops the rest. `None` unless each webhook's
+/// place is known.
+///
+/// Each patch tests the entry's name and the member's value first. So it fails, and changes nothing, if the
+/// configuration is no longer what hookwatch has read.
+pub fn command(edits: &[Edit], direction: Direction) -> Option<String> {
+    let mut patches = BTreeMap::<_, Vec<Value>>::new();
+    for Edit { webhook, member, old, new } in edits {
+        let (from, to) = if direction == Direction::Apply { (old, new) } else { (new, old) };
+        let entry = format!("/webhooks/{}", webhook.position?);
+        let operations = patches.entry((webhook.id.kind, webhook.id.configuration.as_ref()?)).or_default();
+        let is_the_entry = json!({"op": "test", "path": format!("{entry}/name"), "value": webhook.id.name});
+        if !operations.contains(&is_the_entry) {
+            operations.push(is_the_entry);
+        }
+        operations.push(json!({"op": "test", "path": format!("{entry}/{member}"), "value": from}));
+        operations.push(json!({"op": "replace", "path": format!("{entry}/{member}"), "value": to}));
+    }
+    let commands = patches.into_iter().map(|((kind, configuration), operations)| {
+        let (name, patch) = (shell_word(configuration), shell_word(&Value::from(operations).to_string()));
+        format!("kubectl patch {kind}webhookconfiguration {name} --type=json -p {patch}")
+    });
+    Some(Vec::from_iter(commands).join(" && "))
+}

@@ -1,0 +1,121 @@
+//! The recent changes to each target's configuration, Service and pods. A verdict cites them, and so a postmortem has them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use crate::{
+    diagnose::targets::Scope,
+    model::{CacheFreshness, Cluster, Endpoint, Evidence, Moment, Pod, ServiceName, Webhook, WebhookAddress, listed},
+};
+
+/// An older change is not offered as the reason.
+const RECENT: Duration = Duration::from_mins(15);
+
+/// Only the latest change to each is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Part {
+    Settings,
+    Bundle,
+    Service,
+    Rollout,
+    Endpoints,
+}
+
+#[derive(Debug, Default)]
+pub struct ClusterChanges(BTreeMap<WebhookAddress, BTreeMap<Part, (Moment, String)>>);
+
+impl ClusterChanges {
+    /// For just before `known` takes in the `new` view.
+    pub fn compare(&mut self, known: &Scope, new: &Cluster, now: Moment) {
+        self.0.retain(|_, changes| changes.values().any(|(at, _)| now.since(*at) < RECENT));
+        // When something changed while the API was out of reach is not known.
+        if known.names != CacheFreshness::Current {
+            return;
+        }
+        let old = &known.cluster;
+        for webhook in &new.webhooks {
+            let Some(before) = known.directory.webhooks_named(&webhook.id.name, old).find(|it| it.id.is(&webhook.id))
+            else {
+                continue;
+            };
+            let server = new.server_of(webhook);
+            let of_service = server.service().map(|name| of_service(name, old, new)).unwrap_or_default();
+            for (part, what) in of_webhook(before, webhook).into_iter().chain(of_service) {
+                self.0.entry(server.clone()).or_default().insert(part, (now, what));
+            }
+        }
+    }
+
+    pub fn evidence(&self, server: &WebhookAddress, now: Moment) -> impl Iterator<Item = Evidence> {
+        let recent =
+            self.0.get(server).into_iter().flat_map(BTreeMap::values).filter(move |(at, _)| now.since(*at) < RECENT);
+        recent.map(move |(at, what)| Evidence::ClusterChange {
+            what: what.clone(),
+            ago_ms: now.since(*at).as_millis() as u64,
+        })
+    }
+}
+
+fn of_webhook(old: &Webhook, new: &Webhook) -> Vec<(Part, String)> {
+    let differences = [
+        ("clientConfig", old.server != new.server),
+        ("failurePolicy", old.id.failure_policy != new.id.failure_policy),
+        ("timeoutSeconds", old.id.timeout_seconds != new.id.timeout_seconds),
+        ("rules or selectors", old.scope != new.scope),
+    ];
+    let changed = Vec::from_iter(differences.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name));
+    let name = &new.id.name;
+    let settings = (!changed.is_empty())
+        .then(|| (Part::Settings, format!("the configuration of {name} was changed: {}", listed(&changed))));
+    let bundle = (old.trust != new.trust).then(|| (Part::Bundle, format!("the caBundle of {name} was changed")));
+    settings.into_iter().chain(bundle).collect()
+}
+
+fn of_service(name: &ServiceName, old: &Cluster, new: &Cluster) -> Vec<(Part, String)> {
+    let (before, after) = match (old.services.get(name), new.services.get(name)) {
+        (Some(Some(before)), Some(Some(after))) => (before, after),
+        (Some(Some(_)), Some(None)) => return vec![(Part::Service, format!("the Service {name} was deleted"))],
+        _ => return Vec::new(),
+    };
+    let mut changes = Vec::new();
+    if (&before.ports, &before.selector, &before.cluster_ips) != (&after.ports, &after.selector, &after.cluster_ips) {
+        changes
+            .push((Part::Service, format!("the Service {name} got other ports, another selector or another address")));
+    }
+    if let Some((before, after)) = before.endpoints.as_ref().zip(after.endpoints.as_ref())
+        && before != after
+    {
+        changes.extend(
+            of_endpoints(before, after)
+                .map(|what| (Part::Endpoints, format!("the endpoints of {name} changed: {what}"))),
+        );
+    }
+    if let Some((before, after)) = old.pods.get(name).zip(new.pods.get(name)) {
+        let is_of_a_new_revision = |pod: &&Pod| {
+            let mut siblings = before.iter().filter(|other| other.owner == pod.owner).peekable();
+            siblings.peek().is_some() && siblings.all(|other| other.revision() != pod.revision())
+        };
+        let rollout = |pod: &Pod| {
+            format!("a rollout of {} began, with the pod {}", pod.owner.as_deref().unwrap_or("its pods"), pod.name)
+        };
+        changes.extend(after.iter().find(is_of_a_new_revision).map(|pod| (Part::Rollout, rollout(pod))));
+    }
+    changes
+}
+
+fn of_endpoints(before: &[Endpoint], after: &[Endpoint]) -> Option<String> {
+    let only_in = |own: &[Endpoint], others: &[Endpoint]| {
+        let alone =
+            own.iter().filter(|it| it.ready && !others.iter().any(|other| other.ready && other.address == it.address));
+        Vec::from_iter(BTreeSet::from_iter(
+            alone.take(4).map(|it| it.pod.clone().unwrap_or_else(|| it.address.to_string())),
+        ))
+    };
+    let parts = [(only_in(before, after), "left"), (only_in(after, before), "joined")];
+    let said = Vec::from_iter(
+        parts.iter().filter(|(pods, _)| !pods.is_empty()).map(|(pods, verb)| format!("{} {verb}", listed(pods))),
+    );
+    (!said.is_empty()).then(|| said.join(", and "))
+}
