@@ -6,7 +6,7 @@ use super::{
     terminal::{Palette, Tone, wrap},
     text,
 };
-use crate::model::{Checklist, ChecklistRow, RatedFinding, Severity, StepResult, Via};
+use crate::model::{Checklist, ChecklistRow, Severity, StepResult, Via};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
@@ -34,12 +34,20 @@ pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
         Detail::All => {
             palette.table(&["SUBJECT", "CHECK", "RESULT", "DETAIL"], &list.checks.iter().map(cells).collect::<Vec<_>>())
         }
-        Detail::Problems => untested(list, palette),
+        Detail::Problems => String::new(),
     };
-    for RatedFinding { severity, finding } in &list.findings {
-        let severity = palette.paint(if *severity == Severity::Error { Tone::Bad } else { Tone::Warning }, severity);
-        out += &text::verdict(Some(severity), finding, palette);
-    }
+    // While calls fail, the risks get one line each, so that they do not bury the errors.
+    let is_brief = detail == Detail::Problems && list.count(Severity::Error) > 0;
+    let (risks, whole): (Vec<_>, Vec<_>) = list.findings.iter().partition(|it| {
+        is_brief && it.severity == Severity::Warning && !crate::diagnose::causes::breaks_calls(it.finding.cause)
+    });
+    let rating =
+        |severity| palette.paint(if severity == Severity::Error { Tone::Bad } else { Tone::Warning }, severity);
+    out.extend(whole.iter().map(|it| text::verdict(Some(rating(it.severity)), &it.finding, palette)));
+    let mut rest =
+        String::from_iter(risks.iter().map(|it| text::brief_verdict(rating(it.severity), &it.finding, palette)));
+    rest.extend((detail == Detail::Problems).then(|| untested(list, palette)));
+    out.extend((!rest.is_empty()).then(|| format!("\n{rest}")));
     let count = |wanted| list.checks.iter().filter(|row| row.result == wanted).count();
     let way = if list.via == Via::Host { "from this host" } else { "through the apiserver" };
     let (passed, skipped, errors, warnings) = (

@@ -136,8 +136,12 @@ impl ShownOutage {
                 if is_due {
                     self.next_fix = record.time + FIX_EVERY;
                 }
-                text::first_line(record, palette)
-                    + &String::from_iter(is_due.then(|| text::labelled("fix", &finding.fix, palette)))
+                // Why there is no workaround was said with the first verdict.
+                let advice = match finding.way_out.workaround {
+                    Some(_) => text::remedy(finding, palette),
+                    None => text::labelled("fix", &finding.fix, palette),
+                };
+                text::first_line(record, palette) + &String::from_iter(is_due.then_some(advice))
             }
             _ => self.summary(record, palette).unwrap_or_default(),
         }

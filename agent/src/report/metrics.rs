@@ -213,8 +213,16 @@ fn configuration(status: &Status) -> Vec<MetricFamily> {
     let mut up = gauge("target_up", "Whether a target worked when it was last tested.");
     let mut down = gauge("target_down_info", "The webhooks of each target that is down, with the cause.");
     let mut webhooks = gauge("webhook_info", "The webhooks behind each target.");
+    let mut timeouts = gauge("webhook_timeout_seconds", "How long the apiserver waits for a webhook.");
+    let mut expiries = gauge(
+        "certificate_expiry_timestamp_seconds",
+        "When the first of a target's CAs, or of its served certificates, expires.",
+    );
     let mut risks = gauge("risk", "Configuration that will hurt, or that hides flows from the agent.");
     for row in &status.targets {
+        for (role, time) in &row.certificates_expire {
+            expiries.set(&of_row(row, &[("certificate", role)]), time.unix_seconds());
+        }
         row.path_up.into_iter().for_each(|up| paths.add_for(row, &[], u64::from(up)));
         row.up.into_iter().for_each(|is_up| up.add_for(row, &[], u64::from(is_up)));
         for verdict in row.verdict.iter().filter(|_| row.up == Some(false)) {
@@ -223,6 +231,9 @@ fn configuration(status: &Status) -> Vec<MetricFamily> {
             }
         }
         for webhook in row.webhooks.iter().take(MOST_SERIES - webhooks.series.len()) {
+            if let Some(seconds) = webhook.timeout_seconds {
+                timeouts.set(&of_row(row, &[("webhook", &webhook.name)]), seconds.into());
+            }
             let policy = webhook.failure_policy.map(|policy| policy.to_string()).unwrap_or_default();
             let configuration = webhook.configuration.clone().unwrap_or_default();
             webhooks.set(
@@ -247,7 +258,7 @@ fn configuration(status: &Status) -> Vec<MetricFamily> {
             risks.set(&labels(&[("cause", &risk.cause), ("webhook", &name)]), 1);
         }
     }
-    vec![paths, up, down, webhooks, risks]
+    vec![paths, up, down, webhooks, timeouts, expiries, risks]
 }
 
 fn agent(status: &Status) -> Vec<MetricFamily> {

@@ -124,6 +124,41 @@ pub fn wrap_to(width: usize, first: &str, later: &str, painted: &str) -> String 
     textwrap::fill(&Vec::from_iter(parts).join("`"), options).replace(NO_BREAK, " ") + "\n"
 }
 
+/// Breaks a shell command into lines that still run when they are pasted: with a backslash between words, and
+/// after a comma or a colon in quoted JSON, where white space does no harm.
+pub fn wrap_command(width: usize, command: &str) -> Vec<String> {
+    // Each piece, with what must end its line if the next does not follow on it.
+    let mut pieces = vec![(String::new(), "")];
+    let (mut in_quotes, mut in_json, mut in_string, mut previous) = (false, false, false, ' ');
+    for letter in escape_controls(command).chars() {
+        let is_escaped = previous == '\\';
+        match letter {
+            '\'' if in_quotes || !is_escaped => in_quotes = !in_quotes,
+            '[' if in_quotes && previous == '\'' => in_json = true,
+            '"' if in_json && !is_escaped => in_string = !in_string,
+            ' ' if !in_quotes => in_json = false,
+            _ => {}
+        }
+        previous = if is_escaped && letter == '\\' { ' ' } else { letter };
+        let (piece, ending) = pieces.last_mut().expect("there is always one");
+        piece.push(letter);
+        if (letter == ' ' && !in_quotes) || (in_json && !in_string && matches!(letter, ',' | ':')) {
+            *ending = if in_quotes { "" } else { "\\" };
+            pieces.push((String::new(), ""));
+        }
+    }
+    let (mut lines, mut line, mut line_ending) = (Vec::new(), String::new(), "");
+    for (piece, ending) in pieces {
+        if !line.is_empty() && self::width(&line) + self::width(&piece) + ending.len() > width {
+            lines.push(std::mem::take(&mut line) + line_ending);
+        }
+        line += &piece;
+        line_ending = ending;
+    }
+    lines.push(line);
+    lines
+}
+
 /// Says something on standard error. Only a terminal gets it wrapped, so that a log keeps it on one line.
 pub fn warn(message: &str) {
     let lines = Vec::from_iter(format!("hookwatch: {message}").lines().map(escape_controls)).join("\n");

@@ -1,12 +1,23 @@
 //! Events and verdicts as text, for someone woken at night: what broke, the evidence, the fix.
 
+use std::time::Duration;
+
 use strum::VariantArray;
 
-use super::terminal::{Palette, Tone, wrap};
+use super::{
+    terminal,
+    terminal::{Palette, Tone, wrap},
+};
 use crate::{
     diagnose::causes,
-    model::{Cause, Event, Evidence, FailurePolicy, Finding, Hop, Record, Subject, WebhookName, listed},
+    model::{
+        Cause, Event, Evidence, FailurePolicy, Finding, Hop, Record, Subject, WayOut, WebhookName, Workaround,
+        format_duration, listed,
+    },
 };
+
+/// Where the text after a label begins.
+const INDENT: usize = 11;
 
 pub fn tone(event: &Event) -> Tone {
     match event {
@@ -80,20 +91,65 @@ pub fn verdict(rating: Option<String>, finding: &Finding, palette: Palette) -> S
     format!("\n{}{}", line(&parts, None), body(finding, palette))
 }
 
+/// A finding as one line: its rating, its cause and what it is about.
+pub fn brief_verdict(rating: String, finding: &Finding, palette: Palette) -> String {
+    let mut parts = vec![rating];
+    parts.extend(headline(finding.cause, &finding.subject, palette));
+    let webhook = finding.subject.names.webhooks.first().filter(|_| finding.subject.names.target.is_none());
+    parts.extend(webhook.map(|webhook| palette.paint(Tone::Plain, &webhook.name)));
+    line(&parts, None)
+}
+
 pub fn labelled(label: &str, text: &str, palette: Palette) -> String {
     wrap(
         &format!("  {} ", palette.paint(Tone::Faint, format!("{label:<8}"))),
-        &" ".repeat(11),
+        &" ".repeat(INDENT),
         &palette.paint(Tone::Plain, text),
     )
 }
 
+/// The cause, then what is blocked, the fix and the way out, and the evidence last.
 pub fn body(finding: &Finding, palette: Palette) -> String {
-    let details = details(finding).into_iter().map(|(label, text)| labelled(label, &text, palette));
-    wrap("  ", "  ", &palette.paint(Tone::Plain, &finding.summary)) + &String::from_iter(details)
+    let lines = |parts: Vec<(&str, String)>| {
+        String::from_iter(parts.iter().map(|(label, text)| labelled(label, text, palette)))
+    };
+    let summary = wrap("  ", "  ", &palette.paint(Tone::Plain, &finding.summary));
+    summary + &remedy(finding, palette) + &lines(details(finding))
 }
 
-/// What goes with a finding's summary, each under its label.
+/// What is blocked, the fix and the way out.
+pub fn remedy(finding: &Finding, palette: Palette) -> String {
+    let line = |(label, text): &(&str, Step)| match text {
+        Step::Prose(text) => labelled(label, text, palette),
+        Step::Command(command) => {
+            let lines = terminal::wrap_command(terminal::WIDTH - INDENT, command).join(&format!("\n{:INDENT$}", ""));
+            format!("  {} {lines}\n", palette.paint(Tone::Faint, format!("{label:<8}")))
+        }
+    };
+    steps(finding).iter().map(line).collect()
+}
+
+pub enum Step<'a> {
+    Prose(&'a str),
+    /// It must still work when it is copied from the screen.
+    Command(&'a str),
+}
+
+pub fn steps(finding: &Finding) -> Vec<(&'static str, Step<'_>)> {
+    let WayOut { blocked, workaround, workaround_note } = &finding.way_out;
+    let mut steps = Vec::from_iter(blocked.iter().map(|blocked| ("blocked", Step::Prose(blocked))));
+    steps.push(("fix", Step::Prose(&finding.fix)));
+    if let Some(Workaround { command, undo, unenforced }) = workaround.as_deref() {
+        steps.extend([("way out", Step::Command(command)), ("its cost", Step::Prose(unenforced))]);
+        steps.extend(workaround_note.iter().map(|note| ("note", Step::Prose(note))));
+        steps.push(("undo", Step::Command(undo)));
+    } else {
+        steps.extend(workaround_note.iter().map(|note| ("way out", Step::Prose(note))));
+    }
+    steps
+}
+
+/// What a finding is about and what it rests on, each under its label.
 pub fn details(finding: &Finding) -> Vec<(&'static str, String)> {
     let names = &finding.subject.names;
     let stale = if names.stale { " [names from the last view of the cluster]" } else { "" };
@@ -102,14 +158,26 @@ pub fn details(finding: &Finding) -> Vec<(&'static str, String)> {
         .pod
         .as_ref()
         .map(|pod| names.backend_node.as_ref().map_or(pod.clone(), |node| format!("{pod} on {node}")));
-    let evidence: Vec<_> = finding.evidence.iter().filter_map(fact).collect();
+    let matters = |evidence: &&Evidence| !matches!(evidence, Evidence::Tcp { .. }) || is_on_the_path(finding.cause);
+    let evidence: Vec<_> = finding.evidence.iter().filter(matters).filter_map(fact).collect();
+    let changes = finding.evidence.iter().filter_map(|evidence| match evidence {
+        Evidence::ClusterChange { what, ago_ms } => {
+            Some(("before", format!("{what}, {} ago", format_duration(Duration::from_millis(*ago_ms)))))
+        }
+        _ => None,
+    });
     let others = [
         ("pod", pod),
-        ("impact", names.impact.clone()),
+        ("impact", names.impact.clone().filter(|_| finding.way_out.blocked.is_none() || finding.timing.is_some())),
         ("evidence", (!evidence.is_empty()).then(|| evidence.join("; "))),
-        ("fix", Some(finding.fix.clone())),
     ];
-    webhooks.chain(others.into_iter().filter_map(|(label, text)| Some((label, text?)))).collect()
+    webhooks.chain(others.into_iter().filter_map(|(label, text)| Some((label, text?)))).chain(changes).collect()
+}
+
+/// Whether a cause lies on the packets' way. Only then do the diagram and TCP's figures help.
+pub fn is_on_the_path(cause: Cause) -> bool {
+    cause != Cause::NoEndpoints
+        && causes::definition(cause).hop.is_some_and(|hop| (Hop::Address..=Hop::Network).contains(&hop))
 }
 
 /// `apiserver ─ address ─ route ─ translation ─ ✗ [network] · backend · TLS · answer`. With no cause, all of it works.
@@ -129,7 +197,11 @@ pub fn path(cause: Option<Cause>) -> Vec<(Tone, String)> {
     Hop::VARIANTS.iter().filter(|hop| **hop != left_out).map(part).collect()
 }
 
+/// Empty for a cause that is not on the packets' way.
 pub fn painted_path(cause: Cause, palette: Palette) -> String {
+    if !is_on_the_path(cause) {
+        return String::new();
+    }
     path(Some(cause)).iter().map(|(tone, text)| palette.paint(*tone, text)).collect::<String>() + "\n"
 }
 

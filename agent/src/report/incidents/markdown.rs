@@ -20,15 +20,15 @@ pub fn render(reports: &[IncidentReport]) -> String {
 
 fn report(report: &IncidentReport) -> String {
     let incident = &report.incident;
+    let mut verdicts = Vec::from_iter(&report.verdicts);
+    verdicts.sort_by_key(|verdict| Some(verdict.what.cause) != report.commonest_cause);
     let mut sections = vec![
         format!("# Incident: {}, {}\n", prose(&incident.target), incident.start.short()),
-        overview(report),
+        verdicts.first().map(|first| lead(&first.what)).unwrap_or_default() + &overview(report),
         format!("## On each master\n\n{}", by_node(&report.by_node)),
         format!("## Timeline\n\n{}", timeline(&report.timeline)),
         format!("## The change that came before\n\n{}", changes(&report.changes)),
     ];
-    let mut verdicts = Vec::from_iter(&report.verdicts);
-    verdicts.sort_by_key(|verdict| Some(verdict.what.cause) != report.commonest_cause);
     sections.extend(verdicts.into_iter().map(verdict));
     sections.extend(audit(incident));
     sections.join("\n")
@@ -72,6 +72,23 @@ fn causes(incident: &Incident) -> String {
 
 fn end(incident: &Incident) -> String {
     incident.end.map_or("still open".into(), |end| end.short())
+}
+
+/// The cause, what was blocked, the fix and the way out.
+fn lead(finding: &Finding) -> String {
+    let step = |(label, step): (&str, text::Step)| {
+        let label = label[..1].to_uppercase() + &label[1..];
+        match step {
+            text::Step::Prose(text) => format!("**{label}.** {}.\n\n", prose(text)),
+            text::Step::Command(command) => format!("**{label}.**\n\n```sh\n{}\n```\n\n", escape_controls(command)),
+        }
+    };
+    format!(
+        "**Cause.** `{}`: {}.\n\n{}",
+        finding.cause,
+        prose(&finding.summary),
+        String::from_iter(text::steps(finding).into_iter().map(step))
+    )
 }
 
 fn overview(report: &IncidentReport) -> String {
@@ -130,23 +147,23 @@ fn timeline(entries: &[OnNode<TimelineEntry>]) -> String {
 
 fn changes(entries: &[OnNode<TimelineEntry>]) -> String {
     if entries.is_empty() {
-        return "None was seen in the masters' addresses, routes and links. Changes to firewalls, to other hosts and to the webhook itself are not recorded.\n".into();
+        return "None was seen in the masters' addresses, routes and links, nor in the webhook's configuration, Service, pods and latency. Changes to firewalls and to other hosts are not recorded.\n".into();
     }
     timeline(entries)
 }
 
 fn verdict(OnNode { node, what: finding }: &OnNode<Finding>) -> String {
-    let ends = finding.subject.ends;
+    let (ends, diagram) = (finding.subject.ends, text::painted_path(finding.cause, Palette::PLAIN));
     let addresses = Vec::from_iter([ends.src, ends.dst, ends.backend].iter().flatten().map(ToString::to_string));
     let mut facts = Vec::from_iter((!addresses.is_empty()).then(|| ("connection", addresses.join(" → "))));
     facts.extend(text::details(finding).into_iter().filter(|(label, _)| ["pod", "evidence"].contains(label)));
     let facts = String::from_iter(facts.iter().map(|(label, fact)| format!("- {label}: {}\n", prose(fact))));
     format!(
-        "## The path and the fix: `{}`\n\nOn {}: {}.\n\n```text\n{}```\n\n{facts}\n**Fix.** {}.\n",
+        "## The path and the fix: `{}`\n\nOn {}: {}.\n\n{}{facts}\n**Fix.** {}.\n",
         finding.cause,
         prose(node),
         prose(&finding.summary),
-        text::painted_path(finding.cause, Palette::PLAIN),
+        if diagram.is_empty() { diagram } else { format!("```text\n{diagram}```\n\n") },
         prose(&finding.fix)
     )
 }

@@ -6,7 +6,7 @@ use super::{
     terminal::{Palette, Tone},
     text,
 };
-use crate::model::{IncidentReport, listed};
+use crate::model::{IncidentReport, OnNode, listed};
 
 /// Whether one master was hit, or all.
 fn extent(report: &IncidentReport) -> String {
@@ -51,7 +51,10 @@ fn entry(report: &IncidentReport, palette: Palette) -> String {
         report.changes.first().map(|change| ("change", format!("On {}, {}", change.node, change.what.summary))),
     );
     let commonest = report.verdicts.iter().find(|verdict| Some(verdict.what.cause) == report.commonest_cause);
-    lines.extend(commonest.or(report.verdicts.last()).map(|verdict| ("fix", verdict.what.fix.clone())));
+    if let Some(OnNode { what: verdict, .. }) = commonest.or(report.verdicts.last()) {
+        lines.extend(verdict.way_out.blocked.clone().map(|blocked| ("blocked", blocked)));
+        lines.push(("fix", verdict.fix.clone()));
+    }
     text::line(&parts, None)
         + &String::from_iter(lines.iter().map(|(label, line)| text::labelled(label, line, palette)))
 }

@@ -1,14 +1,24 @@
 //! One agent's status as text.
 
 use super::{FIGURES, figures, heading, plain, state, webhooks};
-use crate::model::{BackendStatus, Overview, State, Status, TargetOverview, TargetStatus};
-use crate::report::{
-    terminal::{Cell, Palette, Tone, wrap},
-    text,
+use crate::{
+    model::{BackendStatus, Finding, Overview, State, Status, TargetOverview, TargetStatus},
+    report::{
+        terminal::{Cell, Palette, Tone, wrap},
+        text,
+    },
 };
 
 pub fn text(status: &Status, palette: Palette) -> String {
     let mut out = wrap("", "  ", &palette.paint(Tone::Strong, heading(status)));
+    let targets = status.targets.iter().filter(|target| target.state <= State::Degraded).map(|target| &target.verdict);
+    let broken = Vec::from_iter(targets.chain(status.ranges.iter().map(|range| &range.verdict)).flatten());
+    out.extend(
+        broken
+            .iter()
+            .map(|verdict| text::verdict(None, verdict, palette) + &text::painted_path(verdict.cause, palette)),
+    );
+    out.extend(broken.first().map(|_| "\n"));
     let ranges = status
         .ranges
         .iter()
@@ -44,20 +54,18 @@ pub fn text(status: &Status, palette: Palette) -> String {
     };
 
     out.extend(status.targets.iter().filter_map(denials).map(|line| text::labelled("denied", &line, palette)));
-    let targets = status
-        .targets
-        .iter()
-        .filter(|target| target.state <= State::Degraded)
-        .filter_map(|target| target.verdict.as_ref());
-    let broken = Vec::from_iter(targets.chain(status.ranges.iter().filter_map(|range| range.verdict.as_ref())));
-    out.extend(
-        broken
-            .iter()
-            .map(|verdict| text::verdict(None, verdict, palette) + &text::painted_path(verdict.cause, palette)),
-    );
-    let risks = status.risks.iter().filter(|risk| broken.iter().all(|shown| shown.key() != risk.key()));
-    out.extend(risks.map(|risk| text::verdict(Some(palette.paint(Tone::Warning, "risk")), risk, palette)));
-    out
+    out + &risks(status, &broken, palette)
+}
+
+/// While calls fail, the risks get one line each, so that they do not bury the verdicts.
+fn risks(status: &Status, verdicts: &[&Finding], palette: Palette) -> String {
+    let is_shown = |risk: &Finding| verdicts.iter().any(|shown| shown.key() == risk.key());
+    let rating = || palette.paint(Tone::Warning, "risk");
+    let text = |risk: &Finding| match verdicts {
+        [] => text::verdict(Some(rating()), risk, palette),
+        _ => text::brief_verdict(rating(), risk, palette),
+    };
+    status.risks.iter().filter(|risk| !is_shown(risk)).map(text).collect()
 }
 
 fn row(target: &TargetOverview) -> Vec<Cell> {

@@ -5,17 +5,17 @@ use std::time::Duration;
 use ratatui::text::Line;
 
 use super::{LiveView, draw::span};
-use crate::model::{
-    BackendStatus, LatestCall, Outcome, Recent, Record, State, TargetStatus, format_duration, target_keys,
-};
-use crate::report::{
-    status::{
-        latency,
-        masters::{self, MergedTarget},
-        state,
+use crate::{
+    model::{BackendStatus, LatestCall, Outcome, Recent, Record, State, TargetStatus, format_duration, target_keys},
+    report::{
+        status::{
+            latency,
+            masters::{self, MergedTarget},
+            state,
+        },
+        terminal::{Cell, Tone, escape_controls, wrap_to},
+        text,
     },
-    terminal::{Cell, Tone, escape_controls, wrap_to},
-    text,
 };
 
 const LABEL_WIDTH: usize = 9;
@@ -59,11 +59,6 @@ pub fn sections(view: &LiveView, target: &MergedTarget, width: usize) -> Vec<Sec
     let mut sections = Vec::new();
     let mut add = |least, lines| sections.push(Section { lines, least });
     let prose = |label, tone, text: String| wrapped(width, label, &(tone, text));
-    let cause = target.causes().first().copied();
-    if target.worst() == State::Ok || cause.is_some() {
-        add(1, vec![text::path(cause).iter().map(span).collect()]);
-    }
-
     let own = view
         .status
         .iter()
@@ -72,7 +67,29 @@ pub fn sections(view: &LiveView, target: &MergedTarget, width: usize) -> Vec<Sec
     let verdict = own.and_then(|own| own.verdict.as_ref());
     if let Some(verdict) = verdict {
         add(2, prose("", Tone::Plain, verdict.summary.clone()));
-        add(2, prose("fix", Tone::Plain, verdict.fix.clone()));
+        for (label, step) in text::steps(verdict) {
+            let lines = match step {
+                text::Step::Prose(text) => prose(label, Tone::Plain, text.into()),
+                // A command that was cut short must not be copied.
+                text::Step::Command(_) if view.mode != super::Mode::Details => {
+                    prose(label, Tone::Plain, "Press enter for the command".into())
+                }
+                text::Step::Command(command) => {
+                    let lines = crate::report::terminal::wrap_command(width.saturating_sub(LABEL_WIDTH), command);
+                    labelled(label, lines.into_iter().map(|line| vec![(Tone::Plain, line)]))
+                }
+            };
+            match label {
+                "fix" => add(2, lines),
+                "blocked" | "way out" => add(1, lines),
+                _ if view.mode == super::Mode::Details => add(0, lines),
+                _ => {}
+            }
+        }
+    }
+    let cause = target.causes().first().copied();
+    if target.worst() == State::Ok || cause.is_some_and(text::is_on_the_path) {
+        add(1, vec![text::path(cause).iter().map(span).collect()]);
     }
     let keys = own.map(keys).unwrap_or_default();
     let is_ours = |others: Vec<_>| others.iter().any(|key| keys.contains(key));
@@ -100,8 +117,11 @@ pub fn sections(view: &LiveView, target: &MergedTarget, width: usize) -> Vec<Sec
         ),
     );
     add(1, labelled("webhook", target.webhooks().iter().map(|webhook| vec![(Tone::Plain, text::webhook(webhook))])));
-    for (label, detail) in
-        verdict.map(text::details).into_iter().flatten().filter(|(label, _)| ["pod", "evidence"].contains(label))
+    for (label, detail) in verdict
+        .map(text::details)
+        .into_iter()
+        .flatten()
+        .filter(|(label, _)| ["pod", "evidence", "before"].contains(label))
     {
         add(0, prose(label, Tone::Plain, detail));
     }

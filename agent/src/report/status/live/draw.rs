@@ -57,7 +57,7 @@ impl LiveView {
         let selected = self.selected(&rows);
         let first_row = self.first_row.min(rows.len().saturating_sub(usize::from(list_lines.saturating_sub(1))));
         let mut place = TableState::new().with_offset(first_row).with_selected(Some(selected));
-        frame.render_stateful_widget(self.table(&rows), list_area, &mut place);
+        frame.render_stateful_widget(self.table(&rows, area.width), list_area, &mut place);
         let first_detail = rows.get(selected).map_or(0, |row| self.draw_details(row, frame, detail_area));
         frame.render_widget(self.bottom_line(selected, rows.len()), bottom);
 
@@ -97,7 +97,7 @@ impl LiveView {
         lines
     }
 
-    fn table(&self, targets: &[MergedTarget]) -> Table<'static> {
+    fn table(&self, targets: &[MergedTarget], screen_width: u16) -> Table<'static> {
         let (states, shown_figures) =
             if self.is_local() { (vec!["STATE".into()], 0..3) } else { (masters::column_titles(&self.masters), 1..2) };
         let titles = ["TARGET"]
@@ -117,9 +117,17 @@ impl LiveView {
         let width = |column: usize| {
             rows.iter().chain([&titles]).map(|cells| terminal::width(&cells[column].1)).max().unwrap_or(0) as u16
         };
+        // The figures give way to the names, from the right. Each column has two spaces before it.
+        let needed =
+            |columns: usize| (0..columns).map(|column| width(column).saturating_add(2)).fold(0, u16::saturating_add);
+        let least = titles.len() - shown_figures.len();
+        let columns = (least..=titles.len()).rfind(|columns| needed(*columns) <= screen_width).unwrap_or(least);
+        let room = usize::from(screen_width.saturating_sub(needed(columns) - width(0)));
         let widths =
-            [Constraint::Fill(1)].into_iter().chain((1..titles.len()).map(|column| Constraint::Length(width(column))));
-        let row = |cells: &Vec<Cell>| Row::new(cells.iter().map(span));
+            [Constraint::Fill(1)].into_iter().chain((1..columns).map(|column| Constraint::Length(width(column))));
+        let row = |cells: &Vec<Cell>| {
+            Row::new([span(&shortened(&cells[0], room))].into_iter().chain(cells[1..columns].iter().map(span)))
+        };
         Table::new(rows.iter().map(row), widths)
             .header(row(&titles))
             .column_spacing(2)
@@ -154,4 +162,14 @@ impl LiveView {
         };
         Line::from(vec![span(&(Tone::Strong, now)), span(&(Tone::Faint, format!("   {keys}")))])
     }
+}
+
+/// Services of one namespace differ at their ends, so a name that is too long loses its middle.
+fn shortened((tone, name): &Cell, room: usize) -> Cell {
+    let letters = Vec::from_iter(name.chars());
+    if letters.len() <= room || room < 4 {
+        return (*tone, name.clone());
+    }
+    let (start, end) = (&letters[..room / 4], &letters[letters.len() - (room - room / 4 - 1)..]);
+    (*tone, start.iter().chain(&['…']).chain(end).collect())
 }
