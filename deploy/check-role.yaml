@@ -14,6 +14,7 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
   - {apiGroups: [""], resources: [services, pods], verbs: [list]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   # The apiserver's own counts of failed calls.
   - {nonResourceURLs: [/metrics], verbs: [get]}

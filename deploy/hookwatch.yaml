@@ -26,6 +26,7 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
   # To see whether a webhook's selectors catch a leader's lock.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}

@@ -44,6 +44,8 @@ rbac:
   create: true
   # Read the pods that webhooks' Services select, to say why one is not ready.
   pods: true
+  # Read the Deployments beside a Service that has no ready endpoint, to say why it has no pod.
+  deployments: true
   # Also list ConfigMaps and Endpoints, to find those that older operators use as leader locks.
   # The agent asks for their metadata alone, but RBAC cannot grant so little.
   legacyLocks: false

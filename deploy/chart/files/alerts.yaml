@@ -175,8 +175,13 @@ groups:
           summary: "{{ $labels.webhook }} denies {{ $value | humanizePercentage }} of its requests with a 5xx code"
           description: That is usually the webhook's own fault, and no policy. Read its log. Failing open does not apply to a denial.
           runbook_url: file:///usr/share/doc/hookwatch/metrics.md#alerts
+      # Where calls are seen, a slow answer that arrives in time is left to the risk `latency_near_timeout`.
       - alert: HookwatchFlowsStalled
-        expr: sum by (job, instance, target) (hookwatch_stalled_flows) > 0
+        expr: |
+          sum by (job, instance, target) (
+            hookwatch_stalled_flows{cause!="slow_response"}
+            or hookwatch_stalled_flows unless on (job, instance, target) hookwatch:target_calls:increase1m{outcome="answered"} > 0
+          ) > 0
         for: 30s
         labels: {severity: warning}
         annotations:
@@ -195,7 +200,7 @@ groups:
           description: Run `hookwatch status` on that host to see whether it lacks an address, a route or a link.
           runbook_url: file:///usr/share/doc/hookwatch/metrics.md#alerts
       - alert: HookwatchRisk
-        expr: max by (job, cause, webhook) (hookwatch_risk) > 0
+        expr: max by (job, cause, webhook) (hookwatch_risk{cause!="single_replica"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

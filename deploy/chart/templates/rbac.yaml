@@ -23,6 +23,9 @@ rules:
   {{- if dig "pods" true .Values.rbac }}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   {{- end }}
+  {{- if dig "deployments" true .Values.rbac }}
+  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+  {{- end }}
   # To see whether a webhook's selectors catch a leader's lock.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
