@@ -7,7 +7,8 @@ use hookwatch_lab::{
     agent::check,
     callers::Callers,
     cluster::ProxyMode,
-    hook::{Ask, SERVICES, VALIDATING, caller, entry},
+    eventually,
+    hook::{Ask, SERVICES, VALIDATING, caller, entry, for_new_pods},
     laptop::Laptop,
     net::{filter, unfilter},
     netns::output,
@@ -38,6 +39,7 @@ fn an_install_then_a_rolling_update_and_the_five_incidents() {
     ipv6_first_in_the_list(&cluster);
     cluster.await_equal_counts();
     the_incidents_and_the_masters_are_listed(&cluster, &laptop);
+    a_webhook_that_blocks_its_own_pods(&cluster, &events);
     a_new_apiserver_pod_is_watched(&cluster);
     a_webhook_that_outlasts_the_lease(&cluster, &cluster.tail());
 }
@@ -163,6 +165,32 @@ fn the_incidents_and_the_masters_are_listed(cluster: &RealCluster, laptop: &Lapt
     // The laptop reaches no port but the API's.
     let text = output(&mut laptop.command(&["hookwatch", "status", "--cluster", "-o", "text"]));
     assert!(text.starts_with("1 of 1 masters answer") && text.contains("default/v6"), "{text}");
+}
+
+fn a_webhook_that_blocks_its_own_pods(cluster: &RealCluster, events: &PodEvents) {
+    println!("a deadlock");
+    let entry = entry(WEBHOOK, &cluster.authority, &for_new_pods());
+    cluster.api.create(VALIDATING, &json!({"metadata": {"name": "pods"}, "webhooks": [entry]}));
+    events.first(|event| event.is("risk") && event["cause"] == "blocks_own_pods");
+    let responder = cluster.responder();
+    responder.run("kubectl scale deployment guard --replicas=0");
+    until("the pods to go", || cluster.webhook_pods().is_empty());
+    responder.run("kubectl scale deployment guard --replicas=2");
+
+    let verdict = eventually("the deadlock", || {
+        let mut targets = cluster.status()["targets"].take();
+        let row = targets.as_array_mut()?.iter_mut().find(|row| row["target"] == "default/guard")?;
+        let verdict = Event { json: row["verdict"].take(), ..events.all().remove(0) };
+        (verdict.text("summary").contains("own pods") && verdict.text("fix").contains("restart deployment"))
+            .then_some(verdict)
+    });
+    assert!(verdict["cause"] == "no_endpoints" && cluster.webhook_pods().is_empty(), "{verdict}");
+    responder.during_workaround(&verdict, || {
+        responder.run_from_fix(&verdict, "rollout restart");
+        cluster.await_webhook();
+    });
+    until("calls to pass", || cluster.call(WEBHOOK).is_ok());
+    cluster.api.delete(&format!("{VALIDATING}/pods"));
 }
 
 fn a_new_apiserver_pod_is_watched(cluster: &RealCluster) {

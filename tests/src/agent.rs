@@ -70,6 +70,16 @@ impl Event {
     }
 
     #[track_caller]
+    pub fn assert_says(&self, field: &str, words: &str) {
+        assert!(self.text(field).contains(words), "no {words:?} in the {field} of {self}");
+    }
+
+    #[track_caller]
+    pub fn assert_never_says(&self, words: &str) {
+        assert!(!self.to_string().contains(words), "{words:?} in {self}");
+    }
+
+    #[track_caller]
     pub fn expect(self, cause: &str) -> Self {
         assert_eq!(self["cause"], cause, "{self}");
         self
@@ -86,7 +96,7 @@ pub fn check_schema(event: &Value) {
         let index = compiler.compile("urn:hookwatch:event", &mut schemas).unwrap();
         (schemas, index)
     });
-    SCHEMA.0.validate(event, SCHEMA.1).unwrap_or_else(|error| panic!("{event} breaks the schema: {error:#}"));
+    SCHEMA.0.validate(event, SCHEMA.1).unwrap_or_else(|error| panic!("{event} breaks the schema: {error}"));
 }
 
 /// The lines of a process's output, collected as they come.

@@ -14,6 +14,7 @@ use crate::{
     net::SERVICE_RANGES,
     pki::Authority,
     program,
+    responder::Responder,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -209,6 +210,15 @@ impl Cluster {
 
     pub fn pid_flag(&self) -> String {
         format!("--pid={}", self.plane.apiserver.pid())
+    }
+
+    /// The controllers that make a Deployment's pods.
+    pub fn start_controllers(&self) -> Daemon {
+        controllers(&self.net, &self.kubeconfig, &self.authority, "deployment,replicaset,serviceaccount")
+    }
+
+    pub fn responder(&self) -> Responder<'_> {
+        Responder { net: &self.net, kubeconfig: &self.kubeconfig, api: &self.api }
     }
 
     pub fn kubectl(&self) -> Command {

@@ -14,7 +14,8 @@ use crate::{
 pub const VALIDATING: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 pub const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";
-const PODS: &str = "/api/v1/namespaces/default/pods";
+pub const PODS: &str = "/api/v1/namespaces/default/pods";
+pub const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
 pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 pub const API_SERVICES: &str = "/apis/apiregistration.k8s.io/v1/apiservices";
 pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
@@ -42,6 +43,12 @@ pub enum Behaviour {
     HtmlAsJson,
     #[strum(serialize = "patch_not_base64")]
     PatchNotBase64,
+    PatchThatDoesNotApply,
+    PatchThatIsNoList,
+    PatchWithoutItsType,
+    WrongUid,
+    WrongVersion,
+    NoResponse,
     /// An error whose message looks like one of Go's HTTP client.
     PoseAsTheTransport,
     Hang,
@@ -54,6 +61,8 @@ pub enum Behaviour {
     /// It does without one.
     RequestClientCertificate,
     HangUpInHandshake,
+    OnlyOldTls,
+    LoseTheCertificate,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -223,6 +232,10 @@ impl Hook {
 
     /// Makes the Pod object of an endpoint, with this status, and has the Service select it.
     pub fn add_pod(&self, number: u8, status: &Value) {
+        self.add_pod_with(number, status, |_| {});
+    }
+
+    pub fn add_pod_with(&self, number: u8, status: &Value, change: impl FnOnce(&mut Value)) {
         let (name, labels) = (format!("{}-{number}", self.name), json!({"app": self.name}));
         self.api.request(
             "POST",
@@ -230,7 +243,9 @@ impl Hook {
             &json!({"metadata": {"name": "default"}}),
         );
         let spec = json!({"containers": [{"name": "webhook", "image": "webhook"}]});
-        self.api.create(PODS, &json!({"metadata": {"name": name, "labels": labels}, "spec": spec}));
+        let mut pod = json!({"metadata": {"name": name, "labels": labels}, "spec": spec});
+        change(&mut pod);
+        self.api.create(PODS, &pod);
         self.api.patch(&format!("{PODS}/{name}/status"), &json!({"status": status}));
         self.select(&labels);
     }
@@ -240,7 +255,29 @@ impl Hook {
     }
 
     pub fn add_ready_pod(&self, number: u8) {
-        self.add_pod(number, &json!({"phase": "Running", "podIP": self.family.pod(number), "conditions": [{"type": "Ready", "status": "True"}]}));
+        self.add_pod(number, &self.ready_status(number));
+    }
+
+    /// That of a pod which has been ready for long.
+    pub fn ready_status(&self, number: u8) -> Value {
+        let conditions = json!([{"type": "Ready", "status": "True"}]);
+        json!({"phase": "Running", "podIP": self.family.pod(number), "startTime": "2024-01-01T00:00:00Z", "conditions": conditions})
+    }
+
+    /// Gives the Service a Deployment and no endpoint. With no kubelet, its pods are created and never run.
+    pub fn add_deployment(&self, cluster: &Cluster) {
+        let labels = json!({"app": self.name});
+        let pod =
+            json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "webhook", "image": "webhook"}]}});
+        let spec = json!({"replicas": 2, "selector": {"matchLabels": labels}, "template": pod});
+        self.api.create(DEPLOYMENTS, &json!({"metadata": {"name": self.name}, "spec": spec}));
+        self.select(&labels);
+        self.set_endpoints(cluster, &[]);
+    }
+
+    pub fn pod_count(&self) -> usize {
+        let listed = self.api.get(&format!("{PODS}?labelSelector=app={}", self.name)).ok().json();
+        listed["items"].as_array().unwrap().len()
     }
 
     pub fn client_config(&self, cluster: &Cluster) -> Value {
@@ -336,6 +373,12 @@ pub fn caller(api: &Api, name: &str) -> impl Fn(Ask) -> Reply + Send + Sync + us
             took: Default::default(),
         })
     }
+}
+
+/// The members that have a webhook called for every new pod.
+pub fn for_new_pods() -> Value {
+    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]});
+    json!({"rules": [rule], "objectSelector": {}})
 }
 
 /// A webhook's entry in a configuration. It is called for ConfigMaps that carry its name.

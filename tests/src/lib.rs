@@ -33,6 +33,7 @@ pub mod overlay;
 pub mod pki;
 pub mod prometheus;
 pub mod real_cluster;
+pub mod responder;
 pub mod security_module;
 pub mod stand_in;
 pub mod terminal;

@@ -32,6 +32,11 @@ struct End<'a> {
     number: u8,
 }
 
+/// The master's, and the worker's.
+fn ends(net: &Net) -> (End<'_>, End<'_>) {
+    (End { netns: &net.host, address: MASTER, number: 0 }, End { netns: &net.pod, address: WORKER, number: 1 })
+}
+
 impl Overlay {
     pub fn device(self) -> &'static str {
         match self {
@@ -62,8 +67,7 @@ impl Overlay {
         net.pod.sh(&format!(
             "ip -4 addr flush dev eth0; ip addr add {WORKER}/24 dev eth0; ip route add default via {WORKERS_GATEWAY}"
         ));
-        let (master, worker) =
-            (End { netns: &net.host, address: MASTER, number: 0 }, End { netns: &net.pod, address: WORKER, number: 1 });
+        let (master, worker) = ends(net);
         self.join(net, &master, &worker);
         self.join(net, &worker, &master);
         net.pod.sh("ip addr add 10.244.1.10/32 dev lo; ip addr add 10.244.1.11/32 dev lo");
@@ -72,6 +76,12 @@ impl Overlay {
             self.device()
         ));
         net.restore_host();
+    }
+
+    /// Makes the master's device and routes again, as the CNI's agent does when it starts.
+    pub fn join_the_master(self, net: &Net) {
+        let (master, worker) = ends(net);
+        self.join(net, &master, &worker);
     }
 
     fn join(self, net: &Net, own: &End, far: &End) {

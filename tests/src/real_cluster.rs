@@ -17,16 +17,18 @@ use crate::{
     callers::Callers,
     cluster::{self, PlaneSetup, ProxyMode},
     counts, eventually,
-    hook::{self, Ask, SERVICES, VALIDATING},
+    hook::{self, Ask, DEPLOYMENTS, SERVICES, VALIDATING},
     netns::output,
     node::{LAB_IMAGE, Node, NodeSetup},
     overlay::{MASTER, Overlay, WORKER},
     pki::Authority,
-    program, until,
+    program,
+    responder::Responder,
+    until,
 };
 
 pub const WEBHOOK: &str = "guard";
-const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
+
 const CONTROLLERS: &str =
     "daemonset,deployment,replicaset,endpointslice,serviceaccount,root-ca-cert-publisher,nodelifecycle";
 
@@ -138,6 +140,10 @@ impl RealCluster {
         let mut command = cluster::kubectl(&self.net, &self.kubeconfig);
         command.args(arguments);
         command
+    }
+
+    pub fn responder(&self) -> Responder<'_> {
+        Responder { net: &self.net, kubeconfig: &self.kubeconfig, api: &self.api }
     }
 
     fn await_rollout(&self, namespace: &str, workload: &str) {

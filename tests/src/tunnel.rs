@@ -17,6 +17,8 @@ pub enum TunnelMode {
     Envoy,
     /// As Konnectivity does up to 0.33.0.
     ConnectedBeforeTheDial,
+    /// As EKS refuses a pod on an overlay network.
+    AddressNotAllowed,
 }
 
 pub struct Tunnel {

@@ -2,7 +2,7 @@
 // functions in the apiserver's order.
 //
 // Each line of input is `STEP POLICY NAME URL`, and is answered once that call has ended.
-// `time N` enters the functions of N healthy calls, and answers with the nanoseconds for one.
+// `time N` makes N healthy calls to a TLS server of its own, and answers with the nanoseconds for one.
 package main
 
 import (
@@ -10,9 +10,13 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net/http"
+	"net/http/httptest"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"k8s.io/apiserver/pkg/admission/metrics"
@@ -46,6 +50,14 @@ func call(step string, hook *webhook.Webhook) string {
 	return "admitted_unchecked"
 }
 
+// One thread runs both ends, so that the time holds no wait for another core.
+var ownServer = sync.OnceValue(func() string {
+	runtime.GOMAXPROCS(1)
+	server := httptest.NewTLSServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	http.DefaultClient = server.Client()
+	return server.URL
+})
+
 func main() {
 	timeout := int32(4)
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
@@ -55,8 +67,8 @@ func main() {
 			continue
 		}
 		count, _ := strconv.Atoi(words[1])
-		url, policy := "https://timed.example.com/", "Fail"
-		hook, began := webhook.Webhook{Name: "timed.example.com", URL: &url, Policy: &policy, Timeout: &timeout, Dry: true}, time.Now()
+		url, policy := ownServer(), "Fail"
+		hook, began := webhook.Webhook{Name: "timed.example.com", URL: &url, Policy: &policy, Timeout: &timeout}, time.Now()
 		for range count {
 			call("validate", &hook)
 		}

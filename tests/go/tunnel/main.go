@@ -26,6 +26,8 @@ func dial(address string) (net.Conn, error) {
 	switch mode() {
 	case "no_agent":
 		return nil, errNoAgent
+	case "address_not_allowed":
+		return nil, errors.New("Address is not allowed")
 	case "cut":
 		select {}
 	}

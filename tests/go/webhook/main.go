@@ -118,14 +118,30 @@ func serve(w http.ResponseWriter, r *http.Request) {
 	for _, object := range in.Request.Objects {
 		object["apiVersion"] = in.Request.DesiredAPIVersion
 	}
+	response := map[string]any{
+		"uid": in.Request.UID, "allowed": wanted != "deny",
+		"convertedObjects": in.Request.Objects, "result": map[string]string{"status": "Success"},
+	}
+	switch wanted {
+	case "patch_that_does_not_apply":
+		response["patchType"] = "JSONPatch"
+		response["patch"] = []byte(`[{"op":"add","path":"/metadata/annotations/hunter2","value":"x"}]`)
+	case "patch_that_is_no_list":
+		response["patchType"], response["patch"] = "JSONPatch", []byte(`{"hunter2":1}`)
+	case "patch_without_its_type":
+		response["patch"] = []byte(`[]`)
+	case "wrong_uid":
+		response["uid"] = "hunter2"
+	case "wrong_version":
+		in.APIVersion = "admission.k8s.io/v1beta1"
+	case "no_response":
+		response = nil
+	}
 	padding, _ := strconv.Atoi(asked["answer"])
 	w.Header().Set("Content-Type", "application/json")
 	_ = json.NewEncoder(w).Encode(map[string]any{
 		"apiVersion": in.APIVersion, "kind": in.Kind, "padding": strings.Repeat("x", padding),
-		"response": map[string]any{
-			"uid": in.Request.UID, "allowed": wanted != "deny",
-			"convertedObjects": in.Request.Objects, "result": map[string]string{"status": "Success"},
-		},
+		"response": response,
 	})
 }
 
@@ -152,6 +168,11 @@ func main() {
 		server.TLSConfig = &tls.Config{ClientAuth: tls.RequestClientCert}
 	case "close_after_two_idle_seconds":
 		server.IdleTimeout, server.ReadHeaderTimeout = 2*time.Second, 2*time.Second
+	case "only_old_tls":
+		server.TLSConfig = &tls.Config{MinVersion: tls.VersionTLS10, MaxVersion: tls.VersionTLS11}
+	case "lose_the_certificate":
+		lost := func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return nil, os.ErrNotExist }
+		server.TLSConfig = &tls.Config{GetCertificate: lost}
 	case "require_client_certificate":
 		server.TLSConfig = &tls.Config{ClientAuth: tls.RequireAnyClientCert}
 	}

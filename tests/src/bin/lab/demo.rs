@@ -7,7 +7,8 @@ use hookwatch_lab::{
     api::Reply,
     callers::Callers,
     healthy,
-    hook::{Ask, Behaviour, Tls},
+    hook::{Ask, Behaviour, Tls, for_new_pods},
+    until,
 };
 use serde_json::json;
 
@@ -49,8 +50,9 @@ pub fn run() {
     wrong += usize::from(verdict["cause"] != "refused" || verdict["outcome"] != "admitted_unchecked");
     hook.remove();
     wrong += usize::from(!bad_replica(&cluster, &agent)) + usize::from(!broken_api(&cluster, &agent));
+    wrong += usize::from(!deadlock(&cluster, &agent));
     assert!(wrong == 0, "{wrong} verdicts were wrong");
-    println!("\nAll {} verdicts were right.", Fault::ALL.len() + 3);
+    println!("\nAll {} verdicts were right.", Fault::ALL.len() + 4);
 }
 
 fn bad_replica(cluster: &Cluster, agent: &Agent) -> bool {
@@ -76,6 +78,27 @@ fn broken_api(cluster: &Cluster, agent: &Agent) -> bool {
     show_verdict(&" ".repeat(9), &verdict);
     println!("                       impact: {}", verdict.text("impact"));
     verdict["cause"] == "api_unavailable"
+}
+
+fn deadlock(cluster: &Cluster, agent: &Agent) -> bool {
+    let (_controllers, hook) = (cluster.start_controllers(), Hook::service(cluster, Family::V4, Tls::GO));
+    hook.set_endpoints(cluster, &[]);
+    hook.register(cluster, &for_new_pods());
+    hook.add_deployment(cluster);
+    let verdict =
+        agent.first(|event| event["service"] == hook.target() && event.text("fix").contains("restart deployment"));
+    println!("\nA webhook is called for new pods, and all of its own are gone");
+    println!("  apiserver            its Deployment has {} of 2 pods", hook.pod_count());
+    show_verdict(&" ".repeat(9), &verdict);
+    println!("                       blocked: {}", verdict.text("blocked"));
+    println!("                       workaround: {}", verdict["workaround"]["command"].as_str().unwrap_or_default());
+
+    cluster.responder().during_workaround(&verdict, || {
+        cluster.responder().run_from_fix(&verdict, "rollout restart");
+        until("its pods", || hook.pod_count() >= 2);
+    });
+    println!("  The demo ran that command and the fix, saw the pods created, and ran the undo.");
+    verdict["cause"] == "no_endpoints" && verdict.text("summary").contains("own pods")
 }
 
 fn show(story: &str, reply: &Reply, said: &str, verdict: &Event) {

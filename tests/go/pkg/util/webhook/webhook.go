@@ -16,8 +16,6 @@ type Webhook struct {
 	Policy  *string
 	_       [4]uintptr
 	Timeout *int32
-	// Answer at once, with no request.
-	Dry bool
 }
 
 type ErrCallingWebhook struct {
@@ -32,9 +30,6 @@ func (e *ErrCallingWebhook) Error() string {
 
 // Post makes the call, and words its error as the apiserver would.
 func (hook *Webhook) Post(ctx context.Context) error {
-	if hook.Dry {
-		return nil
-	}
 	ctx, cancel := context.WithTimeout(ctx, time.Duration(*hook.Timeout)*time.Second)
 	defer cancel()
 	url := fmt.Sprintf("%s?timeout=%ds", *hook.URL, *hook.Timeout)

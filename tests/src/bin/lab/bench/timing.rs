@@ -4,10 +4,13 @@ use std::{net::SocketAddr, time::SystemTime};
 
 use hookwatch_lab::{
     Agent, Cluster, Dialer, Family, Hook, Net,
+    api::Reply,
+    bpf::Statistics,
     hook::{Behaviour, Tls},
     net::filter,
     sleep_ms,
     stand_in::StandIn,
+    until,
 };
 use serde_json::json;
 
@@ -111,10 +114,11 @@ pub fn calls() {
         let batches = (0..20).map(|_| (apiserver.ask("time 500").parse().unwrap(), sleep_ms(5)).0);
         times[round % 2].0.push(Sample(batches.collect()).percentile(50));
     }
-    println!("the probed functions of one call: bare {} ns, with hookwatch {} ns", times[0], times[1]);
+    println!("one call on a pooled connection: bare {} ns, with hookwatch {} ns", times[0], times[1]);
 
     let cluster = Cluster::start();
     let agent = Agent::start(&cluster.net, &[]);
+    time_in_programs(&cluster, &agent);
     for (name, behaviour, cause) in [
         ("an answer of 500", Behaviour::Error500, "bad_response"),
         ("a timeout", Behaviour::Hang, "slow_response"),
@@ -135,4 +139,27 @@ pub fn calls() {
         let delays = Sample((0..10).map(delay).collect());
         println!("to `call_failed` after {name}: {delays:.1} ms, at most {:.1}", delays.percentile(100));
     }
+}
+
+/// By the kernel's own statistics, which leave out the cost of entering a uprobe.
+fn time_in_programs(cluster: &Cluster, agent: &Agent) {
+    const REQUESTS: u32 = 1000;
+    let (hook, path) = (Hook::go(cluster), "/apis/busy.example.com/v1/things");
+    hook.aggregate(cluster, "busy.example.com");
+    until("the aggregated API", || cluster.api.get(path).is_ok());
+    let kinds: [(&str, &dyn Fn() -> Reply); 2] =
+        [("an admission call", &|| hook.call()), ("a request to an aggregated API", &|| cluster.api.get(path).ok())];
+    for (name, request) in kinds {
+        let statistics = Statistics::enable();
+        let before = statistics.by_name(&agent.daemon);
+        (0..REQUESTS).for_each(|_| drop(request()));
+        for (program, (runs, nanoseconds)) in statistics.by_name(&agent.daemon) {
+            let each = |now: u64, then: u64| (now - then) as f64 / f64::from(REQUESTS);
+            let (runs, nanoseconds) = (each(runs, before[&program].0), each(nanoseconds, before[&program].1));
+            if runs >= 0.1 {
+                println!("{name}: {runs:.1} runs of {program}, {nanoseconds:.0} ns in all");
+            }
+        }
+    }
+    hook.remove();
 }

@@ -1,0 +1,172 @@
+//! Each workaround is run against the real apiserver: writes must pass, and the undo must leave no trace.
+
+use hookwatch_lab::{
+    Agent, Cluster, Event, Family, Fault, Hook,
+    hook::{self, Ask, Behaviour, MUTATING, Tls, VALIDATING},
+    laptop::Laptop,
+    netns::output,
+    until, unwrapped,
+};
+use serde_json::json;
+
+pub fn watched_cluster() -> (Cluster, Agent) {
+    let cluster = Cluster::start();
+    let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
+    (cluster, agent)
+}
+
+pub fn write_passes(hook: &Hook) -> bool {
+    hook.caller()(Ask::default()).is_ok()
+}
+
+/// Makes one call, which must fail.
+pub fn verdict_on_a_call(agent: &Agent, hook: &Hook) -> Event {
+    agent.await_names(&hook.target());
+    assert!(!write_passes(hook));
+    agent.first(|event| event.is("call_failed") && event["target"] == hook.target())
+}
+
+#[test]
+fn a_webhook_that_is_down_fails_open_and_one_that_hangs_does_so_sooner() {
+    let (mut cluster, agent) = watched_cluster();
+    let laptop = Laptop::join(&cluster.net, &cluster.authority);
+    for (fault, hangs) in [(Fault::PortClosed, false), (Fault::PodPortFiltered, true)] {
+        let mut hook = Hook::go(&cluster);
+        hook.add_ready_pod(10);
+        fault.stage(&mut cluster, &mut hook);
+        let verdict = verdict_on_a_call(&agent, &hook);
+        let blocked = format!("CREATE of configmaps, in all namespaces, for objects with hook={}", hook.name);
+        assert_eq!(verdict["blocked"], blocked);
+        assert_eq!(verdict["workaround"]["command"].to_string().contains("timeoutSeconds"), hangs, "{verdict}");
+        if !hangs {
+            let findings = laptop.check(&["--ignore=single_replica"]).1;
+            assert_eq!(findings[0]["workaround"], verdict["workaround"]);
+        }
+        let postmortem = output(&mut agent.place.command(&["incidents", "--webhook", &hook.name, "-o", "markdown"]));
+        for text in [unwrapped(&agent.place.text(&["status"])), postmortem] {
+            assert!(text.contains(&blocked) && text.contains("kubectl patch"), "{text}");
+        }
+        cluster.responder().prove_workaround(&verdict, || write_passes(&hook));
+        hook.remove();
+        fault.mend(&mut cluster);
+    }
+}
+
+#[test]
+fn each_answer_that_cannot_be_used_is_named_and_has_a_way_around_it() {
+    let (cluster, agent) = watched_cluster();
+    let table = [
+        (Behaviour::PatchThatDoesNotApply, MUTATING, "does not apply", "JSON patch"),
+        (Behaviour::PatchThatIsNoList, MUTATING, "not a JSON patch", "list of operations"),
+        (Behaviour::PatchWithoutItsType, MUTATING, "patchType", "patchType: JSONPatch"),
+        (Behaviour::PatchThatDoesNotApply, VALIDATING, "validating webhook may not send", "mutating"),
+        (Behaviour::WrongUid, VALIDATING, "uid", "copy request.uid"),
+        (Behaviour::WrongVersion, VALIDATING, "apiVersion", "admissionReviewVersions"),
+        (Behaviour::NoResponse, VALIDATING, "no response", "under `response`"),
+    ];
+    for (behaviour, kind, summary, fix) in table {
+        println!("{behaviour} from {kind}");
+        let hook = Hook::service(&cluster, Family::V4, Tls::GO);
+        hook.register_as(kind, &cluster, &json!({}));
+        hook.behave(behaviour);
+        let verdict = verdict_on_a_call(&agent, &hook).expect("bad_response");
+        verdict.assert_says("summary", summary);
+        verdict.assert_says("fix", fix);
+        verdict.assert_never_says("hunter2");
+        cluster.responder().prove_workaround(&verdict, || write_passes(&hook));
+        hook.behave(Behaviour::Answer);
+        hook.call();
+    }
+}
+
+#[test]
+fn a_command_changes_only_its_own_entry_and_fails_once_that_has_moved() {
+    let (cluster, agent) = watched_cluster();
+    let (healthy, mut broken) =
+        (Hook::service(&cluster, Family::V4, Tls::GO), Hook::service(&cluster, Family::V4, Tls::GO));
+    broken.server = None;
+    let [first, second] = [&healthy, &broken].map(|hook| hook.entry(&cluster, &json!({})));
+    let metadata = json!({"name": "shared", "annotations": {"argocd.argoproj.io/tracking-id": "platform"}});
+    cluster.api.create(VALIDATING, &json!({"metadata": metadata, "webhooks": [first, second]}));
+    until("the webhook to be called", || !write_passes(&broken));
+    agent.await_names(&broken.target());
+    assert!(!write_passes(&broken));
+    let verdict = agent.first(|event| event.is("call_failed") && event["workaround"].is_object());
+    verdict.assert_says("workaround_note", "Argo CD");
+
+    let (path, responder) = (format!("{VALIDATING}/shared"), cluster.responder());
+    let policies = || [0, 1].map(|index| cluster.api.get(&path).json()["webhooks"][index]["failurePolicy"].take());
+    responder.during_workaround(&verdict, || assert_eq!(policies(), ["Fail", "Ignore"]));
+
+    // As `status` shows it, on several lines.
+    let status = agent.place.text(&["status"]);
+    let shown =
+        status.lines().skip_while(|line| !line.contains("kubectl patch")).take_while(|line| !line.contains("its cost"));
+    responder.run(&Vec::from_iter(shown).join("\n").replacen("way out", "", 1));
+    assert_eq!(policies(), ["Fail", "Ignore"]);
+
+    cluster.api.patch(&path, &json!({"webhooks": [second, first]}));
+    assert!(!responder.try_command(verdict["workaround"]["command"].as_str().unwrap()).status.success());
+    assert_eq!(policies(), ["Fail", "Fail"]);
+}
+
+#[test]
+fn a_conversion_has_no_workaround_and_a_webhook_that_fails_open_needs_none() {
+    let (cluster, agent) = watched_cluster();
+    let mut converter = Hook::service(&cluster, Family::V4, Tls::GO);
+    let (crd, widget) = (converter.convert(&cluster), converter.store_widget());
+    agent.await_names(&converter.target());
+    converter.server = None;
+    assert!(!cluster.api.get(&widget).is_ok());
+    let verdict = agent.failed_call(&crd);
+    verdict.assert_says("workaround_note", "No safe workaround");
+    verdict.assert_says("blocked", &crd);
+    assert!(verdict["workaround"].is_null());
+
+    let mut open = Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"failurePolicy": "Ignore"}));
+    agent.await_names(&open.target());
+    open.server = None;
+    open.call();
+    let verdict = agent.failed_call(&open.webhook());
+    assert!(verdict["workaround"].is_null() && verdict["blocked"].is_null(), "{verdict}");
+}
+
+#[test]
+fn a_deployment_that_cannot_create_its_pods() {
+    let (cluster, agent) = watched_cluster();
+    let (_controllers, responder) = (cluster.start_controllers(), cluster.responder());
+    let risk = |hook: &Hook, words: &str| {
+        agent.first(|event| {
+            event.is("risk") && event["service"] == hook.target() && event.text("summary").contains(words)
+        })
+    };
+
+    println!("a policy refuses them");
+    let enforce = |level| {
+        let labels = json!({"pod-security.kubernetes.io/enforce": level});
+        cluster.api.patch("/api/v1/namespaces/default", &json!({"metadata": {"labels": labels}}));
+    };
+    enforce("restricted");
+    let refused = Hook::go(&cluster);
+    refused.add_deployment(&cluster);
+    let verdict = risk(&refused, "ReplicaFailure").expect("no_endpoints");
+    verdict.assert_says("summary", "violates PodSecurity");
+    verdict.assert_never_says("scale it up");
+    enforce("privileged");
+    responder.run_from_fix(&verdict, "rollout restart");
+    until("its pods", || refused.pod_count() >= 2);
+
+    println!("the webhook itself refuses them");
+    let deadlocked = Hook::service(&cluster, Family::V4, Tls::GO);
+    deadlocked.set_endpoints(&cluster, &[]);
+    deadlocked.register(&cluster, &hook::for_new_pods());
+    deadlocked.add_deployment(&cluster);
+    let verdict = risk(&deadlocked, "own pods").expect("no_endpoints");
+    let laptop = Laptop::join(&cluster.net, &cluster.authority);
+    let found = laptop.check(&[]).1.into_iter().find(|finding| finding["service"] == deadlocked.target()).unwrap();
+    assert_eq!((&found["workaround"], deadlocked.pod_count()), (&verdict["workaround"], 0));
+    responder.during_workaround(&verdict, || {
+        responder.run_from_fix(&found, "rollout restart");
+        until("its pods", || deadlocked.pod_count() >= 2);
+    });
+}
