@@ -10,7 +10,7 @@ use crate::{
     state,
 };
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Selection {
     /// Watch processes with this name [default: kube-apiserver, k3s, kubelite]
     #[arg(long, env = "HOOKWATCH_PROCESS", value_name = "NAME", value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
@@ -28,7 +28,7 @@ pub struct Selection {
     pub api: ApiAccess,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct ApiAccess {
     /// Reach this cluster [default: $KUBECONFIG; ~/.kube/config, but not for `run`; the pod's service account]
     #[arg(long, env = "HOOKWATCH_KUBECONFIG", value_name = "FILE")]
@@ -59,7 +59,7 @@ impl ApiAccess {
 }
 
 /// For the commands that make connections of their own.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Dialling {
     /// Wait this long for each TCP and each TLS handshake
     #[arg(long, env = "HOOKWATCH_TIMEOUT", value_name = "DURATION", default_value = "1500ms", value_parser = threshold)]
@@ -80,7 +80,7 @@ impl Dialling {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct KubeContext {
     /// Use this context of the kubeconfig, and not its current one
     #[arg(long, env = "HOOKWATCH_CONTEXT", value_name = "NAME")]
@@ -93,14 +93,16 @@ impl KubeContext {
     }
 }
 
-#[derive(clap::Args)]
+pub const DEFAULT_SOCKET: &str = "/run/hookwatch/hookwatch.sock";
+
+#[derive(Clone, clap::Args)]
 pub struct SocketPath {
-    /// The agent's control socket
-    #[arg(long, env = "HOOKWATCH_SOCKET", value_name = "PATH", default_value = "/run/hookwatch/hookwatch.sock")]
+    /// The control socket of `run` or `monitor`
+    #[arg(long, env = "HOOKWATCH_SOCKET", value_name = "PATH", default_value = DEFAULT_SOCKET)]
     pub socket: PathBuf,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct StateDir {
     /// The folder of the event journal and the cluster cache
     #[arg(long, env = "HOOKWATCH_STATE_DIR", value_name = "DIR", default_value = "/var/lib/hookwatch")]
@@ -114,7 +116,7 @@ impl StateDir {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct NodeName {
     /// This host's name in events and in the cluster [default: the host name]
     #[arg(long, env = "HOOKWATCH_NODE", value_name = "NAME")]

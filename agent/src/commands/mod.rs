@@ -2,12 +2,15 @@
 
 mod allocator;
 mod check;
+mod daemon;
 mod explain;
 mod flags;
 mod generate;
 mod incidents;
 mod logging;
+mod monitor;
 mod period;
+mod remote_agents;
 #[cfg(target_os = "linux")]
 mod run;
 mod status;
@@ -34,6 +37,7 @@ use crate::report::terminal::{self, Format};
 after_help = "\
 Examples:
   hookwatch check                     any cluster, with only a kubeconfig
+  hookwatch monitor                   the same for ever, with metrics
   sudo hookwatch run                  watch this host's apiserver
   sudo hookwatch status --watch       which webhooks work, and which do not
   sudo hookwatch tail --since 10m     what has happened, then what happens
@@ -59,6 +63,7 @@ pub struct Cli {
 enum Command {
     #[cfg(target_os = "linux")]
     Run(run::RunArgs),
+    Monitor(monitor::MonitorArgs),
     Tail(tail::TailArgs),
     Status(status::StatusArgs),
     Incidents(incidents::IncidentsArgs),
@@ -90,6 +95,7 @@ pub fn main() -> ExitCode {
         Command::Trace(args) => trace::run(&args, format, log_level),
         #[cfg(target_os = "linux")]
         Command::Run(args) => run::run(args, format, log_level).map(|()| ExitCode::SUCCESS),
+        Command::Monitor(args) => monitor::run(&args, format, log_level).map(|()| ExitCode::SUCCESS),
         Command::Tail(args) => tail::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Incidents(args) => incidents::run(&args, format).map(|()| ExitCode::SUCCESS),

@@ -19,4 +19,4 @@ mod targets;
 pub mod trace;
 mod watch;
 
-pub use self::watch::{COUNTING_INTERVAL, Engine, Input, Output, Probing, Sampling, Setup, Thresholds};
+pub use self::watch::{COUNTING_INTERVAL, Engine, Input, Monitor, Output, Probing, Round, Sampling, Setup, Thresholds};

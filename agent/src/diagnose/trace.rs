@@ -159,7 +159,7 @@ fn details(attempt: &Attempt, stage: TraceStage) -> Vec<String> {
             routers.chain(probe.reach.iter().flat_map(|reach| reached(*reach, attempt))).collect()
         }),
         TraceStage::Tls => match outcome {
-            DialOutcome::Passed { took, certificate } => {
+            DialOutcome::Passed { took, certificate, .. } => {
                 let certificate = match certificate {
                     CertificateVerdict::Valid(_) => format!("is valid for {}", dial.server_name),
                     CertificateVerdict::Untested(why) => format!("was not tested: {why}"),

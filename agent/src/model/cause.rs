@@ -55,6 +55,7 @@ pub enum Cause {
     TunnelFailed,
     BackendUnreachable,
     ApiUnavailable,
+    ApiserverUnreachable,
     TimeoutExceedsLease,
     ProxyIntercepts,
     Tunnelled,

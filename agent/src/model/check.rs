@@ -11,7 +11,8 @@ use serde::Serialize;
 use strum::Display;
 
 use super::{
-    Cause, Cluster, Counters, Finding, Netns, Process, Profile, SCHEMA, Service, ServiceName, Webhook, WebhookName,
+    Cause, CertificateDates, Cluster, Counters, Finding, Netns, Process, Profile, SCHEMA, Service, ServiceName,
+    Webhook, WebhookAddress, WebhookName,
 };
 use crate::model::WallTime;
 
@@ -148,6 +149,14 @@ pub struct RatedFinding {
     pub finding: Finding,
 }
 
+impl RatedFinding {
+    /// Some findings are only warnings until calls are seen to fail.
+    pub fn may_fail_calls(&self) -> bool {
+        self.severity == Severity::Error
+            || matches!(self.finding.cause, Cause::SlowResponse | Cause::ServiceUnusable | Cause::ProxyIntercepts)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -195,6 +204,12 @@ pub struct Checklist {
     /// The addresses with which a handshake has passed.
     #[serde(skip)]
     pub working: BTreeSet<SocketAddr>,
+    /// The targets whose test should have worked, and gave no result.
+    #[serde(skip)]
+    pub in_doubt: BTreeSet<String>,
+    /// The certificate that each server has shown at each of its addresses.
+    #[serde(skip)]
+    pub served: Vec<(WebhookAddress, SocketAddr, CertificateDates)>,
 }
 
 impl Checklist {
@@ -207,6 +222,8 @@ impl Checklist {
             untested: 0,
             ignored: 0,
             working: BTreeSet::new(),
+            in_doubt: BTreeSet::new(),
+            served: Vec::new(),
         }
     }
 

@@ -1,14 +1,14 @@
 //! What hookwatch keeps of a cluster. This is also version 1 of the cache's format: a new
 //! member needs a default, and none may be renamed.
 
-use std::{collections::BTreeMap, fmt, net::IpAddr};
+use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{CallError, NetworkPolicy, OwnWebhook, Pod, Provider, WebhookKind, WebhookName};
+use super::{CacheFreshness, CallError, NetworkPolicy, OwnWebhook, Pod, Provider, WebhookKind, WebhookName};
 use crate::model::{CertificateDates, Deployment};
 
 pub type Labels = BTreeMap<String, String>;
@@ -46,6 +46,25 @@ pub struct Cluster {
     pub provider: Option<Provider>,
     /// The 34 of Kubernetes 1.34.
     pub minor_version: Option<u32>,
+}
+
+/// A cluster that is being followed, as it was last seen.
+#[derive(Clone, Debug, Default)]
+pub struct ClusterView {
+    pub cluster: Arc<Cluster>,
+    pub names: CacheFreshness,
+    pub api: ApiState,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ApiState {
+    #[default]
+    BeingRead,
+    /// With what the credentials may not do, such as `list pods`.
+    Read {
+        forbidden: Vec<String>,
+    },
+    Unavailable(String),
 }
 
 /// Which configuration holds a webhook.

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{CertificateFault, Flow, Symptom, Tcp, Trust};
+use super::{CertificateDates, CertificateFault, Flow, Symptom, Tcp, Trust};
 use crate::model::WebhookKind;
 
 /// One TCP and TLS handshake, as the apiserver would make it.
@@ -34,6 +34,7 @@ pub enum DialOutcome {
     Passed {
         took: Duration,
         certificate: CertificateVerdict,
+        served: Option<CertificateDates>,
     },
     BadCertificate(CertificateFault),
     NotTls,

@@ -47,6 +47,17 @@ impl Finding {
         self.summary = format!("{}. {}", self.summary, sentence.as_ref());
     }
 
+    /// Its commands would otherwise act on the current context, which may be another cluster.
+    pub fn aim_commands_at(&mut self, context: &str) {
+        let kubectl = format!("kubectl --context {} ", shell_word(context));
+        self.fix = self.fix.replace("`kubectl ", &format!("`{kubectl}"));
+        if let Some(workaround) = &mut self.way_out.workaround {
+            for command in [&mut workaround.command, &mut workaround.undo] {
+                *command = command.replace("kubectl patch ", &format!("{kubectl}patch "));
+            }
+        }
+    }
+
     /// The pod's own address, or else the one that was dialled.
     pub fn far_end(&self) -> Option<SocketAddr> {
         self.subject.ends.backend.or(self.subject.ends.dst)

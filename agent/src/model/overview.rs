@@ -12,6 +12,9 @@ pub struct Overview {
     pub version: String,
     pub watched_processes: usize,
     pub calls_watched: bool,
+    /// It is a `monitor`, and on no master.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub monitor: bool,
     /// Worst first.
     pub targets: Vec<TargetOverview>,
 }
@@ -44,6 +47,7 @@ impl From<&Status> for Overview {
             version: status.version.clone(),
             watched_processes: status.processes.len(),
             calls_watched: status.calls_watched,
+            monitor: status.monitor.is_some(),
             targets: status.targets.iter().map(target).collect(),
         }
     }
@@ -56,7 +60,7 @@ impl TargetOverview {
     }
 }
 
-/// One master's agent, as `status` found it.
+/// One master's agent, or a monitor, as `status` found it.
 #[derive(Clone, Debug)]
 pub struct Master {
     /// The node, or else the address.
@@ -64,4 +68,12 @@ pub struct Master {
     pub url: String,
     /// Or why it did not answer.
     pub overview: Result<Overview, String>,
+    /// With its verdicts, or else why they are not shown.
+    pub status: Result<Box<Status>, String>,
+}
+
+impl Master {
+    pub fn is_a_monitor(&self) -> bool {
+        self.overview.as_ref().is_ok_and(|overview| overview.monitor)
+    }
 }

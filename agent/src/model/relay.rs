@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug)]
@@ -19,7 +18,7 @@ pub struct Relay {
     pub patience: Duration,
 }
 
-use super::{CallError, TunnelError, TunnelKind, WebhookKind};
+use super::{CallError, TunnelError, TunnelKind};
 
 /// What the apiserver says of one request that it was to pass on.
 #[derive(Clone, Debug, PartialEq)]
@@ -77,6 +76,12 @@ pub struct Relayed {
     pub tunnel: Option<TunnelKind>,
 }
 
+impl From<RelayReply> for Relayed {
+    fn from(https: RelayReply) -> Self {
+        Self { https, plain: None, other_port: None, tunnel: None }
+    }
+}
+
 /// Who runs the control plane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Provider {
@@ -97,36 +102,5 @@ impl Provider {
             .into_iter()
             .find(|(_, build, domain)| version.contains(build) || host.ends_with(domain))
             .map(|(provider, ..)| provider)
-    }
-}
-
-/// One reading of an apiserver's `/metrics`.
-#[derive(Clone, Debug)]
-pub struct Counters {
-    pub read_at: std::time::Instant,
-    /// When the process started, which tells the apiservers behind a load balancer apart.
-    pub process_start: Option<String>,
-    pub webhooks: std::collections::BTreeMap<(WebhookKind, String), ApiserverCounts>,
-}
-
-/// One apiserver's own counts for one webhook.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct ApiserverCounts {
-    pub calls: u64,
-    pub rejected: u64,
-    pub admitted_unchecked: u64,
-}
-
-impl ApiserverCounts {
-    pub fn since(&self, earlier: &Self) -> Self {
-        Self {
-            calls: self.calls.saturating_sub(earlier.calls),
-            rejected: self.rejected.saturating_sub(earlier.rejected),
-            admitted_unchecked: self.admitted_unchecked.saturating_sub(earlier.admitted_unchecked),
-        }
-    }
-
-    pub fn failed(&self) -> u64 {
-        self.rejected.saturating_add(self.admitted_unchecked)
     }
 }

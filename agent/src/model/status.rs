@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use strum::Display;
 
 use super::{
-    Cause, Cost, DenialCode, Finding, Incident, Netns, Outcome, ProcessName, Registration, WebhookKind, WebhookName,
+    Cause, Cost, DenialCode, Figure, Finding, Incident, Netns, Outcome, ProcessName, Registration, Tally, WebhookKind,
+    WebhookName,
 };
 use crate::model::{CertificateRole, WallTime};
 
@@ -36,6 +37,28 @@ pub struct Status {
     /// Those that last, and those that a failure would continue.
     pub incidents: Vec<Incident>,
     pub registrations: Vec<Registration>,
+    /// Only `monitor` has this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub monitor: Option<MonitorStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MonitorStatus {
+    pub api_up: bool,
+    /// How many apiservers' counters were read in the latest round.
+    pub apiservers: usize,
+    /// The rounds of tests that have ended.
+    pub rounds: u64,
+}
+
+impl Status {
+    /// Those of the targets and the ranges that do not work, worst first.
+    pub fn verdicts(&self) -> impl Iterator<Item = &Finding> {
+        let targets =
+            self.targets.iter().filter(|target| target.state <= State::Degraded).map(|target| &target.verdict);
+        targets.chain(self.ranges.iter().map(|range| &range.verdict)).flatten()
+    }
 }
 
 /// How far the names from the cluster can be trusted.
@@ -275,10 +298,30 @@ impl CallDurations {
         5000, 6000, 7000, 8400, 10_000, 12_000, 14_000, 16_500, 19_000, 22_000, 26_000, 30_000, 35_000,
     ];
 
-    /// One count for each of [`Self::FINE_MS`], and one more.
-    pub fn fine_buckets(&self) -> Vec<u64> {
-        let bounds = Self::FINE_MS.into_iter().chain([u64::from(u32::MAX)]);
-        bounds.map(|bound| self.by_bound_ms.get(&bound).copied().unwrap_or(0)).collect()
+    /// Those of the apiserver's own histogram of admission calls. `monitor` knows no finer ones.
+    pub const APISERVERS_MS: [u64; 8] = [5, 25, 100, 500, 1000, 2500, 10_000, 25_000];
+
+    /// One count for each of these bounds, and one more.
+    pub fn buckets_for(&self, bounds: &[u64]) -> Vec<u64> {
+        let mut buckets = vec![0; bounds.len() + 1];
+        for (own, count) in &self.by_bound_ms {
+            buckets[bounds.partition_point(|bound| bound < own)] += count;
+        }
+        buckets
+    }
+
+    pub fn add_tally(&mut self, tally: &Tally) {
+        let within = tally
+            .figures()
+            .filter_map(|(figure, count)| if let Figure::Within(ms) = figure { Some((ms, count)) } else { None });
+        let mut quicker = 0;
+        for (bound, count) in within.chain([(u32::MAX.into(), tally.get(Figure::Timed))]) {
+            let own = count.saturating_sub(quicker);
+            quicker += own;
+            self.buckets[Self::COARSE_MS.partition_point(|coarse| *coarse < bound)] += own;
+            *self.by_bound_ms.entry(bound).or_default() += own;
+        }
+        self.total_ns = self.total_ns.saturating_add(tally.get(Figure::Microseconds).saturating_mul(1000));
     }
 
     pub fn add(&mut self, took: Duration) {

@@ -1,6 +1,6 @@
-//! Asking other masters' agents for their `/status`.
+//! Asking other masters' agents, and monitors, over HTTP.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::{FutureExt, future::select_ok};
@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::{Body, Bytes};
 use hyper_util::rt::TokioIo;
 
-use crate::model::{Master, Overview};
+use crate::model::{Master, Overview, PROOF_HEADER, ReaderKey};
 
 pub const DEFAULT_PORT: u16 = 9447;
 /// An agent gives its own loop 3 s.
@@ -23,6 +23,10 @@ pub struct AgentAddress {
     pub node: Option<String>,
     /// A laptop seldom reaches a master's ports, and the apiserver can pass the request to a pod.
     pub relay: Option<PodProxy>,
+    /// Or why there is none.
+    pub key: Result<ReaderKey, String>,
+    /// Whether it is left out if it does not answer. A managed control plane has addresses, and no agents.
+    pub is_a_guess: bool,
 }
 
 pub struct PodProxy {
@@ -41,7 +45,11 @@ impl AgentAddress {
         ensure!(url.scheme_str() == Some("http") && !text.contains('@'), FORM);
         let (host, authority) = url.host().filter(|host| !host.is_empty()).zip(url.authority()).context(FORM)?;
         let port = url.port_u16().or((authority.as_str() == host).then_some(DEFAULT_PORT)).context(FORM)?;
-        Ok(Self { host: host.trim_matches(['[', ']']).into(), port, node: None, relay: None })
+        Ok(Self::new(host.trim_matches(['[', ']']).into(), port))
+    }
+
+    pub fn new(host: String, port: u16) -> Self {
+        Self { host, port, node: None, relay: None, key: Err("no --cluster is given".into()), is_a_guess: false }
     }
 
     fn authority(&self) -> String {
@@ -56,68 +64,95 @@ impl AgentAddress {
         format!("http://{}", self.authority())
     }
 
-    async fn directly(&self) -> Result<Overview> {
+    async fn directly(&self, path: &str) -> Result<Page> {
         let stream = tokio::net::TcpStream::connect((self.host.as_str(), self.port)).await?;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        let request = Request::get("/status").header(header::HOST, self.authority()).body(Empty::<Bytes>::new())?;
-        let answer = async { overview(sender.send_request(request).await.context("it does not speak HTTP")?).await };
+        let request = self.request("", path).header(header::HOST, self.authority()).body(Empty::<Bytes>::new())?;
+        let answer = async { page(sender.send_request(request).await.context("it does not speak HTTP")?).await };
         tokio::select! {
             answer = answer => answer,
             never = connection.then(|_| std::future::pending()) => never,
         }
     }
-}
 
-impl PodProxy {
-    async fn ask(&self) -> Result<Overview> {
-        let request = Request::get(format!("{}/status", self.path)).body(kube::client::Body::empty())?;
-        overview(self.client.send(request).await.map_err(|_| anyhow!("the API does not answer"))?).await
+    async fn through_the_api(&self, PodProxy { client, path: pod }: &PodProxy, path: &str) -> Result<Page> {
+        let request = self.request(pod, path).body(kube::client::Body::empty())?;
+        let response = client.send(request).await.map_err(|_| anyhow!("the API does not answer"))?;
+        // The apiserver's own errors are JSON, and an agent's are text.
+        let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+        ensure!(response.status().is_success() || !is_json, "the API does not pass the request on");
+        page(response).await
+    }
+
+    fn request(&self, prefix: &str, path: &str) -> http::request::Builder {
+        let (request, route) = (Request::get(format!("{prefix}{path}")), path.split('?').next().unwrap_or_default());
+        match self.key.as_ref().ok().filter(|_| route != "/status") {
+            Some(key) => request.header(PROOF_HEADER, key.proof(route, SystemTime::now().into())),
+            None => request,
+        }
+    }
+
+    /// By whichever way answers first.
+    async fn get(&self, path: &str) -> Result<Page, String> {
+        let mut direct_error = None;
+        let directly = async { self.directly(path).await.inspect_err(|error| direct_error = Some(error.to_string())) };
+        let relayed = self.relay.iter().map(|relay| self.through_the_api(relay, path).boxed_local());
+        let answer =
+            tokio::time::timeout(TIMEOUT, select_ok([directly.boxed_local()].into_iter().chain(relayed))).await;
+        let page = answer.ok().and_then(|answer| Some(answer.ok()?.0));
+        page.ok_or(direct_error.unwrap_or(format!("no answer in {} s", TIMEOUT.as_secs())))
+    }
+
+    async fn get_with_the_key(&self, path: &str) -> Result<Bytes, String> {
+        self.key.as_ref().map_err(String::clone)?;
+        match self.get(path).await? {
+            Page::Found(body) => Ok(body),
+            Page::NotFound => Err("it runs with no --reader-key, or is older than release 0.3.0".into()),
+            Page::Forbidden => {
+                Err("it has another key than the cluster's Secret, or its clock differs by over 5 minutes".into())
+            }
+        }
+    }
+
+    pub async fn ask(&mut self) -> Master {
+        let overview = self.get("/status").await.and_then(|page| match page {
+            Page::Found(body) => parse::<Overview>(&body),
+            Page::NotFound => Err("it has no /status; release 0.1.0 has none".into()),
+            Page::Forbidden => Err("it answers 403 Forbidden".into()),
+        });
+        let status = match &overview {
+            Ok(_) => self.get_with_the_key("/verdicts").await.and_then(|body| parse(&body)),
+            Err(why) => Err(why.clone()),
+        };
+        if let Ok(overview) = &overview {
+            self.node = Some(overview.node.clone());
+        }
+        Master { name: self.node.clone().unwrap_or(self.host.clone()), url: self.url(), overview, status }
+    }
+
+    /// The next lines of its journal. Empty when there are no more.
+    pub async fn events_after(&self, seq: u64) -> Result<Bytes, String> {
+        self.get_with_the_key(&format!("/events?after={seq}")).await
     }
 }
 
-async fn overview<B: Body<Error: std::error::Error + Send + Sync + 'static>>(
-    response: http::Response<B>,
-) -> Result<Overview> {
+enum Page {
+    Found(Bytes),
+    NotFound,
+    Forbidden,
+}
+
+async fn page<B: Body<Error: std::error::Error + Send + Sync + 'static>>(response: http::Response<B>) -> Result<Page> {
     match response.status() {
         StatusCode::OK => {}
-        StatusCode::NOT_FOUND => bail!("it has no /status; release 0.1.0 has none"),
+        StatusCode::NOT_FOUND => return Ok(Page::NotFound),
+        StatusCode::FORBIDDEN => return Ok(Page::Forbidden),
         other => bail!("it answers {other}"),
     }
-    let body = Limited::new(response.into_body(), MOST_BYTES)
-        .collect()
-        .await
-        .map_err(|_| anyhow!("its answer is cut short or too long"))?;
-    serde_json::from_slice(&body.to_bytes()).map_err(|_| anyhow!("its answer is not an agent's"))
+    let body = Limited::new(response.into_body(), MOST_BYTES).collect().await;
+    Ok(Page::Found(body.map_err(|_| anyhow!("its answer is cut short or too long"))?.to_bytes()))
 }
 
-pub async fn ask(address: &mut AgentAddress) -> Master {
-    let mut direct_error = None;
-    let directly = async { address.directly().await.inspect_err(|error| direct_error = Some(error.to_string())) };
-    let ways = [directly.boxed_local()].into_iter().chain(address.relay.iter().map(|relay| relay.ask().boxed_local()));
-    let answer = tokio::time::timeout(TIMEOUT, select_ok(ways)).await.ok().and_then(|answer| Some(answer.ok()?.0));
-    let overview = answer.ok_or(direct_error.unwrap_or(format!("no answer in {} s", TIMEOUT.as_secs())));
-    if let Ok(overview) = &overview {
-        address.node = Some(overview.node.clone());
-    }
-    Master { name: address.node.clone().unwrap_or(address.host.clone()), url: address.url(), overview }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_form_of_address_is_read_and_no_password_is_repeated() {
-        for (text, url) in [
-            ("cp-1", "http://cp-1:9447"),
-            ("10.0.0.1:1", "http://10.0.0.1:1"),
-            ("fd00::1", "http://[fd00::1]:9447"),
-            ("http://[fd00::1]:2/metrics", "http://[fd00::1]:2"),
-        ] {
-            assert_eq!(AgentAddress::parse(text).unwrap().url(), url);
-        }
-        for wrong in ["", "https://a", "a:99999", "a:b", "http://user:TOP-SECRET@a", "a b"] {
-            assert!(AgentAddress::parse(wrong).is_err_and(|error| !error.to_string().contains("SECRET")), "{wrong}");
-        }
-    }
+fn parse<T: serde::de::DeserializeOwned>(body: &[u8]) -> Result<T, String> {
+    serde_json::from_slice(body).map_err(|_| "its answer is not an agent's".into())
 }

@@ -6,7 +6,7 @@ use super::{
     terminal::{Palette, Tone, wrap},
     text,
 };
-use crate::model::{Checklist, ChecklistRow, Severity, StepResult, Via};
+use crate::model::{Checklist, ChecklistRow, SCHEMA, Severity, StepResult, Via};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
@@ -79,4 +79,43 @@ fn untested(list: &Checklist, palette: Palette) -> String {
         wrap(&(palette.paint(Tone::Faint, "not tested") + "  "), &" ".repeat(12), &palette.paint(Tone::Plain, what))
     };
     reasons.into_iter().map(line).collect()
+}
+
+#[derive(serde::Serialize)]
+pub struct CheckedCluster {
+    pub context: String,
+    #[serde(flatten)]
+    pub list: Checklist,
+}
+
+pub fn json_of_clusters(clusters: &[CheckedCluster]) -> String {
+    #[derive(serde::Serialize)]
+    struct Document<'a> {
+        schema: u32,
+        clusters: &'a [CheckedCluster],
+    }
+    super::terminal::json(&Document { schema: SCHEMA, clusters }) + "\n"
+}
+
+/// The findings of each cluster that has any, and then one row for each.
+pub fn text_of_clusters(clusters: &[CheckedCluster], detail: Detail, palette: Palette) -> String {
+    let section = |CheckedCluster { context, list }: &CheckedCluster| {
+        format!(
+            "{}{}\n",
+            wrap("", "", &palette.paint(Tone::Strong, format!("Context {context}"))),
+            text(list, detail, palette)
+        )
+    };
+    let row = |CheckedCluster { context, list }: &CheckedCluster| {
+        let count = |count: usize, tone| (if count > 0 { tone } else { Tone::Plain }, count.to_string());
+        vec![
+            (Tone::Plain, context.clone()),
+            count(list.count(Severity::Error), Tone::Bad),
+            count(list.count(Severity::Warning), Tone::Warning),
+            count(list.untested, Tone::Warning),
+        ]
+    };
+    let shown = clusters.iter().filter(|cluster| detail == Detail::All || !cluster.list.findings.is_empty());
+    String::from_iter(shown.map(section))
+        + &palette.table(&["CONTEXT", "ERRORS", "WARNINGS", "UNTESTED"], &Vec::from_iter(clusters.iter().map(row)))
 }

@@ -21,7 +21,6 @@ use tokio::{
 };
 
 use super::{AskStatus, publisher::RecentLines, terminal};
-
 use crate::state::journal::{Journal, Line};
 
 const MOST_CLIENTS: usize = 32;
@@ -145,6 +144,16 @@ impl ControlServer {
         }
     }
 
+    /// The next events after one: from memory, or else the rest of one file of the journal.
+    pub async fn events_after(&self, after: u64) -> Vec<Line> {
+        let recent = Vec::from_iter(self.recent.borrow().iter().filter(|line| line.seq > after).cloned());
+        let first_recent = recent.first().map(|line| line.seq).filter(|first| *first > after + 1);
+        let Some((first_recent, journal)) = first_recent.zip(self.journal.clone()) else { return recent };
+        let read = tokio::task::spawn_blocking(move || journal.after(after)).await;
+        let older = Vec::from_iter(read.into_iter().flatten().flatten().take_while(|line| line.seq < first_recent));
+        if older.is_empty() { recent } else { older }
+    }
+
     /// Each reader has only a place in the sequence, so a slow one costs nothing. It falls back
     /// on the journal, and sees a jump in the numbers if that has moved on too.
     async fn tail(mut self, mut stream: UnixStream, mut after: u64) -> io::Result<()> {
@@ -154,15 +163,8 @@ impl ControlServer {
             if history_ends.take_if(|end| after >= *end).is_some() {
                 send(&mut stream, &terminal::json(&Notice::CaughtUp)).await?;
             }
-            let mut lines: Vec<Line> =
-                self.recent.borrow_and_update().iter().filter(|line| line.seq > after).cloned().collect();
-            if let (Some(next), Some(journal)) =
-                (lines.first().map(|line| line.seq).filter(|next| *next > after + 1), self.journal.clone())
-            {
-                let older = tokio::task::spawn_blocking(move || journal.after(after)).await?.unwrap_or_default();
-                let older: Vec<_> = older.into_iter().take_while(|line| line.seq < next).collect();
-                lines = if older.is_empty() { lines } else { older };
-            }
+            self.recent.mark_unchanged();
+            let lines = self.events_after(after).await;
             for line in &lines {
                 send(&mut stream, &line.json).await?;
                 after = line.seq;

@@ -11,7 +11,13 @@ use prometheus_client::{
 use strum::VariantArray;
 
 use super::terminal::escape_controls;
-use crate::model::{CacheFreshness, CallCounts, CallDurations, DenialCode, Handshakes, Outcome, Status, TargetStatus};
+use crate::{
+    diagnose::causes::definition,
+    model::{
+        CacheFreshness, CallCounts, CallDurations, Cause, DenialCode, Evidence, Handshakes, Outcome, Status,
+        TargetStatus,
+    },
+};
 
 /// For the metrics whose labels come from the cluster's objects.
 const MOST_SERIES: usize = 2048;
@@ -103,7 +109,9 @@ impl Collector for MetricFamily {
 
 pub fn render(status: &Status) -> String {
     let families =
-        [flows(status), calls(status), backends(status), configuration(status), agent(status)].into_iter().flatten();
+        [flows(status), calls(status), backends(status), configuration(status), agent(status), vec![first_steps()]]
+            .into_iter()
+            .flatten();
     let (mut registry, mut text) = (Registry::with_prefix("hookwatch"), String::new());
     families
         .filter(|family| !family.series.is_empty())
@@ -134,7 +142,7 @@ fn flows(status: &Status) -> Vec<MetricFamily> {
     let mut open = gauge("open_flows", "Connections that are open now.");
     let help = "Time from connect() to the end of the TCP handshake.";
     let mut durations = MetricFamily::new(MetricType::Histogram, "connect_duration_seconds", help);
-    for row in &status.targets {
+    for row in status.targets.iter().filter(|_| status.monitor.is_none()) {
         for (cause, counts) in &row.causes {
             let labels: &LabelValues = &[("cause", cause)];
             failures.add_for(row, labels, counts.failures);
@@ -158,6 +166,8 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
     let mut denials = counter("denials_total", "Answers that denied their request, by the class of their code.");
     let mut failures = counter("call_failures_total", "Calls that failed, by cause.");
     let mut durations = MetricFamily::new(MetricType::Histogram, "call_duration_seconds", "The time that calls took.");
+    let bounds_ms: &[u64] =
+        if status.monitor.is_some() { &CallDurations::APISERVERS_MS } else { &CallDurations::FINE_MS };
     for row in &status.targets {
         // A series that starts at 0 lets Prometheus see its first step.
         let expected = row.webhooks.iter().filter(|webhook| status.watched_kinds.contains(&webhook.kind));
@@ -183,11 +193,11 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
                     denials.add_for(row, &[webhook, ("code", code)], counts.denials.get(code).copied().unwrap_or(0));
                 }
             }
-            let bounds = CallDurations::FINE_MS.into_iter().map(Duration::from_millis);
+            let bounds = bounds_ms.iter().copied().map(Duration::from_millis);
             durations.add_for(
                 row,
                 &[webhook],
-                histogram(counts.durations.total_ns, bounds, &counts.durations.fine_buckets()),
+                histogram(counts.durations.total_ns, bounds, &counts.durations.buckets_for(bounds_ms)),
             );
         }
     }
@@ -226,8 +236,13 @@ fn configuration(status: &Status) -> Vec<MetricFamily> {
         row.path_up.into_iter().for_each(|up| paths.add_for(row, &[], u64::from(up)));
         row.up.into_iter().for_each(|is_up| up.add_for(row, &[], u64::from(is_up)));
         for verdict in row.verdict.iter().filter(|_| row.up == Some(false)) {
+            let only_one_fails = verdict.evidence.iter().any(|it| matches!(it, Evidence::OthersAnswer { .. }));
+            let pod = verdict.subject.names.pod.clone().filter(|_| only_one_fails).unwrap_or_default();
             for webhook in &verdict.subject.names.webhooks {
-                down.set(&of_row(row, &[("webhook", &webhook.name), ("cause", &verdict.cause)]), 1);
+                down.set(
+                    &of_row(row, &[("webhook", &webhook.name), ("cause", &verdict.cause), ("backend_pod", &pod)]),
+                    1,
+                );
             }
         }
         for webhook in row.webhooks.iter().take(MOST_SERIES - webhooks.series.len()) {
@@ -267,15 +282,31 @@ fn agent(status: &Status) -> Vec<MetricFamily> {
         family
     };
     let stale = u64::from(status.names == CacheFreshness::Stale);
-    vec![
-        single(
+    let of_its_kind = match &status.monitor {
+        None => single(
             gauge("watched_processes", "Processes whose connections are followed."),
             &[],
             status.processes.len() as u64,
         ),
+        Some(monitor) => {
+            single(gauge("monitor_api_up", "Whether the API answers this monitor."), &[], monitor.api_up.into())
+        }
+    };
+    vec![
+        of_its_kind,
         single(gauge("calls_watched", "Whether calls are seen exactly."), &[], status.calls_watched.into()),
         single(gauge("names_stale", "Whether the API has failed to confirm the cluster's names lately."), &[], stale),
         single(counter("events_lost_total", "Records that did not fit a buffer."), &[], status.lost),
         single(gauge("build_info", "The agent's version."), &[("version", &status.version)], 1),
     ]
+}
+
+/// The alert rules put these in their pages.
+fn first_steps() -> MetricFamily {
+    let mut steps = gauge("cause_info", "The first thing to do for each cause.");
+    for cause in Cause::VARIANTS {
+        let step = definition(*cause).fix.split_inclusive(". ").next().unwrap_or_default().trim();
+        steps.set(&labels(&[("cause", cause), ("first_step", &step)]), 1);
+    }
+    steps
 }

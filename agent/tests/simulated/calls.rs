@@ -108,7 +108,7 @@ fn the_histogram_places_a_slow_call_within_a_fifth() {
     for took in [520, 1010, 3000, 3004, 10_001, 20_500, 30_002] {
         let mut durations = CallDurations::default();
         durations.add(std::time::Duration::from_millis(took));
-        let at = durations.fine_buckets().iter().position(|count| *count == 1).unwrap();
+        let at = durations.buckets_for(&CallDurations::FINE_MS).iter().position(|count| *count == 1).unwrap();
         assert!(CallDurations::FINE_MS[at] * 5 <= took * 6 && CallDurations::FINE_MS[at - 1] * 6 >= took * 5, "{took}");
     }
 }

@@ -100,7 +100,9 @@ fn a_fault_of_the_service_is_reported_once() {
 
 #[test]
 fn a_certificate_that_will_soon_expire_is_one_warning_for_all_pods() {
-    let dials = PODS.map(|pod| (pod, DialOutcome::Passed { took: Duration::ZERO, certificate: valid_for(3) })).into();
+    let dials = PODS
+        .map(|pod| (pod, DialOutcome::Passed { took: Duration::ZERO, certificate: valid_for(3), served: None }))
+        .into();
     let host = Host { dials, ..Host::default() };
     for via in [Via::Host, Via::Apiserver] {
         assert_eq!(findings(&check(request(via), &host)), ["warning certificate_expiring"]);

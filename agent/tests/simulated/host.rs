@@ -98,7 +98,7 @@ impl Apiserver for Host {
     }
 
     async fn handshake(&self, dial: &Dial, _: Option<&PodPort>) -> DialOutcome {
-        let passed = DialOutcome::Passed { took: Duration::from_millis(2), certificate: valid_for(365) };
+        let passed = DialOutcome::Passed { took: Duration::from_millis(2), certificate: valid_for(365), served: None };
         self.dials.get(&dial.address).cloned().unwrap_or(passed)
     }
 
@@ -108,7 +108,13 @@ impl Apiserver for Host {
 }
 
 pub fn counters(counts: ApiserverCounts) -> Counters {
-    let webhooks = [((WebhookKind::Validating, WEBHOOK.to_owned()), counts)].into();
+    let outcomes = [
+        (Outcome::Answered, counts.calls - counts.failed()),
+        (Outcome::Rejected, counts.rejected),
+        (Outcome::AdmittedUnchecked, counts.admitted_unchecked),
+    ];
+    let tally = Tally::from_iter(outcomes.map(|(outcome, count)| (Figure::Ended(outcome), count)));
+    let webhooks = [((WebhookKind::Validating, WEBHOOK.to_owned()), tally)].into();
     Counters { read_at: std::time::Instant::now(), process_start: None, webhooks }
 }
 

@@ -83,7 +83,7 @@ fn it_outlasts_a_killed_agent_with_the_counts_that_were_folded() {
 fn it_ends_when_its_webhook_is_deleted() {
     let mut master = master("a");
     calls(&mut master, &rejected(ErrorKind::NotTls), 3, SECOND);
-    master.give(Input::Cluster(Box::default(), CacheFreshness::Current));
+    master.give(Input::Cluster(Default::default(), CacheFreshness::Current));
     master.wait(5 * SECOND);
     assert_eq!(master.recorded.open_incidents[0].ended_by, Some(EndedBy::Removal));
 }

@@ -12,6 +12,7 @@ mod flows;
 mod folding;
 mod host;
 mod incidents;
+mod monitor;
 mod paths;
 mod pods;
 mod promises;

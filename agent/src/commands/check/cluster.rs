@@ -5,12 +5,12 @@ use std::{collections::BTreeSet, net::IpAddr};
 use anyhow::{Result, ensure};
 
 use super::CheckArgs;
-use crate::model::{
-    ApiContact, Cluster, Counters, Fallback, NameTest, Plan, Process, Provider, Severity, WebhookAddress,
-};
-use crate::observe::{
-    cluster::{self, Credentials, metrics},
-    dns::{self, Resolver},
+use crate::{
+    model::{ApiContact, Cluster, Counters, Fallback, NameTest, Plan, Process, Provider, Severity, WebhookAddress},
+    observe::{
+        cluster::{self, Connector, Credentials, metrics},
+        dns::{self, Resolver},
+    },
 };
 
 pub struct ClusterReading {
@@ -18,8 +18,8 @@ pub struct ClusterReading {
     pub api: ApiContact,
     pub names: Vec<NameTest>,
     pub counters: Option<Result<Counters, String>>,
-    /// Set if the API has answered.
-    pub client: Option<kube::Client>,
+    /// Set if the API has answered. The client's connection leads to the apiserver that gave the counters.
+    pub client: Option<(Connector, kube::Client)>,
 }
 
 impl ClusterReading {
@@ -82,7 +82,7 @@ async fn from_api(args: &CheckArgs, credentials: &Credentials) -> Result<Cluster
     let address =
         server.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default().to_owned();
     let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
-    let remembered = || match args.dialling.state.cached_cluster() {
+    let remembered = || match args.dialling.state.cached_cluster().filter(|_| !args.all_contexts) {
         Some(cluster) => (cluster, Fallback::Cache),
         None => (Cluster::default(), Fallback::Nothing),
     };
@@ -90,10 +90,11 @@ async fn from_api(args: &CheckArgs, credentials: &Credentials) -> Result<Cluster
         let (cluster, fallback) = remembered();
         return Ok(ClusterReading::without_api(cluster, ApiContact::NotDialled { address, fallback }, Vec::new()));
     }
-    let (client, name) = (credentials.client().await?, host.to_owned());
+    let (connector, name) = (credentials.connector().await?, host.to_owned());
+    let client = connector.client();
     let tested = tokio::task::spawn_blocking(move || test_name(&name, Severity::Error));
     let (snapshot, counters, tested) =
-        tokio::join!(cluster::snapshot(client.clone(), None), metrics::counters(&client), tested);
+        tokio::join!(cluster::snapshot(connector.client(), None), metrics::counters(&client), tested);
     let mut names = Vec::from_iter(tested?);
     let (mut cluster, forbidden) = match snapshot {
         Ok(snapshot) => snapshot,
@@ -121,7 +122,7 @@ async fn from_api(args: &CheckArgs, credentials: &Credentials) -> Result<Cluster
         cluster,
         api: ApiContact::Read { address, forbidden },
         names,
-        counters: Some(counters),
-        client: Some(client),
+        counters: Some(counters.map_err(|why| why.to_string())),
+        client: Some((connector, client)),
     })
 }

@@ -1,9 +1,14 @@
 //! `check`: reads what there is to read, and checks it once.
 
+mod all_contexts;
 mod cluster;
 mod progress;
 
-use std::{path::PathBuf, process::ExitCode, time::SystemTime};
+use std::{
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Result, ensure};
 
@@ -16,8 +21,12 @@ use super::{
 };
 use crate::{
     diagnose,
-    model::{ApiContact, CheckRequest, Checklist, Cluster, Ignored, Plan, Process, Severity, Via},
-    observe::cluster::relay::PodDialler,
+    diagnose::check::Apiserver,
+    model::{
+        ApiContact, CheckRequest, Checklist, Cluster, Counters, Dial, DialOutcome, Ignored, Plan, PodPort, Process,
+        Relay, Relayed, Severity, Via,
+    },
+    observe::cluster::{metrics, relay::PodDialler},
     report::{
         checklist::{self, Detail},
         terminal::{self, Format, Palette},
@@ -38,7 +47,7 @@ enum ChosenVia {
 }
 
 /// Can the control plane reach every webhook? One shot, from anywhere, with no root
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(after_help = "\
 Examples:
   hookwatch check --context production
@@ -56,6 +65,9 @@ pub struct CheckArgs {
     /// standard input
     #[arg(long, env = "HOOKWATCH_FROM", value_name = "FILE")]
     from: Vec<PathBuf>,
+    /// Check every context of the kubeconfig, side by side
+    #[arg(long, env = "HOOKWATCH_ALL_CONTEXTS", conflicts_with_all = ["context", "from", "no_dial", "via", "api_server"], value_parser = clap::builder::FalseyValueParser::new())]
+    all_contexts: bool,
     /// Send no packet, not even to the API or a name server. Webhooks then come from the
     /// agent's cache
     #[arg(long, env = "HOOKWATCH_NO_DIAL", value_parser = clap::builder::FalseyValueParser::new())]
@@ -68,6 +80,16 @@ pub struct CheckArgs {
     ignore: Vec<Ignored>,
     #[command(flatten)]
     dialling: flags::Dialling,
+}
+
+impl CheckArgs {
+    fn detail(&self) -> Detail {
+        if self.verbose { Detail::All } else { Detail::Problems }
+    }
+
+    fn is_failed_by(&self, list: &Checklist) -> bool {
+        list.count(Severity::Error) > 0 || (self.strict && !list.findings.is_empty())
+    }
 }
 
 fn ignored(text: &str) -> Result<Ignored, &'static str> {
@@ -86,6 +108,9 @@ pub fn run(args: &CheckArgs, format: Format, log_level: LogLevel) -> Result<Exit
     logging::start(log_level);
     super::raise_descriptor_limit();
     allocator::keep_small();
+    if args.all_contexts {
+        return all_contexts::run(args, format);
+    }
     let mut plan = Plan::default();
     args.from.iter().try_for_each(|path| plan.read(path))?;
     allocator::release();
@@ -101,11 +126,10 @@ pub fn run(args: &CheckArgs, format: Format, log_level: LogLevel) -> Result<Exit
     let text = if format == Format::Json {
         terminal::json(&list) + "\n"
     } else {
-        checklist::text(&list, if args.verbose { Detail::All } else { Detail::Problems }, Palette::for_stdout())
+        checklist::text(&list, args.detail(), Palette::for_stdout())
     };
     print_result(&text)?;
-    let failed = list.count(Severity::Error) > 0 || (args.strict && !list.findings.is_empty());
-    Ok(ExitCode::from(u8::from(failed)))
+    Ok(ExitCode::from(u8::from(args.is_failed_by(&list))))
 }
 
 async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Result<Checklist> {
@@ -146,6 +170,33 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
         dial_timeout: (!args.no_dial).then_some(args.dialling.timeout),
     };
     let progress = Progress::default();
-    let (host, apiserver) = (progress.counting(host), progress.counting(PodDialler::new(client)));
-    Ok(progress.show_during(diagnose::check::run(request, &host, &apiserver)).await)
+    let (connector, client) = client.unzip();
+    let apiserver = RemoteApiserver { pods: PodDialler::new(connector.as_ref(), Duration::ZERO), client };
+    let (host, apiserver) = (progress.counting(host), progress.counting(apiserver));
+    let checking = diagnose::check::run(request, &host, &apiserver);
+    let mut list = if args.all_contexts { checking.await } else { progress.show_during(checking).await };
+    if let Some(context) = &args.dialling.context.context {
+        list.findings.iter_mut().for_each(|rated| rated.finding.aim_commands_at(context));
+    }
+    Ok(list)
+}
+
+struct RemoteApiserver {
+    pods: PodDialler,
+    /// For the second reading of its counters.
+    client: Option<kube::Client>,
+}
+
+impl Apiserver for RemoteApiserver {
+    async fn relay(&self, relay: &Relay) -> Relayed {
+        self.pods.relay(relay).await
+    }
+
+    async fn handshake(&self, dial: &Dial, pod: Option<&PodPort>) -> DialOutcome {
+        self.pods.handshake(dial.clone(), pod).await
+    }
+
+    async fn counters_again(&self, first: &Counters, pause: Duration) -> Result<Counters, String> {
+        metrics::counters_again(self.client.as_ref().ok_or("the API did not answer")?, first, pause).await
+    }
 }

@@ -12,7 +12,6 @@ use crate::{
         lookup::{Dialler, Kernel},
     },
     model::{Answer, Counters, Dial, DialOutcome, Dialled, PodPort, Query, Relay, Relayed},
-    observe::cluster::relay::PodDialler,
 };
 
 const REDRAW_EVERY: Duration = Duration::from_millis(250);
@@ -67,7 +66,7 @@ impl<T: Dialler> Dialler for Counted<'_, T> {
     }
 }
 
-impl Apiserver for Counted<'_, PodDialler> {
+impl<T: Apiserver> Apiserver for Counted<'_, T> {
     async fn relay(&self, relay: &Relay) -> Relayed {
         self.0.count(self.1.relay(relay)).await
     }
@@ -77,6 +76,6 @@ impl Apiserver for Counted<'_, PodDialler> {
     }
 
     async fn handshake(&self, dial: &Dial, pod: Option<&PodPort>) -> DialOutcome {
-        self.0.count(self.1.handshake(dial.clone(), pod)).await
+        self.0.count(self.1.handshake(dial, pod)).await
     }
 }

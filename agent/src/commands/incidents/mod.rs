@@ -7,7 +7,7 @@ use std::{path::PathBuf, time::SystemTime};
 use anyhow::Result;
 use serde_json::json;
 
-use super::{flags, period::Period, print, webhook_filter::WebhookFilter};
+use super::{flags, period::Period, print, remote_agents::RemoteAgents, webhook_filter::WebhookFilter};
 use crate::{
     diagnose,
     model::{IncidentReport, SCHEMA},
@@ -22,9 +22,7 @@ use crate::{
 #[command(after_help = "\
 Examples:
   sudo hookwatch incidents --since 2h
-  sudo hookwatch incidents --webhook guard -o markdown > evidence.md
-  ssh cp-2 sudo hookwatch tail --no-follow --since 1d > cp-2.jsonl
-  sudo hookwatch incidents --from cp-2.jsonl --from cp-3.jsonl")]
+  hookwatch incidents --cluster --webhook guard -o markdown > postmortem.md")]
 pub struct IncidentsArgs {
     #[command(flatten)]
     period: Period,
@@ -34,6 +32,16 @@ pub struct IncidentsArgs {
     /// Add another master: its state folder, or the JSON output of its `tail`; - for standard input
     #[arg(long, env = "HOOKWATCH_FROM", value_name = "PATH")]
     from: Vec<PathBuf>,
+    /// Read all masters' agents, as the API lists them, or else the cluster's monitor
+    #[arg(long, env = "HOOKWATCH_CLUSTER", value_parser = clap::builder::FalseyValueParser::new())]
+    cluster: bool,
+    /// With --cluster, also read the agent that listens here
+    #[arg(long, env = "HOOKWATCH_AGENT", value_name = "URL", value_delimiter = ',')]
+    agent: Vec<String>,
+    #[command(flatten)]
+    api: flags::ApiAccess,
+    #[command(flatten)]
+    context: flags::KubeContext,
     #[command(flatten)]
     socket: flags::SocketPath,
     #[command(flatten)]
@@ -46,12 +54,16 @@ pub fn run(args: &IncidentsArgs, format: Format) -> Result<()> {
     for path in &args.from {
         nodes.extend(sources::read(path)?);
     }
-    match sources::of_this_host(&args.socket.socket, &args.state.state_dir) {
-        Ok(own) => nodes.extend(own),
-        Err(error) if args.from.is_empty() => return Err(error),
-        Err(error) if args.state.state_dir.exists() => terminal::warn(&format!("this host is left out: {error}")),
-        // This host is no master.
-        Err(_) => {}
+    if args.cluster {
+        nodes.extend(sources::of_the_cluster(RemoteAgents::find(&args.agent, Some((&args.api, &args.context)))?)?);
+    } else {
+        match sources::of_this_host(&args.socket.socket, &args.state.state_dir) {
+            Ok(own) => nodes.extend(own),
+            Err(error) if args.from.is_empty() => return Err(error),
+            Err(error) if args.state.state_dir.exists() => terminal::warn(&format!("this host is left out: {error}")),
+            // This host is no master.
+            Err(_) => {}
+        }
     }
 
     let (mut reports, Period { since, until }) =

@@ -9,7 +9,8 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::{
-    model::{Incident, NodeRecords, Record},
+    commands::remote_agents::RemoteAgents,
+    model::{Incident, NodeRecords, Record, Status},
     observe::files,
     report::{
         control_client::{self, Feed, FeedItem},
@@ -32,9 +33,49 @@ pub fn of_this_host(socket: &Path, state: &Path) -> Result<Vec<NodeRecords>> {
     while let FeedItem::Event { line, .. } = feed.read() {
         records.extend(record(&line));
     }
-    let live =
-        by_node(records, status.incidents, &status.node).into_iter().map(|node| NodeRecords { is_live: true, ..node });
-    Ok(live.chain(stored.unwrap_or_default()).collect())
+    Ok(of_a_running_agent(records, status).into_iter().chain(stored.unwrap_or_default()).collect())
+}
+
+/// A monitor counts the same calls as the masters' agents do, so it is read only where there are none.
+pub fn of_the_cluster(mut agents: RemoteAgents) -> Result<Vec<NodeRecords>> {
+    let masters = agents.ask();
+    let has_agents = masters.iter().any(|master| !master.is_a_monitor() && master.overview.is_ok());
+    let (mut nodes, mut left_out) = (Vec::new(), Vec::new());
+    for (index, master) in masters.into_iter().enumerate() {
+        if master.is_a_monitor() && (has_agents || !nodes.is_empty()) {
+            continue;
+        }
+        match master.status.and_then(|status| of_a_remote_agent(&agents, index, *status)) {
+            Ok(own) => nodes.extend(own),
+            Err(why) => left_out.push(format!("{}: {why}", master.name)),
+        }
+    }
+    ensure!(!nodes.is_empty(), "no agent's incidents can be read. {}", left_out.join(". "));
+    left_out.iter().for_each(|why| terminal::warn(&format!("counts may be short, since one is left out. {why}")));
+    Ok(nodes)
+}
+
+fn of_a_remote_agent(agents: &RemoteAgents, index: usize, status: Status) -> Result<Vec<NodeRecords>, String> {
+    let records = all_records(|seq| agents.events_after(index, seq))?;
+    Ok(of_a_running_agent(records, status))
+}
+
+fn of_a_running_agent(records: Vec<Record>, status: Status) -> Vec<NodeRecords> {
+    by_node(records, status.incidents, &status.node)
+        .into_iter()
+        .map(|node| NodeRecords { is_live: true, ..node })
+        .collect()
+}
+
+/// `after` gives some of the events after a number, until there are no more.
+fn all_records<E>(mut after: impl FnMut(u64) -> Result<Vec<Line>, E>) -> Result<Vec<Record>, E> {
+    let (mut records, mut seq) = (Vec::new(), 0);
+    loop {
+        let lines = after(seq)?;
+        let Some(last) = lines.iter().map(|line| line.seq).max() else { return Ok(records) };
+        seq = last;
+        records.extend(lines.iter().filter_map(record));
+    }
 }
 
 pub fn read(path: &Path) -> Result<Vec<NodeRecords>> {
@@ -66,13 +107,9 @@ fn record(line: &Line) -> Option<Record> {
 fn read_folder(folder: &Path) -> Result<Vec<NodeRecords>> {
     let is_the_journal = folder.ends_with("journal") && !folder.join("journal").exists();
     let state = if is_the_journal { folder.parent().unwrap_or(folder) } else { folder };
-    let (journal, mut records, mut seq) = (Journal::in_folder(state), Vec::new(), 0);
-    loop {
-        let lines = journal.after(seq).with_context(|| format!("cannot read {}", journal.folder.display()))?;
-        let Some(last) = lines.iter().map(|line| line.seq).max() else { break };
-        seq = last;
-        records.extend(lines.iter().filter_map(record));
-    }
+    let journal = Journal::in_folder(state);
+    let records =
+        all_records(|seq| journal.after(seq)).with_context(|| format!("cannot read {}", journal.folder.display()))?;
     let file = state::open_incidents(state);
     let open_incidents = file.read().map(Option::unwrap_or_default).unwrap_or_else(|why| {
         terminal::warn(&format!(

@@ -4,16 +4,11 @@ mod watch;
 
 use std::{io::IsTerminal, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
-use tokio::runtime::Runtime;
+use anyhow::{Result, bail};
 
-use super::{flags, print};
+use super::{flags, print, remote_agents::RemoteAgents};
 use crate::{
     model::Master,
-    observe::{
-        agents::{self, AgentAddress},
-        cluster::masters,
-    },
     report::{
         control_client, status,
         terminal::{self, Format, Palette},
@@ -34,7 +29,7 @@ pub struct StatusArgs {
     /// Keep it live. On a terminal, that is a full-screen view
     #[arg(long, short, env = "HOOKWATCH_WATCH", value_parser = clap::builder::FalseyValueParser::new())]
     watch: bool,
-    /// Show all masters side by side, as the API lists them
+    /// Show all masters and monitors side by side, as the API lists them
     #[arg(long, env = "HOOKWATCH_CLUSTER", value_parser = clap::builder::FalseyValueParser::new())]
     cluster: bool,
     /// Show the agent that listens here, which needs no API
@@ -50,14 +45,10 @@ pub struct StatusArgs {
     state: flags::StateDir,
 }
 
-/// The agents of several masters.
-struct RemoteAgents {
-    runtime: Runtime,
-    addresses: Vec<AgentAddress>,
-}
-
 pub fn run(args: &StatusArgs, format: Format) -> Result<()> {
-    let mut remote = (args.cluster || !args.agent.is_empty()).then(|| RemoteAgents::find(args)).transpose()?;
+    let mut remote = (args.cluster || !args.agent.is_empty())
+        .then(|| RemoteAgents::find(&args.agent, args.cluster.then_some((&args.api, &args.context))))
+        .transpose()?;
     let is_a_screen = std::io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
     if args.watch && format != Format::Json && is_a_screen {
         return watch::run(args, remote);
@@ -103,30 +94,4 @@ fn page_of_masters(masters: &[Master], format: Format) -> Result<String> {
         bail!("no agent answers. Under systemd one listens only on its own host, unless HOOKWATCH_LISTEN is set");
     }
     Ok(page)
-}
-
-impl RemoteAgents {
-    fn find(args: &StatusArgs) -> Result<Self> {
-        let (runtime, named) = (super::runtime(16)?, args.agent.iter().map(|url| AgentAddress::parse(url)));
-        let mut addresses = named.collect::<Result<Vec<_>>>()?;
-        let listed = async {
-            let credentials = args.api.credentials(args.context.caller()).context("there is no kubeconfig")?;
-            masters::agents(credentials.client().await?).await
-        };
-        match args.cluster.then(|| runtime.block_on(listed)) {
-            Some(Ok(found)) => addresses.extend(found),
-            Some(Err(why)) if addresses.is_empty() => {
-                return Err(anyhow!("cannot find the masters: {why:#}. Name their agents with --agent"));
-            }
-            Some(Err(why)) => terminal::warn(&format!("cannot find more masters: {why:#}")),
-            None => {}
-        }
-        let mut seen = std::collections::BTreeSet::new();
-        addresses.retain(|address| seen.insert(address.url()));
-        Ok(Self { runtime, addresses })
-    }
-
-    fn ask(&mut self) -> Vec<Master> {
-        self.runtime.block_on(futures_util::future::join_all(self.addresses.iter_mut().map(agents::ask)))
-    }
 }

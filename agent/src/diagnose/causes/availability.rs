@@ -1,4 +1,4 @@
-//! Aggregated APIs that the apiserver holds to be unavailable.
+//! Aggregated APIs that the apiserver holds to be unavailable, and an apiserver that cannot be asked at all.
 
 use super::{Definition, Rule, Verdict, by_error, configuration, endpoints};
 use crate::{
@@ -57,4 +57,19 @@ pub fn with_reason(mut finding: Finding, target: &Target) -> Finding {
 /// The finding on a target one of whose APIs is unavailable, from the cluster's objects alone.
 pub fn finding(target: &Target, egress: Egress) -> Option<Finding> {
     Some(with_reason(unavailable(target, egress)?.about(target.subject()), target))
+}
+
+pub const APISERVER_UNREACHABLE: Definition = Definition {
+    hop: Some(Hop::Apiserver),
+    rule: Rule::Reported,
+    meaning: "The API does not answer `check` or `monitor`, or does not accept their credentials. That says nothing about the \
+              webhooks, which go untested meanwhile.",
+    confirm: "`kubectl get --raw /readyz`, with the same kubeconfig and from the same place.",
+    fix: "Check that the apiserver runs, and that the kubeconfig's server and credentials are right.",
+};
+
+/// `which` is "The API", with its address if that is known. `then` is what is done without it.
+pub fn apiserver_unreachable(which: &str, then: &str, why: &str) -> Verdict {
+    let fix = APISERVER_UNREACHABLE.fix.trim_end_matches('.');
+    Verdict::new(Cause::ApiserverUnreachable, format!("{which} is unavailable, so {then}: {why}"), fix)
 }

@@ -137,6 +137,7 @@ pub fn definition(cause: Cause) -> &'static Definition {
         Cause::TunnelFailed => &egress::TUNNEL_FAILED,
         Cause::BackendUnreachable => &egress::BACKEND_UNREACHABLE,
         Cause::ApiUnavailable => &availability::API_UNAVAILABLE,
+        Cause::ApiserverUnreachable => &availability::APISERVER_UNREACHABLE,
         Cause::FamilyMismatch => &configuration::FAMILY_MISMATCH,
         Cause::CertificateExpiring => &fragility::CERTIFICATE_EXPIRING,
         Cause::LatencyNearTimeout => &fragility::LATENCY_NEAR_TIMEOUT,

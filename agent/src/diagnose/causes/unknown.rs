@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::lookup::{Failure, Observer, Path},
-    model::{ApiserverCounts, Cause, Evidence, Symptom, Tracking},
+    model::{Cause, Evidence, Figure, Symptom, Tally, Tracking, WebhookName},
 };
 
 pub const UNKNOWN: Definition = Definition {
@@ -68,12 +68,34 @@ pub fn not_tested(what: &str, why: &str) -> Verdict {
     )
 }
 
-/// For a rise in the apiserver's own counters, which do not say why.
-pub fn calls_fail_now(webhook: &str, rise: ApiserverCounts) -> Verdict {
-    let effect = if rise.admitted_unchecked > 0 { "admitted unchecked" } else { "rejected" };
-    let (failed, calls) = (rise.failed(), rise.calls.max(rise.failed()));
-    let summary =
-        format!("Calls to {webhook} fail now: {failed} of {calls} during this check, and their requests were {effect}");
-    let fix = "Read the webhook's log. The apiserver's has each reason: look for `Failed calling webhook`. On a master, `hookwatch status` has the cause";
-    Verdict::new(Cause::Unknown, summary, fix).with(Evidence::Counters(rise))
+/// For a rise in the apiserver's own counters, which seldom say why. `when` is the time over which they rose.
+pub fn calls_fail_now(webhook: &WebhookName, rise: &Tally, when: &str) -> Verdict {
+    let (name, counts) = (&webhook.name, rise.counts());
+    let effect = if counts.admitted_unchecked > 0 { "admitted unchecked" } else { "rejected" };
+    let summary = format!(
+        "Calls to {name} fail now: {} of {} {when}, and their requests were {effect}",
+        counts.failed(),
+        counts.calls
+    );
+    let status = rise.figures().find_map(|(figure, count)| match figure {
+        Figure::ErrorStatus(status) if count * 2 > counts.failed() => Some(status),
+        _ => None,
+    });
+    let runs_out = rise.mean_time().zip(webhook.timeout()).is_some_and(|(mean, timeout)| mean > timeout * 9 / 10);
+    let verdict = match status {
+        Some(_) => super::answer::bad_response(name, webhook.kind, status, "").saying_also(summary),
+        None if runs_out => Verdict::new(
+            Cause::Unknown,
+            format!(
+                "{summary}. They wait for their whole timeout, so either the webhook hangs, or a master cannot reach its address"
+            ),
+            "Read the webhook's log: if the requests are in it, the webhook hangs. Otherwise check kube-proxy and the routes on the masters. `hookwatch check` on a master tells the two apart",
+        ),
+        None => Verdict::new(
+            Cause::Unknown,
+            summary,
+            "Read the webhook's log. The apiserver's has each reason: look for `Failed calling webhook`. On a master, `hookwatch status` has the cause",
+        ),
+    };
+    verdict.with(Evidence::Counters(counts))
 }

@@ -1,8 +1,8 @@
 //! Whether the API could be read.
 
 use crate::{
-    diagnose::causes::Verdict,
-    model::{ApiContact, CacheFreshness, Cause, Checklist, Cluster, Fallback, Severity, Step, StepResult, Subject},
+    diagnose::causes::availability::apiserver_unreachable,
+    model::{ApiContact, CacheFreshness, Checklist, Cluster, Fallback, Severity, Step, StepResult, Subject},
 };
 
 /// Returns how far the cluster's names can be trusted.
@@ -38,9 +38,7 @@ pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> C
                 Fallback::Cache => (Severity::Warning, "the agent's last view is used"),
                 Fallback::Nothing => (Severity::Error, "no webhook was checked"),
             };
-            let fix = "Check that the apiserver runs, and that the kubeconfig's server and credentials are right";
-            let verdict =
-                Verdict::new(Cause::Unknown, format!("The API at {address} is unavailable, so {then}: {why}"), fix);
+            let verdict = apiserver_unreachable(&format!("The API at {address}"), then, why);
             list.find(address, Step::Api, severity, verdict.about(Subject::default()));
             CacheFreshness::Stale
         }

@@ -6,8 +6,8 @@ use super::Apiserver;
 use crate::{
     diagnose::causes::{configuration, unknown},
     model::{
-        ApiserverCounts, Cause, Checklist, Cluster, Counters, Evidence, RatedFinding, Severity, Step, StepResult,
-        Subject, Webhook, WebhookKind,
+        Checklist, Cluster, Counters, Evidence, RatedFinding, Severity, Step, StepResult, Subject, Tally, Webhook,
+        WebhookKind,
     },
 };
 
@@ -16,7 +16,7 @@ const PAUSE: Duration = Duration::from_secs(3);
 /// The default timeout of a webhook, and a little.
 const LONGEST_PAUSE: Duration = Duration::from_secs(11);
 
-/// The apiserver counts by kind and name, so webhooks of several configurations may share their counts.
+/// The webhooks that share each of the apiserver's counts.
 type Counted<'a> = BTreeMap<(WebhookKind, String), Vec<&'a Webhook>>;
 
 /// Comes last, since a webhook that already has an error gets no second finding.
@@ -43,13 +43,13 @@ pub async fn check(
         let (name, before) = (&key.1, counts(first, key));
         let rise = counts(&second, key).since(&before);
         if rise.failed() > 0 {
-            report_rise(webhooks, rise, list);
-        } else if rise.calls > 0 {
+            report_rise(webhooks, &rise, list);
+        } else if rise.answered() > 0 {
             list.note(
                 name,
                 Step::Counters,
                 StepResult::Passed,
-                format!("{} calls during this check, and none failed", rise.calls),
+                format!("{} calls during this check, and none failed", rise.answered()),
             );
         } else if before.failed() > 0 {
             let remark = format!("no call was made during this check; {} failed earlier", before.failed());
@@ -62,15 +62,16 @@ fn key(webhook: &Webhook) -> (WebhookKind, String) {
     (webhook.id.kind, webhook.id.name.clone())
 }
 
-fn counts(reading: &Counters, key: &(WebhookKind, String)) -> ApiserverCounts {
-    reading.webhooks.get(key).copied().unwrap_or_default()
+fn counts(reading: &Counters, key: &(WebhookKind, String)) -> Tally {
+    reading.webhooks.get(key).cloned().unwrap_or_default()
 }
 
 /// A call is counted when it ends. So a webhook that has failed before, and that shows no call in
 /// the pause, is given as long as a call takes to time out.
 async fn read_again(first: &Counters, counted: &Counted<'_>, apiserver: &impl Apiserver) -> Result<Counters, String> {
     let second = apiserver.counters_again(first, PAUSE).await?;
-    let may_hang = |key: &_| counts(first, key).failed() > 0 && counts(&second, key).calls == counts(first, key).calls;
+    let may_hang =
+        |key: &_| counts(first, key).failed() > 0 && counts(&second, key).counts() == counts(first, key).counts();
     let hanging = counted.iter().filter(|(key, _)| may_hang(key)).flat_map(|(_, webhooks)| webhooks);
     let wait =
         |webhook: &&Webhook| webhook.id.timeout().map_or(LONGEST_PAUSE, |timeout| timeout + Duration::from_secs(1));
@@ -80,28 +81,29 @@ async fn read_again(first: &Counters, counted: &Counted<'_>, apiserver: &impl Ap
     }
 }
 
-fn report_rise(webhooks: &[&Webhook], rise: ApiserverCounts, list: &mut Checklist) {
+fn report_rise(webhooks: &[&Webhook], rise: &Tally, list: &mut Checklist) {
     let is_about_one = |rated: &&mut RatedFinding| {
         let named = &rated.finding.subject.names.webhooks;
-        causes_failures(rated) && webhooks.iter().any(|webhook| named.iter().any(|own| own.is(&webhook.id)))
+        rated.may_fail_calls() && webhooks.iter().any(|webhook| named.iter().any(|own| own.is(&webhook.id)))
     };
     if let Some(RatedFinding { severity, finding }) =
         list.findings.iter_mut().filter(is_about_one).min_by_key(|it| it.severity)
     {
         *severity = Severity::Error;
-        finding.evidence.extend((finding.subject.names.webhooks.len() == 1).then_some(Evidence::Counters(rise)));
+        finding
+            .evidence
+            .extend((finding.subject.names.webhooks.len() == 1).then_some(Evidence::Counters(rise.counts())));
         return;
     }
     let (mut subject, name) = (Subject::of_webhook(webhooks[0]), &webhooks[0].id.name);
     subject.names.webhooks = webhooks.iter().map(|webhook| webhook.id.clone()).collect();
     subject.names.service.take_if(|_| webhooks.iter().any(|other| other.server != webhooks[0].server));
-    list.find(name, Step::Counters, Severity::Error, unknown::calls_fail_now(name, rise).about(subject));
-}
-
-/// Some findings are only warnings until calls are seen to fail.
-fn causes_failures(RatedFinding { severity, finding }: &RatedFinding) -> bool {
-    *severity == Severity::Error
-        || matches!(finding.cause, Cause::SlowResponse | Cause::ServiceUnusable | Cause::ProxyIntercepts)
+    list.find(
+        name,
+        Step::Counters,
+        Severity::Error,
+        unknown::calls_fail_now(&webhooks[0].id, rise, "during this check").about(subject),
+    );
 }
 
 /// With the apiserver's flags unknown, only its counts say whether it dials a headless Service.
@@ -116,7 +118,7 @@ pub fn check_headless(reading: Option<&Counters>, cluster: &Cluster, list: &mut 
         };
         let name = service.to_string();
         let (severity, verdict) = match reading.and_then(|reading| reading.webhooks.get(&key(webhook))) {
-            Some(own) if own.failed() < own.calls => continue,
+            Some(own) if own.answered() > 0 => continue,
             Some(own) if own.failed() > 0 => (Severity::Error, configuration::service_unusable(&name)),
             _ => (Severity::Warning, configuration::service_may_be_unusable(&name)),
         };

@@ -5,13 +5,16 @@ use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 use futures_util::future::join_all;
 
 use super::handshakes::{self, Handshakes};
-use crate::diagnose::{
-    causes::{self, Verdict},
-    lookup::{self, Attempt, Dialler, Kernel, Observer, Origin, Path},
-    targets::Target,
-};
-use crate::model::{
-    CheckRequest, Checklist, DialOutcome, Egress, Profile, ServiceRouting, Severity, Step, StepResult, TlsFault, Trust,
+use crate::{
+    diagnose::{
+        causes::{self, Verdict},
+        lookup::{self, Attempt, Dialler, Kernel, Observer, Origin, Path},
+        targets::Target,
+    },
+    model::{
+        CheckRequest, Checklist, DialOutcome, Egress, Profile, ServiceRouting, Severity, Step, StepResult, TlsFault,
+        Trust,
+    },
 };
 
 pub async fn check(
@@ -77,7 +80,7 @@ fn judge_handshakes(attempts: Vec<Attempt>, request: &CheckRequest, list: &mut C
     for mut attempt in attempts {
         let Attempt { dial, path, outcome, failure } = &mut attempt;
         let name = name(path).to_owned();
-        if let DialOutcome::Passed { took, certificate } = outcome {
+        if let DialOutcome::Passed { took, certificate, .. } = outcome {
             if let Some(verdict) = handshakes::judge_certificate(&name, dial, certificate, list)
                 && expiring.insert(name.clone())
             {

@@ -23,10 +23,10 @@ use super::{
     targets::Directory,
 };
 use crate::{
-    diagnose::advice::Adviser,
+    diagnose::{advice::Adviser, causes::availability::apiserver_unreachable},
     model::{
         ApiContact, CacheFreshness, Cause, CheckRequest, Checklist, ChecklistRow, Egress, Evidence, Finding, Process,
-        Profile, RatedFinding, Severity, Step, StepResult, Via,
+        Profile, RatedFinding, Severity, Step, StepResult, Subject, Via,
     },
 };
 
@@ -79,6 +79,14 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     list.ignore(&request.ignored);
     advise(&Adviser { cluster: &request.cluster, directory: &directory, time: request.time }, &mut list);
     list.findings.sort_by_cached_key(|rated| rated.severity);
+    list
+}
+
+/// For a cluster that could not be checked at all.
+pub fn unreachable(why: &str) -> Checklist {
+    let (mut list, verdict) =
+        (Checklist::new(Via::Apiserver), apiserver_unreachable("The API", "no webhook was checked", why));
+    list.find("apiserver", Step::Api, Severity::Error, verdict.about(Subject::default()));
     list
 }
 

@@ -164,12 +164,14 @@ fn judge_relays(
             }
             (None, RelayReply::Answered(_)) => reached,
             (None, RelayReply::NotPossible(why)) => (StepResult::Skipped, why.clone()),
-            (None, RelayReply::WebhookFailed { name, .. }) => {
-                (StepResult::Skipped, format!("pods/proxy is refused while calls to {name} fail"))
+            (None, RelayReply::WebhookFailed { name: refusing, .. }) => {
+                list.in_doubt.insert(name.to_string());
+                (StepResult::Skipped, format!("pods/proxy is refused while calls to {refusing} fail"))
             }
             (None, other) => {
                 let why = if let RelayReply::Inconclusive(why) = other { why.clone() } else { format!("{other:?}") };
                 in_doubt.entry(why.clone()).or_default().insert(name);
+                list.in_doubt.insert(name.to_string());
                 (StepResult::Skipped, why)
             }
         };
@@ -229,7 +231,10 @@ fn judge_certificates(
             None
         };
         let fault = match outcome {
-            DialOutcome::Passed { certificate, .. } => handshakes::judge_certificate(name, dial, certificate, list),
+            DialOutcome::Passed { certificate, served, .. } => {
+                list.served.extend(served.clone().map(|dates| (backend.target.server.clone(), dial.address, dates)));
+                handshakes::judge_certificate(name, dial, certificate, list)
+            }
             DialOutcome::BadCertificate(CertificateFault::NoBundle) if backend.pod.is_none() => {
                 skip("this machine does not trust its authority, and the control plane may")
             }

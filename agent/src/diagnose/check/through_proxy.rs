@@ -5,13 +5,15 @@ use std::{net::SocketAddr, sync::Arc};
 use futures_util::future::join_all;
 
 use super::handshakes::{self, Handshakes};
-use crate::diagnose::{
-    causes::{self, proxy},
-    lookup::Dialler,
-    targets::Target,
-};
-use crate::model::{
-    CheckRequest, Checklist, Dial, DialOutcome, Process, Severity, Step, StepResult, TlsFault, WebhookAddress,
+use crate::{
+    diagnose::{
+        causes::{self, proxy},
+        lookup::Dialler,
+        targets::Target,
+    },
+    model::{
+        CheckRequest, Checklist, Dial, DialOutcome, Process, Severity, Step, StepResult, TlsFault, WebhookAddress,
+    },
 };
 
 const PROXY_AUTHENTICATION_REQUIRED: u16 = 407;
@@ -62,7 +64,7 @@ pub async fn check(request: &CheckRequest, targets: &[Arc<Target>], host: &impl 
                 skip(handshakes::LACKS_THE_CERTIFICATE);
                 continue;
             }
-            DialOutcome::Passed { took, certificate } => {
+            DialOutcome::Passed { took, certificate, .. } => {
                 let detail = format!("through the HTTPS_PROXY at {address}: TLS in {} ms", took.as_millis());
                 list.note(name, Step::Handshake, StepResult::Passed, detail);
                 if let Some(verdict) = handshakes::judge_certificate(name, &dial, &certificate, list) {

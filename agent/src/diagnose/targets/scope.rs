@@ -33,7 +33,7 @@ pub struct Scope {
     proxies: BTreeMap<Pid, Pid>,
     /// This host's name.
     pub node: Arc<str>,
-    pub cluster: Cluster,
+    pub cluster: Arc<Cluster>,
     pub directory: Directory,
     pub names: CacheFreshness,
 }
@@ -83,7 +83,7 @@ impl Scope {
         self.proxies.get(&pid).copied().unwrap_or(pid)
     }
 
-    pub fn set_cluster(&mut self, cluster: Cluster, names: CacheFreshness, now: Moment) {
+    pub fn set_cluster(&mut self, cluster: Arc<Cluster>, names: CacheFreshness, now: Moment) {
         self.directory = self.directory.updated(&cluster, names, now);
         (self.cluster, self.names) = (cluster, names);
     }
@@ -201,7 +201,7 @@ impl Scope {
             let mut processes = self.processes().filter(|process| process.netns == netns);
             processes.find_map(|process| self.own_webhooks.get(&process.pid)?.of_server(server))
         };
-        self.directory.of_server(server).filter(|_| self.named == Some(netns)).or_else(own)
+        self.directory.of_server(server).filter(|_| self.first_netns() == netns).or_else(own)
     }
 
     /// Says whether that is news.

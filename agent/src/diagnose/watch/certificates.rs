@@ -36,29 +36,41 @@ pub struct Certificates(BTreeMap<WebhookAddress, BTreeMap<Option<SocketAddr>, Se
 impl Certificates {
     pub fn add(&mut self, call: &EndedCall, dates: CertificateDates, time: WallTime) {
         // A call through the aggregator is made on the apiserver's connection to itself.
-        let Some(server) = call.server.as_ref().filter(|_| call.route.carrier != Carrier::Aggregator) else { return };
-        let backends = self.0.entry(server.clone()).or_default();
-        if backends.len() >= MOST_BACKENDS && !backends.contains_key(&call.backend) {
-            backends.clear();
-        }
-        if call.backend.is_some() {
-            backends.remove(&None);
-        }
-        let is_new = call.route.way.is_some_and(|way| matches!(way.stage, CallStage::Sent { is_new: true, .. }));
-        // An old connection keeps the certificate that it was made with.
-        if is_new || backends.get(&call.backend).is_none_or(|known| known.dates.not_after < dates.not_after) {
-            backends.insert(call.backend, Served { dates, shown: is_new.then_some(time) });
+        if let Some(server) = call.server.as_ref().filter(|_| call.route.carrier != Carrier::Aggregator) {
+            let is_new = call.route.way.is_some_and(|way| matches!(way.stage, CallStage::Sent { is_new: true, .. }));
+            self.note(server, call.backend, dates, is_new.then_some(time));
         }
     }
 
-    /// Forgets the servers that are not `called` any more, and the pods that are gone.
+    /// `shown` is the time of the handshake, if that has just been made.
+    pub fn note(
+        &mut self,
+        server: &WebhookAddress,
+        backend: Option<SocketAddr>,
+        dates: CertificateDates,
+        shown: Option<WallTime>,
+    ) {
+        let backends = self.0.entry(server.clone()).or_default();
+        if backends.len() >= MOST_BACKENDS && !backends.contains_key(&backend) {
+            backends.clear();
+        }
+        if backend.is_some() {
+            backends.remove(&None);
+        }
+        // An old connection keeps the certificate that it was made with.
+        if shown.is_some() || backends.get(&backend).is_none_or(|known| known.dates.not_after < dates.not_after) {
+            backends.insert(backend, Served { dates, shown });
+        }
+    }
+
+    /// Forgets the servers that are neither `called` nor listed any more, and the pods that are gone.
     pub fn forget_gone(&mut self, called: &BTreeSet<&WebhookAddress>, scope: &Scope) {
         self.0.retain(|server, backends| {
             if let Some(target) = scope.directory.of_server(server).filter(|target| target.endpoints.is_some()) {
                 backends
                     .retain(|backend, _| backend.is_none_or(|backend| target.addresses().any(|own| own == backend)));
             }
-            called.contains(server)
+            called.contains(server) || scope.directory.of_server(server).is_some()
         });
     }
 

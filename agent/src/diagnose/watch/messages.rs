@@ -1,5 +1,7 @@
 //! What the engine is given, and what it gives back.
 
+use std::sync::Arc;
+
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -56,7 +58,7 @@ pub enum Input {
     /// Some call reports were lost, so no outstanding call can be expected to end.
     CallsLost,
     Changed(Netns, Change),
-    Cluster(Box<Cluster>, CacheFreshness),
+    Cluster(Arc<Cluster>, CacheFreshness),
     Answer(Query, Answer),
     Deadline,
     /// The agent is stopping, and wants the counts of all that is still folded.

@@ -19,6 +19,8 @@
 //! | `certificates`, `slow_answers` | Warn before a certificate expires, or before answers time out. |
 //! | `cluster_changes` | Remembers what changed about each target, for its verdicts. |
 //! | `accounting` | Turns what flows and calls did into counts, health, events and incidents. |
+//!
+//! `monitor` drives the same engine with rounds of `check`, in place of flows and calls.
 
 mod accounting;
 mod availability;
@@ -32,6 +34,7 @@ mod flows;
 mod history;
 mod known;
 mod messages;
+mod monitor;
 mod open_calls;
 mod paths;
 mod risks;
@@ -63,6 +66,7 @@ use self::{
 pub use self::{
     flows::Thresholds,
     messages::{Input, Output, Probing, Sampling, Setup},
+    monitor::{Monitor, Round},
 };
 use super::{
     causes,
@@ -98,7 +102,8 @@ pub struct Engine {
     flows: Flows,
     call_backends: CallBackends,
     tunnel_stalls: TunnelStalls,
-    unavailable: UnavailableTargets,
+    /// `None` in a monitor, whose rounds cover these too.
+    unavailable: Option<UnavailableTargets>,
     failed_calls: FailedCalls,
     paths: Paths,
     risks: ActiveRisks,
@@ -125,7 +130,7 @@ impl Engine {
             flows: Flows::default(),
             call_backends: CallBackends::default(),
             tunnel_stalls: TunnelStalls::default(),
-            unavailable: UnavailableTargets::default(),
+            unavailable: Some(UnavailableTargets::default()),
             failed_calls: FailedCalls::default(),
             paths: Paths::default(),
             risks: ActiveRisks::default(),
@@ -167,7 +172,7 @@ impl Engine {
         let others = [
             self.paths.deadline(),
             self.risks.deadline(),
-            self.unavailable.deadline(),
+            self.unavailable.as_ref().and_then(UnavailableTargets::deadline),
             self.failed_calls.deadline().filter(|_| !self.flows.is_looking_up()),
             self.accounting.deadline(),
         ];
@@ -254,7 +259,7 @@ impl Engine {
             }
             Input::Cluster(cluster, freshness) => {
                 self.cluster_changes.compare(&self.known.scope, &cluster, now);
-                self.known.scope.set_cluster(*cluster, freshness, now);
+                self.known.scope.set_cluster(cluster, freshness, now);
                 self.scope_changed();
             }
             Input::Answer(query, answer) => self.lookups.answer(&query, &answer),
@@ -281,7 +286,7 @@ impl Engine {
         if now >= self.next_forecast {
             events.extend(self.forecast());
         }
-        for (target, finding) in self.unavailable.due_findings(&self.flows, &self.known) {
+        for (target, finding) in self.unavailable.iter_mut().flat_map(|it| it.due_findings(&self.flows, &self.known)) {
             events.extend(self.accounting.target_down(&target, finding, &self.known));
         }
         events.extend(self.accounting.on_deadline(&self.known));
@@ -419,7 +424,8 @@ impl Engine {
         self.accounting.join_named_rows(&self.known.scope);
         self.paths.recheck_by(self.known.now);
         self.risks.reassess(&self.known.scope, self.known.now);
-        for target in self.unavailable.reassess(&self.known.scope, self.known.now) {
+        let available = self.unavailable.as_mut().map(|it| it.reassess(&self.known.scope, self.known.now));
+        for target in available.into_iter().flatten() {
             let recovery = self.accounting.target_up(&target, &self.known);
             self.emit(recovery);
         }

@@ -25,6 +25,15 @@ const PAUSE: Duration = Duration::from_secs(30);
 const PERIOD: Duration = Duration::from_secs(180);
 const CLEARED_PERCENT: u64 = 2;
 
+/// One answer, or several of which only the mean time is known.
+pub struct Answers<'a> {
+    pub webhook: &'a WebhookName,
+    pub count: u64,
+    pub took: Duration,
+    pub started: Moment,
+    pub ended: Moment,
+}
+
 /// The answers of one webhook since a slow one.
 #[derive(Debug)]
 struct Spell {
@@ -46,16 +55,28 @@ pub struct SlowAnswers(BTreeMap<WebhookAddress, BTreeMap<String, Spell>>);
 
 impl SlowAnswers {
     pub fn add(&mut self, call: &EndedCall) {
-        let (Some(server), Some(timeout), Outcome::Answered) = (&call.server, call.webhook.timeout(), call.outcome)
-        else {
-            return;
-        };
-        let (name, is_slow) = (&call.webhook.name, call.took() > timeout * 7 / 10);
+        if let (Some(server), Outcome::Answered) = (&call.server, call.outcome) {
+            self.add_answers(
+                server,
+                &Answers {
+                    webhook: &call.webhook,
+                    count: 1,
+                    took: call.took(),
+                    started: call.started,
+                    ended: call.ended,
+                },
+            );
+        }
+    }
+
+    pub fn add_answers(&mut self, server: &WebhookAddress, answers: &Answers) {
+        let Some(timeout) = answers.webhook.timeout() else { return };
+        let (name, is_slow) = (&answers.webhook.name, answers.took > timeout * 7 / 10);
         if is_slow && (self.0.len() < MOST_WEBHOOKS || self.0.contains_key(server)) {
-            self.0.entry(server.clone()).or_default().entry(name.clone()).or_insert_with(|| Spell::new(call));
+            self.0.entry(server.clone()).or_default().entry(name.clone()).or_insert_with(|| Spell::new(answers));
         }
         if let Some(spells) = self.0.get_mut(server)
-            && spells.get_mut(name).is_some_and(|spell| !spell.goes_on(call, is_slow))
+            && spells.get_mut(name).is_some_and(|spell| !spell.goes_on(answers, is_slow))
         {
             spells.remove(name);
         }
@@ -88,10 +109,10 @@ impl SlowAnswers {
 }
 
 impl Spell {
-    fn new(call: &EndedCall) -> Self {
-        let at = call.started;
+    fn new(answers: &Answers) -> Self {
+        let at = answers.started;
         Self {
-            webhook: call.webhook.clone(),
+            webhook: answers.webhook.clone(),
             began: at,
             latest_slow: at,
             counted_from: at,
@@ -102,27 +123,28 @@ impl Spell {
         }
     }
 
-    /// Counts an answer, and says whether the spell goes on.
-    fn goes_on(&mut self, call: &EndedCall, is_slow: bool) -> bool {
-        self.all += 1;
+    /// Counts the answers, and says whether the spell goes on.
+    fn goes_on(&mut self, answers: &Answers, is_slow: bool) -> bool {
+        self.all += answers.count;
         if is_slow {
-            self.slow += 1;
-            self.latest_slow = call.ended;
-            self.longest = self.longest.max(call.took());
+            self.slow += answers.count;
+            self.latest_slow = answers.ended;
+            self.longest = self.longest.max(answers.took);
         }
-        let (percent, quiet_for) = (self.slow * 100 / self.all, call.ended.since(self.latest_slow));
+        let (percent, quiet_for) = (self.slow * 100 / self.all, answers.ended.since(self.latest_slow));
         if self.warning.is_none() {
             // One burst of slow calls that overlap is no lasting share.
-            let has_lasted = is_slow && call.started.since(self.began) >= LEAST_SPAN;
+            let has_lasted = is_slow && answers.started.since(self.began) >= LEAST_SPAN;
             if has_lasted && self.slow >= LEAST_SLOW && percent >= LEAST_PERCENT {
-                self.warning = Some(fragility::latency_near_timeout(&call.webhook, self.slow, self.all, self.longest));
+                self.warning =
+                    Some(fragility::latency_near_timeout(answers.webhook, self.slow, self.all, self.longest));
             }
-            return quiet_for < PAUSE && (percent >= LEAST_PERCENT || call.ended.since(self.began) < PAUSE * 2);
+            return quiet_for < PAUSE && (percent >= LEAST_PERCENT || answers.ended.since(self.began) < PAUSE * 2);
         }
-        if call.ended.since(self.counted_from) < PERIOD {
+        if answers.ended.since(self.counted_from) < PERIOD {
             return quiet_for < PERIOD;
         }
-        (self.counted_from, self.slow, self.all) = (call.ended, 0, 0);
+        (self.counted_from, self.slow, self.all) = (answers.ended, 0, 0);
         quiet_for < PERIOD && percent >= CLEARED_PERCENT
     }
 }

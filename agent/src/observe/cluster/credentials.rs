@@ -11,6 +11,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 
+use super::Connector;
 use crate::observe::files::{self, FileError};
 
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
@@ -71,7 +72,16 @@ impl Credentials {
         Ok(config)
     }
 
+    /// Whether this runs in a pod of the cluster that it asks.
+    pub fn is_service_account(&self) -> bool {
+        self.kubeconfigs.is_empty()
+    }
+
     pub async fn client(&self) -> Result<Client> {
+        Ok(self.connector().await?.client())
+    }
+
+    pub async fn connector(&self) -> Result<Connector> {
         // The library's messages can quote the key or the token.
         let config = self.config().await?;
         let what = match config.auth_info.exec.as_ref().and_then(|exec| exec.command.as_ref()) {
@@ -80,14 +90,20 @@ impl Credentials {
             }
             None => "its certificate, key or token cannot be used".into(),
         };
-        Client::try_from(config).map_err(|_| anyhow!("{}: {what}", self.name()))
+        Connector::new(config).map_err(|_| anyhow!("{}: {what}", self.name()))
     }
 
     fn name(&self) -> String {
         self.kubeconfigs.first().map_or("the service account".into(), |path| format!("kubeconfig {}", path.display()))
     }
 
-    async fn read_kubeconfigs(&self) -> Result<Config> {
+    pub fn contexts(&self) -> Result<Vec<String>> {
+        let contexts = Vec::from_iter(self.merged_kubeconfigs()?.contexts.into_iter().map(|context| context.name));
+        ensure!(!contexts.is_empty(), "{}: it has no context", self.name());
+        Ok(contexts)
+    }
+
+    fn merged_kubeconfigs(&self) -> Result<Kubeconfig> {
         let mut merged = Kubeconfig::default();
         // Like kubectl, pass over the missing files of a list.
         for path in self.kubeconfigs.iter().filter(|path| self.kubeconfigs.len() == 1 || path.exists()) {
@@ -95,6 +111,11 @@ impl Credentials {
                 .merge(read_kubeconfig(path)?)
                 .map_err(|_| anyhow!("{}: its kind or apiVersion is not a kubeconfig's", path.display()))?;
         }
+        Ok(merged)
+    }
+
+    async fn read_kubeconfigs(&self) -> Result<Config> {
+        let merged = self.merged_kubeconfigs()?;
         let context = if let Caller::Person { context } = &self.caller { context.clone() } else { None };
         let known = Vec::from_iter(merged.contexts.iter().map(|it| &it.name));
         if let Some(context) = context.as_ref().filter(|context| !known.contains(context)) {

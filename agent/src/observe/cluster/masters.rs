@@ -1,18 +1,24 @@
 //! Finding every master's agent. A master with none must show too, so three lists are joined: the
-//! agents' pods, the control-plane nodes, and the apiservers' own addresses.
+//! agents' pods, the control-plane nodes, and the apiservers' own addresses. Monitors' pods are listed too.
 
-use std::{net::IpAddr, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
-use crate::observe::agents::{AgentAddress, DEFAULT_PORT, PodProxy};
+use crate::{
+    model::ReaderKey,
+    observe::agents::{AgentAddress, DEFAULT_PORT, PodProxy},
+};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const PODS: &str = "/api/v1/pods?labelSelector=app.kubernetes.io/name%3Dhookwatch";
+const PODS: &str = "/api/v1/pods?labelSelector=app.kubernetes.io/name+in+(hookwatch,hookwatch-monitor)";
 const NODES: &str = "/api/v1/nodes?labelSelector=node-role.kubernetes.io/control-plane";
 const APISERVERS: &str =
     "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name%3Dkubernetes";
+
+/// Where the reader's key is looked for, if no pod mounts one.
+const USUAL_SECRET: (&str, &str) = ("kube-system", "hookwatch-reader");
 
 /// The few fields of a pod, a node or an EndpointSlice that say where a master is.
 #[derive(Default, Deserialize)]
@@ -29,6 +35,13 @@ struct Listed {
 struct ListedSpec {
     node_name: Option<String>,
     containers: Vec<AgentContainer>,
+    volumes: Vec<Volume>,
+}
+
+#[derive(Deserialize)]
+struct Volume {
+    name: String,
+    secret: Option<k8s_openapi::api::core::v1::SecretVolumeSource>,
 }
 
 #[derive(Default, Deserialize)]
@@ -71,7 +84,25 @@ pub async fn agents(client: kube::Client) -> Result<Vec<AgentAddress>> {
         bail!("{why}");
     }
     let [pods, nodes, apiservers] = [pods, nodes, apiservers].map(Result::unwrap_or_default);
-    let mut found = Vec::from_iter(pods.iter().filter_map(|pod| of_pod(pod, &client)));
+    let (mut found, mut monitors, mut keys) = (Vec::new(), Vec::new(), BTreeMap::new());
+    let mut key_in = async |secret: (String, String)| {
+        if !keys.contains_key(&secret) {
+            keys.insert(secret.clone(), reader_key(&client, &secret.0, &secret.1).await);
+        }
+        keys[&secret].clone()
+    };
+    let usual_secret = || (USUAL_SECRET.0.to_owned(), USUAL_SECRET.1.to_owned());
+    for pod in &pods {
+        let Some(address) = of_pod(pod, &client) else { continue };
+        let address = AgentAddress { key: key_in(secret_of(pod).unwrap_or_else(usual_secret)).await, ..address };
+        let is_a_monitor = pod.metadata.labels.iter().flatten().any(|(_, value)| value == "hookwatch-monitor");
+        if is_a_monitor {
+            monitors.push(AgentAddress { node: Some("monitor".into()), ..address })
+        } else {
+            found.push(address)
+        }
+    }
+    let (with_pods, is_a_guess) = (found.len(), found.is_empty() && !monitors.is_empty());
     let port = found.first().map_or(DEFAULT_PORT, |agent| agent.port);
     let mut taken = Vec::from_iter(found.iter().map(|agent| agent.host.clone()));
     for Listed { metadata, status, .. } in nodes {
@@ -81,12 +112,9 @@ pub async fn agents(client: kube::Client) -> Result<Vec<AgentAddress>> {
             .iter()
             .find(|own| own.kind == "InternalIP")
             .filter(|own| !has_a_pod && !taken.contains(&own.address));
-        found.extend(internal.map(|own| AgentAddress {
-            host: own.address.clone(),
-            port,
-            node: metadata.name,
-            relay: None,
-        }));
+        found.extend(
+            internal.map(|own| AgentAddress { node: metadata.name, ..AgentAddress::new(own.address.clone(), port) }),
+        );
         taken.extend(status.addresses.into_iter().map(|own| own.address));
     }
     let addresses = apiservers
@@ -94,9 +122,13 @@ pub async fn agents(client: kube::Client) -> Result<Vec<AgentAddress>> {
         .flat_map(|slice| slice.endpoints.unwrap_or_default())
         .flat_map(|endpoint| endpoint.addresses);
     let unlisted = addresses.map(|ip| ip.to_string()).filter(|host| !taken.contains(host));
-    found.extend(unlisted.map(|host| AgentAddress { host, port, node: None, relay: None }));
-    ensure!(!found.is_empty(), "the API lists none");
+    found.extend(unlisted.map(|host| AgentAddress::new(host, port)));
+    for address in &mut found[with_pods..] {
+        (address.key, address.is_a_guess) = (key_in(usual_secret()).await, is_a_guess);
+    }
     found.sort_by_key(|agent| (agent.node.is_none(), agent.node.clone(), agent.host.clone()));
+    found.extend(monitors);
+    ensure!(!found.is_empty(), "the API lists none");
     Ok(found)
 }
 
@@ -110,11 +142,32 @@ fn of_pod(Listed { metadata, spec, status, .. }: &Listed, client: &kube::Client)
     let path =
         format!("/api/v1/namespaces/{}/pods/{}:{port}/proxy", metadata.namespace.as_ref()?, metadata.name.as_ref()?);
     Some(AgentAddress {
-        host: status.pod_ip.or(status.host_ip)?.to_string(),
-        port,
         node: spec.node_name.clone(),
         relay: Some(PodProxy { client: client.clone(), path }),
+        ..AgentAddress::new(status.pod_ip.or(status.host_ip)?.to_string(), port)
     })
+}
+
+/// The namespace and the name of the Secret that the chart has mounted in a pod.
+fn secret_of(pod: &Listed) -> Option<(String, String)> {
+    let volume = pod.spec.volumes.iter().find(|volume| volume.name == "reader")?;
+    pod.metadata.namespace.clone().zip(volume.secret.as_ref()?.secret_name.clone())
+}
+
+async fn reader_key(client: &kube::Client, namespace: &str, name: &str) -> Result<ReaderKey, String> {
+    let secrets = kube::Api::<k8s_openapi::api::core::v1::Secret>::namespaced(client.clone(), namespace);
+    let which = format!("the Secret {namespace}/{name}");
+    match tokio::time::timeout(TIMEOUT, secrets.get(name)).await {
+        Ok(Ok(secret)) => {
+            let key = secret.data.and_then(|data| ReaderKey::new(&data.get("key")?.0));
+            key.ok_or(format!("{which} has no `key` of 16 bytes or more"))
+        }
+        Ok(Err(kube::Error::Api(status))) if status.code == 404 => Err(format!("{which} does not exist")),
+        Ok(Err(kube::Error::Api(status))) if status.code == 403 => {
+            Err(format!("these credentials may not get {which}"))
+        }
+        _ => Err(format!("the API did not give {which}")),
+    }
 }
 
 async fn list(client: &kube::Client, path: &str) -> Result<Vec<Listed>> {

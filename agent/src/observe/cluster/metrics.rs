@@ -1,25 +1,42 @@
 //! The apiserver's own counts of webhook calls, from its `/metrics`.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use crate::model::{ApiserverCounts, Counters, TunnelKind, WebhookKind};
+use http_body_util::BodyExt;
+use kube::Client;
+
+use crate::model::{Counters, DenialCode, Figure, Outcome, Tallies, TunnelKind, WallTime, WebhookKind};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Behind a load balancer, each request may reach another apiserver.
+/// Behind a load balancer that works on HTTP, each request may reach another apiserver.
 const MOST_TRIES: usize = 6;
+const LONGEST_LINE: usize = 64 * 1024;
 
-pub async fn counters(client: &kube::Client) -> Result<Counters, String> {
-    fetch(client).await.map(|text| parse(&text))
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+pub enum Unreadable {
+    #[strum(to_string = "these credentials may not get /metrics")]
+    Forbidden,
+    #[strum(to_string = "the API is overloaded")]
+    Throttled,
+    #[strum(to_string = "the API did not give its /metrics")]
+    NoAnswer,
+}
+
+pub async fn counters(client: &Client) -> Result<Counters, Unreadable> {
+    let (mut webhooks, mut process_start) = (Tallies::new(), None);
+    let read = for_each_line(client, |line| match line.strip_prefix("process_start_time_seconds ") {
+        Some(seconds) => process_start = seconds.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok()),
+        None => add_sample(line, &mut webhooks).unwrap_or_default(),
+    });
+    read.await?;
+    Ok(Counters { read_at: Instant::now(), process_start: process_start.map(WallTime::from_epoch), webhooks })
 }
 
 /// A second reading of the apiserver that gave the `first`, at least `pause` after that.
-pub async fn counters_again(client: &kube::Client, first: &Counters, pause: Duration) -> Result<Counters, String> {
+pub async fn counters_again(client: &Client, first: &Counters, pause: Duration) -> Result<Counters, String> {
     tokio::time::sleep_until((first.read_at + pause).into()).await;
     for _ in 0..MOST_TRIES {
-        let second = counters(client).await?;
+        let second = counters(client).await.map_err(|why| why.to_string())?;
         if second.process_start == first.process_start {
             return Ok(second);
         }
@@ -28,60 +45,94 @@ pub async fn counters_again(client: &kube::Client, first: &Counters, pause: Dura
 }
 
 /// The tunnel that the apiserver dials through. It shows only once a dial has been tried.
-pub async fn tunnel(client: &kube::Client) -> Option<TunnelKind> {
-    let text = fetch(client).await.ok()?;
-    let mut dials = text.lines().filter(|line| line.starts_with("apiserver_egress_dialer_dial_start_total{"));
-    dials.find_map(|line| match line.split_once("protocol=\"")?.1.split('"').next()? {
-        "grpc" => Some(TunnelKind::Grpc),
-        "http_connect" => Some(TunnelKind::HttpConnect),
-        _ => None,
-    })
-}
-
-async fn fetch(client: &kube::Client) -> Result<String, String> {
-    let request = http::Request::get("/metrics").body(Vec::new()).expect("the path is fixed");
-    match tokio::time::timeout(TIMEOUT, client.request_text(request)).await {
-        Ok(Ok(text)) => Ok(text),
-        Ok(Err(kube::Error::Api(status))) if status.code == 403 => Err("these credentials may not get /metrics".into()),
-        _ => Err("the API did not give its /metrics".into()),
-    }
-}
-
-fn parse(text: &str) -> Counters {
-    let mut webhooks = BTreeMap::<_, ApiserverCounts>::new();
-    for (metric, labels, value) in text.lines().filter_map(sample) {
-        let label =
-            |name: &str| labels.split(',').find_map(|it| it.strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'));
-        let (kind, name) = match (label("crd_name"), label("name"), label("type")) {
-            (Some(crd), _, _) => (WebhookKind::Conversion, crd),
-            (_, Some(name), Some("admit")) => (WebhookKind::Mutating, name),
-            (_, Some(name), Some("validating" | "validate")) => (WebhookKind::Validating, name),
-            _ => continue,
-        };
-        let mut more = ApiserverCounts::default();
-        match metric {
-            "admission_webhook_admission_duration_seconds_count" => more.calls = value,
-            "admission_webhook_fail_open_count" => more.admitted_unchecked = value,
-            // A denial is a rejection with no error.
-            "admission_webhook_rejection_count" if label("error_type") != Some("no_error") => more.rejected = value,
-            "crd_conversion_webhook_duration_seconds_count" => {
-                more.calls = value;
-                more.rejected = if label("succeeded") == Some("false") { value } else { 0 };
-            }
-            _ => continue,
+pub async fn tunnel(client: &Client) -> Option<TunnelKind> {
+    let mut kind = None;
+    let read = for_each_line(client, |line| {
+        let labels =
+            line.strip_prefix("apiserver_egress_dialer_dial_start_total{").and_then(|rest| rest.split('}').next());
+        match labels.and_then(|labels| label(labels, "protocol")) {
+            Some("grpc") => kind = Some(TunnelKind::Grpc),
+            Some("http_connect") => kind = kind.or(Some(TunnelKind::HttpConnect)),
+            _ => {}
         }
-        let counts = webhooks.entry((kind, name.to_owned())).or_default();
-        counts.calls = counts.calls.saturating_add(more.calls);
-        counts.rejected = counts.rejected.saturating_add(more.rejected);
-        counts.admitted_unchecked = counts.admitted_unchecked.saturating_add(more.admitted_unchecked);
-    }
-    let process_start =
-        text.lines().find_map(|line| line.strip_prefix("process_start_time_seconds ")).map(String::from);
-    Counters { read_at: Instant::now(), process_start, webhooks }
+    });
+    read.await.ok()?;
+    kind
 }
 
-fn sample(line: &str) -> Option<(&str, &str, u64)> {
-    let (metric, rest) = line.strip_prefix("apiserver_")?.split_once('{')?;
+/// The page has megabytes, and is never held whole.
+async fn for_each_line(client: &Client, mut take: impl FnMut(&str)) -> Result<(), Unreadable> {
+    let read = async {
+        let request = http::Request::get("/metrics").body(Vec::new().into()).expect("the path is fixed");
+        let response = client.send(request).await.map_err(|_| Unreadable::NoAnswer)?;
+        match response.status().as_u16() {
+            200 => {}
+            403 => return Err(Unreadable::Forbidden),
+            429 => return Err(Unreadable::Throttled),
+            _ => return Err(Unreadable::NoAnswer),
+        }
+        let (mut body, mut unread) = (response.into_body(), Vec::new());
+        while let Some(frame) = body.frame().await {
+            unread.extend_from_slice(frame.map_err(|_| Unreadable::NoAnswer)?.data_ref().map_or(&[], |data| data));
+            let whole_lines = unread.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
+            str::from_utf8(&unread[..whole_lines]).map_err(|_| Unreadable::NoAnswer)?.lines().for_each(&mut take);
+            unread.drain(..whole_lines);
+            if unread.len() > LONGEST_LINE {
+                return Err(Unreadable::NoAnswer);
+            }
+        }
+        Ok(())
+    };
+    tokio::time::timeout(TIMEOUT, read).await.unwrap_or(Err(Unreadable::NoAnswer))
+}
+
+fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
+    labels.split(',').find_map(|it| it.strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'))
+}
+
+/// `None` for a line that is about no webhook.
+fn add_sample(line: &str, tallies: &mut Tallies) -> Option<()> {
+    let rest =
+        line.strip_prefix("apiserver_admission_webhook_").or(line.strip_prefix("apiserver_crd_conversion_webhook_"))?;
+    let (metric, rest) = rest.split_once('{')?;
     let (labels, value) = rest.rsplit_once("} ")?;
-    Some((metric, labels, value.parse::<f64>().ok()? as u64))
+    let (label, value) = (|name| label(labels, name), value.parse::<f64>().ok()?);
+    let (kind, name) = match (label("crd_name"), label("type")) {
+        (Some(crd), _) => (WebhookKind::Conversion, crd),
+        (_, Some("admit")) => (WebhookKind::Mutating, label("name")?),
+        (_, Some("validating" | "validate")) => (WebhookKind::Validating, label("name")?),
+        _ => return None,
+    };
+    let code = label("code").or(label("rejection_code")).and_then(|code| code.parse::<u16>().ok()).unwrap_or(0);
+    // The apiserver fills in 503, and its older releases 400, for a failure that has no status of its own.
+    let error_status = (code > 400 && code != 503).then_some(Figure::ErrorStatus(code));
+    let ended = |outcome| Some(Figure::Ended(outcome));
+
+    let figures = match metric.trim_start_matches("admission_") {
+        "duration_seconds_bucket" => {
+            let bound = label("le")?.parse::<f64>().ok().filter(|seconds| seconds.is_finite())?;
+            [Some(Figure::Within((bound * 1000.0).round() as u64)), None]
+        }
+        "duration_seconds_sum" => [Some(Figure::Microseconds), None],
+        "duration_seconds_count" => match label("succeeded") {
+            Some("true") => [Some(Figure::Timed), ended(Outcome::Answered)],
+            Some(_) => [Some(Figure::Timed), ended(Outcome::Rejected)],
+            None => [Some(Figure::Timed), None],
+        },
+        "request_total" if label("rejected") == Some("true") => return None,
+        "request_total" => [ended(Outcome::Answered).filter(|_| code == 200), error_status],
+        "fail_open_count" => [ended(Outcome::AdmittedUnchecked), None],
+        // A denial is a rejection with no error.
+        "rejection_count" if label("error_type") == Some("no_error") => {
+            let class = if code >= 500 { DenialCode::ServerError } else { DenialCode::ClientError };
+            [ended(Outcome::Answered), Some(Figure::Denied(class))]
+        }
+        "rejection_count" => [ended(Outcome::Rejected), error_status],
+        _ => return None,
+    };
+    let tally = tallies.entry((kind, name.to_owned())).or_default();
+    for figure in figures.into_iter().flatten() {
+        tally.add(figure, if figure == Figure::Microseconds { value * 1e6 } else { value } as u64);
+    }
+    Some(())
 }

@@ -1,80 +1,99 @@
 //! Webhooks and their Services, from the API. Read-only, and never in the way of a verdict.
 
+pub mod apiservers;
+mod connector;
 mod credentials;
+mod groups;
 pub mod masters;
 pub mod metrics;
 mod object_metadata;
 mod object_status;
 pub mod objects;
+mod pace;
+mod port_forward;
+mod reader;
 pub mod relay;
 mod relay_reply;
 mod session;
 mod sources;
+mod wanted;
+mod watching;
 
-use std::time::Duration;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, anyhow};
+pub use connector::Connector;
 pub use credentials::{Caller, Credentials};
+use reader::BackOff;
+use tokio::sync::watch;
 
 use self::{session::Session, sources::Extent};
 use crate::{
-    model::{CacheFreshness, Cluster, ServiceName},
+    model::{ApiState, CacheFreshness, Cluster, ClusterView, ServiceName},
     state::ClusterCache,
 };
 
-const FIRST_RETRY: Duration = Duration::from_millis(500);
-const LAST_RETRY: Duration = Duration::from_secs(30);
 /// A rollout changes endpoints many times a second.
 const COALESCE: Duration = Duration::from_millis(25);
 
-/// Publishes each new view, for ever.
-pub async fn follow(
-    credentials: Credentials,
-    mut cluster: Cluster,
-    cache: Option<ClusterCache>,
-    publish: impl Fn(Cluster, CacheFreshness),
-) {
-    let (mut published, mut pause, mut complained) = ((cluster.clone(), CacheFreshness::Stale), FIRST_RETRY, false);
-    let (to_save, saving) = tokio::sync::watch::channel(cluster.clone());
-    tokio::spawn(keep_saved(cache, saving));
+/// Publishes each new view, for ever. The first is the one that was remembered.
+pub async fn follow(credentials: Credentials, cache: Option<ClusterCache>, views: watch::Sender<ClusterView>) {
+    let mut cluster = Cluster::clone(&views.borrow().cluster);
+    tokio::spawn(keep_saved(cache, views.subscribe()));
+    let (mut back_off, mut has_complained) = (BackOff::new(), false);
     loop {
-        let began = tokio::time::Instant::now();
         let why = match credentials.client().await.map(|client| Session::new(client, Extent::Watch)) {
             Err(error) => format!("{error:#}"),
             Ok(mut session) => loop {
                 if let Err(why) = session.update(&mut cluster).await {
                     break why;
                 }
-                if (&cluster, session.names()) != (&published.0, published.1) {
-                    published = (cluster.clone(), session.names());
-                    publish(cluster.clone(), session.names());
-                    to_save.send_replace(cluster.clone());
-                    complained &= session.names() != CacheFreshness::Current;
+                has_complained &= session.names() != CacheFreshness::Current;
+                if views.send_if_modified(|view| refresh(view, &cluster, &session)) {
                     tokio::time::sleep(COALESCE).await;
                 }
             },
         };
-        if !std::mem::replace(&mut complained, true) {
+        if !std::mem::replace(&mut has_complained, true) {
             tracing::warn!("the API is unavailable, so names come from the last view: {why}");
         }
-        if std::mem::replace(&mut published.1, CacheFreshness::Stale) != CacheFreshness::Stale {
-            publish(cluster.clone(), CacheFreshness::Stale);
-        }
-        pause = if began.elapsed() > LAST_RETRY { FIRST_RETRY } else { (pause * 2).min(LAST_RETRY) };
-        // Every master's agent loses the API at the same moment.
-        tokio::time::sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+        views.send_if_modified(|view| {
+            view.names = CacheFreshness::Stale;
+            !matches!(std::mem::replace(&mut view.api, ApiState::Unavailable(why)), ApiState::Unavailable(_))
+        });
+        back_off.wait(Duration::ZERO).await;
     }
 }
 
-/// The disk may be slow, so saving skips to the latest view.
-async fn keep_saved(cache: Option<ClusterCache>, mut views: tokio::sync::watch::Receiver<Cluster>) {
+/// Says whether anything has changed.
+fn refresh(view: &mut ClusterView, cluster: &Cluster, session: &Session) -> bool {
+    let api = if session.settled() { ApiState::Read { forbidden: session.forbidden() } } else { ApiState::BeingRead };
+    let is_another_cluster = *view.cluster != *cluster;
+    if is_another_cluster {
+        view.cluster = cluster.clone().into();
+    }
+    let has_changed = is_another_cluster || view.names != session.names() || view.api != api;
+    (view.names, view.api) = (session.names(), api);
+    has_changed
+}
+
+/// The disk may be slow, and a large view takes time to write, so saving skips to the latest.
+async fn keep_saved(cache: Option<ClusterCache>, mut views: watch::Receiver<ClusterView>) {
     let (Some(cache), mut failing) = (cache, false) else { return };
+    let mut latest = Arc::downgrade(&views.borrow().cluster);
     while views.changed().await.is_ok() {
-        let (cache, cluster) = (cache.clone(), views.borrow_and_update().clone());
+        let (cache, cluster, began) = (cache.clone(), views.borrow_and_update().cluster.clone(), Instant::now());
+        if std::mem::replace(&mut latest, Arc::downgrade(&cluster)).ptr_eq(&latest) && cache.path.exists() {
+            continue;
+        }
         let Ok(saved) = tokio::task::spawn_blocking(move || cache.save(&cluster)).await else { return };
         if let (false, Err(error)) = (std::mem::replace(&mut failing, saved.is_err()), saved) {
             tracing::warn!("cannot save the cluster's view, so a start with the API down will lack names: {error}");
         }
+        tokio::time::sleep((began.elapsed() * 20).min(Duration::from_secs(5))).await;
     }
 }
 
@@ -87,7 +106,13 @@ pub async fn snapshot(client: kube::Client, also: Option<ServiceName>) -> Result
         let update = tokio::time::timeout(Duration::from_secs(30), session.update(&mut cluster)).await;
         update.unwrap_or_else(|_| Err("it does not answer".into())).map_err(|why| anyhow!(why))?;
         if session.settled() {
-            return Ok((cluster, session.forbidden().into_iter().collect()));
+            return Ok((cluster, session.forbidden()));
         }
     }
+}
+
+/// For how long to leave the API alone. `None` unless it has answered 429.
+fn retry_after(status: http::StatusCode, headers: &http::HeaderMap) -> Option<Duration> {
+    let asked = headers.get(http::header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    (status == http::StatusCode::TOO_MANY_REQUESTS).then(|| Duration::from_secs(asked.unwrap_or(1)))
 }

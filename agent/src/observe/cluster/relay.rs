@@ -1,142 +1,157 @@
 //! Asking the apiserver to dial a pod: through `pods/proxy` for the way there, and through
 //! `pods/portforward` for its certificate. Both are GETs, and no review is sent.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::{join_all, maybe_done};
 use http_body_util::{BodyExt, Limited};
-use kube::{Client, api::Portforwarder};
-use tokio::{sync::OnceCell, time::timeout};
-
-use super::relay_reply::{self, PATH};
-use crate::model::{
-    CertificateFault, Counters, Dial, DialOutcome, OTHER_PORTS, PodPort, Relay, RelayReply, Relayed, TunnelError,
-    TunnelKind,
+use kube::Client;
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::timeout,
 };
-use crate::observe::dial;
+
+use super::{
+    Connector,
+    pace::Pace,
+    port_forward::PortForwards,
+    relay_reply::{self, PATH},
+};
+use crate::{
+    model::{Dial, DialOutcome, OTHER_PORTS, PodPort, Relay, RelayReply, Relayed, TunnelError, TunnelKind},
+    observe::dial,
+};
 
 /// The apiserver gives a TLS handshake 10 s. Only that timeout tells a frozen pod from a filtered port.
 const LONGEST_WAIT: Duration = Duration::from_millis(12_500);
 const WAIT_FOR_OTHER_WAYS: Duration = Duration::from_secs(5);
-
+const WAIT_FOR_THE_API: Duration = Duration::from_secs(5);
 const MOST_READ: usize = 16 * 1024;
+const MOST_CONNECTIONS: usize = 6;
+/// A test makes up to five requests at once, and a connection carries a hundred.
+const TESTS_ON_A_CONNECTION: usize = 19;
+const NO_ANSWER: &str = "the API did not answer";
+const OVERLOADED: &str = "the API is overloaded";
 
+/// It is opened only once those before it are full.
+struct Connection {
+    client: Client,
+    has_opened: OnceCell<bool>,
+    places: Semaphore,
+}
+
+impl Connection {
+    async fn is_answered(&self) -> bool {
+        let answer = timeout(WAIT_FOR_THE_API, self.client.apiserver_version()).await;
+        matches!(answer, Ok(Ok(_) | Err(kube::Error::Api(_))))
+    }
+}
+
+/// For one round of tests.
 pub struct PodDialler {
-    /// `None` if the API has not answered.
-    client: Option<Client>,
+    /// Empty if the API has not answered.
+    connections: Vec<Connection>,
+    places: Semaphore,
+    forwards: Option<PortForwards>,
+    pace: Pace,
     /// The tunnel that the apiserver dials through. All relays share one reading.
     tunnel: OnceCell<Option<TunnelKind>>,
 }
 
 impl PodDialler {
-    pub fn new(client: Option<Client>) -> Self {
-        Self { client, tunnel: OnceCell::new() }
+    /// `gap` is the least time between two tests.
+    pub fn new(connector: Option<&Connector>, gap: Duration) -> Self {
+        let connection = |connector: &Connector| Connection {
+            client: connector.client(),
+            has_opened: OnceCell::new(),
+            places: Semaphore::new(TESTS_ON_A_CONNECTION),
+        };
+        Self {
+            connections: connector.into_iter().cycle().take(MOST_CONNECTIONS).map(connection).collect(),
+            places: Semaphore::new(MOST_CONNECTIONS * TESTS_ON_A_CONNECTION),
+            forwards: connector.map(|connector| PortForwards::new(connector.client_for_upgrades())),
+            pace: Pace::new(gap),
+            tunnel: OnceCell::new(),
+        }
     }
 
     pub async fn relay(&self, request: &Relay) -> Relayed {
-        let Some(client) = &self.client else {
-            return Relayed {
-                https: RelayReply::NotPossible("the API did not answer".into()),
-                plain: None,
-                other_port: None,
-                tunnel: None,
-            };
-        };
-        let mut relayed = ask_in_each_way(client, request).await;
-        if !relayed.https.is_from_the_pod() || relayed.plain.is_some() {
-            relayed.tunnel = *self.tunnel.get_or_init(|| super::metrics::tunnel(client)).await;
+        let _place = self.places.acquire().await;
+        let relayed = self.pace.run(async { Box::pin(self.relay_now(request)).await }).await;
+        relayed.unwrap_or_else(|| RelayReply::Inconclusive(OVERLOADED.into()).into())
+    }
+
+    async fn relay_now(&self, request: &Relay) -> Relayed {
+        let free = self.connections.iter().find_map(|it| Some((it, it.places.try_acquire().ok()?)));
+        let Some((connection, _place)) = free else { return RelayReply::NotPossible(NO_ANSWER.into()).into() };
+        if !*connection.has_opened.get_or_init(|| connection.is_answered()).await {
+            return RelayReply::Inconclusive(NO_ANSWER.into()).into();
+        }
+        let mut relayed = self.ask_in_each_way(&connection.client, request).await;
+        // The silence may be the apiserver's own.
+        if relayed.https == RelayReply::Silence && !connection.is_answered().await {
+            return RelayReply::Inconclusive(NO_ANSWER.into()).into();
+        }
+        let was_dialled = !matches!(relayed.https, RelayReply::NotPossible(_) | RelayReply::Inconclusive(_));
+        if was_dialled && (!relayed.https.is_from_the_pod() || relayed.plain.is_some()) {
+            relayed.tunnel = *self.tunnel.get_or_init(|| super::metrics::tunnel(&connection.client)).await;
         }
         relayed
     }
 
-    pub async fn counters_again(&self, first: &Counters, pause: Duration) -> Result<Counters, String> {
-        super::metrics::counters_again(self.client.as_ref().ok_or("the API did not answer")?, first, pause).await
-    }
-
     pub async fn handshake(&self, request: Dial, pod: Option<&PodPort>) -> DialOutcome {
-        match self.client.as_ref().zip(pod) {
-            Some((client, pod)) => forward(client, request, pod).await,
+        match self.forwards.as_ref().zip(pod) {
+            Some((forwards, pod)) => {
+                let outcome = self.pace.run(async { Box::pin(forwards.handshake(request, pod)).await }).await;
+                outcome.unwrap_or_else(|| DialOutcome::NotForwarded(OVERLOADED.into()))
+            }
             None => dial::in_background(request).await.0.outcome,
         }
     }
-}
 
-async fn ask_in_each_way(client: &Client, Relay { to, patience }: &Relay) -> Relayed {
-    let ask =
-        async |scheme, port, limit| timeout(limit, ask(client, to, scheme, port)).await.unwrap_or(RelayReply::Silence);
-    let mut https =
-        std::pin::pin!(maybe_done(ask("https", to.port, LONGEST_WAIT.max(*patience + WAIT_FOR_OTHER_WAYS))));
-    let _ = timeout(*patience, &mut https).await;
-    if let Some(https) = https
-        .as_mut()
-        .output_mut()
-        .filter(|reply| !matches!(reply, RelayReply::DialTimedOut | RelayReply::Tunnel(TunnelError::PodSilent, _)))
-    {
-        return Relayed { https: https.clone(), plain: None, other_port: None, tunnel: None };
-    }
-    let others = OTHER_PORTS.into_iter().filter(|port| *port != to.port);
-    let others = join_all(
-        others.map(async |port| ask("http", port, WAIT_FOR_OTHER_WAYS).await.is_from_the_pod().then_some(port)),
-    );
-    let ((), plain, others) = tokio::join!(&mut https, ask("http", to.port, WAIT_FOR_OTHER_WAYS), others);
-    let https = https.take_output().unwrap_or(RelayReply::Silence);
-    Relayed { https, plain: Some(plain), other_port: others.into_iter().flatten().next(), tunnel: None }
-}
-
-async fn ask(client: &Client, PodPort { namespace, pod, .. }: &PodPort, scheme: &str, port: u16) -> RelayReply {
-    let request = http::Request::get(format!("/api/v1/namespaces/{namespace}/pods/{scheme}:{pod}:{port}/proxy{PATH}"));
-    let Ok(request) = request.body(Vec::new().into()) else {
-        return RelayReply::Inconclusive("the pod's name is not valid".into());
-    };
-    let Ok(response) = client.send(request).await else {
-        return RelayReply::Inconclusive("the API did not answer".into());
-    };
-    let (code, audit_ids) = (response.status().as_u16(), response.headers().get_all("audit-id").iter().count());
-    let body =
-        Limited::new(response.into_body(), MOST_READ).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
-    relay_reply::interpret(code, audit_ids, &body, port)
-}
-
-/// A TLS handshake through a port-forward, or else straight from this machine.
-async fn forward(client: &Client, request: Dial, to: &PodPort) -> DialOutcome {
-    let (began, own) = (Instant::now(), request.clone());
-    let why = match timeout(2 * request.timeout, open(client, to)).await {
-        Ok(Ok((forwarder, socket))) => {
-            let outcome = tokio::task::spawn_blocking(move || dial::over(&own, &socket, began)).await;
-            forwarder.abort();
-            return outcome.unwrap_or_else(|error| DialOutcome::NotTried(error.to_string()));
+    async fn ask_in_each_way(&self, client: &Client, Relay { to, patience }: &Relay) -> Relayed {
+        let ask = async |scheme, port, limit| {
+            timeout(limit, self.ask(client, to, scheme, port)).await.unwrap_or(RelayReply::Silence)
+        };
+        let mut https =
+            std::pin::pin!(maybe_done(ask("https", to.port, LONGEST_WAIT.max(*patience + WAIT_FOR_OTHER_WAYS))));
+        let _ = timeout(*patience, &mut https).await;
+        let is_silent = |reply: &RelayReply| {
+            matches!(reply, RelayReply::DialTimedOut | RelayReply::Tunnel(TunnelError::PodSilent, _))
+        };
+        if let Some(https) = https.as_mut().output_mut().filter(|reply| !is_silent(reply)) {
+            return https.clone().into();
         }
-        Ok(Err(error)) if is_forbidden(&error) => "these credentials may not get and create pods/portforward",
-        _ => "the port-forward failed",
-    };
-    let direct = Dial { timeout: request.timeout / 3, ..request };
-    match dial::in_background(direct).await.0.outcome {
-        // Seen from here, the pod's address may be some other machine's.
-        DialOutcome::BadCertificate(fault) if fault != CertificateFault::WrongName => {
-            DialOutcome::BadCertificate(fault)
+        let others = OTHER_PORTS.into_iter().filter(|port| *port != to.port);
+        let others = join_all(
+            others.map(async |port| ask("http", port, WAIT_FOR_OTHER_WAYS).await.is_from_the_pod().then_some(port)),
+        );
+        let ((), plain, others) = tokio::join!(&mut https, ask("http", to.port, WAIT_FOR_OTHER_WAYS), others);
+        let https = https.take_output().unwrap_or(RelayReply::Silence);
+        Relayed { https, plain: Some(plain), other_port: others.into_iter().flatten().next(), tunnel: None }
+    }
+
+    async fn ask(
+        &self,
+        client: &Client,
+        PodPort { namespace, pod, .. }: &PodPort,
+        scheme: &str,
+        port: u16,
+    ) -> RelayReply {
+        let request =
+            http::Request::get(format!("/api/v1/namespaces/{namespace}/pods/{scheme}:{pod}:{port}/proxy{PATH}"));
+        let Ok(request) = request.body(Vec::new().into()) else {
+            return RelayReply::Inconclusive("the pod's name is not valid".into());
+        };
+        let Ok(response) = client.send(request).await else { return RelayReply::Inconclusive(NO_ANSWER.into()) };
+        let (head, body) = response.into_parts();
+        let body = Limited::new(body, MOST_READ).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+
+        // An apiserver that sheds load answers in plain text, so a 429 that looks like the pod's may be its own.
+        if let Some(pause) = super::retry_after(head.status, &head.headers) {
+            self.pace.hold(pause);
+            return RelayReply::Inconclusive(OVERLOADED.into());
         }
-        passed @ DialOutcome::Passed { .. } => passed,
-        _ => DialOutcome::NotForwarded(format!("{why}, and this machine does not reach the pod")),
+        relay_reply::interpret(head.status.as_u16(), head.headers.get_all("audit-id").iter().count(), &body, port)
     }
-}
-
-fn is_forbidden(error: &kube::Error) -> bool {
-    match error {
-        kube::Error::Api(status) => status.code == 403,
-        kube::Error::UpgradeConnection(kube::client::UpgradeConnectionError::ProtocolSwitch(code)) => *code == 403,
-        _ => false,
-    }
-}
-
-/// The socket is one end of a pair, whose other end is joined to the pod.
-async fn open(client: &Client, to: &PodPort) -> kube::Result<(Portforwarder, socket2::Socket)> {
-    let failed = |error: std::io::Error| kube::Error::Service(error.into());
-    let pods = kube::Api::<k8s_openapi::api::core::v1::Pod>::namespaced(client.clone(), &to.namespace);
-    let mut forwarder = pods.portforward(&to.pod, &[to.port]).await?;
-    let mut stream = forwarder.take_stream(to.port).ok_or_else(|| failed(std::io::ErrorKind::NotConnected.into()))?;
-    let (ours, mut joined) = tokio::net::UnixStream::pair().map_err(failed)?;
-    let ours = socket2::Socket::from(ours.into_std().map_err(failed)?);
-    ours.set_nonblocking(false).map_err(failed)?;
-    tokio::spawn(async move { tokio::io::copy_bidirectional(&mut stream, &mut joined).await });
-    Ok((forwarder, ours))
 }

@@ -1,176 +1,165 @@
 //! One session with the API: keeps a [`Cluster`] current until contact is lost.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use futures_util::{
-    FutureExt, StreamExt,
-    stream::{self, AbortHandle, BoxStream, SelectAll},
-};
 use strum::VariantArray;
+use tokio::sync::mpsc;
 
-use super::sources::{Extent, Source, SourceError, Update};
-use crate::model::{
-    CacheFreshness, Cluster, DefinedIn, Endpoint, Lock, LockResource, Rule, ServiceName, WebhookAddress, WebhookKind,
+use super::{
+    groups::{Collection, Grouping},
+    reader::{self, News, Reader},
+    sources::{Extent, Source, SourceError, Update},
+    wanted::Wanted,
 };
+use crate::model::{CacheFreshness, Cluster, Endpoint, Lock, LockResource, ServiceName};
 
 const MOST_RETIRED: usize = 16;
-/// Permissions and API groups seldom change.
-const RETRY_REFUSED: Duration = Duration::from_secs(30);
+/// A single reading gives up on a source after this many failures in a row.
+const MOST_FAILURES: u32 = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum SourceState {
     Waiting,
     Current,
     Forbidden,
+    Failing { times: u32 },
+}
+
+struct OpenSource {
+    source: Source,
+    state: SourceState,
+    _reader: Reader,
 }
 
 pub struct Session {
     extent: Extent,
+    /// For the heartbeat, which must not wait its turn behind slow lists.
     client: kube::Client,
+    client_for_lists: kube::Client,
     /// A Service to follow besides those of the webhooks.
     pub also: Option<ServiceName>,
-    values: SelectAll<BoxStream<'static, (Source, Result<Update, SourceError>)>>,
-    sources: BTreeMap<Source, (AbortHandle, SourceState)>,
+    news: (mpsc::Sender<News>, mpsc::Receiver<News>),
+    /// By the numbers of their readers.
+    sources: BTreeMap<u64, OpenSource>,
+    next_number: u64,
+    groupings: BTreeMap<Collection, Grouping>,
     /// Endpoints that came before their Service did.
     early: BTreeMap<ServiceName, Vec<Endpoint>>,
 }
 
 impl Session {
     pub fn new(client: kube::Client, extent: Extent) -> Self {
-        Self { client, extent, also: None, values: SelectAll::new(), sources: BTreeMap::new(), early: BTreeMap::new() }
+        let mut session = Self {
+            extent,
+            client_for_lists: reader::in_turns(client.clone()),
+            client,
+            also: None,
+            news: mpsc::channel(256),
+            sources: BTreeMap::new(),
+            next_number: 0,
+            groupings: BTreeMap::new(),
+            early: BTreeMap::new(),
+        };
+        // The others are opened once this has been answered, and then share its connection.
+        session.open(Source::Version);
+        session
     }
 
     /// Waits for news and applies it. An error says why the API is unavailable.
     pub async fn update(&mut self, cluster: &mut Cluster) -> Result<(), String> {
-        self.follow_what_is_named(cluster);
-        let mut next = self.values.next().await;
-        while let Some((source, value)) = next {
-            let state = match value {
-                Ok(value) => {
-                    self.apply(value, cluster);
-                    SourceState::Current
-                }
-                Err(SourceError::Unavailable(why)) => return Err(why),
-                Err(error) => self.retry(&source, &error, cluster),
-            };
-            self.sources.entry(source).and_modify(|(_, own)| *own = state);
-            next = self.values.next().now_or_never().flatten();
+        let mut next = self.news.1.recv().await;
+        while let Some((number, news)) = next {
+            if let Some(open) = self.sources.get(&number) {
+                let state = match news {
+                    Ok(updates) => {
+                        updates.into_iter().for_each(|update| self.apply(update, cluster));
+                        SourceState::Current
+                    }
+                    Err(error) => self.state_after(open, error, cluster)?,
+                };
+                self.sources.entry(number).and_modify(|open| open.state = state);
+            }
+            next = self.news.1.try_recv().ok();
         }
         self.follow_what_is_named(cluster);
         Ok(())
     }
 
-    fn retry(&mut self, source: &Source, error: &SourceError, cluster: &mut Cluster) -> SourceState {
-        let was = self.sources.get(source).map(|(_, state)| *state);
-        self.open(source, if matches!(error, SourceError::Expired) { Duration::from_secs(1) } else { RETRY_REFUSED });
-        match error {
+    fn state_after(
+        &self,
+        OpenSource { source, state, .. }: &OpenSource,
+        error: SourceError,
+        cluster: &mut Cluster,
+    ) -> Result<SourceState, String> {
+        let why = match error {
+            SourceError::Unavailable(why) if *source == Source::Version => return Err(why),
+            SourceError::Unavailable(why) => why,
+            SourceError::Throttled(_) => "it is overloaded, and answers 429".into(),
+            SourceError::Expired => return Ok(SourceState::Waiting),
+            SourceError::NotServed => return Ok(SourceState::Current),
             SourceError::Forbidden => {
-                if was != Some(SourceState::Forbidden) && !source.is_optional() {
+                if *state != SourceState::Forbidden && !source.is_optional() {
                     tracing::warn!("these credentials may not read {}", source.resource().1);
                 }
-                match source {
-                    Source::Pods(name, _) => drop(cluster.pods.remove(name)),
-                    Source::Policies(namespace) => self.apply(Update::Policies(namespace.clone(), Vec::new()), cluster),
-                    _ => {}
-                }
-                // Every cluster has this lock, whether or not we may see it.
-                if *source == Source::Locks(LockResource::Leases) && cluster.locks.is_empty() {
-                    cluster.locks.push(Lock::controller_manager(LockResource::Leases));
-                }
-                SourceState::Forbidden
+                do_without(source, cluster);
+                return Ok(SourceState::Forbidden);
             }
-            SourceError::NotServed => SourceState::Current,
-            _ => SourceState::Waiting,
+        };
+        let times = if let SourceState::Failing { times } = state { times + 1 } else { 1 };
+        if times == MOST_FAILURES && !source.is_optional() {
+            let why = format!("cannot {}: {why}", source.permission());
+            if self.extent == Extent::ListOnce {
+                return Err(why);
+            }
+            tracing::warn!("{why}; only that is tried again");
         }
+        Ok(SourceState::Failing { times })
     }
 
-    /// Whether every source has answered, if only to refuse.
+    /// Whether every source has answered, has refused, or keeps failing.
     pub fn settled(&self) -> bool {
-        self.sources.values().all(|(_, state)| *state != SourceState::Waiting)
+        let is_pending = |open: &OpenSource| {
+            matches!(open.state, SourceState::Waiting | SourceState::Failing { times: ..MOST_FAILURES })
+        };
+        !self.sources.values().any(is_pending)
     }
 
     pub fn names(&self) -> CacheFreshness {
         let matters = |source: &Source| {
             !source.is_optional() && !matches!(source, Source::Locks(_) | Source::Ranges | Source::Host(_))
         };
-        let current =
-            self.sources.iter().all(|(source, (_, state))| *state == SourceState::Current || !matters(source));
+        let current = self.sources.values().all(|open| open.state == SourceState::Current || !matters(&open.source));
         if current { CacheFreshness::Current } else { CacheFreshness::Stale }
     }
 
     /// What these credentials may not do.
-    pub fn forbidden(&self) -> BTreeSet<String> {
-        self.sources
-            .iter()
-            .filter(|(_, (_, state))| *state == SourceState::Forbidden)
-            .map(|(source, _)| source.permission())
-            .collect()
+    pub fn forbidden(&self) -> Vec<String> {
+        let refused = self.sources.values().filter(|open| open.state == SourceState::Forbidden);
+        Vec::from_iter(BTreeSet::from_iter(refused.map(|open| open.source.permission())))
     }
 
-    fn open(&mut self, source: &Source, after: Duration) {
-        let (values, tag) = (source.open(&self.client, self.extent), source.clone());
-        let delayed = tokio::time::sleep(after).map(|()| values).flatten_stream();
-        let (values, handle) = stream::abortable(delayed.map(move |value| (tag.clone(), value)));
-        self.values.push(values.boxed());
-        if let Some((earlier, _)) = self.sources.insert(source.clone(), (handle, SourceState::Waiting)) {
-            earlier.abort();
-        }
+    fn open(&mut self, source: Source) {
+        let client = if source == Source::Version { &self.client } else { &self.client_for_lists };
+        let reader = Reader::start(self.next_number, source.clone(), client.clone(), self.extent, self.news.0.clone());
+        self.sources.insert(self.next_number, OpenSource { source, state: SourceState::Waiting, _reader: reader });
+        self.next_number += 1;
     }
 
     /// Opens a source for each thing that the webhooks name, and forgets the rest.
     fn follow_what_is_named(&mut self, cluster: &mut Cluster) {
-        let kinds = WebhookKind::VARIANTS.iter().copied();
-        let kinds = kinds.filter(|kind| matches!(kind.traits().defined_in, DefinedIn::Objects { .. }));
-        let mut wanted: BTreeSet<_> = kinds.map(Source::Webhooks).chain([Source::Version, Source::Ranges]).collect();
-        let also = self.also.clone().map(|name| WebhookAddress::Service { name, port: 0 });
-        for server in cluster.webhooks.iter().map(|webhook| &webhook.server).chain(&also) {
-            let host = match server {
-                WebhookAddress::Service { name, .. } => {
-                    wanted.extend([Source::Service(name.clone()), Source::Endpoints(name.clone())]);
-                    let service = cluster.services.get(name).and_then(Option::as_ref);
-                    let selector = service.map(|service| &service.selector).filter(|labels| !labels.is_empty());
-                    wanted.extend(selector.map(|labels| Source::Pods(name.clone(), labels.clone())));
-                    wanted.insert(Source::Policies(name.parts().0.to_owned()));
-                    let endpoints =
-                        service.filter(|_| selector.is_some()).and_then(|service| service.endpoints.as_ref());
-                    if endpoints.is_some_and(|endpoints| endpoints.iter().all(|endpoint| !endpoint.ready)) {
-                        wanted.insert(Source::Deployments(name.parts().0.to_owned()));
-                    }
-                    service.and_then(|service| service.external_name.as_ref())
-                }
-                WebhookAddress::Url { host, .. } => Some(host),
-            };
-            wanted.extend(host.filter(|host| host.parse::<std::net::IpAddr>().is_err()).cloned().map(Source::Host));
-        }
-        for webhook in &cluster.webhooks {
-            if webhook.scope.rules.iter().any(Rule::covers_new_pods) {
-                let own = webhook.server.service().map(|service| service.parts().0);
-                wanted.extend(own.into_iter().chain(["kube-system"]).map(|name| Source::Namespace(name.into())));
+        let mut wanted = Wanted::of(cluster, self.also.as_ref());
+        wanted.forget_the_rest(cluster);
+        self.early.retain(|name, _| wanted.has_service(name));
+
+        for &collection in Collection::VARIANTS {
+            let grouping = self.groupings.entry(collection).or_default();
+            if grouping.regroup(collection, wanted.members.remove(&collection).unwrap_or_default()) {
+                self.sources.retain(|_, open| !matches!(open.source, Source::Objects(own, _) if own == collection));
             }
-            let locks = LockResource::VARIANTS
-                .iter()
-                .filter(|resource| webhook.scope.rules.iter().any(|rule| rule.covers_updates(**resource)));
-            wanted.extend(locks.copied().map(Source::Locks));
+            wanted.sources.extend(grouping.groups.iter().map(|group| Source::Objects(collection, group.clone())));
         }
-        self.sources.extract_if(.., |source, _| !wanted.contains(source)).for_each(|(_, (handle, _))| handle.abort());
-        cluster.services.retain(|name, _| wanted.contains(&Source::Service(name.clone())));
-        self.early.retain(|name, _| wanted.contains(&Source::Service(name.clone())));
-        cluster
-            .pods
-            .retain(|name, _| cluster.services.get(name).is_some_and(|it| it.iter().any(|it| !it.selector.is_empty())));
-        cluster.policies.retain(|namespace, _| wanted.contains(&Source::Policies(namespace.clone())));
-        cluster.deployments.retain(|namespace, _| wanted.contains(&Source::Deployments(namespace.clone())));
-        cluster.namespaces.retain(|name, _| wanted.contains(&Source::Namespace(name.clone())));
-        cluster.hosts.retain(|host, _| wanted.contains(&Source::Host(host.clone())));
-        cluster.locks.retain(|lock| wanted.contains(&Source::Locks(lock.resource)));
-        for source in &wanted {
-            if !self.sources.contains_key(source) {
-                self.open(source, Duration::ZERO);
-            }
-        }
+        self.sources.retain(|_, open| wanted.sources.remove(&open.source));
+        wanted.sources.into_iter().for_each(|source| self.open(source));
     }
 
     fn apply(&mut self, value: Update, cluster: &mut Cluster) {
@@ -214,5 +203,22 @@ impl Session {
                 _ => drop(self.early.insert(name, endpoints)),
             },
         }
+    }
+}
+
+/// For a source that these credentials may not read.
+fn do_without(source: &Source, cluster: &mut Cluster) {
+    match source {
+        Source::Objects(Collection::Pods, group) => {
+            group.members().for_each(|member| drop(cluster.pods.remove(&member.service())))
+        }
+        Source::Objects(Collection::Policies, group) => {
+            group.members().for_each(|member| drop(cluster.policies.remove(&member.namespace)))
+        }
+        // Every cluster has this lock, whether or not we may see it.
+        Source::Locks(LockResource::Leases) if cluster.locks.is_empty() => {
+            cluster.locks.push(Lock::controller_manager(LockResource::Leases))
+        }
+        _ => {}
     }
 }

@@ -10,14 +10,18 @@ use futures_util::{
 use ipnet::IpNet;
 use kube::{
     Api, Client,
-    api::{ApiResource, GroupVersionKind, ListParams},
-    runtime::watcher::{self, Event},
+    api::{ApiResource, GroupVersionKind, ListParams, ObjectMeta},
+    runtime::watcher::{self},
 };
 
-use super::objects::{self, Object};
+use super::{
+    groups::{Collection, Group},
+    objects::{self, Object},
+    watching::{Owners, watch, watch_all},
+};
 use crate::model::{
     DefinedIn, Deployment, Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Provider, Service, ServiceName,
-    Webhook, WebhookKind, label_selector,
+    Webhook, WebhookKind,
 };
 
 /// A page is held whole while it is parsed, and one CRD can take a megabyte.
@@ -33,14 +37,7 @@ pub enum Source {
     Version,
     Webhooks(WebhookKind),
     Ranges,
-    Service(ServiceName),
-    Endpoints(ServiceName),
-    /// Those that a Service selects, by these labels.
-    Pods(ServiceName, Labels),
-    /// Those of a namespace.
-    Policies(String),
-    /// Those of a namespace.
-    Deployments(String),
+    Objects(Collection, Group),
     /// Its labels.
     Namespace(String),
     Locks(LockResource),
@@ -77,6 +74,8 @@ pub enum SourceError {
     Forbidden,
     /// The watch has fallen too far behind.
     Expired,
+    /// The API is overloaded, and may have said for how long to wait.
+    Throttled(Duration),
     Unavailable(String),
 }
 
@@ -86,6 +85,7 @@ impl SourceError {
             404 => Self::NotServed,
             403 => Self::Forbidden,
             410 => Self::Expired,
+            429 => Self::Throttled(Duration::ZERO),
             401 => Self::Unavailable("it does not accept the credentials (401)".into()),
             code => Self::Unavailable(format!("it answers {code}")),
         }
@@ -95,6 +95,9 @@ impl SourceError {
 impl From<kube::Error> for SourceError {
     fn from(error: kube::Error) -> Self {
         match error {
+            kube::Error::Api(status) if status.code == 429 => Self::Throttled(Duration::from_secs(
+                status.details.map_or(0, |details| details.retry_after_seconds).into(),
+            )),
             kube::Error::Api(status) => Self::of_status(status.code),
             // These two can quote a token, or an object.
             kube::Error::Auth(_) => Self::Unavailable("no token could be had".into()),
@@ -115,7 +118,7 @@ impl From<watcher::Error> for SourceError {
     }
 }
 
-pub type Updates = BoxStream<'static, Result<Update, SourceError>>;
+pub type Updates = BoxStream<'static, Result<Vec<Update>, SourceError>>;
 
 fn api(client: &Client, group: &str, plural: &str, namespace: Option<&str>) -> Api<Object> {
     let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", plural), plural);
@@ -134,12 +137,12 @@ impl Source {
                 DefinedIn::File { .. } => unreachable!("no source is opened for the apiserver's own files"),
             },
             Self::Ranges => ("networking.k8s.io", "servicecidrs"),
-            Self::Service(_) => ("", "services"),
-            Self::Pods(..) => ("", "pods"),
+            Self::Objects(Collection::Services, _) => ("", "services"),
+            Self::Objects(Collection::Pods, _) => ("", "pods"),
             Self::Namespace(_) => ("", "namespaces"),
-            Self::Deployments(_) => ("apps", "deployments"),
-            Self::Policies(_) => ("networking.k8s.io", "networkpolicies"),
-            Self::Endpoints(_) => ("discovery.k8s.io", "endpointslices"),
+            Self::Objects(Collection::Deployments, _) => ("apps", "deployments"),
+            Self::Objects(Collection::Policies, _) => ("networking.k8s.io", "networkpolicies"),
+            Self::Objects(Collection::Endpoints, _) => ("discovery.k8s.io", "endpointslices"),
             Self::Locks(LockResource::Leases) => ("coordination.k8s.io", "leases"),
             Self::Locks(LockResource::ConfigMaps) => ("", "configmaps"),
             Self::Locks(LockResource::Endpoints) => ("", "endpoints"),
@@ -149,7 +152,8 @@ impl Source {
 
     /// Verdicts say more with it, and are right without.
     pub fn is_optional(&self) -> bool {
-        matches!(self, Self::Pods(..) | Self::Policies(_) | Self::Deployments(_) | Self::Namespace(_))
+        use Collection::{Deployments, Pods, Policies};
+        matches!(self, Self::Objects(Pods | Policies | Deployments, _) | Self::Namespace(_))
     }
 
     /// The verb and the resource that one reading takes.
@@ -161,21 +165,16 @@ impl Source {
         )
     }
 
-    pub fn open(&self, client: &Client, extent: Extent) -> Updates {
-        let updates = self.updates(client);
-        // A watch is not started until the value after the list is asked for.
-        if extent == Extent::ListOnce { updates.take(1).chain(stream::pending()).boxed() } else { updates }
-    }
-
-    fn updates(&self, client: &Client) -> Updates {
+    /// A watch is not started until the value after its list is asked for.
+    pub fn updates(&self, client: &Client) -> Updates {
         let (group, plural) = self.resource();
-        let within = |namespace| api(client, group, plural, namespace);
+        let within = |namespace: Option<&str>| api(client, group, plural, namespace);
         let (all, client) = (watcher::Config::default().page_size(100), client.clone());
         match self.clone() {
             Self::Version => every(HEARTBEAT, move || version(client.clone())),
             Self::Webhooks(kind) => {
                 let config = if kind == WebhookKind::Conversion { all.page_size(CRDS_PER_PAGE) } else { all };
-                watch(
+                watch_all(
                     within(None),
                     config,
                     move |object| webhooks(kind, object),
@@ -192,54 +191,13 @@ impl Source {
                         .filter_map(|range| Some((object.name() != "kubernetes", range.parse::<IpNet>().ok()?)))
                         .collect()
                 };
-                watch(within(None), all, ranges, |mut found| {
+                watch_all(within(None), all, ranges, |mut found| {
                     found.sort_by_key(|(added, _)| *added);
                     Update::Ranges(found.into_iter().map(|(_, range)| range).collect())
                 })
             }
-            // One watch for each Service: the API then sends nothing about the other thousands.
-            Self::Service(name) => {
-                let (namespace, own) = name.parts();
-                let (api, config) =
-                    (api(&client, group, plural, Some(namespace)), all.fields(&format!("metadata.name={own}")));
-                watch(
-                    api,
-                    config,
-                    |object| vec![object.service()],
-                    move |mut found| Update::Service(name.clone(), found.pop()),
-                )
-            }
-            Self::Endpoints(name) => {
-                let (namespace, own) = name.parts();
-                let (api, config) = (
-                    api(&client, group, plural, Some(namespace)),
-                    all.labels(&format!("kubernetes.io/service-name={own}")),
-                );
-                watch(api, config, Object::endpoints, move |found| Update::Endpoints(name.clone(), found))
-            }
-            Self::Pods(name, labels) => {
-                let selector = label_selector(&labels);
-                let (api, config) =
-                    (api(&client, group, plural, Some(name.parts().0)), all.page_size(20).labels(&selector));
-                watch(api, config, |object| vec![object.pod()], move |found| Update::Pods(name.clone(), found))
-            }
-            Self::Policies(namespace) => {
-                let api = api(&client, group, plural, Some(&namespace));
-                watch(
-                    api,
-                    all,
-                    |object| Vec::from_iter(object.policy()),
-                    move |found| Update::Policies(namespace.clone(), found),
-                )
-            }
-            Self::Deployments(namespace) => {
-                let api = api(&client, group, plural, Some(&namespace));
-                watch(
-                    api,
-                    all.page_size(20),
-                    |object| vec![object.deployment()],
-                    move |found| Update::Deployments(namespace.clone(), found),
-                )
+            Self::Objects(collection, group) => {
+                collection_updates(collection, within(group.namespace()), group.clone())
             }
             // Locks are renewed every two seconds, so a watch on them would never rest.
             Self::Locks(resource) => {
@@ -288,30 +246,53 @@ fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
     webhooks.into_iter().map(complete).collect()
 }
 
-/// Watches a collection, keeping only what `keep` makes of each object.
-fn watch<T: Clone + Send + 'static>(
-    api: Api<Object>,
-    config: watcher::Config,
-    keep: impl Fn(Object) -> Vec<T> + Send + 'static,
-    value: impl Fn(Vec<T>) -> Update + Send + 'static,
-) -> Updates {
-    let mut kept: BTreeMap<String, Vec<T>> = BTreeMap::new();
-    let mut step = move |event: Event<Object>| {
-        let complete = !matches!(event, Event::Init | Event::InitApply(_));
-        match event {
-            Event::Init => kept.clear(),
-            Event::InitDone => {}
-            Event::Delete(object) => drop(kept.remove(object.name())),
-            Event::InitApply(object) | Event::Apply(object) => {
-                drop(kept.insert(object.name().to_owned(), keep(object)))
-            }
-        }
-        kept.retain(|_, found| !found.is_empty());
-        complete.then(|| value(kept.values().flatten().cloned().collect()))
+fn collection_updates(collection: Collection, api: Api<Object>, group: Group) -> Updates {
+    let mut config = watcher::Config::default().page_size(if collection == Collection::Services { 250 } else { 50 });
+    config.label_selector = group.selector();
+    let only_service = group.only_member().filter(|_| collection == Collection::Services);
+    config.field_selector = only_service.map(|member| format!("metadata.name={}", member.name));
+
+    let members = Vec::from_iter(group.members().cloned());
+    let owners = move |object: &Object| {
+        let ObjectMeta { namespace, name, labels, .. } = &object.metadata;
+        let label = |key: &str| labels.as_ref()?.get(key);
+        let name = name.as_deref().filter(|_| collection == Collection::Services);
+        let candidates = group.members_in(namespace.as_deref().unwrap_or_default(), name);
+        candidates
+            .filter(|member| member.labels.iter().all(|(key, value)| label(key) == Some(value)))
+            .cloned()
+            .collect()
     };
-    watcher::watcher(api, config)
-        .filter_map(move |event| ready(event.map(&mut step).map_err(SourceError::from).transpose()))
-        .boxed()
+    let owners = Owners { all: members, of: Box::new(owners) };
+    match collection {
+        Collection::Services => watch(
+            api,
+            config,
+            owners,
+            |it| vec![it.service()],
+            |own, mut found| Update::Service(own.service(), found.pop()),
+        ),
+        Collection::Endpoints => {
+            watch(api, config, owners, Object::endpoints, |own, found| Update::Endpoints(own.service(), found))
+        }
+        Collection::Pods => {
+            watch(api, config, owners, |it| vec![it.pod()], |own, found| Update::Pods(own.service(), found))
+        }
+        Collection::Policies => watch(
+            api,
+            config,
+            owners,
+            |it| Vec::from_iter(it.policy()),
+            |own, found| Update::Policies(own.namespace.clone(), found),
+        ),
+        Collection::Deployments => watch(
+            api,
+            config,
+            owners,
+            |it| vec![it.deployment()],
+            |own, found| Update::Deployments(own.namespace.clone(), found),
+        ),
+    }
 }
 
 fn every<F: Future<Output = Result<Update, SourceError>> + Send + 'static>(
@@ -323,7 +304,7 @@ fn every<F: Future<Output = Result<Update, SourceError>> + Send + 'static>(
         let answer = ask();
         async move {
             tokio::time::sleep(pause).await;
-            answer.await
+            answer.await.map(|update| vec![update])
         }
     });
     answers.boxed()

@@ -17,7 +17,7 @@ use rustls::{
 };
 
 use super::go_x509;
-use crate::model::{CertificateFault, CertificateVerdict, Dial, Trust};
+use crate::model::{CertificateDates, CertificateFault, CertificateVerdict, Dial, Trust};
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, and these handshakes carry no data")]
 pub fn provider() -> CryptoProvider {
@@ -35,6 +35,10 @@ pub struct HandshakeWitness {
 impl HandshakeWitness {
     pub fn was_asked_for_a_certificate(&self) -> bool {
         self.asked_for_ours.get().is_some()
+    }
+
+    pub fn served(&self) -> Option<CertificateDates> {
+        crate::observe::certificate_dates::of_served(self.chain.get()?.first()?)
     }
 
     /// `None` if the server showed no certificate.

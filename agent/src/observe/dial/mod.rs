@@ -75,7 +75,7 @@ fn attempt(dial: &Dial, socket: &Socket) -> DialOutcome {
         }
     }
     if dial.trust == Trust::NoTls {
-        return DialOutcome::Passed { took: began.elapsed(), certificate: CertificateVerdict::NotNeeded };
+        return DialOutcome::Passed { took: began.elapsed(), certificate: CertificateVerdict::NotNeeded, served: None };
     }
     over(dial, socket, began)
 }
@@ -97,7 +97,9 @@ pub fn over(dial: &Dial, socket: &Socket, began: Instant) -> DialOutcome {
     let result = handshake(dial, socket, &witness);
     match (witness.verdict(dial), result) {
         (Some(CertificateVerdict::Invalid(fault)), _) => DialOutcome::BadCertificate(fault),
-        (Some(certificate), Ok(ended)) => DialOutcome::Passed { took: ended - began, certificate },
+        (Some(certificate), Ok(ended)) => {
+            DialOutcome::Passed { took: ended - began, certificate, served: witness.served() }
+        }
         (None, Ok(_)) => DialOutcome::TlsFailed(TlsFault::Other("it showed no certificate".into())),
         (_, Err(error)) if is_timeout(&error) => {
             let tcp = state(socket).tcp;

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::state;
 use crate::{
-    model::{Cause, Master, Overview, Recent, SCHEMA, State, TargetOverview, WebhookName, listed},
+    model::{Cause, Finding, Master, Overview, Recent, SCHEMA, State, TargetOverview, WebhookName, listed},
     report::{
         terminal::{self, Cell, Palette, Tone, wrap},
         text,
@@ -18,6 +18,7 @@ pub struct MergedTarget<'a> {
     pub title: String,
     /// In the masters' order. `None` where it is not known there.
     pub on_each: Vec<Option<&'a TargetOverview>>,
+    recent: Recent,
 }
 
 impl MergedTarget<'_> {
@@ -37,9 +38,7 @@ impl MergedTarget<'_> {
     }
 
     pub fn recent(&self) -> Recent {
-        let mut total = Recent::default();
-        self.on_each.iter().flatten().for_each(|own| total.add(&own.recent));
-        total
+        self.recent
     }
 
     pub(super) fn states(&self, masters: &[Master]) -> impl Iterator<Item = Cell> {
@@ -59,9 +58,41 @@ pub fn merge(masters: &[Master]) -> Vec<MergedTarget<'_>> {
             all.entry(target.title()).or_insert_with(|| vec![None; masters.len()])[index] = Some(target);
         }
     }
-    let mut rows = Vec::from_iter(all.into_iter().map(|(title, on_each)| MergedTarget { title, on_each }));
+    let mut rows = Vec::from_iter(all.into_iter().map(|(title, on_each)| MergedTarget {
+        title,
+        recent: total(&on_each, masters),
+        on_each,
+    }));
     rows.sort_by_key(MergedTarget::worst);
     rows
+}
+
+/// A monitor counts the same calls as the masters' agents do.
+fn total(on_each: &[Option<&TargetOverview>], masters: &[Master]) -> Recent {
+    let has_agents = masters.iter().any(|master| master.overview.is_ok() && !master.is_a_monitor());
+    let counting = on_each.iter().zip(masters).filter(|(_, master)| master.is_a_monitor() != has_agents);
+    let mut total = Recent::default();
+    counting.filter_map(|(own, _)| *own).for_each(|own| total.add(&own.recent));
+    total
+}
+
+/// One verdict for each target and cause, with the names of all who have it.
+fn verdicts(masters: &[Master], palette: Palette) -> String {
+    let mut all = Vec::<(&Finding, Vec<&str>)>::new();
+    for master in masters {
+        for verdict in master.status.iter().flat_map(|status| status.verdicts()) {
+            let topic =
+                |finding: &Finding| (finding.cause, finding.subject.names.target.clone(), finding.subject.ends.range);
+            match all.iter_mut().find(|(first, _)| topic(first) == topic(verdict)) {
+                Some((_, names)) => names.push(&master.name),
+                None => all.push((verdict, vec![&master.name])),
+            }
+        }
+    }
+    let paragraph = |(verdict, names): &(&Finding, Vec<&str>)| {
+        text::verdict(None, verdict, palette) + &text::labelled("seen by", &listed(names), palette)
+    };
+    all.iter().map(paragraph).collect()
 }
 
 /// Host names differ at their ends, and are often too long for a column.
@@ -81,6 +112,7 @@ pub(super) fn describe(master: &Master, title: &str) -> Cell {
     };
     match &master.overview {
         Err(why) => (Tone::Bad, format!("{name} does not answer: {why}")),
+        Ok(overview) if overview.monitor => (Tone::Plain, format!("{name} tests through the API")),
         Ok(overview) if overview.watched_processes == 0 => (Tone::Warning, format!("{name} sees no apiserver")),
         Ok(overview) if !overview.calls_watched => (Tone::Plain, format!("{name} sees flows, and no calls")),
         Ok(_) => (Tone::Plain, name),
@@ -88,16 +120,18 @@ pub(super) fn describe(master: &Master, title: &str) -> Cell {
 }
 
 pub fn text(masters: &[Master], palette: Palette) -> String {
-    let answering = masters.iter().filter(|master| master.overview.is_ok()).count();
-    let (mut out, titles) = (
-        wrap("", "", &palette.paint(Tone::Strong, format!("{answering} of {} masters answer", masters.len()))),
-        column_titles(masters),
-    );
+    let agents = || masters.iter().filter(|master| !master.is_a_monitor());
+    let heading = match agents().count() {
+        0 => "A monitor answers".into(),
+        all => format!("{} of {all} masters answer", agents().filter(|master| master.overview.is_ok()).count()),
+    };
+    let (mut out, titles) = (wrap("", "", &palette.paint(Tone::Strong, heading)), column_titles(masters));
     out.extend(
         masters.iter().zip(&titles).map(|(master, title)| {
             text::labelled(&terminal::escape_controls(title), &describe(master, title).1, palette)
         }),
     );
+    out += &verdicts(masters, palette);
     let row = |target: &MergedTarget| {
         let causes = if target.causes().is_empty() { String::new() } else { listed(&target.causes()) };
         let mut cells = vec![(Tone::Plain, target.title.clone())];
@@ -110,7 +144,13 @@ pub fn text(masters: &[Master], palette: Palette) -> String {
     };
     let heading =
         Vec::from_iter(["TARGET"].into_iter().chain(titles.iter().map(String::as_str)).chain(["FAILED", "CAUSE"]));
-    let note = "Failures are those of the last minute. For the fix, run `hookwatch status` on a master that fails.";
+    let withheld = masters
+        .iter()
+        .filter(|master| master.overview.is_ok())
+        .find_map(|master| Some((&master.name, master.status.as_ref().err()?)));
+    let note = "Failures are those of the last minute.".to_owned() + &withheld.map_or(String::new(), |(name, why)| {
+    format!(" The verdicts of {name} are not shown, since {why}. For the fix, run `hookwatch status` on a master that fails.")
+});
     format!(
         "{out}\n{}{}",
         palette.table(&heading, &Vec::from_iter(merge(masters).iter().map(row))),
@@ -129,13 +169,20 @@ pub fn json(masters: &[Master]) -> String {
         node: Option<&'a str>,
         #[serde(skip_serializing_if = "Option::is_none")]
         error: Option<&'a String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        verdicts: Option<Vec<&'a Finding>>,
+        /// Why an agent that answers has no `verdicts`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        verdicts_error: Option<&'a String>,
     }
-    let agents = Vec::from_iter(masters.iter().map(|Master { name, url, overview }| AgentJson {
+    let agents = Vec::from_iter(masters.iter().map(|Master { name, url, overview, status }| AgentJson {
         url,
         answers: overview.is_ok(),
         overview: overview.as_ref().ok(),
         node: overview.is_err().then_some(name),
         error: overview.as_ref().err(),
+        verdicts: status.as_ref().ok().map(|status| status.verdicts().collect()),
+        verdicts_error: status.as_ref().err().filter(|_| overview.is_ok()),
     }));
     terminal::json(&serde_json::json!({"schema": SCHEMA, "agents": agents})) + "\n"
 }

@@ -66,7 +66,9 @@ fn webhooks(all: &[WebhookName]) -> String {
 fn heading(status: &Status) -> String {
     let processes =
         Vec::from_iter(status.processes.iter().map(|process| format!("{} ({})", process.process, process.pid)));
-    let watching = if processes.is_empty() {
+    let watching = if let Some(monitor) = &status.monitor {
+        format!("monitoring through the API; apiservers read: {}", monitor.apiservers)
+    } else if processes.is_empty() {
         "waiting for an apiserver".to_owned()
     } else {
         format!("watching {}", processes.join(", "))

@@ -2,7 +2,7 @@
 
 use super::{FIGURES, figures, heading, plain, state, webhooks};
 use crate::{
-    model::{BackendStatus, Finding, Overview, State, Status, TargetOverview, TargetStatus},
+    model::{BackendStatus, Finding, Overview, Status, TargetOverview, TargetStatus},
     report::{
         terminal::{Cell, Palette, Tone, wrap},
         text,
@@ -11,8 +11,7 @@ use crate::{
 
 pub fn text(status: &Status, palette: Palette) -> String {
     let mut out = wrap("", "  ", &palette.paint(Tone::Strong, heading(status)));
-    let targets = status.targets.iter().filter(|target| target.state <= State::Degraded).map(|target| &target.verdict);
-    let broken = Vec::from_iter(targets.chain(status.ranges.iter().map(|range| &range.verdict)).flatten());
+    let broken = Vec::from_iter(status.verdicts());
     out.extend(
         broken
             .iter()

@@ -19,14 +19,14 @@ use strum::VariantArray;
 use tokio::{io::unix::AsyncFd, sync::oneshot};
 
 use self::egress_proxies::EgressProxy;
-use super::{
-    services::ServiceRequests,
-    timers::{Pause, Timer, Timers},
-};
-use crate::model::{Answer, Change, Event, Incident, Moment, OwnWebhook, Pid, Query, Status, WallTime, listed};
+use super::timers::{Pause, Timer, Timers};
 use crate::{
-    commands::allocator,
+    commands::{
+        allocator,
+        daemon::{ServiceRequests, VERSION},
+    },
     diagnose::{COUNTING_INTERVAL, Engine, Input, Output, Sampling, Setup},
+    model::{Answer, Change, ClusterView, Event, Incident, Moment, OwnWebhook, Pid, Query, Status, WallTime, listed},
     observe::{
         bpf::Bpf,
         calls::Uprobes,
@@ -38,7 +38,6 @@ use crate::{
     report::publisher::Publisher,
 };
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Thresholds still hold with a full table, or after the agent was stopped in a sample.
 const LONGEST_SAMPLING_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_ADOPTION_PAUSE: Duration = Duration::from_secs(6);
@@ -345,8 +344,8 @@ impl Agent {
     }
 
     fn take_cluster(&mut self) {
-        let (cluster, names) = self.sources.requests.cluster.borrow_and_update().clone();
-        self.give(Input::Cluster(cluster.into(), names));
+        let ClusterView { cluster, names, .. } = self.sources.requests.cluster.borrow_and_update().clone();
+        self.give(Input::Cluster(cluster, names));
     }
 
     fn status(&self) -> Status {

@@ -3,8 +3,13 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::last_minute::LastMinute;
-use crate::diagnose::watch::open_calls::EndedCall;
-use crate::model::{Cause, Cost, DenialCode, FailureKind, Finding, Moment, Outcome, Recent, State, Times};
+use crate::{
+    diagnose::watch::open_calls::EndedCall,
+    model::{
+        CLOCK_SLACK, Cause, Cost, DenialCode, FailureKind, Figure, Finding, Moment, Outcome, Recent, State, Tally,
+        Times,
+    },
+};
 
 /// A failure shows in `status` for this long, which outlasts any alert that it can keep firing.
 pub const SHOWN_FOR: Duration = Duration::from_secs(180);
@@ -30,14 +35,14 @@ impl Health {
         self.last_success = self.last_success.max(Some(began));
     }
 
-    pub fn failed(&mut self, kind: FailureKind, finding: Arc<Finding>, at: Moment) {
+    pub fn failed(&mut self, (kind, count): (FailureKind, u64), finding: Arc<Finding>, at: Moment) {
         if self.state(at) >= State::Ok {
             self.unwell_since = at;
         }
-        let (count, latest) = self.failures.entry(finding.cause).or_default();
-        *count += 1;
+        let (total, latest) = self.failures.entry(finding.cause).or_default();
+        *total += count;
         *latest = at;
-        self.last_minute.add(&Recent { failed: Cost::of(kind, 1), ..Recent::default() }, at);
+        self.last_minute.add(&Recent { failed: Cost::of(kind, count), ..Recent::default() }, at);
         self.last_failure = Some(at);
         self.verdict = Some(finding);
     }
@@ -51,12 +56,39 @@ impl Health {
             ..Recent::default()
         };
         if let Some(finding) = finding {
-            self.failed(FailureKind::Call(call.outcome), finding, call.ended);
+            self.failed((FailureKind::Call(call.outcome), 1), finding, call.ended);
         } else if call.outcome == Outcome::Answered {
             self.succeeded(call.started);
             recent.answers = Times::one(call.took());
         }
         self.last_minute.add(&recent, call.ended);
+    }
+
+    /// Their order is not known, so a webhook that has both answered and failed counts as degraded.
+    pub fn calls_tallied(&mut self, tally: &Tally, finding: Arc<Finding>, now: Moment) {
+        for outcome in [Outcome::Rejected, Outcome::AdmittedUnchecked] {
+            let count = tally.get(Figure::Ended(outcome));
+            if count > 0 {
+                self.failed((FailureKind::Call(outcome), count), finding.clone(), now - CLOCK_SLACK);
+            }
+        }
+        if tally.answered() > 0 {
+            self.succeeded(now);
+        }
+        let [denied_4xx, denied_5xx] =
+            [DenialCode::ClientError, DenialCode::ServerError].map(|code| tally.get(Figure::Denied(code)));
+        // The times are those of all calls, and only their mean is known.
+        let mean = tally.mean_time().filter(|_| tally.failed() == 0).map(Times::one).unwrap_or_default();
+        let count = mean.count * tally.answered();
+        let answers = Times { count, total_us: mean.total_us.saturating_mul(count), ..mean };
+        let recent = Recent {
+            calls: tally.counts().calls,
+            denied: denied_4xx + denied_5xx,
+            denied_5xx,
+            answers,
+            ..Recent::default()
+        };
+        self.last_minute.add(&recent, now);
     }
 
     pub fn end_state(&mut self) {

@@ -7,6 +7,7 @@ mod health;
 mod last_minute;
 mod open_incidents;
 mod rows;
+mod tallies;
 mod target_counts;
 mod tested;
 mod webhook_counts;
@@ -26,7 +27,7 @@ use self::{
     tested::TestResult,
     webhook_counts::{WebhookCalls, WebhookCounts},
 };
-pub use self::{rows::Rows, target_counts::Label};
+pub use self::{rows::Rows, tallies::TalliedCalls, target_counts::Label};
 use super::{
     flows::{Ending, FlowFault, FlowNews, GivenUp},
     known::Known,
@@ -173,7 +174,7 @@ impl Accounting {
         if known.sees_calls_to(fault.pid, fault.asked) {
             return None;
         }
-        self.incidents.add(label, &fault.finding, kind, fault.since, known)
+        self.incidents.add(label, &fault.finding, (kind, 1), fault.since, known)
     }
 
     pub fn call_started(&mut self, netns: Netns, webhook: &WebhookName, server: Option<&WebhookAddress>, at: Moment) {
@@ -194,7 +195,7 @@ impl Accounting {
         self.counts_of(call, &known.scope).ended(call, None);
         self.backends.add(call, None, &known.scope);
         if call.outcome == Outcome::Answered {
-            self.incidents.answered(call, &known.scope);
+            self.incidents.answered(call.process.netns, || call.server_name().into(), call.ended, &known.scope);
         }
     }
 
@@ -248,7 +249,7 @@ impl Accounting {
         let is_passed_on =
             webhook.kind == WebhookKind::Aggregated && call.target(&known.scope).is_some_and(Target::serves_webhooks);
         if !is_passed_on {
-            events.extend(self.incidents.add(&label, &finding, FailureKind::Call(*outcome), call.started, known));
+            events.extend(self.incidents.add(&label, &finding, (FailureKind::Call(*outcome), 1), call.started, known));
         }
         let finding = Arc::new(finding);
         self.backends.add(call, Some(finding.clone()), &known.scope);

@@ -4,10 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::target_counts::{Label, TargetCounts};
 use crate::{
-    diagnose::{
-        targets::Scope,
-        watch::{known::Known, open_calls::EndedCall},
-    },
+    diagnose::{targets::Scope, watch::known::Known},
     model::{
         CONTINUED_WITHIN, CacheFreshness, Cost, EndedBy, Event, FailureKind, Finding, Incident, IncidentNews,
         LONGEST_PAUSE, Moment, Netns, QUIET_TO_END, WallTime, listed,
@@ -95,7 +92,7 @@ impl OpenIncidents {
         &mut self,
         label: &Label,
         finding: &Finding,
-        kind: FailureKind,
+        (kind, count): (FailureKind, u64),
         began: Moment,
         known: &Known,
     ) -> Option<Event> {
@@ -116,7 +113,7 @@ impl OpenIncidents {
         });
         let (incident, is_a_call) = (&mut tracked.incident, matches!(kind, FailureKind::Call(_)));
         let (continued, known_webhooks) = (incident.end.is_some(), incident.webhooks.len());
-        incident.add(finding.cause, names, Cost::of(kind, 1), time);
+        incident.add(finding.cause, names, Cost::of(kind, count), time);
         incident.exact &= (is_a_call || kind == FailureKind::Down) && !tracked.is_inherited;
         incident.found_down |= kind == FailureKind::Down;
         tracked.is_down |= kind == FailureKind::Down;
@@ -138,12 +135,11 @@ impl OpenIncidents {
         Some(Event::IncidentOpened(IncidentNews { incident: incident.clone(), continued, summary }))
     }
 
-    pub fn answered(&mut self, call: &EndedCall, scope: &Scope) {
+    pub fn answered(&mut self, netns: Netns, target: impl FnOnce() -> Arc<str>, at: Moment, scope: &Scope) {
         if !self.all.is_empty()
-            && let Some(tracked) =
-                self.all.get_mut(&IncidentKey::new(scope, call.process.netns, call.server_name().into()))
+            && let Some(tracked) = self.all.get_mut(&IncidentKey::new(scope, netns, target()))
         {
-            tracked.answered = tracked.answered.or(Some(call.ended)).filter(|_| !tracked.is_down);
+            tracked.answered = tracked.answered.or(Some(at)).filter(|_| !tracked.is_down);
         }
     }
 
@@ -151,7 +147,8 @@ impl OpenIncidents {
     pub fn found_up(&mut self, label: &Label, Known { scope, now, .. }: &Known) {
         let tracked = self.all.get_mut(&IncidentKey::new(scope, label.netns, label.name.clone()));
         if let Some(tracked) = tracked.filter(|tracked| tracked.incident.found_down) {
-            (tracked.is_down, tracked.answered) = (false, Some(*now));
+            tracked.is_down = false;
+            tracked.answered.get_or_insert(*now);
         }
     }
 

@@ -11,8 +11,10 @@ use super::{
     tested::TestResult,
     webhook_counts::{LATEST_CALLS, WebhookCalls},
 };
-use crate::diagnose::watch::known::Known;
-use crate::model::{Finding, Moment, State, TargetStatus, WebhookKind};
+use crate::{
+    diagnose::watch::known::Known,
+    model::{Finding, Moment, State, TargetStatus, WebhookKind},
+};
 
 /// A target with stalled flows is only degraded if it has answered a call that started this lately.
 const STILL_ANSWERS: Duration = Duration::from_secs(1);
@@ -29,6 +31,9 @@ impl Accounting {
         for (netns, target) in listed.take(MOST_TARGETS).chain(own.take(MOST_TARGETS)) {
             let row = rows.entry(Label { name: target.name.clone(), netns }).or_default();
             row.webhooks.extend_from_slice(&target.webhooks);
+        }
+        for (label, _) in self.tested.iter().filter(|(_, result)| matches!(result, TestResult::Down(_))) {
+            rows.entry(label.clone()).or_default();
         }
         for label in open_flows {
             rows.entry(self.targets.row_of(label).clone()).or_default().open_flows += 1;
@@ -49,6 +54,9 @@ impl Accounting {
             if let Some(TestResult::Down(finding)) = self.tested.get(label) {
                 (row.state, row.cause, row.verdict) =
                     (State::Broken, Some(finding.cause), Some(Finding::clone(finding)));
+                if row.webhooks.is_empty() {
+                    row.webhooks.clone_from(&finding.subject.names.webhooks);
+                }
             }
         }
         rows

@@ -156,7 +156,7 @@ impl FlowCounts {
     pub fn failed(&mut self, fault: &FlowFault) {
         self.failed_while_open = !fault.symptom.while_connecting();
         self.connects_failed += u64::from(fault.symptom.while_connecting());
-        self.health.failed(FailureKind::Flow, fault.finding.clone(), fault.seen);
+        self.health.failed((FailureKind::Flow, 1), fault.finding.clone(), fault.seen);
     }
 
     pub fn connected(&mut self, handshakes: &Handshakes, at: Moment) {

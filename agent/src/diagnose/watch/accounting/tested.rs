@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use super::{Accounting, Label};
-use crate::diagnose::{targets::Target, watch::known::Known};
-use crate::model::{Event, FailureKind, Finding, Recovery};
+use crate::{
+    diagnose::{targets::Target, watch::known::Known},
+    model::{Event, FailureKind, Finding, Recovery},
+};
 
 #[derive(Debug)]
 pub enum TestResult {
@@ -25,21 +27,45 @@ impl Accounting {
         if matches!(before, Some(TestResult::Down(earlier)) if earlier.cause == finding.cause) {
             return Vec::new();
         }
-        let opened = self.incidents.add(&label, &finding, FailureKind::Down, known.now, known);
+        let opened = self.incidents.add(&label, &finding, (FailureKind::Down, 1), known.now, known);
         [Event::TargetDown(finding)].into_iter().chain(opened).collect()
     }
 
     /// For each test that a target passes.
     pub fn target_up(&mut self, target: &Target, known: &Known) -> Option<Event> {
-        let label = label_of(target, known);
-        let before = self.tested.insert(label.clone(), TestResult::Up);
-        if !matches!(before, Some(TestResult::Up)) {
-            self.incidents.found_up(&label, known);
+        let before = self.tested.insert(label_of(target, known), TestResult::Up);
+        if before.is_none() {
+            // Its incident may come from an earlier run.
+            self.incidents.found_up(&label_of(target, known), known);
         }
-        let Some(TestResult::Down(finding)) = before else { return None };
+        self.end_of_down(target, before?, "works again", known)
+    }
+
+    /// For a target that is no longer found to fail, and that nothing shows to work.
+    pub fn target_untested(&mut self, target: &Target, known: &Known) -> Option<Event> {
+        let before = self.tested.remove(&label_of(target, known));
+        self.end_of_down(target, before?, "is no longer found to fail, though nothing shows yet that it works", known)
+    }
+
+    fn end_of_down(&mut self, target: &Target, before: TestResult, now_true: &str, known: &Known) -> Option<Event> {
+        let TestResult::Down(finding) = before else { return None };
+        self.incidents.found_up(&label_of(target, known), known);
         let mut subject = target.subject();
         subject.names.impact = None;
-        let summary = format!("{} works again", target.name);
+        let summary = format!("{} {now_true}", target.name);
         Some(Event::TargetUp(Recovery { cause: finding.cause, timing: None, subject, summary }))
+    }
+
+    /// For when no test can be made. A target that was down stays so.
+    pub fn forget_passed_tests(&mut self) {
+        self.tested.retain(|_, result| matches!(result, TestResult::Down(_)));
+    }
+
+    /// The fault that made a target's calls fail has been tested for, and is gone.
+    pub fn fault_has_passed(&mut self, target: &Target, known: &Known) {
+        let label = label_of(target, known);
+        self.webhooks.retire(|key, _| key.server.as_deref() == Some(&label.name));
+        self.incidents.found_up(&label, known);
+        self.incidents.answered(label.netns, || label.name, known.now, &known.scope);
     }
 }

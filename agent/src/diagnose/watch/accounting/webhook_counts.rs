@@ -7,10 +7,12 @@ use std::{
 };
 
 use super::{OVERFLOW, health::Health};
-use crate::diagnose::{targets::Scope, watch::open_calls::EndedCall};
-use crate::model::{
-    CallCounts, CallDurations, Cause, DenialCode, Finding, LatestCall, Moment, Netns, Outcome, WebhookAddress,
-    WebhookKind, WebhookName,
+use crate::{
+    diagnose::{targets::Scope, watch::open_calls::EndedCall},
+    model::{
+        CallCounts, CallDurations, Cause, DenialCode, Figure, Finding, LatestCall, Moment, Netns, Outcome, Tally,
+        WebhookAddress, WebhookKind, WebhookName,
+    },
 };
 
 const MOST_WEBHOOKS: usize = 512;
@@ -119,7 +121,7 @@ impl WebhookCounts {
         }
     }
 
-    /// Ends the state of those that are no longer in use, and keeps their counts.
+    /// Ends the state of some, and keeps their counts.
     pub fn retire(&mut self, is_retired: impl Fn(&WebhookKey, &WebhookCalls) -> bool) {
         self.all
             .iter_mut()
@@ -161,6 +163,18 @@ impl WebhookCalls {
         self.latest.push_back(PastCall { ended, took, outcome, cause: finding.as_ref().map(|finding| finding.cause) });
         call.denial.into_iter().for_each(|code| *self.denials.entry(code).or_default() += 1);
         self.health.call_ended(call, finding);
+    }
+
+    pub fn tallied(&mut self, tally: &Tally, finding: Arc<Finding>, now: Moment) {
+        for (figure, count) in tally.figures() {
+            match figure {
+                Figure::Ended(outcome) => *self.outcomes.entry(outcome).or_default() += count,
+                Figure::Denied(code) => *self.denials.entry(code).or_default() += count,
+                _ => {}
+            }
+        }
+        self.durations.add_tally(tally);
+        self.health.calls_tallied(tally, finding, now);
     }
 
     pub fn counts(&self) -> CallCounts {

@@ -60,10 +60,10 @@ pub fn sections(view: &LiveView, target: &MergedTarget, width: usize) -> Vec<Sec
     let mut add = |least, lines| sections.push(Section { lines, least });
     let prose = |label, tone, text: String| wrapped(width, label, &(tone, text));
     let own = view
-        .status
-        .iter()
+        .statuses()
         .flat_map(|status| &status.targets)
-        .find(|own| target.on_each.iter().flatten().any(|it| (&it.target, it.netns) == (&own.target, own.netns)));
+        .filter(|own| target.on_each.iter().flatten().any(|it| (&it.target, it.netns) == (&own.target, own.netns)))
+        .min_by_key(|own| own.state);
     let verdict = own.and_then(|own| own.verdict.as_ref());
     if let Some(verdict) = verdict {
         add(2, prose("", Tone::Plain, verdict.summary.clone()));
@@ -93,7 +93,11 @@ pub fn sections(view: &LiveView, target: &MergedTarget, width: usize) -> Vec<Sec
     }
     let keys = own.map(keys).unwrap_or_default();
     let is_ours = |others: Vec<_>| others.iter().any(|key| keys.contains(key));
-    for incident in view.status.iter().flat_map(|status| &status.incidents).filter(|incident| is_ours(incident.keys()))
+    for incident in view
+        .statuses()
+        .filter(|_| view.is_local())
+        .flat_map(|status| &status.incidents)
+        .filter(|incident| is_ours(incident.keys()))
     {
         add(1, prose("incident", if incident.end.is_none() { Tone::Bad } else { Tone::Good }, incident.end_in_words()));
     }

@@ -67,7 +67,7 @@ impl LiveView {
 
     fn top_lines(&self, width: usize) -> Vec<Line<'static>> {
         let paragraph = |(tone, text): Cell| details::wrapped(width, "", &(tone, text));
-        let mut lines = match (&self.status, &self.masters[..]) {
+        let mut lines = match (self.statuses().next().filter(|_| self.is_local()), &self.masters[..]) {
             (Some(status), _) => vec![span(&(Tone::Strong, heading(status))).into()],
             (None, []) => vec![span(&(Tone::Faint, "Asking".into())).into()],
             (None, [only]) if self.is_local() => {
@@ -88,9 +88,9 @@ impl LiveView {
             let (tone, name) = state(alike[0].worst());
             counts.push((tone, format!("{} {name}  ", alike.len())));
         }
-        let ranges = self.status.iter().flat_map(|status| &status.ranges).filter(|range| !range.up);
+        let ranges = self.statuses().flat_map(|status| &status.ranges).filter(|range| !range.up);
         counts.extend(ranges.map(|range| (Tone::Bad, format!("no way to {}  ", range.range))));
-        let is_limited = self.status.as_ref().is_some_and(|status| !status.limits.is_empty());
+        let is_limited = self.statuses().any(|status| !status.limits.is_empty());
         counts.extend(is_limited.then(|| (Tone::Warning, "limited: see `status`  ".into())));
         counts.extend((!all.is_empty()).then(|| (Tone::Faint, "(figures of the last minute)".into())));
         lines.push(counts.iter().map(span).collect());

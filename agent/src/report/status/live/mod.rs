@@ -38,8 +38,7 @@ pub enum AfterKey {
 #[derive(Default)]
 pub struct LiveView {
     masters: Vec<Master>,
-    /// Only this host's agent gives verdicts and events.
-    status: Option<Box<Status>>,
+    /// Only this host's agent gives these.
     events: VecDeque<Record>,
     mode: Mode,
     filter: String,
@@ -56,8 +55,7 @@ impl LiveView {
         match update {
             Update::Status(status) => {
                 let overview = status.as_ref().map(|status| Overview::from(&**status)).map_err(String::clone);
-                self.masters = vec![Master { name: String::new(), url: String::new(), overview }];
-                self.status = status.ok();
+                self.masters = vec![Master { name: String::new(), url: String::new(), overview, status }];
             }
             Update::Masters(masters) => self.masters = masters,
             Update::Event(record)
@@ -69,6 +67,11 @@ impl LiveView {
         }
     }
 
+    /// Those of the agents that show their verdicts.
+    fn statuses(&self) -> impl Iterator<Item = &Status> {
+        self.masters.iter().filter_map(|master| master.status.as_deref().ok())
+    }
+
     fn is_local(&self) -> bool {
         matches!(&self.masters[..], [only] if only.url.is_empty())
     }
@@ -78,7 +81,7 @@ impl LiveView {
         let wanted = self.filter.to_lowercase();
         let fits = |row: &MergedTarget| {
             let registrations =
-                self.status.iter().flat_map(|status| &status.registrations).filter(|own| own.target == row.title);
+                self.statuses().flat_map(|status| &status.registrations).filter(|own| own.target == row.title);
             let names = row
                 .webhooks()
                 .iter()

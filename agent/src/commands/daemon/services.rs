@@ -1,12 +1,12 @@
 //! The thread for all that waits on others: HTTP, the control socket and the API.
 
-use std::{io, net::TcpListener, os::unix::net::UnixListener, sync::Arc, time::Duration};
+use std::{io, net::TcpListener, os::unix::net::UnixListener, path::PathBuf, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
-    model::{CacheFreshness, Cluster, Status},
+    model::{ApiState, CacheFreshness, ClusterView, Status},
     observe::cluster::{self, Credentials},
     report::{AskStatus, control::ControlServer, http, publisher::Publisher},
     state::{ClusterCache, journal::Journal},
@@ -17,7 +17,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 /// What the services have for the agent's loop.
 pub struct ServiceRequests {
     /// Only the latest view matters.
-    pub cluster: watch::Receiver<(Cluster, CacheFreshness)>,
+    pub cluster: watch::Receiver<ClusterView>,
     pub status: mpsc::Receiver<oneshot::Sender<Status>>,
 }
 
@@ -28,7 +28,8 @@ pub struct ClusterSource {
 
 pub struct Services {
     pub http_listener: TcpListener,
-    pub control_listener: UnixListener,
+    pub control_listener: Option<UnixListener>,
+    pub reader_key: Option<PathBuf>,
     pub journal: Option<Journal>,
     pub cluster: Option<ClusterSource>,
 }
@@ -37,8 +38,15 @@ impl Services {
     pub fn start(self, publisher: &Publisher) -> io::Result<ServiceRequests> {
         let remembered =
             |source: &ClusterSource| source.cache.as_ref().and_then(|cache| cache.load().ok()?).unwrap_or_default();
-        let first_view =
-            self.cluster.as_ref().map(|source| (remembered(source), CacheFreshness::Stale)).unwrap_or_default();
+        let first_view = self
+            .cluster
+            .as_ref()
+            .map(|source| ClusterView {
+                cluster: remembered(source).into(),
+                names: CacheFreshness::Stale,
+                api: ApiState::BeingRead,
+            })
+            .unwrap_or_default();
         let ((views, cluster), (askers, status)) = (watch::channel(first_view), mpsc::channel(128));
         let ask: AskStatus = Arc::new(move || {
             let ((asker, answer), askers) = (oneshot::channel(), askers.clone());
@@ -49,7 +57,7 @@ impl Services {
             tokio::time::timeout(ANSWER_TIMEOUT, asking).map(|answer| answer.ok()?).boxed()
         });
         let control = ControlServer {
-            status: ask.clone(),
+            status: ask,
             recent: publisher.subscribe(),
             journal: self.journal,
             run: fastrand::u64(..1 << 53),
@@ -57,12 +65,16 @@ impl Services {
         };
         let all = async move {
             if let Some(ClusterSource { credentials, cache }) = self.cluster {
-                let (first, views) = (views.borrow().0.clone(), views.clone());
-                tokio::spawn(cluster::follow(credentials, first, cache, move |view, names| {
-                    _ = views.send_replace((view, names))
-                }));
+                tokio::spawn(cluster::follow(credentials, cache, views.clone()));
             }
-            tokio::try_join!(http::serve(self.http_listener, ask), control.serve(self.control_listener))
+            let routes = http::Routes { agent: control.clone(), reader_key: self.reader_key };
+            let control = async {
+                match self.control_listener {
+                    Some(listener) => control.serve(listener).await,
+                    None => Ok(()),
+                }
+            };
+            tokio::try_join!(http::serve(self.http_listener, routes), control)
         };
         let runtime = crate::commands::runtime(16)?;
         std::thread::Builder::new()

@@ -1,0 +1,133 @@
+//! Running one round of tests, with as little load on the control plane as will do.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use tokio::sync::Mutex;
+
+use crate::{
+    commands::this_host::ThisHost,
+    diagnose::{self, Round, check::Apiserver},
+    model::{Checklist, Counters, Dial, DialOutcome, PodPort, Readings, Relay, Relayed, Trust},
+    observe::{
+        cluster::{Connector, Credentials, apiservers::Apiservers, relay::PodDialler},
+        dial,
+    },
+};
+
+/// The tests of a whole round are spread over a fifth of the interval, and no further apart than this.
+const LONGEST_GAP: Duration = Duration::from_millis(50);
+/// About so many certificates are fetched in a round. With more pods, each has its turn in some rounds.
+const CERTIFICATES_IN_A_ROUND: u32 = 50;
+
+type HandshakeKey = (SocketAddr, String, Trust);
+
+pub struct Tester {
+    credentials: Credentials,
+    interval: Duration,
+    host: ThisHost,
+    connector: RefCell<Connector>,
+    is_connector_stale: Cell<bool>,
+    apiservers: Mutex<Apiservers>,
+    /// The handshakes that have passed, and until when each stands.
+    passed: RefCell<BTreeMap<HandshakeKey, (Instant, DialOutcome)>>,
+}
+
+impl Tester {
+    pub async fn new(credentials: Credentials, interval: Duration) -> Result<Self> {
+        Ok(Self {
+            connector: credentials.connector().await?.into(),
+            is_connector_stale: false.into(),
+            credentials,
+            interval,
+            host: ThisHost::open()?,
+            apiservers: Mutex::default(),
+            passed: RefCell::default(),
+        })
+    }
+
+    /// They may have expired, and have been renewed in place.
+    pub fn read_credentials_again(&self) {
+        self.is_connector_stale.set(true);
+    }
+
+    pub async fn run(&self, Round { request, is_whole }: Round) -> (Checklist, Option<Result<Readings, String>>) {
+        let mut apiservers = self.apiservers.lock().await;
+        if self.is_connector_stale.get()
+            && let Ok(connector) = self.credentials.connector().await
+        {
+            self.is_connector_stale.set(false);
+            self.connector.replace(connector);
+            *apiservers = Apiservers::default();
+        }
+        let connector = self.connector.borrow().clone();
+
+        let endpoints =
+            request.cluster.services.values().flatten().flat_map(|service| service.endpoints.iter().flatten());
+        let pods = endpoints.count().max(1) as u32;
+        self.passed.borrow_mut().retain(|_, (until, _)| *until > Instant::now());
+        let tests = Tests {
+            tester: self,
+            pods: PodDialler::new(Some(&connector), (self.interval / 5 / (2 * pods)).min(LONGEST_GAP)),
+            // A target that is tested out of turn has changed, or is in doubt.
+            is_whole,
+            handshakes_stand_for: self.interval * (pods / CERTIFICATES_IN_A_ROUND),
+        };
+        let checklist = diagnose::check::run(request, &self.host, &tests).await;
+        drop(tests);
+        let readings = if is_whole { Some(apiservers.read(&connector).await) } else { None };
+        (checklist, readings)
+    }
+}
+
+struct Tests<'a> {
+    tester: &'a Tester,
+    pods: PodDialler,
+    is_whole: bool,
+    handshakes_stand_for: Duration,
+}
+
+impl Tests<'_> {
+    async fn new_handshake(&self, request: &Dial, pod: Option<&PodPort>) -> DialOutcome {
+        // In the cluster, a pod's address is the pod's. A port-forward is needed only if a policy is in the way.
+        if pod.is_some() && self.tester.credentials.is_service_account() {
+            let outcome = dial::in_background(Dial { timeout: request.timeout / 3, ..request.clone() }).await.0.outcome;
+            if !matches!(outcome, DialOutcome::Failed { .. }) {
+                return outcome;
+            }
+        }
+        self.pods.handshake(request.clone(), pod).await
+    }
+}
+
+impl Apiserver for Tests<'_> {
+    async fn relay(&self, relay: &Relay) -> Relayed {
+        self.pods.relay(relay).await
+    }
+
+    async fn handshake(&self, dial: &Dial, pod: Option<&PodPort>) -> DialOutcome {
+        let key = (dial.address, dial.server_name.clone(), dial.trust.clone());
+        if let Some((_, outcome)) = self.tester.passed.borrow().get(&key).filter(|_| self.is_whole) {
+            return outcome.clone();
+        }
+        let outcome = self.new_handshake(dial, pod).await;
+        let mut passed = self.tester.passed.borrow_mut();
+        if matches!(outcome, DialOutcome::Passed { .. } | DialOutcome::NotForwarded(_)) {
+            // Each at another time, so that their turns do not all come in one round.
+            let until = Instant::now() + self.handshakes_stand_for.mul_f32(0.5 + fastrand::f32() / 2.0);
+            passed.insert(key, (until, outcome.clone()));
+        } else {
+            passed.remove(&key);
+        }
+        outcome
+    }
+
+    async fn counters_again(&self, _: &Counters, _: Duration) -> Result<Counters, String> {
+        Err("the monitor reads the counters after its tests".into())
+    }
+}

@@ -1,0 +1,122 @@
+//! Whether one target is down, by its tests and by the apiservers' counts of its calls.
+//!
+//! One failed test may be a pod that has just been replaced, or a slow moment of the API. It takes a second one,
+//! or calls that failed meanwhile, for the target to be down.
+
+use std::collections::BTreeSet;
+
+use super::test_result::{TestResult, Tested};
+use crate::{
+    diagnose::{causes::unknown, targets::Target, watch::accounting::TalliedCalls},
+    model::Finding,
+};
+
+/// With no fault that a test shows, a target is down once this share of its calls has failed in two readings.
+const FAILING_PERCENT: u64 = 10;
+
+#[derive(Default)]
+pub struct Standing {
+    /// What its latest test has found.
+    fault: Option<Finding>,
+    is_confirmed: bool,
+    /// One that has gone since the counters were last read. It explains the failures of the next reading.
+    mended: Option<Finding>,
+    /// Calls that failed for no known reason. They are counted once the target has been tested again.
+    held: Vec<TalliedCalls>,
+    /// The latest failures that no test explains, until a call is answered.
+    unexplained: Option<Finding>,
+    /// How many readings in a row have had such failures.
+    failing_readings: u32,
+    pub skipped: BTreeSet<String>,
+}
+
+pub enum Conclusion {
+    Down(Box<Finding>),
+    Up,
+    Untested,
+    Unchanged,
+}
+
+pub struct Judgement {
+    /// To be counted now, each with the reason for its failures.
+    pub calls: Vec<(TalliedCalls, Finding)>,
+    pub conclusion: Conclusion,
+    /// A fault that was known is gone, and nothing else is wrong.
+    pub is_mended: bool,
+    pub needs_another_test: bool,
+}
+
+impl Standing {
+    pub fn has_a_fault(&self) -> bool {
+        self.fault.is_some() || self.mended.is_some()
+    }
+
+    /// For calls that are to be counted with its next test.
+    pub fn hold(&mut self, calls: Vec<TalliedCalls>) {
+        self.held.extend(calls);
+    }
+
+    /// `reading` has its webhooks' new calls, if the counters were read in this round.
+    pub fn judge(&mut self, target: &Target, tested: Tested, reading: Option<Vec<TalliedCalls>>) -> Judgement {
+        let Tested { result, suspicion, skipped } = tested;
+        self.skipped = skipped;
+        let had_fault = self.fault.is_some();
+        match &result {
+            TestResult::Failed(finding) => self.is_confirmed = self.fault.replace(Finding::clone(finding)).is_some(),
+            TestResult::Passed | TestResult::Untested => self.mended = self.fault.take().or(self.mended.take()),
+            TestResult::InDoubt => {}
+        }
+        let mended = if reading.is_some() { self.mended.take() } else { self.mended.clone() };
+        let is_mended = (had_fault || mended.is_some()) && self.fault.is_none();
+        let reason = self.fault.clone().or(mended);
+
+        let was_read = reading.is_some();
+        let was_held = !self.held.is_empty();
+        let mut calls = std::mem::take(&mut self.held);
+        calls.extend(reading.into_iter().flatten());
+        let has_failures = calls.iter().any(|own| own.tally.failed() > 0);
+        let has_answers = calls.iter().any(|own| own.tally.answered() > 0);
+        // The fault may have begun between the test and the reading.
+        if has_failures && reason.is_none() && !was_held && self.unexplained.is_none() {
+            self.held = calls;
+            return Judgement {
+                calls: Vec::new(),
+                conclusion: Conclusion::Unchanged,
+                is_mended,
+                needs_another_test: true,
+            };
+        }
+        self.is_confirmed |= has_failures;
+
+        let explain = |own: TalliedCalls| {
+            let by_the_counters = || {
+                let mut subject = target.subject();
+                subject.names.webhooks = vec![own.webhook.clone()];
+                unknown::calls_fail_now(&own.webhook, &own.tally, "since the counters were last read").about(subject)
+            };
+            let finding = reason.clone().or(suspicion.clone()).unwrap_or_else(by_the_counters);
+            (own, finding)
+        };
+        let calls = Vec::from_iter(calls.into_iter().map(explain));
+        if was_read || was_held {
+            let is_failing =
+                |own: &TalliedCalls| own.tally.failed() * 100 >= own.tally.counts().calls.max(1) * FAILING_PERCENT;
+            let failing = calls.iter().find(|(own, _)| reason.is_none() && is_failing(own));
+            self.failing_readings = if failing.is_some() { self.failing_readings + 1 } else { 0 };
+            let earlier = self.unexplained.take().filter(|_| !has_answers && reason.is_none());
+            self.unexplained = failing.map(|(_, finding)| finding.clone()).or(earlier);
+        }
+
+        let conclusion = match (&self.fault, &self.unexplained, result) {
+            (Some(finding), ..) if self.is_confirmed => Conclusion::Down(finding.clone().into()),
+            (Some(_), ..) => Conclusion::Unchanged,
+            (_, Some(finding), _) if self.failing_readings > 1 => Conclusion::Down(finding.clone().into()),
+            (_, Some(_), _) => Conclusion::Untested,
+            (.., TestResult::Passed) => Conclusion::Up,
+            _ if has_answers && !has_failures => Conclusion::Up,
+            (.., TestResult::Untested) if had_fault => Conclusion::Untested,
+            _ => Conclusion::Unchanged,
+        };
+        Judgement { calls, conclusion, is_mended, needs_another_test: self.fault.is_some() && !self.is_confirmed }
+    }
+}
