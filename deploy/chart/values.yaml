@@ -3,8 +3,44 @@ image:
   repository: localhost/hookwatch
   # The chart's appVersion when empty.
   tag: ""
+  # Such as sha256:0123…. It takes the place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+# For the pods of the agents and of the monitor.
+podLabels: {}
+podAnnotations: {}
+
+agents:
+  # An agent on each control-plane node. Turn this off where the control plane is managed.
+  enabled: true
+
+monitor:
+  # One pod with no privilege, which tests every webhook through the API.
+  enabled: false
+  interval: 30s
+  extraArgs: []
+  # Where to reach the API, if not at its ClusterIP.
+  apiServer: ""
+  # Have the apiserver dial each webhook's pods. This permission lets its holder send a GET to any pod.
+  podProxy: true
+  # Fetch certificates through port-forwards, where a NetworkPolicy keeps the monitor from the pods.
+  # This permission lets its holder connect to any port of any pod.
+  portForward: false
+  # A PersistentVolumeClaim for the journal. With none, past incidents go with the pod.
+  existingClaim: ""
+  # The agents' when empty.
+  resources: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+reader:
+  # Show verdicts and events to those who may get the Secret NAME-reader.
+  enabled: true
+  # Turn this off to make that Secret yourself, with a random `key`, as under a GitOps tool.
+  createSecret: true
 
 # The apiserver on the pod's own host. A ClusterIP may be the very thing that is broken.
 apiServer: https://127.0.0.1:6443
@@ -53,13 +89,30 @@ rbac:
 podMonitor:
   enabled: false
   interval: 15s
+  # The `cluster` label of the metrics, unless your Prometheus adds one.
+  cluster: ""
   labels: {}
 
 prometheusRule:
   enabled: false
   labels: {}
-  # Where your responders can read docs/causes.md and docs/metrics.md.
-  runbookBase: file:///usr/share/doc/hookwatch
+  # Where your responders can read docs/causes.md and docs/metrics.md. With none, alerts have no link.
+  runbookBase: ""
+  # The share of a webhook's calls that must be rejected for a page.
+  rejectedShare: 0.1
+  # The share of its answers that must be denials with a 5xx code for a warning.
+  deniedShare: 0.1
+  # Also warn of a webhook that fails closed and has one replica.
+  singleReplica: false
+  # Changes to single alerts, such as {HookwatchRisk: {enabled: false}, HookwatchBlind: {for: 15m, severity: critical}}.
+  alerts: {}
+
+dashboard:
+  # A ConfigMap with the Grafana dashboard, for Grafana's sidecar to find by these labels.
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+  # The release's when empty.
+  namespace: ""
 
 openshift:
   # Create a SecurityContextConstraints. Implied on a cluster that has that kind.

@@ -1,3 +1,4 @@
+{{- if include "hookwatch.hasAgents" . }}
 {{- $tunnel := .Values.tunnelAgents | default dict }}
 {{- range $onWorkers := ternary (list false true) (list false) ($tunnel.enabled | default false) }}
 {{- /* The workers' pods have another name, so that nothing takes them for the masters' agents. */}}
@@ -21,11 +22,14 @@ spec:
     matchLabels: {{- $labels | nindent 6 }}
   template:
     metadata:
-      labels: {{- $labels | nindent 8 }}
+      labels: {{- merge (fromYaml $labels) ($.Values.podLabels | default dict) | toYaml | nindent 8 }}
+      {{- $annotations := merge (dict) ($.Values.podAnnotations | default dict) }}
+      {{- /* From 1.30 on, the container's appArmorProfile says this. */}}
       {{- if semverCompare "<1.30-0" $.Capabilities.KubeVersion.Version }}
-      # From 1.30 on, the container's appArmorProfile says this.
-      annotations:
-        container.apparmor.security.beta.kubernetes.io/hookwatch: unconfined
+      {{- $_ := set $annotations "container.apparmor.security.beta.kubernetes.io/hookwatch" "unconfined" }}
+      {{- end }}
+      {{- with $annotations }}
+      annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
       serviceAccountName: {{ include "hookwatch.name" $ }}
@@ -60,7 +64,7 @@ spec:
         {{- end }}
       containers:
         - name: hookwatch
-          image: {{ $.Values.image.repository }}:{{ $.Values.image.tag | default $.Chart.AppVersion }}
+          image: {{ include "hookwatch.image" $ }}
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
           args: {{ toJson $arguments }}
           env:
@@ -73,6 +77,10 @@ spec:
             {{- if not $onWorkers }}
             - name: HOOKWATCH_API_SERVER
               value: {{ $.Values.apiServer | quote }}
+            {{- end }}
+            {{- if include "hookwatch.hasReader" $ }}
+            - name: HOOKWATCH_READER_KEY
+              value: /etc/hookwatch/reader/key
             {{- end }}
           ports:
             - {name: metrics, containerPort: {{ $.Values.port }}}
@@ -104,6 +112,9 @@ spec:
             - {name: state, mountPath: /var/lib/hookwatch}
             - {name: socket, mountPath: /run/hookwatch}
             - {name: cgroup, mountPath: /host/sys/fs/cgroup, readOnly: true}
+            {{- if include "hookwatch.hasReader" $ }}
+            - {name: reader, mountPath: /etc/hookwatch/reader, readOnly: true}
+            {{- end }}
       volumes:
         - name: state
           hostPath: {path: /var/lib/hookwatch, type: DirectoryOrCreate}
@@ -111,4 +122,9 @@ spec:
           hostPath: {path: /run/hookwatch, type: DirectoryOrCreate}
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
+        {{- if include "hookwatch.hasReader" $ }}
+        - name: reader
+          secret: {secretName: {{ include "hookwatch.name" $ }}-reader, optional: true}
+        {{- end }}
+{{- end }}
 {{- end }}

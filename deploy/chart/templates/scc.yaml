@@ -1,4 +1,4 @@
-{{- if or .Values.openshift.enabled (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
+{{- if and (include "hookwatch.isOnOpenShift" .) (include "hookwatch.hasAgents" .) }}
 apiVersion: security.openshift.io/v1
 kind: SecurityContextConstraints
 metadata:
@@ -17,7 +17,7 @@ runAsUser: {type: RunAsAny}
 seLinuxContext: {type: RunAsAny}
 fsGroup: {type: RunAsAny}
 supplementalGroups: {type: RunAsAny}
-volumes: [hostPath, projected]
+volumes: [hostPath, projected, secret]
 users:
   - system:serviceaccount:{{ .Release.Namespace }}:{{ include "hookwatch.name" . }}
 {{- end }}

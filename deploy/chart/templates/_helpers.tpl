@@ -1,0 +1,55 @@
+{{- define "hookwatch.name" -}}
+{{- ternary .Release.Name (printf "%s-hookwatch" .Release.Name) (contains "hookwatch" .Release.Name) | trunc 63 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "hookwatch.labels" -}}
+app.kubernetes.io/name: hookwatch
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- /* An upgrade with --reuse-values lacks the newer values, so each has its default where it is used too. */ -}}
+{{- define "hookwatch.hasAgents" -}}
+{{- if dig "enabled" true (.Values.agents | default dict) }}true{{ end -}}
+{{- end -}}
+
+{{- define "hookwatch.hasMonitor" -}}
+{{- if dig "enabled" false (.Values.monitor | default dict) }}true{{ end -}}
+{{- end -}}
+
+{{- define "hookwatch.hasReader" -}}
+{{- if dig "enabled" true (.Values.reader | default dict) }}true{{ end -}}
+{{- end -}}
+
+{{- define "hookwatch.isOnOpenShift" -}}
+{{- if or .Values.openshift.enabled (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}true{{ end -}}
+{{- end -}}
+
+{{- define "hookwatch.image" -}}
+{{- if .Values.image.digest -}}
+{{ .Values.image.repository }}@{{ .Values.image.digest }}
+{{- else -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end -}}
+{{- end -}}
+
+{{- /* What agents and monitors alike read of the cluster. */ -}}
+{{- define "hookwatch.rules" -}}
+- {apiGroups: [admissionregistration.k8s.io], resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations], verbs: [list, watch]}
+- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
+- {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
+- {apiGroups: [networking.k8s.io], resources: [servicecidrs, networkpolicies], verbs: [list, watch]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+- {apiGroups: [""], resources: [services], verbs: [list, watch]}
+{{- if dig "pods" true .Values.rbac }}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+{{- end }}
+{{- if dig "deployments" true .Values.rbac }}
+- {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+{{- end }}
+# To see whether a webhook's selectors catch a leader's lock.
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
+- {apiGroups: [""], resources: [namespaces], verbs: [get]}
+{{- if .Values.rbac.legacyLocks }}
+- {apiGroups: [""], resources: [configmaps, endpoints], verbs: [list]}
+{{- end }}
+{{- end -}}
