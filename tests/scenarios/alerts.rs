@@ -60,7 +60,7 @@ fn only_outages_page_each_once_and_their_report_has_the_apiservers_counts() {
         first["annotations"]["summary"],
         format!("Calls to {} fail on 3 of the masters: refused", down[0].webhook())
     );
-    let anchor = first["annotations"]["runbook_url"].as_str().unwrap().split_once("causes.md#").unwrap().1;
+    let anchor = first["annotations"]["cause"].as_str().unwrap();
     assert!(std::fs::read_to_string(source("docs/causes.md")).unwrap().contains(&format!("\n## {anchor}\n")));
     assert!(state(&agents[0], &down[0])["verdict"]["fix"].as_str().unwrap().contains("targetPort"));
     // Its calls take as long as the threshold, so it is also stalled at times.

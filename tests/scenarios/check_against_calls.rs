@@ -127,7 +127,7 @@ fn an_expired_ca_is_named_by_check_and_trace_and_not_ruled_out_by_run() {
 fn a_tunnel_whose_server_is_down_is_an_error_that_quotes_the_apiserver() {
     let net = Net::create();
     let connection = json!({"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": net.fresh("tunnel")}}});
-    let flag = egress_flag(&net, &connection);
+    let flag = egress_flag(net.folder(), &connection);
     let cluster = Cluster::start_with(net, ProxyMode::Nftables, |apiserver| _ = apiserver.arg(flag));
     let (laptop, hook) = (Laptop::join(&cluster.net, &cluster.authority), deploy(&cluster));
     for report in check_both_ways(&cluster, &laptop, &[]) {

@@ -1,7 +1,8 @@
 //! The metrics, the rules' own tests and the dashboard, with a real Prometheus.
 
 use hookwatch_lab::{
-    Agent, Cluster, Family, Fault, Hook, healthy, netns::output, program, prometheus::Prometheus, source, until,
+    Agent, Cluster, Family, Fault, Hook, agent::Place, healthy, netns::output, program, prometheus::Prometheus, source,
+    until,
 };
 use serde_json::{Value, json};
 
@@ -35,6 +36,10 @@ fn every_panel_has_data_and_every_metric_is_documented() {
 
     assert_eq!(agent.place.history(&["--webhook", &hook.webhook()])[0]["cause"], "refused");
 
+    let unavailable = Hook::service(&cluster, Family::V4, Default::default());
+    unavailable.set_endpoints(&cluster, &[]);
+    unavailable.aggregate(&cluster, "down.example.com");
+    agent.await_metric("target_up", &[], 0);
     let dashboard: Value = serde_json::from_slice(&std::fs::read(source("deploy/dashboard.json")).unwrap()).unwrap();
     for target in dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap())
     {
@@ -42,6 +47,8 @@ fn every_panel_has_data_and_every_metric_is_documented() {
             .as_str()
             .unwrap()
             .replace("$instance", ".*")
+            .replace("$cluster", ".*")
+            .replace("$job", ".*")
             .replace("$__rate_interval", "1m")
             .replace(" or vector(0)", "");
         until(&format!("data for {expression}"), || {
@@ -50,11 +57,8 @@ fn every_panel_has_data_and_every_metric_is_documented() {
         });
     }
 
-    let unavailable = Hook::service(&cluster, Family::V4, Default::default());
-    unavailable.set_endpoints(&cluster, &[]);
-    unavailable.aggregate(&cluster, "down.example.com");
-    agent.await_metric("target_up", &[], 0);
     let metrics = agent.place.metrics();
+    let monitor = Place::new(&cluster.net).start_monitor(&[&cluster.kubeconfig_flag()]);
     let file = std::fs::File::open(cluster.net.write("metrics", &metrics)).unwrap();
     output(cluster.net.host.command(program("promtool")).args(["check", "metrics"]).stdin(file));
     let documented = std::fs::read_to_string(source("docs/metrics.md")).unwrap();
@@ -63,5 +67,5 @@ fn every_panel_has_data_and_every_metric_is_documented() {
             .filter_map(|line| Some(line.strip_prefix(before)?.split([' ', '`']).next()?.to_owned()))
             .collect::<std::collections::BTreeSet<_>>()
     };
-    assert_eq!(names(&metrics, "# TYPE hookwatch_"), names(&documented, "| `hookwatch_"));
+    assert_eq!(names(&(metrics + &monitor.place.metrics()), "# TYPE hookwatch_"), names(&documented, "| `hookwatch_"));
 }

@@ -165,6 +165,9 @@ fn the_incidents_and_the_masters_are_listed(cluster: &RealCluster, laptop: &Lapt
     // The laptop reaches no port but the API's.
     let text = output(&mut laptop.command(&["hookwatch", "status", "--cluster", "-o", "text"]));
     assert!(text.starts_with("1 of 1 masters answer") && text.contains("default/v6"), "{text}");
+    assert!(text.contains("fix "), "{text}");
+    let report = output(&mut laptop.command(&["hookwatch", "incidents", "--cluster", "-o", "markdown"]));
+    assert!(report.contains("no_service_rule"), "{report}");
 }
 
 fn a_webhook_that_blocks_its_own_pods(cluster: &RealCluster, events: &PodEvents) {

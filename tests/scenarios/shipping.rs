@@ -24,8 +24,14 @@ fn unpack(archive: &Path, into: PathBuf) -> PathBuf {
 fn the_manifest_is_the_charts() {
     let mut helm = Command::new(program("helm"));
     let rendered = output(
-        helm.args(["template", "hookwatch", "--namespace=kube-system", "--kube-version=1.34.0"])
-            .arg(source("deploy/chart")),
+        helm.args([
+            "template",
+            "hookwatch",
+            "--namespace=kube-system",
+            "--kube-version=1.34.0",
+            "--set=reader.createSecret=false",
+        ])
+        .arg(source("deploy/chart")),
     );
     let lines = |text: &str| {
         text.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect::<Vec<_>>()
@@ -170,7 +176,8 @@ fn write_bundle(cluster: &Cluster, bundle: &Path) {
     ];
     for mount in list(&container["volumeMounts"]) {
         let volume = list(&pod["volumes"]).into_iter().find(|volume| volume["name"] == mount["name"]).unwrap();
-        let mut path = PathBuf::from(volume["hostPath"]["path"].as_str().unwrap());
+        // The reader's Secret is optional.
+        let Some(mut path) = volume["hostPath"]["path"].as_str().map(PathBuf::from) else { continue };
         if volume["hostPath"]["type"] == "DirectoryOrCreate" {
             path = bundle.join(path.strip_prefix("/").unwrap());
             std::fs::create_dir_all(&path).unwrap();
@@ -257,4 +264,38 @@ fn the_chart_leaves_apparmor_in_the_way_that_each_kubernetes_knows() {
         let text = output(helm.args(["template", "--kube-version", version]).arg(source("deploy/chart")));
         assert!(text.contains(words) && text.contains("- name: hookwatch\n"), "{text}");
     }
+}
+
+#[test]
+fn the_charts_switches_change_what_they_say() {
+    let render = |values: &str| {
+        let mut helm = Command::new(program("helm"));
+        helm.args(["template", "hookwatch", "--set=prometheusRule.enabled=true", "--set", values])
+            .arg(source("deploy/chart"));
+        helm.output().unwrap()
+    };
+    let text = |values: &str| String::from_utf8(render(values).stdout).unwrap();
+    let usual = text("monitor.enabled=true");
+    assert!(!usual.contains("file:") && !usual.contains("runbook_url") && !usual.contains("pods/portforward"));
+    let table = [
+        ("image.digest=sha256:abc", "image: localhost/hookwatch@sha256:abc"),
+        ("podLabels.team=sre", "team: sre"),
+        ("podAnnotations.note=text", "note: text"),
+        ("prometheusRule.rejectedShare=0.25", ">= 0.25"),
+        ("prometheusRule.deniedShare=0.35", ">= 0.35"),
+        ("prometheusRule.singleReplica=true", "(hookwatch_risk)"),
+        ("prometheusRule.alerts.HookwatchBlind.for=17m", "for: 17m"),
+        ("prometheusRule.alerts.HookwatchBlind.severity=info", "severity: info"),
+        ("dashboard.enabled=true", "Rejected requests"),
+    ];
+    for (values, words) in table {
+        assert!(text(values).contains(words) && !usual.contains(words), "{values}");
+    }
+    assert!(
+        usual.contains("HookwatchRisk")
+            && !text("prometheusRule.alerts.HookwatchRisk.enabled=false").contains("HookwatchRisk")
+    );
+    assert!(
+        String::from_utf8_lossy(&render("prometheusRule.alerts.Typo.for=1m").stderr).contains("no alert named Typo")
+    );
 }

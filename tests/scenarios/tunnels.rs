@@ -124,7 +124,7 @@ fn an_envoy_that_is_down_is_not_taken_for_the_webhook() {
     let certificate = authority.issue(net.folder(), &["client".into()], |_| {});
     let tls = json!({"caBundle": net.write("envoy-ca.pem", authority.pem()), "clientCert": certificate, "clientKey": certificate});
     let transport = json!({"tcp": {"url": "https://192.0.2.254:9443", "tlsConfig": tls}});
-    let flag = egress_flag(&net, &json!({"proxyProtocol": "HTTPConnect", "transport": transport}));
+    let flag = egress_flag(net.folder(), &json!({"proxyProtocol": "HTTPConnect", "transport": transport}));
     let cluster = Cluster::start_with(net, ProxyMode::Nftables, |apiserver| _ = apiserver.arg(flag));
     let (agents, hook) = (with_and_without_names(&cluster), Hook::go(&cluster));
     hook.add_ready_pod(10);

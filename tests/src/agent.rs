@@ -238,6 +238,15 @@ impl Place {
         self.start_command(self.command(&["run"]).args(flags))
     }
 
+    /// Starts `monitor` with no capability, and waits for its first round.
+    pub fn start_monitor(&self, flags: &[&str]) -> Agent {
+        let mut command = self.netns.command(program("setpriv"));
+        command.args(["--bounding-set=-all", "--inh-caps=-all"]).arg(program("hookwatch")).arg("monitor");
+        let monitor = self.start_command(self.apply(command.args(flags)));
+        crate::until("the monitor's first round", || self.status()["monitor"]["rounds"].as_u64() > Some(0));
+        monitor
+    }
+
     /// Returns once the agent has said `started`.
     pub fn start_command(&self, command: &mut Command) -> Agent {
         let before = self.counts.read().unwrap_or_default();
@@ -387,6 +396,10 @@ impl Agent {
             }
             sleep_ms(200);
         }
+    }
+
+    pub fn has_equal_counts(&self) -> bool {
+        self.miscounted().is_some_and(|wrong| wrong.is_empty())
     }
 
     #[track_caller]

@@ -75,6 +75,7 @@ pub fn http(netns: &Netns, port: u16, method: &str, path: &str) -> io::Result<Re
 pub struct Api {
     netns: Netns,
     tls: Arc<ClientConfig>,
+    port: u16,
 }
 
 impl Api {
@@ -83,12 +84,21 @@ impl Api {
         roots.add(CertificateDer::from_pem_slice(authority.as_bytes()).unwrap()).unwrap();
         let builder =
             ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions().unwrap();
-        Self { netns: netns.clone(), tls: builder.with_root_certificates(roots).with_no_client_auth().into() }
+        Self {
+            netns: netns.clone(),
+            port: 6443,
+            tls: builder.with_root_certificates(roots).with_no_client_auth().into(),
+        }
+    }
+
+    /// Another apiserver of the same cluster.
+    pub fn at_port(&self, port: u16) -> Self {
+        Self { port, ..self.clone() }
     }
 
     pub fn try_request(&self, method: &str, path: &str, body: &Value) -> io::Result<Reply> {
         let tls = ClientConnection::new(self.tls.clone(), "localhost".try_into().unwrap()).unwrap();
-        let mut stream = StreamOwned::new(tls, connect(&self.netns, ([127, 0, 0, 1], 6443).into())?);
+        let mut stream = StreamOwned::new(tls, connect(&self.netns, ([127, 0, 0, 1], self.port).into())?);
         stream.conn.complete_io(&mut stream.sock)?;
         let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
         let head =

@@ -11,7 +11,9 @@
 //! behind however a test ends. Whatever goes wrong here panics, saying what it needs.
 
 pub mod agent;
+pub mod alertmanager;
 pub mod api;
+pub mod balancer;
 pub mod bpf;
 pub mod callers;
 pub mod cgroup;
@@ -24,6 +26,7 @@ pub mod faults;
 pub mod healthy;
 pub mod hook;
 pub mod laptop;
+pub mod managed_cluster;
 pub mod name_server;
 pub mod neighbour;
 pub mod net;

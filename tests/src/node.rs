@@ -84,6 +84,11 @@ cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{}/cni" }}
             cgroup::own_in_version_1().into_iter().map(|own| own.join(net.cgroup.name.trim_start_matches('/')));
         Self { daemon: Daemon::start(&mut command, net.folder()), manifests, cgroups: cgroups.collect() }
     }
+
+    /// Where the kubelet keeps its pods' logs, which is among the node's own mounts.
+    pub fn pod_logs(&self) -> PathBuf {
+        format!("/proc/{}/root/var/log/pods", self.daemon.pid()).into()
+    }
 }
 
 impl Drop for Node {

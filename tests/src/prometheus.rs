@@ -23,6 +23,20 @@ impl Prometheus {
         prometheus
     }
 
+    /// It scrapes every 15 s, as the chart has it do, and calls the lab's Alertmanager. Each agent comes with its cluster and its job.
+    pub fn for_a_fleet(net: &Net, agents: &[(&str, &str, &Agent)]) -> Self {
+        let target = |(cluster, job, agent): &(&str, &str, &Agent)| json!({"targets": [relay(&net.host, agent)], "labels": {"cluster": cluster, "job": job, "instance": job}});
+        let config = json!({
+            "global": {"scrape_interval": "15s"},
+            "rule_files": [source("deploy/alerts.yaml")],
+            "scrape_configs": [{"job_name": "all", "static_configs": Vec::from_iter(agents.iter().map(target))}],
+            "alerting": {"alertmanagers": [{"static_configs": [{"targets": [format!("127.0.0.1:{}", crate::alertmanager::PORT)]}]}]},
+        });
+        let prometheus = Self::start_with(net, &config.to_string());
+        crate::until("a scrape", || prometheus.query("up == 1").len() == agents.len());
+        prometheus
+    }
+
     /// With the README's settings, which scrape port 9447 once a minute.
     pub fn as_in_the_readme(net: &Net) -> Self {
         let readme = std::fs::read_to_string(source("README.md")).unwrap();

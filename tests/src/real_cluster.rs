@@ -38,9 +38,9 @@ pub struct RealCluster {
     pub authority: Authority,
     pub kubeconfig: PathBuf,
     _controllers: [Daemon; 2],
-    master: Node,
+    pub master: Node,
     _worker: Node,
-    plane: PlaneSetup,
+    pub plane: PlaneSetup,
     /// Last, so that its folder outlasts the programs.
     pub net: Net,
 }
@@ -66,9 +66,15 @@ impl RealCluster {
 
     /// The master gets these besides the lab's and this tree's.
     pub fn with_images(more: &[PathBuf]) -> Self {
+        Self::start_with(more, |_, _| {})
+    }
+
+    /// `prepare` runs before the apiserver starts, and may add to its flags.
+    pub fn start_with(more: &[PathBuf], prepare: impl FnOnce(&Net, &mut PlaneSetup)) -> Self {
         let (net, authority) = (Net::create(), Authority::create("lab"));
         Overlay::Vxlan.lay(&net);
-        let plane = PlaneSetup::create(&net.host, &net, &authority, &[]);
+        let mut plane = PlaneSetup::create(&net.host, &net, &authority, &[]);
+        prepare(&net, &mut plane);
         let kubeconfig =
             net.write("kubeconfig", cluster::kubeconfig(&format!("https://{MASTER}:6443"), &authority, TOKEN));
         let own = [artefact("HOOKWATCH_FIXTURES", "lab.oci.tar"), artefact("HOOKWATCH_DIST", ".oci.tar")];
@@ -146,7 +152,7 @@ impl RealCluster {
         Responder { net: &self.net, kubeconfig: &self.kubeconfig, api: &self.api }
     }
 
-    fn await_rollout(&self, namespace: &str, workload: &str) {
+    pub fn await_rollout(&self, namespace: &str, workload: &str) {
         output(&mut self.kubectl(&["-n", namespace, "rollout", "status", "--timeout=120s", workload]));
     }
 

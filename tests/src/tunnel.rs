@@ -1,6 +1,6 @@
 //! The tunnel of `tests/go/tunnel`, between the apiserver and the pods.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
@@ -31,15 +31,20 @@ impl Tunnel {
     /// A control plane with no way of its own to the pods, as k0s's is. `protocol` is `GRPC` or `HTTPConnect`.
     pub fn with_a_cluster(protocol: &str) -> (Cluster, Self) {
         let net = Net::create();
-        let mut tunnel = Self { server: None, socket: net.fresh("tunnel"), mode: net.fresh("mode") };
-        let flag =
-            egress_flag(&net, &json!({"proxyProtocol": protocol, "transport": {"uds": {"udsName": tunnel.socket}}}));
+        let (mut tunnel, flag) = Self::in_folder(net.folder(), protocol);
         let mut cluster =
             Cluster::start_with(net, ProxyMode::Nftables, |it| _ = it.args([&flag, "--enable-aggregator-routing"]));
         cluster.proxy = None;
         cluster.net.host.sh("nft flush ruleset; ip route del default; ip -6 route del default");
         tunnel.start(&cluster.net);
         (cluster, tunnel)
+    }
+
+    /// One that does not run yet, and the flag that has an apiserver use it.
+    pub fn in_folder(folder: &Path, protocol: &str) -> (Self, String) {
+        let tunnel = Self { server: None, socket: folder.join("tunnel"), mode: folder.join("tunnel-mode") };
+        let connection = json!({"proxyProtocol": protocol, "transport": {"uds": {"udsName": tunnel.socket}}});
+        (tunnel, egress_flag(folder, &connection))
     }
 
     /// It runs on the router, which stands for a worker, under the name of Konnectivity's agent.
@@ -57,8 +62,10 @@ impl Tunnel {
     }
 }
 
-pub fn egress_flag(net: &Net, connection: &Value) -> String {
+pub fn egress_flag(folder: &Path, connection: &Value) -> String {
     let selections = json!([{"name": "cluster", "connection": connection}]);
     let config = json!({"apiVersion": "apiserver.k8s.io/v1beta1", "kind": "EgressSelectorConfiguration", "egressSelections": selections});
-    format!("--egress-selector-config-file={}", net.write("egress.yaml", config.to_string()).display())
+    let file = folder.join("egress.yaml");
+    std::fs::write(&file, config.to_string()).unwrap();
+    format!("--egress-selector-config-file={}", file.display())
 }

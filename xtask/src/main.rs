@@ -202,6 +202,8 @@ fn generate() -> Result<()> {
     let manifest = Command::new(helm)
         .current_dir(paths::root())
         .args(["template", "hookwatch", "deploy/chart", "--namespace=kube-system", "--kube-version=1.34.0"])
+        // A key in a published manifest would be no secret.
+        .arg("--set=reader.createSecret=false")
         .read()?;
     Ok(std::fs::write(
         paths::root().join("deploy/hookwatch.yaml"),

@@ -51,6 +51,7 @@ pub fn provide(needs: Needs) -> Result<()> {
             ]);
             provide_container_runtime()?;
             provide_squid()?;
+            provide_alertmanager()?;
             programs.extend([
                 "kube-apiserver-oldest",
                 "kube-proxy-oldest",
@@ -91,6 +92,14 @@ fn provide_squid() -> Result<()> {
     let notices = libraries.map(|package| format!("/usr/share/doc/{package}/copyright"));
     install_packages(&Vec::from_iter(notices.iter().map(String::as_str).zip(libraries)))?;
     Ok(std::os::unix::fs::symlink(from_debian("squid")?.join("sbin/squid"), paths::cache().join("bin/squid"))?)
+}
+
+fn provide_alertmanager() -> Result<()> {
+    const NAME: &str = "prometheus-alertmanager";
+    if find(NAME).is_none() {
+        std::os::unix::fs::symlink(from_debian(NAME)?.join("bin").join(NAME), paths::cache().join("bin").join(NAME))?;
+    }
+    Ok(())
 }
 
 pub fn static_busybox() -> Result<PathBuf> {

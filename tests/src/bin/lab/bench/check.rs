@@ -1,4 +1,4 @@
-//! How long `check` takes.
+//! How long `check` takes, and what `monitor` costs.
 
 use std::time::Instant;
 
@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::Sample;
 
-pub fn webhooks() {
+fn with_100_webhooks() -> (Cluster, Vec<Hook>) {
     let mut cluster = Cluster::start();
     cluster.proxy = None;
     let deploy = |_| {
@@ -22,8 +22,27 @@ pub fn webhooks() {
         hook.add_ready_pod(10);
         hook
     };
-    let (_hooks, laptop) = (Vec::from_iter((0..100).map(deploy)), Laptop::join(&cluster.net, &cluster.authority));
+    let hooks = Vec::from_iter((0..100).map(deploy));
     cluster.start_proxy();
+    (cluster, hooks)
+}
+
+/// At the default interval, for four rounds, with every webhook in the apiserver's counters.
+pub fn monitor() {
+    let (cluster, hooks) = with_100_webhooks();
+    hooks.iter().for_each(|hook| _ = hook.call());
+    let monitor = Place::new(&cluster.net).start_monitor(&[&cluster.kubeconfig_flag()]);
+    monitor.await_metric("target_up", &[], 100);
+    let (began, before) = (Instant::now(), monitor.daemon.cpu());
+    hookwatch_lab::sleep_ms(120_000);
+    let percent = 100.0 * (monitor.daemon.cpu() - before).as_secs_f64() / began.elapsed().as_secs_f64();
+    let [now, peak] = ["VmRSS", "VmHWM"].map(|name| monitor.daemon.status(name) as f64 / 1024.0);
+    println!("a monitor of 100 webhooks: {percent:.2}% of a core, {now:.1} MiB, and {peak:.1} MiB at its peak");
+}
+
+pub fn webhooks() {
+    let (cluster, _hooks) = with_100_webhooks();
+    let laptop = Laptop::join(&cluster.net, &cluster.authority);
     let from_the_master =
         |via| check(&mut Place::new(&cluster.net).command(&["check", via, &cluster.kubeconfig_flag()]));
     for (state, rounds) in [("healthy", 5), ("dead", 1)] {

@@ -8,7 +8,7 @@ mod timing;
 use std::fmt;
 
 pub fn run(chosen: &[&str]) {
-    let parts: [(&str, fn()); 12] = [
+    let parts: [(&str, fn()); 13] = [
         ("cost", peers::cost),
         ("storm", scale::storm),
         ("stalls", scale::stalls),
@@ -21,6 +21,7 @@ pub fn run(chosen: &[&str]) {
         ("names", scale::names),
         ("check", check::webhooks),
         ("files", check::files),
+        ("monitor", check::monitor),
     ];
     assert!(
         chosen.iter().all(|name| parts.iter().any(|(own, _)| own == name)),
