@@ -108,8 +108,7 @@ fn each_fault_behind_the_control_plane_gives_one_finding() {
 fn a_failed_tunnel_is_one_finding() {
     for protocol in ["HTTPConnect", "GRPC"] {
         let net = Net::create();
-        let flag = egress_flag(
-            &net,
+        let flag = egress_flag(net.folder(),
             &json!({"proxyProtocol": protocol, "transport": {"uds": {"udsName": net.fresh("tunnel")}}}),
         );
         let cluster = Cluster::start_with(net, ProxyMode::Nftables, |apiserver| _ = apiserver.arg(flag));
