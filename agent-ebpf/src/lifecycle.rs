@@ -1,4 +1,12 @@
 //! What happens to a flow, whichever program sees it. A step that two programs see counts once.
+//!
+//! - A `connect()` that fails at the route look-up changes no TCP state. It shows as a socket that is released with no
+//!   SYN-SENT, and netlink then says why.
+//! - `connect()` sets the default MSS after its route look-up, and then picks a port. A socket that is released with that
+//!   MSS and no port has found none free.
+//! - `sock_ops` reports state changes only for sockets that asked when they connected. The end of an adopted connection
+//!   shows at its release, or in a sample.
+//! - A reset removes the SYN's conntrack entry, so the backend is read from the socket's own copy of the SYN.
 
 use aya_ebpf::{EbpfContext, bindings::BPF_NOEXIST, macros::map, maps::LruHashMap};
 use aya_log_ebpf::debug;

@@ -1,4 +1,7 @@
 //! The program that the agent runs for each key of the flow table.
+//!
+//! `tcp_info` would not do: its times are in jiffies, and so cannot say who spoke last on a fast network. The program is
+//! run with `BPF_PROG_TEST_RUN`, because some kernels refuse BPF iterators.
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use hookwatch_common::{Field, kind, state};

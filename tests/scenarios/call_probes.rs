@@ -102,3 +102,16 @@ fn a_stand_in_is_read_and_its_twin_is_left_alone() {
     until("the breakpoints to go", || code(&apiserver.0) == before);
     apiserver.ask("time 1");
 }
+
+/// This one also runs in the guests.
+#[test]
+fn a_stand_ins_calls_are_counted_while_the_agent_is_stopped() {
+    let net = Net::create();
+    let (mut apiserver, agent) = (StandIn::start(&net), Agent::start(&net, &[]));
+    agent.await_metric("calls_watched", &[], 1);
+    agent.daemon.signal(Signal::SIGSTOP);
+    apiserver.ask("time 2000");
+    agent.daemon.signal(Signal::SIGCONT);
+    agent.first(|event| event["buffer"] == "ring");
+    agent.await_metric("calls_total", &["timed.example.com", "answered"], 2000);
+}

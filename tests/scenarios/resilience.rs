@@ -10,11 +10,13 @@ use hookwatch_lab::{
     Agent, Cluster, Daemon, Dialer, Family, Hook, Net, Netns,
     agent::{Events, Place},
     cluster::{ProxyMode, kubeconfig},
+    hook::{Behaviour, Tls},
     net::{filter, unfilter},
     pki::Authority,
     program, sleep_ms, until,
 };
 use nix::sys::signal::Signal;
+use serde_json::json;
 
 use crate::responders::many_failures;
 
@@ -325,4 +327,36 @@ fn at_debug_a_verdict_is_logged_with_its_rule_and_its_facts() {
     until("the verdict in the log", || verbose.daemon.log().lines().any(is_the_line));
     quiet.verdict(address);
     assert!(!quiet.daemon.log().contains("by the rule"));
+}
+
+#[test]
+fn calls_that_end_while_it_is_stopped_are_counted_exactly() {
+    let cluster = Cluster::start();
+    let agent = Agent::start(&cluster.net, &[]);
+    let kinds = [
+        (Behaviour::Answer, "Fail", "answered"),
+        (Behaviour::Deny, "Fail", "answered"),
+        (Behaviour::Error500, "Fail", "rejected"),
+        (Behaviour::Error500, "Ignore", "admitted_unchecked"),
+    ];
+    let hooks = kinds.map(|(behaviour, policy, _)| {
+        let hook =
+            Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"failurePolicy": policy, "timeoutSeconds": 30}));
+        hook.behave(behaviour);
+        hook
+    });
+    agent.daemon.signal(Signal::SIGSTOP);
+    std::thread::scope(|scope| {
+        for call in hooks.iter().map(Hook::caller) {
+            scope.spawn(move || (0..800).for_each(|_| drop(call(Default::default()))));
+        }
+    });
+    agent.daemon.signal(Signal::SIGCONT);
+    agent.first(|event| event["buffer"] == "ring");
+    for (hook, (_, _, outcome)) in hooks.iter().zip(kinds) {
+        agent.await_metric("calls_total", &[&hook.webhook(), outcome], 800);
+    }
+    agent.await_metric("denials_total", &[], 800);
+    sleep_ms(2500);
+    assert_eq!(agent.metric("calls_total", &[]), 3200);
 }

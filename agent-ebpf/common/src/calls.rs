@@ -90,6 +90,36 @@ pub const MAX_PROBED: u32 = 16_384;
 pub const SHORT_TEXT: usize = 64;
 pub const LONG_TEXT: usize = 320;
 
+/// The admission calls of one webhook that were counted in the kernel, because the ring buffer was full.
+pub mod tally {
+    use super::*;
+
+    pub const MOST_WEBHOOKS: u32 = 1024;
+    pub const LONGEST_NAME: usize = 128;
+
+    #[repr(C)]
+    #[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
+    pub struct Key {
+        pub pid: u64,
+        /// As in [`CallHeader`].
+        pub step_length: u64,
+        /// Filled up with zeros.
+        pub name: [[u8; 32]; LONGEST_NAME / 32],
+    }
+
+    #[repr(C)]
+    #[derive(Clone, Copy, Pod, Zeroable)]
+    pub struct Counts {
+        pub allowed: i64,
+        pub denied_4xx: i64,
+        pub denied_5xx: i64,
+        pub rejected: i64,
+        /// Each of these was cancelled, unless it is then counted as admitted unchecked too.
+        pub unanswered: i64,
+        pub admitted_unchecked: i64,
+    }
+}
+
 /// The key of the `FUNCTIONS` map, whose values are from [`function`] and [`go_type`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

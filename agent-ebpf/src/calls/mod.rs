@@ -4,6 +4,7 @@
 mod connection;
 mod errors;
 mod ring;
+mod tally;
 
 use aya_ebpf::{
     EbpfContext,
@@ -110,7 +111,13 @@ pub fn call(ctx: ProbeContext) -> u32 {
         }
         _ => {}
     }
-    ring::send_texts(header, &texts, is_urgent);
+    let ends_a_call = matches!(function, OBSERVE_REJECTION | OBSERVE_END | OBSERVE_FAIL_OPEN);
+    let is_left_out = if ends_a_call { tally::takes(header, &texts[0]) } else { ring::is_crowded() };
+    if is_left_out {
+        ring::count_a_loss();
+    } else {
+        ring::send_texts(header, &texts, is_urgent);
+    }
     0
 }
 

@@ -31,10 +31,24 @@ fn wakeup(is_urgent: bool) -> u64 {
     if is_urgent || is_filling() { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into()
 }
 
+/// The last eighth is kept for the entries of calls that have begun to end in the buffer.
+#[inline(always)]
+pub fn is_crowded() -> bool {
+    CALLS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(CALL_RING_BYTES / 8 * 7)
+}
+
+#[inline(always)]
+pub fn count_a_loss() {
+    add(total!(calls_lost), 1);
+}
+
 #[inline(always)]
 pub fn send_socket(header: &CallHeader, socket: &RawSocket) {
+    if is_crowded() {
+        return count_a_loss();
+    }
     let flags = wakeup(false);
-    let Some(mut entry) = CALLS.reserve::<Record<RawSocket>>(0) else { return add(total!(calls_lost), 1) };
+    let Some(mut entry) = CALLS.reserve::<Record<RawSocket>>(0) else { return count_a_loss() };
     let record = entry.as_mut_ptr();
     // SAFETY: the record is reserved for us.
     unsafe { ((*record).header, (*record).rest) = (*header, *socket) };
@@ -53,7 +67,7 @@ pub fn send_texts(header: &CallHeader, texts: &Texts, is_urgent: bool) {
 
 #[inline(always)]
 fn send<const SIZE: usize>(header: &CallHeader, texts: &Texts, flags: u64) {
-    let Some(mut entry) = CALLS.reserve::<Record<[[u8; SIZE]; 3]>>(0) else { return add(total!(calls_lost), 1) };
+    let Some(mut entry) = CALLS.reserve::<Record<[[u8; SIZE]; 3]>>(0) else { return count_a_loss() };
     let record = entry.as_mut_ptr();
     // SAFETY: the record is reserved for us. Each read is no longer than its text's array, and the
     // agent looks at no more of an array than its length says.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
 use super::{CallWay, CertificateFault, Finding, Moment, Pid, WebhookAddress, WebhookKind, WebhookName};
-use crate::model::{CertificateDates, TlsFault};
+use crate::model::{CertificateDates, Tally, TlsFault};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Hash)]
 pub struct CallId(pub u64);
@@ -35,6 +35,10 @@ pub enum CallStep {
     Progressed { id: CallId, way: CallWay },
     /// The connection that it is sent on was made with this certificate.
     Certificate { id: CallId, certificate: CertificateDates },
+    /// Its end has not been seen, and will not be.
+    Lost(CallId),
+    /// These have ended while the agent could not keep up, and were only counted.
+    Tallied { webhook: WebhookName, tally: Tally },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

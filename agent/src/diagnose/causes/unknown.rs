@@ -99,3 +99,16 @@ pub fn calls_fail_now(webhook: &WebhookName, rise: &Tally, when: &str) -> Verdic
     };
     verdict.with(Evidence::Counters(counts))
 }
+
+/// For calls that the agent was too slow to follow one by one.
+pub fn calls_only_counted(webhook: &WebhookName, tally: &Tally) -> Verdict {
+    Verdict::new(
+        Cause::Unknown,
+        format!(
+            "{} calls to {} failed while the agent was stopped or short of CPU. They were counted, but their errors were not kept",
+            tally.failed(),
+            webhook.name
+        ),
+        "Read the verdicts just before and after these in `hookwatch tail`, and give the agent more CPU",
+    )
+}

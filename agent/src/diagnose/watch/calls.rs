@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Engine, LookedUp,
+    accounting::TalliedCalls,
     carrier::CallRoute,
     failed_calls::{Explained, UnexplainedCall},
     flows::{FlowFault, FlowOutput, GivenUp},
@@ -11,9 +12,9 @@ use super::{
     tunnel_stalls,
 };
 use crate::{
-    diagnose::lookup,
+    diagnose::{causes::unknown, lookup},
     model::{
-        CallId, CallReport, CallResult, CallStep, CallWay, Finding, Moment, Outcome, Pid, Process, Timing,
+        CallId, CallReport, CallResult, CallStep, CallWay, Finding, Moment, Outcome, Pid, Process, Tally, Timing,
         WebhookAddress, WebhookKind, WebhookName,
     },
 };
@@ -38,7 +39,25 @@ impl Engine {
             CallStep::Ended { id, webhook, took, result } => {
                 self.call_ended(process, id, webhook, at - took..at, result)
             }
+            CallStep::Lost(id) => {
+                if let Some(flow) = self.known.calls.end(id, Outcome::Cancelled, at).and_then(|call| call.flow) {
+                    self.flows.call_ended(flow, id, Outcome::Cancelled, at, &self.known);
+                }
+                self.end_tunnel_stall(id, Outcome::Cancelled, None, at);
+            }
+            CallStep::Tallied { webhook, tally } => self.calls_tallied(&process, webhook, tally),
         }
+    }
+
+    fn calls_tallied(&mut self, process: &Process, mut webhook: WebhookName, tally: Tally) {
+        let server = self.accounting.server_of(&self.known.scope, process, &webhook);
+        let server = self.known.scope.identify(process, &mut webhook, server);
+        let mut subject = server.as_ref().map(|server| self.known.subject_of(server, None)).unwrap_or_default();
+        subject.names.webhooks = vec![webhook.clone()];
+        let finding = unknown::calls_only_counted(&webhook, &tally).about(subject);
+        let calls = TalliedCalls { netns: process.netns, webhook, server, tally };
+        let events = self.accounting.calls_tallied(&calls, finding, &self.known);
+        self.emit(events);
     }
 
     fn call_started(
@@ -133,7 +152,7 @@ impl Engine {
                 self.failed_calls.add(UnexplainedCall { id, call, error })
             }
             CallResult::Answered | CallResult::Denied(_) | CallResult::Cancelled => {
-                self.end_tunnel_stall(id, &call, None);
+                self.end_tunnel_stall(id, outcome, None, call.ended);
                 self.accounting.call_ended(&call, &self.known);
             }
         }
@@ -154,8 +173,8 @@ impl Engine {
         }
     }
 
-    fn end_tunnel_stall(&mut self, id: CallId, call: &EndedCall, finding: Option<Finding>) {
-        if let Some((label, news)) = self.tunnel_stalls.end(id, call.outcome, finding, call.ended) {
+    fn end_tunnel_stall(&mut self, id: CallId, outcome: Outcome, finding: Option<Finding>, at: Moment) {
+        if let Some((label, news)) = self.tunnel_stalls.end(id, outcome, finding, at) {
             self.take_from_flows(FlowOutput::News(label, news));
         }
     }
@@ -210,7 +229,7 @@ impl Engine {
         mut finding: Finding,
     ) {
         if let Some(number) = self.tunnel_stalls.number(id) {
-            self.end_tunnel_stall(id, &call, Some(finding.clone()));
+            self.end_tunnel_stall(id, call.outcome, Some(finding.clone()), call.ended);
             finding.timing.get_or_insert(Timing { flow: Some(number), elapsed_ms: 0 });
         }
         let events = self.accounting.call_failed(call, error, finding, &self.known);

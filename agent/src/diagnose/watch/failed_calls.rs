@@ -29,6 +29,10 @@ const LONGEST_WAIT: Duration = Duration::from_millis(600);
 /// The apiserver gives this long to a webhook that has no timeout of its own.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
+/// While no more calls than this are waiting, each is looked at after every report, and not only when it is due.
+const FEW: usize = 16;
+/// Of the flows that are like a call's own, only so many are compared.
+const MOST_COMPARED: usize = 64;
 
 #[derive(Debug)]
 pub struct UnexplainedCall {
@@ -48,19 +52,18 @@ struct NotBefore(Moment);
 
 #[derive(Debug, Default)]
 pub struct FailedCalls {
-    waiting: BTreeMap<CallId, UnexplainedCall>,
-    due: Option<Moment>,
+    /// By when each is next to be looked at.
+    waiting: BTreeMap<(Moment, CallId), UnexplainedCall>,
 }
 
 impl FailedCalls {
     pub fn add(&mut self, call: UnexplainedCall) {
-        self.due = Some(call.call.ended);
-        self.waiting.insert(call.id, call);
+        self.waiting.insert((call.call.ended, call.id), call);
     }
 
     /// When [`Self::explain`] is next due.
     pub fn deadline(&self) -> Option<Moment> {
-        self.due
+        self.waiting.keys().next().map(|(due, _)| *due)
     }
 
     /// Takes out the calls that need wait no longer.
@@ -70,15 +73,16 @@ impl FailedCalls {
         accounting: &Accounting,
         known: &Known,
     ) -> Vec<(UnexplainedCall, Explained)> {
+        let later = if self.waiting.len() > FEW {
+            self.waiting.split_off(&(known.now, CallId(u64::MAX)))
+        } else {
+            BTreeMap::new()
+        };
         let mut explained = Vec::new();
-        self.due = None;
-        for (id, failed) in std::mem::take(&mut self.waiting) {
+        for failed in std::mem::replace(&mut self.waiting, later).into_values() {
             match (Inquiry { failed: &failed, call: &failed.call, flows, accounting, known }).explain() {
                 Ok(explanation) => explained.push((failed, explanation)),
-                Err(NotBefore(moment)) => {
-                    self.due = Some(self.due.map_or(moment, |due| due.min(moment)));
-                    self.waiting.insert(id, failed);
-                }
+                Err(NotBefore(moment)) => drop(self.waiting.insert((moment, failed.id), failed)),
             }
         }
         explained
@@ -97,6 +101,10 @@ struct Inquiry<'a> {
 impl Inquiry<'_> {
     fn explain(&self) -> Result<Explained, NotBefore> {
         let EndedCall { process, server, route, webhook, ended, .. } = self.call;
+        // A flow that is being looked up may be the one that explains it.
+        if self.flows.is_looking_up(route.destination()) {
+            return Err(NotBefore(self.known.now + LOOK_AGAIN));
+        }
         let ran_out = self.call.took() + CLOCK_SLACK >= webhook.timeout().unwrap_or(DEFAULT_TIMEOUT);
         let by_the_proxy = |status| proxy::call_failed(&process.profile, server.as_ref(), &self.who(), status);
         let verdict = match self.failed.error.kind {
@@ -144,7 +152,7 @@ impl Inquiry<'_> {
             Some(fault) => {
                 // Whether the webhook was slow or the network died shows only in the close.
                 let awaits_the_close = fault.symptom == Symptom::Unanswered && fault.until.is_none();
-                let patience = || if self.flows.is_giving_up(fault.flow) { LONGEST_WAIT } else { WAIT_FOR_FLOW };
+                let patience = || if self.flows.is_giving_up(&fault) { LONGEST_WAIT } else { WAIT_FOR_FLOW };
                 if awaits_the_close && now < ended + patience() {
                     return Err(NotBefore(now + LOOK_AGAIN));
                 }
@@ -330,10 +338,9 @@ impl Inquiry<'_> {
             let far_end = fault.finding.subject.ends.backend.unwrap_or(fault.asked);
             addresses.contains(&fault.asked) && backend.is_none_or(|backend| backend == far_end) && fits(fault)
         };
-        let ended = self.flows.ended_faults(process.pid).filter(|fault| is_alike(fault)).cloned();
-        ended
-            .chain(self.flows.stalls(process.pid).filter(is_alike))
-            .min_by_key(|fault| fault.since.0.abs_diff(started.0))
+        let ended = self.flows.ended_faults(process.pid).rev().filter(|fault| is_alike(fault)).take(MOST_COMPARED);
+        let stalled = self.flows.stalls(process.pid).filter(is_alike).take(MOST_COMPARED);
+        ended.cloned().chain(stalled).min_by_key(|fault| fault.since.0.abs_diff(started.0))
     }
 }
 

@@ -84,8 +84,7 @@ impl Known {
 
     /// Whether a call that may have gone to an address has just reached its timeout.
     pub fn is_giving_up_on(&self, process: &Process, address: SocketAddr, at: Moment) -> bool {
-        let mut addresses =
-            self.calls.running_out(process.pid, at).into_iter().map(|it| self.scope.addresses_of(process, it));
+        let mut addresses = self.calls.running_out(process.pid, at).map(|it| self.scope.addresses_of(process, it));
         addresses.any(|own| own.is_empty() || own.contains(&address))
     }
 

@@ -154,8 +154,7 @@ impl Engine {
         let may_explain = !matches!(input, Input::Flow(Flow { phase: Phase::Open(_), .. }));
         self.dispatch(input);
         self.settle();
-        // A flow that is being looked up may be the one that explains a call.
-        if may_explain && !self.flows.is_looking_up() {
+        if may_explain {
             self.explain_calls();
         }
     }
@@ -173,7 +172,7 @@ impl Engine {
             self.paths.deadline(),
             self.risks.deadline(),
             self.unavailable.as_ref().and_then(UnavailableTargets::deadline),
-            self.failed_calls.deadline().filter(|_| !self.flows.is_looking_up()),
+            self.failed_calls.deadline(),
             self.accounting.deadline(),
         ];
         others.into_iter().flatten().fold(self.flows.deadline(), Moment::min)

@@ -177,15 +177,15 @@ impl OpenCalls {
     }
 
     /// The servers to which a call has just reached its timeout, whether or not its end has been reported.
-    pub fn running_out(&self, pid: Pid, now: Moment) -> BTreeSet<&WebhookAddress> {
-        let open = self.calls.values().filter(|call| call.pid == pid && call.has_run_out(now));
+    pub fn running_out(&self, pid: Pid, now: Moment) -> impl Iterator<Item = &WebhookAddress> {
+        let open = self.calls.values().filter(move |call| call.pid == pid && call.has_run_out(now));
         let ended = self
             .servers
             .get(&pid)
             .into_iter()
             .flatten()
-            .filter(|(_, latest)| latest.ran_out > Some(now - CLOSED_WITHIN));
-        open.filter_map(|call| call.server.as_ref()).chain(ended.map(|(server, _)| server)).collect()
+            .filter(move |(_, latest)| latest.ran_out > Some(now - CLOSED_WITHIN));
+        ended.map(|(server, _)| server).chain(open.filter_map(|call| call.server.as_ref()))
     }
 
     /// After a loss of records. Returns the calls that were on a flow.

@@ -305,7 +305,7 @@ impl Driver {
                     CallStep::Progressed { id, .. } | CallStep::Certificate { id, .. } => {
                         *id = CallId(self.ended_calls)
                     }
-                    CallStep::Watching(_) => {}
+                    CallStep::Watching(_) | CallStep::Lost(_) | CallStep::Tallied { .. } => {}
                 }
             }
 
@@ -375,7 +375,7 @@ proptest! {
         }
         let Driver { engine, now, events, failed_calls, .. } = driver;
         prop_assert_eq!(count(&events, EventKind::CallFailed), failed_calls);
-        prop_assert!(unended_stalls(&events).is_empty() && !engine.flows.is_looking_up() && engine.held.is_empty());
+        prop_assert!(unended_stalls(&events).is_empty() && !engine.flows.is_looking_up(None) && engine.held.is_empty());
         prop_assert!(engine.paths.deadline().is_none() && engine.accounting.deadline().is_none());
         prop_assert!(!engine.known.histories.changed_since(Netns(1), Moment::default(), SOURCE.ip()));
         prop_assert!(engine.status(now).targets.iter().all(|target| target.open_flows == 0 && target.causes.values().all(|counts| counts.stalled == 0)));

@@ -95,7 +95,7 @@ impl Bpf {
         let ring: RingBuf<_> = map("REPORTS")?.try_into()?;
         // The coarse clock ticks once a jiffy.
         let jiffy = nix::time::clock_getres(nix::time::ClockId::CLOCK_MONOTONIC_COARSE)?.into();
-        let calls = Uprobes::new(call_program, map("FUNCTIONS")?, map("CALLS")?)?;
+        let calls = Uprobes::new(call_program, [map("FUNCTIONS")?, map("CALLS")?, map("TALLIES")?])?;
         let probes = Self {
             filter: KernelFilter::new(map("PROCESSES")?, map("RANGES")?)?,
             counters: Counters::new(map(".bss")?, map("TARGETS")?)?,

@@ -1,7 +1,16 @@
-//! Where the BPF programs go. `docs/architecture.md` gives the reasons.
+//! Where the BPF programs go.
 //!
 //! Each watched process gets hooks on its own part of the cgroup tree, and never on the root. The
 //! host-wide programs stand in wherever hooks cannot do the job.
+//!
+//! - The root is avoided for Cilium's sake. With its socket load balancer off, version 1.18 detaches all that it finds
+//!   there, fails on a link and does not start. Older versions attach there without flags, which any link would refuse.
+//! - A static pod's container gets a new cgroup at each restart, so the hooks go on its parent and wait there for the new
+//!   process. Under a shared parent such as `system.slice`, they go on the process's own cgroup.
+//! - A hook hides a program of the same kind that is attached higher up without `BPF_F_ALLOW_MULTI`. Ours step aside
+//!   for as long as there is one.
+//! - The host-wide programs see `connect()` by fentry, else by a kprobe. A kernel with neither leaves only the
+//!   `sys_enter` tracepoint, which slows every system call on the host.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

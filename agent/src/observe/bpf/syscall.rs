@@ -1,4 +1,7 @@
 //! The `bpf()` commands that aya does not offer.
+//!
+//! aya walks a map from key to key, with one call for each, and starts over whenever its last key has gone. Its query for
+//! attached programs is private, and drops the attach flags.
 
 use std::{
     ffi::CStr,

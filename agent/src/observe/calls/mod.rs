@@ -5,6 +5,7 @@ mod connections;
 pub mod executable;
 mod functions;
 pub mod record;
+mod tallies;
 mod typed_errors;
 
 use std::{
@@ -27,6 +28,7 @@ use tokio::io::unix::AsyncFd;
 use self::{
     assembler::{Assembler, CallReports},
     functions::FunctionSet,
+    tallies::KernelTallies,
 };
 use super::{
     bpf::{CallProgram, Plain},
@@ -62,6 +64,7 @@ pub struct Uprobes {
     functions: maps::HashMap<MapData, Plain<CodeAddress>, u8>,
     ring: RingBuf<MapData>,
     ring_ready: AsyncFd<OwnedFd>,
+    tallies: KernelTallies,
     processes: BTreeMap<Pid, ProbedProcess>,
     attaching: FuturesUnordered<BoxFuture<'static, (Pid, Result<Attachment>)>>,
     reports: CallReports,
@@ -71,7 +74,10 @@ pub struct Uprobes {
 
 impl Uprobes {
     /// With no `program`, the user has turned the uprobes off.
-    pub(super) fn new(program: Option<Result<CallProgram>>, functions: maps::Map, ring: maps::Map) -> Result<Self> {
+    pub(super) fn new(
+        program: Option<Result<CallProgram>>,
+        [functions, ring, tallies]: [maps::Map; 3],
+    ) -> Result<Self> {
         let program = match program {
             Some(loaded) => {
                 loaded.map(Arc::new).map_err(|error| format!("the kernel refused the call probe ({error:#})"))
@@ -84,6 +90,7 @@ impl Uprobes {
             functions: functions.try_into()?,
             ring_ready: super::readable(ring.as_fd().try_clone_to_owned()?)?,
             ring,
+            tallies: KernelTallies::new(tallies)?,
             processes: BTreeMap::new(),
             attaching: FuturesUnordered::new(),
             reports: CallReports::default(),
@@ -131,6 +138,8 @@ impl Uprobes {
         let Some(ProbedProcess::Attached(attachment, mut assembler)) = self.processes.remove(&pid) else { return };
         attachment.functions.iter().for_each(|(address, _)| drop(self.functions.remove(&key(pid, *address))));
         assembler.finish(now(), &mut self.reports);
+        self.read_tallies();
+        self.tallies.forget(pid);
         // Closing a link waits for the kernel's readers of it.
         let _ = std::thread::Builder::new().name("detach".into()).spawn(move || drop(attachment.links));
     }
@@ -189,13 +198,21 @@ impl Uprobes {
         self.reports.queue.pop_front()
     }
 
-    /// After a loss of records, no open call can be trusted to end.
-    pub fn forget_open_calls(&mut self) {
-        for (pid, process) in &mut self.processes {
+    /// `lost` is the number of records that have not fitted the ring buffer since the last time.
+    pub fn make_up_for_losses(&mut self, lost: u64) {
+        if lost > 0 || self.tallies.are_unsettled() {
+            self.read_tallies();
+        }
+        for process in self.processes.values_mut().filter(|_| lost > 0) {
             if let ProbedProcess::Attached(_, assembler) = process {
-                **assembler = Assembler::new(*pid);
+                assembler.forget_open_calls();
             }
         }
+    }
+
+    fn read_tallies(&mut self) {
+        let report = |(pid, webhook, tally)| CallReport { pid, at: now(), step: CallStep::Tallied { webhook, tally } };
+        self.reports.queue.extend(self.tallies.take().into_iter().map(report));
     }
 
     /// Whether any process's calls are seen. One that merely has an apiserver's name cannot undo that.

@@ -132,8 +132,7 @@ fn socket_step(header: &CallHeader, rest: &[u8], at: Moment) -> Option<Transport
 fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
     let [first, second, third] = header.numbers;
     let webhook = |kind| Some(WebhookName::new(name(texts[0])?, kind));
-    let step =
-        if usize::from(header.step_length) == "admit".len() { WebhookKind::Mutating } else { WebhookKind::Validating };
+    let observed = || admission_webhook(texts[0], header.step_length.into());
     let took = || Some(Duration::from_nanos(first)).filter(|took| *took < LONGEST_CALL);
     let message = || {
         let gap = if first > (texts[1].len() + texts[2].len()) as u64 { " ... " } else { "" };
@@ -155,7 +154,7 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
         }
         // A denial may give any code.
         OBSERVE_END if second <= i32::MAX as u64 && third <= 1 => {
-            Arguments::End { webhook: webhook(step)?, took: took()?, status: second, rejected: third == 1 }
+            Arguments::End { webhook: observed()?, took: took()?, status: second, rejected: third == 1 }
         }
         OBSERVE_REJECTION => {
             use RejectionType::*;
@@ -163,7 +162,7 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
                 [(Denied, "no_error"), (CallFailed, "calling_webhook_error"), (Internal, "apiserver_internal_error")];
             Arguments::Rejection(types.into_iter().find(|(_, label)| label.len() as u64 == first)?.0)
         }
-        OBSERVE_FAIL_OPEN => Arguments::FailOpen(webhook(step)?),
+        OBSERVE_FAIL_OPEN => Arguments::FailOpen(observed()?),
         CALL_ERROR => Arguments::CallError(message()),
         CALL_CONVERSION => Arguments::Call { webhook: webhook(WebhookKind::Conversion)?, server: authority(texts[1]) },
         CONVERSION_ANSWERED => Arguments::ConversionAnswered,
@@ -194,6 +193,12 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
             .map_or(Arguments::Unrelated, Arguments::Certificate),
         _ => return None,
     })
+}
+
+/// A webhook as the apiserver's metrics name it: with a step that is `admit` or `validate`.
+pub fn admission_webhook(own: &[u8], step_length: usize) -> Option<WebhookName> {
+    let kind = if step_length == "admit".len() { WebhookKind::Mutating } else { WebhookKind::Validating };
+    Some(WebhookName::new(name(own)?, kind))
 }
 
 fn typed_error(header: &CallHeader, texts: [&[u8]; 3]) -> TypedError {

@@ -1,4 +1,7 @@
 //! Notifications of changes to links, addresses, routes and rules.
+//!
+//! Neighbours are left out, because they change all the time. So is conntrack, which would make the kernel build an
+//! event for every connection on the host.
 
 use std::{
     io,

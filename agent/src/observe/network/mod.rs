@@ -2,6 +2,7 @@
 
 mod changes;
 mod conntrack;
+mod late_answers;
 pub mod netlink_socket;
 mod routing;
 mod tunnels;
@@ -17,22 +18,27 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use futures_util::{FutureExt, future::LocalBoxFuture};
 use nix::sched::{CloneFlags, setns};
 use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 use tokio::task::JoinSet;
 
-use self::{changes::Changes, conntrack::Conntrack, netlink_socket::NetlinkSocket};
-use crate::model::{Answer, Change, KernelQuery, Netns, Pid, TunnelProtocol};
+use self::{changes::Changes, conntrack::Conntrack, late_answers::LateAnswers, netlink_socket::NetlinkSocket};
+use crate::model::{Answer, Change, KernelQuery, Netns, Pid, Query, TunnelProtocol};
 
 /// The kernel answers at once, but an answer that the library cannot decode never arrives.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
 
-struct Namespace {
+struct QuerySockets {
     routing: rtnetlink::Handle,
     conntrack: Option<Conntrack>,
-    changes: Changes,
     strict: NetlinkSocket,
     generic: NetlinkSocket,
+}
+
+struct Namespace {
+    sockets: Arc<QuerySockets>,
+    changes: Changes,
     /// For other threads to enter it by.
     file: Arc<File>,
     /// The tasks that own the sockets, which close when this is dropped.
@@ -49,14 +55,23 @@ impl Namespace {
         strict.0.set_netlink_get_strict_chk(true)?;
         let file = File::open("/proc/thread-self/ns/net")?.into();
         Ok(Self {
-            routing,
-            conntrack,
-            strict,
-            generic,
+            sockets: Arc::new(QuerySockets { routing, conntrack, strict, generic }),
             file,
             changes: Changes::subscribe()?,
             _connections: connections,
         })
+    }
+}
+
+impl QuerySockets {
+    async fn answer(&self, query: KernelQuery) -> Answer {
+        let ask = || tokio::time::timeout(ANSWER_TIMEOUT, self.ask(query));
+        // The time may have gone on loading a kernel module, as for the first look at conntrack.
+        let answer = match ask().await {
+            Err(_) => ask().await,
+            answered => answered,
+        };
+        answer.ok().flatten().unwrap_or(Answer::Unavailable)
     }
 
     async fn ask(&self, query: KernelQuery) -> Option<Answer> {
@@ -87,6 +102,7 @@ pub struct Networks {
     answers: HashMap<(Netns, KernelQuery), Answer>,
     changes: Vec<(Netns, Change)>,
     overflows: u64,
+    late: LateAnswers<(Netns, KernelQuery), Answer>,
 }
 
 pub fn netns_of(process: &str) -> io::Result<Netns> {
@@ -103,7 +119,14 @@ impl Networks {
     pub fn new() -> Result<Self> {
         let home = netns_of("thread-self").context("cannot read /proc")?;
         let open = [(home, Namespace::open().context("cannot open a netlink socket")?)].into();
-        Ok(Self { home, open, answers: HashMap::new(), changes: Vec::new(), overflows: 0 })
+        Ok(Self {
+            home,
+            open,
+            answers: HashMap::new(),
+            changes: Vec::new(),
+            overflows: 0,
+            late: LateAnswers::default(),
+        })
     }
 
     pub fn join(&mut self, netns: Netns, pid: Pid) -> Result<()> {
@@ -123,18 +146,32 @@ impl Networks {
         self.open.retain(|netns, _| *netns == self.home || in_use(*netns));
     }
 
+    /// For a caller that can wait.
     pub async fn answer(&mut self, netns: Netns, query: KernelQuery) -> Answer {
-        if let Some(answer) = self.answers.get(&(netns, query)) {
-            return answer.clone();
+        let answer = self.start_asking(netns, query).await;
+        self.remember(netns, query, answer)
+    }
+
+    /// `None` if the kernel has not answered at once. [`Self::poll_late_answer`] then gives the answer.
+    pub async fn prompt_answer(&mut self, netns: Netns, query: KernelQuery) -> Option<Answer> {
+        let asking = self.start_asking(netns, query);
+        let answer = self.late.await_briefly((netns, query), asking).await?;
+        Some(self.remember(netns, query, answer))
+    }
+
+    pub fn poll_late_answer(&mut self, context: &mut TaskContext) -> Poll<(Query, Answer)> {
+        self.late.poll(context).map(|((netns, query), answer)| (Query::Kernel(netns, query), answer))
+    }
+
+    fn start_asking(&self, netns: Netns, query: KernelQuery) -> LocalBoxFuture<'static, Answer> {
+        let sockets = self.open.get(&netns).map(|namespace| namespace.sockets.clone());
+        match (self.answers.get(&(netns, query)), sockets) {
+            (None, Some(sockets)) => async move { sockets.answer(query).await }.boxed_local(),
+            (known, _) => std::future::ready(known.cloned().unwrap_or(Answer::Unavailable)).boxed_local(),
         }
-        let Some(namespace) = self.open.get(&netns) else { return Answer::Unavailable };
-        let ask = || tokio::time::timeout(ANSWER_TIMEOUT, namespace.ask(query));
-        // The time may have gone on loading a kernel module, as for the first look at conntrack.
-        let answer = match ask().await {
-            Err(_) => ask().await,
-            answered => answered,
-        };
-        let answer = answer.ok().flatten().unwrap_or(Answer::Unavailable);
+    }
+
+    fn remember(&mut self, netns: Netns, query: KernelQuery, answer: Answer) -> Answer {
         if !matches!(query, KernelQuery::Neighbour { .. } | KernelQuery::Tracking { .. } | KernelQuery::ConntrackUsage)
         {
             self.answers.insert((netns, query), answer.clone());
@@ -149,7 +186,9 @@ impl Networks {
             let Answer::Interfaces(interfaces) = self.answer(netns, KernelQuery::Interfaces).await else { continue };
             ports.extend(interfaces.links.iter().filter(|link| link.up).filter_map(|link| {
                 Some(match link.tunnel?.protocol {
-                    TunnelProtocol::WireGuard => tunnels::wireguard_port(&self.open[&netns].generic, link.index),
+                    TunnelProtocol::WireGuard => {
+                        tunnels::wireguard_port(&self.open[&netns].sockets.generic, link.index)
+                    }
                     _ => link.tunnel?.port,
                 })
             }));

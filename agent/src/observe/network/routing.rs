@@ -2,6 +2,8 @@
 //!
 //! No table is mirrored. The kernel is asked how it would route one address, which takes its
 //! rules into account and costs the same with 100,000 routes as with one.
+//!
+//! rtnetlink's own request for a neighbour dumps the whole table, so ours is written here.
 
 use std::{
     collections::BTreeSet,

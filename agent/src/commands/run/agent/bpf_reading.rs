@@ -31,13 +31,17 @@ impl Agent {
             }
             self.carry_out().await;
         }
-        while let Some(report) = self.sources.calls.next_report() {
-            self.feed(Input::Call(report)).await;
-        }
+        self.give_calls().await;
         if count > 0 {
             let previous = std::mem::replace(&mut self.last_report, now());
             let is_storm = count > 8 || self.last_report.since(previous) < STORM_PAUSE / 2;
             self.timers.set(Timer::Reports, is_storm.then(|| self.last_report + STORM_PAUSE));
+        }
+    }
+
+    async fn give_calls(&mut self) {
+        while let Some(report) = self.sources.calls.next_report() {
+            self.feed(Input::Call(report)).await;
         }
     }
 
@@ -67,13 +71,14 @@ impl Agent {
         Ok(())
     }
 
-    pub(super) fn count_losses(&mut self) -> Result<()> {
+    pub(super) async fn count_losses(&mut self) -> Result<()> {
         let losses = self.sources.bpf.take_losses()?;
         self.publisher.lose(Buffer::Ring, losses.reports + losses.calls);
+        self.sources.calls.make_up_for_losses(losses.calls);
         if losses.calls > 0 {
-            self.sources.calls.forget_open_calls();
             self.give(Input::CallsLost);
         }
+        self.give_calls().await;
         self.publisher.lose(Buffer::Flows, losses.flows);
         self.publisher.lose(Buffer::Netlink, self.sources.networks.take_overflows());
         self.publisher.announce_losses();

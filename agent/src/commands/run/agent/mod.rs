@@ -66,7 +66,8 @@ enum Wake {
         found: Option<Pid>,
     },
     OwnWebhooks(Pid, Vec<OwnWebhook>),
-    Probed(Query, Answer),
+    /// That of a probe, or a late one from netlink.
+    Answered(Query, Answer),
     Cluster,
     Status(oneshot::Sender<Status>),
     /// A report, a change to the network or a timer. Every turn looks for those.
@@ -180,7 +181,9 @@ impl Agent {
             } else if let Poll::Ready((pid, webhooks)) = processes.poll_own_webhooks(context) {
                 Poll::Ready(Wake::OwnWebhooks(pid, webhooks))
             } else if let Poll::Ready((query, answer)) = prober.poll_answer(context) {
-                Poll::Ready(Wake::Probed(query, answer))
+                Poll::Ready(Wake::Answered(query, answer))
+            } else if let Poll::Ready((query, answer)) = networks.poll_late_answer(context) {
+                Poll::Ready(Wake::Answered(query, answer))
             } else if processes.poll_exit(context).is_ready() {
                 Poll::Ready(Wake::ProcessEnded)
             } else if calls.poll_attached(context).is_ready()
@@ -212,7 +215,7 @@ impl Agent {
             Wake::ProcessEnded => self.reap().await?,
             Wake::ProxySought { apiserver, found } => self.proxy_sought(apiserver, found),
             Wake::OwnWebhooks(pid, webhooks) => self.give(Input::OwnWebhooks(pid, webhooks)),
-            Wake::Probed(query, answer) => self.give(Input::Answer(query, answer)),
+            Wake::Answered(query, answer) => self.give(Input::Answer(query, answer)),
             Wake::Cluster => self.take_cluster(),
             Wake::Status(sender) => {
                 self.request_sample(Sampling::Always);
@@ -264,7 +267,7 @@ impl Agent {
             Timer::Count => {
                 self.timers.set(timer, began + (COUNTING_INTERVAL - timer.slack()));
                 self.count_connections().await?;
-                self.count_losses()?;
+                self.count_losses().await?;
                 self.follow_clock();
             }
             Timer::Housekeeping => {
@@ -314,7 +317,7 @@ impl Agent {
     async fn answer(&mut self, query: &Query) -> Option<Answer> {
         let Sources { networks, bpf, prober, .. } = &mut self.sources;
         match *query {
-            Query::Kernel(netns, query) => Some(networks.answer(netns, query).await),
+            Query::Kernel(netns, query) => networks.prompt_answer(netns, query).await,
             Query::OuterDrop(netns, node) => Some(bpf.outer_drop(netns, node)),
             Query::Probe(netns, ref request) => prober.ask((netns, request.clone()), networks.entrance(netns), now()),
         }

@@ -64,7 +64,8 @@ pub struct Flows {
     latest_stall: Option<Arc<Finding>>,
     /// Oldest first.
     ended_faults: VecDeque<FlowFault>,
-    lookups: usize,
+    /// The flows that are being looked up, with the addresses that they were dialled to.
+    lookups: BTreeMap<FlowKey, SocketAddr>,
     outputs: VecDeque<FlowOutput>,
 }
 
@@ -224,8 +225,9 @@ impl Flows {
         self.backends.retain(|label, _| is_kept(label));
     }
 
-    pub fn is_looking_up(&self) -> bool {
-        self.lookups > 0
+    /// Whether a flow to that address is being looked up. With no address, whether any is.
+    pub fn is_looking_up(&self, address: Option<SocketAddr>) -> bool {
+        self.lookups.values().any(|asked| address.is_none_or(|address| *asked == address))
     }
 
     pub fn stalls(&self, pid: Pid) -> impl Iterator<Item = FlowFault> {
@@ -236,9 +238,10 @@ impl Flows {
         self.ended_faults.iter().filter(move |fault| fault.pid == pid)
     }
 
-    /// Whether the flow with this number is waiting for its close to be acknowledged.
-    pub fn is_giving_up(&self, number: u64) -> bool {
-        self.tracked.values().any(|flow| flow.number == number && flow.giving_up().is_some())
+    /// Whether a fault's flow is waiting for its close to be acknowledged.
+    pub fn is_giving_up(&self, fault: &FlowFault) -> bool {
+        let flow = fault.key.and_then(|key| self.tracked.get(&key));
+        flow.is_some_and(|flow| flow.number == fault.flow && flow.giving_up().is_some())
     }
 
     pub fn labels(&self) -> impl Iterator<Item = &Label> {
@@ -328,14 +331,14 @@ impl Flows {
 
     fn start_lookup(&mut self, tracked: &mut TrackedFlow, output: FlowOutput) {
         tracked.backlog = Some(Vec::new());
-        self.lookups += 1;
+        self.lookups.insert(tracked.latest.key, tracked.latest.asked);
         self.schedule.note_activity();
         self.outputs.push_back(output);
     }
 
     /// Takes the flow out of the table, with the reports that came meanwhile.
     fn end_lookup(&mut self, key: FlowKey) -> Option<(Box<TrackedFlow>, Vec<Flow>)> {
-        self.lookups -= 1;
+        self.lookups.remove(&key);
         let backlog = self.tracked.get_mut(&key)?.backlog.take()?;
         Some((self.tracked.remove(&key)?, backlog))
     }

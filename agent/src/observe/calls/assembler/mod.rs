@@ -123,6 +123,10 @@ impl CallReports {
     fn settle(&mut self, pid: Pid, call: &mut OpenCall, now: Moment) {
         let result = match call.expected {
             Expected::Reported(_) => return,
+            // Its end has been counted by the probe, or by nobody.
+            Expected::Cancelled if call.end.is_none() && call.webhook.kind.is_admission() => {
+                return self.queue.push_back(CallReport { pid, at: now, step: CallStep::Lost(call.id) });
+            }
             Expected::Answered => CallResult::Answered,
             Expected::Cancelled => CallResult::Cancelled,
             Expected::Rejected => CallResult::Rejected(call.error.take().unwrap_or_else(webhook_errors::unread)),
@@ -161,6 +165,12 @@ impl Assembler {
             }
             self.due = self.goroutines.values().map(|state| state.due).min();
         }
+    }
+
+    /// After a loss of records, no call that is under way can be trusted to end.
+    pub fn forget_open_calls(&mut self) {
+        self.goroutines.values_mut().for_each(|state| drop(state.call.take_if(|call| call.end.is_none())));
+        self.connections = Connections::default();
     }
 
     /// Settles the calls that have ended. Those that have not are no longer followed.
