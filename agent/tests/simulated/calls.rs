@@ -112,3 +112,16 @@ fn the_histogram_places_a_slow_call_within_a_fifth() {
         assert!(CallDurations::FINE_MS[at] * 5 <= took * 6 && CallDurations::FINE_MS[at - 1] * 6 >= took * 5, "{took}");
     }
 }
+
+#[test]
+fn webhooks_beyond_the_first_512_count_under_other_and_idle_ones_keep_their_counts() {
+    let mut agent = Agent::start(cluster::apiserver());
+    for number in 0..600 {
+        agent.call(&webhook(json!({"name": format!("w{number}.example.com")})), CallResult::Answered);
+        agent.skip(SECOND);
+    }
+    let status: Status = serde_json::from_value(agent.status()).unwrap();
+    let counts = Vec::from_iter(status.targets.into_iter().flat_map(|row| row.calls));
+    let of = |name| counts.iter().find(|own| own.webhook == name).map(|own| own.outcomes[&Outcome::Answered]);
+    assert_eq!((of("w0.example.com"), of("other")), (Some(1), Some(88)));
+}

@@ -8,12 +8,19 @@ pub use super::node::Node;
 
 /// A tree of so many values takes about 512 MiB.
 const MOST_VALUES: usize = 11_000_000;
+const TOO_MANY_VALUES: &str = "too many values; pass only the objects that matter";
 const DEEPEST: usize = 100;
 
 /// The documents of a YAML or JSON file, without the empty ones.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Node>, FileError> {
     let text = super::text::decode(bytes)?;
-    let text = json_as_yaml(&text).unwrap_or(text);
+    let text = match json_as_yaml(&text) {
+        // The tree would fill the memory before the parser had counted so far.
+        Some(json) if json.bytes().filter(|byte| *byte == b',').count() > MOST_VALUES => {
+            return Err(FileError::at(1, TOO_MANY_VALUES));
+        }
+        json => json.unwrap_or(text),
+    };
     let documents: Vec<Node> =
         serde_saphyr::from_str_multiple_with_options(&text, options()).map_err(|error| explain(&error, &text))?;
     documents.iter().try_for_each(refuse_odd_spaces)?;
@@ -85,7 +92,7 @@ fn explain(error: &Error, text: &str) -> FileError {
         Error::AliasError { error, .. } if matches!(**error, Error::Budget { .. }) => return explain(error, text),
         Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => return FileError::at(line, "nested too deeply"),
         Error::Budget { breach: BudgetBreach::Nodes { .. }, .. } => {
-            return FileError::at(line, "too many values; pass only the objects that matter");
+            return FileError::at(line, TOO_MANY_VALUES);
         }
         Error::Budget { .. } | Error::AliasError { .. } | Error::AliasReplayLimitExceeded { .. } => {
             return FileError::at(line, "aliases expand to too much");

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Accounting, Label,
+    Accounting, Label, OVERFLOW,
     health::SHOWN_FOR,
     target_counts::Naming,
     webhook_counts::{WebhookCalls, WebhookKey},
@@ -39,7 +39,7 @@ impl Accounting {
             Vec::from_iter(at_its_server.map(|it| it.id.kind))
         };
         let may_be_deleted = |key: &WebhookKey, calls: &WebhookCalls| {
-            is_current && key.netns == first && now.since(calls.last_active) > GRACE
+            is_current && key.netns == first && key.name != OVERFLOW && now.since(calls.last_active) > GRACE
         };
         // A mutating and a validating webhook of one name and server share their series, which must not fall.
         self.webhooks.forget(|key, calls| {

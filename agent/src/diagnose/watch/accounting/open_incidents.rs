@@ -1,4 +1,6 @@
 //! The incidents that last, and those that a failure would continue.
+//!
+//! Their figures are saved apart from the journal, so that folding can back off without making them late.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 

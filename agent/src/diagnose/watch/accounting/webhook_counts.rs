@@ -18,8 +18,6 @@ use crate::{
 const MOST_WEBHOOKS: usize = 512;
 /// How many of a target's calls `status` lists.
 pub const LATEST_CALLS: usize = 8;
-/// A webhook that has been idle for this long gives up its place when there is no other.
-const IDLE: Duration = Duration::from_secs(10);
 
 /// A call does not show its configuration. Its server tells apart the webhooks that share a name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,11 +77,7 @@ impl WebhookCounts {
             self.all.extend(earlier.map(|calls| (key.clone(), calls)));
         }
         if self.all.len() >= MOST_WEBHOOKS && !self.all.contains_key(&key) {
-            let idle = self.all.iter().filter(|(_, calls)| now.since(calls.last_active) > IDLE);
-            match idle.min_by_key(|(_, calls)| calls.last_active).map(|(key, _)| key.clone()) {
-                Some(idlest) => drop(self.all.remove(&idlest)),
-                None => (key.name, key.server) = (OVERFLOW.into(), None),
-            }
+            (key.name, key.server) = (OVERFLOW.into(), None);
         }
         let calls = self.all.entry(key).or_insert_with_key(|key| WebhookCalls {
             webhook: WebhookName { name: key.name.clone(), ..webhook.clone() },
