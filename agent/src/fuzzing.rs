@@ -1,6 +1,7 @@
 //! Every parser written here, behind one kind of entry point. The property tests below and the
 //! targets in `fuzz/` feed them bytes; none may panic, hang or let a secret through.
 
+use crate::report::terminal::Format;
 use std::time::Duration;
 
 use hookwatch_common::{CallHeader, SHORT_TEXT};
@@ -49,11 +50,11 @@ pub fn journal(bytes: &[u8]) {
     let mut digest = Digest::new(Palette::PLAIN);
     let mut shown =
         String::from_iter(records.iter().map(|record| text::event(record, Palette::PLAIN) + &digest.text(record)));
-    let reports = crate::diagnose::incidents::reports(
-        vec![NodeRecords { records, ..NodeRecords::default() }],
-        WallTime::default(),
-    );
-    shown += &(incidents::text(&reports, Palette::PLAIN) + &incidents::markdown::render(&reports));
+    for format in [Format::Text, Format::Markdown, Format::Json] {
+        let node = NodeRecords { records: records.iter().map(Into::into).collect(), ..NodeRecords::default() };
+        let reports = crate::diagnose::incidents::reports(vec![node], None, WallTime::default());
+        shown.extend(incidents::render(reports, format, Palette::PLAIN));
+    }
     assert!(!shown.contains(|c: char| c.is_control() && c != '\n'));
 }
 

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cause, Finding, Netns, Outcome, Record, ServiceName, TargetKey, TargetNames, WallTime, WebhookName,
+    Cause, Finding, Netns, Outcome, SavedEvent, ServiceName, TargetKey, TargetNames, WallTime, WebhookName,
     format_duration, target_keys,
 };
 
@@ -217,7 +217,7 @@ pub struct IncidentNews {
 pub struct NodeRecords {
     pub node: String,
     /// Oldest first.
-    pub records: Vec<Record>,
+    pub records: Vec<SavedEvent>,
     /// The agent's own latest figures, which are ahead of its events while those are folded.
     pub open_incidents: Vec<Incident>,
     /// Whether the running agent gave those. Otherwise an incident that is open may have had more failures.

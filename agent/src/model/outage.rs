@@ -1,8 +1,10 @@
 //! One outage as a stream of events tells it, for the text stream and for `incidents`.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use super::{Cost, FailureKind, Incident, LONGEST_PAUSE, Record, ServiceName, TargetKey, WallTime};
+
+const MOST_NAMES: usize = 256;
 
 #[derive(Debug)]
 pub struct Outage {
@@ -11,13 +13,13 @@ pub struct Outage {
     /// The agent's own latest figures, which are ahead of its events while those are folded.
     pub announced: Option<Incident>,
     /// All the names that its events go by.
-    keys: BTreeSet<TargetKey<'static>>,
+    pub keys: Vec<TargetKey<'static>>,
 }
 
 impl Outage {
     pub fn announced(incident: &Incident) -> Self {
-        let counted = Incident { cost: Cost::default(), ..incident.clone() };
-        let mut outage = Self { counted, announced: None, keys: BTreeSet::new() };
+        let counted = Incident { start: incident.start, last_failure: incident.last_failure, ..Incident::default() };
+        let mut outage = Self { counted, announced: None, keys: Vec::new() };
         outage.announce(incident);
         outage
     }
@@ -29,7 +31,7 @@ impl Outage {
         let waited = event.finding().and_then(|finding| finding.timing).map_or(0, |timing| timing.elapsed_ms);
         let counted =
             Incident { last_failure: *time, ..Incident::begin(target, names, *time - Duration::from_millis(waited)) };
-        let mut outage = Self { counted, announced: None, keys: BTreeSet::new() };
+        let mut outage = Self { counted, announced: None, keys: Vec::new() };
         outage.learn_names(event.keys());
         Some(outage)
     }
@@ -40,16 +42,21 @@ impl Outage {
     }
 
     pub fn learn_names(&mut self, keys: Vec<TargetKey>) {
-        self.keys.extend(keys.into_iter().map(TargetKey::into_owned));
+        for key in keys {
+            if self.keys.len() < MOST_NAMES && !self.has_any_name([&key]) {
+                self.keys.reserve_exact(1);
+                self.keys.push(key.into_owned());
+            }
+        }
     }
 
     pub fn has_any_name<'a>(&self, keys: impl IntoIterator<Item = &'a TargetKey<'a>>) -> bool {
-        let own: &BTreeSet<TargetKey> = &self.keys;
+        let own: &[TargetKey] = &self.keys;
         keys.into_iter().any(|key| own.contains(key))
     }
 
     pub fn shares_a_name_with(&self, other: &Self) -> bool {
-        !self.keys.is_disjoint(&other.keys)
+        self.has_any_name(&other.keys)
     }
 
     /// Adds what has failed or stalled in an event, whether shown or folded.

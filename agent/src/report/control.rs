@@ -24,6 +24,7 @@ use super::{AskStatus, publisher::RecentLines, terminal};
 use crate::state::journal::{Journal, Line};
 
 const MOST_CLIENTS: usize = 32;
+const LINES_PER_WRITE: usize = 64;
 /// Begins the one line that a client gets if it is not served.
 pub const REFUSAL: &str = "refused: ";
 
@@ -165,9 +166,9 @@ impl ControlServer {
             }
             self.recent.mark_unchanged();
             let lines = self.events_after(after).await;
-            for line in &lines {
-                send(&mut stream, &line.json).await?;
-                after = line.seq;
+            for batch in lines.chunks(LINES_PER_WRITE) {
+                send(&mut stream, &Vec::from_iter(batch.iter().map(|line| &*line.json)).join("\n")).await?;
+                after = batch[batch.len() - 1].seq;
             }
             if lines.is_empty() {
                 let mut ignored = [0];

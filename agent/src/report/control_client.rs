@@ -159,11 +159,13 @@ impl Feed {
             Ok(text) => text,
             Err(error) => return without_agent(error),
         };
-        match (Line::parse(&text), serde_json::from_str(&text)) {
-            (Some(line), _) => return (as_before(agent), Some(self.event(line))),
-            (_, Ok(Notice::CaughtUp)) => return (FeedSource::Live(agent), Some(FeedItem::CaughtUp)),
-            (_, Ok(Notice::Hello { run, after })) => (self.run, self.seq) = (Some(run), after),
-            (None, Err(_)) => {}
+        if let Some(line) = Line::parse(&text) {
+            return (as_before(agent), Some(self.event(line)));
+        }
+        match serde_json::from_str(&text) {
+            Ok(Notice::CaughtUp) => return (FeedSource::Live(agent), Some(FeedItem::CaughtUp)),
+            Ok(Notice::Hello { run, after }) => (self.run, self.seq) = (Some(run), after),
+            Err(_) => {}
         }
         (as_before(agent), None)
     }

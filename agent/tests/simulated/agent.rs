@@ -20,10 +20,18 @@ pub struct Agent {
     pub host: Host,
     pub now: Moment,
     engine: Engine,
-    pub recorded: NodeRecords,
+    pub recorded: Recorded,
     /// The connections that each sample reports.
     open_flows: BTreeMap<FlowKey, Flow>,
     numbered: u64,
+}
+
+/// What its state folder would hold.
+#[derive(Default)]
+pub struct Recorded {
+    pub node: String,
+    pub records: Vec<Record>,
+    pub open_incidents: Vec<Incident>,
 }
 
 /// A call that has started.
@@ -40,7 +48,7 @@ impl Agent {
             host: Host::default(),
             now: Moment(1000 * SECOND),
             engine: Engine::new(Setup::default()),
-            recorded: NodeRecords::default(),
+            recorded: Recorded::default(),
             open_flows: BTreeMap::new(),
             numbered: 0,
         };

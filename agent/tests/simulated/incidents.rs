@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use hookwatch::{
-    diagnose::{Input, incidents::reports},
+    diagnose::{Input, incidents},
     model::*,
     report::{
         digest::Digest,
         terminal::{self, Palette},
     },
+    state::journal::{Journal, JournalWriter, Line},
 };
 use serde_json::json;
 
 use crate::{
-    agent::{Agent, SECOND, rejected},
+    agent::{Agent, Recorded, SECOND, rejected},
     cluster::{self, webhook},
 };
 
@@ -33,8 +34,17 @@ fn calls(master: &mut Agent, result: &CallResult, times: u64, pause: Duration) {
 }
 
 fn copy(master: &Agent) -> NodeRecords {
-    let NodeRecords { node, records, open_incidents, .. } = &master.recorded;
-    NodeRecords { node: node.clone(), records: records.clone(), open_incidents: open_incidents.clone(), is_live: true }
+    let Recorded { node, records, open_incidents } = &master.recorded;
+    NodeRecords {
+        node: node.clone(),
+        records: records.iter().map(Into::into).collect(),
+        open_incidents: open_incidents.clone(),
+        is_live: true,
+    }
+}
+
+fn reports(nodes: Vec<NodeRecords>, now: WallTime) -> Vec<IncidentReport> {
+    incidents::reports(nodes, None, now).collect()
 }
 
 /// Each incident's rejections, and whether it has ended.
@@ -132,7 +142,7 @@ fn masters_are_merged_and_a_copy_or_an_excerpt_counts_once() {
     let excerpt = |range: std::ops::Range<usize>| NodeRecords {
         is_live: false,
         node: "a".into(),
-        records: masters[0].recorded.records[range].into(),
+        records: masters[0].recorded.records[range].iter().map(Into::into).collect(),
         open_incidents: Vec::new(),
     };
     let all = masters.iter().chain(&masters).map(copy).chain([excerpt(0..4), excerpt(5..9)]);
@@ -186,4 +196,46 @@ fn the_changes_before_it_leave_out_those_that_healed_and_those_that_came_later()
         report.timeline.iter().any(|entry| entry.what.time > began && entry.what.summary.contains("was removed")),
         "{report:#?}"
     );
+}
+
+#[test]
+fn a_month_of_incidents_outlasts_a_day_of_flapping() {
+    const DAY: Duration = Duration::from_hours(24);
+    let mut master = master("a");
+    calls(&mut master, &rejected(ErrorKind::NotTls), 10, SECOND);
+    calls(&mut master, &CallResult::Answered, 6, SECOND);
+    let folder = tempfile::tempdir().unwrap();
+    let journal = Journal::in_folder(folder.path());
+    let (mut writer, mut seq) = (JournalWriter::new(journal.clone()), 0);
+    let flaps = (0..1000).map(|flap| 30 * DAY + 85 * SECOND * flap);
+    for later in (0..30).map(|day| day * DAY).chain(flaps) {
+        for mut record in master.recorded.records.clone() {
+            seq += 1;
+            (record.seq, record.time) = (Some(seq), record.time + later);
+            match &mut record.event {
+                Event::IncidentOpened(IncidentNews { incident, .. })
+                | Event::IncidentClosed(IncidentNews { incident, .. }) => {
+                    (incident.start, incident.last_failure) = (incident.start + later, incident.last_failure + later);
+                    incident.end = incident.end.map(|end| end + later);
+                }
+                // As large as a verdict with all its evidence and a workaround.
+                Event::CallFailed(call) => call.finding.fix = "x".repeat(2000),
+                _ => {}
+            }
+            writer.append(&Line { seq, json: serde_json::to_string(&record).unwrap().into() }).unwrap();
+        }
+    }
+    let pages = std::iter::successors(journal.after(0).ok(), |page| journal.after(page.last()?.seq).ok());
+    let records = Vec::from_iter(pages.flatten().map(|line| SavedEvent::read(&line.json).unwrap().1));
+    assert!((records.len() as u64) < seq * 3 / 4, "the journal has not filled");
+    let node = || NodeRecords { records: records.clone(), ..NodeRecords::default() };
+    let all = reports(vec![node()], master.time() + 31 * DAY);
+    for (day, report) in (0..30).zip(&all) {
+        assert_eq!(report.incident.start, all[0].incident.start + day * DAY);
+        assert_eq!((report.incident.cost.rejected, report.incident.exact), (10, true));
+        assert_eq!(report.verdicts[0].what.cause, Cause::NotTls);
+    }
+    let since = Some(master.time() + 19 * DAY);
+    let later = Vec::from_iter(incidents::reports(vec![node()], since, master.time() + 31 * DAY));
+    assert_eq!(json!(later[..10]), json!(all[20..30]));
 }

@@ -32,7 +32,8 @@ impl Driver {
     }
 
     fn see(&mut self, api: ApiState) {
-        self.monitor.see(ClusterView { cluster: healthy().into(), names: CacheFreshness::Current, api }, self.now);
+        let names = if matches!(api, ApiState::Read { .. }) { CacheFreshness::Current } else { CacheFreshness::Stale };
+        self.monitor.see(ClusterView { cluster: healthy().into(), names, api }, self.now);
     }
 
     /// Lets a second pass, and says whether a round ran. Each apiserver is its start and its count of rejections.

@@ -157,13 +157,13 @@ fn the_incidents_of_release_0_2_0_are_listed_and_the_open_one_is_taken_over() {
     let node = NodeRecords {
         is_live: false,
         node: "cp-1".into(),
-        records: records(&folder),
+        records: records(&folder).iter().map(Into::into).collect(),
         open_incidents: open_incidents.clone(),
     };
     let figures = |Incident { target, cost, end, .. }: &Incident| {
         json!([target, cost.rejected, cost.admitted_unchecked, end.is_some()])
     };
-    let listed = Value::from_iter(incidents::reports(vec![node], now).iter().map(|report| figures(&report.incident)));
+    let listed = Value::from_iter(incidents::reports(vec![node], None, now).map(|report| figures(&report.incident)));
     assert_eq!(listed, json!([["default/guard-1", 14, 0, true], ["default/guard-2", 0, 3, false]]));
 
     let mut agent = Agent::start(cluster::apiserver());

@@ -1,4 +1,7 @@
 //! Replays what the engine was given in real scenarios. `cargo xtask record` makes the recordings.
+//!
+//! An agent that is built with `--features record` writes a recording to the file in `HOOKWATCH_RECORD`. To add one,
+//! stage it in `tests/src/bin/lab/record.rs`.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 

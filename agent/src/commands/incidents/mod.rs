@@ -5,19 +5,17 @@ mod sources;
 use std::{path::PathBuf, time::SystemTime};
 
 use anyhow::Result;
-use serde_json::json;
 
 use super::{flags, period::Period, print, remote_agents::RemoteAgents, webhook_filter::WebhookFilter};
 use crate::{
     diagnose,
-    model::{IncidentReport, SCHEMA},
     report::{
         incidents,
         terminal::{self, Format, Palette},
     },
 };
 
-/// One entry for each outage, with the requests that it cost
+/// List the outages, or write a postmortem
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -26,16 +24,20 @@ Examples:
 pub struct IncidentsArgs {
     #[command(flatten)]
     period: Period,
-    /// Only those of webhooks, configurations or targets with this in their name
+    /// Show only webhooks with this in their name
+    ///
+    /// The name of a webhook's configuration or Service matches too.
     #[arg(long, env = "HOOKWATCH_WEBHOOK", value_name = "NAME", value_delimiter = ',')]
     webhook: Vec<String>,
-    /// Add another master: its state folder, or the JSON output of its `tail`; - for standard input
+    /// Add the events of another master
+    ///
+    /// Give its state folder, a file with the JSON output of its `tail`, or - for standard input.
     #[arg(long, env = "HOOKWATCH_FROM", value_name = "PATH")]
     from: Vec<PathBuf>,
-    /// Read all masters' agents, as the API lists them, or else the cluster's monitor
+    /// Read all masters, or the cluster's monitor
     #[arg(long, env = "HOOKWATCH_CLUSTER", value_parser = clap::builder::FalseyValueParser::new())]
     cluster: bool,
-    /// With --cluster, also read the agent that listens here
+    /// With --cluster, also read this agent
     #[arg(long, env = "HOOKWATCH_AGENT", value_name = "URL", value_delimiter = ',')]
     agent: Vec<String>,
     #[command(flatten)]
@@ -66,19 +68,14 @@ pub fn run(args: &IncidentsArgs, format: Format) -> Result<()> {
         }
     }
 
-    let (mut reports, Period { since, until }) =
-        (diagnose::incidents::reports(nodes, SystemTime::now().into()), &args.period);
+    let Period { since, until } = args.period;
     let mut filter = WebhookFilter::new(&args.webhook, &args.socket, &args.state);
-    reports.retain(|IncidentReport { incident, .. }| {
-        filter.admits_incident(incident)
-            && incident.end.is_none_or(|end| Some(end) >= *since)
-            && until.is_none_or(|until| incident.start <= until)
+    let reports = diagnose::incidents::reports(nodes, since, SystemTime::now().into()).filter(|report| {
+        filter.admits_incident(&report.incident) && until.is_none_or(|until| report.incident.start <= until)
     });
+    for piece in incidents::render(reports, format, Palette::for_stdout()) {
+        print(&piece)?;
+    }
     filter.warn_of_unknown();
-    print(&match format {
-        Format::Json => terminal::json(&json!({"schema": SCHEMA, "incidents": reports})) + "\n",
-        Format::Text => incidents::text(&reports, Palette::for_stdout()),
-        Format::Markdown => incidents::markdown::render(&reports),
-    })
-    .map(drop)
+    Ok(())
 }

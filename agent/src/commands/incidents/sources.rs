@@ -4,13 +4,14 @@ use std::{
     collections::BTreeMap,
     io::{BufRead, BufReader},
     path::Path,
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::{
     commands::remote_agents::RemoteAgents,
-    model::{Incident, NodeRecords, Record, Status},
+    model::{Incident, NodeRecords, Record, SavedEvent, Status},
     observe::files,
     report::{
         control_client::{self, Feed, FeedItem},
@@ -24,16 +25,20 @@ use crate::{
 
 /// The agent's own figures are the latest, and its folder may not be readable.
 pub fn of_this_host(socket: &Path, state: &Path) -> Result<Vec<NodeRecords>> {
-    let stored = read_folder(state);
     let status = match control_client::status(socket) {
         Ok((status, _)) => status,
-        Err(error) => return stored.map_err(|why| anyhow!("{error}. Its journal cannot be read either: {why:#}")),
+        Err(error) => {
+            return read_folder(state).map_err(|why| anyhow!("{error}. Its journal cannot be read either: {why:#}"));
+        }
     };
-    let (mut feed, mut records) = (Feed::new(socket, state), Vec::new());
+    let first_stored = Journal::in_folder(state).after(0).unwrap_or_default().into_iter().next();
+    let (mut feed, mut events, mut has_given_the_journal) = (Feed::new(socket, state), Events::default(), false);
     while let FeedItem::Event { line, .. } = feed.read() {
-        records.extend(record(&line));
+        has_given_the_journal |= first_stored.as_ref().is_some_and(|first| first.json == line.json);
+        events.add(&line.json);
     }
-    Ok(of_a_running_agent(records, status).into_iter().chain(stored.unwrap_or_default()).collect())
+    let stored = if has_given_the_journal { Vec::new() } else { read_folder(state).unwrap_or_default() };
+    Ok(of_a_running_agent(events, status).into_iter().chain(stored).collect())
 }
 
 /// A monitor counts the same calls as the masters' agents do, so it is read only where there are none.
@@ -60,21 +65,19 @@ fn of_a_remote_agent(agents: &RemoteAgents, index: usize, status: Status) -> Res
     Ok(of_a_running_agent(records, status))
 }
 
-fn of_a_running_agent(records: Vec<Record>, status: Status) -> Vec<NodeRecords> {
-    by_node(records, status.incidents, &status.node)
-        .into_iter()
-        .map(|node| NodeRecords { is_live: true, ..node })
-        .collect()
+fn of_a_running_agent(events: Events, status: Status) -> Vec<NodeRecords> {
+    let nodes = events.by_node(status.incidents, &status.node);
+    nodes.into_iter().map(|node| NodeRecords { is_live: true, ..node }).collect()
 }
 
 /// `after` gives some of the events after a number, until there are no more.
-fn all_records<E>(mut after: impl FnMut(u64) -> Result<Vec<Line>, E>) -> Result<Vec<Record>, E> {
-    let (mut records, mut seq) = (Vec::new(), 0);
+fn all_records<E>(mut after: impl FnMut(u64) -> Result<Vec<Line>, E>) -> Result<Events, E> {
+    let (mut records, mut seq) = (Events::default(), 0);
     loop {
         let lines = after(seq)?;
         let Some(last) = lines.iter().map(|line| line.seq).max() else { return Ok(records) };
         seq = last;
-        records.extend(lines.iter().filter_map(record));
+        lines.iter().for_each(|line| records.add(&line.json));
     }
 }
 
@@ -83,9 +86,9 @@ pub fn read(path: &Path) -> Result<Vec<NodeRecords>> {
         return read_folder(path);
     }
     let name = files::name(path);
-    let SavedEvents { records, damaged, others } = read_file(path).with_context(|| format!("cannot read {name}"))?;
+    let FileContents { records, damaged, others } = read_file(path).with_context(|| format!("cannot read {name}"))?;
     ensure!(
-        !records.is_empty() || damaged.len() + others == 0,
+        records.last.is_some() || damaged.len() + others == 0,
         "{name}: no line of it is an event. Give a state folder, or the output of `hookwatch tail -o json`"
     );
     if let Some(first) = damaged.first() {
@@ -93,14 +96,10 @@ pub fn read(path: &Path) -> Result<Vec<NodeRecords>> {
             "{name}: counts may be short, since line {first} is a damaged event ({} in all)",
             damaged.len()
         ));
-    } else if records.is_empty() {
+    } else if records.last.is_none() {
         terminal::warn(&format!("{name} is empty, so nothing is known of that master"));
     }
-    Ok(by_node(records, Vec::new(), &name))
-}
-
-fn record(line: &Line) -> Option<Record> {
-    serde_json::from_str(&line.json).ok()
+    Ok(records.by_node(Vec::new(), &name))
 }
 
 /// A state folder, or the `journal` in one.
@@ -118,25 +117,25 @@ fn read_folder(folder: &Path) -> Result<Vec<NodeRecords>> {
         ));
         Vec::new()
     });
-    Ok(by_node(records, open_incidents, &folder.display().to_string()))
+    Ok(records.by_node(open_incidents, &folder.display().to_string()))
 }
 
 #[derive(Default)]
-struct SavedEvents {
-    records: Vec<Record>,
+struct FileContents {
+    records: Events,
     /// The numbers of the lines that look like events, and cannot be read.
     damaged: Vec<usize>,
     /// How many lines were something else, such as a pod's log between its events.
     others: usize,
 }
 
-fn read_file(path: &Path) -> Result<SavedEvents> {
+fn read_file(path: &Path) -> Result<FileContents> {
     let mut reader: Box<dyn BufRead> = Box::new(BufReader::new(files::open(path)?));
     if files::text::is_utf16(reader.fill_buf()?) {
         let text = files::text::decode(&files::read_bounded(reader)?).map_err(|fault| anyhow!("{fault}"))?;
         reader = Box::new(std::io::Cursor::new(text));
     }
-    let (mut saved, mut spread, mut number) = (SavedEvents::default(), Vec::new(), 0);
+    let (mut saved, mut spread, mut number) = (FileContents::default(), Vec::new(), 0);
     while let Some(line) = journal::read_line(&mut reader)? {
         number += 1;
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
@@ -156,9 +155,11 @@ fn read_file(path: &Path) -> Result<SavedEvents> {
         };
         // `kubectl logs` and `journalctl` may put something before it, and old Macs end it with a carriage return.
         for part in text.split(|byte| *byte == b'\r').filter(|part| !part.is_empty()) {
-            match part.iter().position(|byte| *byte == b'{').map(|start| serde_json::from_slice(&part[start..])) {
-                Some(Ok(record)) => saved.records.push(record),
-                Some(Err(_)) if String::from_utf8_lossy(part).contains("\"seq\"") => saved.damaged.push(number),
+            match part.iter().position(|byte| *byte == b'{').map(|start| &part[start..]) {
+                Some(json) if serde_json::from_slice::<Record>(json).is_ok() => {
+                    saved.records.add(&String::from_utf8_lossy(json).into())
+                }
+                Some(_) if String::from_utf8_lossy(part).contains("\"seq\"") => saved.damaged.push(number),
                 _ => saved.others += 1,
             }
         }
@@ -166,17 +167,27 @@ fn read_file(path: &Path) -> Result<SavedEvents> {
     Ok(saved)
 }
 
-/// `open_incidents` belongs to the node that wrote last. With no records, the node is called `name`.
-fn by_node(records: Vec<Record>, open_incidents: Vec<Incident>, name: &str) -> Vec<NodeRecords> {
-    let last = records.last().map_or(name, |record| &record.node).to_owned();
-    let mut nodes =
-        BTreeMap::from([(last.clone(), NodeRecords { node: last, open_incidents, ..NodeRecords::default() })]);
-    for record in records {
-        nodes
-            .entry(record.node.clone())
-            .or_insert_with_key(|node| NodeRecords { node: node.clone(), ..NodeRecords::default() })
-            .records
-            .push(record);
+/// The events of one source, which may have come from several nodes.
+#[derive(Default)]
+struct Events {
+    nodes: BTreeMap<String, Vec<SavedEvent>>,
+    /// The node that wrote last.
+    last: Option<String>,
+}
+
+impl Events {
+    fn add(&mut self, json: &Arc<str>) {
+        if let Some((node, event)) = SavedEvent::read(json) {
+            self.nodes.entry(node.to_string()).or_default().push(event);
+            self.last = Some(node.into());
+        }
     }
-    nodes.into_values().collect()
+
+    /// `open_incidents` belongs to the node that wrote last. With no events, the node is called `name`.
+    fn by_node(mut self, open_incidents: Vec<Incident>, name: &str) -> Vec<NodeRecords> {
+        let node = self.last.unwrap_or(name.into());
+        let records = self.nodes.remove(&node).unwrap_or_default();
+        let others = self.nodes.into_iter().map(|(node, records)| NodeRecords { node, records, ..Default::default() });
+        others.chain([NodeRecords { node, records, open_incidents, is_live: false }]).collect()
+    }
 }

@@ -2,25 +2,37 @@
 
 use std::collections::BTreeSet;
 
-use super::recorded::{self, RecordedIncident};
-use crate::model::{CONTINUED_WITHIN, Cause, Incident, IncidentReport, NodeRecords, OnNode, WallTime};
+use super::{account::RecordedIncident, by_name::ByName, recorded};
+use crate::model::{CONTINUED_WITHIN, Cause, Incident, IncidentReport, NodeRecords, OnNode, SavedEvent, WallTime};
 
-/// Oldest first.
-pub fn reports(nodes: Vec<NodeRecords>, now: WallTime) -> Vec<IncidentReport> {
-    let nodes = join_copies(nodes);
-    let of_node = |node: &NodeRecords| {
-        Vec::from_iter(recorded::incidents(node, now).into_iter().map(|what| OnNode { node: node.node.clone(), what }))
-    };
-    let mut all = Vec::from_iter(nodes.iter().flat_map(of_node));
-    all.sort_by_key(|share| share.what.incident.start);
-    let mut outages = Vec::<Vec<OnNode<RecordedIncident>>>::new();
-    for share in all {
-        match outages.iter_mut().rfind(|outage| outage.iter().any(|earlier| continues(&earlier.what, &share.what))) {
-            Some(outage) => outage.push(share),
-            None => outages.push(vec![share]),
-        }
+/// Those that had not ended by `since`, oldest first. Each is put together only when it is asked for.
+pub fn reports(
+    nodes: Vec<NodeRecords>,
+    since: Option<WallTime>,
+    now: WallTime,
+) -> impl Iterator<Item = IncidentReport> {
+    let (mut masters, mut all) = (Vec::new(), Vec::new());
+    for node in join_copies(nodes) {
+        let name = node.node.clone();
+        masters.push(OnNode { node: name.clone(), what: node.records.first().map(|first| first.time) });
+        all.extend(recorded::incidents(node, since, now).into_iter().map(|what| OnNode { node: name.clone(), what }));
     }
-    outages.into_iter().map(|outage| report(outage, &nodes)).collect()
+    all.sort_by_cached_key(|share| share.what.incident.start);
+    let (mut outages, mut by_name) = (Vec::<Vec<OnNode<RecordedIncident>>>::new(), ByName::default());
+    for share in all {
+        let (keys, start) = (&share.what.keys, share.what.incident.start);
+        let goes_on = |place: usize| outages[place].iter().rev().any(|earlier| continues(&earlier.what, &share.what));
+        let place = by_name.latest(keys, start, goes_on).unwrap_or(outages.len());
+        if place == outages.len() {
+            outages.push(Vec::with_capacity(1));
+        }
+        by_name.add(keys, outages[place].first().map_or(start, |first| first.what.incident.start), place);
+        outages[place].push(share);
+    }
+    let is_wanted = move |shares: &Vec<OnNode<RecordedIncident>>| {
+        shares.iter().any(|share| share.what.incident.end.is_none_or(|end| Some(end) >= since))
+    };
+    outages.into_iter().filter(is_wanted).map(move |shares| report(shares, &masters))
 }
 
 /// A master's journal and its `tail` output hold the same events, which must count once. Agents that
@@ -28,7 +40,7 @@ pub fn reports(nodes: Vec<NodeRecords>, now: WallTime) -> Vec<IncidentReport> {
 fn join_copies(nodes: Vec<NodeRecords>) -> Vec<NodeRecords> {
     let mut joined = Vec::<NodeRecords>::new();
     for mut node in nodes {
-        let mut is_growing = true;
+        let mut is_growing = joined.iter().any(|other| other.node == node.node);
         while is_growing {
             let events = BTreeSet::from_iter(node.records.iter().map(|record| (record.seq, record.time)));
             let incidents = BTreeSet::from_iter(announcements(&node));
@@ -53,17 +65,19 @@ fn join_copies(nodes: Vec<NodeRecords>) -> Vec<NodeRecords> {
 }
 
 fn announcements(node: &NodeRecords) -> impl Iterator<Item = (String, WallTime)> {
-    let all = node.records.iter().filter_map(|record| record.event.incident()).chain(&node.open_incidents);
-    all.map(|incident| (incident.target.clone(), incident.start))
+    let records = node.records.iter().filter(|saved| saved.is_about_an_incident()).filter_map(SavedEvent::record);
+    let all = records.filter_map(|record| record.event.incident().cloned()).chain(node.open_incidents.clone());
+    all.map(|incident| (incident.target, incident.start))
 }
 
 fn continues(earlier: &RecordedIncident, later: &RecordedIncident) -> bool {
     earlier.incident.end.is_none_or(|end| later.incident.start < end + CONTINUED_WITHIN)
         && earlier.incident.netns == later.incident.netns
-        && earlier.outage.shares_a_name_with(&later.outage)
+        && earlier.keys.iter().any(|key| later.keys.contains(key))
 }
 
-fn report(shares: Vec<OnNode<RecordedIncident>>, all: &[NodeRecords]) -> IncidentReport {
+/// `all` has each master that was read, with the time of its first record.
+fn report(shares: Vec<OnNode<RecordedIncident>>, all: &[OnNode<Option<WallTime>>]) -> IncidentReport {
     let incidents = || shares.iter().map(|share| &share.what.incident);
     // A master with no kubeconfig may know only the address.
     let named = incidents().find(|own| !own.webhooks.is_empty()).unwrap_or(&shares[0].what.incident);
@@ -77,18 +91,21 @@ fn report(shares: Vec<OnNode<RecordedIncident>>, all: &[NodeRecords]) -> Inciden
 
     let nodes = BTreeSet::from_iter(shares.iter().map(|share| share.node.clone()));
     let others = || all.iter().filter(|other| !nodes.contains(&other.node));
-    let was_there =
-        |other: &&NodeRecords| other.records.first().is_none_or(|first| first.time <= incident.last_failure);
+    let was_there = |other: &&OnNode<Option<WallTime>>| other.what <= Some(incident.last_failure);
     let spared_nodes = BTreeSet::from_iter(others().filter(was_there).map(|other| other.node.clone()));
     let unknown_nodes = others().map(|other| other.node.clone()).filter(|node| !spared_nodes.contains(node)).collect();
 
-    let (mut changes, mut timeline) = (each(&shares, |own| &own.changes), each(&shares, |own| &own.timeline));
+    let (mut changes, mut timeline) =
+        (each(&shares, |own| &own.story.changes), each(&shares, |own| &own.story.timeline));
     changes.sort_by_key(|entry| entry.what.time);
     timeline.sort_by_key(|entry| entry.what.time);
-    let (mut verdicts, mut causes) = (each(&shares, |own| &own.verdicts), BTreeSet::new());
+    let (mut verdicts, mut causes) = (each(&shares, |own| &own.story.verdicts), BTreeSet::new());
     verdicts.retain(|verdict| causes.insert(verdict.what.cause));
     let by_node = each(&shares, |own| std::slice::from_ref(&own.incident));
-    let failures = |cause: &&Cause| shares.iter().filter_map(|share| share.what.failures.get(*cause)).sum::<u64>();
+    let failures = |cause: &&Cause| {
+        let all = shares.iter().flat_map(|share| &share.what.story.failures);
+        all.filter(|(own, _)| own == *cause).fold(0, |sum: u64, (_, count)| sum.saturating_add(*count))
+    };
     let commonest_cause = incident.causes.iter().max_by_key(failures).copied();
     IncidentReport {
         commonest_cause,

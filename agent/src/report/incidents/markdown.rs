@@ -11,14 +11,7 @@ use crate::{
     },
 };
 
-pub fn render(reports: &[IncidentReport]) -> String {
-    if reports.is_empty() {
-        return "No incidents.\n".into();
-    }
-    Vec::from_iter(reports.iter().map(report)).join("\n")
-}
-
-fn report(report: &IncidentReport) -> String {
+pub fn report(report: &IncidentReport) -> String {
     let incident = &report.incident;
     let mut verdicts = Vec::from_iter(&report.verdicts);
     verdicts.sort_by_key(|verdict| Some(verdict.what.cause) != report.commonest_cause);

@@ -1,12 +1,12 @@
 //! `incidents` as a list for a terminal, and as Markdown for a postmortem.
 
-pub mod markdown;
+mod markdown;
 
 use super::{
-    terminal::{Palette, Tone},
+    terminal::{self, Format, Palette, Tone},
     text,
 };
-use crate::model::{IncidentReport, OnNode, listed};
+use crate::model::{IncidentReport, OnNode, SCHEMA, listed};
 
 /// Whether one master was hit, or all.
 fn extent(report: &IncidentReport) -> String {
@@ -28,11 +28,27 @@ fn extent(report: &IncidentReport) -> String {
     }
 }
 
-pub fn text(reports: &[IncidentReport], palette: Palette) -> String {
-    if reports.is_empty() {
-        return "No incidents.\n".into();
-    }
-    Vec::from_iter(reports.iter().map(|report| entry(report, palette))).join("\n")
+/// The output in pieces, so that thousands of incidents are never held as text at once.
+pub fn render(
+    reports: impl Iterator<Item = IncidentReport>,
+    format: Format,
+    palette: Palette,
+) -> impl Iterator<Item = String> {
+    let mut reports = reports.peekable();
+    let (opening, between, closing) = match format {
+        Format::Json => ("{\"incidents\":[", ",", format!("],\"schema\":{SCHEMA}}}\n")),
+        _ if reports.peek().is_none() => ("No incidents.\n", "", String::new()),
+        _ => ("", "\n", String::new()),
+    };
+    let entries = reports.enumerate().map(move |(index, report)| {
+        let text = match format {
+            Format::Json => terminal::json(&report),
+            Format::Text => entry(&report, palette),
+            Format::Markdown => markdown::report(&report),
+        };
+        if index == 0 { text } else { format!("{between}{text}") }
+    });
+    [opening.to_owned()].into_iter().chain(entries).chain([closing])
 }
 
 fn entry(report: &IncidentReport, palette: Palette) -> String {

@@ -2,6 +2,11 @@
 //!
 //! A file's first line is `{"hookwatch_journal":1}`. Files are only ever appended to, and a line
 //! counts only if it is whole and parses, so a crash or a full disk costs at most one line.
+//!
+//! When the oldest file has to go, what it says of incidents moves to the folder `older`. That has a
+//! file of the same format for each day.
+
+mod thinning;
 
 use std::{
     fs::File,
@@ -20,6 +25,7 @@ pub const LONGEST_LINE: u64 = 1 << 20;
 const MOST_BYTES_AT_ONCE: usize = 4 << 20;
 /// Restarts go on in the newest file, so a crash loop does not push history out.
 const MOST_FILES: usize = 16;
+const MOST_OLDER_DAYS: usize = 35;
 
 /// One event in its JSON form.
 #[derive(Clone, Debug)]
@@ -73,6 +79,14 @@ impl Journal {
         Self { folder: state.join("journal") }
     }
 
+    fn file(&self, first_seq: u64) -> PathBuf {
+        self.folder.join(format!("{first_seq:016}.jsonl"))
+    }
+
+    fn older(&self) -> Self {
+        Self { folder: self.folder.join("older") }
+    }
+
     /// Each file with the number in its name, oldest first.
     fn files(&self) -> io::Result<Vec<(u64, PathBuf)>> {
         let numbered = |path: PathBuf| {
@@ -86,7 +100,7 @@ impl Journal {
 
     /// The next events after `seq`: the rest of one file. Empty when there are no more.
     pub fn after(&self, seq: u64) -> io::Result<Vec<Line>> {
-        let files = self.files()?;
+        let files = [self.older().files().unwrap_or_default(), self.files()?].concat();
         let start = files.partition_point(|(first, _)| *first <= seq + 1).saturating_sub(1);
         for (_, path) in &files[start..] {
             let file = match File::open(path) {
@@ -158,13 +172,36 @@ impl JournalWriter {
                 return Ok((file, size));
             }
         }
-        for (_, old) in self.journal.files()?.iter().rev().skip(MOST_FILES - 1) {
+        for (_, old) in self.journal.files()?.iter().rev().skip(MOST_FILES - 1).rev() {
+            // A disk that is full needs the room more than the history.
+            if let Err(error) = keep_incidents(old, &self.journal.older()) {
+                tracing::warn!("cannot keep the incidents of {}: {error}", old.display());
+            }
             std::fs::remove_file(old)?;
         }
-        let mut file = File::create_new(self.journal.folder.join(format!("{seq:016}.jsonl")))?;
+        let mut file = File::create_new(self.journal.file(seq))?;
         file.write_all(HEADER.as_bytes())?;
         Ok((file, HEADER.len() as u64))
     }
+}
+
+fn keep_incidents(file: &Path, older: &Journal) -> io::Result<()> {
+    let read = |path: &Path| io::Result::Ok(Vec::from_iter(lines(BufReader::new(File::open(path)?))));
+    std::fs::create_dir_all(&older.folder)?;
+    // The latest day may go on in this file, so it is made anew.
+    let latest = older.files()?.pop();
+    let mut all = latest.as_ref().map(|(_, path)| read(path)).transpose()?.unwrap_or_default();
+    let kept_up_to = all.last().map(|line| line.seq);
+    all.extend(read(file)?.into_iter().filter(|line| Some(line.seq) > kept_up_to));
+
+    let mut name = latest.filter(|_| kept_up_to.is_some()).map(|(_, path)| path);
+    for day in thinning::by_day(all) {
+        let (path, new) = (name.take().unwrap_or(older.file(day[0].seq)), older.folder.join("new"));
+        let text = String::from_iter(day.iter().flat_map(|line| [&line.json, "\n"]));
+        std::fs::write(&new, HEADER.to_owned() + &text)?;
+        std::fs::rename(new, path)?;
+    }
+    older.files()?.iter().rev().skip(MOST_OLDER_DAYS).try_for_each(|(_, path)| std::fs::remove_file(path))
 }
 
 #[cfg(test)]

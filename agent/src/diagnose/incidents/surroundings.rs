@@ -1,0 +1,63 @@
+//! What a master has recorded besides its failures.
+
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
+
+use crate::model::{Buffer, Event, EventKind, Incident, LONGEST_PAUSE, Record, WallTime};
+
+/// What happened on the host this long before an incident may have brought it about.
+pub const JUST_BEFORE: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+pub struct Surroundings {
+    /// What happened to the agent, the apiserver, the paths and the configuration. Oldest first.
+    records: Vec<Record>,
+    last_start: Option<WallTime>,
+    has_journal_lost_events: bool,
+    /// The times of the events after which some are missing.
+    pub gaps: Vec<WallTime>,
+    /// For each target, the starts and ends of its announced incidents.
+    pub announced: BTreeMap<String, BTreeMap<WallTime, Option<WallTime>>>,
+    /// The agent's own latest figures, and whether the running agent gave them.
+    pub open_incidents: Vec<Incident>,
+    pub is_live: bool,
+}
+
+impl Surroundings {
+    pub fn take(&mut self, record: Record) {
+        use EventKind::*;
+        self.has_journal_lost_events |= matches!(record.event, Event::Lost { buffer: Buffer::Journal, .. });
+        if record.event.kind() == Started {
+            self.last_start = Some(record.time);
+        }
+        if matches!(record.event.kind(), Started | ProcessLost | Lost | PathBroken | PathRestored | Risk) {
+            self.records.push(record);
+        }
+    }
+
+    pub fn during(&self, span: RangeInclusive<WallTime>) -> impl Iterator<Item = &Record> {
+        let first = self.records.partition_point(|record| record.time < *span.start());
+        self.records[first..].iter().take_while(move |record| record.time <= *span.end())
+    }
+
+    pub fn is_saved(&self, incident: &Incident) -> bool {
+        self.open_incidents.iter().any(|saved| (saved.start, &saved.target) == (incident.start, &incident.target))
+    }
+
+    /// Whether an agent has started since that knows nothing of it, and so will never close it.
+    pub fn has_forgotten(&self, incident: &Incident) -> bool {
+        let latest = self.announced.get(&incident.target).and_then(|all| all.keys().next_back());
+        let has_moved_on = self.is_live || !self.open_incidents.is_empty() || latest > Some(&incident.start);
+        self.last_start > Some(incident.start) && !self.is_saved(incident) && has_moved_on
+    }
+
+    /// Whether an incident that ended then may have gone on, in events that the journal has lost.
+    pub fn has_a_gap_after(&self, end: WallTime) -> bool {
+        let next = self.gaps.get(self.gaps.partition_point(|gap| *gap < end));
+        self.has_journal_lost_events && next.is_some_and(|gap| *gap < end + LONGEST_PAUSE)
+    }
+
+    /// The end of the target's incident before this one.
+    pub fn previous_end(&self, incident: &Incident) -> Option<WallTime> {
+        *self.announced.get(&incident.target)?.range(..incident.start).next_back()?.1
+    }
+}
