@@ -80,6 +80,10 @@ pub fn obey() {
             work => {
                 let typical = match work {
                     "churn" => churn(address(), number(2)),
+                    "connects" => {
+                        let to = address();
+                        timed(number(2), || drop(TcpStream::connect(to).unwrap()))
+                    }
                     "fail" => {
                         fail(address(), number(2), words.get(3).map(|_| number(3)));
                         began.elapsed()

@@ -83,4 +83,12 @@ pub fn files() {
             );
         }
     }
+    let service =
+        json!({"kind": "Service", "metadata": {"name": "a", "namespace": "b"}, "spec": {"ports": [{"port": 443}]}});
+    for (what, item) in [("Services", format!("{service},")), ("numbers", "1,".into())] {
+        let file = net.write("array", format!("[{}{service}]", item.repeat(60_000_000 / item.len())));
+        let (seconds, peak) =
+            super::history::measure(Place::new(&net).command(&["check", "--no-dial", "--from"]).arg(file));
+        println!("a JSON array with 60 MB of {what}: {seconds:.2} s, {peak:.0} MiB");
+    }
 }

@@ -1,6 +1,8 @@
 //! The figures of docs/performance.md. Each size is also run at a tenth.
 
 mod check;
+mod history;
+mod large_cluster;
 mod peers;
 mod scale;
 mod timing;
@@ -8,7 +10,7 @@ mod timing;
 use std::fmt;
 
 pub fn run(chosen: &[&str]) {
-    let parts: [(&str, fn()); 13] = [
+    let parts: [(&str, fn()); 18] = [
         ("cost", peers::cost),
         ("storm", scale::storm),
         ("stalls", scale::stalls),
@@ -22,6 +24,11 @@ pub fn run(chosen: &[&str]) {
         ("check", check::webhooks),
         ("files", check::files),
         ("monitor", check::monitor),
+        ("rest", scale::rest),
+        ("timeouts", scale::timeouts),
+        ("starved", scale::starved),
+        ("history", history::read),
+        ("webhooks", large_cluster::webhooks),
     ];
     assert!(
         chosen.iter().all(|name| parts.iter().any(|(own, _)| own == name)),

@@ -64,6 +64,12 @@ pub fn cost() {
     // With no flow at all, hookwatch would not even look at a dropped packet.
     serve(&net.host, "127.96.0.2:443".parse().unwrap());
     watched.open("127.96.0.2:443");
+    // As for a real webhook, the accepting end is outside the watched cgroup.
+    let listener = net.host.enter(|| std::net::TcpListener::bind(("127.96.0.1", PORT)).unwrap());
+    socket2::SockRef::from(&listener).listen(4096).unwrap();
+    std::thread::spawn(move || {
+        listener.incoming().flatten().for_each(|mut it| _ = std::io::Read::read(&mut it, &mut [0]))
+    });
     let work =
         |name, watched, command: &str, count| Work { name, watched, command: format!("{command} {count}"), count };
     let works = [
@@ -73,8 +79,8 @@ pub fn cost() {
         work("others' dropped packet", false, "flood 127.0.0.1:9", 30_000),
         work("others' connection", false, "churn 127.0.0.1:5555", 4000),
         work("others' connection, a tenth as many", false, "churn 127.0.0.1:5555", 400),
-        work("watched connection", true, &format!("churn 127.96.0.1:{PORT}"), 4000),
-        work("watched connection, a tenth as many", true, &format!("churn 127.96.0.1:{PORT}"), 400),
+        work("watched connection", true, &format!("connects 127.96.0.1:{PORT}"), 4000),
+        work("watched connection, a tenth as many", true, &format!("connects 127.96.0.1:{PORT}"), 400),
     ];
 
     // For each work and tool: time, runs, time in programs, and the tool's own CPU.

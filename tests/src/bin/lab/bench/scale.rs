@@ -1,19 +1,22 @@
 //! The agent's CPU and memory under load, and at rest.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hookwatch_lab::{
     Agent, Cluster, Dialer, Family, Hook, Net,
+    api::http,
     bpf::Statistics,
-    hook::{CRDS, SERVICES},
+    hook::{Behaviour, CRDS, SERVICES, Tls, VALIDATING},
     net::filter,
     sleep_ms,
+    stand_in::StandIn,
 };
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::timing::delay_ms;
 
-fn mib(agent: &Agent, name: &str) -> f64 {
+pub fn mib(agent: &Agent, name: &str) -> f64 {
     agent.daemon.status(name) as f64 / 1024.0
 }
 
@@ -90,6 +93,73 @@ pub fn idle() {
             mib(&agent, "VmRSS"),
             mib(&agent, "RssAnon")
         );
+    }
+}
+
+/// Beside a real apiserver, with its names.
+pub fn rest() {
+    let cluster = Cluster::start();
+    let (agent, mut hooks) = (Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), Vec::new());
+    for count in [10, 100] {
+        hooks.resize_with(count, || Hook::deploy(&cluster, Family::V4));
+        hooks.iter().for_each(|hook| _ = hook.call());
+        agent.await_metric("open_flows", &[], count as u64);
+        sleep_ms(10_000);
+        let cpu = load(&agent, || sleep_ms(30_000));
+        println!("{count} webhooks on pooled connections: {cpu:.3}% of a core, {:.1} MiB", mib(&agent, "VmRSS"));
+    }
+}
+
+/// Each request calls ten webhooks side by side, and all hang for the default timeout.
+pub fn timeouts() {
+    for calls in [400, 4000] {
+        let cluster = Cluster::start();
+        let (hook, agent) =
+            (Hook::service(&cluster, Family::V4, Tls::GO), Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]));
+        let entry =
+            |number| hook.entry(&cluster, &json!({"name": format!("w{number}.example.com"), "timeoutSeconds": 10}));
+        let webhooks = Vec::from_iter((0..10).map(entry));
+        cluster.api.create(VALIDATING, &json!({"metadata": {"name": hook.name}, "webhooks": webhooks}));
+        agent.await_names(&hook.target());
+        sleep_ms(1000);
+        hook.behave(Behaviour::Hang);
+
+        let before = agent.daemon.cpu();
+        let requests = Vec::from_iter((0..calls / 10).map(|_| hook.start_call(Default::default())));
+        let (mut slowest, mut unhealthy) = (Duration::ZERO, 0);
+        let mut ask_health = || {
+            let (began, reply) = (Instant::now(), http(&cluster.net.host, agent.place.port, "GET", "/healthz"));
+            (slowest, unhealthy) =
+                (slowest.max(began.elapsed()), unhealthy + u32::from(!reply.is_ok_and(|it| it.is_ok())));
+            sleep_ms(1000);
+        };
+        while requests.iter().any(|request| !request.is_finished()) {
+            ask_health();
+        }
+        (0..2).for_each(|_| ask_health());
+        let each = (agent.daemon.cpu() - before).as_secs_f64() * 1000.0 / f64::from(calls);
+        let (failed, slow) =
+            (agent.metric("call_failures_total", &[]), agent.metric("call_failures_total", &["slow_response"]));
+        println!(
+            "{calls} calls that time out: {each:.3} ms of CPU for each; {failed} counted, {slow} as slow_response; /healthz failed {unhealthy} times and took at most {slowest:.0?}"
+        );
+    }
+}
+
+pub fn starved() {
+    for calls in [10_000, 100_000] {
+        let net = Net::create();
+        let (mut apiserver, agent) = (StandIn::start(&net), Agent::start(&net, &[]));
+        agent.daemon.signal(Signal::SIGSTOP);
+        apiserver.ask(&format!("time {}", calls / 2));
+        for policy in ["Fail", "Ignore"].repeat(calls / 4) {
+            apiserver.ask(&format!("validate {policy} closed.example.com https://127.0.0.1:1"));
+        }
+        agent.daemon.signal(Signal::SIGCONT);
+        sleep_ms(4000);
+        let outcomes = ["answered", "rejected", "admitted_unchecked", "cancelled"];
+        let counts = outcomes.map(|outcome| format!("{} {outcome}", agent.metric("calls_total", &[outcome])));
+        println!("stopped during {calls} calls, of which half are answered: {}", counts.join(", "));
     }
 }
 
