@@ -203,12 +203,14 @@ fn version_1_of_the_state_folder_opens() {
 }
 
 #[test]
-fn help_and_the_runbook_fit_80_columns() {
+fn help_and_the_runbook_fit_a_screen() {
     let place = Place::new(&Net::create());
-    for command in ["run", "tail", "status", "incidents", "check", "trace", "explain"] {
-        place.text(&[command, "--help"]);
+    let commands = "run monitor tail status incidents check trace explain completions man".split(' ');
+    for command in commands.map(|name| vec![name]).chain([vec![]]) {
+        place.text(&[&command[..], &["--help"]].concat());
+        let short = place.text(&[&command[..], &["-h"]].concat());
+        assert!(short.lines().count() < 24 && short.contains("Example"), "{short}");
     }
-    place.text(&["--help"]);
     for line in output(&mut place.command(&["explain", "-o", "json"])).lines() {
         place.text(&["explain", serde_json::from_str::<Value>(line).unwrap()["cause"].as_str().unwrap()]);
     }

@@ -10,12 +10,13 @@ use crate::{
     },
 };
 
-/// What a cause means, how to confirm it and how to fix it
+/// Say what a cause means, and how to confirm and fix it
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  hookwatch explain                  list the causes\n  hookwatch explain mtu_blackhole"
 )]
 pub struct ExplainArgs {
+    /// With none, all causes are listed
     #[arg(ignore_case = true, hide_possible_values = true)]
     cause: Option<Cause>,
 }

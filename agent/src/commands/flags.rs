@@ -13,16 +13,16 @@ use crate::{
 #[derive(Clone, clap::Args)]
 pub struct Selection {
     /// Watch processes with this name [default: kube-apiserver, k3s, kubelite]
-    #[arg(long, env = "HOOKWATCH_PROCESS", value_name = "NAME", value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_PROCESS", value_name = "NAME", value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
     process: Vec<String>,
     /// Watch this process
-    #[arg(long, env = "HOOKWATCH_PID", value_delimiter = ',')]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_PID", value_delimiter = ',')]
     pid: Vec<u32>,
     /// Watch only processes in this part of the cgroup v2 tree, such as /kubepods.slice
-    #[arg(long, env = "HOOKWATCH_CGROUP", value_name = "PATH")]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_CGROUP", value_name = "PATH")]
     cgroup: Option<PathBuf>,
     /// Watch these ranges [default: the apiserver's service ranges]
-    #[arg(long, env = "HOOKWATCH_CIDR", value_delimiter = ',', value_parser = cidr)]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_CIDR", value_delimiter = ',', value_parser = cidr)]
     pub cidr: Vec<IpNet>,
     #[command(flatten)]
     pub api: ApiAccess,
@@ -30,11 +30,14 @@ pub struct Selection {
 
 #[derive(Clone, clap::Args)]
 pub struct ApiAccess {
-    /// Reach this cluster [default: $KUBECONFIG; ~/.kube/config, but not for `run`; the pod's service account]
+    /// Use this kubeconfig
+    ///
+    /// Without it, hookwatch tries $KUBECONFIG, ~/.kube/config and the pod's service account, in that order.
+    /// `run` does not try ~/.kube/config.
     #[arg(long, env = "HOOKWATCH_KUBECONFIG", value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
-    /// Reach the API here, and not where the credentials say, which in a pod is a ClusterIP
-    #[arg(long, env = "HOOKWATCH_API_SERVER", value_name = "URL", value_parser = url)]
+    /// Reach the API at this URL. In a pod, the default is its ClusterIP
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_API_SERVER", value_name = "URL", value_parser = url)]
     api_server: Option<http::Uri>,
 }
 
@@ -62,7 +65,7 @@ impl ApiAccess {
 #[derive(Clone, clap::Args)]
 pub struct Dialling {
     /// Wait this long for each TCP and each TLS handshake
-    #[arg(long, env = "HOOKWATCH_TIMEOUT", value_name = "DURATION", default_value = "1500ms", value_parser = threshold)]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_TIMEOUT", value_name = "DURATION", default_value = "1500ms", value_parser = threshold)]
     pub timeout: Duration,
     #[command(flatten)]
     pub selection: Selection,
@@ -82,7 +85,7 @@ impl Dialling {
 
 #[derive(Clone, clap::Args)]
 pub struct KubeContext {
-    /// Use this context of the kubeconfig, and not its current one
+    /// Use this context of the kubeconfig
     #[arg(long, env = "HOOKWATCH_CONTEXT", value_name = "NAME")]
     pub context: Option<String>,
 }
@@ -98,14 +101,20 @@ pub const DEFAULT_SOCKET: &str = "/run/hookwatch/hookwatch.sock";
 #[derive(Clone, clap::Args)]
 pub struct SocketPath {
     /// The control socket of `run` or `monitor`
-    #[arg(long, env = "HOOKWATCH_SOCKET", value_name = "PATH", default_value = DEFAULT_SOCKET)]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_SOCKET", value_name = "PATH", default_value = DEFAULT_SOCKET)]
     pub socket: PathBuf,
 }
 
 #[derive(Clone, clap::Args)]
 pub struct StateDir {
     /// The folder of the event journal and the cluster cache
-    #[arg(long, env = "HOOKWATCH_STATE_DIR", value_name = "DIR", default_value = "/var/lib/hookwatch")]
+    #[arg(
+        long,
+        hide_short_help = true,
+        env = "HOOKWATCH_STATE_DIR",
+        value_name = "DIR",
+        default_value = "/var/lib/hookwatch"
+    )]
     pub state_dir: PathBuf,
 }
 
@@ -119,7 +128,7 @@ impl StateDir {
 #[derive(Clone, clap::Args)]
 pub struct NodeName {
     /// This host's name in events and in the cluster [default: the host name]
-    #[arg(long, env = "HOOKWATCH_NODE", value_name = "NAME")]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_NODE", value_name = "NAME")]
     node: Option<String>,
 }
 

@@ -28,5 +28,5 @@ pub fn manual() -> anyhow::Result<String> {
         page += &String::from_utf8(options)?.replace(".SH OPTIONS", &heading);
         page += &sub.get_after_help().map_or(String::new(), |examples| format!(".PP\n.nf\n{examples}\n.fi\n"));
     }
-    Ok(page + &format!(".SH NOTES\n.nf\n{}\n.fi\n", command.get_after_help().unwrap_or_default()))
+    Ok(page + &format!(".SH NOTES\n.nf\n{}\n.fi\n", command.get_after_long_help().unwrap_or_default()))
 }

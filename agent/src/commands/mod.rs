@@ -29,15 +29,16 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::report::terminal::{self, Format};
 
-/// Says why kube-apiserver cannot reach a webhook, while the call is still hanging.
+/// Says why kube-apiserver cannot reach a webhook, and what to do about it
 #[derive(Parser)]
 #[command(
     version,
     max_term_width = terminal::WIDTH,
-after_help = "\
+    after_help = "Example: hookwatch check --context production",
+    after_long_help = "\
 Examples:
   hookwatch check                     any cluster, with only a kubeconfig
-  hookwatch monitor                   the same for ever, with metrics
+  hookwatch monitor                   keep checking, and serve metrics
   sudo hookwatch run                  watch this host's apiserver
   sudo hookwatch status --watch       which webhooks work, and which do not
   sudo hookwatch tail --since 10m     what has happened, then what happens
@@ -45,15 +46,24 @@ Examples:
   sudo hookwatch trace default/guard  one connection, hop by hop
   hookwatch explain no_service_rule   what a cause means
 
-Exit status: 0 fine; 1 check or trace found a broken path; 2 bad usage, bad
-input or cannot start."
+The exit status is 1 if check or trace has found a fault, and 2 if hookwatch
+could not do what was asked."
 )]
 pub struct Cli {
-    /// Text on a terminal, and otherwise JSON, unless this is given
+    /// Print text, json or markdown
+    ///
+    /// The default is text on a terminal, and JSON otherwise.
     #[arg(long, short, global = true, env = "HOOKWATCH_OUTPUT", value_name = "FORMAT")]
     output: Option<Format>,
     /// How much is logged to standard error. At `debug`, the facts and the rule behind each verdict too
-    #[arg(long, global = true, env = "HOOKWATCH_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    #[arg(
+        long,
+        global = true,
+        hide_short_help = true,
+        env = "HOOKWATCH_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info"
+    )]
     log_level: flags::LogLevel,
     #[command(subcommand)]
     command: Command,
@@ -72,10 +82,12 @@ enum Command {
     Trace(trace::TraceArgs),
     Explain(explain::ExplainArgs),
     /// Print the completion script for a shell
+    #[command(after_help = "Example: source <(hookwatch completions bash)")]
     Completions {
         shell: clap_complete::Shell,
     },
     /// Print the manual page
+    #[command(after_help = "Example: hookwatch man | man -l -")]
     Man,
     /// Print docs/causes.md
     #[command(hide = true)]
@@ -86,6 +98,7 @@ pub fn main() -> ExitCode {
     let is_plugin =
         std::env::args_os().next().is_some_and(|name| name.to_string_lossy().ends_with("kubectl-hookwatch"));
     let parser = if is_plugin { Cli::command().bin_name("kubectl hookwatch") } else { Cli::command() };
+    let parser = if std::env::args_os().any(|argument| argument == "-h") { for_one_screen(parser) } else { parser };
     let Cli { output, log_level, command } =
         Cli::from_arg_matches(&parser.get_matches()).unwrap_or_else(|error| error.exit());
     let format = Format::or_default(output);
@@ -111,6 +124,15 @@ pub fn main() -> ExitCode {
         terminal::warn(&format!("{error:#}"));
         ExitCode::from(2)
     })
+}
+
+/// `-h` leaves the variables and the lists of values to `--help`.
+fn for_one_screen(command: clap::Command) -> clap::Command {
+    let shorten = |argument: clap::Arg| {
+        let takes_values = argument.get_action().takes_values();
+        argument.hide_env(true).hide_possible_values(takes_values)
+    };
+    command.mut_args(shorten).mut_subcommands(for_one_screen)
 }
 
 /// Standard output's reader has gone, as `head` does. That is no failure.

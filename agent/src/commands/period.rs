@@ -8,10 +8,12 @@ use crate::model::WallTime;
 
 #[derive(clap::Args)]
 pub struct Period {
-    /// From this age or time on: 10m, or 2026-12-25T09:14. A time with no zone is in UTC
+    /// Start at this age or time, such as 10m or 09:14
+    ///
+    /// A date, or a date and a time such as 2026-12-25T09:14, works too. A time with no zone is in UTC.
     #[arg(long, env = "HOOKWATCH_SINCE", value_name = "WHEN", value_parser = when)]
     pub since: Option<WallTime>,
-    /// Up to this age or time
+    /// Stop at this age or time
     #[arg(long, env = "HOOKWATCH_UNTIL", value_name = "WHEN", value_parser = when)]
     pub until: Option<WallTime>,
 }

@@ -26,7 +26,7 @@ const HISTORY: Duration = Duration::from_secs(3600);
 /// A configuration may be created while the events are followed.
 const REFRESH_NAMES: Duration = Duration::from_secs(5);
 
-/// The last hour's events, then live ones
+/// Print the last hour's events, and follow new ones
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -36,16 +36,18 @@ Examples:
 pub struct TailArgs {
     #[command(flatten)]
     period: Period,
-    /// Only events with this cause
+    /// Show only events with this cause
     #[arg(long, env = "HOOKWATCH_CAUSE", value_delimiter = ',', hide_possible_values = true)]
     cause: Vec<Cause>,
-    /// Only events of webhooks, configurations or targets with this in their name
+    /// Show only webhooks with this in their name
+    ///
+    /// The name of a webhook's configuration or Service matches too.
     #[arg(long, env = "HOOKWATCH_WEBHOOK", value_name = "NAME", value_delimiter = ',')]
     webhook: Vec<String>,
-    /// Stop after the recent events
+    /// Do not wait for new events
     #[arg(long, env = "HOOKWATCH_NO_FOLLOW", value_parser = clap::builder::FalseyValueParser::new())]
     no_follow: bool,
-    /// In text, print every event of an outage, as JSON does
+    /// Print every event, as JSON output does
     #[arg(long, short, env = "HOOKWATCH_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
     verbose: bool,
     #[command(flatten)]

@@ -46,7 +46,7 @@ enum ChosenVia {
     Apiserver,
 }
 
-/// Can the control plane reach every webhook? One shot, from anywhere, with no root
+/// Test every webhook once, with only a kubeconfig
 #[derive(Clone, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -55,27 +55,30 @@ Examples:
   hookwatch check --from install-config.yaml
   helm template ./chart | hookwatch check --from - --strict")]
 pub struct CheckArgs {
-    /// Which path to the webhooks is tested
+    /// Test from this host, or from the apiserver
     #[arg(long, env = "HOOKWATCH_VIA", default_value = "auto")]
     via: ChosenVia,
-    /// List all that was checked, and not only the problems
+    /// List every test, and not only the problems
     #[arg(long, short, env = "HOOKWATCH_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
     verbose: bool,
-    /// Check a file or a folder: webhook manifests, the apiserver's pod, or a cluster's configuration; - for
-    /// standard input
+    /// Check a file or a folder
+    ///
+    /// It may hold webhook manifests, the apiserver's pod or a cluster's configuration. Give - for standard input.
     #[arg(long, env = "HOOKWATCH_FROM", value_name = "FILE")]
     from: Vec<PathBuf>,
-    /// Check every context of the kubeconfig, side by side
+    /// Check every context of the kubeconfig
     #[arg(long, env = "HOOKWATCH_ALL_CONTEXTS", conflicts_with_all = ["context", "from", "no_dial", "via", "api_server"], value_parser = clap::builder::FalseyValueParser::new())]
     all_contexts: bool,
     /// Send no packet, not even to the API or a name server. Webhooks then come from the
     /// agent's cache
-    #[arg(long, env = "HOOKWATCH_NO_DIAL", value_parser = clap::builder::FalseyValueParser::new())]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_NO_DIAL", value_parser = clap::builder::FalseyValueParser::new())]
     no_dial: bool,
     /// Exit with 1 for warnings too
     #[arg(long, env = "HOOKWATCH_STRICT", value_parser = clap::builder::FalseyValueParser::new())]
     strict: bool,
-    /// Leave out the findings with this cause: all, or those of one webhook, configuration or Service. Repeatable
+    /// Leave out a known finding
+    ///
+    /// With a NAME, this applies to one webhook, configuration or Service. The flag may be repeated.
     #[arg(long, env = "HOOKWATCH_IGNORE", value_name = "CAUSE[=NAME]", value_delimiter = ',', value_parser = ignored)]
     ignore: Vec<Ignored>,
     #[command(flatten)]

@@ -33,18 +33,20 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(clap::Args)]
 pub struct Serving {
-    /// Serve /metrics, /status, /healthz and /readyz here
+    /// Serve the metrics here
+    ///
+    /// The same port has /status, /healthz and /readyz.
     #[arg(long, env = "HOOKWATCH_LISTEN", value_name = "ADDR:PORT", default_value = "127.0.0.1:9447", value_parser = listen_address)]
     listen: SocketAddr,
     #[command(flatten)]
     pub socket: flags::SocketPath,
     /// Let this group use the control socket, besides root
-    #[arg(long, env = "HOOKWATCH_SOCKET_GROUP", value_name = "GROUP")]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_SOCKET_GROUP", value_name = "GROUP")]
     socket_group: Option<String>,
     #[command(flatten)]
     pub state: flags::StateDir,
     /// Show verdicts and events over HTTP to those who have the key in this file
-    #[arg(long, env = "HOOKWATCH_READER_KEY", value_name = "FILE")]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_READER_KEY", value_name = "FILE")]
     reader_key: Option<PathBuf>,
 }
 

@@ -27,18 +27,18 @@ use crate::{
 /// For name look-ups and handshakes.
 const MOST_THREADS: usize = 16;
 
-/// Watch a cluster for ever through its API, from anywhere, with no root
+/// Watch a cluster through its API, with no root
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   hookwatch monitor --context production
-  hookwatch monitor --socket ./hookwatch.sock --state-dir ./state --listen :9447")]
+  hookwatch monitor --socket ./hookwatch.sock --state-dir ./state")]
 pub struct MonitorArgs {
     /// Test every webhook this often
     #[arg(long, env = "HOOKWATCH_INTERVAL", value_name = "DURATION", default_value = "30s", value_parser = interval)]
     interval: Duration,
     /// Wait this long for each TLS handshake
-    #[arg(long, env = "HOOKWATCH_TIMEOUT", value_name = "DURATION", default_value = "1500ms", value_parser = flags::threshold)]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_TIMEOUT", value_name = "DURATION", default_value = "1500ms", value_parser = flags::threshold)]
     timeout: Duration,
     #[command(flatten)]
     api: flags::ApiAccess,

@@ -33,7 +33,7 @@ use crate::{
     report::terminal::Format,
 };
 
-/// Watch the apiserver's connections. Without --probe, it sends nothing to a webhook
+/// Watch the apiserver on this host, with eBPF
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  sudo hookwatch run\n  sudo hookwatch run --kubeconfig /etc/kubernetes/admin.conf")]
 pub struct RunArgs {
@@ -41,21 +41,28 @@ pub struct RunArgs {
     selection: flags::Selection,
     #[command(flatten)]
     serving: daemon::Serving,
-    /// Report a SYN that has had no answer for this long
+    /// Report a SYN with no answer after this long
     #[arg(long, env = "HOOKWATCH_CONNECT_STALL", value_name = "DURATION", default_value = "250ms", value_parser = flags::threshold)]
     connect_stall: Duration,
-    /// Report a call that has had no answer for this long, or for half its webhook's timeout
+    /// Report a call with no answer after this long
+    ///
+    /// If half of the webhook's timeout is shorter, that is used.
     #[arg(long, env = "HOOKWATCH_RESPONSE_STALL", value_name = "DURATION", default_value = "1s", value_parser = flags::threshold)]
     response_stall: Duration,
     #[command(flatten)]
     node: flags::NodeName,
     /// The most connections that are followed at once
-    #[arg(long, env = "HOOKWATCH_MAX_FLOWS", value_name = "N", default_value_t = MAX_FLOWS, value_parser = clap::value_parser!(u32).range(64..=1 << 20))]
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_MAX_FLOWS", value_name = "N", default_value_t = MAX_FLOWS, value_parser = clap::value_parser!(u32).range(64..=1 << 20))]
     max_flows: u32,
-    /// Attach nothing to the apiserver's executable. Calls are then not counted, and only flows are reported
+    /// Attach no uprobes to the apiserver
+    ///
+    /// Calls are then not counted, and only connections are reported.
     #[arg(long, env = "HOOKWATCH_NO_CALL_PROBES", value_parser = clap::builder::FalseyValueParser::new())]
     no_call_probes: bool,
-    /// After a failure, send a few SYNs of its own, to name the rule that drops the call or the last hop that answers
+    /// Send test SYNs after a failure
+    ///
+    /// They name the rule that drops the call, or the last hop that answers. Without this flag, the agent sends
+    /// nothing to a webhook.
     #[arg(long, env = "HOOKWATCH_PROBE", value_parser = clap::builder::FalseyValueParser::new())]
     probe: bool,
     /// Do without the kernel features that Linux 5.10 lacks

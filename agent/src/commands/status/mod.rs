@@ -17,7 +17,7 @@ use crate::{
 
 const REFRESH: Duration = Duration::from_secs(1);
 
-/// One row for each target, worst first
+/// Show which webhooks work now, and how to fix the others
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -26,13 +26,13 @@ Examples:
   hookwatch status --cluster
   hookwatch status --agent cp-1 --agent cp-2:9447 --agent http://10.0.0.3:9447")]
 pub struct StatusArgs {
-    /// Keep it live. On a terminal, that is a full-screen view
+    /// Keep it up to date, on the full screen
     #[arg(long, short, env = "HOOKWATCH_WATCH", value_parser = clap::builder::FalseyValueParser::new())]
     watch: bool,
-    /// Show all masters and monitors side by side, as the API lists them
+    /// Show all masters and monitors of the cluster
     #[arg(long, env = "HOOKWATCH_CLUSTER", value_parser = clap::builder::FalseyValueParser::new())]
     cluster: bool,
-    /// Show the agent that listens here, which needs no API
+    /// Ask the agent at this address, without the API
     #[arg(long, env = "HOOKWATCH_AGENT", value_name = "URL", value_delimiter = ',')]
     agent: Vec<String>,
     #[command(flatten)]

@@ -27,7 +27,7 @@ use crate::{
 
 const WAIT_FOR_API: Duration = Duration::from_secs(5);
 
-/// Follow one fresh connection to a webhook, a Service or an address, hop by hop
+/// Follow one test connection, hop by hop
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -35,7 +35,7 @@ Examples:
   sudo hookwatch trace istio-system/istiod:443 --context production
   sudo hookwatch trace 10.244.1.10:8443")]
 pub struct TraceArgs {
-    /// A webhook's name, a Service as NAMESPACE/NAME[:PORT], or ADDRESS[:PORT]
+    /// A webhook, NAMESPACE/SERVICE[:PORT] or ADDRESS[:PORT]
     #[arg(value_parser = NamedTarget::parse)]
     target: NamedTarget,
     #[command(flatten)]
