@@ -61,8 +61,8 @@ spec:
   template:
     metadata:
       labels:
+        app.kubernetes.io/instance: hookwatch
         app.kubernetes.io/name: hookwatch
-        app.kubernetes.io/instance: "hookwatch"
     spec:
       serviceAccountName: hookwatch
       priorityClassName: "system-node-critical"
@@ -89,7 +89,7 @@ spec:
           operator: Exists
       containers:
         - name: hookwatch
-          image: localhost/hookwatch:0.2.0
+          image: localhost/hookwatch:0.3.0
           imagePullPolicy: IfNotPresent
           args: ["run"]
           env:
@@ -101,6 +101,8 @@ spec:
               value: "$(HOST_IP):9447"
             - name: HOOKWATCH_API_SERVER
               value: "https://127.0.0.1:6443"
+            - name: HOOKWATCH_READER_KEY
+              value: /etc/hookwatch/reader/key
           ports:
             - {name: metrics, containerPort: 9447}
           readinessProbe:
@@ -130,6 +132,7 @@ spec:
             - {name: state, mountPath: /var/lib/hookwatch}
             - {name: socket, mountPath: /run/hookwatch}
             - {name: cgroup, mountPath: /host/sys/fs/cgroup, readOnly: true}
+            - {name: reader, mountPath: /etc/hookwatch/reader, readOnly: true}
       volumes:
         - name: state
           hostPath: {path: /var/lib/hookwatch, type: DirectoryOrCreate}
@@ -137,3 +140,5 @@ spec:
           hostPath: {path: /run/hookwatch, type: DirectoryOrCreate}
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
+        - name: reader
+          secret: {secretName: hookwatch-reader, optional: true}

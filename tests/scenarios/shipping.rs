@@ -241,18 +241,47 @@ fn the_deb_and_the_tarball_hold_an_agent_that_tells_systemd_when_it_is_ready() {
 }
 
 #[test]
-fn the_krew_manifest_describes_the_tarball() {
-    let plugin: Value =
-        serde_json::from_slice(&std::fs::read(artefact("HOOKWATCH_DIST", "hookwatch.yaml")).unwrap()).unwrap();
-    let (platform, tarball, folder) =
-        (&plugin["spec"]["platforms"][0], artefact("HOOKWATCH_DIST", ".tar.gz"), tempfile::tempdir().unwrap());
-    assert!(output(Command::new("sha256sum").arg(&tarball)).starts_with(platform["sha256"].as_str().unwrap()));
-    let binary = unpack(&tarball, folder.path().into()).join(platform["files"][0]["from"].as_str().unwrap());
-    assert!(binary.ends_with(platform["bin"].as_str().unwrap()));
-    assert_eq!(
-        output(Command::new(binary).arg("--version")).trim().replace("hookwatch ", "v"),
-        plugin["spec"]["version"]
-    );
+fn the_rpm_installs_an_agent_and_keeps_its_settings() {
+    let net = Net::create();
+    let (root, package) = (net.fresh("root"), artefact("HOOKWATCH_DIST", ".rpm"));
+    // The empty root has no shell for the package's scripts.
+    let rpm = |action: &str| {
+        output(
+            Command::new("rpm")
+                .arg("--root")
+                .arg(&root)
+                .args(["--nodeps", "--noscripts", action, "--force"])
+                .arg(&package),
+        )
+    };
+    rpm("--install");
+    let settings = root.join("etc/default/hookwatch");
+    std::fs::write(&settings, "HOOKWATCH_NODE=mine\n").unwrap();
+    rpm("--upgrade");
+    assert_eq!(std::fs::read_to_string(settings).unwrap(), "HOOKWATCH_NODE=mine\n");
+    assert!(root.join("usr/lib/systemd/system/hookwatch.service").exists());
+
+    let (place, mut dialer) = (Place::new(&net), Dialer::apiserver(&net));
+    let agent = place.start_command(place.apply(net.host.command(root.join("usr/bin/hookwatch")).arg("run")));
+    dialer.dial(Family::V4.cluster_ip(1));
+    agent.verdict(Family::V4.cluster_ip(1)).expect("no_service_rule");
+}
+
+#[test]
+fn krew_installs_the_plugin_and_it_finds_a_fault() {
+    let cluster = Cluster::start();
+    let (mut hook, root) = (Hook::go(&cluster), cluster.net.fresh("krew"));
+    hook.add_ready_pod(10);
+    hook.server = None;
+    let mut krew = cluster.net.host.command(program("kubectl-krew"));
+    krew.env("KREW_ROOT", &root).env("KREW_NO_UPGRADE_CHECK", "1").arg("install");
+    krew.arg("--manifest").arg(artefact("HOOKWATCH_DIST", "hookwatch.yaml"));
+    output(krew.arg("--archive").arg(artefact("HOOKWATCH_DIST", ".tgz")));
+
+    let mut kubectl = cluster.net.host.command(program("kubectl"));
+    kubectl.env("PATH", root.join("bin")).env("KUBECONFIG", &cluster.kubeconfig);
+    let (status, findings) = hookwatch_lab::agent::check(kubectl.args(["hookwatch", "check", "--via=apiserver"]));
+    assert_eq!((status, findings[0].text("cause")), (1, "refused"));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! From the chart of release 722ddab to this one, on nodes with real kubelets.
+//! From the chart of an old release to this one, on nodes with real kubelets.
 
 use hookwatch_lab::{artefact, real_cluster::RealCluster, source};
 

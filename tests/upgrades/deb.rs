@@ -1,4 +1,4 @@
-//! From the `.deb` of release 722ddab to this one.
+//! From the `.deb` of an old release to this one.
 
 use std::{
     io::Write,
@@ -41,6 +41,7 @@ fn the_deb_keeps_the_settings_the_journal_and_the_names() {
     hook.server = None;
     assert!(!hook.caller()(Ask::default()).is_ok());
     old.verdict(hook.cluster_ip).expect("refused");
+    hookwatch_lab::sleep_ms(200);
     old.daemon.signal(Signal::SIGTERM);
     old.daemon.wait();
 
@@ -50,13 +51,16 @@ fn the_deb_keeps_the_settings_the_journal_and_the_names() {
     let away = hookwatch_lab::cluster::kubeconfig("https://127.0.0.1:1", &cluster.authority, "none");
     std::fs::write(&cluster.kubeconfig, away).unwrap();
     let (new, history) = (start(), place.history(&[]));
-    assert_eq!([&old.all()[0]["version"], &new.all()[0]["version"]], ["0.1.0", env!("CARGO_PKG_VERSION")]);
+    let released = std::fs::read_to_string(artefact("HOOKWATCH_FIXTURES", "released.version")).unwrap();
+    assert_eq!([&old.all()[0]["version"], &new.all()[0]["version"]], [&released, env!("CARGO_PKG_VERSION")]);
     assert_eq!(history[..old.all().len()], Vec::from_iter(old.all().into_iter().map(|event| event.json)));
     assert_eq!(place.status()["targets"][0]["webhooks"][0]["name"], hook.webhook());
 
     assert!(!hook.caller()(Ask::default()).is_ok());
-    new.first(|event| event.is("incident_opened"));
+    new.failed_call(&hook.webhook());
     let [incident] = &place.incidents(&[])[..] else { panic!("not one incident") };
     let found = ["target", "nodes", "causes", "failed_flows", "rejected", "exact"].map(|field| &incident[field]);
-    assert_eq!(json!(found), json!([hook.target(), ["old"], ["refused"], 1, 1, false]));
+    // The first release counted connections, and no calls.
+    let (failed_flows, rejected) = if released == "0.1.0" { (1, 1) } else { (0, 2) };
+    assert_eq!(json!(found), json!([hook.target(), ["old"], ["refused"], failed_flows, rejected, false]));
 }

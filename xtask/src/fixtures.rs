@@ -12,7 +12,13 @@ use crate::{
     tools,
 };
 
-const RELEASE: &str = "722ddab";
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Release {
+    #[value(name = "0.1.0")]
+    First,
+    #[value(name = "0.2.0")]
+    Second,
+}
 
 pub fn lab_image(webhook: &Path) -> Result<()> {
     let files = fresh(paths::fixtures().join("lab-files"))?;
@@ -23,20 +29,26 @@ pub fn lab_image(webhook: &Path) -> Result<()> {
         .write(&paths::fixtures().join("lab.oci.tar"))
 }
 
-/// Builds it from this repository's history, once.
-pub fn release() -> Result<()> {
-    let package = paths::fixtures().join("released.deb");
-    if package.exists() {
+/// Builds it from this repository's history, unless it was the last to be built.
+pub fn release(release: Release) -> Result<()> {
+    let (version, commit) = match release {
+        Release::First => ("0.1.0", "722ddab"),
+        Release::Second => ("0.2.0", "1b0063b"),
+    };
+    let (package, built) = (paths::fixtures().join("released.deb"), paths::fixtures().join("released.version"));
+    if std::fs::read_to_string(&built).is_ok_and(|built| built == version) {
         return Ok(());
     }
-    step(&format!("Building release {RELEASE}"));
+    put(&built, "", 0o644)?;
+    step(&format!("Building release {commit}"));
     let (source, files) =
         (fresh(paths::fixtures().join("released"))?, fresh(paths::fixtures().join("released-files"))?);
     let archive = source.with_extension("tar");
-    let export = Command::new("git").current_dir(paths::root()).args(["archive", RELEASE, "-o"]).arg(&archive).run();
-    export.with_context(|| format!("the upgrade tests need commit {RELEASE}: run `git fetch --unshallow`"))?;
+    let export = Command::new("git").current_dir(paths::root()).args(["archive", commit, "-o"]).arg(&archive).run();
+    export.with_context(|| format!("the upgrade tests need commit {commit}: run `git fetch --unshallow`"))?;
     Command::new("tar").current_dir(&source).arg("-xf").arg(archive).run()?;
     dist::lay_out(&binaries::agent_of(&source)?, &source, &files)?;
     dist::agent_image(&files, "released", &paths::fixtures().join("released.oci.tar"))?;
-    dist::deb(&files, "0.1.0", &package)
+    dist::deb(&files, version, &package)?;
+    put(&built, version, 0o644)
 }

@@ -43,6 +43,9 @@ enum Task {
     },
     /// Upgrade from an old release to today's packages. Needs the repository's history
     TestUpgrades {
+        /// The release to start from
+        #[arg(long, default_value = "0.1.0")]
+        from: fixtures::Release,
         /// Package the optimised agent that is shipped
         #[arg(long)]
         release: bool,
@@ -61,9 +64,12 @@ enum Task {
     Record,
     /// Remake the README's picture of the live view
     Picture,
+    /// Stage an outage, run the commands that the manual shows, and put their output there
+    Samples,
     /// Measure hookwatch beside its peers
     Bench {
-        /// Only these parts: cost, storm, stalls, idle, tables, latency, start, apiserver, calls, names, check, files
+        /// Only these parts: cost, storm, stalls, idle, tables, latency, start, apiserver, calls, names, check, files,
+        /// monitor, rest, timeouts, starved, history, webhooks
         parts: Vec<String>,
     },
     /// Run healthy traffic, random faults, or pod churn on the real cluster, for a long time
@@ -78,7 +84,7 @@ enum Task {
         #[arg(default_value_t = 180)]
         seconds: u32,
     },
-    /// Build a tarball, a .deb, an OCI image and a krew manifest in target/dist
+    /// Build a tarball, a .deb, an .rpm, an OCI image and a krew plugin in target/dist
     Dist,
 }
 
@@ -87,7 +93,7 @@ fn main() -> ExitCode {
         Task::Demo => lab(Needs::Lab, Build::Lab, &["demo"]),
         Task::Test { vm: Some(guests), filter, .. } => guests.iter().try_for_each(|guest| vm::test(*guest, &filter)),
         Task::Test { vm: None, release, filter } => test(if release { Build::Release } else { Build::Lab }, &filter),
-        Task::TestUpgrades { release } => test_upgrades(if release { Build::Release } else { Build::Lab }),
+        Task::TestUpgrades { from, release } => test_upgrades(from, if release { Build::Release } else { Build::Lab }),
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Generate => generate(),
@@ -95,6 +101,7 @@ fn main() -> ExitCode {
         Task::Picture => {
             tools::install_packages(&[("tmux", "tmux")]).and_then(|()| lab(Needs::Lab, Build::Lab, &["picture"]))
         }
+        Task::Samples => lab(Needs::Tests, Build::Lab, &["samples"]),
         Task::Bench { parts } => lab(
             Needs::Benchmarks,
             Build::Release,
@@ -158,8 +165,8 @@ fn test(build: Build, filter: &[String]) -> Result<()> {
     lab.as_root(&lab.scenarios)?.arg(format!("--test-threads={}", side_by_side())).args(filter).run()
 }
 
-fn test_upgrades(build: Build) -> Result<()> {
-    fixtures::release()?;
+fn test_upgrades(from: fixtures::Release, build: Build) -> Result<()> {
+    fixtures::release(from)?;
     let lab = prepare(Needs::Tests, build)?;
     step("Running the upgrades");
     lab.as_root(&lab.upgrades)?.run()

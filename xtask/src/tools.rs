@@ -62,6 +62,7 @@ pub fn provide(needs: Needs) -> Result<()> {
                 "prometheus",
                 "promtool",
                 "opa",
+                "kubectl-krew",
             ]);
         }
         Needs::Benchmarks => system.extend([("tcpstates", "libbpf-tools"), ("bpftrace", "bpftrace")]),
@@ -215,6 +216,11 @@ fn origin(program: &str, kubernetes: &str) -> (String, Release) {
                 "*.tar.gz.sha256sum",
             ),
         ),
+        "kubectl-krew" => {
+            let name = format!("krew-linux_{arch}");
+            let url = format!("https://github.com/kubernetes-sigs/krew/releases/download/v0.4.5/{name}.tar.gz");
+            (program.into(), Release { checksums: format!("{url}.sha256"), url, member: Some(format!("./{name}")) })
+        }
         "opa" => {
             let url =
                 format!("https://github.com/open-policy-agent/opa/releases/download/v1.17.0/opa_linux_{arch}_static");

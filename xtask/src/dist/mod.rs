@@ -1,7 +1,10 @@
-//! A tarball, a .deb and an OCI image, with no container engine.
+//! The packages, and an OCI image that takes no container engine to build.
+
+mod deb;
+mod krew;
+mod rpm;
 
 use std::{
-    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -9,6 +12,8 @@ use std::{
 use anyhow::Result;
 use serde_json::json;
 
+pub use self::deb::deb;
+use self::{krew::krew, rpm::rpm};
 use crate::{
     archive::{ARCH, Image, put, tar},
     download::sha256,
@@ -19,26 +24,9 @@ use crate::{
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-const POSTINST: &str = r#"#!/bin/sh
-set -e
-[ "$1" = configure ] && [ -z "$DPKG_ROOT" ] && [ -d /run/systemd/system ] || exit 0
-systemctl daemon-reload
-if [ -z "$2" ]; then
-    systemctl enable --now hookwatch || echo "hookwatch did not start: see journalctl -u hookwatch" >&2
-else
-    systemctl try-restart hookwatch || true
-fi
-"#;
-
-const PRERM: &str = r#"#!/bin/sh
-set -e
-[ "$1" = remove ] && [ -z "$DPKG_ROOT" ] && [ -d /run/systemd/system ] || exit 0
-systemctl disable --now hookwatch || true
-"#;
-
 pub fn build(agent: &Path, out: PathBuf) -> Result<()> {
     step("Packaging");
-    tools::install_packages(&[("dpkg-deb", "dpkg")])?;
+    tools::install_packages(&[("dpkg-deb", "dpkg"), ("rpmbuild", "rpm")])?;
     let (out, tree) = (fresh(out)?, fresh(paths::target().join("dist-tree"))?);
     let files = tree.join("files");
     lay_out(agent, paths::root(), &files)?;
@@ -51,11 +39,14 @@ pub fn build(agent: &Path, out: PathBuf) -> Result<()> {
         format!("hookwatch-{VERSION}-linux-{ARCH}.tar.gz"),
         format!("hookwatch-{VERSION}-{ARCH}.oci.tar"),
         format!("hookwatch_{VERSION}_{ARCH}.deb"),
+        format!("hookwatch-{VERSION}-1.{}.rpm", std::env::consts::ARCH),
+        format!("kubectl-hookwatch-{VERSION}-linux-{ARCH}.tgz"),
     ];
     tar(&files, &["usr", "etc"], &out.join(&names[0]))?;
     agent_image(&files, VERSION, &out.join(&names[1]))?;
     deb(&files, VERSION, &out.join(&names[2]))?;
-    krew_manifest(&out, &names[0])?;
+    rpm(&files, &out.join(&names[3]))?;
+    krew(&files, &out, &names[4])?;
     let sums = names.iter().map(|name| Ok(format!("{}  {name}\n", sha256(&std::fs::read(out.join(name))?))));
     std::fs::write(out.join("SHA256SUMS"), sums.collect::<Result<String>>()?)?;
     names.iter().for_each(|name| eprintln!("{}", out.join(name).display()));
@@ -89,44 +80,6 @@ pub fn lay_out(agent: &Path, source: &Path, files: &Path) -> Result<()> {
         copy(&path, &format!("usr/share/doc/hookwatch/{}", path.file_name().unwrap_or_default().display()))?;
     }
     Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(files).run()
-}
-
-/// The tarball serves as the plugin's archive. `HOOKWATCH_RELEASE_URL` is the folder that it will be published in.
-fn krew_manifest(out: &Path, tarball: &str) -> Result<()> {
-    let folder = std::env::var("HOOKWATCH_RELEASE_URL").unwrap_or(format!("file://{}", out.display()));
-    let platform = json!({
-    "selector": {"matchLabels": {"os": "linux", "arch": ARCH}},
-    "uri": format!("{}/{tarball}", folder.trim_end_matches('/')),
-    "sha256": sha256(&std::fs::read(out.join(tarball))?),
-    "files": [{"from": "usr/bin/hookwatch", "to": "."}, {"from": "usr/share/doc/hookwatch/LICENSE-*", "to": "."}],
-    "bin": "hookwatch",
-    });
-    let spec = json!({
-    "version": format!("v{VERSION}"),
-    "shortDescription": "Find why the apiserver cannot reach a webhook",
-    "description": "`kubectl hookwatch check` has the apiserver dial each webhook, and says what is wrong and how to fix it.",
-    "platforms": [platform],
-    });
-    let plugin = json!({"apiVersion": "krew.googlecontainertools.github.com/v1alpha2", "kind": "Plugin", "metadata": {"name": "hookwatch"}, "spec": spec});
-    put(&out.join("hookwatch.yaml"), format!("{plugin:#}\n"), 0o644)
-}
-
-/// dpkg stops an upgrade to ask about a conffile that both sides have changed, so ours never changes.
-pub fn deb(files: &Path, version: &str, to: &Path) -> Result<()> {
-    let control = format!(
-        "Package: hookwatch\nVersion: {version}\nArchitecture: {ARCH}\nMaintainer: The hookwatch developers\nSection: admin\nPriority: optional\n\
-         Description: says why kube-apiserver cannot reach a webhook\n An eBPF agent for Kubernetes control-plane hosts.\n"
-    );
-    for (name, content, mode) in [
-        ("control", &*control, 0o644),
-        ("conffiles", "/etc/default/hookwatch\n", 0o644),
-        ("postinst", POSTINST, 0o755),
-        ("prerm", PRERM, 0o755),
-    ] {
-        put(&files.join("DEBIAN").join(name), content, mode)?;
-    }
-    std::fs::set_permissions(files.join("DEBIAN"), std::fs::Permissions::from_mode(0o755))?;
-    Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "--build"]).args([files, to]).read().map(drop)
 }
 
 /// It holds the static binary and its licences.
