@@ -1,4 +1,10 @@
 //! What is asked about a path, and in which order. Each question may depend on the answers before it.
+//!
+//! - A packet that is dropped on the way out leaves no conntrack entry, and a host with no NAT rule may track nothing. So
+//!   a missing entry proves nothing, and the dropped packet's own header names the backend.
+//! - Routing runs again after NAT, so the backend's route is looked up too.
+//! - With only a link-local address and a default route, `connect()` goes ahead. A route is good only if its source is.
+//! - Setting a link down deletes its routes and IPv6 addresses. Each path remembers its device, to report `link_down`.
 
 use std::{
     collections::BTreeSet,

@@ -1,5 +1,7 @@
 //! The rule of iptables-legacy that dropped a packet. Those cannot be traced without a rule that
 //! outlasts its process, but each has a counter.
+//!
+//! libiptc could read them, but Debian does not ship it as an interface, and our binary is static.
 
 use std::{
     net::{IpAddr, SocketAddr},
