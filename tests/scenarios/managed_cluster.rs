@@ -63,7 +63,9 @@ fn outage(cluster: &ManagedCluster, events: &Events, cause: &str, stage: &dyn Fn
     let down =
         events.first(|event| event["seq"].as_u64() > Some(seen) && event.is("target_down") && event["cause"] == cause);
     assert!(down["target"] == "default/guard" && down["workaround"].is_object(), "{down}");
-    let callers = cluster.apis.each_ref().map(|api| Callers::start_with(caller(api, WEBHOOK), 8, Ask::sleep(290)));
+    // Each review fills a packet, so that an MTU fault hits it on a pooled connection too.
+    let ask = Ask { request_bytes: 2000, ..Ask::sleep(290) };
+    let callers = cluster.apis.each_ref().map(|api| Callers::start_with(caller(api, WEBHOOK), 8, ask));
     callers.iter().for_each(|callers| callers.await_failed(3));
     mend();
     callers.iter().for_each(|callers| callers.await_passed(10));

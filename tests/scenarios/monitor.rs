@@ -144,7 +144,8 @@ fn it_waits_as_long_as_an_overloaded_api_asks_and_blames_no_webhook() {
             });
         }
     });
-    let file = cluster.net.write("front", kubeconfig("http://127.0.0.1:7002", &cluster.authority, "unused"));
+    let file =
+        cluster.net.write("front", kubeconfig("http://127.0.0.1:7002", &cluster.authority, hookwatch_lab::api::TOKEN));
     let monitor = monitor(&cluster, &format!("--kubeconfig={}", file.display()));
     await_more_rounds(&monitor, 1);
     let refusals = refusals.lock().unwrap().clone();

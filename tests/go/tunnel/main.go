@@ -31,7 +31,21 @@ func dial(address string) (net.Conn, error) {
 	case "cut":
 		select {}
 	}
-	return net.DialTimeout("tcp", address, 5*time.Second)
+	connection, err := net.DialTimeout("tcp", address, 5*time.Second)
+	if err == nil {
+		go closeWithTheAgent(connection)
+	}
+	return connection, err
+}
+
+// An agent that goes away takes its connections with it.
+func closeWithTheAgent(connection net.Conn) {
+	for connection.SetWriteDeadline(time.Time{}) == nil {
+		if mode() == "no_agent" {
+			connection.Close()
+		}
+		time.Sleep(500 * time.Millisecond)
+	}
 }
 
 func status(err error) int {

@@ -3,7 +3,10 @@
 
 use std::time::Duration;
 
-use futures_util::future::{join_all, maybe_done};
+use futures_util::{
+    FutureExt,
+    future::{join_all, maybe_done, select},
+};
 use http_body_util::{BodyExt, Limited};
 use kube::Client;
 use tokio::{
@@ -27,9 +30,16 @@ const LONGEST_WAIT: Duration = Duration::from_millis(12_500);
 const WAIT_FOR_OTHER_WAYS: Duration = Duration::from_secs(5);
 const WAIT_FOR_THE_API: Duration = Duration::from_secs(5);
 const MOST_READ: usize = 16 * 1024;
-const MOST_CONNECTIONS: usize = 6;
-/// A test makes up to five requests at once, and a connection carries a hundred.
-const TESTS_ON_A_CONNECTION: usize = 19;
+const MOST_CONNECTIONS: usize = 7;
+/// A test makes up to six requests at once, and a connection carries a hundred.
+const TESTS_ON_A_CONNECTION: usize = 16;
+/// The apiserver may use a connection that it has kept from an earlier test. So many random letters in a header fill
+/// a whole packet on that one too, however they are compressed.
+const PADDING: usize = 2400;
+/// It keeps connections by their address as text. A port with zeros in front therefore gets a new one.
+const MOST_ZEROS: usize = 40;
+/// For the handshake on that new connection.
+const WAIT_FOR_NEW_CONNECTION: Duration = Duration::from_secs(11);
 const NO_ANSWER: &str = "the API did not answer";
 const OVERLOADED: &str = "the API is overloaded";
 
@@ -111,13 +121,16 @@ impl PodDialler {
 
     async fn ask_in_each_way(&self, client: &Client, Relay { to, patience }: &Relay) -> Relayed {
         let ask = async |scheme, port, limit| {
-            timeout(limit, self.ask(client, to, scheme, port)).await.unwrap_or(RelayReply::Silence)
+            timeout(limit, self.ask(client, to, scheme, port, 0)).await.unwrap_or(RelayReply::Silence)
         };
         let mut https =
             std::pin::pin!(maybe_done(ask("https", to.port, LONGEST_WAIT.max(*patience + WAIT_FOR_OTHER_WAYS))));
         let _ = timeout(*patience, &mut https).await;
         let is_silent = |reply: &RelayReply| {
-            matches!(reply, RelayReply::DialTimedOut | RelayReply::Tunnel(TunnelError::PodSilent, _))
+            matches!(
+                reply,
+                RelayReply::Silence | RelayReply::DialTimedOut | RelayReply::Tunnel(TunnelError::PodSilent, _)
+            )
         };
         if let Some(https) = https.as_mut().output_mut().filter(|reply| !is_silent(reply)) {
             return https.clone().into();
@@ -126,8 +139,23 @@ impl PodDialler {
         let others = join_all(
             others.map(async |port| ask("http", port, WAIT_FOR_OTHER_WAYS).await.is_from_the_pod().then_some(port)),
         );
-        let ((), plain, others) = tokio::join!(&mut https, ask("http", to.port, WAIT_FOR_OTHER_WAYS), others);
-        let https = https.take_output().unwrap_or(RelayReply::Silence);
+        let anew =
+            timeout(WAIT_FOR_NEW_CONNECTION, self.ask(client, to, "https", to.port, fastrand::usize(1..=MOST_ZEROS)));
+        let deciding = async {
+            let mut anew = std::pin::pin!(maybe_done(anew));
+            // Both run until the first has its reply.
+            let _ = select(&mut https, Box::pin(anew.as_mut().then(|()| std::future::pending::<()>()))).await;
+            if let Some(reply) = https.take_output().filter(|reply| *reply != RelayReply::Silence) {
+                return reply;
+            }
+            // Only a new connection tells a frozen pod, or an MTU fault, from a filtered port.
+            anew.as_mut().await;
+            match anew.take_output() {
+                Some(Ok(reply @ (RelayReply::HandshakeTimedOut | RelayReply::Answered(_)))) => reply,
+                _ => RelayReply::Silence,
+            }
+        };
+        let (https, plain, others) = tokio::join!(deciding, ask("http", to.port, WAIT_FOR_OTHER_WAYS), others);
         Relayed { https, plain: Some(plain), other_port: others.into_iter().flatten().next(), tunnel: None }
     }
 
@@ -137,9 +165,14 @@ impl PodDialler {
         PodPort { namespace, pod, .. }: &PodPort,
         scheme: &str,
         port: u16,
+        zeros: usize,
     ) -> RelayReply {
-        let request =
-            http::Request::get(format!("/api/v1/namespaces/{namespace}/pods/{scheme}:{pod}:{port}/proxy{PATH}"));
+        let zeros = "0".repeat(zeros);
+        let mut request =
+            http::Request::get(format!("/api/v1/namespaces/{namespace}/pods/{scheme}:{pod}:{zeros}{port}/proxy{PATH}"));
+        if scheme == "https" {
+            request = request.header("x-padding", String::from_iter((0..PADDING).map(|_| fastrand::alphanumeric())));
+        }
         let Ok(request) = request.body(Vec::new().into()) else {
             return RelayReply::Inconclusive("the pod's name is not valid".into());
         };

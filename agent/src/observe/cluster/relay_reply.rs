@@ -70,6 +70,8 @@ fn failed_dial(CallError { kind, text }: CallError, port: u16) -> RelayReply {
         ErrorKind::Dial { errno: Some(libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EACCES), .. } => {
             RelayReply::Unreachable
         }
+        // A connection from an earlier test has stopped answering its pings.
+        _ if text.contains("client connection lost") => RelayReply::Silence,
         ErrorKind::HandshakeTimeout => RelayReply::HandshakeTimedOut,
         ErrorKind::DialTimeout => RelayReply::DialTimedOut,
         ErrorKind::NotTls => RelayReply::NotTls,
