@@ -114,3 +114,18 @@ fn an_aggregated_api_is_degraded_once_it_answers_again_and_then_ok() {
     }
     assert_eq!(state(&agent), "ok");
 }
+
+#[test]
+fn an_aggregated_api_gets_five_seconds_also_where_the_agent_has_no_names() {
+    let mut agent = Agent::start(cluster::apiserver());
+    let server = json!({"url": {"host": CLUSTER_IP.ip(), "port": CLUSTER_IP.port()}});
+    let api = webhook(json!({"kind": "aggregated", "failure_policy": null, "timeout_seconds": null, "client": server}));
+    agent.wait(SECOND);
+    let call = agent.start_call(&api);
+    let flow = agent.connect(CLUSTER_IP, Phase::Open(request_sent()));
+    agent.send(&call, CLUSTER_IP, Some(flow));
+    agent.wait(4 * SECOND);
+    assert_eq!(agent.events("flow_stalled").len(), 0);
+    agent.wait(2 * SECOND);
+    assert_eq!(agent.only("flow_stalled")["cause"], "slow_response");
+}

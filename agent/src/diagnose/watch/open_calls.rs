@@ -202,7 +202,11 @@ impl OpenCalls {
 
     /// Whether it is certain that what a process wrote at some time is not a call that still waits.
     pub fn rules_out(&self, pid: Pid, written: Moment) -> bool {
-        let oldest = self.calls.values().find(|call| call.pid == pid);
+        // An aggregated API has more time than a flow would give it. Once that is up, its call is put on its flow.
+        let has_more_time = |call: &OpenCall| {
+            call.webhook.kind == WebhookKind::Aggregated && call.flow.is_none() && call.route.own_socket().is_some()
+        };
+        let oldest = self.calls.values().find(|call| call.pid == pid && !has_more_time(call));
         self.coverage.get(&pid).is_some_and(|coverage| written > coverage.since)
             && oldest.is_none_or(|call| call.started > written + CLOCK_SLACK)
     }

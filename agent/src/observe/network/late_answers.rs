@@ -7,8 +7,12 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 
-/// An answer usually takes some microseconds.
-const PATIENCE: Duration = Duration::from_millis(2);
+/// An answer usually takes some microseconds. The wait is made of several short ones, so that a moment in which the
+/// agent had no CPU uses up only one of them.
+const SHORT_WAIT: Duration = Duration::from_millis(2);
+const WAITS: u32 = 15;
+/// Where one query hangs, a thousand like it may follow.
+const WAITS_WHILE_ONE_HANGS: u32 = 2;
 
 pub struct LateAnswers<Q, A>(FuturesUnordered<LocalBoxFuture<'static, (Q, A)>>);
 
@@ -21,16 +25,13 @@ impl<Q, A> Default for LateAnswers<Q, A> {
 impl<Q: 'static, A: 'static> LateAnswers<Q, A> {
     /// `None` if the answer is late. [`Self::poll`] then gives it.
     pub async fn await_briefly(&mut self, query: Q, mut asking: LocalBoxFuture<'static, A>) -> Option<A> {
-        // Where one query hangs, a thousand like it may follow.
-        let answer = if self.0.is_empty() {
-            tokio::time::timeout(PATIENCE, &mut asking).await.ok()
-        } else {
-            (&mut asking).now_or_never()
-        };
-        if answer.is_none() {
-            self.0.push(asking.map(|answer| (query, answer)).boxed_local());
+        for _ in 0..if self.0.is_empty() { WAITS } else { WAITS_WHILE_ONE_HANGS } {
+            if let Ok(answer) = tokio::time::timeout(SHORT_WAIT, &mut asking).await {
+                return Some(answer);
+            }
         }
-        answer
+        self.0.push(asking.map(|answer| (query, answer)).boxed_local());
+        None
     }
 
     pub fn poll(&mut self, context: &mut Context) -> Poll<(Q, A)> {
@@ -53,7 +54,9 @@ mod tests {
             let mut late = LateAnswers::default();
             assert_eq!(late.await_briefly("hangs", pending().boxed_local()).await, None);
             assert_eq!(late.await_briefly("prompt", ready(1).boxed_local()).await, Some(1));
-            assert_eq!(late.await_briefly("slow", tokio::task::yield_now().map(|()| 2).boxed_local()).await, None);
+            let (kernel, answer) = tokio::sync::oneshot::channel();
+            assert_eq!(late.await_briefly("slow", answer.map(Result::unwrap).boxed_local()).await, None);
+            kernel.send(2).unwrap();
             assert_eq!(poll_fn(|context| late.poll(context)).await, ("slow", 2));
         });
     }

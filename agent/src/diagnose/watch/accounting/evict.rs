@@ -38,8 +38,12 @@ impl Accounting {
             let at_its_server = namesakes.filter(|it| key.server == Some(scope.cluster.server_of(it).name()));
             Vec::from_iter(at_its_server.map(|it| it.id.kind))
         };
+        let has_free_places = self.webhooks.has_room();
         let may_be_deleted = |key: &WebhookKey, calls: &WebhookCalls| {
-            is_current && key.netns == first && key.name != OVERFLOW && now.since(calls.last_active) > GRACE
+            is_current
+                && key.netns == first
+                && (key.name != OVERFLOW || has_free_places)
+                && now.since(calls.last_active) > GRACE
         };
         // A mutating and a validating webhook of one name and server share their series, which must not fall.
         self.webhooks.forget(|key, calls| {

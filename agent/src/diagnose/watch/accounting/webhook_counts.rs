@@ -76,7 +76,7 @@ impl WebhookCounts {
             let earlier = self.all.remove(&WebhookKey { server: None, ..key.clone() });
             self.all.extend(earlier.map(|calls| (key.clone(), calls)));
         }
-        if self.all.len() >= MOST_WEBHOOKS && !self.all.contains_key(&key) {
+        if !self.has_room() && !self.all.contains_key(&key) {
             (key.name, key.server) = (OVERFLOW.into(), None);
         }
         let calls = self.all.entry(key).or_insert_with_key(|key| WebhookCalls {
@@ -92,6 +92,10 @@ impl WebhookCounts {
         calls.last_active = calls.last_active.max(now);
         calls.keep_settings(webhook, server);
         calls
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.all.len() < MOST_WEBHOOKS
     }
 
     /// That of the webhook of this name that was last called.
