@@ -126,11 +126,11 @@ pub fn main() -> ExitCode {
     })
 }
 
-/// `-h` leaves the variables and the lists of values to `--help`.
+/// `-h` leaves the variables, the defaults and the lists of values to `--help`.
 fn for_one_screen(command: clap::Command) -> clap::Command {
     let shorten = |argument: clap::Arg| {
         let takes_values = argument.get_action().takes_values();
-        argument.hide_env(true).hide_possible_values(takes_values)
+        argument.hide_env(true).hide_possible_values(takes_values).hide_default_value(takes_values)
     };
     command.mut_args(shorten).mut_subcommands(for_one_screen)
 }

@@ -7,7 +7,7 @@ use super::{
     terminal::{Palette, Tone},
     text,
 };
-use crate::model::{Cause, Cost, Event, FailureKind, Outage, Record, WallTime, format_duration};
+use crate::model::{Cause, Cost, Event, FailureKind, Finding, Outage, Record, WallTime, format_duration};
 
 /// The time between summaries doubles from the first of these to the second.
 const FIRST_SUMMARY: Duration = Duration::from_secs(60);
@@ -22,6 +22,8 @@ struct ShownOutage {
     /// That of its first verdict, until it has recovered.
     flow: Option<u64>,
     explained: BTreeSet<Cause>,
+    /// The command of its first verdict.
+    workaround: Option<String>,
     next_fix: WallTime,
     stalls: u64,
     summarised: WallTime,
@@ -75,6 +77,10 @@ impl Digest {
     }
 }
 
+fn workaround_of(finding: &Finding) -> Option<String> {
+    Some(finding.way_out.workaround.as_ref()?.command.clone())
+}
+
 impl ShownOutage {
     fn new(record: &Record) -> Option<Self> {
         let Record { time, event, .. } = record;
@@ -82,6 +88,7 @@ impl ShownOutage {
             outage: event.incident().map(Outage::announced).or_else(|| Outage::beginning_with(record))?,
             flow: event.finding().and_then(|finding| finding.timing?.flow),
             explained: event.finding().map(|finding| finding.cause).into_iter().collect(),
+            workaround: event.finding().and_then(workaround_of),
             next_fix: *time,
             stalls: 0,
             summarised: *time,
@@ -136,10 +143,10 @@ impl ShownOutage {
                 if is_due {
                     self.next_fix = record.time + FIX_EVERY;
                 }
-                // Why there is no workaround was said with the first verdict.
-                let advice = match finding.way_out.workaround {
-                    Some(_) => text::remedy(finding, palette),
-                    None => text::labelled("fix", &finding.fix, palette),
+                // The same workaround, or why there is none, was said with the first verdict.
+                let advice = match workaround_of(finding) {
+                    Some(command) if Some(&command) != self.workaround.as_ref() => text::remedy(finding, palette),
+                    _ => text::labelled("fix", &finding.fix, palette),
                 };
                 text::first_line(record, palette) + &String::from_iter(is_due.then_some(advice))
             }

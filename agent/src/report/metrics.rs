@@ -228,7 +228,8 @@ fn configuration(status: &Status) -> Vec<MetricFamily> {
         "certificate_expiry_timestamp_seconds",
         "When the first of a target's CAs, or of its served certificates, expires.",
     );
-    let mut risks = gauge("risk", "Configuration that will hurt, or that hides flows from the agent.");
+    let mut risks =
+        gauge("risk", "A setting that is likely to cause an outage, or that hides connections from the agent.");
     for row in &status.targets {
         for (role, time) in &row.certificates_expire {
             expiries.set(&of_row(row, &[("certificate", role)]), time.unix_seconds());
@@ -295,7 +296,11 @@ fn agent(status: &Status) -> Vec<MetricFamily> {
     vec![
         of_its_kind,
         single(gauge("calls_watched", "Whether calls are seen exactly."), &[], status.calls_watched.into()),
-        single(gauge("names_stale", "Whether the API has failed to confirm the cluster's names lately."), &[], stale),
+        single(
+            gauge("names_stale", "Whether what is known of webhooks, Services and pods may be out of date."),
+            &[],
+            stale,
+        ),
         single(counter("events_lost_total", "Records that did not fit a buffer."), &[], status.lost),
         single(gauge("build_info", "The agent's version."), &[("version", &status.version)], 1),
     ]

@@ -56,7 +56,9 @@ pub fn of_the_cluster(mut agents: RemoteAgents) -> Result<Vec<NodeRecords>> {
         }
     }
     ensure!(!nodes.is_empty(), "no agent's incidents can be read. {}", left_out.join(". "));
-    left_out.iter().for_each(|why| terminal::warn(&format!("counts may be short, since one is left out. {why}")));
+    left_out
+        .iter()
+        .for_each(|why| terminal::warn(&format!("counts may be too low, since one master could not be read. {why}")));
     Ok(nodes)
 }
 
@@ -93,7 +95,7 @@ pub fn read(path: &Path) -> Result<Vec<NodeRecords>> {
     );
     if let Some(first) = damaged.first() {
         terminal::warn(&format!(
-            "{name}: counts may be short, since line {first} is a damaged event ({} in all)",
+            "{name}: counts may be too low, since line {first} is a damaged event ({} in all)",
             damaged.len()
         ));
     } else if records.last.is_none() {
@@ -112,7 +114,7 @@ fn read_folder(folder: &Path) -> Result<Vec<NodeRecords>> {
     let file = state::open_incidents(state);
     let open_incidents = file.read().map(Option::unwrap_or_default).unwrap_or_else(|why| {
         terminal::warn(&format!(
-            "cannot read {} ({why}), so the counts of open incidents may be short",
+            "cannot read {} ({why}), so the counts of open incidents may be too low",
             file.path.display()
         ));
         Vec::new()

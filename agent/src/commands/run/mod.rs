@@ -41,10 +41,10 @@ pub struct RunArgs {
     selection: flags::Selection,
     #[command(flatten)]
     serving: daemon::Serving,
-    /// Report a SYN with no answer after this long
+    /// Report an unanswered SYN after this long
     #[arg(long, env = "HOOKWATCH_CONNECT_STALL", value_name = "DURATION", default_value = "250ms", value_parser = flags::threshold)]
     connect_stall: Duration,
-    /// Report a call with no answer after this long
+    /// Report an unanswered call after this long
     ///
     /// If half of the webhook's timeout is shorter, that is used.
     #[arg(long, env = "HOOKWATCH_RESPONSE_STALL", value_name = "DURATION", default_value = "1s", value_parser = flags::threshold)]
@@ -123,7 +123,7 @@ fn unused_kubeconfig() -> Option<String> {
     ];
     let path = usual.into_iter().find(|path| Path::new(path).is_file())?;
     let hint = format!(
-        "The cluster's names are not known, though {path} is on this host. To use it, give --kubeconfig {path}, or set HOOKWATCH_KUBECONFIG={path} in /etc/default/hookwatch"
+        "Services and pods are not named, though {path} is on this host. To use it, give --kubeconfig {path}, or set HOOKWATCH_KUBECONFIG={path} in /etc/default/hookwatch"
     );
     tracing::info!("{hint}");
     Some(hint)

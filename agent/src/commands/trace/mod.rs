@@ -63,7 +63,9 @@ async fn read_cluster(args: &TraceArgs) -> Result<(Cluster, CacheFreshness)> {
         let reading = cluster::snapshot(credentials.client().await?, args.target.service().cloned());
         match tokio::time::timeout(WAIT_FOR_API, reading).await.context("it does not answer").flatten() {
             Ok((cluster, _)) => return Ok((cluster, CacheFreshness::Current)),
-            Err(error) => warn(&format!("the API is unavailable, so names come from the agent's last view: {error}")),
+            Err(error) => {
+                warn(&format!("the API is unavailable, so Services and pods are named from the agent's cache: {error}"))
+            }
         }
     }
     Ok(args.dialling.state.cached_cluster().map(|cluster| (cluster, CacheFreshness::Stale)).unwrap_or_default())

@@ -50,7 +50,9 @@ impl NamedTarget {
         }
         match self {
             Self::Address(address) => Ok(TraceTarget::Address(*address)),
-            _ if names == CacheFreshness::None => bail!("no names are known here: give --kubeconfig, or an address"),
+            _ if names == CacheFreshness::None => {
+                bail!("no webhooks or Services are known here: give --kubeconfig, or an address")
+            }
             Self::Service(name, port) => {
                 ensure!(
                     cluster.services.contains_key(name),

@@ -46,7 +46,7 @@ pub fn way_out(finding: &Finding, adviser: &Adviser) -> WayOut {
     let mut notes = if workaround.is_some() { cautions(&changed, remedy) } else { Vec::new() };
     if changed.len() > MOST_WEBHOOKS {
         notes.push(
-            "Too many webhooks fail for one command. Set failurePolicy to Ignore in those that hold up the repair"
+            "One command cannot cover so many failing webhooks. Set failurePolicy to Ignore in those that hold up the repair"
                 .into(),
         );
     }

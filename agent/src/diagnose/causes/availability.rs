@@ -9,7 +9,7 @@ use crate::{
 pub const API_UNAVAILABLE: Definition = Definition {
     hop: Some(Hop::Answer),
     rule: Rule::Reported,
-    meaning: "The apiserver holds an aggregated API to be unavailable, and nothing more exact is known. It answers 503 in that \
+    meaning: "The apiserver has marked an aggregated API as unavailable, and nothing more exact is known. It answers 503 in that \
         API's place. Discovery is then incomplete, so deleted namespaces stay Terminating and garbage collection lags.",
     confirm: "`kubectl get apiservice NAME` shows `False`, and `kubectl describe apiservice NAME` has the message.",
     fix: "Read the log of the API's pods, and check that the control plane reaches their port. If the product was removed, delete \

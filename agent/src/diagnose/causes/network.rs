@@ -79,7 +79,7 @@ pub const MTU_BLACKHOLE: Definition = Definition {
     meaning: "Small packets pass and full ones vanish, with no ICMP error to say so. A link or tunnel on the way has a smaller \
               MTU than the ends believe. The handshake works, and the TLS hello, the certificate or a large review hangs.",
     confirm: "`ping -M do -s 1400 BACKEND` gets no answer, and a smaller size does.",
-    fix: "Set the CNI's MTU to the network's less the overlay's header, on hosts and pods. Allow ICMP \"fragmentation needed\" \
+    fix: "On hosts and pods, set the CNI's MTU to the network's MTU minus the overlay's header. Allow ICMP \"fragmentation needed\" \
           and \"packet too big\". Clamping the MSS helps meanwhile.",
 };
 

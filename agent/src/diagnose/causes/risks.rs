@@ -1,4 +1,4 @@
-//! Configuration that will hurt, or that hides flows from the agent. `run` and `check` share it.
+//! A setting that is likely to cause an outage, or that hides connections from the agent. `run` and `check` share it.
 
 use std::sync::Arc;
 

@@ -28,7 +28,9 @@ pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> C
         ApiContact::NotDialled { address, fallback } => {
             let detail = match fallback {
                 Fallback::Cache => "--no-dial: using the agent's last view",
-                Fallback::Nothing => "--no-dial, and no agent has left a view: no webhook is checked",
+                Fallback::Nothing => {
+                    "no webhook is checked, because --no-dial is given and no agent has left a cache here"
+                }
             };
             list.note(address, Step::Api, StepResult::Skipped, detail);
             CacheFreshness::Stale

@@ -83,7 +83,7 @@ fn backends<'a>(target: &'a Target, list: &mut Checklist) -> Vec<Backend<'a>> {
     let mut backends = Vec::from_iter(host.map(|address| Backend { target, address, pod: None }));
     match &target.endpoints {
         None if target.cluster_ips.is_empty() && (target.server.service().is_none() || host.is_some()) => {
-            skip("the apiserver can be asked to dial only pods, and this is a host")
+            skip("the apiserver will dial only pods on request, and this webhook has a URL")
         }
         None => skip("its endpoints are not known"),
         Some(_) => {}

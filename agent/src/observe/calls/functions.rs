@@ -180,7 +180,7 @@ pub fn find(file: &File) -> Result<FoundFunctions> {
     let is_whole = |set: &FunctionSet| functions.iter().all(|(it, place)| place.is_some() || !it.sets.contains(set));
     let sets = Vec::from_iter(FunctionSet::VARIANTS.iter().copied().filter(is_whole));
     // Any Go program has the functions for connections.
-    ensure!(sets.iter().any(|set| !set.kinds().is_empty()), "it has none of the apiserver's functions, or only some");
+    ensure!(sets.iter().any(|set| !set.kinds().is_empty()), "its executable lacks the apiserver's functions");
     let needed = functions.iter().filter(|(function, _)| function.sets.iter().any(|set| sets.contains(set)));
     let probed = needed.filter_map(|(function, place)| Some((function.id, (*place)?))).collect();
     let types = TYPES.iter().zip(methods).filter_map(|((id, _), place)| Some((*id, (*place)?))).collect();

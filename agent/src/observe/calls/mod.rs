@@ -221,7 +221,7 @@ impl Uprobes {
     }
 
     pub fn limits(&self) -> Vec<String> {
-        const THEN: &str = "Only flows are reported, and no call is counted";
+        const THEN: &str = "Only connections are reported, and no call is counted";
         let own = self.processes.iter().filter_map(|(pid, process)| match process {
             ProbedProcess::Failed(why) => Some(format!("The calls of process {pid} are not seen, since {why}. {THEN}")),
             ProbedProcess::Attached(attachment, assembler) => attachment.limit(*pid, assembler),

@@ -58,7 +58,7 @@ pub async fn follow(credentials: Credentials, cache: Option<ClusterCache>, views
             },
         };
         if !std::mem::replace(&mut has_complained, true) {
-            tracing::warn!("the API is unavailable, so names come from the last view: {why}");
+            tracing::warn!("the API is unavailable, so Services and pods are named from the cache: {why}");
         }
         views.send_if_modified(|view| {
             view.names = CacheFreshness::Stale;
@@ -91,7 +91,9 @@ async fn keep_saved(cache: Option<ClusterCache>, mut views: watch::Receiver<Clus
         }
         let Ok(saved) = tokio::task::spawn_blocking(move || cache.save(&cluster)).await else { return };
         if let (false, Err(error)) = (std::mem::replace(&mut failing, saved.is_err()), saved) {
-            tracing::warn!("cannot save the cluster's view, so a start with the API down will lack names: {error}");
+            tracing::warn!(
+                "cannot save the cluster cache, so after a restart with the API down no Service or pod will be named: {error}"
+            );
         }
         tokio::time::sleep((began.elapsed() * 20).min(Duration::from_secs(5))).await;
     }

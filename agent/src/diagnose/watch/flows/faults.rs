@@ -61,7 +61,7 @@ impl FlowFault {
             Ending::Recovered => {
                 let Finding { timing, subject, .. } = finding;
                 let to = subject.ends.backend.unwrap_or(self.asked);
-                let summary = format!("The flow to {to} moved again after {seconds:.1} s");
+                let summary = format!("The connection to {to} moved again after {seconds:.1} s");
                 Event::FlowRecovered(Recovery { cause, timing, subject, summary })
             }
         }

@@ -41,7 +41,7 @@ impl Baselines {
             let is_older = counters.process_start.is_none_or(|start| start <= since) || self.readings == 1;
             let baseline = self.all.entry(counters.process_start).or_insert_with(|| {
                 if is_older && self.readings > 1 {
-                    new.gap = Some("an apiserver was not reached at first");
+                    new.gap = Some("an apiserver could not be reached when the monitor started");
                 }
                 Baseline { tallies: if is_older { counters.webhooks.clone() } else { Tallies::new() }, read_in: 0 }
             });
