@@ -70,6 +70,7 @@ fn calls_to_a_real_server(cluster: &Cluster) {
     let callers = Callers::start_with(missing.clone(), 10, Ask::default());
     callers.await_failed(200);
     let not_found = callers.stop();
+    until("the server to count its last request", || served(&inner) >= not_found);
     assert_eq!(served(&inner), not_found);
     // The watch has been quiet for longer than any threshold by now.
     hookwatch_lab::sleep_ms(5000);

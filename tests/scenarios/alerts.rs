@@ -118,13 +118,14 @@ fn only_outages_page_each_once_and_their_report_has_the_apiservers_counts() {
             count > 100 && report.contains(&format!("| Requests {} | {count} |", outcome.replace('_', " "))),
             "not {count}"
         );
-        if let Some((_, command)) = report.split_once("```sh\n") {
+        let audit_command = report.split("```sh\n").skip(1).find(|block| block.starts_with("jq"));
+        if let Some(command) = audit_command {
             let log = masters[0].net.folder().join("audit.log");
             let command =
                 command.split_once("```").unwrap().0.replace("/var/log/kubernetes/audit.log", log.to_str().unwrap());
             assert_eq!(masters[0].net.host.sh(&command).lines().count() as u64, count, "requests in the audit log");
         }
-        assert_eq!(report.contains("```sh"), outcome == "admitted_unchecked");
+        assert_eq!(audit_command.is_some(), outcome == "admitted_unchecked");
     }
     let stream = agents[1].place.text(&[
         "tail",
@@ -134,7 +135,9 @@ fn only_outages_page_each_once_and_their_report_has_the_apiservers_counts() {
         &format!("--since={}", humantime::format_rfc3339_micros(began_at)),
     ]);
     assert!(
-        stream.lines().count() < 20 && stream.contains("still failing") && stream.contains("Over after"),
+        stream.lines().filter(|line| !line.starts_with(' ')).count() < 10
+            && stream.contains("still failing")
+            && stream.contains("Over after"),
         "{stream}"
     );
 }

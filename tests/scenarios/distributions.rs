@@ -83,7 +83,8 @@ fn rke2s_proxy_dials_the_pod() {
     let (net, authority) = (Net::create(), Authority::create("rke2"));
     let certificate = authority.issue(net.folder(), &["127.0.0.1".into()], |_| {});
     let tls = json!({"caBundle": net.write("rke2-ca.pem", authority.pem()), "clientCert": certificate, "clientKey": certificate});
-    let flag = egress_flag(net.folder(),
+    let flag = egress_flag(
+        net.folder(),
         &json!({"proxyProtocol": "HTTPConnect", "transport": {"tcp": {"url": "https://127.0.0.1:9345", "tlsConfig": tls}}}),
     );
     let cluster = Cluster::start_with(net, ProxyMode::Nftables, |apiserver| {

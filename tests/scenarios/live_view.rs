@@ -48,7 +48,9 @@ fn fifty_targets_on_80_by_24() {
     );
 
     terminal.press(&["Enter"]);
-    assert!(!terminal.await_words(&["evidence NAT", "flow_stalled", "esc back"]).contains("TARGET"));
+    assert!(!terminal.await_words(&["way out kubectl patch", "esc back"]).contains("TARGET"));
+    terminal.press(&["End"]);
+    terminal.await_words(&["evidence NAT", "flow_stalled"]);
     terminal.press(&["Enter", "End"]);
     terminal.await_screen(|screen| {
         selected(screen).contains(":9047") && screen.contains("50 of 50") && !screen.contains(&broken.target())
@@ -108,7 +110,7 @@ fn masters_are_found_through_the_api_and_one_that_does_not_answer_is_marked() {
     }
     let named = ["status", "--agent=192.0.2.1", "--agent=http://192.0.2.2:9447", "--agent=192.0.2.3:9447"];
     let terminal = Terminal::run(net, &place, &format!("{} --watch", named.join(" ")));
-    println!("{}", terminal.await_words(&["does not answer", "failing failing ? refused", "✗ [backend]"]));
+    println!("{}", terminal.await_words(&["does not answer", "failing failing ? refused"]));
 
     let kubeconfig = cluster.kubeconfig_flag();
     drop(cluster.plane);

@@ -80,7 +80,7 @@ fn a_proxy_catches_calls_by_gos_rules() {
         let (status, findings) = check(&mut Place::new(&cluster.net).command(&["check", &cluster.kubeconfig_flag()]));
         assert_eq!(
             (status, findings.iter().filter(|finding| finding["cause"] == "proxy_intercepts").count()),
-            (0, usize::from(caught))
+            (i32::from(caught), usize::from(caught))
         );
         assert!(!format!("{:?}{findings:?}{}", agent.all(), agent.daemon.log()).contains("TOP-SECRET"));
     }

@@ -102,7 +102,8 @@ fn in_text_it_is_its_first_verdict_and_its_end() {
     let (failed, text) = (callers.stop(), place.text(&["tail", "--no-follow", &format!("--since={since}")]));
     println!("{text}");
     assert!(
-        text.lines().count() < 20
+        text.lines().filter(|line| !line.starts_with(' ')).count() < 8
+            && text.matches("way out").count() == 1
             && text.contains("syn_unanswered")
             && unwrapped(&text).ends_with(&format!(": {failed} rejected"))
     );

@@ -3,9 +3,7 @@
 use std::net::SocketAddr;
 
 use hookwatch_lab::{
-    Agent, Cluster, Event, Family, Hook,
-    callers::Callers,
-    eventually,
+    Agent, Cluster, Event, Family, Hook, eventually,
     hook::{self, Ask, Behaviour, SERVICES, SLICES, Tls},
     pki::Authority,
     until,
@@ -78,15 +76,15 @@ fn verdict_on_the_second_pod(cluster: &Cluster, agent: &Agent, hook: &Hook) -> E
     hook.call();
     hook.set_endpoints(cluster, &[10, 11]);
     agent.await_cached(&format!("{}-11", hook.name));
-    // Only new connections can reach the second pod, so many calls must be under way at once.
-    let callers = Callers::start(hook, 24, Ask::sleep(250));
-    let any_event = agent.first(|event| event.is("call_failed") && event["target"] == hook.target());
+    // Only new connections can reach the second pod, so each burst has more calls than the apiserver keeps connections.
     let verdict = eventually("status to compare the pods", || {
+        let burst = Vec::from_iter((0..36).map(|_| hook.start_call(Ask::sleep(250))));
+        burst.into_iter().for_each(|call| drop(call.join()));
         let status = agent.place.status();
         let row = status["targets"].as_array()?.iter().find(|row| row["target"] == hook.target())?;
         row["verdict"]["evidence"].to_string().contains("others_answer").then(|| row["verdict"].clone())
     });
-    callers.stop();
+    let any_event = agent.first(|event| event.is("call_failed") && event["target"] == hook.target());
     Event { json: verdict, ..any_event }
 }
 

@@ -108,7 +108,8 @@ fn each_fault_behind_the_control_plane_gives_one_finding() {
 fn a_failed_tunnel_is_one_finding() {
     for protocol in ["HTTPConnect", "GRPC"] {
         let net = Net::create();
-        let flag = egress_flag(net.folder(),
+        let flag = egress_flag(
+            net.folder(),
             &json!({"proxyProtocol": protocol, "transport": {"uds": {"udsName": net.fresh("tunnel")}}}),
         );
         let cluster = Cluster::start_with(net, ProxyMode::Nftables, |apiserver| _ = apiserver.arg(flag));
@@ -129,7 +130,7 @@ fn a_webhook_that_fails_open_unnoticed_is_found_by_the_apiservers_counters() {
     assert_eq!(laptop.check(&["--strict"]).0, 0, "a denial is no failure");
     hook.behave(Behaviour::Error500);
     let callers = hookwatch_lab::callers::Callers::start(&hook, 1, Ask::default());
-    let finding = the_only(laptop.check(&[]), 1, "unknown");
+    let finding = the_only(laptop.check(&[]), 1, "bad_response");
     let counters = finding.evidence("counters");
     assert!(counters["admitted_unchecked"].as_u64() > Some(0) && counters["rejected"] == 0, "{finding}");
     callers.stop();

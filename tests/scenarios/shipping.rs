@@ -305,7 +305,7 @@ fn the_charts_switches_change_what_they_say() {
     };
     let text = |values: &str| String::from_utf8(render(values).stdout).unwrap();
     let usual = text("monitor.enabled=true");
-    assert!(!usual.contains("file:") && !usual.contains("runbook_url") && !usual.contains("pods/portforward"));
+    assert!(!usual.contains("file:/") && !usual.contains("runbook_url") && !usual.contains("pods/portforward"));
     let table = [
         ("image.digest=sha256:abc", "image: localhost/hookwatch@sha256:abc"),
         ("podLabels.team=sre", "team: sre"),

@@ -137,7 +137,9 @@ fn a_deployment_that_cannot_create_its_pods() {
     let (_controllers, responder) = (cluster.start_controllers(), cluster.responder());
     let risk = |hook: &Hook, words: &str| {
         agent.first(|event| {
-            event.is("risk") && event["service"] == hook.target() && event.text("summary").contains(words)
+            event["cause"] == "no_endpoints"
+                && event["service"] == hook.target()
+                && event.text("summary").contains(words)
         })
     };
 

@@ -242,8 +242,8 @@ impl Place {
     pub fn start_monitor(&self, flags: &[&str]) -> Agent {
         let mut command = self.netns.command(program("setpriv"));
         command.args(["--bounding-set=-all", "--inh-caps=-all"]).arg(program("hookwatch")).arg("monitor");
-        let monitor = self.start_command(self.apply(command.args(flags)));
-        crate::until("the monitor's first round", || self.status()["monitor"]["rounds"].as_u64() > Some(0));
+        let mut monitor = self.start_command(self.apply(command.args(flags)));
+        monitor.daemon.await_ready("its first round", |_| self.status()["monitor"]["rounds"].as_u64() > Some(0));
         monitor
     }
 

@@ -69,6 +69,10 @@ impl Aggregated {
         plane.api.create(CRDS, &json!({"metadata": {"name": "things.aggregated.example.com"}, "spec": spec}));
         until("the CRD", || plane.api.get(THINGS).is_ok());
         service.aggregate(cluster, "aggregated.example.com");
+        // A request that came sooner would really fail.
+        let api_service = format!("{}/v1.aggregated.example.com", crate::hook::API_SERVICES);
+        until("the APIService", || cluster.api.get(&api_service).json()["status"]["conditions"][0]["status"] == "True");
+        sleep_ms(1000);
         until("the aggregated API", || cluster.api.get(THINGS).is_ok());
         Self { service, plane }
     }
