@@ -114,6 +114,9 @@ pub fn call(ctx: ProbeContext) -> u32 {
     let ends_a_call = matches!(function, OBSERVE_REJECTION | OBSERVE_END | OBSERVE_FAIL_OPEN);
     let is_left_out = if ends_a_call { tally::takes(header, &texts[0]) } else { ring::is_crowded() };
     if is_left_out {
+        if matches!(function, CALL_VALIDATING | CALL_MUTATING) {
+            tally::call_started(header);
+        }
         ring::count_a_loss();
     } else {
         ring::send_texts(header, &texts, is_urgent);

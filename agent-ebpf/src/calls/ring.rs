@@ -26,8 +26,12 @@ struct Record<T> {
 }
 
 #[inline(always)]
+pub fn is_filling() -> bool {
+    CALLS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(CALL_RING_BYTES / 4)
+}
+
+#[inline(always)]
 fn wakeup(is_urgent: bool) -> u64 {
-    let is_filling = || CALLS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(CALL_RING_BYTES / 4);
     if is_urgent || is_filling() { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into()
 }
 

@@ -43,6 +43,10 @@ const NONE: Ending = Ending { number: 0, function: u32::MAX, is_tallied: 0 };
 /// Says whether one of those entries is counted here. If not, it is to be sent.
 #[inline(always)]
 pub fn takes(header: &CallHeader, name: &GoBytes) -> bool {
+    // Most calls are allowed, and end in that one entry. They are spared the map while the agent keeps up.
+    if header.function == OBSERVE_END && matches!(header.numbers, [_, 200, 0]) && !ring::is_filling() {
+        return false;
+    }
     let goroutine = [header.pid.into(), header.goroutine];
     // SAFETY: the value is three numbers, and is copied at once.
     let last = unsafe { ENDINGS.get(goroutine) }.copied().unwrap_or(NONE);
@@ -59,6 +63,12 @@ pub fn takes(header: &CallHeader, name: &GoBytes) -> bool {
         count(header, name, if follows_a_rejection { last.number } else { 0 });
     }
     is_tallied
+}
+
+/// For a call whose start does not fit the buffer. It may take just as long as the one before, and is no repeat of it.
+#[inline(always)]
+pub fn call_started(header: &CallHeader) {
+    let _ = ENDINGS.remove([header.pid.into(), header.goroutine]);
 }
 
 /// `rejection` is the length of the rejection's type, or 0 if there was none.

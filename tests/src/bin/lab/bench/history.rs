@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use hookwatch_lab::{Cluster, Family, Hook, agent::Place, daemon::field, hook::Behaviour, sleep_ms};
+use hookwatch_lab::{Cluster, Hook, agent::Place, daemon::field, hook::Behaviour, sleep_ms};
 use serde_json::{Value, json};
 
 /// Returns its seconds and its peak of resident MiB.
@@ -14,7 +14,7 @@ pub fn measure(command: &mut Command) -> (f64, f64) {
     let mut child = command.stdout(Stdio::null()).spawn().unwrap();
     while child.try_wait().unwrap().is_none() {
         let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
-        peak = field(&status, "VmHWM").unwrap_or(peak);
+        peak = field(&status.replace(" kB", ""), "VmHWM").unwrap_or(peak);
         sleep_ms(2);
     }
     (began.elapsed().as_secs_f64(), peak as f64 / 1024.0)
@@ -22,11 +22,11 @@ pub fn measure(command: &mut Command) -> (f64, f64) {
 
 /// The shortest that there is: a failed call, and the incident's opening and closing.
 fn one_incident(cluster: &Cluster) -> Vec<Value> {
-    let (hook, place) = (Hook::deploy(cluster, Family::V4), Place::new(&cluster.net));
+    let (hook, place) = (Hook::go(cluster), Place::new(&cluster.net));
     let agent = place.start(&[]);
     for behaviour in [Behaviour::Error500, Behaviour::Answer] {
         hook.behave(behaviour);
-        hook.call();
+        hook.caller()(Default::default());
     }
     agent.first(|event| event.is("incident_closed"));
     place.history(&[]).into_iter().filter(|event| event["target"].is_string()).collect()

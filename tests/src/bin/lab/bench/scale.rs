@@ -138,10 +138,12 @@ pub fn timeouts() {
         }
         (0..2).for_each(|_| ask_health());
         let each = (agent.daemon.cpu() - before).as_secs_f64() * 1000.0 / f64::from(calls);
-        let (failed, slow) =
-            (agent.metric("call_failures_total", &[]), agent.metric("call_failures_total", &["slow_response"]));
+        let causes = ["slow_response", "tls_stalled", "syn_unanswered", "peer_silent", "unknown"];
+        let counts =
+            causes.map(|cause| format!("{} {cause}", agent.find_metric("call_failures_total", &[cause]).unwrap_or(0)));
+        let (failed, counts) = (agent.metric("call_failures_total", &[]), counts.join(", "));
         println!(
-            "{calls} calls that time out: {each:.3} ms of CPU for each; {failed} counted, {slow} as slow_response; /healthz failed {unhealthy} times and took at most {slowest:.0?}"
+            "{calls} calls that time out: {each:.3} ms of CPU for each; {failed} counted ({counts}); /healthz failed {unhealthy} times and took at most {slowest:.0?}"
         );
     }
 }
