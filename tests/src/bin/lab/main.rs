@@ -5,6 +5,7 @@ mod demo;
 mod dialer;
 mod picture;
 mod record;
+mod samples;
 mod soak;
 mod webhook;
 
@@ -15,6 +16,7 @@ fn main() {
     match arguments[..] {
         ["demo"] => demo::run(),
         ["picture"] => picture::take(),
+        ["samples"] => samples::take(),
         ["record"] => record::run(),
         ["bench", ref parts @ ..] => bench::run(parts),
         ["soak", "healthy", minutes] => soak::healthy(minutes.parse().unwrap()),
