@@ -38,8 +38,6 @@ const TESTS_ON_A_CONNECTION: usize = 16;
 const PADDING: usize = 2400;
 /// It keeps connections by their address as text. A port with zeros in front therefore gets a new one.
 const MOST_ZEROS: usize = 40;
-/// For the handshake on that new connection.
-const WAIT_FOR_NEW_CONNECTION: Duration = Duration::from_secs(11);
 const NO_ANSWER: &str = "the API did not answer";
 const OVERLOADED: &str = "the API is overloaded";
 
@@ -140,7 +138,7 @@ impl PodDialler {
             others.map(async |port| ask("http", port, WAIT_FOR_OTHER_WAYS).await.is_from_the_pod().then_some(port)),
         );
         let anew =
-            timeout(WAIT_FOR_NEW_CONNECTION, self.ask(client, to, "https", to.port, fastrand::usize(1..=MOST_ZEROS)));
+            timeout(LONGEST_WAIT, self.ask(client, to, "https", to.port, fastrand::usize(1..=MOST_ZEROS)));
         let deciding = async {
             let mut anew = std::pin::pin!(maybe_done(anew));
             // Both run until the first has its reply.
