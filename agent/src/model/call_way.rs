@@ -1,6 +1,6 @@
 //! How far a call has got on its way to its server, and on which socket.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, ops::RangeInclusive, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,9 @@ impl CallWay {
     }
 }
 
+/// A flow is adopted within this long. Another socket's key gives a time that is hours off.
+const FOLLOWED_WITHIN: Duration = Duration::from_secs(30);
+
 impl CallSocket {
     /// What the process passed to `connect()`.
     pub fn asked(&self) -> SocketAddr {
@@ -57,8 +60,6 @@ impl CallSocket {
     /// Whether a flow is this socket's. The kernel soon reuses a socket's memory, so of several flows
     /// that pass, it is the earliest.
     pub fn is_flow(&self, key: FlowKey, source: Option<SocketAddr>, to: SocketAddr) -> bool {
-        /// A flow is adopted within this long. Another socket's key gives a time that is hours off.
-        const FOLLOWED_WITHIN: Duration = Duration::from_secs(30);
         match *self {
             Self::Connecting { asked, partial_key, at } => {
                 let followed_since = Moment(Duration::from_nanos(key.0 ^ partial_key.0));
@@ -66,6 +67,39 @@ impl CallSocket {
             }
             Self::Open { flow: Some(own), .. } => key == own,
             Self::Open { asked, local, .. } => to == asked && source == Some(local),
+        }
+    }
+
+    /// Its flow's key is in one of these ranges, so that thousands of flows need not each be tried.
+    pub fn possible_keys(&self) -> Vec<RangeInclusive<FlowKey>> {
+        match *self {
+            Self::Connecting { partial_key, at, .. } => {
+                // The low bits of the time are not known. The rest are those of the period's start, or of its end.
+                let unknown_bits = (FOLLOWED_WITHIN.as_nanos() as u64).next_power_of_two() - 1;
+                let keys = [at, at + FOLLOWED_WITHIN].map(|time| partial_key.0 ^ time.0.as_nanos() as u64);
+                keys.map(|key| FlowKey(key & !unknown_bits)..=FlowKey(key | unknown_bits)).into()
+            }
+            Self::Open { flow: Some(own), .. } => vec![own..=own],
+            Self::Open { flow: None, .. } => vec![FlowKey(0)..=FlowKey(u64::MAX)],
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_flow_of_a_connecting_socket_has_one_of_its_possible_keys() {
+        let (asked, partial_key) = ("10.96.0.7:443".parse().unwrap(), FlowKey(0x9e37_79b9_7f4a_7c15));
+        for seconds in 0..140 {
+            let at = Moment(Duration::from_secs(seconds));
+            let socket = CallSocket::Connecting { asked, partial_key, at };
+            for delay in [0, 1, 4_000, 17_000, 29_999].map(Duration::from_millis) {
+                let key = FlowKey(partial_key.0 ^ (at + delay).0.as_nanos() as u64);
+                assert!(socket.is_flow(key, None, asked));
+                assert!(socket.possible_keys().iter().any(|range| range.contains(&key)), "{at:?} + {delay:?}");
+            }
         }
     }
 }

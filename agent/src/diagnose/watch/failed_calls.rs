@@ -29,6 +29,8 @@ const LONGEST_WAIT: Duration = Duration::from_millis(600);
 /// The apiserver gives this long to a webhook that has no timeout of its own.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
+/// Each so many calls that wait make every one of them wait that much longer for its next look.
+const CALLS_FOR_EACH_DELAY: usize = 128;
 /// While no more calls than this are waiting, each is looked at after every report, and not only when it is due.
 const FEW: usize = 16;
 /// Of the flows that are like a call's own, only so many are compared.
@@ -73,6 +75,7 @@ impl FailedCalls {
         accounting: &Accounting,
         known: &Known,
     ) -> Vec<(UnexplainedCall, Explained)> {
+        let delay = LOOK_AGAIN * (self.waiting.len() / CALLS_FOR_EACH_DELAY) as u32;
         let later = if self.waiting.len() > FEW {
             self.waiting.split_off(&(known.now, CallId(u64::MAX)))
         } else {
@@ -82,7 +85,7 @@ impl FailedCalls {
         for failed in std::mem::replace(&mut self.waiting, later).into_values() {
             match (Inquiry { failed: &failed, call: &failed.call, flows, accounting, known }).explain() {
                 Ok(explanation) => explained.push((failed, explanation)),
-                Err(NotBefore(moment)) => drop(self.waiting.insert((moment, failed.id), failed)),
+                Err(NotBefore(moment)) => drop(self.waiting.insert((moment + delay, failed.id), failed)),
             }
         }
         explained

@@ -137,8 +137,7 @@ impl PodDialler {
         let others = join_all(
             others.map(async |port| ask("http", port, WAIT_FOR_OTHER_WAYS).await.is_from_the_pod().then_some(port)),
         );
-        let anew =
-            timeout(LONGEST_WAIT, self.ask(client, to, "https", to.port, fastrand::usize(1..=MOST_ZEROS)));
+        let anew = timeout(LONGEST_WAIT, self.ask(client, to, "https", to.port, fastrand::usize(1..=MOST_ZEROS)));
         let deciding = async {
             let mut anew = std::pin::pin!(maybe_done(anew));
             // Both run until the first has its reply.

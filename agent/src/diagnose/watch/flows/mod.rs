@@ -179,11 +179,8 @@ impl Flows {
     }
 
     fn of_socket(&self, socket: CallSocket) -> Option<&TrackedFlow> {
-        match socket {
-            CallSocket::Open { flow: Some(key), .. } => self.tracked.get(&key),
-            _ => self.tracked.values().find(|it| socket.is_flow(it.latest.key, it.latest.local, it.latest.asked)),
-        }
-        .map(AsRef::as_ref)
+        let candidates = socket.possible_keys().into_iter().flat_map(|keys| self.tracked.range(keys));
+        candidates.map(|(_, it)| it.as_ref()).find(|it| socket.is_flow(it.latest.key, it.latest.local, it.latest.asked))
     }
 
     /// For a call that has moved on, perhaps to another connection.
