@@ -54,6 +54,8 @@ fn faults_are_found_before_any_call_and_their_way_out_works() {
     until("the counts", || monitor.has_equal_counts());
 
     hooks[0].restart(&cluster);
+    // The silent pods make each round long, and the one under way may have tested it already.
+    await_more_rounds(&monitor, 2);
     monitor.first(|event| event.is("incident_closed") && event["target"] == hooks[0].target());
     let incidents = monitor.place.incidents(&["--webhook", &hooks[0].webhook()]);
     let rejected = cluster.net.counts.read().unwrap()[&(hooks[0].webhook(), "rejected")];
