@@ -83,8 +83,10 @@ fn count(header: &CallHeader, name: &GoBytes, rejection: u64) {
     }
     // SAFETY: the helper survives faults, and the name fits its array.
     unsafe { generated::bpf_probe_read_user((&raw mut key.name).cast(), length as u32, name.address as *const _) };
-    let _ = TALLIES.insert(&*key, &*zeroed(&mut none), BPF_NOEXIST.into());
-    let Some(counts) = TALLIES.get_ptr_mut(&*key) else { return };
+    // A copy of the key would not fit the stack.
+    let (key, none): (&Key, &Counts) = (key, zeroed(&mut none));
+    let _ = TALLIES.insert(key, none, BPF_NOEXIST.into());
+    let Some(counts) = TALLIES.get_ptr_mut(key) else { return };
     let [_, status, is_rejected] = header.numbers;
     let is_denied = rejection == "no_error".len() as u64;
     // SAFETY: the pointer is to a value of the map, and only a field's address is taken.
