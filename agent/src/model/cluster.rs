@@ -11,7 +11,12 @@ use strum::Display;
 use super::{CacheFreshness, CallError, NetworkPolicy, OwnWebhook, Pod, Provider, WebhookKind, WebhookName};
 use crate::model::{CertificateDates, Deployment};
 
-pub type Labels = BTreeMap<String, String>;
+/// Shared, since each view of the cluster is a copy, and a map of one label takes half a kilobyte.
+pub type Labels = Arc<BTreeMap<String, String>>;
+
+pub fn one_label(key: &str, value: &str) -> Labels {
+    BTreeMap::from([(key.into(), value.into())]).into()
+}
 
 /// As kubectl and the API take it: `app=guard,tier=web`.
 pub fn label_selector(labels: &Labels) -> String {
@@ -280,7 +285,7 @@ impl WebhookAddress {
 #[serde(rename_all = "snake_case")]
 pub enum Trust {
     /// The `caBundle`, in base64.
-    Bundle(String),
+    Bundle(Arc<str>),
     System,
     Anyone,
     /// The URL is plain `http`, which only the apiserver's own files may give.
@@ -393,7 +398,7 @@ impl LockResource {
 pub const NAMESPACE_NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
 pub fn name_label(namespace: &str) -> Labels {
-    [(NAMESPACE_NAME_LABEL.into(), namespace.into())].into()
+    one_label(NAMESPACE_NAME_LABEL, namespace)
 }
 
 impl Lock {
@@ -403,7 +408,7 @@ impl Lock {
             resource,
             namespace: "kube-system".into(),
             name: "kube-controller-manager".into(),
-            labels: Labels::new(),
+            labels: Labels::default(),
             namespace_labels: name_label("kube-system"),
         }
     }

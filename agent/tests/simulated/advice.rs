@@ -19,7 +19,7 @@ fn called_for(resource: &str) -> Webhook {
 
 fn with_pods(mut cluster: Cluster, pods: Vec<Pod>) -> Cluster {
     let (name, service) = cluster.services.iter_mut().next().unwrap();
-    service.as_mut().unwrap().selector = [("app".into(), "guard".into())].into();
+    service.as_mut().unwrap().selector = one_label("app", "guard");
     cluster.pods.insert(name.clone(), pods);
     cluster
 }
@@ -27,7 +27,7 @@ fn with_pods(mut cluster: Cluster, pods: Vec<Pod>) -> Cluster {
 fn pod(number: usize) -> Pod {
     Pod {
         name: format!("guard-{number}"),
-        labels: [("app".into(), "guard".into())].into(),
+        labels: one_label("app", "guard"),
         owner: Some("deployment/guard".into()),
         ..Pod::default()
     }
@@ -155,7 +155,7 @@ fn the_pod_that_failed_changes_the_fix() {
 fn a_rollout_whose_new_pod_fails_is_to_be_undone_and_is_cited() {
     let of_revision = |number, hash: &str| {
         let mut pod = pod(number);
-        pod.labels.insert("pod-template-hash".into(), hash.into());
+        std::sync::Arc::make_mut(&mut pod.labels).insert("pod-template-hash".into(), hash.into());
         pod
     };
     let mut agent = Agent::watching(with_pods(healthy(), vec![of_revision(1, "old")]));

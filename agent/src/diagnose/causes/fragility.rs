@@ -89,8 +89,8 @@ pub fn blocks_own_pods(webhook: &Webhook, target: &Target, cluster: &Cluster) ->
         .service()
         .map(|service| service.parts().0)
         .filter(|_| target.blocking_own_pods.contains(&webhook.id));
-    let system =
-        Some("kube-system").filter(|it| cluster.blocks_new_pod(webhook, it, &Labels::new(), true) && own != Some(it));
+    let system = Some("kube-system")
+        .filter(|it| cluster.blocks_new_pod(webhook, it, &Labels::default(), true) && own != Some(it));
     let whose = match (own, system) {
         (Some(own), Some(_)) => format!("its own pods in {own}, and on those of kube-system"),
         (Some(own), None) => format!("its own pods in {own}"),

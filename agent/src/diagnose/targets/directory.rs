@@ -82,7 +82,7 @@ impl Target {
             resolved: Vec::new(),
             endpoints: None,
             retired: Vec::new(),
-            selector: Labels::new(),
+            selector: Labels::default(),
             pods: None,
             removals: BTreeSet::new(),
             policies: Vec::new(),

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::model::{Labels, ServiceName, label_selector};
+use crate::model::{Labels, ServiceName, label_selector, one_label};
 
 /// How many groups of one collection may stand before they are merged.
 const MOST_GROUPS: usize = 12;
@@ -41,7 +41,7 @@ pub struct Member {
 
 impl Member {
     pub fn of_namespace(namespace: &str) -> Self {
-        Self { namespace: namespace.into(), name: String::new(), labels: Labels::new() }
+        Self { namespace: namespace.into(), name: String::new(), labels: Labels::default() }
     }
 
     pub fn of_service(service: &ServiceName, labels: Labels) -> Self {
@@ -50,7 +50,7 @@ impl Member {
     }
 
     pub fn for_endpoints(service: &ServiceName) -> Self {
-        Self::of_service(service, [(SERVICE_NAME_LABEL.into(), service.parts().1.into())].into())
+        Self::of_service(service, one_label(SERVICE_NAME_LABEL, service.parts().1))
     }
 
     pub fn service(&self) -> ServiceName {

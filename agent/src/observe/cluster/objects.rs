@@ -188,7 +188,7 @@ impl ClientConfig {
 }
 
 fn trust(bundle: Option<String>) -> Trust {
-    bundle.filter(|bundle| !bundle.is_empty()).map_or(Trust::System, Trust::Bundle)
+    bundle.filter(|bundle| !bundle.is_empty()).map_or(Trust::System, |bundle| Trust::Bundle(bundle.into()))
 }
 
 pub fn host_and_port(url: &str) -> Result<(String, u16), &'static str> {
@@ -261,7 +261,8 @@ impl Object {
                 .selector
                 .into_iter()
                 .filter_map(|(key, value)| Some((key, value.as_str()?.to_owned())))
-                .collect(),
+                .collect::<BTreeMap<_, _>>()
+                .into(),
             external_name: self.spec.external_name,
             ..Service::default()
         }
@@ -298,7 +299,7 @@ impl Object {
             owner: object_metadata::owner_of_pod(&self.metadata),
             sidecar,
             host: self.status.host_ip.and_then(|ip| ip.parse().ok()),
-            labels: self.metadata.labels.unwrap_or_default(),
+            labels: self.metadata.labels.unwrap_or_default().into(),
         }
     }
 
@@ -307,7 +308,7 @@ impl Object {
             name: self.name().to_owned(),
             replicas: self.spec.replicas.unwrap_or(1),
             replica_failure: self.status.replica_failure(),
-            pod_labels: self.spec.template.metadata.labels.unwrap_or_default(),
+            pod_labels: self.spec.template.metadata.labels.unwrap_or_default().into(),
         }
     }
 

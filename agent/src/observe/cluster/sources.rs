@@ -320,7 +320,7 @@ async fn namespace_labels(client: &Client, name: &str) -> Result<Option<Labels>,
     Ok(api(client, "", "namespaces", None)
         .get_metadata_opt(name)
         .await?
-        .and_then(|namespace| namespace.metadata.labels))
+        .and_then(|namespace| namespace.metadata.labels.map(Labels::new)))
 }
 
 async fn resolve(host: String) -> Result<Update, SourceError> {
@@ -350,7 +350,8 @@ async fn locks(client: Client, objects: Api<Object>, resource: LockResource) -> 
             };
             if is_lock && locks.len() < MOST_LOCKS {
                 let at = locks.iter().position(|lock| (&lock.namespace, &lock.name) == (&namespace, &name));
-                let lock = Lock { resource, namespace, name, labels, namespace_labels: Labels::new() };
+                let lock =
+                    Lock { resource, namespace, name, labels: labels.into(), namespace_labels: Labels::default() };
                 match at {
                     Some(at) => locks[at] = lock,
                     None => locks.push(lock),

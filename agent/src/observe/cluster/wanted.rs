@@ -57,7 +57,7 @@ impl Wanted {
 
     fn add_service(&mut self, name: &ServiceName, service: Option<&Service>) {
         let namespace = Member::of_namespace(name.parts().0);
-        self.add(Collection::Services, Member::of_service(name, Labels::new()));
+        self.add(Collection::Services, Member::of_service(name, Labels::default()));
         self.add(Collection::Endpoints, Member::for_endpoints(name));
         self.add(Collection::Policies, namespace.clone());
         let Some(service) = service else { return };
@@ -81,7 +81,7 @@ impl Wanted {
     }
 
     pub fn has_service(&self, name: &ServiceName) -> bool {
-        self.has(Collection::Services, &Member::of_service(name, Labels::new()))
+        self.has(Collection::Services, &Member::of_service(name, Labels::default()))
     }
 
     pub fn forget_the_rest(&self, cluster: &mut Cluster) {

@@ -91,7 +91,9 @@ impl<K, T> Default for Kept<K, T> {
 impl<K: Clone + Ord, T: Clone + PartialEq> Kept<K, T> {
     /// Returns the owners for whom something has changed.
     fn set(&mut self, object: String, owners: Vec<K>, keep: impl FnOnce() -> Vec<T>) -> Vec<K> {
-        let found = if owners.is_empty() { Vec::new() } else { keep() };
+        let mut found = if owners.is_empty() { Vec::new() } else { keep() };
+        // Most objects give one item, and a growing vector has room for four.
+        found.shrink_to_fit();
         let new = (!found.is_empty()).then_some((owners, found));
         if self.objects.get(&object) == new.as_ref() {
             return Vec::new();

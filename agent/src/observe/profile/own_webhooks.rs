@@ -103,7 +103,7 @@ fn trust(cluster: &Node, kubeconfig: &str, host: &Surroundings) -> Trust {
     match (text(cluster, &["certificate-authority-data"]), text(cluster, &["certificate-authority"])) {
         (Some(bundle), _) => Trust::Bundle(bundle.into()),
         (None, Some(path)) => (host.files)(&beside(kubeconfig, path))
-            .map_or(Trust::Anyone, |pem| Trust::Bundle(BASE64_STANDARD.encode(pem))),
+            .map_or(Trust::Anyone, |pem| Trust::Bundle(BASE64_STANDARD.encode(pem).into())),
         (None, None) => Trust::System,
     }
 }
