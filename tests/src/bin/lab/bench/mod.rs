@@ -9,6 +9,8 @@ mod timing;
 
 use std::fmt;
 
+use hookwatch_lab::{Daemon, bpf::Statistics};
+
 pub fn run(chosen: &[&str]) {
     let parts: [(&str, fn()); 18] = [
         ("cost", peers::cost),
@@ -38,6 +40,20 @@ pub fn run(chosen: &[&str]) {
     for (name, part) in parts.into_iter().filter(|(name, _)| chosen.is_empty() || chosen.contains(name)) {
         println!("\n## {name}");
         part();
+    }
+}
+
+/// Each BPF program's share in one of the `count` operations that `work` does.
+fn print_programs(name: &str, tool: &Daemon, count: u32, work: impl FnOnce()) {
+    let statistics = Statistics::enable();
+    let before = statistics.by_name(tool);
+    work();
+    for (program, (runs, nanoseconds)) in statistics.by_name(tool) {
+        let each = |now: u64, then: u64| (now - then) as f64 / f64::from(count);
+        let (runs, nanoseconds) = (each(runs, before[&program].0), each(nanoseconds, before[&program].1));
+        if runs >= 0.1 {
+            println!("{name}: {runs:.1} runs of {program}, {nanoseconds:.0} ns in all");
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use hookwatch_lab::{
     program, sleep_ms,
 };
 
-use super::Sample;
+use super::{Sample, print_programs};
 
 const ROUNDS: usize = 15;
 /// `empty` is a program on the drop tracepoint that only returns.
@@ -82,6 +82,11 @@ pub fn cost() {
         work("watched connection", true, &format!("connects 127.96.0.1:{PORT}"), 4000),
         work("watched connection, a tenth as many", true, &format!("connects 127.96.0.1:{PORT}"), 400),
     ];
+
+    if let Some(agent) = start("hookwatch", &net, watched.daemon.pid()) {
+        let connects = || _ = watched.ask(&format!("connects 127.96.0.1:{PORT} 20000"));
+        print_programs("a watched connection", &agent, 20_000, connects);
+    }
 
     // For each work and tool: time, runs, time in programs, and the tool's own CPU.
     let mut results: BTreeMap<(usize, usize), [Sample; 4]> = BTreeMap::new();

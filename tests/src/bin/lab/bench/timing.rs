@@ -5,7 +5,6 @@ use std::{net::SocketAddr, time::SystemTime};
 use hookwatch_lab::{
     Agent, Cluster, Dialer, Family, Hook, Net,
     api::Reply,
-    bpf::Statistics,
     hook::{Behaviour, Tls},
     net::filter,
     sleep_ms,
@@ -14,7 +13,7 @@ use hookwatch_lab::{
 };
 use serde_json::json;
 
-use super::Sample;
+use super::{Sample, print_programs};
 
 fn ms(from: SystemTime, to: SystemTime) -> f64 {
     to.duration_since(from).unwrap_or_default().as_secs_f64() * 1000.0
@@ -150,16 +149,7 @@ fn time_in_programs(cluster: &Cluster, agent: &Agent) {
     let kinds: [(&str, &dyn Fn() -> Reply); 2] =
         [("an admission call", &|| hook.call()), ("a request to an aggregated API", &|| cluster.api.get(path).ok())];
     for (name, request) in kinds {
-        let statistics = Statistics::enable();
-        let before = statistics.by_name(&agent.daemon);
-        (0..REQUESTS).for_each(|_| drop(request()));
-        for (program, (runs, nanoseconds)) in statistics.by_name(&agent.daemon) {
-            let each = |now: u64, then: u64| (now - then) as f64 / f64::from(REQUESTS);
-            let (runs, nanoseconds) = (each(runs, before[&program].0), each(nanoseconds, before[&program].1));
-            if runs >= 0.1 {
-                println!("{name}: {runs:.1} runs of {program}, {nanoseconds:.0} ns in all");
-            }
-        }
+        print_programs(name, &agent.daemon, REQUESTS, || (0..REQUESTS).for_each(|_| drop(request())));
     }
     hook.remove();
 }
