@@ -117,7 +117,8 @@ pub enum UprobeKind {
     PerfEvent,
 }
 
-pub fn load_uprobe(code: &[bpf_insn], license: &CStr, kind: UprobeKind) -> io::Result<OwnedFd> {
+/// The verifier writes its steps to `log`, unless that is empty.
+pub fn load_uprobe(code: &[bpf_insn], license: &CStr, kind: UprobeKind, log: &mut [u8]) -> io::Result<OwnedFd> {
     let mut attributes = no_attributes();
     // SAFETY: the attributes are zeros, which are a value of each member.
     let program = unsafe { &mut attributes.__bindgen_anon_3 };
@@ -129,8 +130,13 @@ pub fn load_uprobe(code: &[bpf_insn], license: &CStr, kind: UprobeKind) -> io::R
     if kind == UprobeKind::Link {
         program.expected_attach_type = BPF_TRACE_UPROBE_MULTI as u32;
     }
-    // SAFETY: the kernel only reads the code, whose length is given, and the licence. The
-    // descriptor is new, so nothing else owns it.
+    if !log.is_empty() {
+        program.log_level = 1;
+        program.log_buf = log.as_mut_ptr() as u64;
+        program.log_size = log.len() as u32;
+    }
+    // SAFETY: the kernel reads the code and the licence, and writes only to the log. The lengths
+    // of the code and the log are given. The descriptor is new, so nothing else owns it.
     unsafe { bpf(BPF_PROG_LOAD, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 

@@ -9,15 +9,15 @@
 
 use std::{
     collections::HashSet,
-    ffi::CString,
+    ffi::{CStr, CString},
     fs::File,
     io,
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use aya::{Ebpf, maps::Map};
-use aya_obj::generated::perf_event_attr;
+use aya_obj::generated::{bpf_insn, perf_event_attr};
 
 use super::syscall::{self, UprobeKind};
 use crate::model::Pid;
@@ -47,7 +47,7 @@ impl CallProgram {
         let function =
             &object.functions[&object.programs.get("call").context("the object has no call probe")?.function_key()];
         let load =
-            |kind| anyhow::Ok(Self { fd: syscall::load_uprobe(&function.instructions, &object.license, kind)?, kind });
+            |kind| anyhow::Ok(Self { fd: load_or_explain(&function.instructions, &object.license, kind)?, kind });
         let program = load(kind)?;
         if kind == UprobeKind::Link && !program.link_sees_all_threads() {
             load(UprobeKind::PerfEvent)
@@ -94,4 +94,18 @@ impl CallProgram {
         nix::errno::Errno::result(unsafe { libc::ioctl(event.as_raw_fd(), SET_BPF as _, self.fd.as_raw_fd()) })?;
         Ok(event)
     }
+}
+
+/// An error's number does not say what the verifier objects to, so a refused program is loaded again with the log on.
+fn load_or_explain(code: &[bpf_insn], license: &CStr, kind: UprobeKind) -> Result<OwnedFd> {
+    syscall::load_uprobe(code, license, kind, &mut []).map_err(|error| {
+        let mut log = vec![0; 1 << 20];
+        let _ = syscall::load_uprobe(code, license, kind, &mut log);
+        let text = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        // Only a line of statistics follows the objection.
+        match text.lines().rfind(|line| !line.starts_with("processed ")) {
+            Some(objection) => anyhow!("{error}: {objection}"),
+            None => error.into(),
+        }
+    })
 }
