@@ -61,7 +61,9 @@ pub fn connecting(frame: GoFrame, header: &CallHeader) {
 
 /// Reports the connection on which a handshake or a request is about to be sent. Returns its server's
 /// certificate, if that is due.
-#[inline(always)]
+///
+/// It has a frame of its own, because the caller's must leave room on the stack for counting a call.
+#[inline(never)]
 pub fn report(http_connection: u64, header: &mut CallHeader) -> Option<GoBytes> {
     let offset = if header.function == SEND_HTTP2 { HTTP2_CONNECTION } else { HTTP1_CONNECTION };
     let [method_table, mut connection, tls_state] = words(http_connection + offset);

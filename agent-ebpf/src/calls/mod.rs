@@ -158,7 +158,9 @@ fn request(request: u64, texts: &mut Texts) {
 }
 
 /// ValidatingWebhook and MutatingWebhook begin alike.
-#[inline(always)]
+///
+/// It has a frame of its own, because the caller's must leave room on the stack for counting a call.
+#[inline(never)]
 fn admission_call(webhook: u64, header: &mut CallHeader, texts: &mut Texts) {
     let [name, length, url, service, _, _, _, _, _, _, policy, _, _, _, _, timeout] = words(webhook);
     texts[0] = GoBytes { address: name, length };

@@ -9,6 +9,8 @@ mod log;
 mod outer_drops;
 mod placement;
 mod programs;
+#[cfg(test)]
+mod stack_tests;
 mod syscall;
 mod uprobes;
 
