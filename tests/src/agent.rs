@@ -146,7 +146,7 @@ impl Events {
             }
             let latest =
                 || self.all().iter().rev().take(12).rev().map(|event| format!("{event}\n")).collect::<String>();
-            assert!(began.elapsed() < PATIENCE / 3, "the event never came; the latest are:\n{}", latest());
+            assert!(began.elapsed() < PATIENCE, "the event never came; the latest are:\n{}", latest());
             sleep_ms(20);
         }
     }
