@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::{
     go::{self, GoPrograms},
-    shell::{self, Run, step},
+    shell::{Run, step},
     toolchain::{cargo, with_library_source},
 };
 
@@ -99,13 +99,6 @@ pub struct Lab {
     pub upgrades: PathBuf,
     pub guest: PathBuf,
     pub go: GoPrograms,
-}
-
-impl Lab {
-    /// A command that runs as root, and finds this build's programs first.
-    pub fn as_root(&self, program: &Path) -> Result<Command> {
-        shell::as_root(program, &[&self.agent, &self.program, &self.go.webhook])
-    }
 }
 
 pub fn lab(agent_build: Build, cross: Option<&str>) -> Result<Lab> {

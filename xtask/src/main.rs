@@ -13,7 +13,10 @@ mod toolchain;
 mod tools;
 mod vm;
 
-use std::process::{Command, ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::{Command, ExitCode},
+};
 
 use anyhow::Result;
 use clap::Parser;
@@ -127,49 +130,64 @@ fn main() -> ExitCode {
     )
 }
 
+/// The lab's own programs, and the folder of those that were fetched for it.
+struct Prepared {
+    lab: binaries::Lab,
+    tools: PathBuf,
+}
+
+impl Prepared {
+    /// A command that runs as root, and finds these programs first.
+    fn as_root(&self, program: &Path) -> Result<Command> {
+        let own = [&self.lab.agent, &self.lab.program, &self.lab.go.webhook];
+        let folders = own.into_iter().filter_map(|program| program.parent()).chain([self.tools.as_path()]);
+        shell::as_root(program, &Vec::from_iter(folders))
+    }
+}
+
 /// Fetches and builds all that the lab runs.
-fn prepare(needs: Needs, build: Build) -> Result<binaries::Lab> {
-    tools::provide(needs)?;
+fn prepare(needs: Needs, build: Build) -> Result<Prepared> {
+    let tools = tools::provide(needs)?;
     let lab = binaries::lab(build, None)?;
     if needs == Needs::Tests {
         dist::build(&lab.agent, paths::test_packages())?;
         fixtures::lab_image(&lab.go.webhook)?;
     }
-    Ok(lab)
+    Ok(Prepared { lab, tools })
 }
 
 fn lab(needs: Needs, build: Build, arguments: &[&str]) -> Result<()> {
-    let lab = prepare(needs, build)?;
-    lab.as_root(&lab.program)?.args(arguments).run()
+    let prepared = prepare(needs, build)?;
+    prepared.as_root(&prepared.lab.program)?.args(arguments).run()
 }
 
 fn record() -> Result<()> {
-    let mut lab = prepare(Needs::Lab, Build::Lab)?;
-    lab.agent = binaries::recording_agent()?;
-    lab.as_root(&lab.program)?.arg("record").run()
+    let mut prepared = prepare(Needs::Lab, Build::Lab)?;
+    prepared.lab.agent = binaries::recording_agent()?;
+    prepared.as_root(&prepared.lab.program)?.arg("record").run()
 }
 
 fn test(build: Build, filter: &[String]) -> Result<()> {
-    let lab = prepare(Needs::Tests, build)?;
+    let prepared = prepare(Needs::Tests, build)?;
     let unit_tests = |flag: &str| {
         let mut command = cargo();
         command.args(["test", "--locked"]).args(binaries::lab_flags()?);
         command.args(["--lib", "--bins", "--test=simulated", "--", flag]).args(filter);
         anyhow::Ok(command)
     };
-    let listed = unit_tests("--list")?.read()? + &Command::new(&lab.scenarios).arg("--list").args(filter).read()?;
+    let listed = unit_tests("--list")?.read()? + &Command::new(&prepared.lab.scenarios).arg("--list").args(filter).read()?;
     anyhow::ensure!(listed.contains(": test"), "no test matches {}", filter.join(" or "));
     step("Running the tests that need no root");
     unit_tests("--test-threads=4")?.run()?;
     step("Running the scenarios");
-    lab.as_root(&lab.scenarios)?.arg(format!("--test-threads={}", side_by_side())).args(filter).run()
+    prepared.as_root(&prepared.lab.scenarios)?.arg(format!("--test-threads={}", side_by_side())).args(filter).run()
 }
 
 fn test_upgrades(from: fixtures::Release, build: Build) -> Result<()> {
     fixtures::release(from)?;
-    let lab = prepare(Needs::Tests, build)?;
+    let prepared = prepare(Needs::Tests, build)?;
     step("Running the upgrades");
-    lab.as_root(&lab.upgrades)?.run()
+    prepared.as_root(&prepared.lab.upgrades)?.run()
 }
 
 /// Scenarios mostly wait, but each control plane takes a few seconds of CPU to start.
@@ -204,8 +222,7 @@ fn generate() -> Result<()> {
     cargo().args(["test", "--test=simulated", "the_committed_schema"]).env("HOOKWATCH_GENERATE", "1").run()?;
     let runbook = cargo().args(["run", "--quiet", "--", "runbook"]).read()?;
     std::fs::write(paths::root().join("docs/causes.md"), runbook)?;
-    tools::provide(Needs::Tests)?;
-    let helm = tools::find("helm").unwrap_or("helm".into());
+    let helm = tools::provide(Needs::Tests)?.join("helm");
     let manifest = Command::new(helm)
         .current_dir(paths::root())
         .args(["template", "hookwatch", "deploy/chart", "--namespace=kube-system", "--kube-version=1.34.0"])

@@ -30,3 +30,8 @@ pub fn cache() -> PathBuf {
     let home = || PathBuf::from(std::env::var_os("HOME").unwrap_or_default()).join(".cache");
     std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("hookwatch")
 }
+
+/// Links to the programs in the cache.
+pub fn fetched_programs() -> PathBuf {
+    cache().join("bin")
+}

@@ -41,16 +41,16 @@ impl Run for Command {
 /// `PATH`, and the folders that ordinary users often lack in it.
 pub fn search_path() -> Vec<PathBuf> {
     let own = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&own).chain(["/usr/sbin".into(), "/sbin".into(), paths::cache().join("bin")]).collect()
+    std::env::split_paths(&own).chain(["/usr/sbin".into(), "/sbin".into()]).collect()
 }
 
-/// A command that runs as root, with the folders of the `first` programs ahead on its `PATH`.
+/// A command that runs as root, with the `first` folders ahead on its `PATH`.
 pub fn as_root(program: impl AsRef<OsStr>, first: &[&Path]) -> Result<Command> {
     let is_root = std::fs::metadata("/proc/self")?.uid() == 0;
     if !is_root {
         step(&format!("Asking for root, to run {}", program.as_ref().display()));
     }
-    let folders = first.iter().filter_map(|program| Some(program.parent()?.to_owned())).chain(search_path());
+    let folders = first.iter().map(PathBuf::from).chain(search_path());
     let mut command = Command::new(if is_root { "env" } else { "sudo" });
     command.args((!is_root).then_some("env")).arg(format!("PATH={}", std::env::join_paths(folders)?.display()));
     command.arg("DEBIAN_FRONTEND=noninteractive").arg(format!("HOOKWATCH_DIST={}", paths::test_packages().display()));

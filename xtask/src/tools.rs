@@ -13,7 +13,7 @@ use crate::{
     shell::{Run, as_root, fresh, search_path, step},
 };
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Needs {
     Lab,
     Tests,
@@ -24,19 +24,51 @@ const KUBERNETES: &str = "1.34.3";
 /// The oldest that conda-forge has from 1.26 on.
 const OLDEST_KUBERNETES: &str = "1.29.4";
 
+const CONTAINER_RUNTIME: [&str; 3] = ["containerd", "containerd-shim-runc-v2", "ctr"];
+const ALERTMANAGER: &str = "prometheus-alertmanager";
+
+/// On this machine, or else in the cache.
 pub fn find(program: &str) -> Option<PathBuf> {
-    search_path().into_iter().map(|folder| folder.join(program)).find(|path| path.is_file())
+    let folders = search_path().into_iter().chain([paths::fetched_programs()]);
+    folders.map(|folder| folder.join(program)).find(|path| path.is_file())
 }
 
-pub fn provide(needs: Needs) -> Result<()> {
+/// The programs from the cache that a task may run.
+fn programs(needs: Needs) -> Vec<&'static str> {
+    let mut programs = vec!["etcd", "kube-apiserver", "kube-controller-manager", "kube-proxy", "kubectl"];
+    if needs == Needs::Tests {
+        programs.extend(CONTAINER_RUNTIME);
+        programs.extend([
+            "squid",
+            ALERTMANAGER,
+            "kube-apiserver-oldest",
+            "kube-proxy-oldest",
+            "kube-scheduler",
+            "kubelet",
+            "helm",
+            "prometheus",
+            "promtool",
+            "opa",
+            "kubectl-krew",
+        ]);
+    }
+    programs
+}
+
+/// Installs or fetches all that is needed, and returns a folder with links to those programs alone.
+///
+/// The lab gets that folder and not the cache. So a task that runs a program which it has not asked for fails on
+/// every machine, and not only on one where no other task has fetched it.
+pub fn provide(needs: Needs) -> Result<PathBuf> {
     let mut system = vec![
         ("ip", "iproute2"),
         ("nft", "nftables"),
         ("iptables", "iptables"),
         ("conntrack", "conntrack"),
+        ("setpriv", "util-linux"),
         ("python3", "python3"),
     ];
-    let mut programs = vec!["etcd", "kube-apiserver", "kube-proxy", "kubectl"];
+    std::fs::create_dir_all(paths::fetched_programs())?;
     match needs {
         Needs::Lab => {}
         Needs::Tests => {
@@ -45,40 +77,33 @@ pub fn provide(needs: Needs) -> Result<()> {
                 ("openssl", "openssl"),
                 ("dpkg-deb", "dpkg"),
                 ("script", "bsdutils"),
-                ("setpriv", "util-linux"),
                 ("tmux", "tmux"),
                 ("jq", "jq"),
             ]);
             provide_container_runtime()?;
             provide_squid()?;
             provide_alertmanager()?;
-            programs.extend([
-                "kube-apiserver-oldest",
-                "kube-proxy-oldest",
-                "kube-controller-manager",
-                "kube-scheduler",
-                "kubelet",
-                "helm",
-                "prometheus",
-                "promtool",
-                "opa",
-                "kubectl-krew",
-            ]);
         }
         Needs::Benchmarks => system.extend([("tcpstates", "libbpf-tools"), ("bpftrace", "bpftrace")]),
     }
     install_packages(&system)?;
-    programs.into_iter().filter(|program| find(program).is_none()).try_for_each(fetch)
+
+    let folder = fresh(paths::target().join(format!("programs-for-{needs:?}")))?;
+    for program in programs(needs) {
+        if find(program).is_none() {
+            fetch(program)?;
+        }
+        let file = find(program).with_context(|| format!("{program} is missing after it was fetched"))?;
+        std::os::unix::fs::symlink(file, folder.join(program))?;
+    }
+    Ok(folder)
 }
 
 /// Installing containerd would start it on the host, so it is only unpacked.
 fn provide_container_runtime() -> Result<()> {
     let containerd = from_debian("containerd")?.join("bin");
-    std::fs::create_dir_all(paths::cache().join("bin"))?;
-    for program in
-        ["containerd", "containerd-shim-runc-v2", "ctr"].into_iter().filter(|program| find(program).is_none())
-    {
-        std::os::unix::fs::symlink(containerd.join(program), paths::cache().join("bin").join(program))?;
+    for program in CONTAINER_RUNTIME.into_iter().filter(|program| find(program).is_none()) {
+        std::os::unix::fs::symlink(containerd.join(program), paths::fetched_programs().join(program))?;
     }
     install_packages(&[("/usr/lib/cni/ptp", "containernetworking-plugins")])
 }
@@ -92,13 +117,13 @@ fn provide_squid() -> Result<()> {
     // Each package has this file, and no program.
     let notices = libraries.map(|package| format!("/usr/share/doc/{package}/copyright"));
     install_packages(&Vec::from_iter(notices.iter().map(String::as_str).zip(libraries)))?;
-    Ok(std::os::unix::fs::symlink(from_debian("squid")?.join("sbin/squid"), paths::cache().join("bin/squid"))?)
+    Ok(std::os::unix::fs::symlink(from_debian("squid")?.join("sbin/squid"), paths::fetched_programs().join("squid"))?)
 }
 
 fn provide_alertmanager() -> Result<()> {
-    const NAME: &str = "prometheus-alertmanager";
-    if find(NAME).is_none() {
-        std::os::unix::fs::symlink(from_debian(NAME)?.join("bin").join(NAME), paths::cache().join("bin").join(NAME))?;
+    if find(ALERTMANAGER).is_none() {
+        let program = from_debian(ALERTMANAGER)?.join("bin").join(ALERTMANAGER);
+        std::os::unix::fs::symlink(program, paths::fetched_programs().join(ALERTMANAGER))?;
     }
     Ok(())
 }
@@ -138,8 +163,7 @@ pub fn install_packages(wanted: &[(&str, &str)]) -> Result<()> {
 
 fn fetch(program: &str) -> Result<()> {
     step(&format!("Fetching {program}"));
-    let link = paths::cache().join("bin").join(program);
-    std::fs::create_dir_all(paths::cache().join("bin"))?;
+    let link = paths::fetched_programs().join(program);
     let _ = std::fs::remove_file(&link);
     let (program, kubernetes) =
         program.strip_suffix("-oldest").map_or((program, KUBERNETES), |program| (program, OLDEST_KUBERNETES));
