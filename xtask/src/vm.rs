@@ -6,7 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     archive::put,
@@ -61,6 +61,12 @@ const MODULES: [&str; 16] = [
     "arch/*/crypto/*poly",
     "arch/*/crypto/*[cb][hl]a[ck]",
 ];
+
+/// The console shows the kernel's warnings. A lock-up ends the guest with its trace, where it would otherwise hang.
+const KERNEL_OPTIONS: &str =
+    "loglevel=5 softlockup_panic=1 panic=-1 mitigations=off random.trust_cpu=on lsm=lockdown,landlock,bpf";
+/// How the kernel begins its reports of faults.
+const KERNEL_COMPLAINTS: [&str; 6] = ["WARNING:", "BUG:", "Oops", "Kernel panic", "Call Trace:", "Call trace:"];
 
 impl Guest {
     fn arch(self) -> &'static str {
@@ -146,10 +152,7 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
         ])
         .args(machine);
         qemu.arg("-kernel").arg(system.join("vmlinuz")).arg("-initrd").arg(&initramfs);
-        qemu.args([
-            "-append",
-            &format!("console={console} quiet loglevel=1 panic=-1 mitigations=off random.trust_cpu=on lsm=lockdown,landlock,bpf {options}"),
-        ]);
+        qemu.args(["-append", &format!("console={console} {KERNEL_OPTIONS} {options}")]);
         let mut child = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
         let lines = BufReader::new(child.stdout.take().context("no console")?).split(b'\n').map_while(Result::ok);
         let lines = lines
@@ -157,10 +160,20 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
             .inspect(|line| println!("{line}"));
         let lines: Vec<_> = lines.collect();
         let passed = lines.iter().any(|line| line.ends_with("guest: all passed"));
-        ensure!(child.wait()?.success() && passed, "the scenarios failed in {guest:?}");
+        let has_ended_well = child.wait()?.success();
+        if let Some(complaint) = kernel_complaint(&lines) {
+            bail!("the kernel of {guest:?} complained: {complaint}");
+        }
+        ensure!(has_ended_well && passed, "the scenarios failed in {guest:?}");
         ensure!(tests_passed(&lines) > 0, "no scenario matches {}", filter.join(" or "));
     }
     Ok(())
+}
+
+/// The first sign on the console of a warning or a taint. The guest prints its taint flags as it ends.
+fn kernel_complaint(console: &[String]) -> Option<&String> {
+    let is_a_taint = |line: &str| line.split_once("guest: tainted ").is_some_and(|(_, flags)| flags != "0");
+    console.iter().find(|line| is_a_taint(line) || KERNEL_COMPLAINTS.iter().any(|start| line.contains(start)))
 }
 
 fn tests_passed(console: &[String]) -> u32 {
@@ -274,6 +287,14 @@ impl Apt {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_warning_or_a_taint_fails_a_run_whose_tests_pass() {
+        let complaint = |line: &str| super::kernel_complaint(&[line.into(), "guest: all passed".into()]).is_some();
+        assert!(complaint("test kernel::it ... [   31.5] WARNING: CPU: 0 PID: 99 at kernel/bpf/verifier.c:10152"));
+        assert!(complaint("guest: tainted 512"));
+        assert!(!complaint("guest: tainted 0"));
+    }
+
     #[test]
     fn a_run_of_no_tests_counts_as_none() {
         let result = |count| format!("test result: ok. {count} passed; 0 failed");
