@@ -175,7 +175,8 @@ fn test(build: Build, filter: &[String]) -> Result<()> {
         command.args(["--lib", "--bins", "--test=simulated", "--", flag]).args(filter);
         anyhow::Ok(command)
     };
-    let listed = unit_tests("--list")?.read()? + &Command::new(&prepared.lab.scenarios).arg("--list").args(filter).read()?;
+    let listed =
+        unit_tests("--list")?.read()? + &Command::new(&prepared.lab.scenarios).arg("--list").args(filter).read()?;
     anyhow::ensure!(listed.contains(": test"), "no test matches {}", filter.join(" or "));
     step("Running the tests that need no root");
     unit_tests("--test-threads=4")?.run()?;

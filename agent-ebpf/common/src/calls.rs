@@ -85,7 +85,8 @@ pub mod error_context {
 }
 
 pub const CALL_RING_BYTES: u32 = 1 << 20;
-pub const MAX_PROBED: u32 = 16_384;
+/// Each apiserver takes about 65.
+pub const MAX_PROBED: u32 = 4096;
 /// The sizes that a record's texts come in.
 pub const SHORT_TEXT: usize = 64;
 pub const LONG_TEXT: usize = 320;

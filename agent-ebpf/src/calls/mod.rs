@@ -8,7 +8,6 @@ mod tally;
 
 use aya_ebpf::{
     EbpfContext,
-    bindings::BPF_F_NO_PREALLOC,
     macros::{map, uprobe},
     maps::{HashMap, LruHashMap},
     programs::ProbeContext,
@@ -23,7 +22,7 @@ use crate::{
 };
 
 #[map]
-static FUNCTIONS: HashMap<CodeAddress, u8> = HashMap::with_max_entries(MAX_PROBED, BPF_F_NO_PREALLOC);
+static FUNCTIONS: HashMap<CodeAddress, u8> = HashMap::with_max_entries(MAX_PROBED, 0);
 /// The converter or audit backend that each goroutine last entered. Its call begins in another function.
 #[map]
 static RECEIVERS: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(1024, 0);

@@ -6,11 +6,11 @@ pub mod decode;
 mod filter;
 mod load;
 mod log;
+#[cfg(test)]
+mod old_kernel_tests;
 mod outer_drops;
 mod placement;
 mod programs;
-#[cfg(test)]
-mod stack_tests;
 mod syscall;
 mod uprobes;
 

@@ -1,4 +1,4 @@
-//! Checks that each program's stack fits the oldest kernel that we support.
+//! Checks that the object suits the oldest kernel that we support.
 //!
 //! Older kernels allow 512 bytes for a program and the functions that it calls, taken together. The newest allow some kinds
 //! of program more, so loading the object on a developer's machine does not show that it fits.
@@ -7,7 +7,10 @@ use std::collections::HashSet;
 
 use aya_obj::{
     Object,
-    generated::{BPF_ADD, BPF_ALU64, BPF_CALL, BPF_JMP, BPF_K, BPF_LDX, BPF_PSEUDO_CALL, BPF_ST, BPF_STX, bpf_insn},
+    generated::{
+        BPF_ADD, BPF_ALU64, BPF_CALL, BPF_JMP, BPF_K, BPF_LDX, BPF_PSEUDO_CALL, BPF_ST, BPF_STX, bpf_insn,
+        bpf_map_type::*,
+    },
 };
 
 const MOST_BYTES: u32 = 512;
@@ -62,5 +65,18 @@ fn every_program_fits_the_stack_of_the_oldest_kernel() {
     for (name, program) in &object.programs {
         let bytes = stack_bytes(&object.functions[&program.function_key()].instructions, 0);
         assert!(bytes <= MOST_BYTES, "the program {name} needs {bytes} bytes of stack");
+    }
+}
+
+/// Before Linux 6.1, a tracing program that uses such a map makes the kernel log a warning, which taints it, or
+/// panics it under `panic_on_warn`. A real-time kernel refuses the program.
+#[test]
+fn no_hash_map_allocates_as_it_runs() {
+    const BPF_F_NO_PREALLOC: u32 = 1;
+    let hash_maps = [BPF_MAP_TYPE_HASH, BPF_MAP_TYPE_PERCPU_HASH, BPF_MAP_TYPE_HASH_OF_MAPS].map(|kind| kind as u32);
+    let object = Object::parse(super::load::OBJECT).unwrap();
+    assert!(object.maps.contains_key("FUNCTIONS"));
+    for (name, map) in object.maps.iter().filter(|(_, map)| hash_maps.contains(&map.map_type())) {
+        assert_eq!(map.map_flags() & BPF_F_NO_PREALLOC, 0, "{name}");
     }
 }
