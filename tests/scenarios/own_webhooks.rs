@@ -23,10 +23,14 @@ fn address(port: u16) -> SocketAddr {
     (Family::V4.pod(10), port).into()
 }
 
+/// It names its client certificate by file, as is usual. client-go then wraps each connection, to close it when that
+/// file changes.
 fn kubeconfig(net: &Net, authority: &Authority, host: &str, port: u16) -> String {
     let cluster = json!({"server": format!("https://{host}:{port}/?key=hunter2"), "certificate-authority-data": authority.bundle()});
-    let contexts = json!([{"name": "it", "context": {"cluster": "it"}}]);
-    let config = json!({"apiVersion": "v1", "kind": "Config", "current-context": "it", "clusters": [{"name": "it", "cluster": cluster}], "contexts": contexts});
+    let certificate = authority.issue(net.folder(), &["kube-apiserver".into()], |_| {});
+    let users = json!([{"name": "it", "user": {"client-certificate": certificate, "client-key": certificate}}]);
+    let contexts = json!([{"name": "it", "context": {"cluster": "it", "user": "it"}}]);
+    let config = json!({"apiVersion": "v1", "kind": "Config", "current-context": "it", "clusters": [{"name": "it", "cluster": cluster}], "users": users, "contexts": contexts});
     net.write(&format!("webhook-{port}"), config.to_string()).display().to_string()
 }
 
@@ -106,6 +110,17 @@ fn each_fault(release: &'static str, audit_mode: &str) {
     assert_eq!(request_each(&cluster), [true; 3]);
     until("the audit event", || agent.metric("calls_total", &["\"audit\"", "answered"]) > 0);
     agent.assert_silent();
+    for (_, port) in KINDS {
+        let backend = format!("backend_pod=\"{}\"", address(port));
+        until("a call that is tied to its connection", || {
+            agent.find_metric("backend_calls_total", &[&backend, "answered"]) > Some(0)
+        });
+        until("the served certificate", || {
+            let labels = [&*address(port).to_string(), "certificate=\"serving\""];
+            agent.find_metric("certificate_expiry_timestamp_seconds", &labels).is_some()
+        });
+    }
+    assert_eq!(agent.place.status()["limits"], json!([]));
     assert_eq!(check(&cluster).0, 0);
     drop(servers);
 

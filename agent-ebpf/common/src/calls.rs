@@ -72,6 +72,10 @@ pub mod go_type {
     pub const NOT_TLS: u8 = 83;
     pub const STREAM_ENDED: u8 = 84;
     pub const API_STATUS: u8 = 85;
+
+    /// client-go's wrapper for closing connections when a client certificate changes. It has a function first, and
+    /// then another connection.
+    pub const ROTATED_CONNECTION: u8 = 86;
 }
 
 /// What the errors around the innermost one have shown, as bits above its [`go_type`].

@@ -1,6 +1,6 @@
 //! From one of Go's HTTP connections to its socket and its server's certificate.
 //!
-//! The offsets are those of Go 1.21 to 1.26. Each connection's type is checked before it is read, so
+//! The offsets are those of Go 1.21 to 1.27. Each connection's type is checked before it is read, so
 //! another layout gives no socket, and never a wrong one.
 
 use core::mem::MaybeUninit;
@@ -73,10 +73,12 @@ pub fn report(http_connection: u64, header: &mut CallHeader) -> Option<GoBytes> 
         header.numbers[0] = connection;
     }
     for depth in 0..MOST_WRAPPERS {
-        if kind != CONNECTION_WRAPPER {
-            break;
-        }
-        let [method_table, inner] = words(connection);
+        let inner_at = match kind {
+            CONNECTION_WRAPPER => 0,
+            ROTATED_CONNECTION => 8,
+            _ => break,
+        };
+        let [method_table, inner] = words(connection + inner_at);
         (kind, connection) = (type_of(header.pid, method_table), inner);
         if depth == 0 && !is_before_tls {
             header.numbers[0] = inner;

@@ -50,7 +50,7 @@ struct Sections {
 }
 
 /// A function to look for, by its full name.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Wanted<'a> {
     /// One to probe, which begins with Go's stack check.
     Function(&'a str),

@@ -1,6 +1,6 @@
 //! The apiserver's functions that are probed, and the Go types that the probe tells apart.
 
-use std::fs::File;
+use std::{collections::BTreeMap, fs::File};
 
 use anyhow::{Result, ensure};
 use hookwatch_common::{function::*, go_type};
@@ -65,13 +65,18 @@ const fn function(id: u8, sets: &'static [FunctionSet], name: &'static str) -> G
     GoFunction { id, sets, wanted: Wanted::Function(name) }
 }
 
-const HTTP2_ROUND_TRIP: &str = "golang.org/x/net/http2.(*ClientConn).roundTrip";
-/// Its name before it got a wrapper. That wrapper is compiled into its callers, and so is seldom entered.
-const OLDER_HTTP2_ROUND_TRIP: &str = "golang.org/x/net/http2.(*ClientConn).RoundTrip";
+/// Where an HTTP/2 request is sent. An executable may hold both implementations and use either, so both are probed.
+/// Each has its names here, newest first.
+const HTTP2_ROUND_TRIPS: [&[&str]; 2] = [
+    // The older name is now that of a wrapper, which is compiled into its callers, and so is seldom entered.
+    &["golang.org/x/net/http2.(*ClientConn).roundTrip", "golang.org/x/net/http2.(*ClientConn).RoundTrip"],
+    // From Go 1.27.
+    &["net/http/internal/http2.(*ClientConn).roundTrip"],
+];
 
 /// Starts come before ends, since the probe learns of them in the opposite order.
 #[rustfmt::skip]
-const FUNCTIONS: [GoFunction; 32] = {
+const FUNCTIONS: [GoFunction; 31] = {
     use FunctionSet::*;
     [
         function(CALL_VALIDATING, &[Admission], "k8s.io/apiserver/pkg/admission/plugin/webhook/validating.(*validatingDispatcher).callHook"),
@@ -109,19 +114,18 @@ const FUNCTIONS: [GoFunction; 32] = {
         function(CONNECT, &[Connections], "net.(*netFD).connect"),
         function(HANDSHAKE, &[Connections], "net/http.(*persistConn).addTLS"),
         function(SEND_HTTP1, &[Connections], "net/http.(*persistConn).roundTrip"),
-        function(SEND_HTTP2, &[Http2Connections], HTTP2_ROUND_TRIP),
         function(TUNNEL_ASKED, &[Tunnels], "k8s.io/apiserver/pkg/server/egressselector.(*httpConnectProxier).proxy"),
         function(TUNNEL_ASKED, &[Tunnels], "k8s.io/apiserver/pkg/server/egressselector.(*grpcProxier).proxy"),
     ]
 };
 
 /// The first method of each type. One that is missing only leaves its type unknown.
-const TYPES: [(u8, &str); 30] = {
+const TYPES: [(u8, &str); 32] = {
     use go_type::*;
     [
         (TCP_CONNECTION, "net.(*TCPConn).Close"),
         (CONNECTION_WRAPPER, "crypto/tls.(*Conn).Close"),
-        (CONNECTION_WRAPPER, "k8s.io/client-go/util/connrotation.(*closableConn).Close"),
+        (ROTATED_CONNECTION, "k8s.io/client-go/util/connrotation.(*closableConn).Close"),
         (ERROR_WRAPPER, "crypto/tls.(*permanentError).Error"),
         (ERROR_WRAPPER, "net/http.(*transportReadFromServerError).Error"),
         (ERROR_WRAPPER, "net/http.(*nothingWrittenError).Error"),
@@ -148,6 +152,8 @@ const TYPES: [(u8, &str); 30] = {
         (NOT_TLS, "crypto/tls.(*RecordHeaderError).Error"),
         (STREAM_ENDED, "golang.org/x/net/http2.(*StreamError).Error"),
         (STREAM_ENDED, "golang.org/x/net/http2.(*GoAwayError).Error"),
+        (STREAM_ENDED, "net/http/internal/http2.(*StreamError).Error"),
+        (STREAM_ENDED, "net/http/internal/http2.(*GoAwayError).Error"),
         (API_STATUS, "k8s.io/apimachinery/pkg/api/errors.(*StatusError).Error"),
     ]
 };
@@ -164,25 +170,61 @@ pub struct FoundFunctions {
 }
 
 pub fn find(file: &File) -> Result<FoundFunctions> {
-    let wanted = FUNCTIONS.iter().map(|function| function.wanted);
-    let wanted = wanted.chain(TYPES.map(|(_, method)| Wanted::Address(method)));
-    let mut executable =
-        executable::read(file, &Vec::from_iter(wanted.chain([Wanted::Function(OLDER_HTTP2_ROUND_TRIP)])))?;
-    let older_round_trip = executable.functions.pop().flatten();
-    let (places, methods) = executable.functions.split_at(FUNCTIONS.len());
-    let functions = Vec::from_iter(
-        FUNCTIONS
-            .iter()
-            .zip(places)
-            .map(|(function, place)| (function, place.or(older_round_trip.filter(|_| function.id == SEND_HTTP2)))),
-    );
+    let wanted = Vec::from_iter(all_wanted());
+    let executable = executable::read(file, &wanted)?;
+    let places = wanted.iter().zip(executable.functions).filter_map(|(wanted, place)| Some((*wanted, place?)));
+    choose(executable.entry, &places.collect())
+}
 
-    let is_whole = |set: &FunctionSet| functions.iter().all(|(it, place)| place.is_some() || !it.sets.contains(set));
+fn all_wanted() -> impl Iterator<Item = Wanted<'static>> {
+    let functions = FUNCTIONS.iter().map(|function| function.wanted);
+    let round_trips = HTTP2_ROUND_TRIPS.into_iter().flatten().copied().map(Wanted::Function);
+    functions.chain(round_trips).chain(TYPES.map(|(_, method)| Wanted::Address(method)))
+}
+
+/// `places` has all that was wanted and found.
+fn choose(entry: u64, places: &BTreeMap<Wanted<'static>, CodePlace>) -> Result<FoundFunctions> {
+    let place = |wanted| places.get(&wanted).copied();
+    let first_found = |names: &[&'static str]| names.iter().find_map(|name| place(Wanted::Function(name)));
+    let round_trips = Vec::from_iter(HTTP2_ROUND_TRIPS.into_iter().filter_map(first_found));
+
+    let is_whole = |set: &FunctionSet| match set {
+        FunctionSet::Http2Connections => !round_trips.is_empty(),
+        _ => FUNCTIONS.iter().all(|function| place(function.wanted).is_some() || !function.sets.contains(set)),
+    };
     let sets = Vec::from_iter(FunctionSet::VARIANTS.iter().copied().filter(is_whole));
     // Any Go program has the functions for connections.
     ensure!(sets.iter().any(|set| !set.kinds().is_empty()), "its executable lacks the apiserver's functions");
-    let needed = functions.iter().filter(|(function, _)| function.sets.iter().any(|set| sets.contains(set)));
-    let probed = needed.filter_map(|(function, place)| Some((function.id, (*place)?))).collect();
-    let types = TYPES.iter().zip(methods).filter_map(|((id, _), place)| Some((*id, (*place)?))).collect();
-    Ok(FoundFunctions { entry: executable.entry, sets, probed, types })
+
+    let needed = FUNCTIONS.iter().filter(|function| function.sets.iter().any(|set| sets.contains(set)));
+    let mut probed = Vec::from_iter(needed.filter_map(|function| Some((function.id, place(function.wanted)?))));
+    probed.extend(round_trips.into_iter().map(|place| (SEND_HTTP2, place)));
+    let types = TYPES.iter().filter_map(|(id, method)| Some((*id, place(Wanted::Address(method))?))).collect();
+    Ok(FoundFunctions { entry, sets, probed, types })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_implementation_of_http2_is_probed_once_under_its_newest_name() {
+        let [[library, older], [standard]] = HTTP2_ROUND_TRIPS else { panic!("the table has changed") };
+        let table: [(&[&str], &[&str]); 5] = [
+            (&[older], &[older]),
+            (&[library, older], &[library]),
+            (&[standard], &[standard]),
+            (&[library, older, standard], &[library, standard]),
+            (&[], &[]),
+        ];
+        for (present, expected) in table {
+            let others = FUNCTIONS.iter().map(|function| function.wanted);
+            let wanted = present.iter().copied().map(Wanted::Function).chain(others);
+            let places = wanted.zip((0..).map(|address| CodePlace { file_offset: address, address }));
+            let found = choose(0, &places.collect()).unwrap();
+            let probed = found.probed.iter().filter(|(id, _)| *id == SEND_HTTP2);
+            assert_eq!(Vec::from_iter(probed.map(|(_, place)| present[place.address as usize])), expected);
+            assert_eq!(found.sets.contains(&FunctionSet::Http2Connections), !present.is_empty());
+        }
+    }
 }
