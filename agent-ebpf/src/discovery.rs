@@ -5,7 +5,7 @@ use hookwatch_common::{Field, kind};
 
 use crate::{
     kernel::{Pointer, argument},
-    process::{ProcessNameBytes, Watched, current_name, is_watched, pid_of},
+    process::{ProcessNameBytes, Watched, current_name, is_followed_for_its_name, is_watched, pid_of},
     report,
 };
 
@@ -47,7 +47,7 @@ fn announce(task: Pointer, name: ProcessNameBytes) {
         && let Some(pid) = pid_of(task)
     {
         report::about_process(
-            kind::NEW_PROCESS,
+            if is_followed_for_its_name() { kind::NEW_PROCESS } else { kind::CANDIDATE },
             pid,
             task.follow(Field::TaskNamespaces).netns(Field::NamespacesNet),
             name,

@@ -5,13 +5,13 @@ use core::mem::MaybeUninit;
 use aya_ebpf::{
     bindings::BPF_NOEXIST,
     macros::map,
-    maps::{Array, HashMap},
+    maps::HashMap,
 };
 use bytemuck::{Pod, Zeroable};
-use hookwatch_common::{MAX_FLOWS, OWNERS, RawDropped, RawEndpoint, Totals, crowded_at};
+use hookwatch_common::{MAX_FLOWS, RawDropped, RawEndpoint, Totals};
 
 use crate::{
-    kernel::{Pointer, SETTINGS, add, now, volatile, zeroed},
+    kernel::{Pointer, add, now, volatile, zeroed},
     process::Watched,
 };
 
@@ -51,7 +51,6 @@ pub struct FlowEntry {
     /// The destination as the hooks before ours left it.
     pub rewritten: RawEndpoint,
     pub pid: u32,
-    pub owner: u32,
     /// As the first sample found it. Another port means another socket at the same address.
     pub local_port: u16,
     pub stage: Stage,
@@ -61,14 +60,11 @@ pub struct FlowEntry {
     /// For a closing flow: the first byte that was unacknowledged, and the time in milliseconds.
     pub unacknowledged: u32,
     pub closed_ms: u32,
+    padding: u32,
 }
 
 #[map]
 static FLOWS: HashMap<Pointer, FlowEntry> = HashMap::with_max_entries(MAX_FLOWS, 0);
-
-/// How many flows each owner has in the table.
-#[map]
-static SHARES: Array<i64> = Array::with_max_entries(OWNERS, 0);
 
 #[unsafe(no_mangle)]
 pub static mut TOTALS: Totals =
@@ -101,7 +97,7 @@ impl FlowEntry {
         let flow = zeroed(place);
         (flow.socket, flow.entered, flow.origin) = (socket, now(), origin);
         (flow.asked, flow.rewritten) = (*asked, *asked);
-        (flow.pid, flow.owner) = (process.pid, process.owner(socket));
+        flow.pid = process.pid;
         flow
     }
 
@@ -139,16 +135,8 @@ impl FlowEntry {
     /// as a host-wide probe entered it a moment ago.
     #[inline(always)]
     pub fn enter(&self) {
-        let Some(share) = SHARES.get_ptr_mut(self.owner) else { return };
-        let capacity = volatile(&SETTINGS.flow_capacity);
-        // Anyone can name a process kube-apiserver. The last quarter of the table is kept for
-        // owners that hold little of it, so that an impostor cannot crowd out the real one.
-        // SAFETY: the pointer is into an array map, and a stale value does no harm.
-        let held = unsafe { share.read_volatile() };
-        let crowding = count() >= crowded_at(capacity).into() && held >= (capacity / 64).into();
         let insert = || FLOWS.insert(self.socket, self, BPF_NOEXIST.into()).is_ok();
-        if !crowding && (insert() || (Self::find_any(self.socket).is_some_and(|old| old.leave()) && insert())) {
-            add(share, 1);
+        if insert() || (Self::find_any(self.socket).is_some_and(|old| old.leave()) && insert()) {
             add(total!(entered), 1);
         } else if Self::find(self.socket).is_none() {
             add(total!(flows_lost), 1);
@@ -159,14 +147,11 @@ impl FlowEntry {
     /// reused at once.
     #[inline(always)]
     pub fn leave(&self) -> bool {
-        let (socket, owner) = (self.socket, self.owner);
+        let socket = self.socket;
         if FLOWS.remove(socket).is_err() {
             return false;
         }
         add(total!(left), 1);
-        if let Some(share) = SHARES.get_ptr_mut(owner) {
-            add(share, -1);
-        }
         true
     }
 }

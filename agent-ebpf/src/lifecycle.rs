@@ -38,7 +38,7 @@ pub fn begin(
     rewritten: &RawEndpoint,
     origin: Origin,
 ) -> bool {
-    if process.is_new() {
+    if process.is_new {
         report::about_process(kind::NEW_PROCESS, process.pid, socket.untyped().netns(Field::Net), current_name());
     }
     if !process.covers(socket, asked) {

@@ -6,7 +6,7 @@ use aya_ebpf::{
     macros::map,
     maps::{HashMap, LpmTrie, lpm_trie::Key},
 };
-use hookwatch_common::{Field, MAX_NAMES, MAX_PROCESSES, MAX_RANGES, OWNERS, RawEndpoint, Watch, follow, owner};
+use hookwatch_common::{Field, MAX_NAMES, MAX_PROCESSES, MAX_RANGES, RawEndpoint, Watch, follow};
 
 use crate::kernel::{Pointer, SETTINGS, volatile};
 
@@ -24,8 +24,8 @@ pub type ProcessNameBytes = [u64; 2];
 pub struct Watched {
     pub pid: u32,
     follow: u32,
-    /// [`OWNERS`] for a process that the agent has not read yet.
-    owner: u32,
+    /// It has a watched name, and the agent has not seen it yet.
+    pub is_new: bool,
     has_kubelet: bool,
 }
 
@@ -43,12 +43,10 @@ impl Watched {
         match Self::known(pid, started) {
             Some(known) => (known.follow != follow::NOTHING).then_some(known),
             // All of a new process's connections are followed, so a restart loses none.
-            None => is_watched(current_name).then_some(Self {
-                pid,
-                follow: follow::EVERYTHING,
-                owner: OWNERS,
-                has_kubelet: false,
-            }),
+            None if is_watched(current_name) && is_followed_for_its_name() => {
+                Some(Self { pid, follow: follow::EVERYTHING, is_new: true, has_kubelet: false })
+            }
+            None => None,
         }
     }
 
@@ -65,25 +63,9 @@ impl Watched {
         (started() <= watch.since).then_some(Self {
             pid,
             follow: watch.follow,
-            owner: watch.owner,
+            is_new: false,
             has_kubelet: watch.has_kubelet != 0,
         })
-    }
-
-    /// It has a watched name, and the agent has not read its ranges yet.
-    #[inline(always)]
-    pub fn is_new(self) -> bool {
-        self.owner == OWNERS
-    }
-
-    /// A new process is always the current one.
-    #[inline(always)]
-    pub fn owner(self, socket: Pointer) -> u32 {
-        if self.is_new() {
-            owner(bpf_get_current_uid_gid() as u32, socket.untyped().netns(Field::Net))
-        } else {
-            self.owner
-        }
     }
 
     #[inline(always)]
@@ -92,6 +74,14 @@ impl Watched {
         let is_kubelets = self.has_kubelet && socket.untyped().read::<u64>(Field::LingerTime) != 0;
         !is_kubelets && (self.follow == follow::EVERYTHING || RANGES.get(Key::new(144, *destination)).is_some())
     }
+}
+
+/// Whether the current process is root's, on the agent's own network. Any other could be anyone's, and is followed
+/// only once the agent has seen what it is.
+#[inline(always)]
+pub fn is_followed_for_its_name() -> bool {
+    let netns = Pointer::current_task().follow(Field::TaskNamespaces).netns(Field::NamespacesNet);
+    bpf_get_current_uid_gid() as u32 == 0 && netns == volatile(&SETTINGS.home_netns)
 }
 
 #[inline(always)]

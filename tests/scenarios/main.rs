@@ -14,6 +14,7 @@ mod false_alarms;
 mod files;
 mod fleets;
 mod healthy;
+mod identity;
 mod incidents;
 mod kernel;
 mod live_view;

@@ -67,7 +67,7 @@ fn routing_that_depends_on_a_mark_the_source_or_the_user() {
         command.args((name == "the user").then_some("--reuid=1234")).arg("--pdeathsig=keep");
         command.arg(Dialer::executable(net.folder(), "kube-apiserver")).args(Dialer::ARGUMENTS);
         let mut dialer = Dialer::start(net.cgroup.contain(&mut command), net.folder());
-        let agent = Agent::start(&net, &[]);
+        let agent = Agent::start(&net, &["--process=kube-apiserver"]);
         dialer.ask(prepare);
         dialer.dial(service);
         assert_left_by_the_side_link(agent.verdict(service));

@@ -104,7 +104,10 @@ fn a_namespace_that_vanishes_is_not_kept_alive() {
     let net = Net::create();
     let (agent, other) = (Agent::start(&net, &[]), Netns::create());
     net.router.sh(&format!("ip link add witness type veth peer name eth0 netns {}", other.path()));
-    let mut dialer = Dialer::start(&mut Dialer::command(&net, &other, "kube-apiserver"), net.folder());
+    let mut command = other.command(Dialer::executable(net.folder(), "kube-apiserver"));
+    net.cgroup.contain_in(&format!("{}/docker", net.cgroup.name), command.args(Dialer::ARGUMENTS));
+    let mut dialer = Dialer::start(&mut command, net.folder());
+    agent.await_metric("watched_processes", &[], 1);
     dialer.dial(Family::V4.cluster_ip(1));
     agent.verdict(Family::V4.cluster_ip(1)).expect("link_down");
     drop((dialer, other));
@@ -149,7 +152,7 @@ fn flows_that_did_not_fit_are_adopted_once_there_is_room() {
     hog.ask(&format!("pend {} 100", Family::V4.cluster_ip(2)));
     filter(&net.router, "forward", "drop");
     dialer.dial(service);
-    assert_eq!(agent.first(|event| event["buffer"] == "flows")["count"], 53);
+    assert_eq!(agent.first(|event| event["buffer"] == "flows")["count"], 37);
     hog.ask("close");
     agent.verdict(service).expect("syn_unanswered");
     unfilter(&net.router);

@@ -148,48 +148,23 @@ fn the_socket_is_for_root_and_one_group_and_http_is_bounded() {
 }
 
 #[test]
-fn impostors_neither_hide_the_real_apiserver_nor_reach_the_terminal() {
+fn a_processs_name_and_arguments_reach_no_terminal_and_hold_nothing_up() {
     let net = Net::create();
-    let name = "a\x1b[2J\u{9b}\n\"\u{202e}";
-    let (place, flags) = (Place::new(&net), ["--process=kube-apiserver", "--process", name, "--max-flows=1024"]);
-    let agent = place.start(&flags);
+    let (name, place) = ("a\x1b[2J\u{9b}\n\"\u{202e}", Place::new(&net));
+    let agent = place.start(&["--process", name]);
     let pipe = net.fresh("pipe");
     nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::all()).unwrap();
-    let impostor = |name| {
-        let mut command = net.host.command("setpriv");
-        net.cgroup
-            .contain(&mut command)
-            .args(["--reuid=65534", "--pdeathsig=KILL"])
-            .arg(Dialer::executable(net.folder(), name));
-        command
-            .args([
-                "dialer",
-                "--service-cluster-ip-range=0.0.0.0/0",
-                "--openshift-config=/dev/zero",
-                "--egress-selector-config-file",
-            ])
-            .arg(&pipe);
-        Dialer::start(
-            command.args(["--etcd-servers=x:443", &"x".repeat(100_000)]).env("HTTPS_PROXY", "\x1b]0;title\x07"),
-            net.folder(),
-        )
-    };
-    let mut impostors: Vec<_> = [name].into_iter().chain(["kube-apiserver"; 30]).map(impostor).collect();
-    for (number, impostor) in (0..).zip(&mut impostors) {
-        (0..20).for_each(|offset| {
-            _ = impostor.ask(&format!("pend {} 3", Family::V4.cluster_ip(100 + number * 20 + offset)))
-        });
+    let mut command = net.host.command(Dialer::executable(net.folder(), name));
+    net.cgroup.contain(&mut command).env("HTTPS_PROXY", "\x1b]0;title\x07");
+    command.args(["dialer", "--service-cluster-ip-range=0.0.0.0/0", "--openshift-config=/dev/zero"]);
+    command.arg("--egress-selector-config-file").arg(&pipe).args(["--etcd-servers=x:443", &"x".repeat(100_000)]);
+    let mut dialer = Dialer::start(&mut command, net.folder());
+    for number in 100..400 {
+        dialer.ask(&format!("pend {} 1", Family::V4.cluster_ip(number)));
     }
-    agent.first(|event| event["buffer"] == "flows");
     agent.first(|event| event["process"] == name && event.is("flow_stalled"));
-
-    let mut real = Dialer::apiserver(&net);
-    real.dial(Family::V4.cluster_ip(1));
-    assert_eq!(agent.verdict(Family::V4.cluster_ip(1)).expect("no_service_rule")["pid"], real.daemon.pid());
-    assert_eq!(agent.metric("watched_processes", &[]), 17);
-    assert!(
-        place.status()["targets"].as_array().unwrap().len() <= 257 && agent.metric("stalled_flows", &["\"other\""]) > 0
-    );
+    until("the addresses beyond the limit", || agent.find_metric("stalled_flows", &["\"other\""]) > Some(0));
+    assert!(place.status()["targets"].as_array().unwrap().len() <= 257);
 
     for arguments in
         [&["tail", "--no-follow", "-otext"][..], &["tail", "--no-follow"], &["status", "-otext"], &["status"]]

@@ -33,7 +33,7 @@ pub mod kind {
     /// The connection left ESTABLISHED; [`super::RawReport::state`] says for what.
     pub const CLOSED: u8 = 3;
     /// A process has a watched name, and the agent does not know it yet. Its name is in the
-    /// address of [`super::RawReport::asked`].
+    /// address of [`super::RawReport::asked`]. Its connections are followed meanwhile.
     pub const NEW_PROCESS: u8 = 4;
     /// The connection was found closed some time afterwards, so its error may have been read.
     pub const FOUND_CLOSED: u8 = 5;
@@ -43,6 +43,8 @@ pub mod kind {
     pub const UNUSED_SOCKET: u8 = 7;
     /// The process has closed the connection, and its last bytes are still not acknowledged.
     pub const CLOSE_PENDING: u8 = 8;
+    /// Like [`NEW_PROCESS`], for one that is followed only once the agent has accepted it.
+    pub const CANDIDATE: u8 = 10;
     /// They have been now.
     pub const CLOSE_ACKNOWLEDGED: u8 = 9;
 }

@@ -30,8 +30,8 @@ pub struct Settings {
     /// Whether `kfree_skb` has its third argument.
     pub drop_reasons: u32,
     pub zero: u32,
-    /// Size of the flow table.
-    pub flow_capacity: u32,
+    /// Inode of the agent's network namespace.
+    pub home_netns: u32,
     pub go: GoRegisters,
     /// Indexed by [`Field`].
     pub offsets: [u16; Field::ALL.len().next_multiple_of(4)],
@@ -47,10 +47,8 @@ pub struct Watch {
     pub since: u64,
     /// One of [`follow`].
     pub follow: u32,
-    /// The process's share of the flow table: see [`owner`].
-    pub owner: u32,
     /// Not 0 if a kubelet runs in it, whose probes of pods are left out.
-    pub has_kubelet: u64,
+    pub has_kubelet: u32,
 }
 
 /// The value of the `TUNNELS` map.
@@ -70,16 +68,4 @@ pub mod follow {
     pub const EVERYTHING: u32 = 1;
     /// It has a watched name, and the agent has turned it down.
     pub const NOTHING: u32 = 2;
-}
-
-pub const OWNERS: u32 = 251;
-
-/// The flow table is shared out by a hash of the user and the network namespace.
-pub const fn owner(uid: u32, netns: u32) -> u32 {
-    uid.wrapping_add(netns) % OWNERS
-}
-
-/// A flow table with this many entries admits only owners that hold little of it.
-pub const fn crowded_at(capacity: u32) -> u32 {
-    capacity / 4 * 3
 }

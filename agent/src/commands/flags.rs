@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(Clone, clap::Args)]
 pub struct Selection {
-    /// Watch processes with this name [default: kube-apiserver, k3s, kubelite]
+    /// Watch every process with this name, whoever started it [default: the apiservers that root has started]
     #[arg(long, hide_short_help = true, env = "HOOKWATCH_PROCESS", value_name = "NAME", value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
     process: Vec<String>,
     /// Watch this process
@@ -44,9 +44,9 @@ pub struct ApiAccess {
 impl Selection {
     #[cfg(target_os = "linux")]
     pub fn selector(&self) -> anyhow::Result<crate::observe::processes::ProcessSelector> {
-        use crate::observe::processes::{DEFAULT_NAMES, ProcessSelector};
+        use crate::observe::processes::{Names, ProcessSelector};
         let by_default = self.process.is_empty() && self.pid.is_empty();
-        let names = if by_default { DEFAULT_NAMES.map(String::from).into() } else { self.process.clone() };
+        let names = if by_default { Names::OfApiservers } else { Names::Given(self.process.clone()) };
         ProcessSelector::new(names, self.cgroup.as_deref())
     }
 

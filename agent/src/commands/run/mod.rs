@@ -90,6 +90,7 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     let chosen = chosen.collect::<Result<Vec<_>>>().context("cannot watch --pid")?;
     let (bpf, calls) = Bpf::attach(&BpfOptions {
         names: &processes.selector.names,
+        home: networks.home,
         flows: args.max_flows,
         oldest_kernel: args.oldest_kernel,
         calls: !args.no_call_probes,

@@ -63,6 +63,7 @@ impl System {
 pub fn find_apiserver(selection: &Selection, search: Search) -> Result<Option<Process>> {
     let (selector, home) = (selection.selector()?, network::netns_of("self")?);
     let read = |identity: Identity| {
+        identity.check_executable().ok()?;
         if let Reading::Apiserver(process) = identity.read(Depth::Files) { Some(process) } else { None }
     };
     let chosen = selection.pids().map(|pid| selector.identify(pid, ChosenBy::Pid, home)).collect::<Result<Vec<_>>>()?;

@@ -9,7 +9,6 @@ use crate::{
     observe::{
         bpf::{self, Bpf, BpfOptions, Report},
         network::Networks,
-        processes::{ChosenBy, ProcessSelector},
     },
 };
 
@@ -21,9 +20,10 @@ pub struct OwnFlow {
 impl OwnFlow {
     pub async fn watch(networks: &mut Networks) -> Result<Self> {
         bpf::check_host()?;
-        let options = BpfOptions { names: &[], flows: 256, oldest_kernel: false, log: false, calls: false };
+        let options =
+            BpfOptions { names: &[], home: networks.home, flows: 256, oldest_kernel: false, log: false, calls: false };
         let ((mut bpf, _), pid) = (Bpf::attach(&options)?, Pid(std::process::id()));
-        bpf.cover(&ProcessSelector::new(Vec::new(), None)?.identify(pid, ChosenBy::Pid, networks.home)?);
+        bpf.cover(pid);
         bpf.outer_drops.watch(&networks.tunnel_ports().await)?;
         Ok(Self { bpf, pid })
     }

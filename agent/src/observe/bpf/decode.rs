@@ -20,6 +20,8 @@ pub enum Report {
         pid: Pid,
         name: String,
         netns: Netns,
+        /// Whether they follow it for its name alone.
+        is_followed: bool,
     },
     /// A watched process is in another cgroup now.
     Moved(Pid),
@@ -67,9 +69,10 @@ impl Decoder {
         let phase = match (report.kind, report.state) {
             (kind::MOVED, _) => return Some(Report::Moved(pid)),
             (kind::UNUSED_SOCKET, _) => return Some(Report::UnusedSocket(pid)),
-            (kind::NEW_PROCESS, _) => {
+            (kind::NEW_PROCESS | kind::CANDIDATE, _) => {
                 let name = bytemuck::bytes_of(&report.asked.address).split(|byte| *byte == 0).next()?;
-                return Some(Report::NewProcess { pid, name: String::from_utf8_lossy(name).into(), netns });
+                let (name, is_followed) = (String::from_utf8_lossy(name).into(), report.kind == kind::NEW_PROCESS);
+                return Some(Report::NewProcess { pid, name, netns, is_followed });
             }
             (kind::CLOSE_PENDING, _) => Phase::ClosePending,
             (kind::CLOSE_ACKNOWLEDGED, _) => Phase::CloseAcknowledged,

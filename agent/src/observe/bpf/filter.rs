@@ -1,6 +1,6 @@
 //! Telling the BPF programs which processes and destinations to follow.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use aya::maps::{self, LpmTrie, MapData, lpm_trie::Key};
 use hookwatch_common::{MAX_PROCESSES, RawEndpoint, Watch, follow};
@@ -8,7 +8,7 @@ use hookwatch_common::{MAX_PROCESSES, RawEndpoint, Watch, follow};
 use super::{Plain, decode};
 use crate::{
     model::{Coverage, Filter, Pid},
-    observe::{now, processes::Identity},
+    observe::now,
 };
 
 /// A key of the `RANGES` map: so many leading bits of an address and its port.
@@ -28,32 +28,31 @@ pub struct KernelFilter {
     processes: maps::HashMap<MapData, u32, Plain<Watch>>,
     ranges: LpmTrie<MapData, Plain<RawEndpoint>, u8>,
     current: Filter,
-    /// Each watched process's share of the flow table.
-    owners: HashMap<Pid, u32>,
+    /// The processes that are watched, whether or not a filter lists them yet.
+    expected: HashSet<Pid>,
     ignored: HashSet<Pid>,
 }
 
 impl KernelFilter {
     pub(super) fn new(processes: maps::Map, ranges: maps::Map) -> anyhow::Result<Self> {
         let (processes, ranges) = (processes.try_into()?, ranges.try_into()?);
-        Ok(Self { processes, ranges, current: Filter::default(), owners: HashMap::new(), ignored: HashSet::new() })
+        Ok(Self { processes, ranges, current: Filter::default(), expected: HashSet::new(), ignored: HashSet::new() })
     }
 
     pub fn pids(&self) -> impl Iterator<Item = Pid> {
         self.current.processes.keys().copied()
     }
 
-    /// Until a filter lists the process, all its connections are followed for its name.
-    pub(super) fn expect(&mut self, process: &Identity) {
-        if self.ignored.remove(&process.pid) {
-            let _ = self.processes.remove(&process.pid.0);
-        }
-        self.owners.insert(process.pid, hookwatch_common::owner(process.uid, process.netns.0));
+    /// Until a filter lists the process, all its connections are followed.
+    pub(super) fn expect(&mut self, pid: Pid) {
+        self.ignored.remove(&pid);
+        self.expected.insert(pid);
+        let _ = self.processes.insert(pid.0, Plain(watch(follow::EVERYTHING)), 0);
     }
 
     pub(super) fn forget(&mut self, pid: Pid) {
-        self.owners.remove(&pid);
-        if self.current.processes.remove(&pid).is_some() {
+        self.current.processes.remove(&pid);
+        if self.expected.remove(&pid) {
             let _ = self.processes.remove(&pid.0);
         }
     }
@@ -62,7 +61,7 @@ impl KernelFilter {
     pub fn ignore(&mut self, pid: Pid) {
         if self.ignored.len() < MAX_PROCESSES as usize || self.ignored.contains(&pid) {
             self.ignored.insert(pid);
-            let _ = self.processes.insert(pid.0, Plain(watch(follow::NOTHING, 0)), 0);
+            let _ = self.processes.insert(pid.0, Plain(watch(follow::NOTHING)), 0);
         }
     }
 
@@ -74,7 +73,7 @@ impl KernelFilter {
 
     /// Says whether the filter now lets through something that it did not before.
     pub(super) fn set(&mut self, mut filter: Filter) -> bool {
-        filter.processes.retain(|pid, _| self.owners.contains_key(pid));
+        filter.processes.retain(|pid, _| self.expected.contains(pid));
         let (old, new) = (prefixes(&self.current), prefixes(&filter));
         // Ranges first: once a process is listed, only they let its connections through.
         let refused = new.difference(&old).filter(|prefix| self.ranges.insert(&prefix.key(), 1, 0).is_err()).count();
@@ -85,8 +84,7 @@ impl KernelFilter {
         for (pid, coverage) in filter.processes.iter().filter(|(pid, new)| self.current.processes.get(pid) != Some(new))
         {
             let follow = if *coverage == Coverage::Everything { follow::EVERYTHING } else { follow::RANGES };
-            // Left out, a process is still followed by its name.
-            let watch = Watch { has_kubelet: filter.kubelets.contains(pid).into(), ..watch(follow, self.owners[pid]) };
+            let watch = Watch { has_kubelet: filter.kubelets.contains(pid).into(), ..watch(follow) };
             wider |= self.processes.insert(pid.0, Plain(watch), 0).is_ok();
         }
         old.difference(&new).for_each(|prefix| drop(self.ranges.remove(&prefix.key())));
@@ -95,8 +93,8 @@ impl KernelFilter {
     }
 }
 
-fn watch(follow: u32, owner: u32) -> Watch {
-    Watch { since: now().0.as_nanos() as u64, follow, owner, has_kubelet: 0 }
+fn watch(follow: u32) -> Watch {
+    Watch { since: now().0.as_nanos() as u64, follow, has_kubelet: 0 }
 }
 
 fn prefixes(filter: &Filter) -> HashSet<Prefix> {

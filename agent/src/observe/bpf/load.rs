@@ -176,7 +176,7 @@ fn settings(options: &BpfOptions, layout: &Layout, pid_namespace: u64) -> Settin
         connect_syscall: libc::SYS_connect as u32,
         typed_task: layout.typed_task.into(),
         drop_reasons: (!layout.drop_reasons.is_empty()).into(),
-        flow_capacity: options.flows,
+        home_netns: options.home.0,
         ..Settings::zeroed()
     };
     for (slot, name) in settings.names.iter_mut().zip(options.names) {

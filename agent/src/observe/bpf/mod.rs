@@ -32,11 +32,13 @@ use self::{
     placement::Placement,
 };
 pub use self::{counters::Losses, decode::Report, load::check_host, syscall::tcx_programs, uprobes::CallProgram};
-use super::{calls::Uprobes, now, processes::Identity};
+use super::{calls::Uprobes, now};
 use crate::model::{Answer, Connected, Filter, Flow, Netns, Pid};
 
 pub struct BpfOptions<'a> {
     pub names: &'a [String],
+    /// The agent's own network namespace.
+    pub home: Netns,
     pub flows: u32,
     /// Do without what Linux 5.10 lacks.
     pub oldest_kernel: bool,
@@ -141,9 +143,9 @@ impl Bpf {
     }
 
     /// Attaches whatever it takes to see a process's connections.
-    pub fn cover(&mut self, process: &Identity) {
-        self.filter.expect(process);
-        self.placement.cover(process.pid, now());
+    pub fn cover(&mut self, pid: Pid) {
+        self.filter.expect(pid);
+        self.placement.cover(pid, now());
     }
 
     pub fn forget(&mut self, pid: Pid) {
@@ -180,7 +182,7 @@ impl Bpf {
     pub fn wants_adoption(&self) -> Result<bool> {
         Ok(match self.adoption {
             Adoption::NotWanted => false,
-            Adoption::OnceThereIsRoom => self.counters.flows()? < hookwatch_common::crowded_at(self.capacity).into(),
+            Adoption::OnceThereIsRoom => self.counters.flows()? < (self.capacity / 4 * 3).into(),
             Adoption::FilterWidened => true,
         })
     }

@@ -215,7 +215,7 @@ impl Uprobes {
         self.reports.queue.extend(self.tallies.take().into_iter().map(report));
     }
 
-    /// Whether any process's calls are seen. One that merely has an apiserver's name cannot undo that.
+    /// Whether any process's calls are seen.
     pub fn are_watched(&self) -> bool {
         self.processes.values().any(|process| matches!(process, ProbedProcess::Attached(..)))
     }
@@ -250,6 +250,11 @@ impl Attachment {
             format!("Process {pid} is not built as expected, so these are not seen: {missing}. Its {counted} calls are counted")
         })
     }
+}
+
+/// Whether an executable has the functions with which an apiserver calls webhooks.
+pub fn is_an_apiserver(executable: &File) -> bool {
+    functions::find(executable).is_ok()
 }
 
 fn key(pid: Pid, address: u64) -> Plain<CodeAddress> {

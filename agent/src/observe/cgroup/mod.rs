@@ -50,16 +50,20 @@ impl Hierarchy {
         // may be anywhere. So it is known only from its last `..` on.
         let listed = memberships(pid).into_iter().find(|(controllers, _)| controllers.is_empty())?.1;
         let end: PathBuf = listed.components().filter(|part| matches!(part, Component::Normal(_))).collect();
-        let (mut starts, pid) = (VecDeque::from([PathBuf::new()]), pid.to_string());
+        let mut starts = VecDeque::from([PathBuf::new()]);
         for _ in 0..MOST_SEARCHED {
             let start = starts.pop_front()?;
             let cgroup: PathBuf = start.components().chain(end.components()).collect();
-            if self.read(&cgroup, "cgroup.procs").lines().any(|member| member == pid) {
+            if self.members(&cgroup).contains(&pid) {
                 return Some(cgroup);
             }
             starts.extend(self.children(&start));
         }
         None
+    }
+
+    pub fn members(&self, cgroup: &Path) -> Vec<Pid> {
+        self.read(cgroup, "cgroup.procs").lines().filter_map(|line| line.parse().ok().map(Pid)).collect()
     }
 
     /// A container gets a new cgroup at each restart, so hooks on its parent are there before it
@@ -94,6 +98,14 @@ pub fn exists(cgroup: &File) -> bool {
 fn is_pod(name: &str) -> bool {
     let uid = name.trim_end_matches(".slice").rsplit_once("pod").map_or("", |(_, uid)| uid);
     uid.len() >= 32 && uid.chars().all(|c| c.is_ascii_hexdigit() || c == '-' || c == '_')
+}
+
+/// The name of the cgroup of the pod that a process is in, in either version's hierarchy.
+pub fn pod_of(pid: Pid) -> Option<String> {
+    let innermost_pod = |(_, path): (String, PathBuf)| {
+        path.iter().rev().map(|name| name.to_string_lossy().into_owned()).find(|name| is_pod(name))
+    };
+    memberships(pid).into_iter().find_map(innermost_pod)
 }
 
 /// Whether a process is in a cgroup of version 1's `net_cls` or `net_prio`.

@@ -1,18 +1,27 @@
 //! Which processes are to be watched, and what their configuration says.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::File,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{listener, procfs};
+use super::{
+    listener,
+    origin::{self, Doubt, Starter},
+    procfs,
+};
 use crate::model::{Egress, Family, Netns, Pid, Process, TunnelKind};
 use crate::observe::{
+    calls,
     cgroup::Hierarchy,
     network::netns_of,
     profile::{self, Surroundings, k3s},
 };
 
-pub const DEFAULT_NAMES: [&str; 4] = ["kube-apiserver", "k3s-server", "k3s", "kubelite"];
+const APISERVER_NAMES: [&str; 4] = ["kube-apiserver", "k3s-server", "k3s", "kubelite"];
 
 /// The kernel keeps the first 15 bytes of a process's name.
 pub fn as_the_kernel_keeps(name: &str) -> &[u8] {
@@ -30,24 +39,32 @@ pub enum ChosenBy {
     Name,
 }
 
+pub enum Names {
+    /// A name then only makes a process a candidate. It must be an apiserver, and the administrator's.
+    OfApiservers,
+    /// Any process with one of these is watched.
+    Given(Vec<String>),
+}
+
 /// `--process` and `--cgroup`.
 pub struct ProcessSelector {
     pub names: Vec<String>,
+    is_name_enough: bool,
     within: Option<(Hierarchy, PathBuf)>,
 }
 
 impl ProcessSelector {
-    pub fn new(names: Vec<String>, cgroup: Option<&Path>) -> Result<Self> {
+    pub fn new(names: Names, cgroup: Option<&Path>) -> Result<Self> {
         let within = cgroup.map(|cgroup| {
             let hierarchy =
                 Hierarchy::find().context("--cgroup needs the root of cgroup v2 mounted at /sys/fs/cgroup")?;
             anyhow::Ok((hierarchy, cgroup.strip_prefix("/").unwrap_or(cgroup).to_owned()))
         });
-        Ok(Self { names, within: within.transpose()? })
-    }
-
-    pub fn is_limited_to_a_cgroup(&self) -> bool {
-        self.within.is_some()
+        let (names, is_name_enough) = match names {
+            Names::OfApiservers => (APISERVER_NAMES.map(String::from).into(), false),
+            Names::Given(names) => (names, true),
+        };
+        Ok(Self { names, is_name_enough, within: within.transpose()? })
     }
 
     /// The processes with a watched name.
@@ -60,6 +77,7 @@ impl ProcessSelector {
     }
 
     /// Reads nothing that can wait on a disk. `home` stands in for a namespace that cannot be read.
+    /// The error is a [`Doubt`] if the administrator has not started the process.
     pub fn identify(&self, pid: Pid, chosen_by: ChosenBy, home: Netns) -> Result<Identity> {
         let name = name_of(pid).with_context(|| format!("there is no process {pid}"))?;
         let is_within = |(hierarchy, part): &(Hierarchy, PathBuf)| {
@@ -79,7 +97,10 @@ impl ProcessSelector {
             }
             Err(error) => return Err(error).context(format!("process {pid} has ended")),
         };
-        Ok(Identity { pid, name: String::from_utf8_lossy(&name).into(), uid: procfs::real_uid(pid)?, netns, chosen_by })
+        let uid = procfs::real_uid(pid)?;
+        let is_a_candidate = chosen_by == ChosenBy::Name && !self.is_name_enough;
+        let starter = is_a_candidate.then(|| origin::starter_of(pid)).transpose()?;
+        Ok(Identity { pid, name: String::from_utf8_lossy(&name).into(), uid, netns, chosen_by, starter })
     }
 }
 
@@ -90,6 +111,8 @@ pub struct Identity {
     pub uid: u32,
     pub netns: Netns,
     pub chosen_by: ChosenBy,
+    /// `None` for one that the flags ask for, whatever it is.
+    starter: Option<Starter>,
 }
 
 /// How much of a process's configuration to read.
@@ -104,15 +127,31 @@ pub enum Depth {
 #[expect(clippy::large_enum_variant, reason = "there is one for each process, and none is stored")]
 pub enum Reading {
     Apiserver(Process),
-    /// A k3s agent or command, which has the server's name.
-    NoServer,
+    /// Another program. With no doubt given, it is a k3s agent or command, which has the server's name.
+    NoServer(Option<Doubt>),
     /// It has ended, and its arguments went with it.
     Ended,
 }
 
 impl Identity {
+    /// Whether it is what its name says. Root's word is taken for that, so that its connections are followed even if
+    /// its executable is of a build that we cannot read. This may wait on a disk.
+    pub fn check_executable(&self) -> Result<(), Doubt> {
+        let Some(starter) = self.starter.filter(|_| self.uid != 0) else { return Ok(()) };
+        let path = format!("/proc/{}/exe", self.pid);
+        // Without CAP_SYS_PTRACE, who started it is all that there is to go by.
+        if std::fs::read_link(&path).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied) {
+            return Ok(());
+        }
+        let file = File::open(path).map_err(|_| Doubt::AnotherProgram)?;
+        if starter == Starter::Root && file.metadata().is_ok_and(|about| about.uid() == self.uid) {
+            return Err(Doubt::UsersOwnProgram);
+        }
+        if calls::is_an_apiserver(&file) { Ok(()) } else { Err(Doubt::AnotherProgram) }
+    }
+
     pub fn read(&self, depth: Depth) -> Reading {
-        let Self { pid, ref name, uid, netns, chosen_by } = *self;
+        let Self { pid, ref name, uid, netns, chosen_by, .. } = *self;
         let (arguments, environment) = (procfs::words(pid, "cmdline"), procfs::words(pid, "environ"));
         if arguments.iter().all(String::is_empty) {
             return Reading::Ended;
@@ -121,9 +160,9 @@ impl Identity {
         if chosen_by == ChosenBy::Name
             && ((name == "k3s" && !k3s::is_server(&arguments)) || (name == "k3s-server" && is_parent))
         {
-            return Reading::NoServer;
+            return Reading::NoServer(None);
         }
-        let files = |path: &str| (depth == Depth::Files).then(|| procfs::file_of(pid, uid, path))?;
+        let files = |path: &str| (depth == Depth::Files).then(|| procfs::file_of(pid, path))?;
         let folders = |path: &str| if depth == Depth::Files { procfs::folder_of(pid, path) } else { Vec::new() };
         let family = if name.starts_with("k3s") { procfs::default_family(pid) } else { Family::IPv4 };
         let mut profile = profile::of_process(

@@ -1,12 +1,12 @@
 //! The watched processes: holding them, reading them in the background, and learning when they end.
 
 mod identity;
-
 mod listener;
+mod origin;
 mod procfs;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     net::SocketAddr,
     ops::RangeBounds,
     os::fd::{AsFd, OwnedFd},
@@ -22,11 +22,11 @@ use tokio::{io::unix::AsyncFd, sync::oneshot};
 
 use crate::model::{Netns, OwnWebhook, Pid};
 
-pub use self::identity::{ChosenBy, DEFAULT_NAMES, Depth, Identity, ProcessSelector, Reading, as_the_kernel_keeps};
+pub use self::{
+    identity::{ChosenBy, Depth, Identity, Names, ProcessSelector, Reading, as_the_kernel_keeps},
+    origin::Doubt,
+};
 
-/// Limits that keep one user, or one container, from taking every place.
-const MOST_PER_USER: usize = 64;
-const MOST_PER_USER_AND_NAMESPACE: usize = 16;
 /// A process whose files take longer than this is watched by its arguments alone.
 const WAIT_FOR_FILES: Duration = Duration::from_secs(2);
 
@@ -39,6 +39,8 @@ struct HeldProcess {
     pidfd: AsyncFd<OwnedFd>,
     identity: Identity,
     is_being_read: bool,
+    /// Each thread that reads its files holds a clone.
+    readers: Arc<()>,
 }
 
 /// Must be used inside a Tokio runtime.
@@ -49,8 +51,6 @@ pub struct Processes {
     later_readings: FuturesUnordered<BoxFuture<'static, Option<LaterReading>>>,
     /// Each gives an apiserver, and its egress proxy if that was found.
     searches: FuturesUnordered<BoxFuture<'static, (Pid, Option<Pid>)>>,
-    /// Each of a user's reading threads holds a clone. One that hangs outlasts its process.
-    readers: HashMap<u32, Arc<()>>,
 }
 
 impl Processes {
@@ -61,23 +61,18 @@ impl Processes {
             readings: FuturesUnordered::new(),
             later_readings: FuturesUnordered::new(),
             searches: FuturesUnordered::new(),
-            readers: HashMap::new(),
         }
     }
 
     pub fn hold(&mut self, pid: Pid, chosen_by: ChosenBy, home: Netns) -> Result<Identity> {
         let pidfd = procfs::pidfd_open(pid).with_context(|| format!("there is no process {pid}"))?;
         let identity = self.selector.identify(pid, chosen_by, home)?;
-        let Identity { uid, netns, .. } = identity;
-        self.readers.retain(|_, readers| Arc::strong_count(readers) > 1);
-        let reading = self.readers.get(&uid).map_or(0, Arc::strong_count);
-        let same_user = || self.held.values().map(|held| &held.identity).filter(|held| held.uid == uid);
-        let is_crowded = (uid != 0 && same_user().count().max(reading) >= MOST_PER_USER)
-            || same_user().filter(|held| held.netns == netns).count() >= MOST_PER_USER_AND_NAMESPACE
-            || self.held.len() >= hookwatch_common::MAX_PROCESSES as usize;
-        ensure!(chosen_by == ChosenBy::Pid || !is_crowded, "user {uid} already has too many watched processes");
+        ensure!(self.held.len() < hookwatch_common::MAX_PROCESSES as usize, "too many processes are watched");
         let pidfd = super::readable(pidfd)?;
-        self.held.insert(pid, HeldProcess { pidfd, identity: identity.clone(), is_being_read: false });
+        self.held.insert(
+            pid,
+            HeldProcess { pidfd, identity: identity.clone(), is_being_read: false, readers: Arc::default() },
+        );
         Ok(identity)
     }
 
@@ -88,13 +83,17 @@ impl Processes {
         let ((first, mut without_files), identity, own) =
             (oneshot::channel(), held.identity.clone(), held.identity.clone());
         let with_files = self.in_background(pid, move || {
+            if let Err(doubt) = own.check_executable() {
+                return Reading::NoServer(Some(doubt));
+            }
             let _ = first.send(own.read(Depth::Arguments));
             own.read(Depth::Files)
         });
         let reading = async move {
-            let Ok(Some(Reading::Apiserver(mut process))) = tokio::time::timeout(WAIT_FOR_FILES, with_files).await
-            else {
-                return (identity, without_files.try_recv().unwrap_or(Reading::Ended));
+            let mut process = match tokio::time::timeout(WAIT_FOR_FILES, with_files).await {
+                Ok(Some(Reading::Apiserver(process))) => process,
+                Ok(Some(doubted @ Reading::NoServer(Some(_)))) => return (identity, doubted),
+                _ => return (identity, without_files.try_recv().unwrap_or(Reading::Ended)),
             };
             resolve_names(&mut process.profile.own_webhooks, WAIT_FOR_FILES).await;
             (identity, Reading::Apiserver(process))
@@ -105,11 +104,9 @@ impl Processes {
     /// Reads a held process's files again, since the apiserver reloads some, and names move.
     /// [`Self::poll_own_webhooks`] gives what they say.
     pub fn start_reading_again(&mut self, pid: Pid) {
-        let Some(identity) = self.held.get(&pid).map(|held| held.identity.clone()) else { return };
         // A reading that hangs is not joined by another each time.
-        if self.readers.get(&identity.uid).is_some_and(|readers| Arc::strong_count(readers) > MOST_PER_USER) {
-            return;
-        }
+        let idle = self.held.get(&pid).filter(|held| Arc::strong_count(&held.readers) == 1);
+        let Some(identity) = idle.map(|held| held.identity.clone()) else { return };
         let reading =
             tokio::time::timeout(WAIT_FOR_FILES, self.in_background(pid, move || identity.read(Depth::Files)));
         let resolved = async move {
@@ -137,7 +134,7 @@ impl Processes {
     ) -> BoxFuture<'static, Option<T>> {
         let (result, receiver) = oneshot::channel();
         if let Some(held) = self.held.get(&pid) {
-            let reader = self.readers.entry(held.identity.uid).or_default().clone();
+            let reader = held.readers.clone();
             let _ =
                 std::thread::Builder::new().name("reader".into()).spawn(move || drop((result.send(work()), reader)));
         }
@@ -159,10 +156,7 @@ impl Processes {
 
     /// Looks for the process that listens at an address. [`Self::poll_proxy`] gives it.
     pub fn start_finding_proxy(&mut self, apiserver: Pid, address: SocketAddr) {
-        let Some(uid) = self.held.get(&apiserver).map(|held| held.identity.uid) else { return };
-        // No user may have another's process watched.
-        let is_allowed = move |proxy: &Pid| uid == 0 || procfs::real_uid(*proxy).is_ok_and(|own| own == uid);
-        let search = self.in_background(apiserver, move || listener::proxy_at(address, apiserver).filter(is_allowed));
+        let search = self.in_background(apiserver, move || listener::proxy_at(address, apiserver));
         let search = tokio::time::timeout(WAIT_FOR_FILES, search);
         self.searches.push(search.map(move |found| (apiserver, found.ok().flatten().flatten())).boxed());
     }

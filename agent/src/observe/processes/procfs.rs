@@ -1,5 +1,4 @@
-//! What /proc says about a process. Any user can give a process any name and arguments, so all
-//! that is read here is bounded.
+//! What /proc says about a process.
 
 use std::{
     fs::File,
@@ -52,10 +51,35 @@ pub fn real_uid(pid: Pid) -> Result<u32> {
         .context("no Uid in its status")
 }
 
-/// Each namespace's files in /proc have inodes of their own, and anyone may look at those.
+/// The user who has logged in, for a process that descends from a login, a cron job or the like.
+pub fn login_uid(pid: Pid) -> Option<u32> {
+    std::fs::read_to_string(format!("/proc/{pid}/loginuid")).ok()?.parse().ok().filter(|uid| *uid != u32::MAX)
+}
+
+/// A field of /proc/PID/stat, by its number in proc(5). The name is the second, and may hold anything.
+fn stat_field<T: std::str::FromStr>(pid: Pid, number: usize) -> Option<T> {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse().ok()
+}
+
+/// `None` for the first process, and for one whose parent is outside our PID namespace.
+pub fn parent_of(pid: Pid) -> Option<Pid> {
+    stat_field(pid, 4).filter(|parent| *parent != 0).map(Pid)
+}
+
+/// In clock ticks since the boot.
+pub fn start_of(pid: Pid) -> Option<u64> {
+    stat_field(pid, 22)
+}
+
+/// A number that is equal for the processes of one network namespace. Each namespace's files in /proc have inodes of
+/// their own, and anyone may look at those.
+pub fn network_of(process: impl std::fmt::Display) -> Option<u64> {
+    std::fs::metadata(format!("/proc/{process}/net/dev")).map(|about| about.ino()).ok()
+}
+
 pub fn shares_our_network(pid: Pid) -> bool {
-    let inode = |process: &str| std::fs::metadata(format!("/proc/{process}/net/dev")).map(|about| about.ino()).ok();
-    inode(&pid.to_string()) == inode("thread-self")
+    network_of(pid) == network_of("thread-self")
 }
 
 pub fn words(pid: Pid, file: &str) -> Vec<String> {
@@ -64,13 +88,12 @@ pub fn words(pid: Pid, file: &str) -> Vec<String> {
 }
 
 /// A file that a process names, as that process sees it.
-pub fn file_of(pid: Pid, uid: u32, path: &str) -> Option<Vec<u8>> {
+pub fn file_of(pid: Pid, path: &str) -> Option<Vec<u8>> {
     let path = as_seen_by(pid, path);
     // O_PATH opens nothing yet: the name may lead to a device or a pipe.
     let handle = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
     let about = handle.metadata().ok()?;
-    let may_read = uid == 0 || about.uid() == uid || about.mode() & 0o004 != 0;
-    if !about.is_file() || about.len() == 0 || !may_read {
+    if !about.is_file() || about.len() == 0 {
         return None;
     }
     File::open(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&handle))).and_then(read).ok()

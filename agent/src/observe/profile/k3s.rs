@@ -3,7 +3,7 @@
 
 use ipnet::IpNet;
 
-use super::{Flags, MOST_RANGES, Surroundings};
+use super::{Flags, Surroundings};
 use crate::model::{Egress, Family, Profile, TunnelKind};
 use crate::observe::files::yaml::{self, Node};
 
@@ -75,8 +75,7 @@ pub fn profile(own: &Flags, variable: &dyn Fn(&str) -> Option<String>, host: &Su
     }
     let configured = Vec::from_iter(settings.all("cluster-cidr").flat_map(|list| list.split(',')));
     let ranges = if configured.is_empty() { vec![pods] } else { configured };
-    profile.pod_ranges =
-        ranges.iter().filter_map(|range| range.trim().parse::<IpNet>().ok()).take(MOST_RANGES).collect();
+    profile.pod_ranges = ranges.iter().filter_map(|range| range.trim().parse::<IpNet>().ok()).collect();
     profile.other_ports.extend(SERVER_PORTS);
     profile.has_kubelet = true;
     if profile.egress == Egress::Direct {

@@ -13,8 +13,6 @@ use crate::observe::{
     files::yaml::{self, Node},
 };
 
-pub const MOST_RANGES: usize = 16;
-
 /// Konnectivity's agent, and the port on which it dials its server by default.
 const TUNNEL_AGENT: &str = "proxy-agent";
 const TUNNEL_SERVER_PORT: u16 = 8091;
@@ -157,13 +155,13 @@ pub fn of_flags(flags: &Flags, variable: &dyn Fn(&str) -> Option<String>, host: 
     };
     let proxy_url = either("HTTPS_PROXY");
     Profile {
-        service_ranges: ranges.map(|range| range.trunc()).take(MOST_RANGES).collect(),
+        service_ranges: ranges.map(|range| range.trunc()).collect(),
         ranges_assumed: false,
         pod_ranges: Vec::new(),
         is_tunnel_agent: false,
         has_kubelet: false,
         dials_pods: flags.is_on("enable-aggregator-routing"),
-        other_ports: [KUBELET_PORT, ETCD_PORT].into_iter().chain(etcd).take(MOST_RANGES).collect(),
+        other_ports: [KUBELET_PORT, ETCD_PORT].into_iter().chain(etcd).collect(),
         proxy: proxy_address(&proxy_url).map(|address| Proxy {
             address,
             no_proxy: either("NO_PROXY").chars().take(32 * 1024).collect(),

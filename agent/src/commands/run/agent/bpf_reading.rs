@@ -25,7 +25,9 @@ impl Agent {
             count += 1;
             match report {
                 Report::Flow(flow) => self.give(Input::Flow(flow)),
-                Report::NewProcess { pid, name, netns } => self.process_announced(pid, name, netns),
+                Report::NewProcess { pid, name, netns, is_followed } => {
+                    self.process_announced(pid, name, netns, is_followed)
+                }
                 Report::Moved(pid) => self.sources.bpf.placement.moved(pid, now()),
                 Report::UnusedSocket(pid) => self.sources.bpf.placement.unused_socket(pid, now()),
             }

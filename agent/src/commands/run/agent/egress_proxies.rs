@@ -37,10 +37,10 @@ impl Agent {
         let processes = &mut self.sources.processes;
         if let Some(proxy) = self.egress_proxies.get_mut(&apiserver)
             && let Some(pid) = found.filter(|pid| !processes.holds(*pid))
-            && let Ok(identity) = processes.hold(pid, ChosenBy::Pid, self.sources.networks.home)
+            && processes.hold(pid, ChosenBy::Pid, self.sources.networks.home).is_ok()
         {
             proxy.pid = Some(pid);
-            self.sources.bpf.cover(&identity);
+            self.sources.bpf.cover(pid);
             self.give(Input::ProxyFound { proxy: pid, apiserver });
         }
     }

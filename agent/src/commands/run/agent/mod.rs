@@ -32,7 +32,7 @@ use crate::{
         calls::Uprobes,
         network::Networks,
         now,
-        processes::{Identity, Processes, Reading},
+        processes::{Doubt, Identity, Processes, Reading},
         syn_probe::Prober,
     },
     report::publisher::Publisher,
@@ -93,6 +93,8 @@ pub struct Agent {
     /// By the apiserver that each dials for.
     egress_proxies: BTreeMap<Pid, EgressProxy>,
     has_chosen_ranges: bool,
+    /// The last process that was turned down although it has an apiserver's name.
+    latest_doubt: Option<(Pid, Doubt)>,
     #[cfg(feature = "record")]
     recorder: super::recorder::Recorder,
 }
@@ -115,6 +117,7 @@ impl Agent {
             announced: BTreeSet::new(),
             with_own_webhooks: BTreeSet::new(),
             egress_proxies: BTreeMap::new(),
+            latest_doubt: None,
         }
     }
 
@@ -362,6 +365,7 @@ impl Agent {
                 .bpf
                 .limits()
                 .into_iter()
+                .chain(self.why_none_is_watched())
                 .chain(self.sources.calls.limits())
                 .chain(self.publisher.limits())
                 .collect(),

@@ -12,7 +12,7 @@ use crate::{
     observe::{
         network::netns_of,
         now,
-        processes::{ChosenBy, Identity, Reading},
+        processes::{ChosenBy, Doubt, Identity, Reading},
     },
 };
 
@@ -24,7 +24,7 @@ const RECHECK_AFTER: Duration = Duration::from_millis(20);
 
 impl Agent {
     pub(super) fn begin_watching(&mut self, process: &Identity) {
-        self.sources.bpf.cover(process);
+        self.sources.bpf.cover(process.pid);
         if let Err(error) = self.sources.networks.join(process.netns, process.pid) {
             tracing::warn!(
                 "cannot read the routes of process {}, so most verdicts on it will be unknown: {error:#}",
@@ -41,13 +41,27 @@ impl Agent {
         if !self.sources.processes.holds(pid) {
             match self.sources.processes.hold(pid, ChosenBy::Name, self.sources.networks.home) {
                 Ok(process) => self.begin_watching(&process),
-                Err(_) => self.sources.bpf.filter.ignore(pid),
+                Err(error) => self.turn_down(pid, error.downcast_ref().copied()),
             }
         }
         self.sources.processes.holds(pid)
     }
 
-    pub(super) fn process_announced(&mut self, pid: Pid, name: String, netns: Netns) {
+    /// A process that only has an apiserver's name comes with the reason, which `status` shows while none is watched.
+    fn turn_down(&mut self, pid: Pid, doubt: Option<Doubt>) {
+        self.sources.bpf.filter.ignore(pid);
+        self.latest_doubt = doubt.map(|doubt| (pid, doubt)).or(self.latest_doubt);
+    }
+
+    pub(super) fn why_none_is_watched(&self) -> Option<String> {
+        let is_running = |(pid, _): &(Pid, Doubt)| self.sources.processes.selector.has_watched_name(*pid);
+        let (pid, doubt) = self.latest_doubt.filter(|_| self.sources.processes.is_empty()).filter(is_running)?;
+        Some(format!(
+            "Process {pid} has an apiserver's name, and is not watched, since {doubt}. If it is your apiserver, give its name with --process"
+        ))
+    }
+
+    pub(super) fn process_announced(&mut self, pid: Pid, name: String, netns: Netns, is_followed: bool) {
         // The PID may have passed to a new process before we heard of the old one's end.
         self.sources.processes.reap(pid..=pid).into_iter().for_each(|pid| self.stop_watching(pid));
         if self.sources.processes.holds(pid) || self.announced.contains(&pid) {
@@ -58,9 +72,7 @@ impl Agent {
         }
         self.announced.insert(pid);
         self.timers.set_by(Timer::Recheck, now() + RECHECK_AFTER);
-        // A cgroup can no longer be read, so the namespace stands in for it.
-        let is_ours = netns == self.sources.networks.home || !self.sources.processes.selector.is_limited_to_a_cgroup();
-        if is_ours && netns_of(&pid.to_string()).is_err() {
+        if is_followed && netns_of(&pid.to_string()).is_err() {
             self.found_too_late(pid, name, netns);
         }
     }
@@ -85,7 +97,7 @@ impl Agent {
         }
     }
 
-    pub(super) fn process_read(&mut self, Identity { pid, name, netns, .. }: Identity, reading: Reading) {
+    pub(super) fn process_read(&mut self, Identity { pid, name, uid, netns, .. }: Identity, reading: Reading) {
         match reading {
             Reading::Apiserver(process) => {
                 if !process.profile.is_tunnel_agent {
@@ -98,10 +110,11 @@ impl Agent {
                 self.note_proxy_of(&process);
                 self.give(Input::ProcessFound(process));
             }
-            Reading::Ended => self.found_too_late(pid, name, netns),
-            Reading::NoServer => {
+            Reading::Ended if uid == 0 => self.found_too_late(pid, name, netns),
+            Reading::Ended => self.stop_watching(pid),
+            Reading::NoServer(doubt) => {
                 self.stop_watching(pid);
-                self.sources.bpf.filter.ignore(pid);
+                self.turn_down(pid, doubt);
                 // It may start the server under a name that the BPF programs do not announce.
                 if self.sources.processes.is_empty() {
                     self.rescan_soon();
