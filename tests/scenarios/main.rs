@@ -41,5 +41,6 @@ mod shipping;
 mod staged;
 mod trace;
 mod true_causes;
+mod trust;
 mod tunnels;
 mod workarounds;

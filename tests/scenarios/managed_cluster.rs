@@ -92,6 +92,12 @@ fn only_those_who_may_read_the_key_see_verdicts(cluster: &ManagedCluster) {
     responder.run("kubectl create clusterrolebinding visitor --clusterrole=visitor --serviceaccount=default:visitor");
     let token = output(&mut real.kubectl(&["create", "token", "visitor"]));
     laptop.set_kubeconfig(&kubeconfig(SERVER, &real.authority, token.trim()));
+    // A visitor may not read the bindings that say where hookwatch is.
+    let lost = ask("status", "text").output().unwrap();
+    assert!(!lost.status.success() && String::from_utf8_lossy(&lost.stderr).contains("--namespace"), "{lost:?}");
+    let ask = |command: &str, format: &str| {
+        laptop.command(&["hookwatch", command, "--cluster", "--namespace", NAMESPACE, "-o", format])
+    };
     let text = unwrapped(&output(&mut ask("status", "text")));
     assert!(text.contains("no_endpoints") && !text.contains("scaled to zero"), "{text}");
     let refused = ask("incidents", "json").output().unwrap();

@@ -96,6 +96,31 @@ impl KubeContext {
     }
 }
 
+/// For the commands that read the agents of a whole cluster.
+#[derive(Clone, clap::Args)]
+pub struct ClusterAccess {
+    #[command(flatten)]
+    api: ApiAccess,
+    #[command(flatten)]
+    context: KubeContext,
+    /// With --cluster, hookwatch's namespace
+    ///
+    /// Without it, pods are taken from kube-system, and from where the chart's ClusterRoleBindings point.
+    #[arg(long, short, hide_short_help = true, env = "HOOKWATCH_NAMESPACE", value_name = "NAME", value_parser = namespace)]
+    pub namespace: Option<String>,
+}
+
+impl ClusterAccess {
+    pub fn credentials(&self) -> Option<Credentials> {
+        self.api.credentials(self.context.caller())
+    }
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    let is_a_name = !text.is_empty() && text.chars().all(|it| matches!(it, 'a'..='z' | '0'..='9' | '-'));
+    is_a_name.then(|| text.into()).ok_or("a namespace's name has only lower-case letters, digits and dashes")
+}
+
 pub const DEFAULT_SOCKET: &str = "/run/hookwatch/hookwatch.sock";
 
 #[derive(Clone, clap::Args)]

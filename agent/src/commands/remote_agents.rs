@@ -4,7 +4,7 @@ use anyhow::{Context, Result, anyhow};
 use futures_util::future::join_all;
 use tokio::runtime::Runtime;
 
-use super::flags::{ApiAccess, KubeContext};
+use super::flags::ClusterAccess;
 use crate::{
     model::Master,
     observe::{agents::AgentAddress, cluster::masters},
@@ -19,12 +19,12 @@ pub struct RemoteAgents {
 
 impl RemoteAgents {
     /// Those that are `named`, and those that a `cluster` lists.
-    pub fn find(named: &[String], cluster: Option<(&ApiAccess, &KubeContext)>) -> Result<Self> {
+    pub fn find(named: &[String], cluster: Option<&ClusterAccess>) -> Result<Self> {
         let runtime = super::runtime(16)?;
         let mut addresses = named.iter().map(|url| AgentAddress::parse(url)).collect::<Result<Vec<_>>>()?;
-        let listed = async |(api, context): (&ApiAccess, &KubeContext)| {
-            let credentials = api.credentials(context.caller()).context("there is no kubeconfig")?;
-            masters::agents(credentials.client().await?).await
+        let listed = async |cluster: &ClusterAccess| {
+            let credentials = cluster.credentials().context("there is no kubeconfig")?;
+            masters::agents(credentials.client().await?, cluster.namespace.as_deref()).await
         };
         match cluster.map(|cluster| runtime.block_on(listed(cluster))) {
             Some(Ok(found)) => {

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::{Body, Bytes};
 use hyper_util::rt::TokioIo;
 
-use crate::model::{Master, Overview, PROOF_HEADER, ReaderKey};
+use crate::model::{Master, Overview, PROOF_HEADER, Proof, ReaderKey, Status};
 
 pub const DEFAULT_PORT: u16 = 9447;
 /// An agent gives its own loop 3 s.
@@ -64,67 +64,81 @@ impl AgentAddress {
         format!("http://{}", self.authority())
     }
 
-    async fn directly(&self, path: &str) -> Result<Page> {
+    async fn directly(&self, path: &str, key: Option<&ReaderKey>) -> Result<Page> {
         let stream = tokio::net::TcpStream::connect((self.host.as_str(), self.port)).await?;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        let request = self.request("", path).header(header::HOST, self.authority()).body(Empty::<Bytes>::new())?;
-        let answer = async { page(sender.send_request(request).await.context("it does not speak HTTP")?).await };
+        let exchange = Exchange::new(path, key)?;
+        let request = exchange.request("").header(header::HOST, self.authority()).body(Empty::<Bytes>::new())?;
+        let answer =
+            async { exchange.page(sender.send_request(request).await.context("it does not speak HTTP")?).await };
         tokio::select! {
             answer = answer => answer,
             never = connection.then(|_| std::future::pending()) => never,
         }
     }
 
-    async fn through_the_api(&self, PodProxy { client, path: pod }: &PodProxy, path: &str) -> Result<Page> {
-        let request = self.request(pod, path).body(kube::client::Body::empty())?;
+    async fn through_the_api(
+        PodProxy { client, path: pod }: &PodProxy,
+        path: &str,
+        key: Option<&ReaderKey>,
+    ) -> Result<Page> {
+        let exchange = Exchange::new(path, key)?;
+        let request = exchange.request(pod).body(kube::client::Body::empty())?;
         let response = client.send(request).await.map_err(|_| anyhow!("the API does not answer"))?;
         // The apiserver's own errors are JSON, and an agent's are text.
         let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
         ensure!(response.status().is_success() || !is_json, "the API does not pass the request on");
-        page(response).await
-    }
-
-    fn request(&self, prefix: &str, path: &str) -> http::request::Builder {
-        let (request, route) = (Request::get(format!("{prefix}{path}")), path.split('?').next().unwrap_or_default());
-        match self.key.as_ref().ok().filter(|_| route != "/status") {
-            Some(key) => request.header(PROOF_HEADER, key.proof(route, SystemTime::now().into())),
-            None => request,
-        }
+        exchange.page(response).await
     }
 
     /// By whichever way answers first.
-    async fn get(&self, path: &str) -> Result<Page, String> {
+    async fn get(&self, path: &str, key: Option<&ReaderKey>) -> Result<Page, String> {
         let mut direct_error = None;
-        let directly = async { self.directly(path).await.inspect_err(|error| direct_error = Some(error.to_string())) };
-        let relayed = self.relay.iter().map(|relay| self.through_the_api(relay, path).boxed_local());
+        let directly =
+            async { self.directly(path, key).await.inspect_err(|error| direct_error = Some(error.to_string())) };
+        let relayed = self.relay.iter().map(|relay| Self::through_the_api(relay, path, key).boxed_local());
         let answer =
             tokio::time::timeout(TIMEOUT, select_ok([directly.boxed_local()].into_iter().chain(relayed))).await;
         let page = answer.ok().and_then(|answer| Some(answer.ok()?.0));
         page.ok_or(direct_error.unwrap_or(format!("no answer in {} s", TIMEOUT.as_secs())))
     }
 
-    async fn get_with_the_key(&self, path: &str) -> Result<Bytes, String> {
-        self.key.as_ref().map_err(String::clone)?;
-        match self.get(path).await? {
+    /// The outer error says why the agent did not answer, and the inner one why it would not show this page.
+    async fn get_sealed(&self, path: &str) -> Result<Result<Bytes, String>, String> {
+        let key = match &self.key {
+            Ok(key) => key,
+            Err(why) => return Ok(Err(why.clone())),
+        };
+        Ok(match self.get(path, Some(key)).await? {
             Page::Found(body) => Ok(body),
-            Page::NotFound => Err("it runs with no --reader-key, or is older than release 0.3.0".into()),
-            Page::Forbidden => {
-                Err("it has another key than the cluster's Secret, or its clock differs by over 5 minutes".into())
-            }
+            Page::NotFound => Err("it runs with no --reader-key".into()),
+            Page::Forbidden => Err(
+                "it has another key than the cluster's Secret, is of release 0.3.0, or its clock differs by over 5 minutes"
+                    .into(),
+            ),
+        })
+    }
+
+    /// What it tells anyone. Nothing proves that this comes from an agent.
+    async fn public_overview(&self) -> Result<Overview, String> {
+        match self.get("/status", None).await? {
+            Page::Found(body) => parse(&body),
+            Page::NotFound => Err("it has no /status".into()),
+            Page::Forbidden => Err("it answers 403 Forbidden".into()),
         }
     }
 
     pub async fn ask(&mut self) -> Master {
-        let overview = self.get("/status").await.and_then(|page| match page {
-            Page::Found(body) => parse::<Overview>(&body),
-            Page::NotFound => Err("it has no /status; release 0.1.0 has none".into()),
-            Page::Forbidden => Err("it answers 403 Forbidden".into()),
-        });
-        let status = match &overview {
-            Ok(_) => self.get_with_the_key("/verdicts").await.and_then(|body| parse(&body)),
-            Err(why) => Err(why.clone()),
+        let (overview, status) = match self.get_sealed("/verdicts").await {
+            Ok(Ok(body)) => {
+                let status = parse::<Box<Status>>(&body);
+                (status.as_deref().map(Overview::from).map_err(String::clone), status)
+            }
+            Ok(Err(withheld)) => (self.public_overview().await, Err(withheld)),
+            Err(silent) => (Err(silent.clone()), Err(silent)),
         };
-        if let Ok(overview) = &overview {
+        // The name that the API gives outranks one that nothing proves.
+        if let Some(overview) = overview.as_ref().ok().filter(|_| status.is_ok() || self.node.is_none()) {
             self.node = Some(overview.node.clone());
         }
         Master { name: self.node.clone().unwrap_or(self.host.clone()), url: self.url(), overview, status }
@@ -132,7 +146,7 @@ impl AgentAddress {
 
     /// The next lines of its journal. Empty when there are no more.
     pub async fn events_after(&self, seq: u64) -> Result<Bytes, String> {
-        self.get_with_the_key(&format!("/events?after={seq}")).await
+        self.get_sealed(&format!("/events?after={seq}")).await?
     }
 }
 
@@ -142,15 +156,43 @@ enum Page {
     Forbidden,
 }
 
-async fn page<B: Body<Error: std::error::Error + Send + Sync + 'static>>(response: http::Response<B>) -> Result<Page> {
-    match response.status() {
-        StatusCode::OK => {}
-        StatusCode::NOT_FOUND => return Ok(Page::NotFound),
-        StatusCode::FORBIDDEN => return Ok(Page::Forbidden),
-        other => bail!("it answers {other}"),
+/// One request and its answer. An agent accepts a proof only once, so each way to it has its own.
+struct Exchange<'a> {
+    path: &'a str,
+    reader: Option<(&'a ReaderKey, Proof)>,
+}
+
+impl<'a> Exchange<'a> {
+    fn new(path: &'a str, key: Option<&'a ReaderKey>) -> Result<Self> {
+        let salt =
+            ring::rand::generate(&ring::rand::SystemRandom::new()).ok().context("there are no random numbers")?;
+        Ok(Self { path, reader: key.map(|key| (key, key.prove(path, SystemTime::now().into(), salt.expose()))) })
     }
-    let body = Limited::new(response.into_body(), MOST_BYTES).collect().await;
-    Ok(Page::Found(body.map_err(|_| anyhow!("its answer is cut short or too long"))?.to_bytes()))
+
+    fn request(&self, prefix: &str) -> http::request::Builder {
+        let request = Request::get(format!("{prefix}{}", self.path));
+        match &self.reader {
+            Some((_, proof)) => request.header(PROOF_HEADER, proof.to_header()),
+            None => request,
+        }
+    }
+
+    async fn page<B>(&self, response: http::Response<B>) -> Result<Page>
+    where
+        B: Body<Error: std::error::Error + Send + Sync + 'static>,
+    {
+        match response.status() {
+            StatusCode::OK => {}
+            StatusCode::NOT_FOUND => return Ok(Page::NotFound),
+            StatusCode::FORBIDDEN => return Ok(Page::Forbidden),
+            other => bail!("it answers {other}"),
+        }
+        let body = Limited::new(response.into_body(), MOST_BYTES).collect().await;
+        let body = body.map_err(|_| anyhow!("its answer is cut short or too long"))?.to_bytes();
+        let Some((key, proof)) = &self.reader else { return Ok(Page::Found(body)) };
+        let opened = key.open(proof, &body).context("its answer is not sealed with the reader's key")?;
+        Ok(Page::Found(opened.into()))
+    }
 }
 
 fn parse<T: serde::de::DeserializeOwned>(body: &[u8]) -> Result<T, String> {

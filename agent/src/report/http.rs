@@ -5,6 +5,7 @@ use std::{
     convert::Infallible,
     io,
     path::PathBuf,
+    sync::{Arc, Mutex},
     time::{Duration, SystemTime},
 };
 
@@ -19,10 +20,10 @@ use hyper_util::rt::TokioIo;
 use tokio::task::JoinHandle;
 
 use super::{control::ControlServer, metrics, terminal};
-use crate::model::{Overview, PROOF_HEADER, ReaderKey};
+use crate::model::{Overview, PROOF_HEADER, Proof, ReaderKey, UsedProofs};
 
 pub const ROUTES: [&str; 4] = ["/metrics", "/status", "/healthz", "/readyz"];
-/// These take a proof of the reader's key.
+/// These take a proof of the reader's key, and their answers are sealed with it.
 const GUARDED_ROUTES: [&str; 2] = ["/verdicts", "/events"];
 const MOST_CONNECTIONS: usize = 64;
 const MOST_REQUEST_BYTES: usize = 16 * 1024;
@@ -30,12 +31,16 @@ const LONGEST_CONNECTION: Duration = Duration::from_secs(5);
 
 const TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 const JSON: &str = "application/json";
+const SEALED: &str = "application/octet-stream";
+
+type Refusal = (StatusCode, &'static str);
 
 #[derive(Clone)]
 pub struct Routes {
     pub agent: ControlServer,
     /// It is read for each request, since a Secret's file may come or change at any time.
     pub reader_key: Option<PathBuf>,
+    pub used_proofs: Arc<Mutex<UsedProofs>>,
 }
 
 pub async fn serve(listener: std::net::TcpListener, routes: Routes) -> io::Result<()> {
@@ -66,7 +71,7 @@ impl Routes {
     async fn answer(&self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
         let (code, kind, body) = match self.page(&request).await {
             Ok((kind, body)) => (StatusCode::OK, kind, body),
-            Err((code, why)) => (code, TEXT, format!("{why}\n")),
+            Err((code, why)) => (code, TEXT, format!("{why}\n").into()),
         };
         let mut response = Response::new(Full::from(body));
         *response.status_mut() = code;
@@ -74,7 +79,7 @@ impl Routes {
         Ok(response)
     }
 
-    async fn page(&self, request: &Request<Incoming>) -> Result<(&'static str, String), (StatusCode, &'static str)> {
+    async fn page(&self, request: &Request<Incoming>) -> Result<(&'static str, Vec<u8>), Refusal> {
         let path = request.uri().path();
         let is_guarded = GUARDED_ROUTES.contains(&path) && self.reader_key.is_some();
         if !ROUTES.contains(&path) && !is_guarded {
@@ -83,9 +88,18 @@ impl Routes {
         if ![Method::GET, Method::HEAD].contains(request.method()) {
             return Err((StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD"));
         }
-        if is_guarded && !self.is_from_a_reader(request) {
-            return Err((StatusCode::FORBIDDEN, "this takes the reader's key"));
+        if !is_guarded {
+            return self.plain_page(request).await.map(|(kind, body)| (kind, body.into()));
         }
+        let (key, proof) = self.reader_of(request).ok_or((StatusCode::FORBIDDEN, "this takes the reader's key"))?;
+        let (_, body) = self.plain_page(request).await?;
+        let salt = ring::rand::generate(&ring::rand::SystemRandom::new()).ok();
+        let sealed = salt.and_then(|salt| key.seal(&proof, body.into(), salt.expose()));
+        Ok((SEALED, sealed.ok_or((StatusCode::INTERNAL_SERVER_ERROR, "the answer cannot be sealed"))?))
+    }
+
+    async fn plain_page(&self, request: &Request<Incoming>) -> Result<(&'static str, String), Refusal> {
+        let path = request.uri().path();
         if path == "/events" {
             let after = request.uri().query().and_then(|query| query.strip_prefix("after=")?.parse::<u64>().ok());
             let after =
@@ -106,11 +120,12 @@ impl Routes {
         })
     }
 
-    fn is_from_a_reader(&self, request: &Request<Incoming>) -> bool {
-        let proof = request.headers().get(PROOF_HEADER).and_then(|value| value.to_str().ok());
-        let key = || ReaderKey::new(&std::fs::read(self.reader_key.as_ref()?).ok()?);
-        proof.is_some_and(|proof| {
-            key().is_some_and(|key| key.accepts(proof, request.uri().path(), SystemTime::now().into()))
-        })
+    /// `None` unless the request has a true proof that no earlier request had.
+    fn reader_of(&self, request: &Request<Incoming>) -> Option<(ReaderKey, Proof)> {
+        let proof = Proof::from_header(request.headers().get(PROOF_HEADER)?.to_str().ok()?)?;
+        let key = ReaderKey::new(&std::fs::read(self.reader_key.as_ref()?).ok()?)?;
+        let now = SystemTime::now().into();
+        let is_true = key.accepts(&proof, request.uri().path_and_query()?.as_str(), now);
+        (is_true && self.used_proofs.lock().ok()?.insert(&proof, now)).then_some((key, proof))
     }
 }

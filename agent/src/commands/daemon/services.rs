@@ -67,7 +67,8 @@ impl Services {
             if let Some(ClusterSource { credentials, cache }) = self.cluster {
                 tokio::spawn(cluster::follow(credentials, cache, views.clone()));
             }
-            let routes = http::Routes { agent: control.clone(), reader_key: self.reader_key };
+            let routes =
+                http::Routes { agent: control.clone(), reader_key: self.reader_key, used_proofs: Arc::default() };
             let control = async {
                 match self.control_listener {
                     Some(listener) => control.serve(listener).await,

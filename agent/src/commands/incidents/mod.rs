@@ -41,9 +41,7 @@ pub struct IncidentsArgs {
     #[arg(long, env = "HOOKWATCH_AGENT", value_name = "URL", value_delimiter = ',')]
     agent: Vec<String>,
     #[command(flatten)]
-    api: flags::ApiAccess,
-    #[command(flatten)]
-    context: flags::KubeContext,
+    access: flags::ClusterAccess,
     #[command(flatten)]
     socket: flags::SocketPath,
     #[command(flatten)]
@@ -57,7 +55,7 @@ pub fn run(args: &IncidentsArgs, format: Format) -> Result<()> {
         nodes.extend(sources::read(path)?);
     }
     if args.cluster {
-        nodes.extend(sources::of_the_cluster(RemoteAgents::find(&args.agent, Some((&args.api, &args.context)))?)?);
+        nodes.extend(sources::of_the_cluster(RemoteAgents::find(&args.agent, Some(&args.access))?)?);
     } else {
         match sources::of_this_host(&args.socket.socket, &args.state.state_dir) {
             Ok(own) => nodes.extend(own),

@@ -55,7 +55,11 @@ pub fn of_the_cluster(mut agents: RemoteAgents) -> Result<Vec<NodeRecords>> {
             Err(why) => left_out.push(format!("{}: {why}", master.name)),
         }
     }
-    ensure!(!nodes.is_empty(), "no agent's incidents can be read. {}", left_out.join(". "));
+    ensure!(
+        !nodes.is_empty(),
+        "no agent's incidents can be read. {}. For pods outside kube-system, give --namespace",
+        left_out.join(". ")
+    );
     left_out
         .iter()
         .for_each(|why| terminal::warn(&format!("counts may be too low, since one master could not be read. {why}")));

@@ -36,9 +36,7 @@ pub struct StatusArgs {
     #[arg(long, env = "HOOKWATCH_AGENT", value_name = "URL", value_delimiter = ',')]
     agent: Vec<String>,
     #[command(flatten)]
-    api: flags::ApiAccess,
-    #[command(flatten)]
-    context: flags::KubeContext,
+    access: flags::ClusterAccess,
     #[command(flatten)]
     socket: flags::SocketPath,
     #[command(flatten)]
@@ -47,7 +45,7 @@ pub struct StatusArgs {
 
 pub fn run(args: &StatusArgs, format: Format) -> Result<()> {
     let mut remote = (args.cluster || !args.agent.is_empty())
-        .then(|| RemoteAgents::find(&args.agent, args.cluster.then_some((&args.api, &args.context))))
+        .then(|| RemoteAgents::find(&args.agent, args.cluster.then_some(&args.access)))
         .transpose()?;
     let is_a_screen = std::io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
     if args.watch && format != Format::Json && is_a_screen {
@@ -91,7 +89,9 @@ fn page_of_masters(masters: &[Master], format: Format) -> Result<String> {
     };
     if masters.iter().all(|master| master.overview.is_err()) {
         print(&page)?;
-        bail!("no agent answers. Under systemd one listens only on its own host, unless HOOKWATCH_LISTEN is set");
+        bail!(
+            "no agent answers. Under systemd one listens only on its own host, unless HOOKWATCH_LISTEN is set. For pods outside kube-system, give --namespace"
+        );
     }
     Ok(page)
 }

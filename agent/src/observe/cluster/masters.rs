@@ -1,7 +1,13 @@
 //! Finding every master's agent. A master with none must show too, so three lists are joined: the
 //! agents' pods, the control-plane nodes, and the apiservers' own addresses. Monitors' pods are listed too.
+//!
+//! Any tenant can give a pod the chart's label. So pods are taken only from where an administrator has put them.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::Deserialize;
@@ -12,15 +18,17 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const PODS: &str = "/api/v1/pods?labelSelector=app.kubernetes.io/name+in+(hookwatch,hookwatch-monitor)";
+const PODS: &str = "pods?labelSelector=app.kubernetes.io/name+in+(hookwatch,hookwatch-monitor)";
+const BINDINGS: &str =
+    "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings?labelSelector=app.kubernetes.io/name%3Dhookwatch";
 const NODES: &str = "/api/v1/nodes?labelSelector=node-role.kubernetes.io/control-plane";
 const APISERVERS: &str =
-    "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name%3Dkubernetes";
+    "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?fieldSelector=metadata.name%3Dkubernetes";
 
 /// Where the reader's key is looked for, if no pod mounts one.
 const USUAL_SECRET: (&str, &str) = ("kube-system", "hookwatch-reader");
 
-/// The few fields of a pod, a node or an EndpointSlice that say where a master is.
+/// The few fields of a pod, a node, a binding or an EndpointSlice that say where a master is.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Listed {
@@ -28,12 +36,14 @@ struct Listed {
     spec: ListedSpec,
     status: ListedStatus,
     endpoints: Option<Vec<ApiserverEndpoint>>,
+    subjects: Option<Vec<k8s_openapi::api::rbac::v1::Subject>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct ListedSpec {
     node_name: Option<String>,
+    service_account_name: Option<String>,
     containers: Vec<AgentContainer>,
     volumes: Vec<Volume>,
 }
@@ -78,8 +88,30 @@ struct ApiserverEndpoint {
     addresses: Vec<IpAddr>,
 }
 
-pub async fn agents(client: kube::Client) -> Result<Vec<AgentAddress>> {
-    let (pods, nodes, apiservers) = tokio::join!(list(&client, PODS), list(&client, NODES), list(&client, APISERVERS));
+/// The pods that run as a ServiceAccount of the chart's ClusterRoleBindings, which only an administrator can make,
+/// and those in `kube-system`. If the reader names a namespace, those in it alone.
+async fn installed_pods(client: &kube::Client, named: Option<&str>) -> Result<Vec<Listed>> {
+    let bindings = if named.is_none() { list(client, BINDINGS).await.unwrap_or_default() } else { Vec::new() };
+    let subjects = bindings.into_iter().flat_map(|binding| binding.subjects.unwrap_or_default());
+    let accounts = BTreeSet::from_iter(subjects.filter_map(|subject| Some((subject.namespace?, subject.name))));
+    let trusted = named.unwrap_or(USUAL_SECRET.0);
+    let namespaces = BTreeSet::from_iter(accounts.iter().map(|(namespace, _)| namespace.as_str()).chain([trusted]));
+    let in_namespace = async |namespace: &str| {
+        let mut pods = list(client, &format!("/api/v1/namespaces/{namespace}/{PODS}")).await?;
+        let is_bound = |account: String| accounts.contains(&(namespace.to_owned(), account));
+        pods.retain(|pod| namespace == trusted || pod.spec.service_account_name.clone().is_some_and(is_bound));
+        anyhow::Ok(pods)
+    };
+    let mut lists = futures_util::future::join_all(namespaces.into_iter().map(in_namespace)).await;
+    if lists.iter().all(Result::is_err) {
+        return lists.remove(0);
+    }
+    Ok(lists.into_iter().flatten().flatten().collect())
+}
+
+pub async fn agents(client: kube::Client, namespace: Option<&str>) -> Result<Vec<AgentAddress>> {
+    let (pods, nodes, apiservers) =
+        tokio::join!(installed_pods(&client, namespace), list(&client, NODES), list(&client, APISERVERS));
     if let (Err(why), Err(_), Err(_)) = (&pods, &nodes, &apiservers) {
         bail!("{why}");
     }
@@ -91,7 +123,7 @@ pub async fn agents(client: kube::Client) -> Result<Vec<AgentAddress>> {
         }
         keys[&secret].clone()
     };
-    let usual_secret = || (USUAL_SECRET.0.to_owned(), USUAL_SECRET.1.to_owned());
+    let usual_secret = || (namespace.unwrap_or(USUAL_SECRET.0).to_owned(), USUAL_SECRET.1.to_owned());
     for pod in &pods {
         let Some(address) = of_pod(pod, &client) else { continue };
         let address = AgentAddress { key: key_in(secret_of(pod).unwrap_or_else(usual_secret)).await, ..address };
@@ -128,7 +160,7 @@ pub async fn agents(client: kube::Client) -> Result<Vec<AgentAddress>> {
     }
     found.sort_by_key(|agent| (agent.node.is_none(), agent.node.clone(), agent.host.clone()));
     found.extend(monitors);
-    ensure!(!found.is_empty(), "the API lists none");
+    ensure!(!found.is_empty(), "the API lists none. If hookwatch is not in kube-system, give --namespace");
     Ok(found)
 }
 

@@ -149,7 +149,7 @@ pub fn text(masters: &[Master], palette: Palette) -> String {
         .filter(|master| master.overview.is_ok())
         .find_map(|master| Some((&master.name, master.status.as_ref().err()?)));
     let note = "Failures are those of the last minute.".to_owned() + &withheld.map_or(String::new(), |(name, why)| {
-    format!(" The verdicts of {name} are not shown, since {why}. For the fix, run `hookwatch status` on a master that fails.")
+    format!(" The verdicts of {name} are not shown, and its states are not proven, since {why}. For the fix, run `hookwatch status` on a master that fails.")
 });
     format!(
         "{out}\n{}{}",
