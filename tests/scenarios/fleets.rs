@@ -97,5 +97,5 @@ fn all_contexts_are_checked_though_one_is_silent_and_one_is_down() {
     found.sort();
     assert_eq!(found, ["a-silent apiserver_unreachable", "b-down apiserver_unreachable", "lab refused"], "{report}");
     assert_eq!((result.status.code(), &report["schema"]), (Some(1), &json!(1)));
-    assert!(report.to_string().contains("kubectl --context lab patch"), "{report}");
+    assert!(report.to_string().contains(" --context lab patch"), "{report}");
 }

@@ -48,7 +48,7 @@ fn fifty_targets_on_80_by_24() {
     );
 
     terminal.press(&["Enter"]);
-    assert!(!terminal.await_words(&["way out kubectl patch", "esc back"]).contains("TARGET"));
+    assert!(!terminal.await_words(&["way out kubectl", "esc back"]).contains("TARGET"));
     terminal.press(&["End"]);
     terminal.await_words(&["evidence NAT", "flow_stalled"]);
     terminal.press(&["Enter", "End"]);

@@ -29,6 +29,7 @@ mod outages;
 mod own_webhooks;
 mod placement;
 mod pods;
+mod printed_commands;
 mod probing;
 mod public_reports;
 mod real_cluster;

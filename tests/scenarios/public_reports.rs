@@ -23,9 +23,9 @@ const REPORTS: [(&str, Staging, &str); 10] = [
     ("percona/percona-xtradb-cluster-operator#1675", each_replica_has_its_own_authority, "same certificate"),
     ("milo-os/milo#684", only_the_leader_listens, "readiness probe"),
     ("devfile/devworkspace-operator#888", out_of_memory, "Raise its memory limit"),
-    ("actions/actions-runner-controller#1159", the_service_is_deleted, "kubectl delete validatingwebhookconfiguration"),
+    ("actions/actions-runner-controller#1159", the_service_is_deleted, " delete validatingwebhookconfiguration"),
     ("metallb/metallb#1823", the_service_is_deleted, "another name"),
-    ("kai-scheduler/KAI-Scheduler#751", only_the_pods_are_uninstalled, "kubectl delete validatingwebhookconfiguration"),
+    ("kai-scheduler/KAI-Scheduler#751", only_the_pods_are_uninstalled, " delete validatingwebhookconfiguration"),
     ("gopaddle-io/configurator#74", a_deadlock_after_a_reboot, "out of the webhook's namespaceSelector"),
 ];
 

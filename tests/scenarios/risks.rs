@@ -57,7 +57,7 @@ fn a_configuration_that_was_left_behind_comes_with_the_command_that_removes_it()
     let (laptop, hook) = (Laptop::join(&cluster.net, &cluster.authority), Hook::go(&cluster));
     cluster.api.delete(&format!("{SERVICES}/{}", hook.name));
     let finding = laptop.check(&[]).1.remove(0).expect("service_missing");
-    let command = finding.text("fix").split('`').find(|part| part.starts_with("kubectl delete")).unwrap();
+    let command = finding.text("fix").split('`').find(|part| part.contains(" delete ")).unwrap();
     output(cluster.kubectl().args(command.strip_prefix("kubectl ").unwrap().split(' ')));
     assert_eq!(cluster.api.get(&format!("{VALIDATING}/{}", hook.name)).code, 404, "{finding}");
     let (status, text) = laptop.check_text(&["--strict"]);

@@ -19,6 +19,13 @@ pub fn write_passes(hook: &Hook) -> bool {
     hook.caller()(Ask::default()).is_ok()
 }
 
+/// The agent names its kubeconfig, and the laptop needs no flag.
+#[track_caller]
+fn assert_same_workaround(on_the_laptop: &Event, of_the_agent: &Event) {
+    let flags = format!(" {}", of_the_agent.text("cluster_flags"));
+    assert_eq!(on_the_laptop["workaround"].to_string(), of_the_agent["workaround"].to_string().replace(&flags, ""));
+}
+
 /// Makes one call, which must fail.
 pub fn verdict_on_a_call(agent: &Agent, hook: &Hook) -> Event {
     agent.await_names(&hook.target());
@@ -40,11 +47,11 @@ fn a_webhook_that_is_down_fails_open_and_one_that_hangs_does_so_sooner() {
         assert_eq!(verdict["workaround"]["command"].to_string().contains("timeoutSeconds"), hangs, "{verdict}");
         if !hangs {
             let findings = laptop.check(&["--ignore=single_replica"]).1;
-            assert_eq!(findings[0]["workaround"], verdict["workaround"]);
+            assert_same_workaround(&findings[0], &verdict);
         }
         let postmortem = output(&mut agent.place.command(&["incidents", "--webhook", &hook.name, "-o", "markdown"]));
         for text in [unwrapped(&agent.place.text(&["status"])), postmortem] {
-            assert!(text.contains(&blocked) && text.contains("kubectl patch"), "{text}");
+            assert!(text.contains(&blocked) && text.contains("patch validatingwebhookconfiguration"), "{text}");
         }
         cluster.responder().prove_workaround(&verdict, || write_passes(&hook));
         hook.remove();
@@ -101,7 +108,7 @@ fn a_command_changes_only_its_own_entry_and_fails_once_that_has_moved() {
     // As `status` shows it, on several lines.
     let status = agent.place.text(&["status"]);
     let shown =
-        status.lines().skip_while(|line| !line.contains("kubectl patch")).take_while(|line| !line.contains("its cost"));
+        status.lines().skip_while(|line| !line.contains("way out")).take_while(|line| !line.contains("its cost"));
     responder.run(&Vec::from_iter(shown).join("\n").replacen("way out", "", 1));
     assert_eq!(policies(), ["Fail", "Ignore"]);
 
@@ -166,7 +173,8 @@ fn a_deployment_that_cannot_create_its_pods() {
     let verdict = risk(&deadlocked, "own pods").expect("no_endpoints");
     let laptop = Laptop::join(&cluster.net, &cluster.authority);
     let found = laptop.check(&[]).1.into_iter().find(|finding| finding["service"] == deadlocked.target()).unwrap();
-    assert_eq!((&found["workaround"], deadlocked.pod_count()), (&verdict["workaround"], 0));
+    assert_same_workaround(&found, &verdict);
+    assert_eq!(deadlocked.pod_count(), 0);
     responder.during_workaround(&verdict, || {
         responder.run_from_fix(&found, "rollout restart");
         until("its pods", || deadlocked.pod_count() >= 2);

@@ -6,7 +6,7 @@ use tokio::runtime::Runtime;
 
 use super::flags::ClusterAccess;
 use crate::{
-    model::Master,
+    model::{ClusterFlags, Master},
     observe::{agents::AgentAddress, cluster::masters},
     report::terminal,
     state::journal::{self, Line},
@@ -15,6 +15,8 @@ use crate::{
 pub struct RemoteAgents {
     runtime: Runtime,
     addresses: Vec<AgentAddress>,
+    /// The reader's own. Those of an agent name files and contexts of its host.
+    pub cluster_flags: ClusterFlags,
 }
 
 impl RemoteAgents {
@@ -39,11 +41,15 @@ impl RemoteAgents {
         }
         let mut seen = std::collections::BTreeSet::new();
         addresses.retain(|address| seen.insert(address.url()));
-        Ok(Self { runtime, addresses })
+        let cluster_flags = cluster.and_then(ClusterAccess::credentials).map(|it| it.cluster_flags());
+        Ok(Self { runtime, addresses, cluster_flags: cluster_flags.unwrap_or_default() })
     }
 
     pub fn ask(&mut self) -> Vec<Master> {
-        let masters = self.runtime.block_on(join_all(self.addresses.iter_mut().map(AgentAddress::ask)));
+        let mut masters = self.runtime.block_on(join_all(self.addresses.iter_mut().map(AgentAddress::ask)));
+        for status in masters.iter_mut().flat_map(|master| &mut master.status) {
+            status.aim_commands_at(&self.cluster_flags);
+        }
         let answers = std::mem::take(&mut self.addresses).into_iter().zip(masters);
         let (addresses, masters) =
             answers.filter(|(address, master)| !address.is_a_guess || master.overview.is_ok()).unzip();

@@ -185,6 +185,9 @@ pub struct Webhook {
     /// Its index in its configuration's list. Only an admission webhook that was read from the API has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub position: Option<usize>,
+    /// That of its configuration. No other cluster has an object with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uid: Option<String>,
     /// The operator or the GitOps tool that keeps its configuration as it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub managed_by: Option<String>,
@@ -203,6 +206,7 @@ impl Webhook {
             scope: RequestScope::default(),
             availability: None,
             position: None,
+            uid: None,
             managed_by: None,
             authorities: Vec::new(),
         }

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, Evidence, FailurePolicy, Pid, ServiceName, Webhook, WebhookKind};
+use super::{Cause, ClusterFlags, Evidence, FailurePolicy, Pid, ServiceName, Webhook, WebhookKind};
 use crate::model::WayOut;
 
 /// Something that is wrong: what, where, how it is known, and what to do.
@@ -24,6 +24,9 @@ pub struct Finding {
     pub fix: String,
     #[serde(flatten)]
     pub way_out: WayOut,
+    /// The flags with which its commands choose their cluster.
+    #[serde(default, skip_serializing_if = "ClusterFlags::is_empty")]
+    pub cluster_flags: ClusterFlags,
     /// Whether its summary and its fix have been fitted to the pod at the far end.
     #[serde(skip)]
     pub is_fitted_to_pod: bool,
@@ -48,14 +51,16 @@ impl Finding {
     }
 
     /// Its commands would otherwise act on the current context, which may be another cluster.
-    pub fn aim_commands_at(&mut self, context: &str) {
-        let kubectl = format!("kubectl --context {} ", shell_word(context));
-        self.fix = self.fix.replace("`kubectl ", &format!("`{kubectl}"));
-        if let Some(workaround) = &mut self.way_out.workaround {
-            for command in [&mut workaround.command, &mut workaround.undo] {
-                *command = command.replace("kubectl patch ", &format!("{kubectl}patch "));
-            }
+    pub fn aim_commands_at(&mut self, flags: &ClusterFlags) {
+        if *flags == self.cluster_flags {
+            return;
         }
+        let WayOut { workaround, workaround_note, .. } = &mut self.way_out;
+        let commands = workaround.iter_mut().flat_map(|workaround| [&mut workaround.command, &mut workaround.undo]);
+        for text in commands.chain(workaround_note).chain([&mut self.fix]) {
+            *text = flags.aim(text, &self.cluster_flags);
+        }
+        self.cluster_flags = flags.clone();
     }
 
     /// The pod's own address, or else the one that was dialled.

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use strum::Display;
 
 use super::{
-    Cause, Cost, DenialCode, Figure, Finding, Incident, Netns, Outcome, ProcessName, Registration, Tally, WebhookKind,
-    WebhookName,
+    Cause, ClusterFlags, Cost, DenialCode, Figure, Finding, Incident, Netns, Outcome, ProcessName, Registration, Tally,
+    WebhookKind, WebhookName,
 };
 use crate::model::{CertificateRole, WallTime};
 
@@ -58,6 +58,12 @@ impl Status {
         let targets =
             self.targets.iter().filter(|target| target.state <= State::Degraded).map(|target| &target.verdict);
         targets.chain(self.ranges.iter().map(|range| &range.verdict)).flatten()
+    }
+
+    pub fn aim_commands_at(&mut self, flags: &ClusterFlags) {
+        let of_targets = self.targets.iter_mut().filter_map(|target| target.verdict.as_mut());
+        let of_ranges = self.ranges.iter_mut().filter_map(|range| range.verdict.as_mut());
+        of_targets.chain(of_ranges).chain(&mut self.risks).for_each(|finding| finding.aim_commands_at(flags));
     }
 }
 

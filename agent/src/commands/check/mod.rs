@@ -26,7 +26,7 @@ use crate::{
         ApiContact, CheckRequest, Checklist, Cluster, Counters, Dial, DialOutcome, Ignored, Plan, PodPort, Process,
         Relay, Relayed, Severity, Via,
     },
-    observe::cluster::{metrics, relay::PodDialler},
+    observe::cluster::{Credentials, metrics, relay::PodDialler},
     report::{
         checklist::{self, Detail},
         terminal::{self, Format, Palette},
@@ -155,6 +155,8 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
     if via == Via::Apiserver {
         reading.forget_name_servers();
     }
+    let credentials = args.dialling.credentials().filter(|_| !matches!(reading.api, ApiContact::NotWanted));
+    let cluster_flags = credentials.as_ref().map(Credentials::cluster_flags).unwrap_or_default();
     let ClusterReading { cluster, api, names, counters, client } = reading;
     let host = ThisHost::open()?;
     let request = CheckRequest {
@@ -178,9 +180,7 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
     let (host, apiserver) = (progress.counting(host), progress.counting(apiserver));
     let checking = diagnose::check::run(request, &host, &apiserver);
     let mut list = if args.all_contexts { checking.await } else { progress.show_during(checking).await };
-    if let Some(context) = &args.dialling.context.context {
-        list.findings.iter_mut().for_each(|rated| rated.finding.aim_commands_at(context));
-    }
+    list.findings.iter_mut().for_each(|rated| rated.finding.aim_commands_at(&cluster_flags));
     Ok(list)
 }
 

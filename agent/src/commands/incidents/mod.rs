@@ -54,8 +54,11 @@ pub fn run(args: &IncidentsArgs, format: Format) -> Result<()> {
     for path in &args.from {
         nodes.extend(sources::read(path)?);
     }
+    let mut readers_flags = None;
     if args.cluster {
-        nodes.extend(sources::of_the_cluster(RemoteAgents::find(&args.agent, Some(&args.access))?)?);
+        let agents = RemoteAgents::find(&args.agent, Some(&args.access))?;
+        readers_flags = Some(agents.cluster_flags.clone());
+        nodes.extend(sources::of_the_cluster(agents)?);
     } else {
         match sources::of_this_host(&args.socket.socket, &args.state.state_dir) {
             Ok(own) => nodes.extend(own),
@@ -70,6 +73,12 @@ pub fn run(args: &IncidentsArgs, format: Format) -> Result<()> {
     let mut filter = WebhookFilter::new(&args.webhook, &args.socket, &args.state);
     let reports = diagnose::incidents::reports(nodes, since, SystemTime::now().into()).filter(|report| {
         filter.admits_incident(&report.incident) && until.is_none_or(|until| report.incident.start <= until)
+    });
+    let reports = reports.map(|mut report| {
+        if let Some(flags) = &readers_flags {
+            report.verdicts.iter_mut().for_each(|verdict| verdict.what.aim_commands_at(flags));
+        }
+        report
     });
     for piece in incidents::render(reports, format, Palette::for_stdout()) {
         print(&piece)?;

@@ -20,7 +20,8 @@ use super::{
 };
 use crate::{
     diagnose::{Input, Monitor, Output},
-    model::{ApiState, Event, Moment, Status, format_duration},
+    model::{ApiState, Event, Moment, format_duration},
+    observe::cluster::Credentials,
     report::{publisher::Publisher, terminal::Format},
 };
 
@@ -57,7 +58,7 @@ fn interval(text: &str) -> Result<Duration, String> {
 
 pub fn run(args: &MonitorArgs, format: Format, log_level: LogLevel) -> Result<()> {
     allocator::keep_small();
-    let credentials = args.api.credentials(args.context.caller());
+    let credentials = args.api.credentials(args.context.caller()).map(Credentials::with_context_fixed);
     let credentials = credentials.context("there is no kubeconfig and no service account; give --kubeconfig")?;
     let runtime = super::runtime(MOST_THREADS)?;
     let _inside = runtime.enter();
@@ -120,7 +121,7 @@ async fn serve(mut monitor: Monitor, tester: &Tester, running: Running) -> Resul
                 }
                 monitor.see(view, now());
             }
-            Some(asker) = requests.status.recv() => drop(asker.send(status(&monitor, &publisher, now()))),
+            Some(asker) = requests.status.recv() => drop(asker.send(publisher.complete(monitor.status(now())))),
             Some((checklist, readings)) = OptionFuture::from(round.as_mut()) => {
                 round = None;
                 monitor.end_round(&checklist, readings, now());
@@ -155,10 +156,4 @@ fn publish(monitor: &mut Monitor, publisher: &mut Publisher) {
         }
     }
     publisher.announce_losses();
-}
-
-fn status(monitor: &Monitor, publisher: &Publisher, now: Moment) -> Status {
-    let mut status = monitor.status(now);
-    status.limits.extend(publisher.limits());
-    Status { node: publisher.node.clone(), version: VERSION.into(), lost: publisher.lost(), ..status }
 }

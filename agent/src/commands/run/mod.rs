@@ -26,7 +26,7 @@ use crate::{
     diagnose::{Probing, Setup, Thresholds},
     observe::{
         bpf::{self, Bpf, BpfOptions},
-        cluster::Caller,
+        cluster::{Caller, Credentials},
         network::Networks,
         processes::{ChosenBy, Processes},
     },
@@ -81,7 +81,7 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     let mut daemon = Daemon::bind(&args.serving, Some(control_listener))?;
     let runtime = super::runtime(8)?;
     let _inside = runtime.enter();
-    let credentials = args.selection.api.credentials(Caller::Agent);
+    let credentials = args.selection.api.credentials(Caller::Agent).map(Credentials::with_context_fixed);
     if let Some(credentials) = &credentials {
         runtime.block_on(credentials.client())?;
     }

@@ -48,7 +48,9 @@ pub fn run(args: &TraceArgs, format: Format, log_level: LogLevel) -> Result<Exit
     let runtime = super::runtime(4)?;
     let traced = runtime.block_on(follow(args, apiserver));
     runtime.shutdown_background();
-    let traced = traced?;
+    let mut traced = traced?;
+    let cluster_flags = args.dialling.credentials().map(|it| it.cluster_flags()).unwrap_or_default();
+    traced.findings.iter_mut().for_each(|finding| finding.aim_commands_at(&cluster_flags));
     print_result(&if format == Format::Json {
         terminal::json(&traced) + "\n"
     } else {

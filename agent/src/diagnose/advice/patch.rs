@@ -23,14 +23,17 @@ pub enum Direction {
 /// One command for each configuration, joined so that a failure stops the rest. `None` unless each webhook's
 /// place is known.
 ///
-/// Each patch tests the entry's name and the member's value first. So it fails, and changes nothing, if the
-/// configuration is no longer what hookwatch has read.
+/// Each patch tests the object's uid, the entry's name and the member's value first. So it fails, and changes nothing,
+/// in another cluster, or if the configuration is no longer what hookwatch has read.
 pub fn command(edits: &[Edit], direction: Direction) -> Option<String> {
     let mut patches = BTreeMap::<_, Vec<Value>>::new();
     for Edit { webhook, member, old, new } in edits {
         let (from, to) = if direction == Direction::Apply { (old, new) } else { (new, old) };
         let entry = format!("/webhooks/{}", webhook.position?);
-        let operations = patches.entry((webhook.id.kind, webhook.id.configuration.as_ref()?)).or_default();
+        let is_the_object =
+            webhook.uid.as_ref().map(|uid| json!({"op": "test", "path": "/metadata/uid", "value": uid}));
+        let configuration = (webhook.id.kind, webhook.id.configuration.as_ref()?);
+        let operations = patches.entry(configuration).or_insert_with(|| Vec::from_iter(is_the_object));
         let is_the_entry = json!({"op": "test", "path": format!("{entry}/name"), "value": webhook.id.name});
         if !operations.contains(&is_the_entry) {
             operations.push(is_the_entry);

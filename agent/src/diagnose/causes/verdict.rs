@@ -70,6 +70,7 @@ impl Verdict {
         };
         let summary = std::iter::once(self.statement).chain(self.evidence.iter().filter_map(clause)).collect();
         Finding {
+            cluster_flags: Default::default(),
             cause: self.cause,
             timing: None,
             subject,

@@ -12,7 +12,10 @@ use kube::{
 };
 
 use super::Connector;
-use crate::observe::files::{self, FileError};
+use crate::{
+    model::ClusterFlags,
+    observe::files::{self, FileError},
+};
 
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
@@ -29,6 +32,10 @@ pub enum Caller {
 pub struct Credentials {
     /// Empty for the service account.
     kubeconfigs: Vec<PathBuf>,
+    /// Whether those are a file that was named, which another shell need not have chosen.
+    is_named: bool,
+    /// `None` for the current one.
+    context: Option<String>,
     server: Option<http::Uri>,
     caller: Caller,
 }
@@ -43,11 +50,36 @@ impl Credentials {
             Some(vec![std::env::home_dir()?.join(".kube/config")])
                 .filter(|paths| caller != Caller::Agent && paths[0].exists())
         };
-        let kubeconfigs: Vec<_> =
-            kubeconfig.map(|path| vec![path.to_owned()]).or(listed).or_else(at_home).unwrap_or_default();
+        let named: Option<Vec<_>> = kubeconfig.map(|path| vec![path.to_owned()]).or(listed);
+        let is_named = named.as_ref().is_some_and(|paths| paths.len() == 1);
+        let kubeconfigs = named.or_else(at_home).unwrap_or_default();
+        let context = if let Caller::Person { context } = &caller { context.clone() } else { None };
         let in_pod =
             || std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(SERVICE_ACCOUNT_TOKEN).exists();
-        (!kubeconfigs.is_empty() || in_pod()).then_some(Self { kubeconfigs, server, caller })
+        (!kubeconfigs.is_empty() || in_pod()).then_some(Self { kubeconfigs, is_named, context, server, caller })
+    }
+
+    /// For a program that runs for long: it stays with its cluster when someone switches the current context.
+    pub fn with_context_fixed(self) -> Self {
+        Self { context: self.context_to_name(), ..self }
+    }
+
+    /// The context in use, unless the files have no other.
+    fn context_to_name(&self) -> Option<String> {
+        let current = || self.plain_kubeconfigs().filter(|merged| merged.contexts.len() > 1)?.current_context;
+        self.context.clone().or_else(current)
+    }
+
+    /// `None` for a pipe, which can be read only once.
+    fn plain_kubeconfigs(&self) -> Option<Kubeconfig> {
+        self.kubeconfigs.iter().any(|path| path.is_file()).then(|| self.merged_kubeconfigs().ok())?
+    }
+
+    /// The flags that make a command in any shell act on this cluster.
+    pub fn cluster_flags(&self) -> ClusterFlags {
+        let named = self.kubeconfigs.first().filter(|path| self.is_named && path.is_file());
+        let file = named.and_then(|path| std::path::absolute(path).ok());
+        ClusterFlags::new(file.as_deref(), self.context_to_name().as_deref())
     }
 
     /// Reads the files afresh, since certificates are renewed in place. Sends nothing.
@@ -116,7 +148,7 @@ impl Credentials {
 
     async fn read_kubeconfigs(&self) -> Result<Config> {
         let merged = self.merged_kubeconfigs()?;
-        let context = if let Caller::Person { context } = &self.caller { context.clone() } else { None };
+        let context = self.context.clone();
         let known = Vec::from_iter(merged.contexts.iter().map(|it| &it.name));
         if let Some(context) = context.as_ref().filter(|context| !known.contains(context)) {
             anyhow::bail!("{}: it has no context {context}; it has: {}", self.name(), crate::model::listed(&known));

@@ -234,7 +234,11 @@ fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
             .flatten()
             .enumerate()
             .filter_map(|(index, webhook)| {
-                Some(Webhook { position: Some(index), ..objects::admission(&name, kind, webhook).ok()? })
+                Some(Webhook {
+                    position: Some(index),
+                    uid: object.metadata.uid.clone(),
+                    ..objects::admission(&name, kind, webhook).ok()?
+                })
             })
             .collect(),
     };

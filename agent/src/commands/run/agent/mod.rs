@@ -355,22 +355,12 @@ impl Agent {
     }
 
     fn status(&self) -> Status {
-        Status {
-            node: self.publisher.node.clone(),
-            version: VERSION.into(),
-            probes: self.sources.bpf.placement.attached(),
-            calls_watched: self.sources.calls.are_watched(),
-            limits: self
-                .sources
-                .bpf
-                .limits()
-                .into_iter()
-                .chain(self.why_none_is_watched())
-                .chain(self.sources.calls.limits())
-                .chain(self.publisher.limits())
-                .collect(),
-            lost: self.publisher.lost(),
+        let Sources { bpf, calls, .. } = &self.sources;
+        self.publisher.complete(Status {
+            probes: bpf.placement.attached(),
+            calls_watched: calls.are_watched(),
+            limits: bpf.limits().into_iter().chain(self.why_none_is_watched()).chain(calls.limits()).collect(),
             ..self.engine.status(now())
-        }
+        })
     }
 }
