@@ -11,7 +11,7 @@ use serde::Serialize;
 use strum::Display;
 
 use super::{
-    Cause, CertificateDates, Cluster, Counters, Finding, Netns, Process, Profile, SCHEMA, Service, ServiceName,
+    Cause, CertificateDates, Cluster, Counters, Finding, Netns, Process, Profile, SCHEMA, Service, ServiceName, Trust,
     Webhook, WebhookAddress, WebhookName,
 };
 use crate::model::WallTime;
@@ -204,6 +204,9 @@ pub struct Checklist {
     /// The addresses with which a handshake has passed.
     #[serde(skip)]
     pub working: BTreeSet<SocketAddr>,
+    /// Each `caBundle` with the addresses whose certificate it has accepted.
+    #[serde(skip)]
+    pub accepted: BTreeSet<(Trust, SocketAddr)>,
     /// The targets whose test should have worked, and gave no result.
     #[serde(skip)]
     pub in_doubt: BTreeSet<String>,
@@ -222,6 +225,7 @@ impl Checklist {
             untested: 0,
             ignored: 0,
             working: BTreeSet::new(),
+            accepted: BTreeSet::new(),
             in_doubt: BTreeSet::new(),
             served: Vec::new(),
         }

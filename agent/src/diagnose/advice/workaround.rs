@@ -100,11 +100,18 @@ fn to_change<'a>(named: &[&'a Webhook], remedy: Remedy, finding: &Finding, advis
         let mut rules = named.iter().flat_map(|own| &own.scope.rules);
         rules.any(|rule| other.scope.rules.iter().any(|others| rule.overlaps(others)))
     };
+    let fails_too = |other: &Webhook| match finding.cause {
+        Cause::CertificateInvalid => named.iter().any(|own| own.trust == other.trust),
+        // Each webhook has a handler of its own.
+        Cause::BadResponse | Cause::SlowResponse | Cause::Reset | Cause::Unknown => false,
+        _ => true,
+    };
     let mut siblings = if target.webhooks.len() > named.len() { listed(&target.webhooks) } else { Vec::new() };
     siblings.retain(|it| {
         it.id.failure_policy == Some(FailurePolicy::Fail)
             && !named.iter().any(|own| own.id == it.id)
             && shares_requests(it)
+            && fails_too(it)
     });
     [named, &siblings].concat()
 }

@@ -16,7 +16,7 @@ pub const SERVICE_MISSING: Definition = Definition {
     meaning: "The Service that a webhook's `clientConfig` names does not exist, or lacks that port. Often the product was removed \
               and its webhook configuration was left behind.",
     confirm: "`kubectl -n NAMESPACE get service NAME`.",
-    fix: "Reinstall the webhook, correct its `clientConfig`, or delete its configuration.",
+    fix: "Reinstall the webhook, correct its `clientConfig`, or take that webhook out of its configuration.",
 };
 
 pub fn service_missing(target: &Target) -> Option<Verdict> {
@@ -42,9 +42,7 @@ pub fn service_missing(target: &Target) -> Option<Verdict> {
 
 pub fn service_lacking(server: &WebhookAddress, what: &str) -> Verdict {
     let (name, port) = (server.name(), server.port());
-    let fix = format!(
-        "Create the Service {name} with port {port}, or correct or delete the webhook configuration that names it"
-    );
+    let fix = format!("Create the Service {name} with port {port}, or correct or remove the webhook that names it");
     Verdict::new(Cause::ServiceMissing, format!("The Service {name} {what}"), fix)
 }
 

@@ -12,8 +12,8 @@ use crate::{
         targets::Target,
     },
     model::{
-        CertificateVerdict, CheckRequest, Checklist, Cluster, Dial, Step, StepResult, Trust, WebhookAddress,
-        WebhookKind,
+        Cause, CertificateVerdict, CheckRequest, Checklist, Cluster, Dial, Step, StepResult, Trust, Webhook,
+        WebhookAddress, WebhookKind,
     },
 };
 
@@ -60,6 +60,20 @@ pub fn may_show_a_certificate(request: &CheckRequest, target: &Target) -> bool {
             .any(|webhook| webhook.kind == WebhookKind::Aggregated || (is_configured && webhook.kind.is_admission()))
 }
 
+/// The webhooks of one server may have different bundles, of which only some are wrong.
+pub fn spare_those_that_accept_the_certificate(cluster: &Cluster, list: &mut Checklist) {
+    let findings = list.findings.iter_mut().map(|rated| &mut rated.finding);
+    for finding in findings.filter(|finding| finding.cause == Cause::CertificateInvalid) {
+        let Some(address) = finding.subject.ends.dst else { continue };
+        let accepts = |webhook: &&Webhook| list.accepted.contains(&(webhook.trust.clone(), address));
+        let spared = Vec::from_iter(cluster.webhooks.iter().filter(accepts).map(|webhook| &webhook.id));
+        let webhooks = &mut finding.subject.names.webhooks;
+        if webhooks.iter().any(|name| !spared.contains(&name)) {
+            webhooks.retain(|name| !spared.contains(&name));
+        }
+    }
+}
+
 /// Lists the certificate of a handshake that passed, and returns what is wrong with it.
 pub fn judge_certificate(
     target: &str,
@@ -83,5 +97,6 @@ pub fn judge_certificate(
         CertificateVerdict::NotNeeded => {}
     }
     list.working.insert(dial.address);
+    list.accepted.insert((dial.trust.clone(), dial.address));
     fragility::certificate_expiring(target, certificate)
 }

@@ -71,6 +71,7 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     from_host::check(&request, &dialled, &profile, &origin, host, &mut list).await;
     through_proxy::check(&request, &proxied, host, &mut list).await;
     through_apiserver::check(&request, &relayed, apiserver, &mut list).await;
+    handshakes::spare_those_that_accept_the_certificate(&request.cluster, &mut list);
     availability::check(&directory, egress, &mut list);
     if let Some(first) = &request.counters {
         counters::check(first, &request.cluster, apiserver, &mut list).await;

@@ -7,6 +7,8 @@ use std::{
     time::Duration,
 };
 
+use serde_json::json;
+
 use crate::model::{
     Availability, CacheFreshness, CallError, Cluster, DefinedIn, Deployment, Endpoint, FailurePolicy, Labels, Moment,
     NetworkPolicy, Pod, Profile, Protocol, Subject, TargetNames, Webhook, WebhookAddress, WebhookKind, WebhookName,
@@ -40,7 +42,7 @@ pub struct Target {
     pub unavailable: Option<UnavailableApi>,
     /// It has aggregated APIs, and the apiserver has just said that all of them are available.
     pub is_available: bool,
-    /// What `kubectl delete` takes to remove its webhooks, if its Service is gone, or has neither pods nor a Deployment.
+    /// The commands that remove its webhooks and no other, if its Service is gone, or has neither pods nor a Deployment.
     pub removals: BTreeSet<String>,
     /// The API has not confirmed all this lately.
     pub stale: bool,
@@ -118,8 +120,9 @@ impl Target {
                 Some(Some(service)) => service.external_name.as_ref(),
                 known => {
                     target.absence = known.map(|_| Absence::Service);
-                    target.removals =
-                        webhooks.iter().filter(|_| known.is_some()).filter_map(|webhook| removal(webhook)).collect();
+                    if known.is_some() {
+                        target.removals = removals(webhooks, cluster);
+                    }
                     None
                 }
             },
@@ -147,7 +150,7 @@ impl Target {
             && self.deployments.is_empty()
             && cluster.deployments.contains_key(namespace);
         if has_no_workload {
-            self.removals = webhooks.iter().filter_map(|webhook| removal(webhook)).collect();
+            self.removals = removals(webhooks, cluster);
         }
         let of_a_pod = self.pods.iter().flatten().map(|pod| &pod.labels).next();
         let labels = of_a_pod.or(self.deployments.first().map(|deployment| &deployment.pod_labels));
@@ -164,7 +167,7 @@ impl Target {
     }
 
     pub fn removal_commands(&self) -> String {
-        Vec::from_iter(self.removals.iter().take(8).map(|object| format!("`kubectl delete {object}`"))).join(" and ")
+        Vec::from_iter(self.removals.iter().take(8).map(|command| format!("`{command}`"))).join(" and ")
     }
 
     /// The pod at an address, if it may be read.
@@ -282,12 +285,26 @@ impl Target {
     }
 }
 
-fn removal(webhook: &Webhook) -> Option<String> {
-    let DefinedIn::Objects { resource, holds_data: false, .. } = webhook.id.kind.traits().defined_in else {
-        return None;
+/// An object is deleted only if all of its webhooks are among the `dead`. Otherwise those are taken out by name.
+fn removals(dead: &[&Webhook], cluster: &Cluster) -> BTreeSet<String> {
+    let removal = |webhook: &&Webhook| {
+        let WebhookName { kind, name, configuration, .. } = &webhook.id;
+        let DefinedIn::Objects { resource, holds_data: false, .. } = kind.traits().defined_in else { return None };
+        let object = configuration.as_ref().or((!kind.is_admission()).then_some(name))?;
+        let object = format!("{} {}", resource.trim_end_matches('s'), shell_word(object));
+        let is_beside_it = |other: &&Webhook| (&other.id.kind, &other.id.configuration) == (kind, configuration);
+        let own_dead = Vec::from_iter(dead.iter().copied().filter(is_beside_it));
+        if !kind.is_admission() || own_dead.len() == cluster.webhooks.iter().filter(is_beside_it).count() {
+            return Some(format!("kubectl delete {object}"));
+        }
+        let entries = Vec::from_iter(own_dead.iter().map(|own| json!({"name": own.id.name, "$patch": "delete"})));
+        let mut patch = json!({"webhooks": entries});
+        if let Some(uid) = &webhook.uid {
+            patch["metadata"] = json!({"uid": uid});
+        }
+        Some(format!("kubectl patch {object} -p {}", shell_word(&patch.to_string())))
     };
-    let name = webhook.id.configuration.as_ref().or((!webhook.id.kind.is_admission()).then_some(&webhook.id.name))?;
-    Some(format!("{} {}", resource.trim_end_matches('s'), shell_word(name)))
+    dead.iter().filter_map(removal).collect()
 }
 
 fn impact(webhooks: &[WebhookName]) -> String {
