@@ -205,7 +205,7 @@ fn version_1_of_the_state_folder_opens() {
 #[test]
 fn help_and_the_runbook_fit_a_screen() {
     let place = Place::new(&Net::create());
-    let commands = "run monitor tail status incidents check trace explain completions man".split(' ');
+    let commands = "run monitor tail status incidents check trace explain credentials completions man".split(' ');
     for command in commands.map(|name| vec![name]).chain([vec![]]) {
         place.text(&[&command[..], &["--help"]].concat());
         let short = place.text(&[&command[..], &["-h"]].concat());
@@ -268,7 +268,7 @@ fn a_huge_line_in_the_journal_is_skipped_and_not_loaded() {
 }
 
 #[test]
-fn it_says_how_to_use_a_kubeconfig_that_lies_on_the_host() {
+fn it_leaves_an_administrators_kubeconfig_alone_and_says_how_to_get_its_own() {
     let net = Net::create();
     for path in ["/etc/kubernetes/admin.conf", "/etc/rancher/k3s/k3s.yaml"] {
         let (place, mounts) = (
@@ -277,7 +277,7 @@ fn it_says_how_to_use_a_kubeconfig_that_lies_on_the_host() {
         );
         let agent = place.start_command(place.apply(net.host.command_after(&mounts, program("hookwatch")).arg("run")));
         let started = agent.all()[0].to_string();
-        assert!(started.contains(&format!("--kubeconfig {path}")) && !started.contains("TOP-SECRET"), "{started}");
+        assert!(started.contains("hookwatch credentials") && !started.contains(path), "{started}");
         assert_eq!(place.status()["names"], "none");
     }
 }

@@ -1,15 +1,16 @@
-//! Whom `--cluster` believes, and what someone on the way can do with its traffic.
+//! Whom `--cluster` believes, what someone on the way can do with its traffic, and what a host's agent may do.
 
 use std::{
     io::{Read, Write},
     net::{TcpListener, TcpStream},
+    os::unix::fs::MetadataExt,
     sync::{Arc, Mutex},
 };
 
-use hookwatch_lab::{Agent, Cluster, Hook, Netns, agent::Place, netns::output};
+use hookwatch_lab::{Agent, Cluster, Hook, Netns, agent::Place, netns::output, program, responder::Responder};
 use serde_json::{Value, json};
 
-use crate::workarounds::verdict_on_a_call;
+use crate::workarounds::{verdict_on_a_call, write_passes};
 
 const KEY: &str = "the-readers-key-of-the-lab";
 
@@ -121,4 +122,37 @@ fn someone_on_the_way_can_neither_read_nor_replay_nor_forge() {
         let forged = agents_in_status(&cluster, &["--namespace", &namespace]).remove(0);
         assert!(forged["answers"] == false && forged["error"].to_string().contains("not sealed"), "{forged}");
     }
+}
+
+#[test]
+fn one_command_gives_a_hosts_agent_credentials_that_can_only_read() {
+    let cluster = Cluster::start();
+    let (net, etc) = (&cluster.net, cluster.net.fresh("etc"));
+    std::fs::create_dir_all(etc.join("kubernetes")).unwrap();
+    std::fs::copy(&cluster.kubeconfig, etc.join("kubernetes/admin.conf")).unwrap();
+    let on_the_master = |name| net.host.command_after(&format!("mount --bind {} /etc", etc.display()), program(name));
+    let printed = [(); 2].map(|()| output(on_the_master("hookwatch").arg("credentials")));
+    let made = etc.join("hookwatch/kubeconfig");
+    let content: Value = serde_json::from_slice(&std::fs::read(&made).unwrap()).unwrap();
+    assert!(!printed.concat().contains(content["users"][0]["user"]["token"].as_str().unwrap()));
+    assert_eq!(made.metadata().unwrap().mode() & 0o777, 0o600);
+
+    let as_the_agent = Responder { net, kubeconfig: &made, api: &cluster.api };
+    as_the_agent.run("kubectl get validatingwebhookconfigurations,services -A");
+    for forbidden in ["get secrets -A", "create configmap one", "delete services --all"] {
+        let refusal = as_the_agent.try_command(&format!("kubectl {forbidden}"));
+        assert!(String::from_utf8_lossy(&refusal.stderr).contains("forbidden"), "{refusal:?}");
+    }
+
+    let (place, mut hook) = (Place::new(net), Hook::go(&cluster));
+    let agent = place.start_command(place.apply(on_the_master("hookwatch").arg("run")));
+    hook.server = None;
+    let verdict = verdict_on_a_call(&agent, &hook);
+    assert!(!agent.daemon.log().contains("may not"), "{}", agent.daemon.log());
+    output(on_the_master("sh").args(["-c", verdict["workaround"]["command"].as_str().unwrap()]));
+    hookwatch_lab::until("writes to pass", || write_passes(&hook));
+
+    let over_another = on_the_master("hookwatch").args(["credentials", "--to=/etc/kubernetes/admin.conf"]).output();
+    assert_eq!(over_another.unwrap().status.code(), Some(2));
+    assert_eq!(std::fs::read(etc.join("kubernetes/admin.conf")).unwrap(), std::fs::read(&cluster.kubeconfig).unwrap());
 }

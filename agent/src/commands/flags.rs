@@ -32,7 +32,7 @@ pub struct Selection {
 pub struct ApiAccess {
     /// Use this kubeconfig
     ///
-    /// Without it, hookwatch tries $KUBECONFIG, ~/.kube/config and the pod's service account, in that order.
+    /// Without it, hookwatch tries $KUBECONFIG, ~/.kube/config, the pod's service account and /etc/hookwatch/kubeconfig, in that order.
     /// `run` does not try ~/.kube/config.
     #[arg(long, env = "HOOKWATCH_KUBECONFIG", value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,

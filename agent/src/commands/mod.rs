@@ -2,6 +2,7 @@
 
 mod allocator;
 mod check;
+mod credentials;
 mod daemon;
 mod explain;
 mod flags;
@@ -81,6 +82,7 @@ enum Command {
     #[cfg(target_os = "linux")]
     Trace(trace::TraceArgs),
     Explain(explain::ExplainArgs),
+    Credentials(credentials::CredentialsArgs),
     /// Print the completion script for a shell
     #[command(after_help = "Example: source <(hookwatch completions bash)")]
     Completions {
@@ -113,6 +115,7 @@ pub fn main() -> ExitCode {
         Command::Status(args) => status::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Incidents(args) => incidents::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Explain(args) => print(&explain::render(&args, output)),
+        Command::Credentials(args) => credentials::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Completions { shell } => print(&generate::completions(shell)),
         Command::Man => generate::manual().and_then(|page| print(&page)),
         Command::Runbook => print(&crate::report::runbook::markdown()),

@@ -51,7 +51,7 @@ enum ChosenVia {
 #[command(after_help = "\
 Examples:
   hookwatch check --context production
-  sudo hookwatch check --kubeconfig /etc/kubernetes/admin.conf
+  sudo hookwatch check --via host
   hookwatch check --from install-config.yaml
   helm template ./chart | hookwatch check --from - --strict")]
 pub struct CheckArgs {

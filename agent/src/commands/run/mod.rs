@@ -7,7 +7,7 @@ mod privileges;
 mod recorder;
 mod timers;
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hookwatch_common::MAX_FLOWS;
@@ -26,7 +26,7 @@ use crate::{
     diagnose::{Probing, Setup, Thresholds},
     observe::{
         bpf::{self, Bpf, BpfOptions},
-        cluster::{Caller, Credentials},
+        cluster::{Caller, Credentials, host_account},
         network::Networks,
         processes::{ChosenBy, Processes},
     },
@@ -35,7 +35,7 @@ use crate::{
 
 /// Watch the apiserver on this host, with eBPF
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  sudo hookwatch run\n  sudo hookwatch run --kubeconfig /etc/kubernetes/admin.conf")]
+#[command(after_help = "Example: sudo hookwatch credentials && sudo hookwatch run")]
 pub struct RunArgs {
     #[command(flatten)]
     selection: flags::Selection,
@@ -104,7 +104,7 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     let (node, lacks_names) = (args.node.or_host_name(), credentials.is_none());
     let Running { mut publisher, requests, earlier_incidents, lock: _lock } =
         daemon.start(node.clone(), credentials, format, log_level)?;
-    publisher.lacking.extend(lacks_names.then(unused_kubeconfig).flatten());
+    publisher.lacking.extend(lacks_names.then(how_to_get_credentials).flatten());
     let signals = crate::observe::readable(SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK)?.into())?;
     let thresholds = Thresholds { connect: args.connect_stall, response: args.response_stall };
     let probing = if args.probe { Probing::OnFailure } else { Probing::Never };
@@ -113,19 +113,10 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
     runtime.block_on(Agent::new(setup, sources, publisher).run(chosen, earlier_incidents))
 }
 
-/// The agent never takes up a cluster's administrator credentials unasked.
-fn unused_kubeconfig() -> Option<String> {
-    let usual = [
-        "/etc/kubernetes/admin.conf",
-        "/etc/rancher/k3s/k3s.yaml",
-        "/etc/rancher/rke2/rke2.yaml",
-        "/var/lib/k0s/pki/admin.conf",
-        "/var/snap/microk8s/current/credentials/client.config",
-    ];
-    let path = usual.into_iter().find(|path| Path::new(path).is_file())?;
-    let hint = format!(
-        "Services and pods are not named, though {path} is on this host. To use it, give --kubeconfig {path}, or set HOOKWATCH_KUBECONFIG={path} in /etc/default/hookwatch"
-    );
+/// The agent never takes up an administrator's credentials.
+fn how_to_get_credentials() -> Option<String> {
+    host_account::administrators_kubeconfig()?;
+    let hint = "Services and pods are not named, since the agent has no credentials. Run `sudo hookwatch credentials`, and restart it";
     tracing::info!("{hint}");
-    Some(hint)
+    Some(hint.into())
 }

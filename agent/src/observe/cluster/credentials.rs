@@ -11,7 +11,10 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 
-use super::Connector;
+use super::{
+    Connector,
+    host_account::{self, AGENTS_KUBECONFIG},
+};
 use crate::{
     model::ClusterFlags,
     observe::files::{self, FileError},
@@ -52,11 +55,12 @@ impl Credentials {
         };
         let named: Option<Vec<_>> = kubeconfig.map(|path| vec![path.to_owned()]).or(listed);
         let is_named = named.as_ref().is_some_and(|paths| paths.len() == 1);
-        let kubeconfigs = named.or_else(at_home).unwrap_or_default();
+        let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(SERVICE_ACCOUNT_TOKEN).exists();
+        let the_agents =
+            || (!in_pod && std::fs::File::open(AGENTS_KUBECONFIG).is_ok()).then(|| vec![AGENTS_KUBECONFIG.into()]);
+        let kubeconfigs = named.or_else(at_home).or_else(the_agents).unwrap_or_default();
         let context = if let Caller::Person { context } = &caller { context.clone() } else { None };
-        let in_pod =
-            || std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(SERVICE_ACCOUNT_TOKEN).exists();
-        (!kubeconfigs.is_empty() || in_pod()).then_some(Self { kubeconfigs, is_named, context, server, caller })
+        (!kubeconfigs.is_empty() || in_pod).then_some(Self { kubeconfigs, is_named, context, server, caller })
     }
 
     /// For a program that runs for long: it stays with its cluster when someone switches the current context.
@@ -77,7 +81,12 @@ impl Credentials {
 
     /// The flags that make a command in any shell act on this cluster.
     pub fn cluster_flags(&self) -> ClusterFlags {
-        let named = self.kubeconfigs.first().filter(|path| self.is_named && path.is_file());
+        if let Some(flags) = self.plain_kubeconfigs().as_ref().and_then(host_account::administrators_flags) {
+            return flags;
+        }
+        // The agent's own file is for reading, whoever has made it.
+        let is_of_use = |path: &&PathBuf| self.is_named && path.is_file() && *path != Path::new(AGENTS_KUBECONFIG);
+        let named = self.kubeconfigs.first().filter(is_of_use);
         let file = named.and_then(|path| std::path::absolute(path).ok());
         ClusterFlags::new(file.as_deref(), self.context_to_name().as_deref())
     }

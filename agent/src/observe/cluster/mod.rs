@@ -4,6 +4,7 @@ pub mod apiservers;
 mod connector;
 mod credentials;
 mod groups;
+pub mod host_account;
 pub mod masters;
 pub mod metrics;
 mod object_metadata;
