@@ -14,6 +14,9 @@ podAnnotations: {}
 agents:
   # An agent on each control-plane node. Turn this off where the control plane is managed.
   enabled: true
+  # Also grant SYS_ADMIN and SYS_RESOURCE. Calls are seen only with the first before Linux 6.6.35 and on 6.7 to 6.9, and
+  # 5.10 needs the second to start. An agent gives up what its kernel does not need, so this may stay on.
+  oldKernels: true
 
 monitor:
   # One pod with no privilege, which tests every webhook through the API.
@@ -44,15 +47,15 @@ reader:
 
 # The apiserver on the pod's own host. A ClusterIP may be the very thing that is broken.
 apiServer: https://127.0.0.1:6443
-# For /metrics, /status, /healthz and /readyz, on the host's address.
-port: 9447
+# For /metrics, /status, /healthz and /readyz, on the host's address. When empty it is 9447, or 9747 on
+# OpenShift up to 4.15.
+port: ""
 # More flags for `hookwatch run`, such as --probe.
 extraArgs: []
 
 # When false, the container has only the capabilities below.
 privileged: false
-# Add SYS_RESOURCE on Linux 5.10. Add SYS_ADMIN to see calls before Linux 6.6, and for apiservers in
-# other network namespaces.
+# Add SYS_ADMIN for apiservers in other network namespaces.
 capabilities: [BPF, PERFMON, NET_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
 
 priorityClassName: system-node-critical

@@ -114,6 +114,44 @@ fn nothing_stays_attached_and_no_privilege_stays_unneeded() {
 }
 
 #[test]
+fn sys_admin_is_given_up_unless_the_kernels_uprobes_need_it() {
+    const SYS_ADMIN: u64 = 1 << 21;
+    let net = Net::create();
+    let _apiserver = hookwatch_lab::stand_in::StandIn::start(&net, "go-standin");
+    for (flags, is_kept) in [(&["--drop-sys-admin"][..], false), (&["--drop-sys-admin", "--oldest-kernel"], true)] {
+        let agent = Agent::start(&net, flags);
+        let status = std::fs::read_to_string(format!("/proc/{}/status", agent.daemon.pid())).unwrap();
+        let permitted = status.lines().find_map(|line| line.strip_prefix("CapPrm:\t")).unwrap();
+        assert_eq!(u64::from_str_radix(permitted, 16).unwrap() & SYS_ADMIN != 0, is_kept, "{flags:?}");
+        agent.await_metric("calls_watched", &[], 1);
+    }
+}
+
+#[test]
+fn a_seccomp_profile_that_forbids_bpf_is_named_as_the_cause() {
+    use std::os::unix::process::CommandExt;
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_bpf as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let forbid_bpf = move || {
+        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+        // SAFETY: the kernel only reads the program, which outlives the call.
+        let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) };
+        Ok(nix::errno::Errno::result(result).map(drop)?)
+    };
+    let net = Net::create();
+    let mut command = hookwatch_lab::agent::Place::new(&net).command(&["run"]);
+    // SAFETY: the closure makes one system call and allocates nothing.
+    let refusal = unsafe { command.pre_exec(forbid_bpf) }.output().unwrap();
+    let error = String::from_utf8_lossy(&refusal.stderr);
+    assert!(refusal.status.code() == Some(2) && error.contains("seccomp") && !error.contains("locked"), "{error}");
+}
+
+#[test]
 fn the_socket_is_for_root_and_one_group_and_http_is_bounded() {
     let net = Net::create();
     let copy = net.fresh("hookwatch");

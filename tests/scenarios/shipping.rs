@@ -328,3 +328,46 @@ fn the_charts_switches_change_what_they_say() {
         String::from_utf8_lossy(&render("prometheusRule.alerts.Typo.for=1m").stderr).contains("no alert named Typo")
     );
 }
+
+#[test]
+fn the_unit_gets_sys_admin_on_exactly_the_kernels_whose_uprobes_need_it() {
+    let net = Net::create();
+    let needing =
+        "5.10.0-33-amd64 5.14.0-427.el9.x86_64 6.1.141 6.5.0 6.6 6.6.9+ 6.6.34-flatcar 6.7.12 6.8.0-51-generic 6.9.3";
+    let others = "6.6.35 6.6.100-talos 6.10.0 6.12.48+deb13-amd64 6.61.0 7.0.1";
+    for (releases, needs_it) in [(needing, true), (others, false)] {
+        for release in releases.split(' ') {
+            let (fake, units) = (net.write("osrelease", format!("{release}\n")), net.fresh("units"));
+            let mount = format!("mount --bind {} /proc/sys/kernel/osrelease", fake.display());
+            output(net.host.command_after(&mount, "sh").arg(source("deploy/systemd/hookwatch-generator")).arg(&units));
+            assert_eq!(units.join("hookwatch.service.d/uprobes.conf").exists(), needs_it, "{release}");
+        }
+    }
+}
+
+#[test]
+fn the_chart_fits_old_kernels_seccomp_and_openshift() {
+    let render = |flags: &str| {
+        let mut helm = Command::new(program("helm"));
+        output(helm.args(["template", "hookwatch"]).arg(source("deploy/chart")).args(flags.split(' ')))
+    };
+    let old = "--set=openshift.enabled=true,monitor.enabled=true --kube-version=1.28.9";
+    let table = [
+        ("--set=port=", r#""SYS_ADMIN","SYS_RESOURCE""#, true),
+        ("--set=port=", "HOOKWATCH_DROP_SYS_ADMIN", true),
+        ("--set=port=", "seccompProfile: {type: Unconfined}", true),
+        ("--set=agents.oldKernels=false", r#""SYS_ADMIN""#, false),
+        ("--set=capabilities={BPF,SYS_ADMIN}", "HOOKWATCH_DROP_SYS_ADMIN", false),
+        (old, "9447", false),
+        (old, "seccompProfiles: [unconfined]", true),
+        (&format!("{old} --set=port=9447"), "containerPort: 9447", true),
+        ("--set=openshift.enabled=true --kube-version=1.29.5", "containerPort: 9447", true),
+        (&format!("{old} --namespace=kube-system"), "runAsUser: 65534", true),
+        (&format!("{old} --namespace=monitoring"), "runAsUser: 65534", false),
+    ];
+    for (flags, words, is_there) in table {
+        assert_eq!(render(flags).contains(words), is_there, "{flags}: {words}");
+    }
+    let tunnels = render("--set=openshift.enabled=true,tunnelAgents.enabled=true,agents.oldKernels=false");
+    assert!(tunnels.lines().any(|line| line.starts_with("allowedCapabilities") && line.contains("SYS_ADMIN")));
+}

@@ -24,6 +24,23 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- if or .Values.openshift.enabled (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}true{{ end -}}
 {{- end -}}
 
+{{- /* Up to OpenShift 4.15, which is Kubernetes 1.28, the bare-metal operator has port 9447 on a master. */ -}}
+{{- define "hookwatch.port" -}}
+{{- if .Values.port -}}
+{{ .Values.port }}
+{{- else if and (include "hookwatch.isOnOpenShift" .) (semverCompare "<1.29-0" .Capabilities.KubeVersion.Version) -}}
+9747
+{{- else -}}
+9447
+{{- end -}}
+{{- end -}}
+
+{{- /* The chart cannot know each node's kernel. The agent does, and gives up what it does not need there. */ -}}
+{{- define "hookwatch.capabilities" -}}
+{{- $forOldKernels := ternary (list "SYS_ADMIN" "SYS_RESOURCE") list (dig "oldKernels" true (.Values.agents | default dict)) -}}
+{{- concat .Values.capabilities $forOldKernels | uniq | toJson -}}
+{{- end -}}
+
 {{- define "hookwatch.image" -}}
 {{- if .Values.image.digest -}}
 {{ .Values.image.repository }}@{{ .Values.image.digest }}

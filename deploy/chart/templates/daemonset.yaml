@@ -4,7 +4,7 @@
 {{- /* The workers' pods have another name, so that nothing takes them for the masters' agents. */}}
 {{- $labels := include "hookwatch.labels" $ }}
 {{- $arguments := prepend $.Values.extraArgs "run" }}
-{{- $capabilities := $.Values.capabilities }}
+{{- $capabilities := include "hookwatch.capabilities" $ | fromJsonArray }}
 {{- if $onWorkers }}
 {{- $labels = replace "name: hookwatch" "name: hookwatch-tunnel" $labels }}
 {{- $arguments = append $arguments "--process=proxy-agent" }}
@@ -73,17 +73,21 @@ spec:
             - name: HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
             - name: HOOKWATCH_LISTEN
-              value: "$(HOST_IP):{{ $.Values.port }}"
+              value: "$(HOST_IP):{{ include "hookwatch.port" $ }}"
             {{- if not $onWorkers }}
             - name: HOOKWATCH_API_SERVER
               value: {{ $.Values.apiServer | quote }}
+            {{- end }}
+            {{- if not (or $onWorkers $.Values.privileged (has "SYS_ADMIN" $.Values.capabilities)) }}
+            - name: HOOKWATCH_DROP_SYS_ADMIN
+              value: "true"
             {{- end }}
             {{- if include "hookwatch.hasReader" $ }}
             - name: HOOKWATCH_READER_KEY
               value: /etc/hookwatch/reader/key
             {{- end }}
           ports:
-            - {name: metrics, containerPort: {{ $.Values.port }}}
+            - {name: metrics, containerPort: {{ include "hookwatch.port" $ }}}
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             timeoutSeconds: 5
@@ -102,7 +106,8 @@ spec:
             capabilities:
               drop: [ALL]
               add: {{ toJson $capabilities }}
-            # The runtimes' default profiles forbid reading other processes in /proc.
+            # The runtimes' default profiles forbid reading other processes in /proc, and some forbid bpf().
+            seccompProfile: {type: Unconfined}
             seLinuxOptions: {type: spc_t}
             {{- if semverCompare ">=1.30-0" $.Capabilities.KubeVersion.Version }}
             appArmorProfile: {type: Unconfined}

@@ -37,7 +37,9 @@ spec:
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
-        {{- if not (include "hookwatch.isOnOpenShift" .) }}
+        {{- /* OpenShift chooses the user, except in the namespaces where it applies no SCC. */}}
+        {{- $withNoScc := list "default" "kube-system" "kube-public" "openshift" "openshift-infra" "openshift-node" }}
+        {{- if or (not (include "hookwatch.isOnOpenShift" .)) (has .Release.Namespace $withNoScc) }}
         runAsUser: 65534
         runAsGroup: 65534
         fsGroup: 65534
@@ -52,7 +54,7 @@ spec:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: HOOKWATCH_LISTEN
-              value: "$(POD_IP):{{ .Values.port }}"
+              value: "$(POD_IP):{{ include "hookwatch.port" . }}"
             {{- with $monitor.apiServer }}
             - {name: HOOKWATCH_API_SERVER, value: {{ quote . }}}
             {{- end }}
@@ -60,7 +62,7 @@ spec:
             - {name: HOOKWATCH_READER_KEY, value: /etc/hookwatch/reader/key}
             {{- end }}
           ports:
-            - {name: metrics, containerPort: {{ .Values.port }}}
+            - {name: metrics, containerPort: {{ include "hookwatch.port" . }}}
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             timeoutSeconds: 5

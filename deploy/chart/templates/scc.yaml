@@ -11,7 +11,9 @@ allowHostIPC: false
 allowHostDirVolumePlugin: true
 allowPrivilegedContainer: {{ .Values.privileged }}
 allowPrivilegeEscalation: {{ .Values.privileged }}
-allowedCapabilities: {{ toJson .Values.capabilities }}
+{{- $ofTunnelAgents := ternary (list "SYS_ADMIN") list (dig "enabled" false (.Values.tunnelAgents | default dict)) }}
+allowedCapabilities: {{ concat (include "hookwatch.capabilities" . | fromJsonArray) $ofTunnelAgents | uniq | toJson }}
+seccompProfiles: [unconfined]
 readOnlyRootFilesystem: true
 runAsUser: {type: RunAsAny}
 seLinuxContext: {type: RunAsAny}

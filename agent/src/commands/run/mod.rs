@@ -65,6 +65,9 @@ pub struct RunArgs {
     /// nothing to a webhook.
     #[arg(long, env = "HOOKWATCH_PROBE", value_parser = clap::builder::FalseyValueParser::new())]
     probe: bool,
+    /// Give up CAP_SYS_ADMIN after the start, unless this kernel's uprobes need it
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_DROP_SYS_ADMIN", value_parser = clap::builder::FalseyValueParser::new())]
+    drop_sys_admin: bool,
     /// Do without the kernel features that Linux 5.10 lacks
     #[arg(long, env = "HOOKWATCH_OLDEST_KERNEL", hide = true)]
     oldest_kernel: bool,
@@ -99,7 +102,9 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
 
     let (folder, socket) = (&args.serving.state.state_dir, &args.serving.socket.socket);
     daemon.lock_state();
-    privileges::drop_unneeded(&[folder, socket.parent().unwrap_or(folder)], &bpf).context("cannot drop privileges")?;
+    let keeps_sys_admin = !args.drop_sys_admin || (bpf.needs_perf_events && !args.no_call_probes);
+    privileges::drop_unneeded(&[folder, socket.parent().unwrap_or(folder)], &bpf, keeps_sys_admin)
+        .context("cannot drop privileges")?;
 
     let (node, lacks_names) = (args.node.or_host_name(), credentials.is_none());
     let Running { mut publisher, requests, earlier_incidents, lock: _lock } =

@@ -7,10 +7,10 @@ use caps::{CapSet, Capability::*};
 use crate::observe::bpf::Bpf;
 
 /// Capabilities belong to threads, so this must come before any other thread starts.
-pub fn drop_unneeded(own_folders: &[&Path], bpf: &Bpf) -> anyhow::Result<()> {
+pub fn drop_unneeded(own_folders: &[&Path], bpf: &Bpf, keeps_sys_admin: bool) -> anyhow::Result<()> {
     let foreign = |folder: &&Path| folder.metadata().is_ok_and(|about| about.uid() != nix::unistd::geteuid().as_raw());
-    let mut kept =
-        caps::CapsHashSet::from([CAP_BPF, CAP_NET_ADMIN, CAP_SYS_PTRACE, CAP_DAC_READ_SEARCH, CAP_SYS_ADMIN]);
+    let mut kept = caps::CapsHashSet::from([CAP_BPF, CAP_NET_ADMIN, CAP_SYS_PTRACE, CAP_DAC_READ_SEARCH]);
+    kept.extend(keeps_sys_admin.then_some(CAP_SYS_ADMIN));
     kept.extend(own_folders.iter().any(foreign).then_some(CAP_DAC_OVERRIDE));
     kept.extend(bpf.needs_perf_events.then_some(CAP_PERFMON));
     let kept = &kept & &caps::read(None, CapSet::Effective)?;

@@ -50,6 +50,10 @@ pub fn check_host() -> Result<()> {
         btf::PATH
     );
     ensure!(!is_locked_down(), "{LOCKDOWN}");
+    ensure!(
+        !super::syscall::is_forbidden(),
+        "bpf() is refused though the agent has the capabilities, by a seccomp profile, a security module or a user namespace: in a pod, set seccompProfile to Unconfined. `hookwatch check` works without it"
+    );
     Ok(())
 }
 

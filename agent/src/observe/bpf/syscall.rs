@@ -27,6 +27,12 @@ fn no_attributes() -> bpf_attr {
     unsafe { std::mem::zeroed() }
 }
 
+/// Whether something turns `bpf()` down before the kernel has looked at its arguments.
+pub fn is_forbidden() -> bool {
+    let refusal = attached_programs(u32::MAX, u32::MAX, &mut []).err().and_then(|error| error.raw_os_error());
+    matches!(refusal, Some(libc::EPERM | libc::EACCES | libc::ENOSYS))
+}
+
 /// Fills `ids` with the programs on a hook of a cgroup's descriptor, or of a device's index. Returns
 /// how many there are, and the flags that they were attached with.
 fn attached_programs(target: u32, attach_type: u32, ids: &mut [u32]) -> io::Result<(usize, u32)> {

@@ -1,7 +1,7 @@
 //! Attaching the uprobes to one process.
 //!
-//! From Linux 6.6 that is one link, which needs no more privilege than loading did. aya can make
-//! such links only with a later Rust than ours, so the program is loaded here. Before 6.6 it takes
+//! From Linux 6.10, and in 6.6 from 6.6.35, that is one link, which needs no more privilege than loading did. aya can
+//! make such links only with a later Rust than ours, so the program is loaded here. On older kernels it takes
 //! a perf event for each function. Either way all goes when the descriptors close.
 //!
 //! Uprobes that are defined in tracefs would need less privilege there, but they outlast a killed agent. Only entries
