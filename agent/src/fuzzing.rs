@@ -53,7 +53,7 @@ pub fn journal(bytes: &[u8]) {
     for format in [Format::Text, Format::Markdown, Format::Json] {
         let node = NodeRecords { records: records.iter().map(Into::into).collect(), ..NodeRecords::default() };
         let reports = crate::diagnose::incidents::reports(vec![node], None, WallTime::default());
-        shown.extend(incidents::render(reports, format, Palette::PLAIN));
+        shown.extend(incidents::render(reports, (None, None), format, Palette::PLAIN));
     }
     assert!(!shown.contains(|c: char| c.is_control() && c != '\n'));
 }

@@ -30,7 +30,7 @@ monitor:
   # Fetch certificates through port-forwards, where a NetworkPolicy keeps the monitor from the pods.
   # This permission lets its holder connect to any port of any pod.
   portForward: false
-  # A PersistentVolumeClaim for the journal. With none, past incidents go with the pod.
+  # A PersistentVolumeClaim for the whole journal. With none, the incidents are kept in a ConfigMap.
   existingClaim: ""
   # The agents' when empty.
   resources: {}

@@ -117,7 +117,7 @@ fn nothing_stays_attached_and_no_privilege_stays_unneeded() {
 fn sys_admin_is_given_up_unless_the_kernels_uprobes_need_it() {
     const SYS_ADMIN: u64 = 1 << 21;
     let net = Net::create();
-    let _apiserver = hookwatch_lab::stand_in::StandIn::start(&net, "go-standin");
+    let _apiserver = hookwatch_lab::stand_in::StandIn::start(&net);
     for (flags, is_kept) in [(&["--drop-sys-admin"][..], false), (&["--drop-sys-admin", "--oldest-kernel"], true)] {
         let agent = Agent::start(&net, flags);
         let status = std::fs::read_to_string(format!("/proc/{}/status", agent.daemon.pid())).unwrap();

@@ -27,7 +27,7 @@ impl Write for &Lines {
 
 /// For the agent, whose standard error is often the same blocked pipe as its events.
 pub fn start_in_background(level: LogLevel) -> io::Result<()> {
-    let writer = BackgroundWriter::spawn("log", |line: String| io::stderr().write_all(line.as_bytes()))?;
+    let writer = BackgroundWriter::spawn("log", |line: &String| io::stderr().write_all(line.as_bytes()))?;
     install(level, Lines(Box::new(move |line| writer.send(line))));
     Ok(())
 }

@@ -12,13 +12,20 @@ use std::{
 };
 
 const QUEUE: usize = 2048;
+const RETRY_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 struct Shared {
     lost: AtomicU64,
-    /// Items have been lost, and none has been written since.
+    /// An item has failed or been lost, and none has been written since.
     failing: AtomicBool,
     closed: AtomicBool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OnError {
+    Lose,
+    Retry,
 }
 
 pub struct BackgroundWriter<T> {
@@ -29,20 +36,39 @@ pub struct BackgroundWriter<T> {
 }
 
 impl<T: Send + 'static> BackgroundWriter<T> {
-    pub fn spawn(name: &str, write: impl FnMut(T) -> io::Result<()> + Send + 'static) -> io::Result<Self> {
-        Self::with_queue(QUEUE, name, write)
+    pub fn spawn(name: &str, write: impl FnMut(&T) -> io::Result<()> + Send + 'static) -> io::Result<Self> {
+        Self::start(name, QUEUE, OnError::Lose, write)
+    }
+
+    /// An item that fails is tried again until it is written, and the later ones wait in the queue.
+    pub fn retrying(name: &str, write: impl FnMut(&T) -> io::Result<()> + Send + 'static) -> io::Result<Self> {
+        Self::start(name, QUEUE, OnError::Retry, write)
     }
 
     pub fn with_queue(
         length: usize,
         name: &str,
-        mut write: impl FnMut(T) -> io::Result<()> + Send + 'static,
+        write: impl FnMut(&T) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<Self> {
+        Self::start(name, length, OnError::Lose, write)
+    }
+
+    fn start(
+        name: &str,
+        length: usize,
+        on_error: OnError,
+        mut write: impl FnMut(&T) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
         let ((queue, items), shared) = (mpsc::sync_channel(length), Arc::<Shared>::default());
         let own = shared.clone();
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
             for item in items {
-                let result = write(item);
+                let mut result = write(&item);
+                while result.is_err() && on_error == OnError::Retry {
+                    own.failing.store(true, Relaxed);
+                    std::thread::sleep(RETRY_EVERY);
+                    result = write(&item);
+                }
                 own.failing.store(result.is_err(), Relaxed);
                 if let Err(error) = result {
                     own.lost.fetch_add(1, Relaxed);

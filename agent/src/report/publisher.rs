@@ -63,19 +63,19 @@ impl Publisher {
         let next_seq = journal.map_or(0, Journal::last_seq) + 1;
         let journal = journal.map(|journal| {
             let (mut writer, mut failing) = (JournalWriter::new(journal.clone()), false);
-            BackgroundWriter::spawn("journal", move |line| {
-                let result = writer.append(&line);
+            BackgroundWriter::retrying("journal", move |line| {
+                let result = writer.append(line);
                 if let (false, Err(error)) = (std::mem::replace(&mut failing, result.is_err()), &result) {
-                    tracing::warn!("cannot write the journal, and carrying on without it: {error}");
+                    tracing::warn!("cannot write the journal, so events wait in memory: {error}");
                 }
                 result
             })
         });
         // Not `io::stdout()`: a thread that blocks with its lock held would block the exit.
         let mut output = std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
-        let stdout = BackgroundWriter::spawn("stdout", move |text: String| output.write_all(text.as_bytes()))?;
+        let stdout = BackgroundWriter::spawn("stdout", move |text: &String| output.write_all(text.as_bytes()))?;
         let open_incidents = open_incidents
-            .map(|file| BackgroundWriter::with_queue(8, "incidents", move |incidents| file.save(&incidents)));
+            .map(|file| BackgroundWriter::with_queue(8, "incidents", move |incidents| file.save(incidents)));
         let digest = (format != Format::Json).then(|| Digest::new(Palette::for_stdout()));
         Ok(Self {
             node,

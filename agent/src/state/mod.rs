@@ -3,6 +3,7 @@
 
 mod file;
 pub mod journal;
+pub mod snapshot;
 
 use std::path::Path;
 

@@ -2,6 +2,37 @@
 {{- $name := include "hookwatch.name" . }}
 {{- $monitor := .Values.monitor }}
 {{- $labels := include "hookwatch.labels" . | replace "name: hookwatch" "name: hookwatch-monitor" }}
+{{- if not $monitor.existingClaim }}
+# The monitor keeps its incidents here. It has no data in the chart, so that an upgrade leaves them.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}-monitor
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "hookwatch.labels" . | nindent 4 }}
+---
+{{- if .Values.rbac.create }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-monitor
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "hookwatch.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-monitor], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-monitor
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "hookwatch.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-monitor}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}-monitor, namespace: {{ .Release.Namespace }}}
+---
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -55,6 +86,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: HOOKWATCH_LISTEN
               value: "$(POD_IP):{{ include "hookwatch.port" . }}"
+            {{- if not $monitor.existingClaim }}
+            - {name: HOOKWATCH_STATE_CONFIGMAP, value: {{ .Release.Namespace }}/{{ $name }}-monitor}
+            {{- end }}
             {{- with $monitor.apiServer }}
             - {name: HOOKWATCH_API_SERVER, value: {{ quote . }}}
             {{- end }}

@@ -70,6 +70,7 @@ pub fn run(args: &IncidentsArgs, format: Format) -> Result<()> {
     }
 
     let Period { since, until } = args.period;
+    let known_since = diagnose::incidents::known_since(&nodes);
     let mut filter = WebhookFilter::new(&args.webhook, &args.socket, &args.state);
     let reports = diagnose::incidents::reports(nodes, since, SystemTime::now().into()).filter(|report| {
         filter.admits_incident(&report.incident) && until.is_none_or(|until| report.incident.start <= until)
@@ -80,7 +81,7 @@ pub fn run(args: &IncidentsArgs, format: Format) -> Result<()> {
         }
         report
     });
-    for piece in incidents::render(reports, format, Palette::for_stdout()) {
+    for piece in incidents::render(reports, (since, known_since), format, Palette::for_stdout()) {
         print(&piece)?;
     }
     filter.warn_of_unknown();

@@ -1,5 +1,6 @@
 //! `monitor`: `check` on a timer and on changes, with the outputs of `run`.
 
+mod backup;
 mod rounds;
 
 use std::{
@@ -12,7 +13,7 @@ use anyhow::{Context, Result};
 use futures_util::{FutureExt, future::OptionFuture};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use self::rounds::Tester;
+use self::{backup::Backup, rounds::Tester};
 use super::{
     allocator,
     daemon::{self, Daemon, Running, VERSION},
@@ -20,7 +21,7 @@ use super::{
 };
 use crate::{
     diagnose::{Input, Monitor, Output},
-    model::{ApiState, Event, Moment, format_duration},
+    model::{ApiState, Event, Moment, ServiceName, format_duration},
     observe::cluster::Credentials,
     report::{publisher::Publisher, terminal::Format},
 };
@@ -41,6 +42,11 @@ pub struct MonitorArgs {
     /// Wait this long for each TLS handshake
     #[arg(long, hide_short_help = true, env = "HOOKWATCH_TIMEOUT", value_name = "DURATION", default_value = "1500ms", value_parser = flags::threshold)]
     timeout: Duration,
+    /// Keep the incidents in this ConfigMap too, and start from it when the state folder is empty
+    ///
+    /// It must exist, and the monitor must be allowed to get and update it.
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_STATE_CONFIGMAP", value_name = "NAMESPACE/NAME", value_parser = namespaced_name)]
+    state_configmap: Option<ServiceName>,
     #[command(flatten)]
     api: flags::ApiAccess,
     #[command(flatten)]
@@ -54,6 +60,11 @@ pub struct MonitorArgs {
 fn interval(text: &str) -> Result<Duration, String> {
     let allowed = Duration::from_secs(1)..=Duration::from_hours(1);
     Some(flags::duration(text)?).filter(|time| allowed.contains(time)).ok_or("must be from 1s to 1h".into())
+}
+
+fn namespaced_name(text: &str) -> Result<ServiceName, &'static str> {
+    let parts = text.split_once('/').filter(|(namespace, name)| !namespace.is_empty() && !name.is_empty());
+    parts.map(|(namespace, name)| ServiceName::new(namespace, name)).ok_or("write it like monitoring/hookwatch-monitor")
 }
 
 pub fn run(args: &MonitorArgs, format: Format, log_level: LogLevel) -> Result<()> {
@@ -72,8 +83,11 @@ pub fn run(args: &MonitorArgs, format: Format, log_level: LogLevel) -> Result<()
     };
     let (_socket_lock, control_listener) = socket.unzip();
     let node = args.node.or_host_name();
-    let mut running =
-        Daemon::bind(&args.serving, control_listener)?.start(node.clone(), Some(credentials), format, log_level)?;
+    let daemon = Daemon::bind(&args.serving, control_listener)?;
+    let folder = &args.serving.state.state_dir;
+    let backup = args.state_configmap.clone().map(|name| Backup::new(name, credentials.clone(), folder.clone()));
+    runtime.block_on(OptionFuture::from(backup.as_ref().map(Backup::restore)));
+    let mut running = daemon.start(node.clone(), Some(credentials), format, log_level)?;
     running.publisher.lacking.extend(no_socket);
 
     let summary = format!(
@@ -88,13 +102,14 @@ pub fn run(args: &MonitorArgs, format: Format, log_level: LogLevel) -> Result<()
         ranges: Vec::new(),
         limits,
     });
-    let stopped = runtime.block_on(serve(Monitor::new(node, args.interval, args.timeout), &tester, running));
+    let stopped =
+        runtime.block_on(serve(Monitor::new(node, args.interval, args.timeout), &tester, backup.as_ref(), running));
     runtime.shutdown_background();
     stopped
 }
 
 /// Returns on SIGTERM or SIGINT.
-async fn serve(mut monitor: Monitor, tester: &Tester, running: Running) -> Result<()> {
+async fn serve(mut monitor: Monitor, tester: &Tester, backup: Option<&Backup>, running: Running) -> Result<()> {
     let Running { mut publisher, mut requests, earlier_incidents, lock: _lock } = running;
     let (signals, began) = (stop_signals()?, Instant::now());
     // The engine reckons back from a moment, so its clock does not start at nothing.
@@ -102,14 +117,18 @@ async fn serve(mut monitor: Monitor, tester: &Tester, running: Running) -> Resul
     monitor.handle(Input::Clock(SystemTime::now().into()), now());
     monitor.handle(earlier_incidents.map_or(Input::CallsLost, Input::Resume), now());
 
-    let mut round = None;
+    let (mut round, mut saving) = (None, backup.map(|backup| backup.keep_saved().boxed_local()));
     while !publisher.reader_left() {
         monitor.handle(Input::Clock(SystemTime::now().into()), now());
         if monitor.deadline() <= now() {
             monitor.handle(Input::Deadline, now());
         }
         round = round.or_else(|| Some(tester.run(monitor.start_round(now())?).boxed_local()));
-        publish(&mut monitor, &mut publisher);
+        let has_changed = publish(&mut monitor, &mut publisher);
+        if let Some(backup) = backup.filter(|_| has_changed) {
+            backup.set_blocked(monitor.fails_updates_of_configmaps_in(backup.name.parts().0));
+            backup.note_change();
+        }
 
         tokio::select! {
             biased;
@@ -121,7 +140,12 @@ async fn serve(mut monitor: Monitor, tester: &Tester, running: Running) -> Resul
                 }
                 monitor.see(view, now());
             }
-            Some(asker) = requests.status.recv() => drop(asker.send(publisher.complete(monitor.status(now())))),
+            Some(asker) = requests.status.recv() => {
+                let mut status = publisher.complete(monitor.status(now()));
+                status.limits.extend(backup.and_then(Backup::limit));
+                let _ = asker.send(status);
+            }
+            Some(never) = OptionFuture::from(saving.as_mut()) => never,
             Some((checklist, readings)) = OptionFuture::from(round.as_mut()) => {
                 round = None;
                 monitor.end_round(&checklist, readings, now());
@@ -133,6 +157,7 @@ async fn serve(mut monitor: Monitor, tester: &Tester, running: Running) -> Resul
     monitor.handle(Input::Stopping, now());
     publish(&mut monitor, &mut publisher);
     publisher.finish();
+    OptionFuture::from(backup.map(Backup::save)).await;
     Ok(())
 }
 
@@ -146,14 +171,18 @@ fn stop_signals() -> std::io::Result<tokio::net::UnixStream> {
     tokio::net::UnixStream::from_std(reader)
 }
 
-fn publish(monitor: &mut Monitor, publisher: &mut Publisher) {
+/// Says whether the state folder has changed.
+fn publish(monitor: &mut Monitor, publisher: &mut Publisher) -> bool {
+    let mut has_changed = false;
     while let Some(output) = monitor.poll() {
         match output {
             Output::Event(event) => publisher.publish(*event),
             Output::SaveIncidents(incidents) => publisher.save(incidents),
             // A monitor has no kernel to ask, and no flows.
-            Output::Query(_) | Output::Watch(_) | Output::Sample(_) => {}
+            Output::Query(_) | Output::Watch(_) | Output::Sample(_) => continue,
         }
+        has_changed = true;
     }
     publisher.announce_losses();
+    has_changed
 }

@@ -35,6 +35,15 @@ pub fn reports(
     outages.into_iter().filter(is_wanted).map(move |shares| report(shares, &masters))
 }
 
+/// The time that the records of every master go back to.
+pub fn known_since(nodes: &[NodeRecords]) -> Option<WallTime> {
+    let first_of = |name: &String| {
+        let own = nodes.iter().filter(|node| node.node == *name);
+        own.filter_map(|node| Some(node.records.first()?.time)).min()
+    };
+    nodes.iter().filter_map(|node| first_of(&node.node)).max()
+}
+
 /// A master's journal and its `tail` output hold the same events, which must count once. Agents that
 /// merely have the same name stay apart.
 fn join_copies(nodes: Vec<NodeRecords>) -> Vec<NodeRecords> {

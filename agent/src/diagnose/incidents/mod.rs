@@ -6,4 +6,4 @@ mod merged;
 mod recorded;
 mod surroundings;
 
-pub use self::merged::reports;
+pub use self::merged::{known_since, reports};

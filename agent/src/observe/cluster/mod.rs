@@ -83,11 +83,12 @@ fn refresh(view: &mut ClusterView, cluster: &Cluster, session: &Session) -> bool
 
 /// The disk may be slow, and a large view takes time to write, so saving skips to the latest.
 async fn keep_saved(cache: Option<ClusterCache>, mut views: watch::Receiver<ClusterView>) {
+    const LONGEST_PAUSE: Duration = Duration::from_secs(5);
     let (Some(cache), mut failing) = (cache, false) else { return };
     let mut latest = Arc::downgrade(&views.borrow().cluster);
-    while views.changed().await.is_ok() {
+    while failing || views.changed().await.is_ok() {
         let (cache, cluster, began) = (cache.clone(), views.borrow_and_update().cluster.clone(), Instant::now());
-        if std::mem::replace(&mut latest, Arc::downgrade(&cluster)).ptr_eq(&latest) && cache.path.exists() {
+        if std::mem::replace(&mut latest, Arc::downgrade(&cluster)).ptr_eq(&latest) && cache.path.exists() && !failing {
             continue;
         }
         let Ok(saved) = tokio::task::spawn_blocking(move || cache.save(&cluster)).await else { return };
@@ -96,7 +97,7 @@ async fn keep_saved(cache: Option<ClusterCache>, mut views: watch::Receiver<Clus
                 "cannot save the cluster cache, so after a restart with the API down no Service or pod will be named: {error}"
             );
         }
-        tokio::time::sleep((began.elapsed() * 20).min(Duration::from_secs(5))).await;
+        tokio::time::sleep(if failing { LONGEST_PAUSE } else { (began.elapsed() * 20).min(LONGEST_PAUSE) }).await;
     }
 }
 

@@ -6,7 +6,7 @@ use super::{
     terminal::{self, Format, Palette, Tone},
     text,
 };
-use crate::model::{IncidentReport, OnNode, SCHEMA, listed};
+use crate::model::{IncidentReport, OnNode, SCHEMA, WallTime, listed};
 
 /// Whether one master was hit, or all.
 fn extent(report: &IncidentReport) -> String {
@@ -28,16 +28,29 @@ fn extent(report: &IncidentReport) -> String {
     }
 }
 
-/// The output in pieces, so that thousands of incidents are never held as text at once.
+/// The output in pieces, so that thousands of incidents are never held as text at once. The records of all that were
+/// read go back to `known_since`, and `asked_since` is the start of the period.
 pub fn render(
     reports: impl Iterator<Item = IncidentReport>,
+    (asked_since, known_since): (Option<WallTime>, Option<WallTime>),
     format: Format,
     palette: Palette,
 ) -> impl Iterator<Item = String> {
     let mut reports = reports.peekable();
-    let (opening, between, closing) = match format {
-        Format::Json => ("{\"incidents\":[", ",", format!("],\"schema\":{SCHEMA}}}\n")),
-        _ if reports.peek().is_none() => ("No incidents.\n", "", String::new()),
+    let begin_later = known_since.filter(|known| asked_since.is_none_or(|asked| asked < *known)).map(WallTime::short);
+    let (opening, between, closing) = match (format, begin_later) {
+        (Format::Json, _) => (
+            "{\"incidents\":[",
+            ",",
+            format!("],\"known_since\":{},\"schema\":{SCHEMA}}}\n", terminal::json(&known_since)),
+        ),
+        (_, Some(time)) if reports.peek().is_none() => {
+            ("", "", format!("No incidents since {time}, when the records begin.\n"))
+        }
+        (_, None) if reports.peek().is_none() => {
+            (if known_since.is_some() { "No incidents.\n" } else { "There are no records yet.\n" }, "", String::new())
+        }
+        (_, Some(time)) if asked_since.is_some() => ("", "\n", format!("\nThe records are whole only since {time}.\n")),
         _ => ("", "\n", String::new()),
     };
     let entries = reports.enumerate().map(move |(index, report)| {

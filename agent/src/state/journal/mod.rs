@@ -1,7 +1,7 @@
 //! The event journal: a few files of JSON lines, each named after its first event's number.
 //!
 //! A file's first line is `{"hookwatch_journal":1}`. Files are only ever appended to, and a line
-//! counts only if it is whole and parses, so a crash or a full disk costs at most one line.
+//! counts only if it is whole and parses, so a crash costs at most one line.
 //!
 //! When the oldest file has to go, what it says of incidents moves to the folder `older`. That has a
 //! file of the same format for each day.
@@ -44,6 +44,12 @@ impl Line {
         let seq = serde_json::from_str::<Numbered>(text).ok().map(|event| event.seq).filter(|seq| *seq < 1 << 53)?;
         Some(Self { seq, json: text.into() })
     }
+
+    pub fn renumbered(&self, seq: u64) -> io::Result<Self> {
+        let mut event: serde_json::Map<_, _> = serde_json::from_str(&self.json)?;
+        event.insert("seq".into(), seq.into());
+        Ok(Self { seq, json: serde_json::to_string(&event)?.into() })
+    }
 }
 
 /// The next line, without its end. One that is longer than any event is skipped, and never held.
@@ -67,6 +73,21 @@ pub fn lines(mut file: impl BufRead) -> impl Iterator<Item = Line> {
     let is_readable = file.fill_buf().is_ok_and(|start| !is_later_format(start));
     let texts = std::iter::from_fn(move || read_line(&mut file).ok()?).take_while(move |_| is_readable);
     texts.filter_map(|text| Line::parse(str::from_utf8(&text).ok()?))
+}
+
+fn file_of<'a>(lines: impl IntoIterator<Item = &'a Line>) -> String {
+    [HEADER].into_iter().chain(lines.into_iter().flat_map(|line| [&line.json, "\n"])).collect()
+}
+
+/// One file with what these lines say of incidents, on as many of the latest days as fit.
+pub fn thinned(lines: Vec<Line>, most_bytes: usize) -> String {
+    let (days, mut bytes) = (thinning::by_day(lines), 0);
+    let is_too_much = |day: &Vec<Line>| {
+        bytes += day.iter().map(|line| line.json.len() + 1).sum::<usize>();
+        bytes > most_bytes
+    };
+    let first = days.iter().rposition(is_too_much).map_or(0, |index| index + 1);
+    file_of(days[first..].iter().flatten())
 }
 
 #[derive(Clone, Debug)]
@@ -122,6 +143,17 @@ impl Journal {
         Ok(Vec::new())
     }
 
+    pub fn all(&self) -> io::Result<Vec<Line>> {
+        let mut all = Vec::<Line>::new();
+        loop {
+            let more = self.after(all.last().map_or(0, |line| line.seq))?;
+            if more.is_empty() {
+                return Ok(all);
+            }
+            all.extend(more);
+        }
+    }
+
     /// The highest number that may have been used.
     pub fn last_seq(&self) -> u64 {
         let Some((first, path)) = self.files().unwrap_or_default().pop() else { return 0 };
@@ -144,12 +176,13 @@ impl JournalWriter {
     }
 
     pub fn append(&mut self, line: &Line) -> io::Result<()> {
-        // After a failure the file is opened again, and a torn line is then ended.
+        // After a failure the file is opened again.
         let (mut file, size) = match self.file.take() {
             Some((file, size)) if size < FILE_BYTES => (file, size),
             _ => self.open(line.seq)?,
         };
-        file.write_all(format!("{}\n", line.json).as_bytes())?;
+        // A line that does not fit is taken back, since it will be written again.
+        file.write_all(format!("{}\n", line.json).as_bytes()).inspect_err(|_| drop(file.set_len(size)))?;
         self.file = Some((file, size + line.json.len() as u64 + 1));
         Ok(())
     }
@@ -164,11 +197,12 @@ impl JournalWriter {
                 File::open(path).and_then(|file| file.read_exact_at(&mut bytes, at)).is_ok() && bytes == text.as_bytes()
             };
             if size == 0 {
-                // The disk filled before its header was written.
+                // The agent was killed before its header was written.
                 let _ = std::fs::remove_file(path);
             } else if size < FILE_BYTES && holds(0, HEADER) {
                 let mut file = File::options().append(true).open(path)?;
                 file.write_all(if holds(size - 1, "\n") { b"" } else { b"\n" })?;
+                let size = file.metadata()?.len();
                 return Ok((file, size));
             }
         }
@@ -180,7 +214,7 @@ impl JournalWriter {
             std::fs::remove_file(old)?;
         }
         let mut file = File::create_new(self.journal.file(seq))?;
-        file.write_all(HEADER.as_bytes())?;
+        file.write_all(HEADER.as_bytes()).inspect_err(|_| drop(std::fs::remove_file(self.journal.file(seq))))?;
         Ok((file, HEADER.len() as u64))
     }
 }
@@ -197,8 +231,7 @@ fn keep_incidents(file: &Path, older: &Journal) -> io::Result<()> {
     let mut name = latest.filter(|_| kept_up_to.is_some()).map(|(_, path)| path);
     for day in thinning::by_day(all) {
         let (path, new) = (name.take().unwrap_or(older.file(day[0].seq)), older.folder.join("new"));
-        let text = String::from_iter(day.iter().flat_map(|line| [&line.json, "\n"]));
-        std::fs::write(&new, HEADER.to_owned() + &text)?;
+        std::fs::write(&new, file_of(&day))?;
         std::fs::rename(new, path)?;
     }
     older.files()?.iter().rev().skip(MOST_OLDER_DAYS).try_for_each(|(_, path)| std::fs::remove_file(path))
@@ -213,10 +246,7 @@ mod tests {
     }
 
     fn all(journal: &Journal) -> Vec<u64> {
-        let batches = std::iter::successors(Some(journal.after(0).unwrap()), |batch| {
-            Some(journal.after(batch.last()?.seq).unwrap())
-        });
-        batches.flatten().map(|line| line.seq).collect()
+        journal.all().unwrap().iter().map(|line| line.seq).collect()
     }
 
     #[test]

@@ -124,6 +124,10 @@ impl Agent {
     pub async fn run(mut self, chosen: Vec<Identity>, earlier_incidents: std::io::Result<Vec<Incident>>) -> Result<()> {
         self.follow_clock();
         self.give(earlier_incidents.map_or(Input::CallsLost, Input::Resume));
+        // An outage may have begun while the agent was restarting.
+        if self.publisher.next_seq() > 1 {
+            self.give(Input::CallsLost);
+        }
         self.start(chosen).await?;
         let mut wake = Wake::Routine;
         while !matches!(wake, Wake::Stop) && !self.publisher.reader_left() {

@@ -20,8 +20,8 @@ use super::{Engine, Input, Output, Setup, accounting::TalliedCalls, slow_answers
 use crate::{
     diagnose::{causes::availability, targets::Target},
     model::{
-        ApiContact, ApiState, CacheFreshness, CheckRequest, Checklist, Cluster, ClusterView, Finding, Moment, Plan,
-        Readings, ServiceName, Tallies, Via, WallTime, WebhookAddress,
+        ApiContact, ApiState, CacheFreshness, CheckRequest, Checklist, Cluster, ClusterView, Finding, LockResource,
+        Moment, Plan, Readings, ServiceName, Tallies, Via, WallTime, WebhookAddress, name_label, one_label,
     },
 };
 
@@ -84,6 +84,20 @@ impl Monitor {
             let events = accounting.target_down(&target, finding, known);
             self.engine.emit(events);
         }
+    }
+
+    /// Whether an update of a ConfigMap with the chart's labels may call a webhook that has an open incident.
+    pub fn fails_updates_of_configmaps_in(&self, namespace: &str) -> bool {
+        let (cluster, incidents) = (&self.engine.known.scope.cluster, self.engine.accounting.incidents());
+        let is_failing =
+            |server: &WebhookAddress| incidents.iter().any(|it| it.end.is_none() && it.target == server.name());
+        let labels = one_label("app.kubernetes.io/name", "hookwatch");
+        cluster.webhooks.iter().any(|webhook| {
+            webhook.scope.rules.iter().any(|rule| rule.covers_updates(LockResource::ConfigMaps))
+                && webhook.scope.namespaces.selects_by_some(&name_label(namespace)) != Some(false)
+                && webhook.scope.objects.selects(&labels)
+                && is_failing(cluster.server_of(webhook))
+        })
     }
 
     pub fn poll(&mut self) -> Option<Output> {
