@@ -95,6 +95,13 @@ pub struct CallError {
     pub text: String,
 }
 
+impl CallError {
+    /// Whether the time of the call or of its request was up, and not that of a connection.
+    pub fn is_a_deadline(&self) -> bool {
+        self.kind == ErrorKind::Timeout && self.text.contains("context deadline exceeded")
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ErrorKind {
     /// Only the flows can say what it waited for.

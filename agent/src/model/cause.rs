@@ -85,3 +85,22 @@ pub enum Hop {
     Tls,
     Answer,
 }
+
+impl Cause {
+    /// Whether the network has done its part, and the server has not.
+    pub fn is_the_servers_fault(self) -> bool {
+        use Cause::*;
+        matches!(
+            self,
+            Refused
+                | BackendUnreachable
+                | TlsStalled
+                | NotTls
+                | TlsFailed
+                | CertificateInvalid
+                | BadResponse
+                | Reset
+                | SlowResponse
+        )
+    }
+}

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{ApiserverCounts, DeviceProgram, FirewallRule, PodState, Reach, Tunnel};
+use super::{ApiserverCounts, DeviceProgram, FirewallRule, PodState, Reach, Tunnel, WebhookName};
 use crate::model::AnswerFault;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display)]
@@ -85,6 +85,12 @@ pub enum Evidence {
     },
     Endpoints {
         ready: Vec<SocketAddr>,
+    },
+    /// The backend had left its Service under 10 s before, which no service proxy need know yet.
+    JustLeft,
+    /// The request's own time ran out during the call. It had already waited for these webhooks, which failed open.
+    RequestTimedOut {
+        after: Vec<WebhookName>,
     },
     OthersAnswer {
         backends: Vec<SocketAddr>,

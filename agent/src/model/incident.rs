@@ -45,11 +45,18 @@ pub struct Incident {
     pub causes: Vec<Cause>,
     #[serde(flatten)]
     pub cost: Cost,
+    /// Calls that failed open, and whose requests then ran out of time. Those requests count as rejected.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub timed_out_later: u64,
     /// A `target_down` is part of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub found_down: bool,
     /// If not, the counts are lower bounds.
     pub exact: bool,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -58,6 +65,8 @@ pub enum EndedBy {
     Answers,
     /// No webhook has this target any more.
     Removal,
+    /// What made its calls fail is gone, and no call has been made since.
+    Repair,
     /// Nothing shows that it works, and nothing has failed since.
     #[serde(other)]
     Silence,
@@ -195,6 +204,7 @@ impl Incident {
             None => "Failing for",
             Some(EndedBy::Answers) => "Over after",
             Some(EndedBy::Removal) => "Its webhooks were removed after",
+            Some(EndedBy::Repair) => "Its cause was gone after",
             Some(EndedBy::Silence) => "Failures stopped after",
         };
         format!("{how} {}: {}", format_duration(self.length()), self.cost_in_words())

@@ -75,7 +75,8 @@ impl Outage {
     /// The agent's account, with whatever the events add to it.
     pub fn incident(&self) -> Incident {
         let Some(mut incident) = self.announced.clone() else { return self.counted.clone() };
-        incident.cost.raise_to(self.counted.cost);
+        let admitted_unchecked = self.counted.cost.admitted_unchecked.saturating_sub(incident.timed_out_later);
+        incident.cost.raise_to(Cost { admitted_unchecked, ..self.counted.cost });
         incident.note_webhooks(&self.counted.webhooks);
         self.counted.causes.iter().for_each(|cause| incident.note_cause(*cause));
         incident

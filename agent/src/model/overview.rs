@@ -37,7 +37,7 @@ impl From<&Status> for Overview {
             target: row.target.clone(),
             netns: row.netns,
             state: row.state,
-            cause: row.cause,
+            cause: row.cause.filter(|_| row.ended.is_none()),
             webhooks: row.webhooks.clone(),
             recent: row.recent,
         };

@@ -28,6 +28,8 @@ pub struct Pod {
     pub restarts: u32,
     /// Kubernetes's word for how a container last ended, such as `OOMKilled`.
     pub last_exit: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub running_again_since: Option<WallTime>,
     /// As kubectl takes it: `deployment/guard`.
     pub owner: Option<String>,
     pub sidecar: Option<Sidecar>,

@@ -144,6 +144,16 @@ pub struct TargetStatus {
     pub path_up: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Finding>,
+    /// It has this in place of a verdict for a few minutes after its failures are over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ended: Option<EndedFault>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct EndedFault {
+    pub cause: Cause,
+    /// Since the last failure.
+    pub ago_ms: u64,
 }
 
 /// One pod of a target, or one address where no pod is known.
@@ -283,6 +293,9 @@ pub struct CallCounts {
     /// These are among the answered.
     pub denials: BTreeMap<DenialCode, u64>,
     pub durations: CallDurations,
+    /// How its calls end, if all of them have failed for a minute or more.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fails_always: Option<Outcome>,
 }
 
 /// A histogram of the time that calls took, however they ended.

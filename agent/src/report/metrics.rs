@@ -21,6 +21,8 @@ use crate::{
 
 /// For the metrics whose labels come from the cluster's objects.
 const MOST_SERIES: usize = 2048;
+/// So many targets have their series of flows before they are first dialled.
+const MOST_UNDIALLED: usize = 256;
 
 type LabelValues<'a> = [(&'static str, &'a dyn ToString)];
 type LabelSet = Vec<(&'static str, String)>;
@@ -142,7 +144,10 @@ fn flows(status: &Status) -> Vec<MetricFamily> {
     let mut open = gauge("open_flows", "Connections that are open now.");
     let help = "Time from connect() to the end of the TCP handshake.";
     let mut durations = MetricFamily::new(MetricType::Histogram, "connect_duration_seconds", help);
-    for row in status.targets.iter().filter(|_| status.monitor.is_none()) {
+    let rows = status.targets.iter().filter(|_| status.monitor.is_none());
+    let (dialled, others): (Vec<_>, Vec<_>) =
+        rows.partition(|row| row.connects_ok + row.connects_abandoned + row.open_flows > 0 || !row.causes.is_empty());
+    for row in dialled.into_iter().chain(others.into_iter().take(MOST_UNDIALLED)) {
         for (cause, counts) in &row.causes {
             let labels: &LabelValues = &[("cause", cause)];
             failures.add_for(row, labels, counts.failures);
@@ -166,6 +171,7 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
     let mut denials = counter("denials_total", "Answers that denied their request, by the class of their code.");
     let mut failures = counter("call_failures_total", "Calls that failed, by cause.");
     let mut durations = MetricFamily::new(MetricType::Histogram, "call_duration_seconds", "The time that calls took.");
+    let mut failing = gauge("every_call_fails", "Whether all of a webhook's calls have failed for a minute or more.");
     let bounds_ms: &[u64] =
         if status.monitor.is_some() { &CallDurations::APISERVERS_MS } else { &CallDurations::FINE_MS };
     for row in &status.targets {
@@ -184,6 +190,10 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
                     counts.outcomes.get(outcome).copied().unwrap_or(0),
                 );
             }
+            if let Some(outcome) = &counts.fails_always {
+                let cause = row.cause.unwrap_or(Cause::Unknown);
+                failing.set(&of_row(row, &[webhook, ("outcome", outcome), ("cause", &cause)]), 1);
+            }
             counts
                 .failures
                 .iter()
@@ -201,7 +211,7 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
             );
         }
     }
-    vec![calls, denials, failures, durations]
+    vec![calls, denials, failures, durations, failing]
 }
 
 fn backends(status: &Status) -> Vec<MetricFamily> {

@@ -153,7 +153,11 @@ pub fn steps(finding: &Finding) -> Vec<(&'static str, Step<'_>)> {
 pub fn details(finding: &Finding) -> Vec<(&'static str, String)> {
     let names = &finding.subject.names;
     let stale = if names.stale { " [names from the last view of the cluster]" } else { "" };
-    let webhooks = names.webhooks.iter().map(|name| ("webhook", webhook(name) + stale));
+    let holder = |name: &WebhookName| {
+        let has_a_namesake = names.webhooks.iter().filter(|other| other.name == name.name).count() > 1;
+        name.configuration.as_ref().filter(|_| has_a_namesake).map_or(String::new(), |it| format!(" in {it}"))
+    };
+    let webhooks = names.webhooks.iter().map(|name| ("webhook", webhook(name) + &holder(name) + stale));
     let pod = names
         .pod
         .as_ref()

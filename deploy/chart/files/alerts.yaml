@@ -27,11 +27,12 @@ groups:
       - record: hookwatch:seldom_called:failing
         expr: sum by (cluster, job, instance, webhook, outcome) (hookwatch:seldom_called_target:failing)
       # Two configurations may hold webhooks of one name. Each is judged alone, by its target, and
-      # its alerts have a `configuration` label.
+      # its alerts have a `configuration` label. Those that share their target too have one alert, which names both.
       - record: hookwatch:namesakes
         expr: |
           topk by (cluster, job, target, webhook) (1, max by (cluster, job, target, webhook, configuration) (hookwatch_webhook_info{configuration!=""}))
           and on (cluster, job, webhook) count by (cluster, job, webhook) (count by (cluster, job, webhook, configuration) (hookwatch_webhook_info{configuration!=""})) > 1
+          and on (cluster, job, target, webhook) count by (cluster, job, target, webhook) (count by (cluster, job, target, webhook, configuration) (hookwatch_webhook_info{configuration!=""})) == 1
       - record: hookwatch:down
         expr: max by (cluster, job, instance, target, webhook) (hookwatch_target_down_info)
       - record: hookwatch:target_calls:failing
@@ -40,6 +41,7 @@ groups:
             / ignoring (outcome) group_left sum without (outcome) (hookwatch:target_calls:increase1m) >= 0.1
           or hookwatch:target_calls:increase1m{outcome="admitted_unchecked"} > 0
           or hookwatch:seldom_called_target:failing
+          or max by (cluster, job, instance, target, webhook, outcome) (hookwatch_every_call_fails)
           or label_replace(hookwatch:down and on (cluster, job, instance, target, webhook) hookwatch_webhook_info{failure_policy="Ignore"},
             "outcome", "admitted_unchecked", "", "")
           or label_replace(hookwatch:down unless on (cluster, job, instance, target, webhook) hookwatch_webhook_info{failure_policy="Ignore"},
@@ -67,6 +69,10 @@ groups:
       - record: hookwatch:failures_by_cause:recent
         expr: |
           sum by (cluster, job, webhook, cause) (
+            increase(hookwatch_call_failures_total[2m]) or irate(hookwatch_call_failures_total[150s]) * 120
+          )
+          + on (cluster, job, webhook, cause) max by (cluster, job, webhook, cause) (hookwatch_every_call_fails)
+          or sum by (cluster, job, webhook, cause) (
             increase(hookwatch_call_failures_total[2m]) or irate(hookwatch_call_failures_total[150s]) * 120
           )
           or max by (cluster, job, webhook, cause) (hookwatch_target_down_info)
@@ -165,8 +171,8 @@ groups:
             {{ with printf "hookwatch:commonest_cause{cluster=%q,job=%q,webhook=%q,target=%q}" $labels.cluster $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
           description: &first_step >-
             {{ with $labels.job }}Job {{ . }}. {{ end -}}
-            {{ with printf "hookwatch_webhook_info{cluster=%q,job=%q,webhook=%q,configuration!=''}" $labels.cluster $labels.job $labels.webhook | query -}}
-            Configuration {{ or $labels.configuration (. | first | label "configuration") }}. {{ end -}}
+            {{ with printf "group by (configuration) (hookwatch_webhook_info{cluster=%q,job=%q,webhook=%q,configuration!=''})" $labels.cluster $labels.job $labels.webhook | query -}}
+            Configuration {{ with $labels.configuration }}{{ . }}{{ else }}{{ range $index, $one := sortByLabel "configuration" . }}{{ if $index }} or {{ end }}{{ label "configuration" $one }}{{ end }}{{ end }}. {{ end -}}
             {{ with printf "hookwatch_cause_info and on (cause) hookwatch:commonest_cause{cluster=%q,job=%q,webhook=%q,target=%q}" $labels.cluster $labels.job $labels.webhook $labels.target | query -}}
             {{ . | first | label "first_step" }} {{ end -}}
             `hookwatch status --cluster` has the evidence, the exact fix and the way out.

@@ -8,6 +8,8 @@ use crate::{
 };
 /// A pod that has never restarted may need this long to listen and to become ready.
 const STARTING: Duration = Duration::from_secs(60);
+/// Once a container has run for this long, the way in which it last ended explains nothing.
+const EXIT_EXPLAINS_FOR: Duration = Duration::from_mins(2);
 
 struct Facts<'a> {
     cause: Cause,
@@ -18,6 +20,7 @@ struct Facts<'a> {
     /// `None` if it is not among the pods that are known.
     pod: Option<&'a Pod>,
     age: Option<Duration>,
+    now: WallTime,
     /// The fix for its cause in general.
     usual_fix: &'a str,
 }
@@ -44,6 +47,7 @@ pub fn fit(finding: &mut Finding, target: &Target, now: WallTime) {
         endpoint,
         pod,
         age,
+        now,
         usual_fix: &finding.fix,
     };
     let rules = [
@@ -76,23 +80,6 @@ fn only_endpoint<'a>(finding: &Finding, target: &'a Target) -> Option<&'a Endpoi
 }
 
 impl Facts<'_> {
-    /// Whether the network has done its part, and the pod has not.
-    fn is_the_pods_fault(&self) -> bool {
-        use Cause::*;
-        matches!(
-            self.cause,
-            Refused
-                | BackendUnreachable
-                | TlsStalled
-                | NotTls
-                | TlsFailed
-                | CertificateInvalid
-                | BadResponse
-                | Reset
-                | SlowResponse
-        )
-    }
-
     fn is_not_listening(&self) -> bool {
         matches!(self.cause, Cause::Refused | Cause::BackendUnreachable)
             && !self.evidence.iter().any(|it| matches!(it, Evidence::NetworkPolicy { .. }))
@@ -119,7 +106,7 @@ fn terminating(facts: &Facts) -> Option<Advice> {
 
 /// The Service leads to something that is not the webhook.
 fn stranger(facts: &Facts) -> Option<Advice> {
-    let (endpoint, target) = (facts.endpoint.filter(|_| facts.is_the_pods_fault())?, facts.target);
+    let (endpoint, target) = (facts.endpoint.filter(|_| facts.cause.is_the_servers_fault())?, facts.target);
     let (kubectl, service) = (target.kubectl(), shell_word(target.server.service()?.parts().1));
     let Some(pod) = facts.pod else {
         // The list of pods may lag behind, but not for an endpoint that names none.
@@ -213,7 +200,7 @@ fn wrong_port(facts: &Facts) -> Option<Advice> {
 }
 
 fn bad_revision(facts: &Facts) -> Option<Advice> {
-    let (pod, siblings) = (facts.pod.filter(|_| facts.is_the_pods_fault())?, facts.working_siblings());
+    let (pod, siblings) = (facts.pod.filter(|_| facts.cause.is_the_servers_fault())?, facts.working_siblings());
     let is_older =
         |other: &&Pod| other.owner == pod.owner && other.revision() != pod.revision() && other.started <= pod.started;
     let owner = pod.owner.as_ref().filter(|_| !siblings.is_empty() && siblings.iter().all(is_older))?;
@@ -233,6 +220,9 @@ fn bad_revision(facts: &Facts) -> Option<Advice> {
 
 fn crashing(facts: &Facts) -> Option<Advice> {
     let pod = facts.pod.filter(|pod| pod.restarts > 0 && (facts.cause == Cause::Reset || facts.is_not_listening()))?;
+    if pod.running_again_since.is_some_and(|since| facts.now.since(since) > EXIT_EXPLAINS_FOR) {
+        return None;
+    }
     let (exit, kubectl, name) = (pod.last_exit.as_deref()?, facts.target.kubectl(), shell_word(&pod.name));
     let fix = match exit {
         "OOMKilled" => format!(

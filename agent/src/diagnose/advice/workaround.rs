@@ -28,11 +28,17 @@ enum Remedy<'a> {
 
 pub fn way_out(finding: &Finding, adviser: &Adviser) -> WayOut {
     let (names, remedy) = (&finding.subject.names.webhooks, remedy(finding));
+    let waited_for = finding.evidence.iter().find_map(|evidence| match evidence {
+        Evidence::RequestTimedOut { after } => Some(after),
+        _ => None,
+    });
     let is_blocking = |name: &WebhookName| {
-        name.kind.is_admission()
-            && (name.failure_policy != Some(FailurePolicy::Ignore) || remedy == Remedy::StopCalling)
+        let blocks_whatever_its_policy = remedy == Remedy::StopCalling || waited_for.is_some();
+        name.kind.is_admission() && (name.failure_policy != Some(FailurePolicy::Ignore) || blocks_whatever_its_policy)
     };
-    let listed = names.iter().flat_map(|name| adviser.listed(name, finding));
+    // A webhook may be called twice for one request.
+    let earlier = BTreeSet::from_iter(waited_for.into_iter().flatten().filter(|name| !names.contains(name)));
+    let listed = names.iter().chain(earlier).flat_map(|name| adviser.listed(name, finding));
     let named = Vec::from_iter(listed.filter(|webhook| is_blocking(&webhook.id) && !webhook.scope.rules.is_empty()));
     let other_kind = names.iter().find_map(|name| without_a_workaround(name, finding));
     if named.is_empty() {
@@ -65,6 +71,7 @@ pub fn way_out(finding: &Finding, adviser: &Adviser) -> WayOut {
 fn remedy(finding: &Finding) -> Remedy<'_> {
     let by_evidence = finding.evidence.iter().find_map(|evidence| match evidence {
         Evidence::Deadlock { namespace } => Some(Remedy::ExemptNamespace(namespace)),
+        Evidence::RequestTimedOut { .. } => Some(Remedy::FailOpenSooner),
         Evidence::Answer { fault: AnswerFault::PatchDoesNotApply } => Some(Remedy::StopCalling),
         _ => None,
     });
@@ -124,11 +131,12 @@ fn edits<'a>(webhook: &'a Webhook, remedy: Remedy) -> Vec<Edit<'a>> {
         edit(member, json!(selector), json!(new))
     };
     let fail_open = edit("failurePolicy", json!(FailurePolicy::Fail), json!(FailurePolicy::Ignore));
+    let fail_open = Some(fail_open).filter(|_| webhook.id.failure_policy != Some(FailurePolicy::Ignore));
     match (remedy, webhook.id.timeout_seconds) {
         (Remedy::FailOpenSooner, Some(seconds @ 2..)) => {
-            vec![fail_open, edit("timeoutSeconds", json!(seconds), json!(1))]
+            fail_open.into_iter().chain([edit("timeoutSeconds", json!(seconds), json!(1))]).collect()
         }
-        (Remedy::FailOpen | Remedy::FailOpenSooner, _) => vec![fail_open],
+        (Remedy::FailOpen | Remedy::FailOpenSooner, _) => Vec::from_iter(fail_open),
         (Remedy::ExemptNamespace(namespace), _) => {
             let others = Requirement {
                 key: NAMESPACE_NAME_LABEL.into(),
@@ -201,8 +209,8 @@ fn without_a_workaround(webhook: &WebhookName, finding: &Finding) -> Option<WayO
         // Its own failures are those of the webhooks that it serves.
         WebhookKind::Aggregated if finding.subject.names.webhooks.iter().any(|it| it.kind.is_admission()) => return None,
         WebhookKind::Conversion => (
-            format!("reads and writes of {name} at any version but the stored one, in all namespaces"),
-            "No safe workaround exists for a conversion: without it, objects would be served and stored with the wrong fields. Requests at the stored version still work".into(),
+            format!("reads and writes of {name} at any version but the one that each is stored in, in all namespaces"),
+            "No safe workaround exists for a conversion: without it, objects would be served and stored with the wrong fields. Requests at the storage version still work, except for objects that are stored in an older one: the CRD's status.storedVersions lists those".into(),
         ),
         WebhookKind::Aggregated => (
             format!("all requests to the API {name}, and the deletion of namespaces"),

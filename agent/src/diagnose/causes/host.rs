@@ -12,7 +12,7 @@ pub const NO_ENDPOINTS: Definition = Definition {
     meaning: "The webhook's Service has no ready endpoint, so kube-proxy rejects the call, or the apiserver does not dial at all.",
     confirm: "`kubectl -n NAMESPACE get endpointslices -l kubernetes.io/service-name=NAME` shows no ready address.",
     fix: "Get the webhook's pods running and ready, and check the Service's selector. If the webhook blocks its own pods, exempt \
-          its namespace or delete its configuration until they run.",
+          its namespace until they run.",
 };
 
 fn no_endpoints(failure: &Failure, path: &Path) -> Option<Verdict> {
@@ -45,8 +45,8 @@ pub const STALE_BACKEND: Definition = Definition {
     meaning: "The call went to an address that is no longer one of the Service's endpoints. The service proxy on this host is \
               behind, or a pooled connection has outlived its pod.",
     confirm: "Compare the event's backend with the Service's EndpointSlices, and read kube-proxy's log on this host.",
-    fix: "Restart kube-proxy on this host and check that it can reach the API. For pooled connections, let the webhook close \
-          them before its pod's network goes away.",
+    fix: "If it lasts for more than 10 s, restart kube-proxy on this host and check that it can reach the API. Otherwise let \
+          the webhook serve for a few seconds after it is told to stop, and close its connections before it goes.",
 };
 
 fn stale_backend(failure: &Failure, path: &Path) -> Option<Verdict> {
@@ -54,13 +54,23 @@ fn stale_backend(failure: &Failure, path: &Path) -> Option<Verdict> {
     let Some(target) = path.target.as_ref().filter(|_| was_not_served && path.leads_to_a_removed_endpoint()) else {
         return cni::deleted_local_pod(path);
     };
+    let ready = Evidence::Endpoints { ready: target.ready().collect() };
+    if failure.symptom.while_connecting() && failure.just_left.contains(&path.far_end()) {
+        let summary = format!(
+            "The call went to {}, which had left the Service {} only a moment before",
+            path.far_end(),
+            target.name
+        );
+        let fix = "Service proxies take a few seconds to follow, so have the webhook serve for that long after it is told to stop: a preStop sleep of 10 s does it";
+        return Some(Verdict::new(Cause::StaleBackend, summary, fix).with(ready).with(Evidence::JustLeft));
+    }
     let summary = format!("The call went to {}, which is no longer an endpoint of {}", path.far_end(), target.name);
     let fix = if failure.symptom.while_connecting() {
         "The service proxy on this host is behind: restart kube-proxy here, and check that it reaches the API"
     } else {
         "A pooled connection outlived its pod: let the webhook close its connections before it stops. New connections are not affected"
     };
-    Some(Verdict::new(Cause::StaleBackend, summary, fix).with(Evidence::Endpoints { ready: target.ready().collect() }))
+    Some(Verdict::new(Cause::StaleBackend, summary, fix).with(ready))
 }
 
 pub const CONNTRACK_FULL: Definition = Definition {

@@ -11,7 +11,9 @@ use crate::{
 fn allow(path: &Path) -> String {
     let (far, asked) = (path.far_end(), path.asked.port());
     let which = if far.port() == asked { String::new() } else { format!(" (the pod's port, not {asked})") };
-    let places = if path.tunnel().is_some() {
+    let places = if path.leads_to_a_node() {
+        "the firewalls between the nodes: the pod has its node's network, so that port must be open on the node"
+    } else if path.tunnel().is_some() {
         "network policies and the node's own firewall"
     } else {
         "firewalls and network policies"

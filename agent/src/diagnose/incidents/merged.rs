@@ -90,10 +90,11 @@ fn report(shares: Vec<OnNode<RecordedIncident>>, all: &[OnNode<Option<WallTime>>
     let incidents = || shares.iter().map(|share| &share.what.incident);
     // A master with no kubeconfig may know only the address.
     let named = incidents().find(|own| !own.webhooks.is_empty()).unwrap_or(&shares[0].what.incident);
-    let mut incident = Incident { cost: Default::default(), ..named.clone() };
+    let mut incident = Incident { cost: Default::default(), timed_out_later: 0, ..named.clone() };
     for own in incidents() {
         incident.widen_to(own);
         incident.cost.add(own.cost);
+        incident.timed_out_later = incident.timed_out_later.saturating_add(own.timed_out_later);
     }
     let last = incidents().max_by_key(|own| (own.end.is_none(), own.end)).unwrap_or(named);
     (incident.end, incident.ended_by) = (last.end, last.ended_by);
@@ -110,6 +111,10 @@ fn report(shares: Vec<OnNode<RecordedIncident>>, all: &[OnNode<Option<WallTime>>
     timeline.sort_by_key(|entry| entry.what.time);
     let (mut verdicts, mut causes) = (each(&shares, |own| &own.story.verdicts), BTreeSet::new());
     verdicts.retain(|verdict| causes.insert(verdict.what.cause));
+    // What is over needs no way out.
+    for OnNode { what: verdict, .. } in verdicts.iter_mut().filter(|_| incident.end.is_some()) {
+        (verdict.way_out.workaround, verdict.way_out.workaround_note) = (None, None);
+    }
     let by_node = each(&shares, |own| std::slice::from_ref(&own.incident));
     let failures = |cause: &&Cause| {
         let all = shares.iter().flat_map(|share| &share.what.story.failures);

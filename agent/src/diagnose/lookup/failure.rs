@@ -1,6 +1,6 @@
 //! What was seen of a connection that failed or stalled. Where its packets went is in its [`super::Path`].
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use crate::model::{Evidence, Moment, Symptom, Tcp};
 
@@ -15,6 +15,8 @@ pub struct Failure {
     pub overtaken: bool,
     /// The Service has only just got a ready endpoint, which the service proxy may not know yet.
     pub just_became_ready: bool,
+    /// The same for an endpoint that has only just left.
+    pub just_left: Vec<SocketAddr>,
     /// What the backend's other connections show.
     pub contact: Contact,
     pub loss: Option<Loss>,
@@ -58,6 +60,7 @@ impl Failure {
             tcp: None,
             overtaken: false,
             just_became_ready: false,
+            just_left: Vec::new(),
             contact: Contact::Unknown,
             loss: None,
         }

@@ -154,6 +154,11 @@ impl Path {
         self.target.as_ref()?.pod(self.far_end())
     }
 
+    /// Whether the far end is a pod that has its node's own address.
+    pub fn leads_to_a_node(&self) -> bool {
+        self.pod().is_some_and(|pod| pod.host_network || pod.host == Some(self.far_end().ip()))
+    }
+
     /// The far end's node, if that is known not to be this host.
     pub fn other_node(&self) -> Option<&str> {
         let short = |name: &str| name.split('.').next().map(str::to_lowercase);

@@ -169,7 +169,7 @@ pub async fn interfaces(path: &mut Path, kernel: &impl Kernel) {
 
 /// Whether a pod's packets take the default route, and if so which devices they could have taken.
 async fn default_route(path: &mut Path, kernel: &impl Kernel) {
-    let is_a_pod = path.backend().is_some() || path.endpoint().is_some();
+    let is_a_pod = (path.backend().is_some() || path.endpoint().is_some()) && !path.leads_to_a_node();
     let Some(hop) = path.way_out().filter(|hop| is_a_pod && hop.via.is_some() && hop.link.tunnel.is_none()).cloned()
     else {
         return;

@@ -48,6 +48,8 @@ pub struct Target {
     pub stale: bool,
     /// When it got a ready endpoint after having none, if that was seen.
     pub ready_since: Option<Moment>,
+    /// When each of the retired endpoints left, if that was seen.
+    pub left_at: BTreeMap<SocketAddr, Moment>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -95,6 +97,7 @@ impl Target {
             is_available: apis().next().is_some()
                 && apis().all(|api| api.availability == Some(Availability::Available)),
             ready_since: None,
+            left_at: BTreeMap::new(),
             stale: names == CacheFreshness::Stale,
         };
         let at_port = |ips: &[IpAddr]| ips.iter().map(|ip| SocketAddr::new(*ip, port)).collect::<Vec<_>>();
@@ -197,6 +200,12 @@ impl Target {
 
     pub fn has_no_endpoints(&self) -> bool {
         self.endpoints.is_some() && self.ready().next().is_none()
+    }
+
+    /// kube-proxy still sends calls to such endpoints. An apiserver that dials pods itself does not.
+    pub fn has_only_terminating_endpoints(&self) -> bool {
+        let is_terminating = |address| self.endpoint(address).is_some_and(|endpoint| endpoint.terminating);
+        self.ready().next().is_some() && self.ready().all(is_terminating)
     }
 
     /// The addresses that the apiserver's packets go to, before translation and after.
@@ -346,9 +355,16 @@ impl Directory {
             servers.entry(cluster.server_of(webhook)).or_default().push(webhook);
         }
         let target = |(server, webhooks): (_, Vec<_>)| {
-            let ready_since =
-                self.of_server(server).and_then(|old| if old.has_no_endpoints() { Some(now) } else { old.ready_since });
-            Arc::new(Target { ready_since, ..Target::new(server, &webhooks, cluster, names) })
+            let mut new = Target::new(server, &webhooks, cluster, names);
+            if let Some(old) = self.of_server(server) {
+                new.ready_since = if old.has_no_endpoints() { Some(now) } else { old.ready_since };
+                let left_at = |address: SocketAddr| {
+                    let leaves_now = !old.stale && old.endpoints.iter().flatten().any(|it| it.address == address);
+                    Some((address, if leaves_now { now } else { *old.left_at.get(&address)? }))
+                };
+                new.left_at = new.retired.iter().filter_map(|endpoint| left_at(endpoint.address)).collect();
+            }
+            Arc::new(new)
         };
         let targets: Vec<_> = servers.into_iter().map(target).collect();
         let mut by_address: HashMap<SocketAddr, Arc<Target>> = HashMap::new();

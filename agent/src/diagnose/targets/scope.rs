@@ -140,6 +140,25 @@ impl Scope {
 
     /// The listed webhook that a call was for, unless several fit. The call shows all but its configuration.
     pub fn called<'a>(&'a self, webhook: &'a WebhookName, server: Option<&WebhookAddress>) -> Option<&'a Webhook> {
+        let mut fitting = self.fitting(webhook, server);
+        fitting.pop().filter(|_| fitting.is_empty())
+    }
+
+    /// Webhooks of one name, one server and the same settings cannot be told apart, so all of them are named.
+    pub fn may_have_called(
+        &self,
+        process: &Process,
+        webhook: &WebhookName,
+        server: Option<&WebhookAddress>,
+    ) -> Vec<WebhookName> {
+        let is_in_doubt = webhook.configuration.is_none() && server.is_some() && self.is_named(process);
+        match is_in_doubt.then(|| self.fitting(webhook, server)) {
+            Some(namesakes) if namesakes.len() > 1 => namesakes.iter().map(|listed| listed.id.clone()).collect(),
+            _ => vec![webhook.clone()],
+        }
+    }
+
+    fn fitting<'a>(&'a self, webhook: &'a WebhookName, server: Option<&WebhookAddress>) -> Vec<&'a Webhook> {
         // A call to an aggregated API shows only the address that its Service was resolved to.
         let server = server.filter(|_| webhook.kind != WebhookKind::Aggregated);
         let is_at_server =
@@ -151,7 +170,7 @@ impl Scope {
                 (it.id.failure_policy, it.id.timeout_seconds) == (webhook.failure_policy, webhook.timeout_seconds)
             });
         }
-        fitting.pop().filter(|_| fitting.is_empty())
+        fitting
     }
 
     /// Adds the configuration to a webhook that was called, and gives the server at which the call ends up.

@@ -117,6 +117,7 @@ impl Engine {
             return;
         }
         let result = open.as_ref().map_or(result.clone(), |call| call.correct(result, span.end));
+        let is_cut_short = open.as_ref().is_some_and(|call| call.is_cut_short(&result, span.end));
         let outcome = result.outcome();
         if let Some(flow) = open.as_ref().and_then(|call| call.flow) {
             self.flows.call_ended(flow, id, outcome, span.end, &self.known);
@@ -140,6 +141,7 @@ impl Engine {
             ended: span.end,
             outcome,
             denial,
+            is_cut_short,
         };
         if self.known.scope.is_named(&call.process) {
             self.slow_answers.add(&call);

@@ -48,6 +48,11 @@ impl ClusterChanges {
         }
     }
 
+    /// When the `caBundle` of one of a server's webhooks last changed.
+    pub fn of_bundle(&self, server: &WebhookAddress) -> Option<Moment> {
+        Some(self.0.get(server)?.get(&Part::Bundle)?.0)
+    }
+
     pub fn evidence(&self, server: &WebhookAddress, now: Moment) -> impl Iterator<Item = Evidence> {
         let recent =
             self.0.get(server).into_iter().flat_map(BTreeMap::values).filter(move |(at, _)| now.since(*at) < RECENT);

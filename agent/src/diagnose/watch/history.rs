@@ -50,6 +50,18 @@ impl Histories {
         self.newest_first(netns).take_while(|(at, _)| *at >= moment).any(|(_, change)| change.touches(address))
     }
 
+    /// Whether a route of its own, and no default one, has been added for an address.
+    pub fn has_new_route(&self, netns: Netns, address: IpAddr, since: Moment) -> bool {
+        let mut changes = self.newest_first(netns).take_while(|(at, _)| *at > since);
+        let latest = changes.find_map(|(_, change)| match change {
+            Change::Route { prefix, added, refusal, .. } if prefix.contains(&address) && prefix.prefix_len() > 0 => {
+                Some(*added && refusal.is_none())
+            }
+            _ => None,
+        });
+        latest == Some(true)
+    }
+
     /// The name of the tunnel device that changed last, if it is down or gone.
     pub fn lost_tunnel(&self, netns: Netns) -> Option<String> {
         let latest = self.newest_first(netns).find_map(|(_, change)| match change {

@@ -15,6 +15,7 @@
 //! | `availability` | Says when the apiserver holds an aggregated API to be unavailable. |
 //! | `failed_calls` | Finds the cause of each call that failed. |
 //! | `paths` | Says when the way to a range or a target is cut, with no traffic. |
+//! | `past_faults` | Says when a verdict's evidence is gone. |
 //! | `risks` | Announces configuration that will hurt. |
 //! | `certificates`, `slow_answers` | Warn before a certificate expires, or before answers time out. |
 //! | `cluster_changes` | Remembers what changed about each target, for its verdicts. |
@@ -36,6 +37,7 @@ mod known;
 mod messages;
 mod monitor;
 mod open_calls;
+mod past_faults;
 mod paths;
 mod risks;
 mod slow_answers;
@@ -58,6 +60,7 @@ use self::{
     failed_calls::{FailedCalls, UnexplainedCall},
     flows::{FlowOutput, Flows, GivenUp},
     known::Known,
+    past_faults::PresentFacts,
     paths::{PathCheck, Paths},
     risks::ActiveRisks,
     slow_answers::SlowAnswers,
@@ -288,6 +291,9 @@ impl Engine {
         for (target, finding) in self.unavailable.iter_mut().flat_map(|it| it.due_findings(&self.flows, &self.known)) {
             events.extend(self.accounting.target_down(&target, finding, &self.known));
         }
+        let facts =
+            PresentFacts { known: &self.known, paths: &self.paths, risks: &self.risks, changes: &self.cluster_changes };
+        self.accounting.end_outdated_verdicts(&facts);
         events.extend(self.accounting.on_deadline(&self.known));
         self.emit(events);
         if self.accounting.evict_deleted(&self.known, self.flows.labels().chain(self.tunnel_stalls.labels())) {

@@ -50,6 +50,8 @@ pub struct EndedCall {
     pub ended: Moment,
     pub outcome: Outcome,
     pub denial: Option<DenialCode>,
+    /// Its request ran out of time before the webhook's own timeout.
+    pub is_cut_short: bool,
 }
 
 /// Of the calls to one server.
@@ -101,7 +103,13 @@ impl OpenCall {
     /// What a result means for this webhook, which the uprobes do not know.
     pub fn correct(&self, result: CallResult, ended: Moment) -> CallResult {
         let WebhookName { kind, failure_policy, .. } = self.webhook;
+        let is_cut_short = self.is_cut_short(&result, ended);
         match result {
+            // The time was up before this webhook was called.
+            CallResult::AdmittedUnchecked(_) if is_cut_short && ended.since(self.started) < CLOCK_SLACK => {
+                CallResult::Cancelled
+            }
+            CallResult::AdmittedUnchecked(error) if is_cut_short => CallResult::Rejected(error),
             CallResult::Rejected(error) if kind.is_in_a_file() && failure_policy == Some(FailurePolicy::Ignore) => {
                 CallResult::AdmittedUnchecked(error)
             }
@@ -111,6 +119,11 @@ impl OpenCall {
             }
             other => other,
         }
+    }
+
+    pub fn is_cut_short(&self, result: &CallResult, ended: Moment) -> bool {
+        let (CallResult::Rejected(error) | CallResult::AdmittedUnchecked(error)) = result else { return false };
+        error.is_a_deadline() && self.webhook.kind.is_admission() && self.timeout.is_some() && !self.has_run_out(ended)
     }
 
     fn has_run_out(&self, now: Moment) -> bool {

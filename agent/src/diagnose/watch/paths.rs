@@ -14,7 +14,9 @@ use crate::diagnose::{
     causes,
     lookup::{Origin, Path},
 };
-use crate::model::{Change, Event, Finding, Moment, Netns, Process, ProcessName, Recovery, ServiceRouting, Subject};
+use crate::model::{
+    Cause, Change, Event, Finding, Moment, Netns, Process, ProcessName, Recovery, ServiceRouting, Subject,
+};
 
 /// One command makes several changes, and the states between them mean nothing.
 const SETTLE: Duration = Duration::from_millis(20);
@@ -28,11 +30,13 @@ pub enum Destination {
 }
 
 #[derive(Debug)]
-struct PathState {
+pub struct PathState {
     address: IpAddr,
     /// Its device when it last worked.
     device: Option<u32>,
-    broken: Option<Finding>,
+    pub broken: Option<Finding>,
+    /// What last broke it, and when that was mended.
+    pub restored: Option<(Cause, Moment)>,
 }
 
 /// A path to be looked up, and then given to [`Paths::checked`].
@@ -55,16 +59,17 @@ impl Paths {
         self.all.iter().map(|((netns, to), path)| (*netns, to, path.broken.as_ref()))
     }
 
-    pub fn last_working_device(&self, netns: Netns, address: SocketAddr) -> Option<u32> {
-        let leads_there = |to: &Destination| match to {
+    /// The paths of targets come before those of ranges.
+    pub fn leading_to(&self, netns: Netns, address: SocketAddr) -> impl Iterator<Item = &PathState> {
+        let leads_there = move |to: &Destination| match to {
             Destination::Range(range) => range.contains(&address.ip()),
             Destination::Target { address: own, .. } => *own == address,
         };
-        self.all
-            .iter()
-            .rev()
-            .filter(|((own, to), _)| *own == netns && leads_there(to))
-            .find_map(|(_, path)| path.device)
+        self.all.iter().rev().filter(move |((own, to), _)| *own == netns && leads_there(to)).map(|(_, path)| path)
+    }
+
+    pub fn last_working_device(&self, netns: Netns, address: SocketAddr) -> Option<u32> {
+        self.leading_to(netns, address).find_map(|path| path.device)
     }
 
     pub fn deadline(&self) -> Option<Moment> {
@@ -109,7 +114,8 @@ impl Paths {
             let works = |other| working.contains(&(path.origin.netns, other));
             let verdict = verdict.filter(|_| !path.target.as_ref().is_some_and(|target| target.has_a_spare(works)));
             let subject = || Subject { process: Some(process), ..path.subject() };
-            let broken = match (earlier.remove(&key).and_then(|state| state.broken), verdict) {
+            let (was_broken, mut restored) = earlier.remove(&key).map_or((None, None), |it| (it.broken, it.restored));
+            let broken = match (was_broken, verdict) {
                 (Some(reported), Some(verdict)) if reported.cause == verdict.cause => Some(reported),
                 (_, Some(verdict)) => {
                     let finding = known.histories.explain(verdict, &path, known.now).about(subject());
@@ -117,6 +123,7 @@ impl Paths {
                     Some(finding)
                 }
                 (Some(Finding { cause, .. }), None) => {
+                    restored = Some((cause, known.now));
                     let summary = format!("The path to {} works again", path.named(path.asked.ip()));
                     events.push(Event::PathRestored(Recovery { cause, timing: None, subject: subject(), summary }));
                     None
@@ -124,7 +131,7 @@ impl Paths {
                 (None, None) => None,
             };
             let device = path.way_out().map(|hop| hop.link.index).or(path.earlier_device);
-            self.all.insert(key, PathState { address: path.asked.ip(), device, broken });
+            self.all.insert(key, PathState { address: path.asked.ip(), device, broken, restored });
         }
         self.is_checking = false;
         if !self.all.is_empty() {

@@ -58,6 +58,12 @@ impl ActiveRisks {
         self.0 = risks.collect();
     }
 
+    /// Whether or not that has been announced yet.
+    pub fn break_calls_to(&self, target: &str) -> bool {
+        let mut findings = self.0.iter().map(|risk| &risk.finding);
+        findings.any(|risk| breaks_calls(risk.cause) && risk.subject.names.target.as_deref() == Some(target))
+    }
+
     pub fn deadline(&self) -> Option<Moment> {
         self.0.iter().filter_map(|risk| risk.due).min()
     }

@@ -83,4 +83,5 @@ impl Engine {
 
 fn mark_broken(row: &mut TargetStatus, finding: &Finding) {
     (row.state, row.cause, row.verdict) = (State::Broken, Some(finding.cause), Some(finding.clone()));
+    row.ended = None;
 }

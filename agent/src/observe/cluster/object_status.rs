@@ -45,9 +45,10 @@ struct ContainerState {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Reason {
     reason: String,
+    finished_at: Option<WallTime>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -75,6 +76,14 @@ impl ObjectStatus {
         let ContainerStatus { state, last_state, .. } =
             self.container_statuses.iter().max_by_key(|it| it.restart_count)?;
         Some(state.terminated.as_ref().or(last_state.terminated.as_ref())?.reason.clone()).filter(|it| !it.is_empty())
+    }
+
+    /// Since when the container of [`Self::last_exit`] has been running again, if it does.
+    pub fn running_again_since(&self) -> Option<WallTime> {
+        let ContainerStatus { state, last_state, .. } =
+            self.container_statuses.iter().max_by_key(|it| it.restart_count)?;
+        let restarted = state.running.as_ref()?.started_at;
+        restarted.max(last_state.terminated.as_ref()?.finished_at)
     }
 
     /// For a Deployment. A webhook's answer or its URL may follow in the message, and is cut off.

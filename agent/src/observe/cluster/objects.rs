@@ -296,6 +296,7 @@ impl Object {
             is_terminating,
             restarts: self.status.restarts(),
             last_exit: self.status.last_exit(),
+            running_again_since: self.status.running_again_since(),
             owner: object_metadata::owner_of_pod(&self.metadata),
             sidecar,
             host: self.status.host_ip.and_then(|ip| ip.parse().ok()),

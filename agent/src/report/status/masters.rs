@@ -131,6 +131,10 @@ pub fn text(masters: &[Master], palette: Palette) -> String {
             text::labelled(&terminal::escape_controls(title), &describe(master, title).1, palette)
         }),
     );
+    for master in masters {
+        let ended = master.status.iter().flat_map(|status| &status.targets).filter_map(super::ended);
+        out.extend(ended.map(|line| text::labelled("ended", &format!("On {}, {line}", master.name), palette)));
+    }
     out += &verdicts(masters, palette);
     let row = |target: &MergedTarget| {
         let causes = if target.causes().is_empty() { String::new() } else { listed(&target.causes()) };

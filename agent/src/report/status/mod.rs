@@ -7,7 +7,7 @@ pub mod table;
 use std::time::Duration;
 
 use super::terminal::{Cell, Tone};
-use crate::model::{CacheFreshness, Recent, State, Status, WebhookName};
+use crate::model::{CacheFreshness, EndedFault, Recent, State, Status, TargetStatus, WebhookName, format_duration};
 
 fn state(state: State) -> Cell {
     let tone = match state {
@@ -53,6 +53,14 @@ fn figures(recent: &Recent) -> [Cell; 3] {
 fn denials(recent: &Recent) -> Option<String> {
     let faults = if recent.denied_5xx > 0 { format!(", {} with a 5xx code", recent.denied_5xx) } else { String::new() };
     (recent.denied > 0).then(|| format!("{} of {} requests denied{faults}", recent.denied, recent.calls))
+}
+
+/// "default/guard: its last failure (refused) was 40 s ago".
+fn ended(target: &TargetStatus) -> Option<String> {
+    let EndedFault { cause, ago_ms } = target.ended?;
+    let ago = format_duration(Duration::from_millis(ago_ms));
+    let since = if target.state == State::Idle { ", and no call has been made since" } else { "" };
+    Some(format!("{}: its last failure ({cause}) was {ago} ago{since}", target.target))
 }
 
 fn webhooks(all: &[WebhookName]) -> String {

@@ -1,8 +1,10 @@
 //! One agent's status as text.
 
+use std::collections::BTreeMap;
+
 use super::{FIGURES, figures, heading, plain, state, webhooks};
 use crate::{
-    model::{BackendStatus, Finding, Overview, Status, TargetOverview, TargetStatus},
+    model::{BackendStatus, Finding, Overview, Status, TargetOverview, TargetStatus, listed},
     report::{
         terminal::{Cell, Palette, Tone, wrap},
         text,
@@ -35,6 +37,7 @@ pub fn text(status: &Status, palette: Palette) -> String {
             .chain(limits)
             .chain(lost)
             .chain(incidents)
+            .chain(status.targets.iter().filter_map(super::ended).map(|line| ("ended", line)))
             .map(|(label, line)| text::labelled(label, &line, palette)),
     );
 
@@ -53,6 +56,7 @@ pub fn text(status: &Status, palette: Palette) -> String {
     };
 
     out.extend(status.targets.iter().filter_map(denials).map(|line| text::labelled("denied", &line, palette)));
+    out.extend(status.targets.iter().flat_map(namesakes).map(|line| text::labelled("shared", &line, palette)));
     out + &risks(status, &broken, palette)
 }
 
@@ -87,4 +91,20 @@ fn pod_rows(target: &TargetStatus) -> Vec<Vec<Cell>> {
 
 fn denials(target: &TargetStatus) -> Option<String> {
     Some(format!("{}: {}", target.target, super::denials(&target.recent)?))
+}
+
+/// A call does not show its configuration, so these share their counts.
+fn namesakes(target: &TargetStatus) -> Vec<String> {
+    let mut holders = BTreeMap::<_, Vec<_>>::new();
+    for webhook in &target.webhooks {
+        holders.entry((&webhook.name, webhook.kind)).or_default().extend(&webhook.configuration);
+    }
+    let line = |((name, _), configurations): (_, Vec<_>)| {
+        format!(
+            "{}: the configurations {} each have a {name}, and are counted together",
+            target.target,
+            listed(&configurations)
+        )
+    };
+    holders.into_iter().filter(|(_, configurations)| configurations.len() > 1).map(line).collect()
 }

@@ -1,13 +1,13 @@
 //! Whether something works: a webhook by its calls, or a target by its flows.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
 
-use super::last_minute::LastMinute;
+use super::{last_minute::LastMinute, streak::FailureStreak};
 use crate::{
     diagnose::watch::open_calls::EndedCall,
     model::{
-        CLOCK_SLACK, Cause, Cost, DenialCode, FailureKind, Figure, Finding, Moment, Outcome, Recent, State, Tally,
-        Times,
+        CLOCK_SLACK, Cause, Cost, DenialCode, FailureKind, Figure, Finding, Moment, Outcome, QUIET_TO_END, Recent,
+        State, Tally, Times,
     },
 };
 
@@ -15,6 +15,8 @@ use crate::{
 pub const SHOWN_FOR: Duration = Duration::from_secs(180);
 /// It is degraded, and not failing, if it has worked within this of its latest failure.
 const SUCCESS_COUNTS_FOR: Duration = Duration::from_secs(5);
+/// The cluster's objects may be this much ahead of what the apiserver acts on, or behind it.
+const SETTLES_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
 pub struct Health {
@@ -22,8 +24,13 @@ pub struct Health {
     /// The failure with which it stopped being ok.
     unwell_since: Moment,
     pub last_failure: Option<Moment>,
-    /// That of the latest failure or stall.
+    /// That of the failure or stall that began last. One that began earlier and hung says less of the present.
     pub verdict: Option<Arc<Finding>>,
+    pub verdict_began: Moment,
+    /// The cause and the last failure of a verdict whose evidence is gone.
+    pub ended: Option<(Cause, Moment)>,
+    /// With how its latest call ended.
+    streak: Option<(FailureStreak, Outcome)>,
     /// For each cause, how many have failed and when the latest did.
     pub failures: BTreeMap<Cause, (u64, Moment)>,
     pub last_minute: LastMinute,
@@ -33,9 +40,17 @@ impl Health {
     /// `began` is when the call or the exchange that worked began, or failing that when it ended.
     pub fn succeeded(&mut self, began: Moment) {
         self.last_success = self.last_success.max(Some(began));
+        self.streak = None;
     }
 
-    pub fn failed(&mut self, (kind, count): (FailureKind, u64), finding: Arc<Finding>, at: Moment) {
+    pub fn note_verdict(&mut self, finding: Arc<Finding>, began: Moment) {
+        if self.verdict.is_none() || began >= self.verdict_began {
+            (self.verdict, self.verdict_began, self.ended) = (Some(finding), began, None);
+        }
+    }
+
+    pub fn failed(&mut self, (kind, count): (FailureKind, u64), finding: Arc<Finding>, span: Range<Moment>) {
+        let at = span.end;
         if self.state(at) >= State::Ok {
             self.unwell_since = at;
         }
@@ -44,7 +59,10 @@ impl Health {
         *latest = at;
         self.last_minute.add(&Recent { failed: Cost::of(kind, count), ..Recent::default() }, at);
         self.last_failure = Some(at);
-        self.verdict = Some(finding);
+        self.note_verdict(finding, span.start);
+        if let FailureKind::Call(outcome) = kind {
+            self.streak = Some((FailureStreak::extended(self.streak.map(|(streak, _)| streak), at), outcome));
+        }
     }
 
     /// A failed call comes with its finding.
@@ -56,7 +74,7 @@ impl Health {
             ..Recent::default()
         };
         if let Some(finding) = finding {
-            self.failed((FailureKind::Call(call.outcome), 1), finding, call.ended);
+            self.failed((FailureKind::Call(call.outcome), 1), finding, call.started..call.ended);
         } else if call.outcome == Outcome::Answered {
             self.succeeded(call.started);
             recent.answers = Times::one(call.took());
@@ -69,7 +87,7 @@ impl Health {
         for outcome in [Outcome::Rejected, Outcome::AdmittedUnchecked] {
             let count = tally.get(Figure::Ended(outcome));
             if count > 0 {
-                self.failed((FailureKind::Call(outcome), count), finding.clone(), now - CLOCK_SLACK);
+                self.failed((FailureKind::Call(outcome), count), finding.clone(), now - CLOCK_SLACK..now - CLOCK_SLACK);
             }
         }
         if tally.answered() > 0 {
@@ -92,7 +110,29 @@ impl Health {
     }
 
     pub fn end_state(&mut self) {
-        (self.last_success, self.last_failure, self.verdict) = (None, None, None);
+        self.ended = self.verdict.take().map(|verdict| verdict.cause).zip(self.last_failure).or(self.ended);
+        (self.last_success, self.last_failure, self.streak) = (None, None, None);
+    }
+
+    /// Ends a verdict that no answer has followed, if it `is_outdated`. Says whether it did.
+    pub fn end_if(&mut self, now: Moment, is_outdated: impl Fn(&Finding, Moment) -> bool) -> bool {
+        let is_quiet =
+            self.last_failure.is_some_and(|at| Some(at) > self.last_success && now.since(at) >= SETTLES_WITHIN);
+        let ends = is_quiet && self.verdict.as_ref().is_some_and(|verdict| is_outdated(verdict, self.verdict_began));
+        if ends {
+            self.end_state();
+        }
+        ends
+    }
+
+    /// Whether calls have been answered since its last failure, which was some time ago.
+    pub fn has_recovered(&self, now: Moment) -> bool {
+        self.last_failure.is_some_and(|at| self.last_success >= Some(at) && now.since(at) >= QUIET_TO_END)
+    }
+
+    /// How its calls end, if all of them have failed for long.
+    pub fn fails_always(&self, now: Moment) -> Option<Outcome> {
+        self.streak.filter(|(streak, _)| streak.shows_an_outage(now)).map(|(_, outcome)| outcome)
     }
 
     /// Takes in what was counted for the same thing under another name.
@@ -104,7 +144,7 @@ impl Health {
         if other.last_failure > self.last_failure {
             (self.last_failure, self.unwell_since) = (other.last_failure, other.unwell_since);
         }
-        self.verdict = self.verdict.take().or(other.verdict);
+        other.verdict.into_iter().for_each(|verdict| self.note_verdict(verdict, other.verdict_began));
         self.last_success = self.last_success.max(other.last_success);
     }
 

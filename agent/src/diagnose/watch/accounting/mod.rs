@@ -1,15 +1,18 @@
 //! The one place that turns what flows and calls did into counts, health, events and incidents.
 
 mod backend_counts;
+mod ended_verdicts;
 mod evict;
 mod folding;
 mod health;
 mod last_minute;
 mod open_incidents;
 mod rows;
+mod streak;
 mod tallies;
 mod target_counts;
 mod tested;
+mod timed_out_requests;
 mod webhook_counts;
 
 use std::{
@@ -25,9 +28,10 @@ use self::{
     open_incidents::OpenIncidents,
     target_counts::TargetCounts,
     tested::TestResult,
+    timed_out_requests::FailOpenWaits,
     webhook_counts::{WebhookCalls, WebhookCounts},
 };
-pub use self::{rows::Rows, tallies::TalliedCalls, target_counts::Label};
+pub use self::{rows::Rows, streak::FailureStreak, tallies::TalliedCalls, target_counts::Label};
 use super::{
     flows::{Ending, FlowFault, FlowNews, GivenUp},
     known::Known,
@@ -62,7 +66,9 @@ pub struct Accounting {
     stalls: HashMap<u64, OpenStall>,
     folding: Folding,
     incidents: OpenIncidents,
+    fail_open_waits: FailOpenWaits,
     last_eviction: Moment,
+    next_review: Moment,
 }
 
 impl Accounting {
@@ -119,7 +125,7 @@ impl Accounting {
 
     fn flow_stalled(&mut self, label: &Label, fault: &FlowFault, known: &Known) -> Vec<Event> {
         let cause = fault.finding.cause;
-        self.targets.of(label).stall_began(&fault.finding);
+        self.targets.of(label).stall_began(fault);
         let was_shown = self.folding.admit(flow_key(EventKind::FlowStalled, cause, fault), known);
         self.stalls.insert(fault.flow, OpenStall { cause, was_shown });
         let mut events = Vec::from_iter(was_shown.then(|| Event::FlowStalled(fault.own_finding())));
@@ -223,7 +229,7 @@ impl Accounting {
             .take()
             .or_else(|| Some(self.row_name(&known.scope, process.netns, server.as_ref()?).to_string()));
         names.service = server.as_ref().and_then(WebhookAddress::service).cloned().or(names.service.take());
-        names.webhooks = vec![webhook.clone()];
+        names.webhooks = known.scope.may_have_called(process, webhook, server.as_ref());
         names.impact = Some(impact_of(call));
         if let Some(endpoint) =
             call.target(&known.scope).zip(call.backend).and_then(|(target, address)| target.endpoint(address))
@@ -232,6 +238,11 @@ impl Accounting {
         }
 
         known.fit_to_pod(&mut finding);
+        let label = Label { name: call.server_name().into(), netns: process.netns };
+        self.fail_open_waits.note(call, &label);
+        if call.is_cut_short {
+            self.request_timed_out(call, &label, &mut finding, known);
+        }
         let names = &finding.subject.names;
         let folded =
             FoldedCall { webhook: webhook.clone(), target: names.target.clone(), service: names.service.clone() };
@@ -244,7 +255,6 @@ impl Accounting {
         };
         let event = || Event::CallFailed(FailedCall { finding: finding.clone(), outcome: *outcome, error: error.text });
         let mut events = Vec::from_iter(self.folding.admit(key, known).then(event));
-        let label = Label { name: call.server_name().into(), netns: process.netns };
         // Its request is counted already, as the failure of the webhook call that it passed on.
         let is_passed_on =
             webhook.kind == WebhookKind::Aggregated && call.target(&known.scope).is_some_and(Target::serves_webhooks);
@@ -269,6 +279,11 @@ impl Accounting {
 
     pub fn calls_were_missed(&mut self, now: Moment) {
         self.incidents.calls_were_missed(now);
+    }
+
+    pub fn doubt_start_of_incident(&mut self, target: &Target, known: &Known) {
+        self.incidents
+            .doubt_start(&Label { name: target.name.clone(), netns: known.scope.first_netns() }, &known.scope);
     }
 
     pub fn deadline(&self) -> Option<Moment> {

@@ -40,6 +40,8 @@ struct TrackedIncident {
     latest: Moment,
     /// The first answer since its last failure.
     answered: Option<Moment>,
+    /// It was no answer that ended it, but the end of its cause.
+    is_repaired: bool,
     false_ends: u32,
     /// Its latest test has failed. Until one passes, no answer ends it.
     is_down: bool,
@@ -123,7 +125,7 @@ impl OpenIncidents {
             note_configurations(incident, scope);
         }
         tracked.latest = *now;
-        tracked.answered = None;
+        (tracked.answered, tracked.is_repaired) = (None, false);
         tracked.is_inherited = false;
         tracked.false_ends += u32::from(continued);
         self.has_changed = true;
@@ -141,14 +143,50 @@ impl OpenIncidents {
         if !self.all.is_empty()
             && let Some(tracked) = self.all.get_mut(&IncidentKey::new(scope, netns, target()))
         {
-            tracked.answered = tracked.answered.or(Some(at)).filter(|_| !tracked.is_down);
+            let earlier = tracked.answered.filter(|_| !std::mem::take(&mut tracked.is_repaired));
+            tracked.answered = earlier.or(Some(at)).filter(|_| !tracked.is_down);
+        }
+    }
+
+    pub fn repaired(&mut self, label: &Label, Known { scope, now, .. }: &Known) {
+        if let Some(tracked) = self.of(label, scope).filter(|tracked| tracked.answered.is_none() && !tracked.is_down) {
+            (tracked.answered, tracked.is_repaired) = (Some(*now), true);
+        }
+    }
+
+    fn of(&mut self, label: &Label, scope: &Scope) -> Option<&mut TrackedIncident> {
+        self.all.get_mut(&IncidentKey::new(scope, label.netns, label.name.clone()))
+    }
+
+    pub fn is_open(&self, label: &Label, scope: &Scope) -> bool {
+        let tracked = self.all.get(&IncidentKey::new(scope, label.netns, label.name.clone()));
+        tracked.is_some_and(|tracked| tracked.incident.end.is_none())
+    }
+
+    /// For a call that failed open, and whose request then ran out of time. That request counts once for each target.
+    pub fn request_timed_out_later(&mut self, label: &Label, is_counted: bool, scope: &Scope) {
+        let Some(TrackedIncident { incident, .. }) = self.of(label, scope) else { return };
+        if let Some(fewer) = incident.cost.admitted_unchecked.checked_sub(1) {
+            incident.cost.admitted_unchecked = fewer;
+            incident.cost.rejected += u64::from(!is_counted);
+            incident.timed_out_later += 1;
+            self.has_changed = true;
+        }
+    }
+
+    /// For a target whose failures may have begun before anything was counted.
+    pub fn doubt_start(&mut self, label: &Label, scope: &Scope) {
+        if let Some(tracked) =
+            self.of(label, scope).filter(|tracked| tracked.incident.end.is_none() && tracked.incident.exact)
+        {
+            tracked.incident.exact = false;
+            self.has_changed = true;
         }
     }
 
     /// Only an incident that a test has opened is ended by one.
     pub fn found_up(&mut self, label: &Label, Known { scope, now, .. }: &Known) {
-        let tracked = self.all.get_mut(&IncidentKey::new(scope, label.netns, label.name.clone()));
-        if let Some(tracked) = tracked.filter(|tracked| tracked.incident.found_down) {
+        if let Some(tracked) = self.of(label, scope).filter(|tracked| tracked.incident.found_down) {
             tracked.is_down = false;
             tracked.answered.get_or_insert(*now);
         }
@@ -198,7 +236,15 @@ impl OpenIncidents {
 
 impl TrackedIncident {
     fn new(incident: Incident, latest: Moment) -> Self {
-        Self { incident, latest, answered: None, false_ends: 0, is_down: false, is_inherited: false }
+        Self {
+            incident,
+            latest,
+            answered: None,
+            is_repaired: false,
+            false_ends: 0,
+            is_down: false,
+            is_inherited: false,
+        }
     }
 
     fn ending(&mut self, flows: &TargetCounts, scope: &Scope, now: Moment) -> Option<EndedBy> {
@@ -218,7 +264,9 @@ impl TrackedIncident {
                 && scope.all_targets().all(|listed| *listed.name != **target)
         };
         match (self.answered, now.since(self.latest)) {
-            (Some(at), _) => (now.since(at) >= wait).then_some(EndedBy::Answers),
+            (Some(at), _) => {
+                (now.since(at) >= wait).then_some(if self.is_repaired { EndedBy::Repair } else { EndedBy::Answers })
+            }
             (None, silence) if silence >= QUIET_TO_END && is_removed() => Some(EndedBy::Removal),
             (None, silence) => (silence >= LONGEST_SILENCE && !self.is_down).then_some(EndedBy::Silence),
         }

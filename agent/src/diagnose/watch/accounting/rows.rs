@@ -1,23 +1,27 @@
 //! One row for each target, from which `status` and the metrics are made.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
 use super::{
     Accounting, Label,
-    target_counts::{FlowCounts, MOST_TARGETS},
+    health::{Health, SHOWN_FOR},
+    target_counts::FlowCounts,
     tested::TestResult,
     webhook_counts::{LATEST_CALLS, WebhookCalls},
 };
 use crate::{
     diagnose::watch::known::Known,
-    model::{Finding, Moment, State, TargetStatus, WebhookKind},
+    model::{Cause, EndedFault, FailurePolicy, Finding, Moment, State, TargetStatus, WebhookKind},
 };
 
 /// A target with stalled flows is only degraded if it has answered a call that started this lately.
 const STILL_ANSWERS: Duration = Duration::from_secs(1);
+/// Failures that are this near to a target's latest one are all of the present.
+const AT_THE_SAME_TIME: Duration = Duration::from_secs(10);
 
 pub type Rows = BTreeMap<Label, TargetStatus>;
 
@@ -28,7 +32,7 @@ impl Accounting {
         let mut rows = Rows::from_iter(self.targets.all().map(|(label, counts)| (label.clone(), counts.row(now))));
         let listed = scope.directory.targets.iter().map(|target| (scope.first_netns(), target));
         let own = scope.processes().flat_map(|process| scope.own_targets(process).map(|it| (process.netns, it)));
-        for (netns, target) in listed.take(MOST_TARGETS).chain(own.take(MOST_TARGETS)) {
+        for (netns, target) in listed.chain(own) {
             let row = rows.entry(Label { name: target.name.clone(), netns }).or_default();
             row.webhooks.extend_from_slice(&target.webhooks);
         }
@@ -49,11 +53,16 @@ impl Accounting {
             rows.entry(Label { name: self.row_name(scope, netns, server), netns }).or_default().backends.push(backend);
         }
         for (label, row) in &mut rows {
-            set_state(row, self.targets.get(label), called.get(label).map_or(&[], Vec::as_slice), &watched, now);
+            let (flows, webhooks) = (self.targets.get(label), called.get(label).map_or(&[][..], Vec::as_slice));
+            if !set_state_by_stalls(row, flows, webhooks, now) {
+                let healths = deciding_healths(row, flows, webhooks, &watched, now);
+                set_state(row, &healths, self.incidents.is_open(label, scope), now);
+            }
             row.up = self.tested.get(label).map(|result| matches!(result, TestResult::Up));
             if let Some(TestResult::Down(finding)) = self.tested.get(label) {
                 (row.state, row.cause, row.verdict) =
                     (State::Broken, Some(finding.cause), Some(Finding::clone(finding)));
+                row.ended = None;
                 if row.webhooks.is_empty() {
                     row.webhooks.clone_from(&finding.subject.names.webhooks);
                 }
@@ -64,7 +73,7 @@ impl Accounting {
 }
 
 fn add_calls(row: &mut TargetStatus, calls: &WebhookCalls, now: Moment) {
-    row.calls.push(calls.counts());
+    row.calls.push(calls.counts(now));
     row.recent.add(&calls.health.last_minute.total(now));
     row.latest_calls.extend(calls.latest(now));
     row.latest_calls.sort_by_key(|call| call.ago_ms);
@@ -74,34 +83,70 @@ fn add_calls(row: &mut TargetStatus, calls: &WebhookCalls, now: Moment) {
     }
 }
 
-/// The worst health decides. Flows count only where calls are not seen, since a flow can fail with no
-/// call on it, and a call with no fault in its flow.
-fn set_state(
+/// Says whether stalled flows decide. They do not if a later call has failed at once, for another reason.
+fn set_state_by_stalls(
     row: &mut TargetStatus,
     flows: Option<&FlowCounts>,
     webhooks: &[&WebhookCalls],
+    now: Moment,
+) -> bool {
+    let Some((flows, cause)) = flows.and_then(|flows| Some((&flows.health, flows.stalled_by()?))) else { return false };
+    let healths = || webhooks.iter().map(|calls| &calls.health);
+    let is_newer = |health: &Health| {
+        health.state(now) == State::Failing
+            && health.verdict_began > flows.verdict_began
+            && health.last_failure < Some(health.verdict_began + STILL_ANSWERS)
+            && health.verdict.as_ref().is_some_and(|verdict| ![cause, Cause::Unknown].contains(&verdict.cause))
+    };
+    if healths().any(is_newer) {
+        return false;
+    }
+    let still_answers = healths().any(|health| health.last_success > Some(now - STILL_ANSWERS))
+        && healths().all(|health| health.state(now) != State::Failing);
+    row.state = if still_answers { State::Degraded } else { State::Stalled };
+    row.cause = Some(cause);
+    row.verdict = flows.verdict.as_deref().cloned();
+    true
+}
+
+/// Flows count only where calls are not seen, since a flow can fail with no call on it, and a call with no fault in
+/// its flow.
+fn deciding_healths<'a>(
+    row: &TargetStatus,
+    flows: Option<&'a FlowCounts>,
+    webhooks: &[&'a WebhookCalls],
     watched: &BTreeSet<WebhookKind>,
     now: Moment,
-) {
+) -> Vec<&'a Health> {
     let mut healths = Vec::from_iter(webhooks.iter().map(|calls| &calls.health));
-    if let Some((flows, cause)) = flows.and_then(|flows| Some((flows, flows.stalled_by()?))) {
-        let still_answers = healths.iter().any(|health| health.last_success > Some(now - STILL_ANSWERS))
-            && healths.iter().all(|health| health.state(now) != State::Failing);
-        row.state = if still_answers { State::Degraded } else { State::Stalled };
-        row.cause = Some(cause);
-        row.verdict = flows.health.verdict.as_deref().cloned();
-        return;
-    }
     let has_unseen_calls = row.webhooks.iter().any(|webhook| !watched.contains(&webhook.kind));
-    if has_unseen_calls || healths.iter().all(|health| health.state(now) == State::Idle) {
+    if has_unseen_calls || healths.iter().all(|health| health.state(now) == State::Idle && health.ended.is_none()) {
         healths.extend(flows.map(|flows| &flows.health));
     }
-    let worst = healths.into_iter().min_by_key(|health| health.state(now));
+    healths
+}
+
+/// The worst state decides. Within it the fault of the present leads, and then one that blocks requests.
+fn set_state(row: &mut TargetStatus, healths: &[&Health], has_an_open_incident: bool, now: Moment) {
+    let latest = healths.iter().filter_map(|health| health.last_failure).max().unwrap_or(now);
+    let rank = |health: &&&Health| {
+        let webhooks = health.verdict.iter().flat_map(|verdict| &verdict.subject.names.webhooks);
+        let blocks = webhooks.into_iter().any(|webhook| webhook.failure_policy != Some(FailurePolicy::Ignore));
+        let is_present = health.last_failure.is_some_and(|at| latest.since(at) < AT_THE_SAME_TIME);
+        (health.state(now), Reverse((is_present, blocks, health.verdict_began)))
+    };
+    let worst = healths.iter().min_by_key(rank);
     row.state = worst.map_or(State::Idle, |health| health.state(now));
-    if row.state < State::Ok {
-        row.verdict = worst.and_then(|health| health.verdict.as_deref().cloned());
-        row.cause = row.verdict.as_ref().map(|verdict| verdict.cause);
-    } else if row.open_flows > 0 {
+    let mut ended = healths.iter().filter_map(|health| health.ended).max_by_key(|(_, at)| *at);
+    if let Some(worst) = worst.filter(|_| row.state < State::Ok) {
+        row.cause = worst.verdict.as_ref().map(|verdict| verdict.cause);
+        let is_over = worst.has_recovered(now) && !has_an_open_incident;
+        ended = row.cause.zip(worst.last_failure).filter(|_| is_over);
+        row.verdict = worst.verdict.as_deref().filter(|_| !is_over).cloned();
+    } else if row.open_flows > 0 && ended.is_none() {
         row.state = State::Ok;
     }
+    let is_shown = |(_, at): &(Cause, Moment)| now.since(*at) < SHOWN_FOR || row.state == State::Idle;
+    row.ended =
+        ended.filter(is_shown).map(|(cause, at)| EndedFault { cause, ago_ms: now.since(at).as_millis() as u64 });
 }

@@ -12,12 +12,12 @@ use super::{
 };
 use crate::{
     diagnose::watch::flows::FlowFault,
-    model::{Cause, CauseCounts, FailureKind, Finding, Handshakes, Moment, Netns, Recent, TargetStatus, Times},
+    model::{Cause, CauseCounts, FailureKind, Handshakes, Moment, Netns, Recent, TargetStatus, Times},
 };
 
-/// The limit for targets that the cluster names, and again for those that are only an address.
-/// So a process that dials at random cannot push a webhook out.
-pub const MOST_TARGETS: usize = 256;
+/// The limits are apart, so that a process that dials at random cannot push a webhook out.
+const MOST_NAMED: usize = 1024;
+const MOST_ADDRESSES: usize = 256;
 
 /// A target's row. Clusters in other network namespaces may use the same addresses.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,12 +61,12 @@ impl TargetCounts {
     pub fn label(&mut self, netns: Netns, name: Option<&Arc<str>>, address: SocketAddr) -> Label {
         let name = match name.map(|name| Label { name: name.clone(), netns }) {
             Some(label) if self.targets.contains_key(&label) => return label,
-            Some(label) if self.named < MOST_TARGETS => {
+            Some(label) if self.named < MOST_NAMED => {
                 self.named += 1;
                 self.of(&label).naming = Naming::ByCluster;
                 return label;
             }
-            None if self.addresses.len() < MOST_TARGETS || self.addresses.contains_key(&address) => {
+            None if self.addresses.len() < MOST_ADDRESSES || self.addresses.contains_key(&address) => {
                 self.addresses.entry(address).or_insert_with(|| address.to_string().into()).clone()
             }
             _ => OVERFLOW.into(),
@@ -107,9 +107,13 @@ impl TargetCounts {
         self.targets.iter()
     }
 
+    pub fn all_mut(&mut self) -> impl Iterator<Item = (&Label, &mut FlowCounts)> {
+        self.targets.iter_mut()
+    }
+
     /// Whether a new target would get a row of its own.
     pub fn has_room(&self) -> bool {
-        self.named < MOST_TARGETS && self.addresses.len() < MOST_TARGETS
+        self.named < MOST_NAMED && self.addresses.len() < MOST_ADDRESSES
     }
 
     /// Makes room for live targets.
@@ -136,11 +140,11 @@ impl FlowCounts {
         }
     }
 
-    pub fn stall_began(&mut self, finding: &Arc<Finding>) {
-        let counts = self.stalls.entry(finding.cause).or_default();
+    pub fn stall_began(&mut self, fault: &FlowFault) {
+        let counts = self.stalls.entry(fault.finding.cause).or_default();
         counts.stalls += 1;
         counts.stalled += 1;
-        self.health.verdict = Some(finding.clone());
+        self.health.note_verdict(fault.finding.clone(), fault.since);
     }
 
     pub fn stall_ended(&mut self, cause: Cause) {
@@ -156,7 +160,7 @@ impl FlowCounts {
     pub fn failed(&mut self, fault: &FlowFault) {
         self.failed_while_open = !fault.symptom.while_connecting();
         self.connects_failed += u64::from(fault.symptom.while_connecting());
-        self.health.failed((FailureKind::Flow, 1), fault.finding.clone(), fault.seen);
+        self.health.failed((FailureKind::Flow, 1), fault.finding.clone(), fault.since..fault.seen);
     }
 
     pub fn connected(&mut self, handshakes: &Handshakes, at: Moment) {

@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-const MOST_WEBHOOKS: usize = 512;
+const MOST_WEBHOOKS: usize = 2048;
 /// How many of a target's calls `status` lists.
 pub const LATEST_CALLS: usize = 8;
 
@@ -131,6 +131,10 @@ impl WebhookCounts {
         self.all.iter()
     }
 
+    pub fn all_mut(&mut self) -> impl Iterator<Item = (&WebhookKey, &mut WebhookCalls)> {
+        self.all.iter_mut()
+    }
+
     pub fn forget(&mut self, is_gone: impl Fn(&WebhookKey, &WebhookCalls) -> bool) {
         self.all.retain(|key, calls| !is_gone(key, calls));
         let called =
@@ -175,8 +179,9 @@ impl WebhookCalls {
         self.health.calls_tallied(tally, finding, now);
     }
 
-    pub fn counts(&self) -> CallCounts {
+    pub fn counts(&self, now: Moment) -> CallCounts {
         CallCounts {
+            fails_always: self.health.fails_always(now),
             webhook: self.webhook.name.clone(),
             outcomes: self.outcomes.clone(),
             denials: self.denials.clone(),

@@ -17,7 +17,7 @@ use crate::{
 
 /// An acknowledgement shows that the network works for this long.
 const HEARD_COUNTS_FOR: Duration = Duration::from_millis(300);
-/// The service proxy has caught up with a new endpoint by then, unless it is broken.
+/// The service proxy has caught up with a change of endpoints by then, unless it is broken.
 const PROXY_DELAY: Duration = Duration::from_secs(10);
 /// The routes of today say little about a report that is older.
 const OLD_REPORT: Duration = Duration::from_secs(5);
@@ -47,7 +47,9 @@ pub fn describe(
     let lost_tunnel = known.histories.lost_tunnel(flow.netns);
     let path = Path { dropped, lost_tunnel, earlier: tracked.first_entry(), ..path(tracked, known) };
     let ready_since = path.target.as_ref().and_then(|target| target.ready_since);
+    let departures = path.target.iter().flat_map(|target| &target.left_at);
     let failure = Failure {
+        just_left: departures.filter(|(_, at)| since.since(**at) < PROXY_DELAY).map(|(address, _)| *address).collect(),
         symptom,
         observer: if tracked.syn_was_watched() { Observer::Bpf } else { Observer::Nobody },
         since,

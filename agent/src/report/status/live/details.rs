@@ -87,6 +87,9 @@ pub fn sections(view: &LiveView, target: &MergedTarget, width: usize) -> Vec<Sec
             }
         }
     }
+    if let Some(ended) = own.and_then(crate::report::status::ended) {
+        add(2, prose("ended", Tone::Good, ended));
+    }
     let cause = target.causes().first().copied();
     if target.worst() == State::Ok || cause.is_some_and(text::is_on_the_path) {
         add(1, vec![text::path(cause).iter().map(span).collect()]);
