@@ -101,6 +101,8 @@ spec:
               value: "$(HOST_IP):9447"
             - name: HOOKWATCH_API_SERVER
               value: "https://127.0.0.1:6443"
+            - name: HOOKWATCH_DROP_SYS_ADMIN
+              value: "true"
             - name: HOOKWATCH_READER_KEY
               value: /etc/hookwatch/reader/key
           ports:
@@ -124,8 +126,9 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-              add: ["BPF","PERFMON","NET_ADMIN","SYS_PTRACE","DAC_READ_SEARCH"]
-            # The runtimes' default profiles forbid reading other processes in /proc.
+              add: ["BPF","PERFMON","NET_ADMIN","SYS_PTRACE","DAC_READ_SEARCH","SYS_ADMIN","SYS_RESOURCE"]
+            # The runtimes' default profiles forbid reading other processes in /proc, and some forbid bpf().
+            seccompProfile: {type: Unconfined}
             seLinuxOptions: {type: spc_t}
             appArmorProfile: {type: Unconfined}
           volumeMounts:

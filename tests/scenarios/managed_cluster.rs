@@ -52,6 +52,10 @@ fn the_charts_monitor_finds_each_outage_and_counts_as_the_apiservers_do() {
     slow.into_iter().for_each(|callers| _ = callers.stop());
     cluster.await_equal_counts();
     println!("{:?}", cluster.failed_calls());
+
+    println!("the monitor's pod is replaced");
+    cluster.real.responder().run(&format!("kubectl -n {NAMESPACE} delete pods --all"));
+    cluster.real.await_rollout(NAMESPACE, "deployment/hookwatch-monitor");
     only_those_who_may_read_the_key_see_verdicts(&cluster);
 }
 

@@ -19,4 +19,6 @@ mod targets;
 pub mod trace;
 mod watch;
 
-pub use self::watch::{COUNTING_INTERVAL, Engine, Input, Monitor, Output, Probing, Round, Sampling, Setup, Thresholds};
+pub use self::watch::{
+    COUNTING_INTERVAL, Engine, Input, Monitor, Output, Probing, Round, Sampling, Setup, Thresholds, wants_counters,
+};

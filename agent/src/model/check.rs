@@ -153,7 +153,10 @@ impl RatedFinding {
     /// Some findings are only warnings until calls are seen to fail.
     pub fn may_fail_calls(&self) -> bool {
         self.severity == Severity::Error
-            || matches!(self.finding.cause, Cause::SlowResponse | Cause::ServiceUnusable | Cause::ProxyIntercepts)
+            || matches!(
+                self.finding.cause,
+                Cause::SlowResponse | Cause::NoEndpoints | Cause::ServiceUnusable | Cause::ProxyIntercepts
+            )
     }
 }
 
@@ -210,6 +213,9 @@ pub struct Checklist {
     /// The targets whose test should have worked, and gave no result.
     #[serde(skip)]
     pub in_doubt: BTreeSet<String>,
+    /// The targets whose failed handshake may lack only a client certificate, which the apiserver may have.
+    #[serde(skip)]
+    pub may_want_a_certificate: BTreeSet<String>,
     /// The certificate that each server has shown at each of its addresses.
     #[serde(skip)]
     pub served: Vec<(WebhookAddress, SocketAddr, CertificateDates)>,
@@ -227,6 +233,7 @@ impl Checklist {
             working: BTreeSet::new(),
             accepted: BTreeSet::new(),
             in_doubt: BTreeSet::new(),
+            may_want_a_certificate: BTreeSet::new(),
             served: Vec::new(),
         }
     }
@@ -258,6 +265,21 @@ impl Checklist {
     pub fn find(&mut self, subject: impl ToString, check: Step, severity: Severity, finding: Finding) {
         self.note_fault(subject, check, severity, finding.subject.ends.dst, finding.cause);
         self.findings.push(RatedFinding { severity, finding });
+    }
+
+    /// Makes a target's error a warning.
+    pub fn soften(&mut self, target: &str, cause: Cause, why: &str) {
+        let is_it = |rated: &&mut RatedFinding| {
+            rated.severity == Severity::Error
+                && rated.finding.cause == cause
+                && rated.finding.subject.names.target.as_deref() == Some(target)
+        };
+        for rated in self.findings.iter_mut().filter(is_it) {
+            rated.severity = Severity::Warning;
+            rated.finding.say_also(why);
+        }
+        let rows = self.checks.iter_mut().filter(|row| row.subject == target && row.cause == Some(cause));
+        rows.for_each(|row| row.result = StepResult::Warning);
     }
 
     pub fn has_error_for(&self, webhook: &WebhookName) -> bool {

@@ -110,6 +110,10 @@ impl Cluster {
             && is_selected
     }
 
+    pub fn run_by(&self) -> Option<Provider> {
+        self.provider.or_else(|| self.webhooks.iter().find_map(|webhook| webhook.marked_by))
+    }
+
     /// Adds the webhooks of an apiserver's own files.
     pub fn add_own(&mut self, own: &[OwnWebhook]) {
         for OwnWebhook { webhook, addresses, .. } in own {
@@ -191,6 +195,9 @@ pub struct Webhook {
     /// The operator or the GitOps tool that keeps its configuration as it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub managed_by: Option<String>,
+    /// The provider that has left its mark on its configuration.
+    #[serde(skip)]
+    pub marked_by: Option<Provider>,
     /// The CAs of its `caBundle`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub authorities: Vec<CertificateDates>,
@@ -208,10 +215,22 @@ impl Webhook {
             position: None,
             uid: None,
             managed_by: None,
+            marked_by: None,
             authorities: Vec::new(),
         }
     }
+
+    pub fn has_an_unreadable_bundle(&self) -> bool {
+        matches!(self.trust, Trust::Bundle(_)) && self.authorities.is_empty()
+    }
+
+    /// OLM renews certificates only on their last day.
+    pub fn is_renewed_late(&self) -> bool {
+        self.managed_by.as_deref() == Some(OLM)
+    }
 }
+
+pub const OLM: &str = "the Operator Lifecycle Manager";
 
 /// An APIService's `Available` condition.
 #[derive(Clone, Debug, PartialEq)]

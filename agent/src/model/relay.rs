@@ -93,14 +93,15 @@ pub enum Provider {
 impl Provider {
     /// `version` is the API's `gitVersion`, and `host` its name.
     pub fn recognise(version: &str, host: &str) -> Option<Self> {
+        // The version of AKS is upstream's.
         let marks = [
-            (Self::Gke, "-gke.", ".gke.goog"),
-            (Self::Eks, "-eks-", ".eks.amazonaws.com"),
-            (Self::Aks, "-aks", ".azmk8s.io"),
+            (Self::Gke, Some("-gke."), ".gke.goog"),
+            (Self::Eks, Some("-eks-"), ".eks.amazonaws.com"),
+            (Self::Aks, None, ".azmk8s.io"),
         ];
         marks
             .into_iter()
-            .find(|(_, build, domain)| version.contains(build) || host.ends_with(domain))
+            .find(|(_, build, domain)| build.is_some_and(|build| version.contains(build)) || host.ends_with(domain))
             .map(|(provider, ..)| provider)
     }
 }

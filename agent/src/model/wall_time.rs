@@ -31,6 +31,10 @@ impl WallTime {
         self.0.as_secs()
     }
 
+    pub fn subsec_millis(self) -> u32 {
+        self.0.subsec_millis()
+    }
+
     /// To the second, which is enough for people.
     pub fn short(self) -> String {
         humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + self.0).to_string()

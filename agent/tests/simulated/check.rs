@@ -241,3 +241,26 @@ fn a_network_policy_is_no_suspect_for_a_pod_on_this_host() {
         assert_eq!(report["findings"].to_string().contains("deny-all"), is_suspect, "{report}");
     }
 }
+
+#[test]
+fn before_kubernetes_1_28_a_few_rejections_among_answers_may_be_cancelled_calls() {
+    for (minor, rejected, errors) in [(27, 2, 0), (27, 60, 1), (28, 2, 1)] {
+        let mut request =
+            CheckRequest { counters: Some(Ok(counters(ApiserverCounts::default()))), ..request(Via::Apiserver) };
+        request.cluster.minor_version = Some(minor);
+        let host = Host { counts: ApiserverCounts { calls: 100, rejected, admitted_unchecked: 0 }, ..Host::default() };
+        assert_eq!(findings(&check(request, &host)).len(), errors, "1.{minor}, {rejected} rejected");
+    }
+}
+
+#[test]
+fn behind_a_tunnel_the_fix_admits_its_agents_and_names_no_firewall_rule_of_the_cloud() {
+    for (tunnel, words) in [(None, "gcloud"), (Some(TunnelKind::Grpc), "konnectivity-agent")] {
+        let mut request = request(Via::Apiserver);
+        request.cluster.provider = Some(Provider::Gke);
+        let filtered = Relayed { other_port: Some(8080), tunnel, ..relayed(RelayReply::DialTimedOut) };
+        let report = check(request, &Host { relays: [("guard-0", filtered)].into(), ..Host::default() });
+        assert_says(&report["findings"][0], "fix", words);
+        assert_eq!(report.to_string().contains("gcloud"), tunnel.is_none());
+    }
+}

@@ -15,6 +15,7 @@ mod incidents;
 mod monitor;
 mod paths;
 mod pods;
+mod present_faults;
 mod promises;
 mod recordings;
 mod risks;

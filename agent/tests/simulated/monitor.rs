@@ -20,12 +20,14 @@ struct Driver {
     now: Moment,
     /// "target_down refused", for each event about a target's state.
     changes: Vec<String>,
+    /// The calls that each apiserver has had answered.
+    answered: u64,
 }
 
 impl Driver {
     fn new() -> Self {
         let monitor = Monitor::new("m".into(), Duration::from_secs(30), Duration::from_secs(1));
-        let mut driver = Self { monitor, now: Moment(Duration::from_hours(24)), changes: Vec::new() };
+        let mut driver = Self { monitor, now: Moment(Duration::from_hours(24)), changes: Vec::new(), answered: 0 };
         driver.monitor.handle(Input::Clock(time(0)), driver.now);
         driver.see(ApiState::Read { forbidden: Vec::new() });
         driver
@@ -45,11 +47,15 @@ impl Driver {
         if let Some(round) = round {
             let read = |&(start, rejected): &(i64, u64)| Counters {
                 process_start: Some(time(start)),
-                ..counters(ApiserverCounts { calls: rejected, rejected, admitted_unchecked: 0 })
+                ..counters(ApiserverCounts { calls: rejected + self.answered, rejected, admitted_unchecked: 0 })
             };
             let readings = Readings { apiservers: apiservers.iter().map(read).collect(), expected: Some(2) };
             let list = futures_executor::block_on(diagnose::check::run(round.request, host, host));
-            self.monitor.end_round(&list, round.is_whole.then_some(Ok(readings)), self.now);
+            self.monitor.end_round(
+                &list,
+                diagnose::wants_counters(round.is_whole, &list).then_some(Ok(readings)),
+                self.now,
+            );
         }
         while let Some(output) = self.monitor.poll() {
             if let Output::Event(event) = output
@@ -117,4 +123,69 @@ fn an_api_that_is_down_is_its_own_finding_and_no_webhook_is_tested_meanwhile() {
     driver.see(ApiState::Read { forbidden: Vec::new() });
     driver.round(&Host::default());
     assert_eq!(driver.changes, ["target_down apiserver_unreachable", "target_up apiserver_unreachable"]);
+}
+
+fn with_relays(https: RelayReply, plain: Option<RelayReply>) -> Host {
+    let relayed = Relayed { plain, ..relayed(https) };
+    let no_port_forward = DialOutcome::NotForwarded("it may not".into());
+    Host {
+        relays: ["guard-0", "guard-1"].map(|pod| (pod, relayed.clone())).into(),
+        dials: crate::cluster::PODS.map(|pod| (pod, no_port_forward.clone())).into(),
+        ..Host::default()
+    }
+}
+
+impl Driver {
+    fn seconds(&mut self, count: u32, host: &Host, rejected: u64) {
+        (0..count).for_each(|_| _ = self.tick(host, &[(-100, rejected)]));
+    }
+}
+
+#[test]
+fn a_server_that_may_only_want_a_client_certificate_is_down_only_if_calls_fail() {
+    let (mut driver, host) = (Driver::new(), with_relays(RelayReply::HungUp, None));
+    driver.seconds(100, &host, 0);
+    driver.answered = 30;
+    driver.seconds(100, &host, 0);
+    assert_eq!(driver.changes, [""; 0]);
+    (1..3).for_each(|rejected| driver.seconds(40, &host, rejected));
+    assert_eq!(driver.changes, ["target_down tls_failed"]);
+}
+
+#[test]
+fn a_server_that_answers_no_request_is_down_until_it_answers_the_apiserver() {
+    let (mut driver, host) = (Driver::new(), with_relays(RelayReply::Silence, Some(RelayReply::Answered(400))));
+    driver.seconds(40, &host, 0);
+    assert_eq!(driver.changes, ["target_down slow_response"]);
+    driver.answered = 1;
+    driver.seconds(600, &host, 0);
+    assert_eq!(driver.changes, ["target_down slow_response", "target_up slow_response"]);
+}
+
+#[test]
+fn one_failed_write_in_every_third_round_is_an_outage_though_each_test_passes() {
+    let mut driver = Driver::new();
+    (0..5).for_each(|rejected| driver.seconds(90, &Host::default(), rejected));
+    assert_eq!(driver.changes, ["target_down unknown"]);
+}
+
+#[test]
+fn an_outage_that_may_be_older_than_the_monitor_is_not_counted_exactly() {
+    for (failed_before, is_exact) in [(0, true), (12, false)] {
+        let mut driver = Driver::new();
+        for rejected in [failed_before, failed_before + 2] {
+            (0..60).for_each(|_| _ = driver.tick(&refusing(), &[(-100, rejected), (-50, 0)]));
+        }
+        let incident = driver.monitor.status(driver.now).incidents.remove(0);
+        assert_eq!((incident.cost.rejected, incident.exact), (2, is_exact));
+    }
+}
+
+#[test]
+fn a_step_of_an_apiservers_clock_counts_nothing_twice() {
+    let mut driver = Driver::new();
+    driver.minute(&[(-100, 0)]);
+    driver.minute(&[(-100, 0), (10, 0)]);
+    assert_eq!(driver.minute(&[(-100, 0), (10, 5)]).0, 5);
+    assert_eq!(driver.minute(&[(-100, 0), (11, 5)]).0, 5);
 }

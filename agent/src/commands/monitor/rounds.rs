@@ -80,7 +80,11 @@ impl Tester {
         };
         let checklist = diagnose::check::run(request, &self.host, &tests).await;
         drop(tests);
-        let readings = if is_whole { Some(apiservers.read(&connector).await) } else { None };
+        let readings = if diagnose::wants_counters(is_whole, &checklist) {
+            Some(apiservers.read(|| connector.client()).await)
+        } else {
+            None
+        };
         (checklist, readings)
     }
 }

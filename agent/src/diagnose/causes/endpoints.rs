@@ -69,6 +69,17 @@ pub fn no_endpoints(target: &Target) -> Option<Verdict> {
     })
 }
 
+pub fn only_terminating(target: &Target) -> Option<Verdict> {
+    let service = target.server.service().filter(|_| target.has_only_terminating_endpoints())?;
+    let why =
+        ": all of its pods are terminating, and an apiserver with --enable-aggregator-routing calls none of those";
+    let fix = format!(
+        "See why no new pod is ready: `{} get pods,events`. Keep a replica ready while another stops",
+        target.kubectl()
+    );
+    Some(empty(service, why, fix))
+}
+
 /// A Service with neither pods nor a Deployment is often what an uninstall left behind. Its pods may yet
 /// belong to another kind of workload, so this is only added to the fix.
 fn if_uninstalled(target: &Target) -> String {

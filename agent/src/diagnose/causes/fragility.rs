@@ -11,18 +11,20 @@ use crate::{
 pub const CERTIFICATE_EXPIRING: Definition = Definition {
     hop: Some(Hop::Tls),
     rule: Rule::Risk,
-    meaning: "The webhook's certificate or its CA has under 14 days left, and under a tenth of its life. Calls on open \
-              connections go on after it has expired, so the outage may wait for the pod's next restart.",
+    meaning: "The webhook's certificate or its CA has under 14 days left, and under a tenth of its life. OLM renews on the last \
+              day, so its certificates are reported only then. Calls on open connections go on after it has expired, so the outage may wait for the pod's next restart.",
     confirm: "`openssl s_client -connect BACKEND | openssl x509 -noout -dates`.",
     fix: "Renew it, and restart the webhook unless it reloads its certificate. With cert-manager, see why the Certificate \
           was not renewed.",
 };
 
 const TWO_WEEKS: Duration = Duration::from_secs(14 * 24 * 3600);
+const ONE_DAY: Duration = Duration::from_hours(24);
 
-pub fn certificate_expiring(who: &str, certificate: &CertificateVerdict) -> Option<Verdict> {
+pub fn certificate_expiring(who: &str, target: Option<&Target>, certificate: &CertificateVerdict) -> Option<Verdict> {
     let CertificateVerdict::Valid(Validity { left, whole, is_an_authoritys }) = *certificate else { return None };
-    (left < TWO_WEEKS && left < whole / 10).then(|| {
+    let due = if target.is_some_and(|target| target.is_renewed_late) { ONE_DAY } else { TWO_WEEKS };
+    (left < due && left < whole / 10).then(|| {
         let time = match left.as_secs() / 60 {
             minutes @ ..120 => format!("{minutes} min"),
             minutes @ ..2880 => format!("{} hours", minutes / 60),
@@ -145,7 +147,7 @@ mod tests {
                 is_an_authoritys: false,
             };
             assert_eq!(
-                certificate_expiring("it", &CertificateVerdict::Valid(validity)).is_some(),
+                certificate_expiring("it", None, &CertificateVerdict::Valid(validity)).is_some(),
                 expected,
                 "{hours_left} of {hours}"
             );

@@ -32,9 +32,14 @@ pub fn with_suspects(verdict: Verdict, target: &Target, address: SocketAddr, sou
     let (suspects, port) = (suspects(target, address, source), address.port());
     let Some(first) = suspects.first() else { return verdict };
     let suspicion = format!("NetworkPolicy {first} selects the pod, and none admits the control plane to port {port}");
-    let admit = format!(
-        "Add an ingress rule to the NetworkPolicy {first} for port {port}, with no `from` or with an ipBlock for the control plane"
-    );
+    let caller = match source {
+        CallSource::SomePod => {
+            "selectors for the pods at the end of the control plane's tunnel, such as konnectivity-agent"
+        }
+        CallSource::Host(_) | CallSource::SomeHost => "an ipBlock for the control plane",
+    };
+    let admit =
+        format!("Add an ingress rule to the NetworkPolicy {first} for port {port}, with no `from` or with {caller}");
     let verdict = match verdict.cause {
         // Go reports an ICMP "port unreachable" as it does a closed port.
         Cause::Refused => {

@@ -77,10 +77,16 @@ impl RelayFault {
         let who =
             if endpoints.len() == 1 { first.to_string() } else { format!("{first} and {} more", endpoints.len() - 1) };
         let ports = listed(&Vec::from_iter(BTreeSet::from_iter(endpoints.iter().map(SocketAddr::port))));
-        let allow = format!(
-            "Allow TCP from the control plane to port {ports} (the pod's port, not the Service's) {}",
-            rule(provider, &ports)
-        );
+        let allow = if way_out.is_tunnel() || provider == Some(Provider::Aks) {
+            format!(
+                "Allow TCP from the pods at the end of the control plane's tunnel, such as konnectivity-agent, to port {ports} (the pod's port, not the Service's) in the network policies that select the pod, and between the nodes"
+            )
+        } else {
+            format!(
+                "Allow TCP from the control plane to port {ports} (the pod's port, not the Service's) {}",
+                rule(provider, &ports)
+            )
+        };
         let or_the_network =
             format!("{allow}. If that is allowed, check the CNI, the routes to the pods and their nodes");
         match self {
@@ -158,9 +164,8 @@ fn rule(provider: Option<Provider>, ports: &str) -> String {
             ports.replace(", ", ",tcp:")
         ),
         Some(Provider::Eks) => "in the EKS node security group, with the cluster security group as the source".into(),
-        Some(Provider::Aks) => {
-            "in the network policies that select the pod: on AKS the call comes from the konnectivity-agent pods".into()
+        Some(Provider::Aks) | None => {
+            "in firewalls and network policies: on GKE a firewall rule, on EKS the node security group".into()
         }
-        None => "in firewalls and network policies: on GKE a firewall rule, on EKS the node security group".into(),
     }
 }

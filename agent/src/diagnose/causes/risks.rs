@@ -61,6 +61,9 @@ pub fn in_apiserver(profile: &Profile, cluster: &Cluster, directory: &Directory)
     };
     let unusable = directory.targets.iter().filter(is_undialable);
     risks.extend(unusable.map(|target| configuration::service_unusable(&target.name).about(target.subject())));
+    for target in directory.targets.iter().filter(|_| profile.dials_pods) {
+        risks.extend(endpoints::only_terminating(target).map(|verdict| verdict.about(target.subject())));
+    }
     risks.extend(own.map(|verdict| verdict.about(Subject::default())));
     risks
 }

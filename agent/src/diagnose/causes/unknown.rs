@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::lookup::{Failure, Observer, Path},
-    model::{Cause, Evidence, Figure, Symptom, Tally, Tracking, WebhookName},
+    model::{Cause, CertificateFault, Evidence, Figure, Symptom, Tally, Tracking, WebhookName},
 };
 
 pub const UNKNOWN: Definition = Definition {
@@ -69,7 +69,7 @@ pub fn not_tested(what: &str, why: &str) -> Verdict {
 }
 
 /// For a rise in the apiserver's own counters, which seldom say why. `when` is the time over which they rose.
-pub fn calls_fail_now(webhook: &WebhookName, rise: &Tally, when: &str) -> Verdict {
+pub fn calls_fail_now(webhook: &WebhookName, has_an_unreadable_bundle: bool, rise: &Tally, when: &str) -> Verdict {
     let (name, counts) = (&webhook.name, rise.counts());
     let effect = if counts.admitted_unchecked > 0 { "admitted unchecked" } else { "rejected" };
     let summary = format!(
@@ -83,6 +83,10 @@ pub fn calls_fail_now(webhook: &WebhookName, rise: &Tally, when: &str) -> Verdic
     });
     let runs_out = rise.mean_time().zip(webhook.timeout()).is_some_and(|(mean, timeout)| mean > timeout * 9 / 10);
     let verdict = match status {
+        // From Kubernetes 1.34 the apiserver counts its own failure to make a client as a 500.
+        None | Some(500) if has_an_unreadable_bundle && !runs_out => {
+            super::tls::certificate_invalid(name, name, webhook.kind, &CertificateFault::BadBundle).saying_also(summary)
+        }
         Some(_) => super::answer::bad_response(name, webhook.kind, status, "").saying_also(summary),
         None if runs_out => Verdict::new(
             Cause::Unknown,

@@ -4,10 +4,13 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::Apiserver;
 use crate::{
-    diagnose::causes::{configuration, unknown},
+    diagnose::{
+        causes::{configuration, endpoints, unknown},
+        targets::Directory,
+    },
     model::{
-        Checklist, Cluster, Counters, Evidence, RatedFinding, Severity, Step, StepResult, Subject, Tally, Webhook,
-        WebhookKind,
+        Cause, Checklist, Cluster, Counters, Evidence, Figure, RatedFinding, Severity, Step, StepResult, Subject,
+        Tally, Webhook, WebhookKind, WebhookName,
     },
 };
 
@@ -42,7 +45,21 @@ pub async fn check(
     for (key, webhooks) in &counted {
         let (name, before) = (&key.1, counts(first, key));
         let rise = counts(&second, key).since(&before);
-        if rise.failed() > 0 {
+        let target = webhooks[0].server.name();
+        let only_answers = |tally: &Tally| tally.answered() > 0 && tally.failed() == 0;
+        if list.may_want_a_certificate.contains(&target) && (only_answers(&rise) || only_answers(&counts(&second, key)))
+        {
+            list.soften(
+                &target,
+                Cause::TlsFailed,
+                "The apiserver's own calls are answered, so it may have a client certificate that this test lacks",
+            );
+        }
+        if may_be_only_cancelled(&rise, cluster) {
+            let remark =
+                format!("{} calls were answered, and {} failed or were cancelled", rise.answered(), rise.failed());
+            list.note(name, Step::Counters, StepResult::Skipped, remark);
+        } else if rise.failed() > 0 {
             report_rise(webhooks, &rise, list);
         } else if rise.answered() > 0 {
             list.note(
@@ -56,6 +73,14 @@ pub async fn check(
             list.note(name, Step::Counters, StepResult::Skipped, remark);
         }
     }
+}
+
+/// Until Kubernetes 1.28, and some patches of the three releases before it, a call whose client hung up counted as a rejection.
+fn may_be_only_cancelled(rise: &Tally, cluster: &Cluster) -> bool {
+    let has_a_status = rise.figures().any(|(figure, _)| matches!(figure, Figure::ErrorStatus(_)));
+    cluster.minor_version.is_some_and(|minor| minor < 28)
+        && (1..rise.answered()).contains(&rise.failed())
+        && !has_a_status
 }
 
 fn key(webhook: &Webhook) -> (WebhookKind, String) {
@@ -102,7 +127,8 @@ fn report_rise(webhooks: &[&Webhook], rise: &Tally, list: &mut Checklist) {
         name,
         Step::Counters,
         Severity::Error,
-        unknown::calls_fail_now(&webhooks[0].id, rise, "during this check").about(subject),
+        unknown::calls_fail_now(&webhooks[0].id, webhooks[0].has_an_unreadable_bundle(), rise, "during this check")
+            .about(subject),
     );
 }
 
@@ -123,5 +149,21 @@ pub fn check_headless(reading: Option<&Counters>, cluster: &Cluster, list: &mut 
             _ => (Severity::Warning, configuration::service_may_be_unusable(&name)),
         };
         list.find(name, Step::Configuration, severity, verdict.about(Subject::of_webhook(webhook)));
+    }
+}
+
+/// The same for a Service whose endpoints all terminate. Managed control planes dial pods themselves.
+pub fn check_terminating(reading: Option<&Counters>, cluster: &Cluster, directory: &Directory, list: &mut Checklist) {
+    for target in &directory.targets {
+        let Some(verdict) = endpoints::only_terminating(target) else { continue };
+        if target.webhooks.iter().any(|webhook| list.has_error_for(webhook)) {
+            continue;
+        }
+        let has_failed = |webhook: &WebhookName| {
+            reading.is_some_and(|it| counts(it, &(webhook.kind, webhook.name.clone())).failed() > 0)
+        };
+        let is_certain = cluster.run_by().is_some() || target.webhooks.iter().any(has_failed);
+        let severity = if is_certain { Severity::Error } else { Severity::Warning };
+        list.find(&target.name, Step::Configuration, severity, verdict.about(target.subject()));
     }
 }

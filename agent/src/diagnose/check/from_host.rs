@@ -81,7 +81,7 @@ fn judge_handshakes(attempts: Vec<Attempt>, request: &CheckRequest, list: &mut C
         let Attempt { dial, path, outcome, failure } = &mut attempt;
         let name = name(path).to_owned();
         if let DialOutcome::Passed { took, certificate, .. } = outcome {
-            if let Some(verdict) = handshakes::judge_certificate(&name, dial, certificate, list)
+            if let Some(verdict) = handshakes::judge_certificate(&name, path.target.as_deref(), dial, certificate, list)
                 && expiring.insert(name.clone())
             {
                 list.find(&name, Step::Certificate, Severity::Warning, verdict.about(path.subject()));

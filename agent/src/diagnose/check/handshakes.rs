@@ -77,6 +77,7 @@ pub fn spare_those_that_accept_the_certificate(cluster: &Cluster, list: &mut Che
 /// Lists the certificate of a handshake that passed, and returns what is wrong with it.
 pub fn judge_certificate(
     target: &str,
+    known: Option<&Target>,
     dial: &Dial,
     certificate: &CertificateVerdict,
     list: &mut Checklist,
@@ -98,5 +99,5 @@ pub fn judge_certificate(
     }
     list.working.insert(dial.address);
     list.accepted.insert((dial.trust.clone(), dial.address));
-    fragility::certificate_expiring(target, certificate)
+    fragility::certificate_expiring(target, known, certificate)
 }

@@ -73,6 +73,9 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     through_apiserver::check(&request, &relayed, apiserver, &mut list).await;
     handshakes::spare_those_that_accept_the_certificate(&request.cluster, &mut list);
     availability::check(&directory, egress, &mut list);
+    if profiles.is_empty() {
+        counters::check_terminating(request.counters.iter().flatten().next(), &request.cluster, &directory, &mut list);
+    }
     if let Some(first) = &request.counters {
         counters::check(first, &request.cluster, apiserver, &mut list).await;
     }

@@ -21,8 +21,8 @@ use crate::{
     },
     model::{
         CallSource, Cause, CertificateFault, CheckRequest, Checklist, Counters, Dial, DialOutcome, Egress, Ends,
-        PodPort, RatedFinding, Relay, RelayReply, Relayed, Rule, Severity, Step, StepResult, Subject, TargetNames,
-        TlsFault, Trust, Webhook, listed,
+        PodPort, Provider, RatedFinding, Relay, RelayReply, Relayed, Rule, Severity, Step, StepResult, Subject,
+        TargetNames, TlsFault, Trust, Webhook, listed,
     },
 };
 
@@ -159,6 +159,9 @@ fn judge_relays(
                 (StepResult::Skipped, handshakes::LACKS_THE_CERTIFICATE.into())
             }
             (Some(fault), _) => {
+                if fault == RelayFault::HangsUp && request.apiserver.is_none() {
+                    list.may_want_a_certificate.insert(name.to_string());
+                }
                 faults.entry((fault, (!fault.is_shared()).then_some(name))).or_default().push((*backend, relayed));
                 continue;
             }
@@ -199,10 +202,14 @@ fn report(fault: RelayFault, hit: &[(&Backend, &Relayed)], request: &CheckReques
     let (backends, replies): (Vec<&Backend>, Vec<&Relayed>) = hit.iter().copied().unzip();
     let way_out = way_out(request, replies.iter().copied());
     let verdict = fault
-        .verdict(&Vec::from_iter(backends.iter().map(|backend| backend.address)), request.cluster.provider, way_out)
+        .verdict(&Vec::from_iter(backends.iter().map(|backend| backend.address)), request.cluster.run_by(), way_out)
         .quoting(replies[0].https.error())
         .logged(replies);
-    let source = if way_out.is_tunnel() { CallSource::SomePod } else { CallSource::SomeHost };
+    let source = if way_out.is_tunnel() || request.cluster.run_by() == Some(Provider::Aks) {
+        CallSource::SomePod
+    } else {
+        CallSource::SomeHost
+    };
     let verdict = policies::with_suspects(verdict, backends[0].target, backends[0].address, source);
     let severity = if fault == RelayFault::Hangs { Severity::Warning } else { Severity::Error };
     for backend in &backends {
@@ -233,7 +240,7 @@ fn judge_certificates(
         let fault = match outcome {
             DialOutcome::Passed { certificate, served, .. } => {
                 list.served.extend(served.clone().map(|dates| (backend.target.server.clone(), dial.address, dates)));
-                handshakes::judge_certificate(name, dial, certificate, list)
+                handshakes::judge_certificate(name, Some(backend.target), dial, certificate, list)
             }
             DialOutcome::BadCertificate(CertificateFault::NoBundle) if backend.pod.is_none() => {
                 skip("this machine does not trust its authority, and the control plane may")
@@ -244,6 +251,7 @@ fn judge_certificates(
                 if handshakes::may_show_a_certificate(request, backend.target) {
                     skip(handshakes::LACKS_THE_CERTIFICATE)
                 } else {
+                    list.may_want_a_certificate.extend(request.apiserver.is_none().then(|| name.to_string()));
                     causes::fault_in_handshake(dial, outcome)
                 }
             }

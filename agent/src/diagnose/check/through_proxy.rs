@@ -67,7 +67,7 @@ pub async fn check(request: &CheckRequest, targets: &[Arc<Target>], host: &impl 
             DialOutcome::Passed { took, certificate, .. } => {
                 let detail = format!("through the HTTPS_PROXY at {address}: TLS in {} ms", took.as_millis());
                 list.note(name, Step::Handshake, StepResult::Passed, detail);
-                if let Some(verdict) = handshakes::judge_certificate(name, &dial, &certificate, list) {
+                if let Some(verdict) = handshakes::judge_certificate(name, None, &dial, &certificate, list) {
                     list.find(name, Step::Certificate, Severity::Warning, verdict.about(target.subject()));
                 }
                 continue;

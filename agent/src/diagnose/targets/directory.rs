@@ -42,6 +42,9 @@ pub struct Target {
     pub unavailable: Option<UnavailableApi>,
     /// It has aggregated APIs, and the apiserver has just said that all of them are available.
     pub is_available: bool,
+    pub with_unreadable_bundles: Vec<WebhookName>,
+    /// Its certificates are renewed only on their last day.
+    pub is_renewed_late: bool,
     /// The commands that remove its webhooks and no other, if its Service is gone, or has neither pods nor a Deployment.
     pub removals: BTreeSet<String>,
     /// The API has not confirmed all this lately.
@@ -96,6 +99,12 @@ impl Target {
             unavailable,
             is_available: apis().next().is_some()
                 && apis().all(|api| api.availability == Some(Availability::Available)),
+            with_unreadable_bundles: webhooks
+                .iter()
+                .filter(|it| it.has_an_unreadable_bundle())
+                .map(|it| it.id.clone())
+                .collect(),
+            is_renewed_late: webhooks.iter().any(|webhook| webhook.is_renewed_late()),
             ready_since: None,
             left_at: BTreeMap::new(),
             stale: names == CacheFreshness::Stale,

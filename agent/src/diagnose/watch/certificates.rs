@@ -119,7 +119,9 @@ impl Certificates {
     pub fn risks(&self, known: &Known) -> Vec<Finding> {
         let risk = |server: &WebhookAddress, backend, dates: &CertificateDates, is_an_authoritys| {
             let validity = Validity { left: dates.left(known.time), whole: dates.whole(), is_an_authoritys };
-            let verdict = fragility::certificate_expiring(&server.name(), &CertificateVerdict::Valid(validity))?;
+            let target = known.scope.directory.of_server(server).map(AsRef::as_ref);
+            let verdict =
+                fragility::certificate_expiring(&server.name(), target, &CertificateVerdict::Valid(validity))?;
             Some((server.clone(), verdict.about(known.subject_of(server, backend))))
         };
         let served = self.0.keys().filter_map(|server| {

@@ -282,6 +282,7 @@ impl Inquiry<'_> {
         configuration::service_missing(target)
             .or_else(|| configuration::host_without_address(target).filter(|_| !is_proxied))
             .or_else(|| endpoints::no_endpoints(target))
+            .or_else(|| endpoints::only_terminating(target).filter(|_| self.call.process.profile.dials_pods))
     }
 
     fn unexplained(&self) -> Verdict {

@@ -69,7 +69,7 @@ use self::{
 pub use self::{
     flows::Thresholds,
     messages::{Input, Output, Probing, Sampling, Setup},
-    monitor::{Monitor, Round},
+    monitor::{Monitor, Round, wants_counters},
 };
 use super::{
     causes,

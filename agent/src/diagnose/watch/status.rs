@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     Engine,
-    accounting::{Label, Rows},
+    accounting::{Label, OVERFLOW, Rows},
     paths::Destination,
 };
 use crate::{
@@ -46,7 +46,9 @@ impl Engine {
         };
         let mut targets: Vec<_> = rows.into_iter().map(labelled).collect();
         targets.sort_by_key(|row| row.state);
+        let overflow = "Some targets or webhooks have no room for counts of their own. They are listed as idle, and counted under `other`";
         Status {
+            limits: Vec::from_iter(targets.iter().any(|row| row.target == OVERFLOW).then(|| overflow.into())),
             schema: SCHEMA,
             processes: scope.processes().map(|process| process.name()).collect(),
             names: scope.names,

@@ -8,8 +8,9 @@ use kube::Client;
 use crate::model::{Counters, DenialCode, Figure, Outcome, Tallies, TunnelKind, WallTime, WebhookKind};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Behind a load balancer that works on HTTP, each request may reach another apiserver.
-const MOST_TRIES: usize = 6;
+/// Behind a load balancer that works on HTTP, each request may reach another apiserver. So many tries find a given
+/// one of three in all but 1 case in 300.
+const MOST_TRIES: usize = 14;
 const LONGEST_LINE: usize = 64 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
@@ -28,8 +29,18 @@ pub async fn counters(client: &Client) -> Result<Counters, Unreadable> {
         Some(seconds) => process_start = seconds.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok()),
         None => add_sample(line, &mut webhooks).unwrap_or_default(),
     });
-    read.await?;
-    Ok(Counters { read_at: Instant::now(), process_start: process_start.map(WallTime::from_epoch), webhooks })
+    let headers = read.await?;
+    let fixed_start = headers.get("process-start-time-unix").and_then(|value| value.to_str().ok()?.parse().ok());
+    Ok(Counters { read_at: Instant::now(), process_start: start_of_process(process_start, fixed_start), webhooks })
+}
+
+/// The metric moves by whole seconds when the host's clock is stepped, and the header does not. The metric's fraction
+/// still tells apart the apiservers that started in one second.
+fn start_of_process(by_metric: Option<Duration>, by_header: Option<u64>) -> Option<WallTime> {
+    let nearest_millisecond = by_metric.map(|start| start + Duration::from_micros(500));
+    let fraction = Duration::from_millis(nearest_millisecond.map_or(0, |start| start.subsec_millis().into()));
+    let seconds = by_header.or(nearest_millisecond.map(|start| start.as_secs()))?;
+    Some(WallTime::from_epoch(Duration::from_secs(seconds) + fraction))
 }
 
 /// A second reading of the apiserver that gave the `first`, at least `pause` after that.
@@ -61,7 +72,7 @@ pub async fn tunnel(client: &Client) -> Option<TunnelKind> {
 }
 
 /// The page has megabytes, and is never held whole.
-async fn for_each_line(client: &Client, mut take: impl FnMut(&str)) -> Result<(), Unreadable> {
+async fn for_each_line(client: &Client, mut take: impl FnMut(&str)) -> Result<http::HeaderMap, Unreadable> {
     let read = async {
         let request = http::Request::get("/metrics").body(Vec::new().into()).expect("the path is fixed");
         let response = client.send(request).await.map_err(|_| Unreadable::NoAnswer)?;
@@ -71,7 +82,7 @@ async fn for_each_line(client: &Client, mut take: impl FnMut(&str)) -> Result<()
             429 => return Err(Unreadable::Throttled),
             _ => return Err(Unreadable::NoAnswer),
         }
-        let (mut body, mut unread) = (response.into_body(), Vec::new());
+        let ((head, mut body), mut unread) = (response.into_parts(), Vec::new());
         while let Some(frame) = body.frame().await {
             unread.extend_from_slice(frame.map_err(|_| Unreadable::NoAnswer)?.data_ref().map_or(&[], |data| data));
             let whole_lines = unread.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
@@ -81,7 +92,7 @@ async fn for_each_line(client: &Client, mut take: impl FnMut(&str)) -> Result<()
                 return Err(Unreadable::NoAnswer);
             }
         }
-        Ok(())
+        Ok(head.headers)
     };
     tokio::time::timeout(TIMEOUT, read).await.unwrap_or(Err(Unreadable::NoAnswer))
 }
@@ -92,8 +103,10 @@ fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
 
 /// `None` for a line that is about no webhook.
 fn add_sample(line: &str, tallies: &mut Tallies) -> Option<()> {
-    let rest =
-        line.strip_prefix("apiserver_admission_webhook_").or(line.strip_prefix("apiserver_crd_conversion_webhook_"))?;
+    // The last is the conversions' name up to Kubernetes 1.27.
+    let prefixes =
+        ["apiserver_admission_webhook_", "apiserver_crd_conversion_webhook_", "apiserver_crd_webhook_conversion_"];
+    let rest = prefixes.into_iter().find_map(|prefix| line.strip_prefix(prefix))?;
     let (metric, rest) = rest.split_once('{')?;
     let (labels, value) = rest.rsplit_once("} ")?;
     let (label, value) = (|name| label(labels, name), value.parse::<f64>().ok()?);
@@ -127,6 +140,8 @@ fn add_sample(line: &str, tallies: &mut Tallies) -> Option<()> {
             let class = if code >= 500 { DenialCode::ServerError } else { DenialCode::ClientError };
             [ended(Outcome::Answered), Some(Figure::Denied(class))]
         }
+        // A dry run is refused, with no call, for a webhook that may have side effects.
+        "rejection_count" if label("error_type") == Some("apiserver_internal_error") && code == 400 => return None,
         "rejection_count" => [ended(Outcome::Rejected), error_status],
         _ => return None,
     };
@@ -135,4 +150,40 @@ fn add_sample(line: &str, tallies: &mut Tallies) -> Option<()> {
         tally.add(figure, if figure == Figure::Microseconds { value * 1e6 } else { value } as u64);
     }
     Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_calls_that_failed_count_as_failures_in_any_release() {
+        let rejection = |kind: &str, code: u16| {
+            format!(
+                r#"apiserver_admission_webhook_rejection_count{{error_type="{kind}",name="w",rejection_code="{code}",type="admit"}} 3"#
+            )
+        };
+        let conversion =
+            |name| format!(r#"apiserver_crd_{name}_duration_seconds_count{{crd_name="w",succeeded="false"}} 3"#);
+        let table = [
+            (rejection("calling_webhook_error", 400), 3),
+            (rejection("apiserver_internal_error", 500), 3),
+            (rejection("apiserver_internal_error", 400), 0),
+            (rejection("no_error", 400), 0),
+            (conversion("conversion_webhook"), 3),
+            (conversion("webhook_conversion"), 3),
+        ];
+        for (line, failed) in table {
+            let mut tallies = Tallies::new();
+            add_sample(&line, &mut tallies);
+            assert_eq!(tallies.values().map(|tally| tally.failed()).sum::<u64>(), failed, "{line}");
+        }
+    }
+
+    #[test]
+    fn a_step_of_the_clock_makes_no_new_apiserver() {
+        let start = |seconds: f64| start_of_process(Some(Duration::from_secs_f64(seconds)), Some(1_800_000_000));
+        assert_eq!(start(1_800_000_000.37), start(1_800_003_601.37));
+        assert_ne!(start(1_800_000_000.37), start(1_800_000_000.38));
+    }
 }

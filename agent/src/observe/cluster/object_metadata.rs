@@ -3,7 +3,7 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, Time};
 use kube::api::ObjectMeta;
 
-use crate::model::{Sidecar, WallTime};
+use crate::model::{OLM, Provider, Sidecar, WallTime};
 
 /// Each mesh's container, with its annotation for the incoming ports that it leaves alone.
 const SIDECARS: [(&str, &str); 4] = [
@@ -21,7 +21,7 @@ const KEEPERS: [(&str, &str); 8] = [
     ("helm.toolkit.fluxcd.io/name", "Flux"),
     ("configmanagement.gke.io/managed", "Config Sync"),
     ("objectset.rio.cattle.io/hash", "Rancher"),
-    ("olm.owner", "the Operator Lifecycle Manager"),
+    ("olm.owner", OLM),
     ("webhook.kyverno.io/managed-by", "Kyverno"),
 ];
 
@@ -66,6 +66,12 @@ pub fn keeper(configuration: &ObjectMeta) -> Option<String> {
     tool.or_else(by_owner).or_else(by_fields).or_else(by_label)
 }
 
+/// On AKS, an enforcer adds to the `namespaceSelector` of each webhook.
+pub fn provider(configuration: &ObjectMeta) -> Option<Provider> {
+    let mut managers = configuration.managed_fields.iter().flatten().filter_map(|entry| entry.manager.as_deref());
+    managers.any(|manager| manager == "admissionsenforcer").then_some(Provider::Aks)
+}
+
 fn is_an_operator(name: &str) -> bool {
     ["operator", "controller", "pilot-discovery", "argocd"].iter().any(|word| name.contains(word))
 }
@@ -82,6 +88,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn aks_is_known_by_its_enforcer() {
+        let by = |manager| provider(&serde_json::from_value(json!({"managedFields": [{"manager": manager}]})).unwrap());
+        assert_eq!((by("admissionsenforcer"), by("helm")), (Some(Provider::Aks), None));
+    }
 
     #[test]
     fn only_what_would_undo_a_patch_is_a_keeper() {

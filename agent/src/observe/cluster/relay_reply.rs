@@ -48,6 +48,9 @@ pub fn interpret(code: u16, audit_ids: usize, body: &[u8], port: u16) -> RelayRe
     let (is_about_pods, impossible) = (status.details.kind == "pods", |why: &str| RelayReply::NotPossible(why.into()));
     match code {
         _ if status.message.starts_with("admission webhook ") => impossible("an admission webhook denies pods/proxy"),
+        _ if status.message.contains("ValidatingAdmissionPolicy '") => {
+            impossible("a ValidatingAdmissionPolicy denies pods/proxy")
+        }
         403 if is_about_pods => impossible("these credentials may not get pods/proxy"),
         404 if is_about_pods => impossible("an endpoint's pod does not exist"),
         400 if status.message.contains("address not allowed") => impossible("an endpoint's pod has no address"),
@@ -91,6 +94,8 @@ mod tests {
         let status = |message: &str| json!({"kind": "Status", "message": message}).to_string();
         let dial = |error: &str| status(&format!("error trying to reach service: {error}"));
         let own_failure = r#"Internal error occurred: failed calling webhook "a.b": failed to call webhook: Post "https://a.b.svc:443/SECRET?timeout=3s": EOF"#;
+        let by_a_policy =
+            r#"pods "a" is forbidden: ValidatingAdmissionPolicy 'p' with binding 'b' denied request: SECRET"#;
         let table = [
             (404, 1, "404 page not found".into(), "Answered(404)"),
             (200, 1, r#"{"ok": true}"#.into(), "Answered(200)"),
@@ -105,6 +110,8 @@ mod tests {
             (500, 1, status("etcdserver: request timed out SECRET"), "Inconclusive"),
             (504, 0, "<html>Gateway Timeout</html>".into(), "Inconclusive"),
             (400, 1, status(r#"admission webhook "a.b" denied the request: SECRET"#), "NotPossible"),
+            (403, 1, status(by_a_policy), r#"NotPossible("a ValidatingAdmissionPolicy"#),
+            (422, 1, status(by_a_policy), r#"NotPossible("a ValidatingAdmissionPolicy"#),
             (500, 1, status(own_failure), r#"WebhookFailed { name: "a.b", error: CallError { kind: Closed"#),
             (503, 1, dial("dial tcp 10.0.0.1:8443: connect: connection refused"), "Refused"),
             (

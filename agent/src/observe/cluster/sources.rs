@@ -215,6 +215,7 @@ impl Source {
 
 fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
     let (name, managed_by) = (object.name().to_owned(), super::object_metadata::keeper(&object.metadata));
+    let marked_by = super::object_metadata::provider(&object.metadata);
     let webhooks: Vec<Webhook> = match kind {
         WebhookKind::Conversion => object
             .spec
@@ -244,6 +245,7 @@ fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
     };
     let complete = |webhook: Webhook| Webhook {
         managed_by: managed_by.clone(),
+        marked_by,
         authorities: crate::observe::certificate_dates::of_authorities(&webhook.trust),
         ..webhook
     };

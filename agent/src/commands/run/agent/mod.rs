@@ -360,11 +360,12 @@ impl Agent {
 
     fn status(&self) -> Status {
         let Sources { bpf, calls, .. } = &self.sources;
+        let mut status = self.engine.status(now());
+        status.limits.extend(bpf.limits().into_iter().chain(self.why_none_is_watched()).chain(calls.limits()));
         self.publisher.complete(Status {
             probes: bpf.placement.attached(),
             calls_watched: calls.are_watched(),
-            limits: bpf.limits().into_iter().chain(self.why_none_is_watched()).chain(calls.limits()).collect(),
-            ..self.engine.status(now())
+            ..status
         })
     }
 }

@@ -46,7 +46,7 @@ use crate::{
 };
 
 /// The label under which targets and webhooks are counted that have no room of their own.
-const OVERFLOW: &str = "other";
+pub const OVERFLOW: &str = "other";
 
 #[derive(Debug)]
 struct OpenStall {

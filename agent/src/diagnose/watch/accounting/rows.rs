@@ -22,6 +22,8 @@ use crate::{
 const STILL_ANSWERS: Duration = Duration::from_secs(1);
 /// Failures that are this near to a target's latest one are all of the present.
 const AT_THE_SAME_TIME: Duration = Duration::from_secs(10);
+/// No timeout is shorter.
+const AT_ONCE_MS: u64 = 900;
 
 pub type Rows = BTreeMap<Label, TargetStatus>;
 
@@ -95,8 +97,10 @@ fn set_state_by_stalls(
     let is_newer = |health: &Health| {
         health.state(now) == State::Failing
             && health.verdict_began > flows.verdict_began
-            && health.last_failure < Some(health.verdict_began + STILL_ANSWERS)
-            && health.verdict.as_ref().is_some_and(|verdict| ![cause, Cause::Unknown].contains(&verdict.cause))
+            && health.verdict.as_ref().is_some_and(|verdict| {
+                verdict.timing.is_some_and(|timing| timing.elapsed_ms < AT_ONCE_MS)
+                    && ![cause, Cause::Unknown].contains(&verdict.cause)
+            })
     };
     if healths().any(is_newer) {
         return false;

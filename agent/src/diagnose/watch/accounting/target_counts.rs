@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The limits are apart, so that a process that dials at random cannot push a webhook out.
-const MOST_NAMED: usize = 1024;
+const MOST_NAMED: usize = 256;
 const MOST_ADDRESSES: usize = 256;
 
 /// A target's row. Clusters in other network namespaces may use the same addresses.

@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-const MOST_WEBHOOKS: usize = 2048;
+const MOST_WEBHOOKS: usize = 512;
 /// How many of a target's calls `status` lists.
 pub const LATEST_CALLS: usize = 8;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{Readings, Tallies, WallTime};
+use crate::model::{Counters, Readings, Tallies, Tally, WallTime};
 
 const MOST_APISERVERS: usize = 64;
 
@@ -24,6 +24,8 @@ pub struct Baselines {
 
 pub struct NewCalls {
     pub tallies: Tallies,
+    /// The counts of the webhooks that had failures when an apiserver was first read. They are not counted.
+    pub failed_before: Tallies,
     /// Why some calls may be missing for good.
     pub gap: Option<&'static str>,
 }
@@ -36,13 +38,16 @@ impl Baselines {
     pub fn take(&mut self, readings: &Readings, time: WallTime) -> NewCalls {
         self.readings += 1;
         let since = *self.counting_since.get_or_insert(time);
-        let mut new = NewCalls { tallies: Tallies::new(), gap: None };
+        let mut new = NewCalls { tallies: Tallies::new(), failed_before: Tallies::new(), gap: None };
         for counters in &readings.apiservers {
+            self.follow_a_step_of_the_clock(counters, readings);
             let is_older = counters.process_start.is_none_or(|start| start <= since) || self.readings == 1;
             let baseline = self.all.entry(counters.process_start).or_insert_with(|| {
                 if is_older && self.readings > 1 {
                     new.gap = Some("an apiserver could not be reached when the monitor started");
                 }
+                let failed = counters.webhooks.iter().filter(|(_, tally)| is_older && tally.failed() > 0);
+                new.failed_before.extend(failed.map(|(webhook, tally)| (webhook.clone(), tally.clone())));
                 Baseline { tallies: if is_older { counters.webhooks.clone() } else { Tallies::new() }, read_in: 0 }
             });
             baseline.read_in = self.readings;
@@ -58,6 +63,25 @@ impl Baselines {
         }
         self.forget_the_oldest();
         new
+    }
+
+    /// An apiserver with no `Process-Start-Time-Unix` header seems to have started whole seconds earlier or later once
+    /// its clock is stepped. It is known by the rest of that time, and by counts that have not fallen.
+    fn follow_a_step_of_the_clock(&mut self, counters: &Counters, readings: &Readings) {
+        let Some(start) = counters.process_start.filter(|start| !self.all.contains_key(&Some(*start))) else { return };
+        let is_the_same = |(earlier, baseline): &(&Option<WallTime>, &Baseline)| {
+            let has_not_fallen = |(webhook, before): (_, &Tally)| {
+                counters.webhooks.get(webhook).is_some_and(|tally| before.since(tally) == Tally::default())
+            };
+            earlier.is_some_and(|earlier| earlier.subsec_millis() == start.subsec_millis())
+                && readings.apiservers.iter().all(|other| other.process_start != **earlier)
+                && baseline.tallies.values().any(|tally| tally.counts().calls > 0)
+                && baseline.tallies.iter().all(has_not_fallen)
+        };
+        let earlier = self.all.iter().find(is_the_same).map(|(earlier, _)| *earlier);
+        if let Some(baseline) = earlier.and_then(|earlier| self.all.remove(&earlier)) {
+            self.all.insert(Some(start), baseline);
+        }
     }
 
     fn forget_the_oldest(&mut self) {

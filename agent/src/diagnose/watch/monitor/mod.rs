@@ -21,7 +21,8 @@ use crate::{
     diagnose::{causes::availability, targets::Target},
     model::{
         ApiContact, ApiState, CacheFreshness, CheckRequest, Checklist, Cluster, ClusterView, Finding, LockResource,
-        Moment, Plan, Readings, ServiceName, Tallies, Via, WallTime, WebhookAddress, name_label, one_label,
+        Moment, Plan, RatedFinding, Readings, ServiceName, Tallies, Via, WallTime, WebhookAddress, name_label,
+        one_label,
     },
 };
 
@@ -30,8 +31,13 @@ const API_GRACE: Duration = Duration::from_secs(5);
 
 pub struct Round {
     pub request: CheckRequest,
-    /// Whether all targets are tested. The apiservers' counters are then to be read, after the tests.
+    /// Whether all targets are tested.
     pub is_whole: bool,
+}
+
+/// Whether the apiservers' counters are to be read after a round's tests. Calls may outrank a test that has failed.
+pub fn wants_counters(is_whole: bool, list: &Checklist) -> bool {
+    is_whole || list.findings.iter().any(RatedFinding::may_fail_calls)
 }
 
 /// How the counts stand.
@@ -197,10 +203,14 @@ impl Monitor {
         let mut new_calls = readings.and_then(|readings| self.count(readings)).map(|tallies| self.by_target(tallies));
         for (name, ports) in tested.iter().filter_map(|name| targets.get_key_value(name)) {
             let calls = new_calls.as_mut().map(|all| all.remove(name).unwrap_or_default());
-            let judgement = self.standings.entry(name.clone()).or_default().judge(ports[0], results.of(ports), calls);
+            let judgement =
+                self.standings.entry(name.clone()).or_default().judge(ports[0], results.of(ports), calls, now);
             self.carry_out(ports[0], judgement);
+            if self.standings[name].may_have_failed_before {
+                self.engine.accounting.doubt_start_of_incident(ports[0], &self.engine.known);
+            }
         }
-        // These have appeared during the round.
+        // These were not tested in this round.
         for (name, calls) in new_calls.into_iter().flatten() {
             self.standings.entry(name).or_default().hold(calls);
         }
@@ -216,7 +226,11 @@ impl Monitor {
         if gap.is_some() || !counting.is_complete() {
             self.engine.accounting.calls_were_missed(known.now);
         }
-        Some(new?.tallies)
+        let new = new?;
+        for name in self.by_target(new.failed_before).into_keys() {
+            self.standings.entry(name).or_default().may_have_failed_before = true;
+        }
+        Some(new.tallies)
     }
 
     /// Of webhooks that share a name, the counts go to one that is known to fail, or else to the first.

@@ -27,7 +27,7 @@ impl Monitor {
         Status {
             calls_watched: api_up && self.counting.is_complete(),
             watched_kinds: counted.copied().collect(),
-            limits: self.limits(),
+            limits: [self.limits(), status.limits].concat(),
             monitor: Some(MonitorStatus { api_up, apiservers, rounds: self.rounds }),
             ..status
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     diagnose::targets::Target,
-    model::{Checklist, ChecklistRow, Finding, RatedFinding, Severity, Step, StepResult},
+    model::{Cause, Checklist, ChecklistRow, Finding, RatedFinding, Severity, Step, StepResult},
 };
 
 pub enum TestResult {
@@ -45,11 +45,19 @@ impl<'a> Results<'a> {
             let rated = self.list.findings.iter().filter(|rated| rated.severity == severity && rated.may_fail_calls());
             Vec::from_iter(rated.filter_map(|rated| ports.iter().find_map(|target| about(rated, target))))
         };
-        let errors = own(Severity::Error);
+        let (mut errors, mut warnings) = (own(Severity::Error), own(Severity::Warning));
+        // A server that answers no request is down until calls show otherwise. One that may only want the
+        // apiserver's client certificate is not.
+        errors.extend(warnings.extract_if(.., |finding| finding.cause == Cause::SlowResponse));
+        let may_want_a_certificate = self.list.may_want_a_certificate.contains(name);
+        warnings.extend(errors.extract_if(.., |finding| may_want_a_certificate && finding.cause == Cause::TlsFailed));
         let has_errors = !errors.is_empty();
         let result = match errors.into_iter().find(|finding| !has_left(finding, ports)) {
             Some(finding) => TestResult::Failed(finding.into()),
             None if has_errors || self.list.in_doubt.contains(name) => TestResult::InDoubt,
+            None if warnings.iter().any(|it| matches!(it.cause, Cause::TlsFailed | Cause::NoEndpoints)) => {
+                TestResult::Untested
+            }
             None if rows.iter().any(|row| row.check == Step::Handshake && row.result == StepResult::Passed) => {
                 TestResult::Passed
             }
@@ -60,7 +68,7 @@ impl<'a> Results<'a> {
         let what = |row: &ChecklistRow| if row.check == Step::Certificate { "certificate" } else { "way to the pods" };
         Tested {
             result,
-            suspicion: own(Severity::Warning).pop(),
+            suspicion: warnings.pop(),
             skipped: skipped.map(|row| format!("The {} is not tested, since {}", what(row), row.detail)).collect(),
         }
     }

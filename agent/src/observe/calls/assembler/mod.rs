@@ -231,6 +231,8 @@ impl GoroutineState {
                 (call.end, call.status) = (Some((at, took)), status);
                 match rejection {
                     Some(RejectionType::CallFailed) => call.expected = Expected::Rejected,
+                    // A dry run is refused, with no call, for a webhook that may have side effects.
+                    Some(RejectionType::Internal) if status == 400 => reports.end(pid, call, CallResult::Cancelled, at),
                     Some(RejectionType::Internal) => {
                         let error = webhook_errors::fixed(
                             ErrorKind::UnusableAnswer(AnswerFault::PatchDoesNotApply),
