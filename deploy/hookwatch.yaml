@@ -126,7 +126,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-              add: ["BPF","PERFMON","NET_ADMIN","SYS_PTRACE","DAC_READ_SEARCH","SYS_ADMIN","SYS_RESOURCE"]
+              add: ["BPF","PERFMON","NET_ADMIN","SYS_PTRACE","DAC_READ_SEARCH","SYS_ADMIN"]
             # The runtimes' default profiles forbid reading other processes in /proc, and some forbid bpf().
             seccompProfile: {type: Unconfined}
             seLinuxOptions: {type: spc_t}

@@ -14,8 +14,8 @@ podAnnotations: {}
 agents:
   # An agent on each control-plane node. Turn this off where the control plane is managed.
   enabled: true
-  # Also grant SYS_ADMIN and SYS_RESOURCE. Calls are seen only with the first before Linux 6.6.35 and on 6.7 to 6.9, and
-  # 5.10 needs the second to start. An agent gives up what its kernel does not need, so this may stay on.
+  # Also grant SYS_ADMIN, without which no calls are seen before Linux 6.6.35 and on 6.7 to 6.9, and SYS_RESOURCE if
+  # Helm finds a node with Linux 5.10. An agent gives up what its kernel does not need, so this may stay on.
   oldKernels: true
 
 monitor:
@@ -55,7 +55,8 @@ extraArgs: []
 
 # When false, the container has only the capabilities below.
 privileged: false
-# Add SYS_ADMIN for apiservers in other network namespaces.
+# Add SYS_ADMIN for apiservers in other network namespaces. Add SYS_RESOURCE for Linux 5.10 if the chart is rendered
+# with no cluster to ask, as `helm template` and Argo CD do.
 capabilities: [BPF, PERFMON, NET_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
 
 priorityClassName: system-node-critical

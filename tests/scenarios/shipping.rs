@@ -346,6 +346,19 @@ fn the_unit_gets_sys_admin_on_exactly_the_kernels_whose_uprobes_need_it() {
 }
 
 #[test]
+fn an_install_may_lock_memory_only_where_a_node_needs_that() {
+    let cluster = Cluster::start();
+    for (node, kernel, is_granted) in [("new", "6.1.0-18-amd64", false), ("old", "5.10.0-28-amd64", true)] {
+        let about = json!({"metadata": {"name": node}, "status": {"nodeInfo": {"kernelVersion": kernel}}});
+        cluster.api.create("/api/v1/nodes", &about);
+        let mut helm = cluster.net.host.command(program("helm"));
+        helm.env("HOME", cluster.net.folder()).args(["install", "hookwatch", "--dry-run=server"]);
+        let manifest = output(helm.arg(source("deploy/chart")).arg(cluster.kubeconfig_flag()));
+        assert_eq!(manifest.contains("SYS_RESOURCE"), is_granted, "{manifest}");
+    }
+}
+
+#[test]
 fn the_chart_fits_old_kernels_seccomp_and_openshift() {
     let render = |flags: &str| {
         let mut helm = Command::new(program("helm"));
@@ -353,7 +366,7 @@ fn the_chart_fits_old_kernels_seccomp_and_openshift() {
     };
     let old = "--set=openshift.enabled=true,monitor.enabled=true --kube-version=1.28.9";
     let table = [
-        ("--set=port=", r#""SYS_ADMIN","SYS_RESOURCE""#, true),
+        ("--set=port=", r#""SYS_ADMIN"]"#, true),
         ("--set=port=", "HOOKWATCH_DROP_SYS_ADMIN", true),
         ("--set=port=", "seccompProfile: {type: Unconfined}", true),
         ("--set=agents.oldKernels=false", r#""SYS_ADMIN""#, false),

@@ -35,10 +35,21 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 {{- end -}}
 
-{{- /* The chart cannot know each node's kernel. The agent does, and gives up what it does not need there. */ -}}
+{{- /*
+The agent gives up SYS_ADMIN where its kernel does not need it. SYS_RESOURCE is asked for only if a node runs Linux 5.10,
+since a runtime that lacks it, as a nested one may, would not start the pod at all.
+*/ -}}
 {{- define "hookwatch.capabilities" -}}
-{{- $forOldKernels := ternary (list "SYS_ADMIN" "SYS_RESOURCE") list (dig "oldKernels" true (.Values.agents | default dict)) -}}
-{{- concat .Values.capabilities $forOldKernels | uniq | toJson -}}
+{{- $granted := .Values.capabilities -}}
+{{- if dig "oldKernels" true (.Values.agents | default dict) -}}
+{{- $granted = append $granted "SYS_ADMIN" -}}
+{{- range (lookup "v1" "Node" "" "").items -}}
+{{- if hasPrefix "5.10." (dig "status" "nodeInfo" "kernelVersion" "" .) -}}
+{{- $granted = append $granted "SYS_RESOURCE" -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- $granted | uniq | toJson -}}
 {{- end -}}
 
 {{- define "hookwatch.image" -}}

@@ -94,7 +94,7 @@ pub fn load(options: &BpfOptions) -> Result<Loaded> {
         .override_global(aya_log::LEVEL, &log_level, true)
         .map_max_entries("AYA_LOGS", if options.log { 1 << 17 } else { page })
         .load(OBJECT)
-        .context("cannot create the probes' maps; on Linux 5.10, raise the locked memory limit (ulimit -l)")?;
+        .context("cannot create the probes' maps; on Linux 5.10, raise the locked memory limit (ulimit -l), or in a pod add the capability SYS_RESOURCE")?;
     let programs = load_programs(ebpf, options)?;
     let limits = [
         (layout.drop_reasons.is_empty(), "This kernel gives no reasons for dropped packets (Linux 5.17 does)"),
