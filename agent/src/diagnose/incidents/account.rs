@@ -66,7 +66,9 @@ impl Account {
     pub fn announce(&mut self, incident: &Incident, record: Option<&Record>) {
         let known = self.figures();
         let exact = known.exact && incident.exact;
-        if record.is_some() || incident.last_failure > known.last_failure {
+        // A monitor learns of failed calls after the test that found the fault, and their time is not known.
+        let progress = |it: &Incident| (it.last_failure, it.cost.rejected.saturating_add(it.cost.admitted_unchecked));
+        if record.is_some() || progress(incident) > progress(known) {
             if let Some(time) = known.end.filter(|end| Some(*end) != incident.end) {
                 self.note_false_end(time, "Calls were answered for a while");
             }
