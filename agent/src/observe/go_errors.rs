@@ -46,6 +46,7 @@ pub fn classify(error: &str) -> CallError {
         "stream error",
         "GOAWAY",
         "closed network connection",
+        "client conn could not be established",
     ]) {
         ErrorKind::Closed
     } else if has(&["no route to host", "network is unreachable"]) {
