@@ -82,7 +82,8 @@ fn a_firewall_on_the_pods_port() {
 #[test]
 fn a_webhook_that_outlasts_the_lease() {
     let cluster = Cluster::start();
-    let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
+    let mut agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
+    agent.has_requests_that_time_out = true;
     let mut command = cluster.net.host.command(program("kube-controller-manager"));
     command.args([&cluster.kubeconfig_flag(), "--controllers=ttl", "--secure-port=0"]);
     let mut manager = Daemon::start(&mut command, cluster.net.folder());

@@ -347,10 +347,14 @@ fn it_waits_for_apiservers_and_keeps_their_namespaces_apart() {
     let mut bystander = Dialer::bystander(&one, &one.host);
     bystander.dial(address);
     for (net, cause) in [(&one, "syn_unanswered"), (&two, "no_route")] {
-        let mut dialer = Dialer::start(&mut Dialer::command(&one, &net.host, "kube-apiserver"), one.folder());
+        // Each is in a container as kind's nodes are. One in a pod with a network of its own would be a tenant's.
+        let mut command = net.host.command(Dialer::executable(one.folder(), "kube-apiserver"));
+        one.cgroup.contain_in(&format!("{}/docker", one.cgroup.name), command.args(Dialer::ARGUMENTS));
+        let mut dialer = Dialer::start(&mut command, one.folder());
+        let pid = dialer.daemon.pid();
+        agent.first(|event| event.is("process_found") && event["pid"] == pid);
         dialer.dial("192.0.2.254:2379");
         dialer.dial(address);
-        let pid = dialer.daemon.pid();
         agent.first(|event| event["pid"] == pid && event["flow"].is_u64()).expect(cause);
         drop(dialer);
         agent.first(|event| event.is("process_lost") && event["pid"] == pid);

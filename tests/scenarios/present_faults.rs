@@ -94,7 +94,7 @@ fn the_monitor_believes_calls_over_its_own_tests() {
     [&demanding, &hanging, &unreadable].iter().for_each(|hook| hook.add_ready_pod(10));
     demanding.behave(Behaviour::RequireClientCertificate);
     demanding.restart(&cluster);
-    hanging.behave(Behaviour::Hang);
+    hanging.behave(Behaviour::HangOnAnyRequest);
     let mut entry = unreadable.entry(&cluster, &json!({}));
     entry["clientConfig"]["caBundle"] = "Cg==".into();
     cluster.api.patch(&format!("{VALIDATING}/{}", unreadable.name), &json!({"webhooks": [entry]}));
@@ -103,7 +103,8 @@ fn the_monitor_believes_calls_over_its_own_tests() {
     let down = |hook: &Hook| monitor.matching(|event| event.is("target_down") && event["target"] == hook.target());
     until("the two that fail to be down", || {
         demanding.call();
-        !write_passes(&unreadable) && !down(&hanging).is_empty() && !down(&unreadable).is_empty()
+        assert!(!write_passes(&unreadable));
+        !down(&hanging).is_empty() && !down(&unreadable).is_empty()
     });
     assert_eq!([&down(&hanging)[0]["cause"], &down(&unreadable)[0]["cause"]], ["slow_response", "certificate_invalid"]);
     monitor.await_metric("target_up", &[&demanding.target()], 1);

@@ -110,7 +110,7 @@ fn a_namespace_that_vanishes_is_not_kept_alive() {
     agent.await_metric("watched_processes", &[], 1);
     dialer.dial(Family::V4.cluster_ip(1));
     agent.verdict(Family::V4.cluster_ip(1)).expect("link_down");
-    drop((dialer, other));
+    drop((dialer, command, other));
     until("the namespace to go", || !net.router.sh("ip link").contains("witness"));
     still_works(&net, &agent);
 }

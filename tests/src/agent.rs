@@ -144,11 +144,13 @@ impl Events {
             if let Some(event) = self.matching(&wanted).into_iter().next() {
                 return event;
             }
-            let latest =
-                || self.all().iter().rev().take(12).rev().map(|event| format!("{event}\n")).collect::<String>();
-            assert!(began.elapsed() < PATIENCE, "the event never came; the latest are:\n{}", latest());
+            assert!(began.elapsed() < PATIENCE, "the event never came; the latest are:\n{}", self.latest());
             sleep_ms(20);
         }
+    }
+
+    fn latest(&self) -> String {
+        self.all().iter().rev().take(12).rev().map(|event| format!("{event}\n")).collect()
     }
 
     /// The first verdict on a flow to an address.
@@ -184,6 +186,9 @@ pub struct Agent {
     pub place: Place,
     /// The apiserver's counts just before it started, and just after.
     counted_before: [FailureCounts; 2],
+    /// A request that runs out of time in a fail-open call is rejected, though the apiserver counts it as admitted.
+    /// Where a test brings that about, only the sum of both outcomes is compared.
+    pub has_requests_that_time_out: bool,
 }
 
 /// Where an agent listens and keeps its state. An agent that restarts keeps it.
@@ -254,7 +259,8 @@ impl Place {
         let events = Events::collect(daemon.child.stdout.take().unwrap());
         daemon.await_ready("hookwatch", |_| !events.all().is_empty());
         assert!(events.all()[0].is("started"));
-        Agent { daemon, events, place: self.clone(), counted_before: [before, self.counts.read().unwrap_or_default()] }
+        let counted_before = [before, self.counts.read().unwrap_or_default()];
+        Agent { daemon, events, place: self.clone(), counted_before, has_requests_that_time_out: false }
     }
 
     /// What `tail --no-follow` prints.
@@ -376,7 +382,10 @@ impl Agent {
         sum_of_series(&metrics, "hookwatch_calls_watched", &[]).filter(|watched| *watched == 1)?;
         let (ours, theirs) = (counts::of_agent(&metrics), self.place.counts.read()?);
         let differs = |key: &(String, &'static str)| {
-            let count = |counts: &FailureCounts| counts.get(key).copied().unwrap_or(0);
+            let is_compared =
+                |other: &(String, &str)| other == key || (self.has_requests_that_time_out && other.0 == key.0);
+            let count =
+                |counts: &FailureCounts| counts.iter().filter(|it| is_compared(it.0)).map(|it| it.1).sum::<u64>();
             let [most, least] =
                 self.counted_before.each_ref().map(|before| count(&theirs).saturating_sub(count(before)));
             // Conversions have no counter by name, and a deleted webhook is forgotten.
@@ -431,7 +440,9 @@ impl Agent {
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
+        if std::thread::panicking() {
+            println!("The agent's latest events:\n{}Its log:\n{}", self.latest(), self.daemon.log());
+        } else {
             assert_eq!(self.settled_counts().unwrap_or_default(), [""; 0]);
         }
     }

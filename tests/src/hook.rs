@@ -52,6 +52,8 @@ pub enum Behaviour {
     /// An error whose message looks like one of Go's HTTP client.
     PoseAsTheTransport,
     Hang,
+    /// It does not answer a test's GET either.
+    HangOnAnyRequest,
     /// It aborts once the apiserver has given up.
     HangThenAbort,
     HangAfterHeaders,

@@ -135,7 +135,7 @@ fn for_one_screen(command: clap::Command) -> clap::Command {
         let takes_values = argument.get_action().takes_values();
         argument.hide_env(true).hide_possible_values(takes_values).hide_default_value(takes_values)
     };
-    command.mut_args(shorten).mut_subcommands(for_one_screen)
+    command.disable_help_subcommand(true).mut_args(shorten).mut_subcommands(for_one_screen)
 }
 
 /// Standard output's reader has gone, as `head` does. That is no failure.

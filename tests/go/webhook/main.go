@@ -56,6 +56,10 @@ func serve(w http.ResponseWriter, r *http.Request) {
 	if draining.Load() {
 		w.Header().Set("Connection", "close")
 	}
+	if behaviour() == "hang_on_any_request" {
+		<-r.Context().Done()
+		return
+	}
 	if r.Method != http.MethodPost && strings.HasPrefix(r.URL.Path, "/apis") && behaviour() == "unavailable" {
 		http.Error(w, "the body holds hunter2", 503)
 		return
