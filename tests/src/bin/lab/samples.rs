@@ -16,6 +16,8 @@ use hookwatch_lab::{
 use serde_json::json;
 
 const READER_KEY: &str = "the key of the samples";
+/// It stands for the lab's own, whose folder is new in each run.
+const SHOWN_KUBECONFIG: &str = "/home/sre/.kube/production";
 
 struct Samples<'a> {
     place: &'a Place,
@@ -57,6 +59,7 @@ impl Samples<'_> {
                 // A sample that has fences of its own stands between longer ones.
                 let fence = if text[..start - opening.len()].ends_with('`') { "\n````" } else { "\n```" };
                 let end = start + text[start - 1..].find(fence).unwrap();
+                let sample = sample.replace(self.kubeconfig.to_str().unwrap(), SHOWN_KUBECONFIG);
                 text.replace_range(start..end, &format!("{}\n", sample.trim_end()));
                 unused.remove(opening);
                 stale -= 1;
