@@ -115,12 +115,6 @@ fn certificate_fault(text: &str) -> CertificateFault {
     }
 }
 
-/// Go's words for an `errno`.
-pub fn errno_text(errno: i32) -> String {
-    // The C libraries differ in their words, and this table is the same everywhere.
-    nix::errno::Errno::from_raw(errno).desc().to_lowercase()
-}
-
 fn errno(text: &str) -> Option<i32> {
     let known = [
         ("connection refused", libc::ECONNREFUSED),
