@@ -5,12 +5,16 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
     time::Duration,
 };
 
 use anyhow::{Result, anyhow, bail, ensure};
-use serde::Deserialize;
+use k8s_openapi::api::{
+    core::v1::{Node, Pod, Secret},
+    discovery::v1::EndpointSlice,
+    rbac::v1::ClusterRoleBinding,
+};
+use kube::core::ObjectList;
 
 use crate::{
     model::ReaderKey,
@@ -28,78 +32,22 @@ const APISERVERS: &str =
 /// Where the reader's key is looked for, if no pod mounts one.
 const USUAL_SECRET: (&str, &str) = ("kube-system", "hookwatch-reader");
 
-/// The few fields of a pod, a node, a binding or an EndpointSlice that say where a master is.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Listed {
-    metadata: kube::api::ObjectMeta,
-    spec: ListedSpec,
-    status: ListedStatus,
-    endpoints: Option<Vec<ApiserverEndpoint>>,
-    subjects: Option<Vec<k8s_openapi::api::rbac::v1::Subject>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ListedSpec {
-    node_name: Option<String>,
-    service_account_name: Option<String>,
-    containers: Vec<AgentContainer>,
-    volumes: Vec<Volume>,
-}
-
-#[derive(Deserialize)]
-struct Volume {
-    name: String,
-    secret: Option<k8s_openapi::api::core::v1::SecretVolumeSource>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct AgentContainer {
-    ports: Vec<AgentPort>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct AgentPort {
-    container_port: u16,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ListedStatus {
-    #[serde(rename = "hostIP")]
-    host_ip: Option<IpAddr>,
-    #[serde(rename = "podIP")]
-    pod_ip: Option<IpAddr>,
-    addresses: Vec<NodeAddress>,
-}
-
-#[derive(Deserialize)]
-struct NodeAddress {
-    #[serde(rename = "type")]
-    kind: String,
-    address: String,
-}
-
-#[derive(Deserialize)]
-struct ApiserverEndpoint {
-    addresses: Vec<IpAddr>,
-}
-
 /// The pods that run as a ServiceAccount of the chart's ClusterRoleBindings, which only an administrator can make,
 /// and those in `kube-system`. If the reader names a namespace, those in it alone.
-async fn installed_pods(client: &kube::Client, named: Option<&str>) -> Result<Vec<Listed>> {
-    let bindings = if named.is_none() { list(client, BINDINGS).await.unwrap_or_default() } else { Vec::new() };
+async fn installed_pods(client: &kube::Client, named: Option<&str>) -> Result<Vec<Pod>> {
+    let bindings: Vec<ClusterRoleBinding> =
+        if named.is_none() { list(client, BINDINGS).await.unwrap_or_default() } else { Vec::new() };
     let subjects = bindings.into_iter().flat_map(|binding| binding.subjects.unwrap_or_default());
     let accounts = BTreeSet::from_iter(subjects.filter_map(|subject| Some((subject.namespace?, subject.name))));
     let trusted = named.unwrap_or(USUAL_SECRET.0);
     let namespaces = BTreeSet::from_iter(accounts.iter().map(|(namespace, _)| namespace.as_str()).chain([trusted]));
     let in_namespace = async |namespace: &str| {
-        let mut pods = list(client, &format!("/api/v1/namespaces/{namespace}/{PODS}")).await?;
+        let mut pods = list::<Pod>(client, &format!("/api/v1/namespaces/{namespace}/{PODS}")).await?;
         let is_bound = |account: String| accounts.contains(&(namespace.to_owned(), account));
-        pods.retain(|pod| namespace == trusted || pod.spec.service_account_name.clone().is_some_and(is_bound));
+        pods.retain(|pod| {
+            namespace == trusted
+                || pod.spec.as_ref().and_then(|spec| spec.service_account_name.clone()).is_some_and(is_bound)
+        });
         anyhow::Ok(pods)
     };
     let mut lists = futures_util::future::join_all(namespaces.into_iter().map(in_namespace)).await;
@@ -110,12 +58,14 @@ async fn installed_pods(client: &kube::Client, named: Option<&str>) -> Result<Ve
 }
 
 pub async fn agents(client: kube::Client, namespace: Option<&str>) -> Result<Vec<AgentAddress>> {
-    let (pods, nodes, apiservers) =
-        tokio::join!(installed_pods(&client, namespace), list(&client, NODES), list(&client, APISERVERS));
+    let (pods, nodes, apiservers) = tokio::join!(
+        installed_pods(&client, namespace),
+        list::<Node>(&client, NODES),
+        list::<EndpointSlice>(&client, APISERVERS)
+    );
     if let (Err(why), Err(_), Err(_)) = (&pods, &nodes, &apiservers) {
         bail!("{why}");
     }
-    let [pods, nodes, apiservers] = [pods, nodes, apiservers].map(Result::unwrap_or_default);
     let (mut found, mut monitors, mut keys) = (Vec::new(), Vec::new(), BTreeMap::new());
     let mut key_in = async |secret: (String, String)| {
         if !keys.contains_key(&secret) {
@@ -124,7 +74,7 @@ pub async fn agents(client: kube::Client, namespace: Option<&str>) -> Result<Vec
         keys[&secret].clone()
     };
     let usual_secret = || (namespace.unwrap_or(USUAL_SECRET.0).to_owned(), USUAL_SECRET.1.to_owned());
-    for pod in &pods {
+    for pod in pods.iter().flatten() {
         let Some(address) = of_pod(pod, &client) else { continue };
         let address = AgentAddress { key: key_in(secret_of(pod).unwrap_or_else(usual_secret)).await, ..address };
         let is_a_monitor = pod.metadata.labels.iter().flatten().any(|(_, value)| value == "hookwatch-monitor");
@@ -137,23 +87,20 @@ pub async fn agents(client: kube::Client, namespace: Option<&str>) -> Result<Vec
     let (with_pods, is_a_guess) = (found.len(), found.is_empty() && !monitors.is_empty());
     let port = found.first().map_or(DEFAULT_PORT, |agent| agent.port);
     let mut taken = Vec::from_iter(found.iter().map(|agent| agent.host.clone()));
-    for Listed { metadata, status, .. } in nodes {
+    for Node { metadata, status, .. } in nodes.unwrap_or_default() {
         let has_a_pod = found.iter().any(|agent| agent.node == metadata.name);
-        let internal = status
-            .addresses
+        let addresses = status.and_then(|status| status.addresses).unwrap_or_default();
+        let internal = addresses
             .iter()
-            .find(|own| own.kind == "InternalIP")
+            .find(|own| own.type_ == "InternalIP")
             .filter(|own| !has_a_pod && !taken.contains(&own.address));
         found.extend(
             internal.map(|own| AgentAddress { node: metadata.name, ..AgentAddress::new(own.address.clone(), port) }),
         );
-        taken.extend(status.addresses.into_iter().map(|own| own.address));
+        taken.extend(addresses.into_iter().map(|own| own.address));
     }
-    let addresses = apiservers
-        .into_iter()
-        .flat_map(|slice| slice.endpoints.unwrap_or_default())
-        .flat_map(|endpoint| endpoint.addresses);
-    let unlisted = addresses.map(|ip| ip.to_string()).filter(|host| !taken.contains(host));
+    let endpoints = apiservers.into_iter().flatten().flat_map(|slice| slice.endpoints.unwrap_or_default());
+    let unlisted = endpoints.flat_map(|endpoint| endpoint.addresses).filter(|host| !taken.contains(host));
     found.extend(unlisted.map(|host| AgentAddress::new(host, port)));
     for address in &mut found[with_pods..] {
         (address.key, address.is_a_guess) = (key_in(usual_secret()).await, is_a_guess);
@@ -164,30 +111,27 @@ pub async fn agents(client: kube::Client, namespace: Option<&str>) -> Result<Vec
     Ok(found)
 }
 
-fn of_pod(Listed { metadata, spec, status, .. }: &Listed, client: &kube::Client) -> Option<AgentAddress> {
-    let port = spec
-        .containers
-        .iter()
-        .flat_map(|container| &container.ports)
-        .next()
-        .map_or(DEFAULT_PORT, |port| port.container_port);
+fn of_pod(Pod { metadata, spec, status }: &Pod, client: &kube::Client) -> Option<AgentAddress> {
+    let (spec, status) = spec.as_ref().zip(status.as_ref())?;
+    let mut ports = spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
+    let port = ports.find_map(|port| port.container_port.try_into().ok()).unwrap_or(DEFAULT_PORT);
     let path =
         format!("/api/v1/namespaces/{}/pods/{}:{port}/proxy", metadata.namespace.as_ref()?, metadata.name.as_ref()?);
     Some(AgentAddress {
         node: spec.node_name.clone(),
         relay: Some(PodProxy { client: client.clone(), path }),
-        ..AgentAddress::new(status.pod_ip.or(status.host_ip)?.to_string(), port)
+        ..AgentAddress::new(status.pod_ip.clone().or(status.host_ip.clone())?, port)
     })
 }
 
 /// The namespace and the name of the Secret that the chart has mounted in a pod.
-fn secret_of(pod: &Listed) -> Option<(String, String)> {
-    let volume = pod.spec.volumes.iter().find(|volume| volume.name == "reader")?;
+fn secret_of(pod: &Pod) -> Option<(String, String)> {
+    let volume = pod.spec.as_ref()?.volumes.iter().flatten().find(|volume| volume.name == "reader")?;
     pod.metadata.namespace.clone().zip(volume.secret.as_ref()?.secret_name.clone())
 }
 
 async fn reader_key(client: &kube::Client, namespace: &str, name: &str) -> Result<ReaderKey, String> {
-    let secrets = kube::Api::<k8s_openapi::api::core::v1::Secret>::namespaced(client.clone(), namespace);
+    let secrets = kube::Api::<Secret>::namespaced(client.clone(), namespace);
     let which = format!("the Secret {namespace}/{name}");
     match tokio::time::timeout(TIMEOUT, secrets.get(name)).await {
         Ok(Ok(secret)) => {
@@ -202,14 +146,10 @@ async fn reader_key(client: &kube::Client, namespace: &str, name: &str) -> Resul
     }
 }
 
-async fn list(client: &kube::Client, path: &str) -> Result<Vec<Listed>> {
-    #[derive(Deserialize)]
-    struct Items {
-        items: Option<Vec<Listed>>,
-    }
-
-    match tokio::time::timeout(TIMEOUT, client.request::<Items>(http::Request::get(path).body(Vec::new())?)).await {
-        Ok(Ok(list)) => Ok(list.items.unwrap_or_default()),
+async fn list<T: Clone + serde::de::DeserializeOwned>(client: &kube::Client, path: &str) -> Result<Vec<T>> {
+    let request = client.request::<ObjectList<T>>(http::Request::get(path).body(Vec::new())?);
+    match tokio::time::timeout(TIMEOUT, request).await {
+        Ok(Ok(list)) => Ok(list.items),
         Ok(Err(kube::Error::Api(status))) if [401, 403].contains(&status.code) => {
             Err(anyhow!("these credentials may list neither pods, nodes nor EndpointSlices"))
         }
