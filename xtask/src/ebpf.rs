@@ -2,8 +2,8 @@
 
 use std::{path::PathBuf, process::Command};
 
-use anyhow::{Context, Result, ensure};
-use object::{Object, ObjectSection, SectionKind};
+use anyhow::{Context, Result, bail, ensure};
+use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget, SectionKind};
 
 use crate::{
     paths,
@@ -65,8 +65,9 @@ pub fn build(check: bool) -> Result<()> {
     step("Building the probes");
     for_bpf("build")?.run()?;
     let built = std::fs::read(paths::target().join("ebpf/bpfel-unknown-none/release/probes"))?;
+    let parts = loaded_parts(&built)?;
     let current = std::fs::read(paths::root().join(OBJECT))
-        .is_ok_and(|committed| loaded_parts(&committed).ok() == loaded_parts(&built).ok());
+        .is_ok_and(|committed| loaded_parts(&committed).is_ok_and(|committed| committed == parts));
     ensure!(current || !check, "{OBJECT} is stale: run `cargo xtask build-ebpf`, and commit it");
     if !current {
         std::fs::write(paths::root().join(OBJECT), built)?;
@@ -74,14 +75,32 @@ pub fn build(check: bool) -> Result<()> {
     Ok(())
 }
 
-/// The instructions and data. Symbol names depend on where the sources lie.
-fn loaded_parts(object: &[u8]) -> Result<Vec<(&str, u64, &[u8])>> {
+/// Symbol names depend on where the sources lie, so a relocation's target is told by its place.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct LoadedSection<'a> {
+    name: &'a str,
+    size: u64,
+    data: &'a [u8],
+    /// The offset of each, then the section and the offset that it refers to.
+    relocations: Vec<(u64, &'a str, u64)>,
+}
+
+fn loaded_parts(object: &[u8]) -> Result<Vec<LoadedSection<'_>>> {
     let file = object::read::elf::ElfFile64::<object::Endianness>::parse(object)?;
     let loaded = file.sections().filter(|section| {
         !matches!(section.kind(), SectionKind::Metadata | SectionKind::Other | SectionKind::OtherString)
     });
-    let mut parts =
-        loaded.map(|section| Ok((section.name()?, section.size(), section.data()?))).collect::<Result<Vec<_>>>()?;
+    let mut parts = Vec::new();
+    for section in loaded {
+        let mut relocations = Vec::new();
+        for (offset, relocation) in section.relocations() {
+            let RelocationTarget::Symbol(index) = relocation.target() else { bail!("a relocation has no symbol") };
+            let symbol = file.symbol_by_index(index)?;
+            let home = file.section_by_index(symbol.section_index().context("a symbol is not defined")?)?;
+            relocations.push((offset, home.name()?, symbol.address()));
+        }
+        parts.push(LoadedSection { name: section.name()?, size: section.size(), data: section.data()?, relocations });
+    }
     parts.sort();
     Ok(parts)
 }
