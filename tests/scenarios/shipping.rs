@@ -345,6 +345,20 @@ fn the_unit_gets_sys_admin_on_exactly_the_kernels_whose_uprobes_need_it() {
     }
 }
 
+/// `helm upgrade --reuse-values` puts the old release's values in place of the chart's own.
+#[test]
+fn the_first_releases_values_still_install() {
+    let cluster = Cluster::start();
+    let chart = cluster.net.folder().join("chart");
+    output(Command::new("cp").arg("-r").arg(source("deploy/chart")).arg(&chart));
+    std::fs::copy(source("tests/fixtures/settings-0.1.0/values.yaml"), chart.join("values.yaml")).unwrap();
+    let mut helm = cluster.net.host.command(program("helm"));
+    helm.env("HOME", cluster.net.folder()).args(["install", "hookwatch", "--set=extraArgs={--response-stall=2s}"]);
+    output(helm.arg(chart).arg(cluster.kubeconfig_flag()));
+    let installed = cluster.api.get("/apis/apps/v1/namespaces/default/daemonsets/hookwatch").ok().json();
+    assert!(installed["spec"]["template"]["spec"]["containers"][0]["args"].to_string().contains("--response-stall=2s"));
+}
+
 #[test]
 fn an_install_may_lock_memory_only_where_a_node_needs_that() {
     let cluster = Cluster::start();

@@ -1,9 +1,6 @@
 //! Building the agent and the lab.
 
-use std::{
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -81,12 +78,6 @@ pub fn agent(cross: Option<&str>) -> Result<PathBuf> {
     static_agent(&["--release"], cross)
 }
 
-/// The agent of another source tree, not optimised, in that tree's own target folder.
-pub fn agent_of(source: &Path) -> Result<PathBuf> {
-    let manifest = format!("--manifest-path={}", source.join("Cargo.toml").display());
-    static_agent(&[&manifest, &format!("--target-dir={}", source.join("target").display())], None)
-}
-
 pub fn recording_agent() -> Result<PathBuf> {
     step("Building hookwatch with the recorder");
     build_for_the_lab(&["--bin=hookwatch", "--features=hookwatch/record", "--test=guest"])?.find("hookwatch")
@@ -96,14 +87,13 @@ pub struct Lab {
     pub agent: PathBuf,
     pub program: PathBuf,
     pub scenarios: PathBuf,
-    pub upgrades: PathBuf,
     pub guest: PathBuf,
     pub go: GoPrograms,
 }
 
 pub fn lab(agent_build: Build, cross: Option<&str>) -> Result<Lab> {
     step("Building the lab");
-    let targets = ["--bins", "--test=scenarios", "--test=upgrades", "--test=guest"];
+    let targets = ["--bins", "--test=scenarios", "--test=guest"];
     let built = match cross {
         None => build_for_the_lab(&targets)?,
         Some(_) => build(&[&["build"], &WORKSPACE[..], &targets].concat(), cross)?,
@@ -112,7 +102,6 @@ pub fn lab(agent_build: Build, cross: Option<&str>) -> Result<Lab> {
         agent: if agent_build == Build::Release { agent(cross)? } else { built.find("hookwatch")? },
         program: built.find("lab")?,
         scenarios: built.find("scenarios")?,
-        upgrades: built.find("upgrades")?,
         guest: built.find("guest")?,
         go: go::build(cross)?,
     })

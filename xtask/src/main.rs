@@ -44,15 +44,6 @@ enum Task {
         /// Only the tests with this in their name
         filter: Vec<String>,
     },
-    /// Upgrade from an old release to today's packages. Needs the repository's history
-    TestUpgrades {
-        /// The release to start from
-        #[arg(long, default_value = "0.1.0")]
-        from: fixtures::Release,
-        /// Package the optimised agent that is shipped
-        #[arg(long)]
-        release: bool,
-    },
     /// Check the format, and run clippy and `cargo check` on all code
     Lint,
     /// Rebuild the committed eBPF object
@@ -96,7 +87,7 @@ fn main() -> ExitCode {
         Task::Demo => lab(Needs::Lab, Build::Lab, &["demo"]),
         Task::Test { vm: Some(guests), filter, .. } => guests.iter().try_for_each(|guest| vm::test(*guest, &filter)),
         Task::Test { vm: None, release, filter } => test(if release { Build::Release } else { Build::Lab }, &filter),
-        Task::TestUpgrades { from, release } => test_upgrades(from, if release { Build::Release } else { Build::Lab }),
+
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Generate => generate(),
@@ -184,13 +175,6 @@ fn test(build: Build, filter: &[String]) -> Result<()> {
     prepared.as_root(&prepared.lab.scenarios)?.arg(format!("--test-threads={}", side_by_side())).args(filter).run()
 }
 
-fn test_upgrades(from: fixtures::Release, build: Build) -> Result<()> {
-    fixtures::release(from)?;
-    let prepared = prepare(Needs::Tests, build)?;
-    step("Running the upgrades");
-    prepared.as_root(&prepared.lab.upgrades)?.run()
-}
-
 /// Scenarios mostly wait, but each control plane takes a few seconds of CPU to start.
 fn side_by_side() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from).min(8) * 2
@@ -202,7 +186,7 @@ fn lint() -> Result<()> {
         cargo().current_dir(paths::root().join(folder)).args(["fmt", "--all", "--check"]).run()?;
     }
     step("Running clippy and cargo check");
-    let all_code = ["--locked", "--workspace", "--all-targets", "--all-features", "--test=guest", "--test=upgrades"];
+    let all_code = ["--locked", "--workspace", "--all-targets", "--all-features", "--test=guest"];
     cargo().arg("clippy").args(all_code).args(["--", "-Dwarnings"]).run()?;
     cargo().arg("check").args(all_code).run()?;
 

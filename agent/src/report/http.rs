@@ -22,7 +22,7 @@ use tokio::task::JoinHandle;
 use super::{control::ControlServer, metrics, terminal};
 use crate::model::{Overview, PROOF_HEADER, Proof, ReaderKey, UsedProofs};
 
-pub const ROUTES: [&str; 4] = ["/metrics", "/status", "/healthz", "/readyz"];
+const ROUTES: [&str; 4] = ["/metrics", "/status", "/healthz", "/readyz"];
 /// These take a proof of the reader's key, and their answers are sealed with it.
 const GUARDED_ROUTES: [&str; 2] = ["/verdicts", "/events"];
 const MOST_CONNECTIONS: usize = 64;
