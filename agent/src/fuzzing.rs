@@ -14,7 +14,7 @@ use crate::{
         calls::{
             assembler::{Assembler, CallReports},
             executable,
-            executable::Wanted,
+            executable::WantedSymbol,
             record::{self, FunctionEntry},
         },
         files::yaml,
@@ -67,7 +67,7 @@ pub fn kernel(bytes: &[u8]) {
 pub fn executable(bytes: &[u8]) {
     if let Ok(found) = executable::read(
         std::io::Cursor::new(bytes),
-        &[Wanted::Function("a.first"), Wanted::Leaf("a.second"), Wanted::Address("start")],
+        &[WantedSymbol::Function("a.first"), WantedSymbol::Leaf("a.second"), WantedSymbol::Address("start")],
     ) {
         assert!(found.functions.iter().flatten().all(|place| place.file_offset < bytes.len() as u64));
     }

@@ -63,7 +63,7 @@ impl ApiAccess {
 
 /// For the commands that make connections of their own.
 #[derive(Clone, clap::Args)]
-pub struct Dialling {
+pub struct DialFlags {
     /// Wait this long for each TCP and each TLS handshake
     #[arg(long, hide_short_help = true, env = "HOOKWATCH_TIMEOUT", value_name = "DURATION", default_value = "1500ms", value_parser = threshold)]
     pub timeout: Duration,
@@ -77,7 +77,7 @@ pub struct Dialling {
     pub node: NodeName,
 }
 
-impl Dialling {
+impl DialFlags {
     pub fn credentials(&self) -> Option<Credentials> {
         self.selection.api.credentials(self.context.caller())
     }

@@ -6,7 +6,7 @@ use tokio::runtime::Runtime;
 
 use super::flags::ClusterAccess;
 use crate::{
-    model::{ClusterFlags, Master},
+    model::{ClusterFlags, Master, Status},
     observe::{agents::AgentAddress, cluster::masters},
     report::terminal,
     state::journal::{self, Line},
@@ -46,10 +46,9 @@ impl RemoteAgents {
     }
 
     pub fn ask(&mut self) -> Vec<Master> {
-        let mut masters = self.runtime.block_on(join_all(self.addresses.iter_mut().map(AgentAddress::ask)));
-        for status in masters.iter_mut().flat_map(|master| &mut master.status) {
-            status.aim_commands_at(&self.cluster_flags);
-        }
+        let masters = self.runtime.block_on(join_all(self.addresses.iter_mut().map(AgentAddress::ask)));
+        let for_this_reader = |status: Box<Status>| status.for_a_reader_with(&self.cluster_flags);
+        let masters = masters.into_iter().map(|master| Master { status: master.status.map(for_this_reader), ..master });
         let answers = std::mem::take(&mut self.addresses).into_iter().zip(masters);
         let (addresses, masters) =
             answers.filter(|(address, master)| !address.is_a_guess || master.overview.is_ok()).unzip();

@@ -19,6 +19,4 @@ mod targets;
 pub mod trace;
 mod watch;
 
-pub use self::watch::{
-    COUNTING_INTERVAL, Engine, Input, Monitor, Output, Probing, Round, Sampling, Setup, Thresholds, wants_counters,
-};
+pub use self::watch::{COUNTING_INTERVAL, Engine, Input, Monitor, Output, Probing, Round, Sampling, Setup, Thresholds};

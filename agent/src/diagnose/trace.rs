@@ -3,24 +3,32 @@
 use strum::VariantArray;
 
 use super::{
-    causes::{self, Verdict, configuration, endpoints},
+    advice::Adviser,
+    causes::{self, Verdict, configuration},
     lookup::{self, Attempt, Dialler, Kernel, Origin, Path},
     targets::{Directory, Target},
 };
 use crate::model::{
-    CertificateVerdict, Dial, DialOutcome, Hop, ProbeDepth, Reach, SCHEMA, ServiceRouting, StepResult, Symptom, Trace,
-    TraceRequest, TraceStage, TraceStep, TraceTarget, Trust, WebhookKind,
+    CertificateVerdict, Diagnosis, Dial, DialOutcome, Hop, ProbeDepth, Reach, SCHEMA, ServiceRouting, StepResult,
+    Symptom, Trace, TraceRequest, TraceStage, TraceStep, TraceTarget, Trust, WebhookKind,
 };
 
 pub async fn run(request: TraceRequest, host: &(impl Kernel + Dialler)) -> Trace {
     let directory = Directory::new(&request.cluster, request.names);
-    let mut trace = follow(request.clone(), &directory, host).await;
-    let adviser = super::advice::Adviser { cluster: &request.cluster, directory: &directory, time: request.time };
-    trace.findings.iter_mut().for_each(|finding| adviser.advise(finding));
-    trace
+    let Followed { target, steps, diagnosis } = follow(request.clone(), &directory, host).await;
+    let TraceRequest { cluster, cluster_flags, time, .. } = &request;
+    let adviser = Adviser { cluster, directory: &directory, time: *time, cluster_flags };
+    let findings = Vec::from_iter(diagnosis.map(|diagnosis| adviser.finding(adviser.fit_to_pod(diagnosis))));
+    Trace { schema: SCHEMA, target, steps, findings }
 }
 
-async fn follow(request: TraceRequest, directory: &Directory, host: &(impl Kernel + Dialler)) -> Trace {
+struct Followed {
+    target: String,
+    steps: Vec<TraceStep>,
+    diagnosis: Option<Diagnosis>,
+}
+
+async fn follow(request: TraceRequest, directory: &Directory, host: &(impl Kernel + Dialler)) -> Followed {
     let TraceRequest { netns, node, apiserver, cluster, names, target, timeout, .. } = request;
     let profile = apiserver.map(|process| process.profile).unwrap_or_default();
 
@@ -51,28 +59,24 @@ async fn follow(request: TraceRequest, directory: &Directory, host: &(impl Kerne
     if attempt.failure.as_ref().is_none_or(|failure| !failure.symptom.unheard()) {
         lookup::used_path(&mut attempt.path, host).await;
     }
-    if attempt.path.way_out().is_some() {
+    if attempt.path.routed_hop().is_some() {
         lookup::probe(attempt.failure.as_ref(), &mut attempt.path, ProbeDepth::WholeWay, host).await;
     }
-    let mut trace = describe(&attempt);
+    let followed = describe(&attempt);
     // The way may be open, and the API behind it still unavailable.
-    if trace.findings.is_empty() {
-        trace
-            .findings
-            .extend(attempt.path.target.and_then(|target| causes::availability::finding(&target, profile.egress)));
-    }
-    trace
+    let unavailable = || causes::availability::diagnosis(attempt.path.target.as_ref()?, profile.egress);
+    Followed { diagnosis: followed.diagnosis.or_else(unavailable), ..followed }
 }
 
-fn without_an_address(target: &Target) -> Trace {
-    let verdict = configuration::service_missing(target).or_else(|| endpoints::no_endpoints(target));
+fn without_an_address(target: &Target) -> Followed {
+    let verdict = causes::fault_of_the_target(target, &[]);
     let verdict = verdict.unwrap_or_else(|| configuration::name_unresolved(&target.server.host()));
     let details = vec![verdict.cause.to_string()];
     let steps = vec![TraceStep { step: TraceStage::Address, result: StepResult::Failed, details }];
-    Trace { schema: SCHEMA, target: target.name.to_string(), steps, findings: vec![verdict.about(target.subject())] }
+    Followed { target: target.name.to_string(), steps, diagnosis: Some(verdict.about(target.subject())) }
 }
 
-fn describe(attempt: &Attempt) -> Trace {
+fn describe(attempt: &Attempt) -> Followed {
     let verdict = causes::fault_in_attempt(attempt);
     let failing = verdict.as_ref().map(|verdict| failing_stage(&attempt.path, verdict));
     let step = |&step: &TraceStage| {
@@ -86,11 +90,10 @@ fn describe(attempt: &Attempt) -> Trace {
         TraceStep { step, result, details }
     };
     let subject = attempt.path.subject();
-    Trace {
-        schema: SCHEMA,
+    Followed {
         target: subject.names.target.clone().unwrap_or(attempt.path.asked.to_string()),
         steps: TraceStage::VARIANTS.iter().map(step).collect(),
-        findings: Vec::from_iter(verdict.map(|verdict| verdict.about(subject))),
+        diagnosis: verdict.map(|verdict| verdict.about(subject)),
     }
 }
 
@@ -147,7 +150,7 @@ fn details(attempt: &Attempt, stage: TraceStage) -> Vec<String> {
                 .as_ref()
                 .and_then(|route| route.hop())
                 .map(|hop| format!("outer packets by {hop}"));
-            path.way_out()
+            path.routed_hop()
                 .zip(path.tunnel())
                 .map(|(hop, tunnel)| format!("{}: {tunnel}", hop.link.name))
                 .into_iter()

@@ -1,20 +1,15 @@
 //! What `check` is given, and what it finds.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
-    time::Duration,
-};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use ipnet::IpNet;
 use serde::Serialize;
 use strum::Display;
 
 use super::{
-    Cause, CertificateDates, Cluster, Counters, Finding, Netns, Process, Profile, SCHEMA, Service, ServiceName, Trust,
-    Webhook, WebhookAddress, WebhookName,
+    Cause, Cluster, ClusterFlags, Counters, Diagnosis, Finding, Netns, Process, Profile, Service, ServiceName,
+    WallTime, Webhook, WebhookName,
 };
-use crate::model::WallTime;
 
 /// All that has been read before any path is looked up or any webhook dialled.
 #[derive(Clone, Debug)]
@@ -29,6 +24,7 @@ pub struct CheckRequest {
     /// From `--cidr`.
     pub chosen_ranges: Vec<IpNet>,
     pub cluster: Cluster,
+    pub cluster_flags: ClusterFlags,
     pub api: ApiContact,
     pub names: Vec<NameTest>,
     /// The first reading, or why there is none. `None` if the API was not asked.
@@ -47,17 +43,18 @@ pub struct Ignored {
 }
 
 impl Ignored {
-    /// Takes its webhook out of a finding, and says whether nothing is left of that.
-    fn empties(&self, finding: &mut Finding) -> bool {
-        let names = &mut finding.subject.names;
-        match self.name.as_deref() {
-            _ if finding.cause != self.cause => false,
-            None => true,
-            name if name == names.target.as_deref() || name == names.service.as_ref().map(ServiceName::as_str) => true,
-            name => {
-                let is_named = |it: &mut WebhookName| name == Some(&it.name) || name == it.configuration.as_deref();
-                names.webhooks.extract_if(.., is_named).count() > 0 && names.webhooks.is_empty()
-            }
+    /// What is left of a diagnosis without its webhook.
+    pub fn leaves(&self, diagnosis: Diagnosis) -> Option<Diagnosis> {
+        let (name, names) = (self.name.as_deref(), &diagnosis.subject.names);
+        let is_another = |it: &WebhookName| name != Some(&it.name) && name != it.configuration.as_deref();
+        let is_all = name.is_none()
+            || name == names.target.as_deref()
+            || name == names.service.as_ref().map(ServiceName::as_str)
+            || !(names.webhooks.is_empty() || names.webhooks.iter().any(is_another));
+        if diagnosis.cause == self.cause {
+            (!is_all).then(|| diagnosis.narrowed_to(is_another))
+        } else {
+            Some(diagnosis)
         }
     }
 }
@@ -149,17 +146,6 @@ pub struct RatedFinding {
     pub finding: Finding,
 }
 
-impl RatedFinding {
-    /// Some findings are only warnings until calls are seen to fail.
-    pub fn may_fail_calls(&self) -> bool {
-        self.severity == Severity::Error
-            || matches!(
-                self.finding.cause,
-                Cause::SlowResponse | Cause::NoEndpoints | Cause::ServiceUnusable | Cause::ProxyIntercepts
-            )
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -191,12 +177,12 @@ pub struct ChecklistRow {
     pub result: StepResult,
     pub detail: String,
     #[serde(skip)]
-    cause: Option<Cause>,
+    pub cause: Option<Cause>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Checklist {
-    schema: u32,
+    pub schema: u32,
     pub via: Via,
     pub findings: Vec<RatedFinding>,
     pub checks: Vec<ChecklistRow>,
@@ -204,104 +190,9 @@ pub struct Checklist {
     pub untested: usize,
     /// How many findings `--ignore` has left out.
     pub ignored: usize,
-    /// The addresses with which a handshake has passed.
-    #[serde(skip)]
-    pub working: BTreeSet<SocketAddr>,
-    /// Each `caBundle` with the addresses whose certificate it has accepted.
-    #[serde(skip)]
-    pub accepted: BTreeSet<(Trust, SocketAddr)>,
-    /// The targets whose test should have worked, and gave no result.
-    #[serde(skip)]
-    pub in_doubt: BTreeSet<String>,
-    /// The targets whose failed handshake may lack only a client certificate, which the apiserver may have.
-    #[serde(skip)]
-    pub may_want_a_certificate: BTreeSet<String>,
-    /// The certificate that each server has shown at each of its addresses.
-    #[serde(skip)]
-    pub served: Vec<(WebhookAddress, SocketAddr, CertificateDates)>,
 }
 
 impl Checklist {
-    pub fn new(via: Via) -> Self {
-        Self {
-            schema: SCHEMA,
-            via,
-            findings: Vec::new(),
-            checks: Vec::new(),
-            untested: 0,
-            ignored: 0,
-            working: BTreeSet::new(),
-            accepted: BTreeSet::new(),
-            in_doubt: BTreeSet::new(),
-            may_want_a_certificate: BTreeSet::new(),
-            served: Vec::new(),
-        }
-    }
-
-    pub fn note(&mut self, subject: impl ToString, check: Step, result: StepResult, detail: impl Into<String>) {
-        self.checks.push(ChecklistRow {
-            subject: subject.to_string(),
-            check,
-            result,
-            detail: detail.into(),
-            cause: None,
-        });
-    }
-
-    /// The row of a finding, at one address or at none.
-    pub fn note_fault(
-        &mut self,
-        subject: impl ToString,
-        check: Step,
-        severity: Severity,
-        at: Option<SocketAddr>,
-        cause: Cause,
-    ) {
-        let detail = at.map_or(cause.to_string(), |address| format!("{address}: {cause}"));
-        let result = if severity == Severity::Error { StepResult::Failed } else { StepResult::Warning };
-        self.checks.push(ChecklistRow { subject: subject.to_string(), check, result, detail, cause: Some(cause) });
-    }
-
-    pub fn find(&mut self, subject: impl ToString, check: Step, severity: Severity, finding: Finding) {
-        self.note_fault(subject, check, severity, finding.subject.ends.dst, finding.cause);
-        self.findings.push(RatedFinding { severity, finding });
-    }
-
-    /// Makes a target's error a warning.
-    pub fn soften(&mut self, target: &str, cause: Cause, why: &str) {
-        let is_it = |rated: &&mut RatedFinding| {
-            rated.severity == Severity::Error
-                && rated.finding.cause == cause
-                && rated.finding.subject.names.target.as_deref() == Some(target)
-        };
-        for rated in self.findings.iter_mut().filter(is_it) {
-            rated.severity = Severity::Warning;
-            rated.finding.say_also(why);
-        }
-        let rows = self.checks.iter_mut().filter(|row| row.subject == target && row.cause == Some(cause));
-        rows.for_each(|row| row.result = StepResult::Warning);
-    }
-
-    pub fn has_error_for(&self, webhook: &WebhookName) -> bool {
-        let errors = self.findings.iter().filter(|rated| rated.severity == Severity::Error);
-        errors.flat_map(|rated| &rated.finding.subject.names.webhooks).any(|named| named.is(webhook))
-    }
-
-    /// Their rows go with the findings.
-    pub fn ignore(&mut self, ignored: &[Ignored]) {
-        let is_ignored = |rated: &mut RatedFinding| ignored.iter().any(|ignored| ignored.empties(&mut rated.finding));
-        let gone = Vec::from_iter(self.findings.extract_if(.., is_ignored).map(|rated| rated.finding));
-        let is_its_row = |finding: &Finding, row: &ChecklistRow| {
-            row.cause == Some(finding.cause)
-                && finding.subject.names.target.as_ref().is_none_or(|it| *it == row.subject)
-        };
-        self.checks.retain(|row| {
-            !gone.iter().any(|finding| is_its_row(finding, row))
-                || self.findings.iter().any(|kept| is_its_row(&kept.finding, row))
-        });
-        self.ignored = gone.len();
-    }
-
     pub fn count(&self, severity: Severity) -> usize {
         self.findings.iter().filter(|finding| finding.severity == severity).count()
     }

@@ -127,18 +127,6 @@ impl Event {
         }
     }
 
-    pub fn finding_mut(&mut self) -> Option<&mut Finding> {
-        match self {
-            Self::FlowStalled(finding)
-            | Self::FlowFailed(finding)
-            | Self::PathBroken(finding)
-            | Self::TargetDown(finding)
-            | Self::Risk(finding) => Some(finding),
-            Self::CallFailed(call) => Some(&mut call.finding),
-            _ => None,
-        }
-    }
-
     /// The cause and the target, for the events that have them.
     pub fn topic(&self) -> Option<(Cause, &TargetNames)> {
         match self {

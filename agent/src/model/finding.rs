@@ -1,40 +1,68 @@
-//! A finding, and the sections that it shares with other events. In JSON the sections are flat,
-//! and whatever is unknown or empty is left out.
+//! A diagnosis, the finding that is made of it, and the sections that it shares with other events. In JSON the
+//! sections are flat, and whatever is unknown or empty is left out.
 
-use std::{borrow::Cow, net::SocketAddr, time::Duration};
+use std::{borrow::Cow, net::SocketAddr, ops::Deref, time::Duration};
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, ClusterFlags, Evidence, FailurePolicy, Pid, ServiceName, Webhook, WebhookKind};
-use crate::model::WayOut;
+use super::{Cause, ClusterFlags, Evidence, FailurePolicy, Fix, Pid, ServiceName, WayOut, Webhook, WebhookKind};
 
 /// Something that is wrong: what, where, how it is known, and what to do.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Finding {
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
     pub cause: Cause,
-    #[serde(flatten)]
     pub timing: Option<Timing>,
-    #[serde(flatten)]
     pub subject: Subject,
     pub summary: String,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub evidence: Vec<Evidence>,
-    pub fix: String,
-    #[serde(flatten)]
-    pub way_out: WayOut,
-    /// The flags with which its commands choose their cluster.
-    #[serde(default, skip_serializing_if = "ClusterFlags::is_empty")]
-    pub cluster_flags: ClusterFlags,
-    /// Whether its summary and its fix have been fitted to the pod at the far end.
-    #[serde(skip)]
-    pub is_fitted_to_pod: bool,
+    pub fix: Fix,
 }
 
-/// Tells one standing finding from another, however each is worded.
+/// A diagnosis for someone to read, with the way out as the cluster is at that time. It cannot be changed.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    diagnosis: Diagnosis,
+    way_out: WayOut,
+    cluster_flags: ClusterFlags,
+}
+
+impl Finding {
+    pub fn new(diagnosis: Diagnosis, way_out: WayOut, cluster_flags: ClusterFlags) -> Self {
+        Self { diagnosis, way_out, cluster_flags }
+    }
+
+    pub fn way_out(&self) -> &WayOut {
+        &self.way_out
+    }
+
+    pub fn cluster_flags(&self) -> &ClusterFlags {
+        &self.cluster_flags
+    }
+
+    /// An agent's own flags name the files and contexts of its host.
+    pub fn for_a_reader_with(&self, cluster_flags: &ClusterFlags) -> Self {
+        Self { cluster_flags: cluster_flags.clone(), ..self.clone() }
+    }
+
+    /// What is over needs no workaround.
+    pub fn in_hindsight(self) -> Self {
+        Self { way_out: WayOut { blocked: self.way_out.blocked, ..WayOut::default() }, ..self }
+    }
+}
+
+impl Deref for Finding {
+    type Target = Diagnosis;
+
+    fn deref(&self) -> &Diagnosis {
+        &self.diagnosis
+    }
+}
+
+/// Tells one standing diagnosis from another, however each is worded.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FindingKey {
+pub struct DiagnosisKey {
     cause: Cause,
     pid: Option<Pid>,
     dst: Option<SocketAddr>,
@@ -44,23 +72,23 @@ pub struct FindingKey {
     webhooks: Vec<WebhookName>,
 }
 
-impl Finding {
-    /// Adds a sentence to the summary.
-    pub fn say_also(&mut self, sentence: impl AsRef<str>) {
-        self.summary = format!("{}. {}", self.summary, sentence.as_ref());
+impl Diagnosis {
+    /// With one more sentence in its summary.
+    pub fn saying_also(self, sentence: impl AsRef<str>) -> Self {
+        Self { summary: format!("{}. {}", self.summary, sentence.as_ref()), ..self }
     }
 
-    /// Its commands would otherwise act on the current context, which may be another cluster.
-    pub fn aim_commands_at(&mut self, flags: &ClusterFlags) {
-        if *flags == self.cluster_flags {
-            return;
+    pub fn with(mut self, evidence: impl IntoIterator<Item = Evidence>) -> Self {
+        self.evidence.extend(evidence);
+        self
+    }
+
+    /// About only those of its webhooks, if it has any such.
+    pub fn narrowed_to(mut self, is_hit: impl Fn(&WebhookName) -> bool) -> Self {
+        if self.subject.names.webhooks.iter().any(&is_hit) {
+            self.subject.names.webhooks.retain(is_hit);
         }
-        let WayOut { workaround, workaround_note, .. } = &mut self.way_out;
-        let commands = workaround.iter_mut().flat_map(|workaround| [&mut workaround.command, &mut workaround.undo]);
-        for text in commands.chain(workaround_note).chain([&mut self.fix]) {
-            *text = flags.aim(text, &self.cluster_flags);
-        }
-        self.cluster_flags = flags.clone();
+        self
     }
 
     /// The pod's own address, or else the one that was dialled.
@@ -68,7 +96,7 @@ impl Finding {
         self.subject.ends.backend.or(self.subject.ends.dst)
     }
 
-    /// Whether two flows' findings differ only in their source port and their times.
+    /// Whether two flows' diagnoses differ only in their source port and their times.
     pub fn says_the_same_as(&self, other: &Self) -> bool {
         self.key() == other.key()
             && self.subject.ends.backend == other.subject.ends.backend
@@ -76,10 +104,10 @@ impl Finding {
             && (&self.summary, &self.evidence, &self.fix) == (&other.summary, &other.evidence, &other.fix)
     }
 
-    pub fn key(&self) -> FindingKey {
+    pub fn key(&self) -> DiagnosisKey {
         let Subject { process, ends, names } = &self.subject;
         let webhooks = names.webhooks.iter().filter(|_| names.target.is_none());
-        FindingKey {
+        DiagnosisKey {
             cause: self.cause,
             pid: process.as_ref().map(|process| process.pid),
             dst: ends.dst,
@@ -249,10 +277,4 @@ pub fn target_keys<'a>(
 /// "a, b", or "none".
 pub fn listed<T: ToString>(items: &[T]) -> String {
     if items.is_empty() { "none".into() } else { items.iter().map(T::to_string).collect::<Vec<_>>().join(", ") }
-}
-
-/// A name for a command that its reader may paste into a shell.
-pub fn shell_word(name: &str) -> String {
-    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@+".contains(c));
-    if is_plain { name.to_owned() } else { format!("'{}'", name.replace('\'', "'\\''")) }
 }

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Direction, shell_word};
+use super::{Command, Direction};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ProbeRequest {
@@ -99,12 +99,13 @@ pub struct FirewallRule {
 
 impl FirewallRule {
     /// The command that lists its chain.
-    pub fn listing(&self) -> String {
-        let (table, chain) = (shell_word(&self.table), shell_word(&self.chain));
-        match (self.firewall, self.family.as_str()) {
-            (Firewall::Nftables, family) => format!("nft -a list chain {family} {table} {chain}"),
-            (Firewall::IptablesLegacy, family) => {
-                format!("{family}tables-legacy -t {table} -nvL {chain} --line-numbers")
+    pub fn listing(&self) -> Command {
+        let Self { family, table, chain, .. } = self;
+        match self.firewall {
+            Firewall::Nftables => Command::on_the_host("nft -a list chain").arg(family).arg(table).arg(chain),
+            Firewall::IptablesLegacy => {
+                let program = Command::on_the_host(&format!("{family}tables-legacy -t"));
+                program.arg(table).arg("-nvL").arg(chain).arg("--line-numbers")
             }
         }
     }

@@ -60,10 +60,11 @@ impl Status {
         targets.chain(self.ranges.iter().map(|range| &range.verdict)).flatten()
     }
 
-    pub fn aim_commands_at(&mut self, flags: &ClusterFlags) {
+    pub fn for_a_reader_with(mut self: Box<Self>, flags: &ClusterFlags) -> Box<Self> {
         let of_targets = self.targets.iter_mut().filter_map(|target| target.verdict.as_mut());
         let of_ranges = self.ranges.iter_mut().filter_map(|range| range.verdict.as_mut());
-        of_targets.chain(of_ranges).chain(&mut self.risks).for_each(|finding| finding.aim_commands_at(flags));
+        of_targets.chain(of_ranges).chain(&mut self.risks).for_each(|own| *own = own.for_a_reader_with(flags));
+        self
     }
 }
 
@@ -147,6 +148,13 @@ pub struct TargetStatus {
     /// It has this in place of a verdict for a few minutes after its failures are over.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ended: Option<EndedFault>,
+}
+
+impl TargetStatus {
+    pub fn mark_broken(&mut self, verdict: Finding) {
+        (self.state, self.cause, self.ended) = (State::Broken, Some(verdict.cause), None);
+        self.verdict = Some(verdict);
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

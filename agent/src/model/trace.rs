@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use serde::Serialize;
 use strum::Display;
 
-use super::{CacheFreshness, Cluster, Finding, Netns, Process, StepResult, Trust, WebhookAddress};
+use super::{CacheFreshness, Cluster, ClusterFlags, Finding, Netns, Process, StepResult, Trust, WebhookAddress};
 use crate::model::WallTime;
 
 #[derive(Clone, Debug)]
@@ -16,6 +16,7 @@ pub struct TraceRequest {
     pub time: WallTime,
     pub apiserver: Option<Process>,
     pub cluster: Cluster,
+    pub cluster_flags: ClusterFlags,
     pub names: CacheFreshness,
     pub target: TraceTarget,
     pub timeout: Duration,

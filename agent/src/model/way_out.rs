@@ -1,26 +1,22 @@
 //! How to get requests through again, before the fault is mended.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use super::Command;
 
 /// What a failing webhook holds up, and what lets that through meanwhile.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default)]
 pub struct WayOut {
     /// The requests that are rejected, in words: operations, resources and namespaces.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blocked: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub workaround: Option<Box<Workaround>>,
     /// What to know before running the workaround, or why there is none.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub workaround_note: Option<String>,
 }
 
-/// Each command is one line for a POSIX shell that has `kubectl`. hookwatch never runs either.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+/// Each command is to be run only if the one before it has worked. hookwatch never runs any.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Workaround {
-    pub command: String,
-    pub undo: String,
+    pub commands: Vec<Command>,
+    pub undo: Vec<Command>,
     /// What goes unchecked meanwhile.
     pub unenforced: String,
 }

@@ -7,7 +7,7 @@ use super::{
     terminal::{Palette, Tone},
     text,
 };
-use crate::model::{Cause, Cost, Event, FailureKind, Finding, Outage, Record, WallTime, format_duration};
+use crate::model::{Cause, Command, Cost, Event, FailureKind, Finding, Outage, Record, WallTime, format_duration};
 
 /// The time between summaries doubles from the first of these to the second.
 const FIRST_SUMMARY: Duration = Duration::from_secs(60);
@@ -23,7 +23,7 @@ struct ShownOutage {
     flow: Option<u64>,
     explained: BTreeSet<Cause>,
     /// The command of its first verdict.
-    workaround: Option<String>,
+    workaround: Option<Vec<Command>>,
     next_fix: WallTime,
     stalls: u64,
     summarised: WallTime,
@@ -77,8 +77,8 @@ impl Digest {
     }
 }
 
-fn workaround_of(finding: &Finding) -> Option<String> {
-    Some(finding.way_out.workaround.as_ref()?.command.clone())
+fn workaround_of(finding: &Finding) -> Option<Vec<Command>> {
+    Some(finding.way_out().workaround.as_ref()?.commands.clone())
 }
 
 impl ShownOutage {
@@ -146,7 +146,7 @@ impl ShownOutage {
                 // The same workaround, or why there is none, was said with the first verdict.
                 let advice = match workaround_of(finding) {
                     Some(command) if Some(&command) != self.workaround.as_ref() => text::remedy(finding, palette),
-                    _ => text::labelled("fix", &finding.fix, palette),
+                    _ => text::labelled("fix", &text::fix(finding), palette),
                 };
                 text::first_line(record, palette) + &String::from_iter(is_due.then_some(advice))
             }

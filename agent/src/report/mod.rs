@@ -2,9 +2,11 @@
 
 pub mod background_writer;
 pub mod checklist;
+pub mod commands;
 pub mod control;
 pub mod control_client;
 pub mod digest;
+mod finding_json;
 pub mod http;
 pub mod incidents;
 pub mod metrics;

@@ -15,7 +15,7 @@ use super::{
     terminal::{self, Format, Palette},
 };
 use crate::{
-    model::{Buffer, ClusterFlags, Event, Incident, Record, SCHEMA, Status},
+    model::{Buffer, Event, Incident, Record, SCHEMA, Status},
     state::{
         IncidentsFile,
         journal::{Journal, JournalWriter, Line},
@@ -35,7 +35,6 @@ pub fn record(seq: Option<u64>, node: &str, event: Event) -> Record {
 
 pub struct Publisher {
     node: String,
-    cluster_flags: ClusterFlags,
     next_seq: u64,
     /// `None` for JSON.
     digest: Option<Digest>,
@@ -55,7 +54,6 @@ pub struct Publisher {
 impl Publisher {
     pub fn new(
         node: String,
-        cluster_flags: ClusterFlags,
         format: Format,
         journal: Option<&Journal>,
         open_incidents: Option<IncidentsFile>,
@@ -79,7 +77,6 @@ impl Publisher {
         let digest = (format != Format::Json).then(|| Digest::new(Palette::for_stdout()));
         Ok(Self {
             node,
-            cluster_flags,
             next_seq,
             digest,
             stdout,
@@ -101,8 +98,7 @@ impl Publisher {
         self.recent.subscribe()
     }
 
-    pub fn publish(&mut self, mut event: Event) {
-        event.finding_mut().into_iter().for_each(|finding| finding.aim_commands_at(&self.cluster_flags));
+    pub fn publish(&mut self, event: Event) {
         let record = record(Some(self.next_seq), &self.node, event);
         let line = Line { seq: self.next_seq, json: terminal::json(&record).into() };
         self.next_seq += 1;
@@ -156,7 +152,6 @@ impl Publisher {
     /// Adds to an engine's status what only its outputs know.
     pub fn complete(&self, mut status: Status) -> Status {
         status.limits.extend(self.limits());
-        status.aim_commands_at(&self.cluster_flags);
         let lost = self.lost_elsewhere + self.stdout.lost() + self.journal.as_ref().map_or(0, BackgroundWriter::lost);
         Status { node: self.node.clone(), version: env!("CARGO_PKG_VERSION").into(), lost, ..status }
     }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use strum::VariantArray;
 
 use super::{
-    terminal,
+    commands, terminal,
     terminal::{Palette, Tone, wrap},
 };
 use crate::{
     diagnose::causes,
     model::{
-        Cause, Event, Evidence, FailurePolicy, Finding, Hop, Record, Subject, WayOut, WebhookName, Workaround,
-        format_duration, listed,
+        Cause, Event, Evidence, FailurePolicy, Finding, Hop, Record, Subject, WayOut, WebhookName, format_duration,
+        listed,
     },
 };
 
@@ -119,34 +119,40 @@ pub fn body(finding: &Finding, palette: Palette) -> String {
 
 /// What is blocked, the fix and the way out.
 pub fn remedy(finding: &Finding, palette: Palette) -> String {
-    let line = |(label, text): &(&str, Step)| match text {
-        Step::Prose(text) => labelled(label, text, palette),
-        Step::Command(command) => {
+    let line = |(label, text): &(&str, Paragraph)| match text {
+        Paragraph::Prose(text) => labelled(label, text, palette),
+        Paragraph::Command(command) => {
             let lines = terminal::wrap_command(terminal::WIDTH - INDENT, command).join(&format!("\n{:INDENT$}", ""));
             format!("  {} {lines}\n", palette.paint(Tone::Faint, format!("{label:<8}")))
         }
     };
-    steps(finding).iter().map(line).collect()
+    paragraphs(finding).iter().map(line).collect()
 }
 
-pub enum Step<'a> {
-    Prose(&'a str),
+pub enum Paragraph {
+    Prose(String),
     /// It must still work when it is copied from the screen.
-    Command(&'a str),
+    Command(String),
 }
 
-pub fn steps(finding: &Finding) -> Vec<(&'static str, Step<'_>)> {
-    let WayOut { blocked, workaround, workaround_note } = &finding.way_out;
-    let mut steps = Vec::from_iter(blocked.iter().map(|blocked| ("blocked", Step::Prose(blocked))));
-    steps.push(("fix", Step::Prose(&finding.fix)));
-    if let Some(Workaround { command, undo, unenforced }) = workaround.as_deref() {
-        steps.extend([("way out", Step::Command(command)), ("its cost", Step::Prose(unenforced))]);
-        steps.extend(workaround_note.iter().map(|note| ("note", Step::Prose(note))));
-        steps.push(("undo", Step::Command(undo)));
+pub fn fix(finding: &Finding) -> String {
+    commands::fix(&finding.fix, finding.cluster_flags())
+}
+
+/// What is blocked, the fix and the way out, each with its label.
+pub fn paragraphs(finding: &Finding) -> Vec<(&'static str, Paragraph)> {
+    let WayOut { blocked, workaround, workaround_note } = finding.way_out().clone();
+    let command = |all: &[_]| Paragraph::Command(commands::sequence(all, finding.cluster_flags()));
+    let mut all = Vec::from_iter(blocked.map(|blocked| ("blocked", Paragraph::Prose(blocked))));
+    all.push(("fix", Paragraph::Prose(fix(finding))));
+    if let Some(workaround) = workaround {
+        all.extend([("way out", command(&workaround.commands)), ("its cost", Paragraph::Prose(workaround.unenforced))]);
+        all.extend(workaround_note.map(|note| ("note", Paragraph::Prose(note))));
+        all.push(("undo", command(&workaround.undo)));
     } else {
-        steps.extend(workaround_note.iter().map(|note| ("way out", Step::Prose(note))));
+        all.extend(workaround_note.map(|note| ("way out", Paragraph::Prose(note))));
     }
-    steps
+    all
 }
 
 /// What a finding is about and what it rests on, each under its label.
@@ -172,7 +178,7 @@ pub fn details(finding: &Finding) -> Vec<(&'static str, String)> {
     });
     let others = [
         ("pod", pod),
-        ("impact", names.impact.clone().filter(|_| finding.way_out.blocked.is_none() || finding.timing.is_some())),
+        ("impact", names.impact.clone().filter(|_| finding.way_out().blocked.is_none() || finding.timing.is_some())),
         ("evidence", (!evidence.is_empty()).then(|| evidence.join("; "))),
     ];
     webhooks.chain(others.into_iter().filter_map(|(label, text)| Some((label, text?)))).chain(changes).collect()

@@ -20,6 +20,7 @@ pub fn request(via: Via) -> CheckRequest {
         plan: Plan::default(),
         chosen_ranges: Vec::new(),
         cluster: healthy(),
+        cluster_flags: ClusterFlags::default(),
         api: ApiContact::Read { address: "192.0.2.1:6443".into(), forbidden: Vec::new() },
         names: Vec::new(),
         counters: None,

@@ -219,7 +219,10 @@ fn a_month_of_incidents_outlasts_a_day_of_flapping() {
                     incident.end = incident.end.map(|end| end + later);
                 }
                 // As large as a verdict with all its evidence and a workaround.
-                Event::CallFailed(call) => call.finding.fix = "x".repeat(2000),
+                Event::CallFailed(call) => {
+                    let large = Diagnosis { fix: "x".repeat(2000).into(), ..Diagnosis::clone(&call.finding) };
+                    call.finding = Finding::new(large, call.finding.way_out().clone(), ClusterFlags::default());
+                }
                 _ => {}
             }
             writer.append(&Line { seq, json: serde_json::to_string(&record).unwrap().into() }).unwrap();

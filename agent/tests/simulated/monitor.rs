@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hookwatch::{
-    diagnose::{self, Input, Monitor, Output},
+    diagnose::{Input, Monitor, Output},
     model::*,
 };
 use serde_json::json;
@@ -26,7 +26,8 @@ struct Driver {
 
 impl Driver {
     fn new() -> Self {
-        let monitor = Monitor::new("m".into(), Duration::from_secs(30), Duration::from_secs(1));
+        let monitor =
+            Monitor::new("m".into(), ClusterFlags::default(), Duration::from_secs(30), Duration::from_secs(1));
         let mut driver = Self { monitor, now: Moment(Duration::from_hours(24)), changes: Vec::new(), answered: 0 };
         driver.monitor.handle(Input::Clock(time(0)), driver.now);
         driver.see(ApiState::Read { forbidden: Vec::new() });
@@ -50,12 +51,8 @@ impl Driver {
                 ..counters(ApiserverCounts { calls: rejected + self.answered, rejected, admitted_unchecked: 0 })
             };
             let readings = Readings { apiservers: apiservers.iter().map(read).collect(), expected: Some(2) };
-            let list = futures_executor::block_on(diagnose::check::run(round.request, host, host));
-            self.monitor.end_round(
-                &list,
-                diagnose::wants_counters(round.is_whole, &list).then_some(Ok(readings)),
-                self.now,
-            );
+            let list = futures_executor::block_on(round.test(host));
+            self.monitor.end_round(&list, round.wants_counters(&list).then_some(Ok(readings)), self.now);
         }
         while let Some(output) = self.monitor.poll() {
             if let Output::Event(event) = output

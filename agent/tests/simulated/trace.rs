@@ -13,6 +13,7 @@ use crate::{
 fn trace(cluster: Cluster, host: &Host) -> Value {
     let request = TraceRequest {
         netns: Netns(0),
+        cluster_flags: ClusterFlags::default(),
         node: "cp-1".into(),
         time: WallTime::default(),
         apiserver: Some(cluster::apiserver()),

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use self::{cluster::ClusterReading, progress::Progress};
+use self::{cluster::ClusterReading, progress::ProgressLine};
 use super::{
     allocator,
     flags::{self, LogLevel},
@@ -82,7 +82,7 @@ pub struct CheckArgs {
     #[arg(long, env = "HOOKWATCH_IGNORE", value_name = "CAUSE[=NAME]", value_delimiter = ',', value_parser = ignored)]
     ignore: Vec<Ignored>,
     #[command(flatten)]
-    dialling: flags::Dialling,
+    dialling: flags::DialFlags,
 }
 
 impl CheckArgs {
@@ -171,17 +171,16 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
         api,
         names,
         counters,
+        cluster_flags,
         ignored: args.ignore.clone(),
         dial_timeout: (!args.no_dial).then_some(args.dialling.timeout),
     };
-    let progress = Progress::default();
+    let progress = ProgressLine::default();
     let (connector, client) = client.unzip();
     let apiserver = RemoteApiserver { pods: PodDialler::new(connector.as_ref(), Duration::ZERO), client };
     let (host, apiserver) = (progress.counting(host), progress.counting(apiserver));
     let checking = diagnose::check::run(request, &host, &apiserver);
-    let mut list = if args.all_contexts { checking.await } else { progress.show_during(checking).await };
-    list.findings.iter_mut().for_each(|rated| rated.finding.aim_commands_at(&cluster_flags));
-    Ok(list)
+    Ok(if args.all_contexts { checking.await } else { progress.show_during(checking).await })
 }
 
 struct RemoteApiserver {

@@ -19,15 +19,15 @@ const REDRAW_EVERY: Duration = Duration::from_millis(250);
 const LOG_EVERY: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-pub struct Progress {
+pub struct ProgressLine {
     started: Cell<usize>,
     done: Cell<usize>,
 }
 
 /// Something whose slow tests are counted.
-pub struct Counted<'a, T>(&'a Progress, T);
+pub struct Counted<'a, T>(&'a ProgressLine, T);
 
-impl Progress {
+impl ProgressLine {
     pub fn counting<T>(&self, tester: T) -> Counted<'_, T> {
         Counted(self, tester)
     }

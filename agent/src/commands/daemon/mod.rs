@@ -126,8 +126,7 @@ impl<'a> Daemon<'a> {
         let (journal, open_incidents) = (folder.map(Journal::in_folder), folder.map(state::open_incidents));
         let earlier_incidents =
             open_incidents.as_ref().map_or(Ok(None), state::StateFile::load).map(Option::unwrap_or_default);
-        let cluster_flags = credentials.as_ref().map(Credentials::cluster_flags).unwrap_or_default();
-        let mut publisher = Publisher::new(node, cluster_flags, format, journal.as_ref(), open_incidents)?;
+        let mut publisher = Publisher::new(node, format, journal.as_ref(), open_incidents)?;
         publisher.lacking = lacking;
 
         let cluster =

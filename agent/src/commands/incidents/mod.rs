@@ -77,7 +77,7 @@ pub fn run(args: &IncidentsArgs, format: Format) -> Result<()> {
     });
     let reports = reports.map(|mut report| {
         if let Some(flags) = &readers_flags {
-            report.verdicts.iter_mut().for_each(|verdict| verdict.what.aim_commands_at(flags));
+            report.verdicts.iter_mut().for_each(|verdict| verdict.what = verdict.what.for_a_reader_with(flags));
         }
         report
     });

@@ -87,6 +87,7 @@ pub fn run(args: &MonitorArgs, format: Format, log_level: LogLevel) -> Result<()
     let folder = &args.serving.state.state_dir;
     let backup = args.state_configmap.clone().map(|name| Backup::new(name, credentials.clone(), folder.clone()));
     runtime.block_on(OptionFuture::from(backup.as_ref().map(Backup::restore)));
+    let cluster_flags = credentials.cluster_flags();
     let mut running = daemon.start(node.clone(), Some(credentials), format, log_level)?;
     running.publisher.lacking.extend(no_socket);
 
@@ -102,8 +103,12 @@ pub fn run(args: &MonitorArgs, format: Format, log_level: LogLevel) -> Result<()
         ranges: Vec::new(),
         limits,
     });
-    let stopped =
-        runtime.block_on(serve(Monitor::new(node, args.interval, args.timeout), &tester, backup.as_ref(), running));
+    let stopped = runtime.block_on(serve(
+        Monitor::new(node, cluster_flags, args.interval, args.timeout),
+        &tester,
+        backup.as_ref(),
+        running,
+    ));
     runtime.shutdown_background();
     stopped
 }
@@ -146,9 +151,9 @@ async fn serve(mut monitor: Monitor, tester: &Tester, backup: Option<&Backup>, r
                 let _ = asker.send(status);
             }
             Some(never) = OptionFuture::from(saving.as_mut()) => never,
-            Some((checklist, readings)) = OptionFuture::from(round.as_mut()) => {
+            Some((results, readings)) = OptionFuture::from(round.as_mut()) => {
                 round = None;
-                monitor.end_round(&checklist, readings, now());
+                monitor.end_round(&results, readings, now());
                 allocator::release();
             }
             () = tokio::time::sleep(monitor.deadline().since(now())) => {}

@@ -11,9 +11,11 @@ use anyhow::Result;
 use tokio::sync::Mutex;
 
 use crate::{
-    commands::this_host::ThisHost,
-    diagnose::{self, Round, check::Apiserver},
-    model::{Checklist, Counters, Dial, DialOutcome, PodPort, Readings, Relay, Relayed, Trust},
+    diagnose::{
+        Round,
+        check::{Apiserver, Results},
+    },
+    model::{Counters, Dial, DialOutcome, PodPort, Readings, Relay, Relayed, Trust},
     observe::{
         cluster::{Connector, Credentials, apiservers::Apiservers, relay::PodDialler},
         dial,
@@ -30,7 +32,6 @@ type HandshakeKey = (SocketAddr, String, Trust);
 pub struct Tester {
     credentials: Credentials,
     interval: Duration,
-    host: ThisHost,
     connector: RefCell<Connector>,
     is_connector_stale: Cell<bool>,
     apiservers: Mutex<Apiservers>,
@@ -45,7 +46,6 @@ impl Tester {
             is_connector_stale: false.into(),
             credentials,
             interval,
-            host: ThisHost::open()?,
             apiservers: Mutex::default(),
             passed: RefCell::default(),
         })
@@ -56,7 +56,7 @@ impl Tester {
         self.is_connector_stale.set(true);
     }
 
-    pub async fn run(&self, Round { request, is_whole }: Round) -> (Checklist, Option<Result<Readings, String>>) {
+    pub async fn run(&self, round: Round) -> (Results, Option<Result<Readings, String>>) {
         let mut apiservers = self.apiservers.lock().await;
         if self.is_connector_stale.get()
             && let Ok(connector) = self.credentials.connector().await
@@ -68,24 +68,21 @@ impl Tester {
         let connector = self.connector.borrow().clone();
 
         let endpoints =
-            request.cluster.services.values().flatten().flat_map(|service| service.endpoints.iter().flatten());
+            round.cluster.services.values().flatten().flat_map(|service| service.endpoints.iter().flatten());
         let pods = endpoints.count().max(1) as u32;
         self.passed.borrow_mut().retain(|_, (until, _)| *until > Instant::now());
         let tests = Tests {
             tester: self,
             pods: PodDialler::new(Some(&connector), (self.interval / 5 / (2 * pods)).min(LONGEST_GAP)),
             // A target that is tested out of turn has changed, or is in doubt.
-            is_whole,
+            is_whole: round.is_whole,
             handshakes_stand_for: self.interval * (pods / CERTIFICATES_IN_A_ROUND),
         };
-        let checklist = diagnose::check::run(request, &self.host, &tests).await;
+        let results = round.test(&tests).await;
         drop(tests);
-        let readings = if diagnose::wants_counters(is_whole, &checklist) {
-            Some(apiservers.read(|| connector.client()).await)
-        } else {
-            None
-        };
-        (checklist, readings)
+        let readings =
+            if round.wants_counters(&results) { Some(apiservers.read(|| connector.client()).await) } else { None };
+        (results, readings)
     }
 }
 

@@ -107,13 +107,14 @@ pub fn run(args: RunArgs, format: Format, log_level: LogLevel) -> Result<()> {
         .context("cannot drop privileges")?;
 
     let (node, lacks_names) = (args.node.or_host_name(), credentials.is_none());
+    let cluster_flags = credentials.as_ref().map(Credentials::cluster_flags).unwrap_or_default();
     let Running { mut publisher, requests, earlier_incidents, lock: _lock } =
         daemon.start(node.clone(), credentials, format, log_level)?;
     publisher.lacking.extend(lacks_names.then(how_to_get_credentials).flatten());
     let signals = crate::observe::readable(SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK)?.into())?;
     let thresholds = Thresholds { connect: args.connect_stall, response: args.response_stall };
     let probing = if args.probe { Probing::OnFailure } else { Probing::Never };
-    let setup = Setup { thresholds, ranges: args.selection.cidr, home: networks.home, node, probing };
+    let setup = Setup { thresholds, ranges: args.selection.cidr, home: networks.home, node, probing, cluster_flags };
     let sources = Sources { signals, bpf, calls, networks, processes, requests, prober: Default::default() };
     runtime.block_on(Agent::new(setup, sources, publisher).run(chosen, earlier_incidents))
 }

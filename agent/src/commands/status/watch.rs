@@ -19,7 +19,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use super::{REFRESH, RemoteAgents, StatusArgs};
 use crate::report::{
     control_client::{self, Feed, FeedItem},
-    status::live::{AfterKey, LiveView, Update},
+    status::live::{AfterKey, LiveView, ScreenUpdate},
 };
 
 const WAIT_FOR_KEY: Duration = Duration::from_millis(100);
@@ -28,14 +28,14 @@ const QUEUE: usize = 4096;
 pub fn run(args: &StatusArgs, remote: Option<RemoteAgents>) -> Result<()> {
     let (sender, updates) = mpsc::sync_channel(QUEUE);
     if let Some(mut remote) = remote {
-        ask_again_and_again(sender, move || Update::Masters(remote.ask()));
+        ask_again_and_again(sender, move || ScreenUpdate::Masters(remote.ask()));
     } else {
         let (socket, feed) = (args.socket.socket.clone(), Feed::new(&args.socket.socket, &args.state.state_dir));
         control_client::status(&socket)?;
         let status = move || {
             control_client::status(&socket).map(|(status, _)| Box::new(status)).map_err(|error| format!("{error:#}"))
         };
-        ask_again_and_again(sender.clone(), move || Update::Status(status()));
+        ask_again_and_again(sender.clone(), move || ScreenUpdate::Status(status()));
         std::thread::spawn(move || pass_events(feed, &sender));
     }
     // The terminal must be put back however the view ends.
@@ -50,7 +50,7 @@ pub fn run(args: &StatusArgs, remote: Option<RemoteAgents>) -> Result<()> {
     shown
 }
 
-fn ask_again_and_again(sender: SyncSender<Update>, mut ask: impl FnMut() -> Update + Send + 'static) {
+fn ask_again_and_again(sender: SyncSender<ScreenUpdate>, mut ask: impl FnMut() -> ScreenUpdate + Send + 'static) {
     std::thread::spawn(move || {
         while sender.send(ask()).is_ok() {
             std::thread::sleep(REFRESH);
@@ -58,17 +58,17 @@ fn ask_again_and_again(sender: SyncSender<Update>, mut ask: impl FnMut() -> Upda
     });
 }
 
-fn pass_events(mut feed: Feed, sender: &SyncSender<Update>) -> Option<()> {
+fn pass_events(mut feed: Feed, sender: &SyncSender<ScreenUpdate>) -> Option<()> {
     loop {
         if let FeedItem::Event { line, .. } = feed.read()
             && let Ok(record) = serde_json::from_str(&line.json)
         {
-            sender.send(Update::Event(record)).ok()?;
+            sender.send(ScreenUpdate::Event(record)).ok()?;
         }
     }
 }
 
-fn show(screen: &mut DefaultTerminal, updates: &mpsc::Receiver<Update>, is_stopped: &AtomicBool) -> Result<()> {
+fn show(screen: &mut DefaultTerminal, updates: &mpsc::Receiver<ScreenUpdate>, is_stopped: &AtomicBool) -> Result<()> {
     let (mut view, mut has_changed) = (LiveView::default(), true);
     while !is_stopped.load(Relaxed) {
         for update in updates.try_iter().take(QUEUE) {

@@ -39,7 +39,7 @@ pub struct TraceArgs {
     #[arg(value_parser = NamedTarget::parse)]
     target: NamedTarget,
     #[command(flatten)]
-    dialling: flags::Dialling,
+    dialling: flags::DialFlags,
 }
 
 pub fn run(args: &TraceArgs, format: Format, log_level: LogLevel) -> Result<ExitCode> {
@@ -48,9 +48,7 @@ pub fn run(args: &TraceArgs, format: Format, log_level: LogLevel) -> Result<Exit
     let runtime = super::runtime(4)?;
     let traced = runtime.block_on(follow(args, apiserver));
     runtime.shutdown_background();
-    let mut traced = traced?;
-    let cluster_flags = args.dialling.credentials().map(|it| it.cluster_flags()).unwrap_or_default();
-    traced.findings.iter_mut().for_each(|finding| finding.aim_commands_at(&cluster_flags));
+    let traced = traced?;
     print_result(&if format == Format::Json {
         terminal::json(&traced) + "\n"
     } else {
@@ -90,7 +88,11 @@ async fn follow(args: &TraceArgs, apiserver: Option<Process>) -> Result<Trace> {
         warn(&format!("this host's own drops are not seen: {error:#}"));
     }
     let (netns, node, timeout) = (host.system.netns, args.dialling.node.or_host_name(), args.dialling.timeout);
+    let cluster_flags = args.dialling.credentials().map(|it| it.cluster_flags()).unwrap_or_default();
     let time = SystemTime::now().into();
-    Ok(diagnose::trace::run(TraceRequest { netns, node, time, apiserver, cluster, names, target, timeout }, &host)
-        .await)
+    Ok(diagnose::trace::run(
+        TraceRequest { netns, node, time, apiserver, cluster, cluster_flags, names, target, timeout },
+        &host,
+    )
+    .await)
 }

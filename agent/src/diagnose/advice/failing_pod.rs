@@ -1,10 +1,10 @@
-//! Fits a finding to what is known of the pod that failed, and of its siblings. The first rule that holds wins.
+//! Fits a diagnosis to what is known of the pod that failed, and of its siblings. The first rule that holds wins.
 
 use std::time::Duration;
 
 use crate::{
     diagnose::targets::Target,
-    model::{Cause, Endpoint, Evidence, Finding, KUBELET_PORT, Pod, PodState, Sidecar, WallTime, shell_word},
+    model::{Cause, Command, Diagnosis, Endpoint, Evidence, Fix, KUBELET_PORT, Pod, PodState, Sidecar, WallTime, fix},
 };
 /// A pod that has never restarted may need this long to listen and to become ready.
 const STARTING: Duration = Duration::from_secs(60);
@@ -22,33 +22,33 @@ struct Facts<'a> {
     age: Option<Duration>,
     now: WallTime,
     /// The fix for its cause in general.
-    usual_fix: &'a str,
+    usual_fix: &'a Fix,
 }
 
 struct Advice {
     /// It is added to the summary.
     sentence: String,
-    fix: String,
+    fix: Fix,
 }
 
-pub fn fit(finding: &mut Finding, target: &Target, now: WallTime) {
+pub fn fit(diagnosis: Diagnosis, target: &Target, now: WallTime) -> Diagnosis {
     let endpoint =
-        finding.far_end().and_then(|address| target.endpoint(address)).or_else(|| only_endpoint(finding, target));
+        diagnosis.far_end().and_then(|address| target.endpoint(address)).or_else(|| only_endpoint(&diagnosis, target));
     let pod = match endpoint {
-        _ if finding.cause == Cause::NoEndpoints => target.pods.iter().flatten().min_by_key(|pod| &pod.state),
+        _ if diagnosis.cause == Cause::NoEndpoints => target.pods.iter().flatten().min_by_key(|pod| &pod.state),
         Some(endpoint) => target.pod(endpoint.address),
-        None => return,
+        None => return diagnosis,
     };
     let age = pod.and_then(|pod| pod.started).map(|started| now.since(started));
     let facts = Facts {
-        cause: finding.cause,
-        evidence: &finding.evidence,
+        cause: diagnosis.cause,
+        evidence: &diagnosis.evidence,
         target,
         endpoint,
         pod,
         age,
         now,
-        usual_fix: &finding.fix,
+        usual_fix: &diagnosis.fix,
     };
     let rules = [
         terminating,
@@ -61,22 +61,20 @@ pub fn fit(finding: &mut Finding, target: &Target, now: WallTime) {
         starting,
         unlike_its_siblings,
     ];
-    let Some(Advice { sentence, fix }) = rules.iter().find_map(|rule| rule(&facts)) else { return };
-    finding.say_also(sentence);
-    finding.fix = fix;
-    finding.evidence.extend(pod.map(|pod| Evidence::FailingPod {
+    let Some(Advice { sentence, fix }) = rules.iter().find_map(|rule| rule(&facts)) else { return diagnosis };
+    Diagnosis { fix, ..diagnosis }.saying_also(sentence).with(pod.map(|pod| Evidence::FailingPod {
         name: pod.name.clone(),
         age_seconds: age.map(|age| age.as_secs()),
         restarts: pod.restarts,
         terminating: pod.is_terminating,
         sidecar: pod.sidecar.as_ref().map(|sidecar| sidecar.container.clone()),
-    }));
+    }))
 }
 
-/// For a finding that does not say which pod it was.
-fn only_endpoint<'a>(finding: &Finding, target: &'a Target) -> Option<&'a Endpoint> {
+/// For a diagnosis that does not say which pod it was.
+fn only_endpoint<'a>(diagnosis: &Diagnosis, target: &'a Target) -> Option<&'a Endpoint> {
     let [only] = target.endpoints.as_deref()? else { return None };
-    finding.subject.ends.backend.is_none().then_some(only)
+    diagnosis.subject.ends.backend.is_none().then_some(only)
 }
 
 impl Facts<'_> {
@@ -107,13 +105,16 @@ fn terminating(facts: &Facts) -> Option<Advice> {
 /// The Service leads to something that is not the webhook.
 fn stranger(facts: &Facts) -> Option<Advice> {
     let (endpoint, target) = (facts.endpoint.filter(|_| facts.cause.is_the_servers_fault())?, facts.target);
-    let (kubectl, service) = (target.kubectl(), shell_word(target.server.service()?.parts().1));
+    let service = target.server.service()?.parts().1;
     let Some(pod) = facts.pod else {
         // The list of pods may lag behind, but not for an endpoint that names none.
         let selects_pods = target.pods.as_ref().is_some_and(|pods| !pods.is_empty());
         return (selects_pods && endpoint.pod.is_none()).then(|| Advice {
             sentence: format!("The endpoint {} is none of the pods that the Service selects", endpoint.address),
-            fix: format!("Delete the EndpointSlice that was made by hand or left behind: see `{kubectl} get endpointslices -l kubernetes.io/service-name={service}`"),
+            fix: fix![
+                "Delete the EndpointSlice that was made by hand or left behind: see ",
+                target.kubectl("get endpointslices -l").arg(format!("kubernetes.io/service-name={service}"))
+            ],
         });
     };
     let port = endpoint.address.port();
@@ -132,20 +133,27 @@ fn stranger(facts: &Facts) -> Option<Advice> {
             owner(pod),
             owner(sibling)
         ),
-        fix: format!(
-            "Add a label that only the webhook's pods have to the Service's selector{how}: `{kubectl} edit service {service}`"
-        ),
+        fix: fix![
+            format!("Add a label that only the webhook's pods have to the Service's selector{how}: "),
+            target.kubectl("edit service").arg(service)
+        ],
     })
+}
+
+fn show_certificate(address: std::net::SocketAddr) -> Command {
+    Command::on_the_host("openssl s_client -connect").arg(address)
 }
 
 fn kubelet_answers(facts: &Facts) -> Option<Advice> {
     let address = facts.endpoint.map(|endpoint| endpoint.address).filter(|address| address.port() == KUBELET_PORT)?;
     facts.evidence.contains(&Evidence::ForeignCertificate).then(|| Advice {
         sentence: format!("Port {KUBELET_PORT} is also the kubelet's, which answers in the pod's place on Fargate or with hostNetwork"),
-        fix: format!(
-            "If `openssl s_client -connect {address}` shows a node's name, move the webhook and the Service's targetPort to another port than {KUBELET_PORT}. Otherwise: {}",
-            facts.usual_fix
-        ),
+        fix: fix![
+            "If ",
+            show_certificate(address),
+            format!(" shows a node's name, move the webhook and the Service's targetPort to another port than {KUBELET_PORT}. Otherwise: "),
+            facts.usual_fix.clone()
+        ],
     })
 }
 
@@ -165,9 +173,13 @@ fn sidecar(facts: &Facts) -> Option<Advice> {
             "The pod {} has the sidecar {container}, which takes connections to this port, and the apiserver is outside the mesh",
             pod.name
         ),
-        fix: format!(
-            "Exempt the port from the mesh: add the annotation `{annotation}: \"{ports}\"` to the pod's template. If `openssl s_client -connect {address}` shows the webhook's own certificate, the sidecar passes it through, and the fault is the webhook's"
-        ),
+        fix: fix![
+            format!(
+                "Exempt the port from the mesh: add the annotation `{annotation}: \"{ports}\"` to the pod's template. If "
+            ),
+            show_certificate(address),
+            " shows the webhook's own certificate, the sidecar passes it through, and the fault is the webhook's"
+        ],
     })
 }
 
@@ -184,7 +196,7 @@ fn wrong_port(facts: &Facts) -> Option<Advice> {
     };
     let right = *pod.ports.iter().find(|other| is_wrong && **other != port && !is_for_plain_http(**other))?;
     let named = |port| name_of(port).map_or(format!("{port}"), |name| format!("{port} ({name})"));
-    let service = shell_word(facts.target.server.service()?.parts().1);
+    let service = facts.target.server.service()?.parts().1;
     Some(Advice {
         sentence: format!(
             "The Service sends calls to port {}, and the pod {} declares port {}",
@@ -192,10 +204,10 @@ fn wrong_port(facts: &Facts) -> Option<Advice> {
             pod.name,
             named(right)
         ),
-        fix: format!(
-            "Make the Service's targetPort {right}, if that is where the webhook serves TLS: `{} edit service {service}`",
-            facts.target.kubectl()
-        ),
+        fix: fix![
+            format!("Make the Service's targetPort {right}, if that is where the webhook serves TLS: "),
+            facts.target.kubectl("edit service").arg(service)
+        ],
     })
 }
 
@@ -204,17 +216,13 @@ fn bad_revision(facts: &Facts) -> Option<Advice> {
     let is_older =
         |other: &&Pod| other.owner == pod.owner && other.revision() != pod.revision() && other.started <= pod.started;
     let owner = pod.owner.as_ref().filter(|_| !siblings.is_empty() && siblings.iter().all(is_older))?;
-    let kubectl = facts.target.kubectl();
+    let (undo, logs) = (facts.target.kubectl("rollout undo").arg(owner), facts.target.kubectl("logs").arg(&pod.name));
     Some(Advice {
         sentence: format!(
             "A rollout of {owner} is under way: the pod {} is of the new revision, and the old one works",
             pod.name
         ),
-        fix: format!(
-            "Go back with `{kubectl} rollout undo {}`, and see `{kubectl} logs {}` for what is wrong with the new one",
-            shell_word(owner),
-            shell_word(&pod.name)
-        ),
+        fix: fix!["Go back with ", undo, ", and see ", logs, " for what is wrong with the new one"],
     })
 }
 
@@ -223,12 +231,12 @@ fn crashing(facts: &Facts) -> Option<Advice> {
     if pod.running_again_since.is_some_and(|since| facts.now.since(since) > EXIT_EXPLAINS_FOR) {
         return None;
     }
-    let (exit, kubectl, name) = (pod.last_exit.as_deref()?, facts.target.kubectl(), shell_word(&pod.name));
+    let (exit, on_the_pod) = (pod.last_exit.as_deref()?, |start| facts.target.kubectl(start).arg(&pod.name));
     let fix = match exit {
-        "OOMKilled" => format!(
-            "Raise its memory limit: `{kubectl} describe pod {name}` shows it, and when the pod was last killed"
-        ),
-        _ => format!("See why it exits: `{kubectl} logs --previous {name}`"),
+        "OOMKilled" => {
+            fix!["Raise its memory limit: ", on_the_pod("describe pod"), " shows it, and when the pod was last killed"]
+        }
+        _ => fix!["See why it exits: ", on_the_pod("logs --previous")],
     };
     Some(Advice {
         sentence: format!("The pod {} has a restart count of {}, and last ended as {exit}", pod.name, pod.restarts),
@@ -243,13 +251,13 @@ fn starting(facts: &Facts) -> Option<Advice> {
         state => matches!(state, PodState::NotReady | PodState::Ready),
     };
     let step = match facts.cause {
-        Cause::NoEndpoints => format!("Wait for it, and try again: `{} wait --for=condition=Ready pod {}`", facts.target.kubectl(), shell_word(&pod.name)),
+        Cause::NoEndpoints => fix!["Wait for it, and try again: ", facts.target.kubectl("wait --for=condition=Ready pod").arg(&pod.name)],
         _ if facts.is_not_listening() => "Wait a few seconds, and try again. A readiness probe on the webhook's port keeps calls from a pod until it listens".into(),
         _ => return None,
     };
     is_on_its_way.then(|| Advice {
         sentence: format!("The pod {} is starting: it is only {} s old", pod.name, age.as_secs()),
-        fix: format!("{step}. If this lasts for a minute: {}", facts.usual_fix),
+        fix: fix![step, ". If this lasts for a minute: ", facts.usual_fix.clone()],
     })
 }
 
@@ -258,20 +266,24 @@ fn unlike_its_siblings(facts: &Facts) -> Option<Advice> {
     if !facts.evidence.iter().any(|evidence| matches!(evidence, Evidence::OthersAnswer { .. })) {
         return None;
     }
-    let logs = format!("`{} logs {}`", facts.target.kubectl(), shell_word(facts.endpoint?.pod.as_ref()?));
+    let logs = facts.target.kubectl("logs").arg(facts.endpoint?.pod.as_ref()?);
     let (sentence, fix) = if facts.evidence.contains(&Evidence::ForeignCertificate) {
         (
             "Its replicas serve different certificates",
-            format!(
-                "Have all replicas serve the same certificate, from one Secret, and restart those that hold an old one. {logs} shows whether each makes its own"
-            ),
+            fix![
+                "Have all replicas serve the same certificate, from one Secret, and restart those that hold an old one. ",
+                logs,
+                " shows whether each makes its own"
+            ],
         )
     } else if facts.is_not_listening() {
         (
             "This pod counts as ready and does not listen, as when only an elected leader starts the server",
-            format!(
-                "Start the server in every replica, or add a readiness probe on the webhook's port. {logs} shows whether it waits for a lease"
-            ),
+            fix![
+                "Start the server in every replica, or add a readiness probe on the webhook's port. ",
+                logs,
+                " shows whether it waits for a lease"
+            ],
         )
     } else {
         return None;

@@ -1,4 +1,4 @@
-//! What a responder needs besides the cause. Every finding passes through here before anyone reads it.
+//! What a responder needs besides the cause. Every finding is made here.
 
 mod blocked;
 mod failing_pod;
@@ -8,7 +8,7 @@ mod workaround;
 use super::causes::breaks_calls;
 use crate::{
     diagnose::targets::{Directory, Target},
-    model::{Cause, Cluster, Finding, WallTime, Webhook, WebhookName},
+    model::{Cause, Cluster, ClusterFlags, Diagnosis, Finding, WallTime, WayOut, Webhook, WebhookName},
 };
 
 /// The cluster, as it is known at one time.
@@ -16,40 +16,42 @@ pub struct Adviser<'a> {
     pub cluster: &'a Cluster,
     pub directory: &'a Directory,
     pub time: WallTime,
+    pub cluster_flags: &'a ClusterFlags,
 }
 
 impl Adviser<'_> {
-    pub fn advise(&self, finding: &mut Finding) {
-        self.fit_to_pod(finding);
+    pub fn finding(&self, diagnosis: Diagnosis) -> Finding {
         // The other risks do not make calls fail by themselves.
-        if breaks_calls(finding.cause)
-            || matches!(finding.cause, Cause::ProxyIntercepts | Cause::FamilyMismatch)
-                && finding.subject.names.target.is_some()
-        {
-            finding.way_out = workaround::way_out(finding, self);
+        let may_break_calls = matches!(diagnosis.cause, Cause::ProxyIntercepts | Cause::FamilyMismatch);
+        let blocks = breaks_calls(diagnosis.cause) || (may_break_calls && diagnosis.subject.names.target.is_some());
+        let way_out = if blocks { workaround::way_out(&diagnosis, self) } else { WayOut::default() };
+        Finding::new(diagnosis, way_out, self.cluster_flags.clone())
+    }
+
+    /// For a diagnosis of something that blocks no request.
+    pub fn warning(&self, diagnosis: Diagnosis) -> Finding {
+        Finding::new(diagnosis, WayOut::default(), self.cluster_flags.clone())
+    }
+
+    /// A diagnosis gets this once, when it is made, since its pod may be gone by the time that it is read.
+    pub fn fit_to_pod(&self, diagnosis: Diagnosis) -> Diagnosis {
+        match self.target(&diagnosis) {
+            Some(target) => failing_pod::fit(diagnosis, target, self.time),
+            None => diagnosis,
         }
     }
 
-    /// A verdict that is kept gets this when it is made, since its pod may be gone by the time that it is read.
-    pub fn fit_to_pod(&self, finding: &mut Finding) {
-        if !std::mem::replace(&mut finding.is_fitted_to_pod, true)
-            && let Some(target) = self.target(finding)
-        {
-            failing_pod::fit(finding, target, self.time);
-        }
-    }
-
-    /// The one that a finding is about, unless it is about several.
-    pub fn target(&self, finding: &Finding) -> Option<&Target> {
-        let names = &finding.subject.names;
-        let webhook = self.listed(names.webhooks.first()?, finding).next()?;
+    /// The one that a diagnosis is about, unless it is about several.
+    pub fn target(&self, diagnosis: &Diagnosis) -> Option<&Target> {
+        let names = &diagnosis.subject.names;
+        let webhook = self.listed(names.webhooks.first()?, diagnosis).next()?;
         let is_about_one = names.target.is_some() || names.webhooks.len() == 1;
         self.directory.of_server(self.cluster.server_of(webhook)).filter(|_| is_about_one).map(AsRef::as_ref)
     }
 
-    /// The cluster's entries for a webhook that a finding names. A call may not show its configuration.
-    fn listed<'a>(&'a self, name: &WebhookName, finding: &Finding) -> impl Iterator<Item = &'a Webhook> {
-        let service = finding.subject.names.service.as_ref().filter(|_| name.configuration.is_none());
+    /// The cluster's entries for a webhook that a diagnosis names. A call may not show its configuration.
+    fn listed<'a>(&'a self, name: &WebhookName, diagnosis: &Diagnosis) -> impl Iterator<Item = &'a Webhook> {
+        let service = diagnosis.subject.names.service.as_ref().filter(|_| name.configuration.is_none());
         let is_it = move |webhook: &&Webhook| {
             webhook.id.is(name)
                 && service.is_none_or(|service| self.cluster.server_of(webhook).service() == Some(service))

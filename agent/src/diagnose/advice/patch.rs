@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::model::{Webhook, shell_word};
+use crate::model::{Command, Webhook};
 
 /// One member of one webhook's entry.
 pub struct Edit<'a> {
@@ -15,20 +15,19 @@ pub struct Edit<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
+pub enum PatchDirection {
     Apply,
     Undo,
 }
 
-/// One command for each configuration, joined so that a failure stops the rest. `None` unless each webhook's
-/// place is known.
+/// One command for each configuration. `None` unless each webhook's place is known.
 ///
 /// Each patch tests the object's uid, the entry's name and the member's value first. So it fails, and changes nothing,
 /// in another cluster, or if the configuration is no longer what hookwatch has read.
-pub fn command(edits: &[Edit], direction: Direction) -> Option<String> {
+pub fn commands(edits: &[Edit], direction: PatchDirection) -> Option<Vec<Command>> {
     let mut patches = BTreeMap::<_, Vec<Value>>::new();
     for Edit { webhook, member, old, new } in edits {
-        let (from, to) = if direction == Direction::Apply { (old, new) } else { (new, old) };
+        let (from, to) = if direction == PatchDirection::Apply { (old, new) } else { (new, old) };
         let entry = format!("/webhooks/{}", webhook.position?);
         let is_the_object =
             webhook.uid.as_ref().map(|uid| json!({"op": "test", "path": "/metadata/uid", "value": uid}));
@@ -42,8 +41,8 @@ pub fn command(edits: &[Edit], direction: Direction) -> Option<String> {
         operations.push(json!({"op": "replace", "path": format!("{entry}/{member}"), "value": to}));
     }
     let commands = patches.into_iter().map(|((kind, configuration), operations)| {
-        let (name, patch) = (shell_word(configuration), shell_word(&Value::from(operations).to_string()));
-        format!("kubectl patch {kind}webhookconfiguration {name} --type=json -p {patch}")
+        let object = Command::kubectl(&format!("patch {kind}webhookconfiguration")).arg(configuration);
+        object.args("--type=json -p").arg(Value::from(operations))
     });
-    Some(Vec::from_iter(commands).join(" && "))
+    Some(commands.collect())
 }

@@ -6,10 +6,10 @@ use serde_json::json;
 
 use super::{
     Adviser, blocked,
-    patch::{self, Direction, Edit},
+    patch::{self, Edit, PatchDirection},
 };
 use crate::model::{
-    AnswerFault, Cause, Evidence, FailurePolicy, Finding, NAMESPACE_NAME_LABEL, Operator, Requirement, Selector,
+    AnswerFault, Cause, Diagnosis, Evidence, FailurePolicy, NAMESPACE_NAME_LABEL, Operator, Requirement, Selector,
     WayOut, Webhook, WebhookKind, WebhookName, Workaround,
 };
 
@@ -26,9 +26,9 @@ enum Remedy<'a> {
     StopCalling,
 }
 
-pub fn way_out(finding: &Finding, adviser: &Adviser) -> WayOut {
-    let (names, remedy) = (&finding.subject.names.webhooks, remedy(finding));
-    let waited_for = finding.evidence.iter().find_map(|evidence| match evidence {
+pub fn way_out(diagnosis: &Diagnosis, adviser: &Adviser) -> WayOut {
+    let (names, remedy) = (&diagnosis.subject.names.webhooks, remedy(diagnosis));
+    let waited_for = diagnosis.evidence.iter().find_map(|evidence| match evidence {
         Evidence::RequestTimedOut { after } => Some(after),
         _ => None,
     });
@@ -38,16 +38,17 @@ pub fn way_out(finding: &Finding, adviser: &Adviser) -> WayOut {
     };
     // A webhook may be called twice for one request.
     let earlier = BTreeSet::from_iter(waited_for.into_iter().flatten().filter(|name| !names.contains(name)));
-    let listed = names.iter().chain(earlier).flat_map(|name| adviser.listed(name, finding));
+    let listed = names.iter().chain(earlier).flat_map(|name| adviser.listed(name, diagnosis));
     let named = Vec::from_iter(listed.filter(|webhook| is_blocking(&webhook.id) && !webhook.scope.rules.is_empty()));
-    let other_kind = names.iter().find_map(|name| without_a_workaround(name, finding));
+    let other_kind = names.iter().find_map(|name| without_a_workaround(name, diagnosis));
     if named.is_empty() {
-        let is_unlisted = names.iter().any(|name| is_blocking(name) && adviser.listed(name, finding).next().is_none());
+        let is_unlisted =
+            names.iter().any(|name| is_blocking(name) && adviser.listed(name, diagnosis).next().is_none());
         let note = "No workaround can be given, since this webhook's configuration is not known from the API. With a kubeconfig, `hookwatch check` gives one";
         return other_kind.unwrap_or(WayOut { workaround_note: is_unlisted.then(|| note.into()), ..WayOut::default() });
     }
 
-    let changed = to_change(&named, remedy, finding, adviser);
+    let changed = to_change(&named, remedy, diagnosis, adviser);
     let workaround = workaround(&changed, remedy).filter(|_| changed.len() <= MOST_WEBHOOKS);
     let mut notes = if workaround.is_some() { cautions(&changed, remedy) } else { Vec::new() };
     if changed.len() > MOST_WEBHOOKS {
@@ -68,8 +69,8 @@ pub fn way_out(finding: &Finding, adviser: &Adviser) -> WayOut {
     }
 }
 
-fn remedy(finding: &Finding) -> Remedy<'_> {
-    let by_evidence = finding.evidence.iter().find_map(|evidence| match evidence {
+fn remedy(diagnosis: &Diagnosis) -> Remedy<'_> {
+    let by_evidence = diagnosis.evidence.iter().find_map(|evidence| match evidence {
         Evidence::Deadlock { namespace } => Some(Remedy::ExemptNamespace(namespace)),
         Evidence::RequestTimedOut { .. } => Some(Remedy::FailOpenSooner),
         Evidence::Answer { fault: AnswerFault::PatchDoesNotApply } => Some(Remedy::StopCalling),
@@ -78,7 +79,7 @@ fn remedy(finding: &Finding) -> Remedy<'_> {
     use Cause::*;
     // These fail at once. Any other may hang.
     let fails_at_once = matches!(
-        finding.cause,
+        diagnosis.cause,
         NoSourceAddress
             | PortsExhausted
             | NoEndpoints
@@ -97,9 +98,17 @@ fn remedy(finding: &Finding) -> Remedy<'_> {
 }
 
 /// A request that gets past one webhook may be called for by another of the same server, which fails too.
-fn to_change<'a>(named: &[&'a Webhook], remedy: Remedy, finding: &Finding, adviser: &'a Adviser) -> Vec<&'a Webhook> {
-    let Some(target) = adviser.target(finding).filter(|_| remedy != Remedy::StopCalling) else { return named.to_vec() };
-    let listed = |names: &'a [WebhookName]| Vec::from_iter(names.iter().flat_map(|name| adviser.listed(name, finding)));
+fn to_change<'a>(
+    named: &[&'a Webhook],
+    remedy: Remedy,
+    diagnosis: &Diagnosis,
+    adviser: &'a Adviser,
+) -> Vec<&'a Webhook> {
+    let Some(target) = adviser.target(diagnosis).filter(|_| remedy != Remedy::StopCalling) else {
+        return named.to_vec();
+    };
+    let listed =
+        |names: &'a [WebhookName]| Vec::from_iter(names.iter().flat_map(|name| adviser.listed(name, diagnosis)));
     if matches!(remedy, Remedy::ExemptNamespace(_)) {
         return listed(&target.blocking_own_pods);
     }
@@ -107,7 +116,7 @@ fn to_change<'a>(named: &[&'a Webhook], remedy: Remedy, finding: &Finding, advis
         let mut rules = named.iter().flat_map(|own| &own.scope.rules);
         rules.any(|rule| other.scope.rules.iter().any(|others| rule.overlaps(others)))
     };
-    let fails_too = |other: &Webhook| match finding.cause {
+    let fails_too = |other: &Webhook| match diagnosis.cause {
         Cause::CertificateInvalid => named.iter().any(|own| own.trust == other.trust),
         // Each webhook has a handler of its own.
         Cause::BadResponse | Cause::SlowResponse | Cause::Reset | Cause::Unknown => false,
@@ -173,8 +182,9 @@ fn workaround(webhooks: &[&Webhook], remedy: Remedy) -> Option<Workaround> {
         }
         Remedy::StopCalling => format!("No request is {what} by {names}"),
     };
-    let (command, undo) = (patch::command(&edits, Direction::Apply)?, patch::command(&edits, Direction::Undo)?);
-    (!edits.is_empty()).then_some(Workaround { command, undo, unenforced })
+    let (commands, undo) =
+        (patch::commands(&edits, PatchDirection::Apply)?, patch::commands(&edits, PatchDirection::Undo)?);
+    (!edits.is_empty()).then_some(Workaround { commands, undo, unenforced })
 }
 
 fn cautions(webhooks: &[&Webhook], remedy: Remedy) -> Vec<String> {
@@ -196,7 +206,7 @@ fn cautions(webhooks: &[&Webhook], remedy: Remedy) -> Vec<String> {
 }
 
 /// `None` for an admission webhook, and for one whose failure blocks no request.
-fn without_a_workaround(webhook: &WebhookName, finding: &Finding) -> Option<WayOut> {
+fn without_a_workaround(webhook: &WebhookName, diagnosis: &Diagnosis) -> Option<WayOut> {
     let name = &webhook.name;
     let in_a_file = |what: &str| {
         format!(
@@ -207,7 +217,7 @@ fn without_a_workaround(webhook: &WebhookName, finding: &Finding) -> Option<WayO
         WebhookKind::Validating | WebhookKind::Mutating => return None,
         WebhookKind::Audit if webhook.failure_policy != Some(FailurePolicy::Fail) => return None,
         // Its own failures are those of the webhooks that it serves.
-        WebhookKind::Aggregated if finding.subject.names.webhooks.iter().any(|it| it.kind.is_admission()) => return None,
+        WebhookKind::Aggregated if diagnosis.subject.names.webhooks.iter().any(|it| it.kind.is_admission()) => return None,
         WebhookKind::Conversion => (
             format!("reads and writes of {name} at any version but the one that each is stored in, in all namespaces"),
             "No safe workaround exists for a conversion: without it, objects would be served and stored with the wrong fields. Requests at the storage version still work, except for objects that are stored in an older one: the CRD's status.storedVersions lists those".into(),

@@ -1,9 +1,9 @@
 //! Aggregated APIs that the apiserver holds to be unavailable, and an apiserver that cannot be asked at all.
 
-use super::{Definition, Rule, Verdict, by_error, configuration, endpoints};
+use super::{Definition, Rule, Verdict, by_error};
 use crate::{
     diagnose::targets::{Target, UnavailableApi},
-    model::{Cause, Egress, ErrorKind, Evidence, Finding, Hop, WebhookKind, shell_word},
+    model::{Cause, Command, Diagnosis, Egress, ErrorKind, Evidence, Hop, WebhookKind, fix},
 };
 
 pub const API_UNAVAILABLE: Definition = Definition {
@@ -18,11 +18,12 @@ pub const API_UNAVAILABLE: Definition = Definition {
 
 /// For an API whose condition is not known.
 pub fn api_unavailable(name: &str) -> Verdict {
-    let word = shell_word(name);
-    let fix = format!(
-        "See `kubectl describe apiservice {word}`, then the log of its pods, and check that the control plane reaches \
-         their port. If it was removed on purpose, run `kubectl delete apiservice {word}`"
-    );
+    let fix = fix![
+        "See ",
+        Command::kubectl("describe apiservice").arg(name),
+        ", then the log of its pods, and check that the control plane reaches their port. If it was removed on purpose, run ",
+        Command::kubectl("delete apiservice").arg(name)
+    ];
     Verdict::new(Cause::ApiUnavailable, format!("The apiserver holds the API {name} to be unavailable"), fix)
 }
 
@@ -31,31 +32,29 @@ fn unavailable(target: &Target, egress: Egress) -> Option<Verdict> {
     let UnavailableApi { name, error, .. } = target.unavailable.as_ref()?;
     // An error page, a timeout or a close says nothing about where the fault lies.
     let is_exact = !matches!(error.kind, ErrorKind::BadResponse(_) | ErrorKind::Closed | ErrorKind::HandshakeTimeout);
-    let verdict = configuration::service_missing(target).or_else(|| endpoints::no_endpoints(target)).or_else(|| {
+    let verdict = super::fault_of_the_target(target, &[]).or_else(|| {
         by_error::verdict(error, WebhookKind::Aggregated, Some(&target.server), &target.name, egress)
             .filter(|_| is_exact)
     });
     Some(verdict.unwrap_or_else(|| api_unavailable(name)))
 }
 
-/// Adds the apiserver's own reason to a finding about an unavailable API.
-pub fn with_reason(mut finding: Finding, target: &Target) -> Finding {
-    if let Some(UnavailableApi { name, reason, error }) = &target.unavailable {
-        if finding.cause != Cause::ApiUnavailable {
-            finding.summary += &format!(". The apiserver holds the API {name} to be unavailable");
-        }
-        finding.summary += &format!(" ({reason}: {})", error.text);
-        // The target's other APIs may be available.
-        if finding.subject.names.target.as_deref() == Some(&target.name) {
-            finding.subject.names.webhooks.retain(|own| own.kind != WebhookKind::Aggregated || own.name == *name);
-        }
-        finding.evidence.push(Evidence::Condition { name: name.clone(), reason: reason.clone() });
-    }
-    finding
+/// Adds the apiserver's own reason to a diagnosis about an unavailable API.
+pub fn with_reason(diagnosis: Diagnosis, target: &Target) -> Diagnosis {
+    let Some(UnavailableApi { name, reason, error }) = &target.unavailable else { return diagnosis };
+    let said = match diagnosis.cause {
+        Cause::ApiUnavailable => diagnosis,
+        _ => diagnosis.saying_also(format!("The apiserver holds the API {name} to be unavailable")),
+    };
+    // The target's other APIs may be available.
+    let is_about_others = said.subject.names.target.as_deref() != Some(&target.name);
+    Diagnosis { summary: format!("{} ({reason}: {})", said.summary, error.text), ..said }
+        .narrowed_to(|own| is_about_others || own.kind != WebhookKind::Aggregated || own.name == *name)
+        .with([Evidence::Condition { name: name.clone(), reason: reason.clone() }])
 }
 
-/// The finding on a target one of whose APIs is unavailable, from the cluster's objects alone.
-pub fn finding(target: &Target, egress: Egress) -> Option<Finding> {
+/// The diagnosis on a target one of whose APIs is unavailable, from the cluster's objects alone.
+pub fn diagnosis(target: &Target, egress: Egress) -> Option<Diagnosis> {
     Some(with_reason(unavailable(target, egress)?.about(target.subject()), target))
 }
 

@@ -12,7 +12,7 @@ pub fn verdict(
     kind: WebhookKind,
     server: Option<&WebhookAddress>,
     who: &str,
-    way_out: Egress,
+    egress: Egress,
 ) -> Option<Verdict> {
     let host = || server.map_or(who.to_owned(), WebhookAddress::host);
     Some(match error.kind {
@@ -26,14 +26,14 @@ pub fn verdict(
         ErrorKind::ServiceMissing => configuration::service_lacking(server?, "does not exist, or lacks that port"),
         ErrorKind::NoEndpoints => endpoints::service_empty(server?.service()?),
         ErrorKind::ServiceUnusable => configuration::service_unusable(who),
-        ErrorKind::Tunnel(error) => egress::by_error(way_out, who, error),
+        ErrorKind::Tunnel(error) => egress::by_error(egress, who, error),
         ErrorKind::Dial { errno: Some(libc::ECONNREFUSED), .. } => webhook::not_listening(who),
         // A gRPC tunnel passes on the errors of its far end's dial.
-        ErrorKind::Dial { .. } if way_out.is_indirect() => {
-            egress::backend_unreachable(way_out, who).quoting(Some(&error.text))
+        ErrorKind::Dial { .. } if egress.is_indirect() => {
+            egress::backend_unreachable(egress, who).quoting(Some(&error.text))
         }
-        ErrorKind::DialTimeout if way_out.is_indirect() => egress::by_error(way_out, who, TunnelError::PodSilent),
-        ErrorKind::HandshakeTimeout if !way_out.is_indirect() => webhook::hello_unanswered(who),
+        ErrorKind::DialTimeout if egress.is_indirect() => egress::by_error(egress, who, TunnelError::PodSilent),
+        ErrorKind::HandshakeTimeout if !egress.is_indirect() => webhook::hello_unanswered(who),
         ErrorKind::Dial { .. }
         | ErrorKind::DialTimeout
         | ErrorKind::HandshakeTimeout

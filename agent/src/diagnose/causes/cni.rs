@@ -36,12 +36,12 @@ pub fn has_ovn(path: &Path) -> bool {
 /// OVN-Kubernetes translates ClusterIPs in Open vSwitch, where this host's conntrack does not show it.
 pub fn is_handed_to_ovn(path: &Path) -> bool {
     let is_ovns = |name: &str| name.starts_with("br") || name.starts_with("ovn-k8s-");
-    path.is_untranslated() && has_ovn(path) && path.way_out().is_some_and(|hop| is_ovns(&hop.link.name))
+    path.is_untranslated() && has_ovn(path) && path.routed_hop().is_some_and(|hop| is_ovns(&hop.link.name))
 }
 
 /// Calico's eBPF mode does likewise, in a program on this device.
 pub fn is_handed_to_calico(path: &Path) -> bool {
-    path.is_untranslated() && path.way_out().is_some_and(|hop| hop.link.name == "bpfin.cali")
+    path.is_untranslated() && path.routed_hop().is_some_and(|hop| hop.link.name == "bpfin.cali")
 }
 
 /// Whether the CNI picks the ClusterIP's backend out of conntrack's sight.
@@ -51,7 +51,7 @@ pub fn is_translated_unseen(path: &Path) -> bool {
 
 /// A container runtime's bridge has taken over the pod's address. It shows as either `cause`.
 pub fn overlap(path: &Path, cause: Cause) -> Option<Verdict> {
-    let hop = path.way_out().filter(|hop| hop.via.is_none() && !hop.local)?;
+    let hop = path.routed_hop().filter(|hop| hop.via.is_none() && !hop.local)?;
     let (dev, node, pod) = (&hop.link.name, path.other_node()?, path.far_end().ip());
     let is_dockers =
         dev.strip_prefix("br-").is_some_and(|id| id.len() == 12 && id.bytes().all(|c| c.is_ascii_hexdigit()));

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::targets::{Absence, Target},
-    model::{Cause, Evidence, Family, Hop, WebhookAddress},
+    model::{Cause, Evidence, Family, Hop, WebhookAddress, fix},
 };
 
 pub const SERVICE_MISSING: Definition = Definition {
@@ -26,11 +26,12 @@ pub fn service_missing(target: &Target) -> Option<Verdict> {
                 "The Service {} does not exist, and the configuration that names it was left behind",
                 target.name
             );
-            let fix = format!(
-                "If `{} get services` shows it under another name, correct the clientConfig. Otherwise reinstall the webhook or, if it was removed on purpose, run {}",
-                target.kubectl(),
+            let fix = fix![
+                "If ",
+                target.kubectl("get services"),
+                " shows it under another name, correct the clientConfig. Otherwise reinstall the webhook or, if it was removed on purpose, run ",
                 target.removal_commands()
-            );
+            ];
             return Some(Verdict::new(Cause::ServiceMissing, summary, fix));
         }
         Absence::Service => "does not exist".into(),

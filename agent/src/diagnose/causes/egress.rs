@@ -3,13 +3,12 @@
 use std::{fmt::Display, time::Duration};
 
 use super::{Definition, Rule, Verdict, webhook};
-use crate::model::{CallStage, Cause, Egress, Hop, TunnelError, TunnelKind};
+use crate::model::{CallStage, Cause, Command, Egress, Hop, TunnelError, TunnelKind, fix};
 
 /// A tunnel's far end reports a silent pod after 5 s. If no word has come by this time, the tunnel is at fault.
 const FAR_END_REPORTS_WITHIN: Duration = Duration::from_millis(5500);
 /// A pod turns down a TLS hello sooner than this. What comes later is the tunnel's own error.
 const POD_REACTS_WITHIN: Duration = Duration::from_secs(2);
-const TELL_THEM_APART: &str = "Run `hookwatch check --via apiserver`, which tells the two apart";
 
 pub const TUNNELLED: Definition = Definition {
     hop: Some(Hop::Apiserver),
@@ -130,7 +129,13 @@ pub fn by_error(egress: Egress, who: impl Display, error: TunnelError) -> Verdic
 /// For a call that has waited so long at its stage, in a tunnel. `None` if its stage is not known.
 pub fn by_stage(egress: Egress, who: impl Display, stage: Option<(CallStage, Duration)>) -> Verdict {
     let Wording { name, repair, .. } = wording(egress);
-    let undecided = |summary: String| Verdict::new(Cause::Unknown, summary, TELL_THEM_APART);
+    let undecided = |summary: String| {
+        Verdict::new(
+            Cause::Unknown,
+            summary,
+            fix!["Run ", Command::check_through_the_apiserver(), ", which tells the two apart"],
+        )
+    };
     // k3s and RKE2 give their own dials longer than a call has.
     let reports_soon = matches!(egress, Egress::Tunnel(TunnelKind::Grpc | TunnelKind::HttpConnect));
     match stage {

@@ -3,7 +3,7 @@
 use super::Verdict;
 use crate::{
     diagnose::targets::Target,
-    model::{Cause, Deployment, Evidence, PodState, ServiceName, label_selector, shell_word},
+    model::{Cause, Command, Deployment, Evidence, Fix, PodState, ServiceName, fix, label_selector},
 };
 
 pub fn no_endpoints(target: &Target) -> Option<Verdict> {
@@ -12,46 +12,43 @@ pub fn no_endpoints(target: &Target) -> Option<Verdict> {
         return Some(verdict);
     }
     let Some(pods) = &target.pods else { return Some(service_empty(service)) };
-    let (kubectl, selector) = (target.kubectl(), label_selector(&target.selector));
     let Some(pod) = pods.iter().min_by_key(|pod| &pod.state) else {
         let fix = match target.deployments.first() {
-            Some(deployment) => format!(
-                "See why its Deployment has no pod: `{kubectl} describe deployment {}`",
-                shell_word(&deployment.name)
-            ),
-            None => format!(
-                "Install the webhook or scale it up, or correct the selector: compare `{kubectl} get pods --show-labels`{}",
+            Some(deployment) => {
+                fix!["See why its Deployment has no pod: ", target.kubectl("describe deployment").arg(&deployment.name)]
+            }
+            None => fix![
+                "Install the webhook or scale it up, or correct the selector: compare ",
+                target.kubectl("get pods --show-labels"),
                 if_uninstalled(target)
-            ),
+            ],
         };
-        return Some(empty(service, &format!(": its selector {selector} matches no pod"), fix));
+        return Some(empty(
+            service,
+            &format!(": its selector {} matches no pod", label_selector(&target.selector)),
+            fix,
+        ));
     };
-    let name = shell_word(&pod.name);
+    let describe = target.kubectl("describe pod").arg(&pod.name);
     let (state, fix) = match &pod.state {
-        PodState::OutOfMemory => (
-            "was killed, out of memory (OOMKilled)".into(),
-            format!("Raise its memory limit: `{kubectl} describe pod {name}`"),
-        ),
+        PodState::OutOfMemory => {
+            ("was killed, out of memory (OOMKilled)".into(), fix!["Raise its memory limit: ", describe])
+        }
         PodState::CrashLooping => (
             "is crash-looping (CrashLoopBackOff)".into(),
-            format!("See why it exits: `{kubectl} logs --previous {name}`"),
+            fix!["See why it exits: ", target.kubectl("logs --previous").arg(&pod.name)],
         ),
         PodState::Pending(reason) if reason.contains("ImagePull") || reason == "InvalidImageName" => (
             format!("is Pending ({reason})"),
-            format!(
-                "Correct its image's name, or its pull secret: `{kubectl} describe pod {name}` has the registry's error"
-            ),
+            fix!["Correct its image's name, or its pull secret: ", describe, " has the registry's error"],
         ),
         PodState::Pending(reason) => {
             let reason = if reason.is_empty() { String::new() } else { format!(" ({reason})") };
-            (format!("is Pending{reason}"), format!("See what it waits for: `{kubectl} describe pod {name}`"))
+            (format!("is Pending{reason}"), fix!["See what it waits for: ", describe])
         }
-        PodState::NotReady => (
-            "runs, and fails its readiness probe".into(),
-            format!("See the probe's error: `{kubectl} describe pod {name}`"),
-        ),
+        PodState::NotReady => ("runs, and fails its readiness probe".into(), fix!["See the probe's error: ", describe]),
         PodState::Ended => {
-            ("is terminating or has ended".into(), format!("See why no new pod comes: `{kubectl} get events`"))
+            ("is terminating or has ended".into(), fix!["See why no new pod comes: ", target.kubectl("get events")])
         }
         PodState::Ready => (
             "is ready, and is not listed".into(),
@@ -73,20 +70,25 @@ pub fn only_terminating(target: &Target) -> Option<Verdict> {
     let service = target.server.service().filter(|_| target.has_only_terminating_endpoints())?;
     let why =
         ": all of its pods are terminating, and an apiserver with --enable-aggregator-routing calls none of those";
-    let fix = format!(
-        "See why no new pod is ready: `{} get pods,events`. Keep a replica ready while another stops",
-        target.kubectl()
-    );
+    let fix = fix![
+        "See why no new pod is ready: ",
+        target.kubectl("get pods,events"),
+        ". Keep a replica ready while another stops"
+    ];
     Some(empty(service, why, fix))
 }
 
 /// A Service with neither pods nor a Deployment is often what an uninstall left behind. Its pods may yet
 /// belong to another kind of workload, so this is only added to the fix.
-fn if_uninstalled(target: &Target) -> String {
+fn if_uninstalled(target: &Target) -> Fix {
     if target.removals.is_empty() {
-        return String::new();
+        return Fix::default();
     }
-    format!(". No Deployment makes such pods: if the webhook was uninstalled, run {}", target.removal_commands())
+    fix![". No Deployment makes such pods: if the webhook was uninstalled, run ", target.removal_commands()]
+}
+
+fn scale_up(target: &Target, deployment: &str) -> Command {
+    target.kubectl("scale deployment").arg(deployment).arg("--replicas=2")
 }
 
 /// Whether it has no pod that could become ready by itself.
@@ -99,19 +101,16 @@ fn has_no_pod_left(target: &Target) -> bool {
 
 fn deadlock(target: &Target, service: &ServiceName) -> Option<Verdict> {
     let webhook = &target.blocking_own_pods.first().filter(|_| has_no_pod_left(target))?.name;
-    let (kubectl, namespace) = (target.kubectl(), service.parts().0);
+    let namespace = service.parts().0;
     // A ReplicaSet that has been refused waits longer each time, up to a quarter of an hour.
     let then = match target.deployments.first() {
-        Some(Deployment { name, replicas: 0, .. }) => {
-            format!("`{kubectl} scale deployment {} --replicas=2`", shell_word(name))
-        }
-        Some(Deployment { name, .. }) => format!("`{kubectl} rollout restart deployment {}`", shell_word(name)),
-        None => format!("`{kubectl} rollout restart` on its workload"),
+        Some(Deployment { name, replicas: 0, .. }) => scale_up(target, name).into(),
+        Some(Deployment { name, .. }) => target.kubectl("rollout restart deployment").arg(name).into(),
+        None => fix![target.kubectl("rollout restart"), " on its workload"],
     };
-    let fix = format!(
-        "Leave the namespace {namespace} out of the webhook's namespaceSelector, as the workaround does. Then have the pods created at once, with {then}{}",
-        if_uninstalled(target)
-    );
+    let exempt =
+        format!("Leave the namespace {namespace} out of the webhook's namespaceSelector, as the workaround does");
+    let fix = fix![exempt, ". Then have the pods created at once, with ", then, if_uninstalled(target)];
     let why = format!(
         ", and is in a deadlock: {webhook} fails closed on its own pods, so none can be created while it is down"
     );
@@ -119,13 +118,11 @@ fn deadlock(target: &Target, service: &ServiceName) -> Option<Verdict> {
 }
 
 fn held_back_by_deployment(target: &Target, service: &ServiceName) -> Option<Verdict> {
-    let kubectl = target.kubectl();
     let refused = target.deployments.iter().find_map(|it| Some((it.name.as_str(), it.replica_failure.as_ref()?)));
     if let Some((name, message)) = refused.filter(|_| has_no_pod_left(target)) {
-        let fix = format!(
-            "Change the pod's template, or the policy, quota or webhook that refuses it. Then run `{kubectl} rollout restart deployment {}`",
-            shell_word(name)
-        );
+        let restart = target.kubectl("rollout restart deployment").arg(name);
+        let fix =
+            fix!["Change the pod's template, or the policy, quota or webhook that refuses it. Then run ", restart];
         let why = format!(": its Deployment {name} cannot create pods (ReplicaFailure: {message})");
         return Some(
             empty(service, &why, fix)
@@ -133,23 +130,18 @@ fn held_back_by_deployment(target: &Target, service: &ServiceName) -> Option<Ver
         );
     }
     let name = &target.deployments.first().filter(|_| target.deployments.iter().all(|it| it.replicas == 0))?.name;
-    let fix = format!("Scale it up: `{kubectl} scale deployment {} --replicas=2`", shell_word(name));
+    let fix = fix!["Scale it up: ", scale_up(target, name)];
     Some(empty(service, &format!(": its Deployment {name} is scaled to zero"), fix))
 }
 
 /// For when its pods are not known.
 pub fn service_empty(service: &ServiceName) -> Verdict {
     let (namespace, name) = service.parts();
-    empty(
-        service,
-        "",
-        format!(
-            "Get the webhook's pods running and ready: `kubectl -n {namespace} describe service {name}` shows the selector"
-        ),
-    )
+    let describe = Command::kubectl_in(namespace, "describe service").arg(name);
+    empty(service, "", fix!["Get the webhook's pods running and ready: ", describe, " shows the selector"])
 }
 
-fn empty(service: &ServiceName, why: &str, fix: String) -> Verdict {
+fn empty(service: &ServiceName, why: &str, fix: Fix) -> Verdict {
     Verdict::new(Cause::NoEndpoints, format!("The Service {service} has no ready endpoint{why}"), fix)
         .with(Evidence::Endpoints { ready: Vec::new() })
 }

@@ -182,7 +182,9 @@ mod tests {
                 &Target::new(&webhook.server, &[&webhook], &cluster, CacheFreshness::Current),
                 &cluster,
             );
-            let fix = verdict.map(|verdict| verdict.about(Default::default()).fix);
+            let fix = verdict
+                .map(|verdict| verdict.about(Default::default()).fix)
+                .map(|fix| crate::report::commands::fix(&fix, &Default::default()));
             assert_eq!(fix.as_ref().and_then(|fix| fix.split("NotIn ").nth(1)), expected, "{policy} {change}");
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{Definition, Rule, Verdict};
-use crate::model::{Cause, Evidence, Finding, Lock, Subject, Webhook, WebhookKind};
+use crate::model::{Cause, Diagnosis, Evidence, Lock, Subject, Webhook, WebhookKind};
 
 /// client-go gives each renewal half of the renew deadline, which is 10 s by default.
 const RENEWAL_SECONDS: u32 = 5;
@@ -36,7 +36,7 @@ pub enum LockUse {
 }
 
 /// One risk for each webhook that is to blame, with the first lock that it endangers.
-pub fn risks(webhooks: &[Webhook], locks: &[Lock], lock_use: LockUse) -> Vec<Finding> {
+pub fn risks(webhooks: &[Webhook], locks: &[Lock], lock_use: LockUse) -> Vec<Diagnosis> {
     let timeout = |webhook: &Webhook| webhook.id.timeout_seconds.unwrap_or(0);
     let (mut blamed, mut risks) = (HashSet::new(), Vec::new());
     for lock in locks {
@@ -58,7 +58,7 @@ pub fn risks(webhooks: &[Webhook], locks: &[Lock], lock_use: LockUse) -> Vec<Fin
     risks
 }
 
-fn risk(webhook: &Webhook, lock: &Lock, own: u32, total: u32, lock_use: LockUse) -> Finding {
+fn risk(webhook: &Webhook, lock: &Lock, own: u32, total: u32, lock_use: LockUse) -> Diagnosis {
     let (name, resource, lock_name) = (&webhook.id.name, lock.resource, format!("{}/{}", lock.namespace, lock.name));
     let together = if total > own { format!(", {total} s with the other webhooks on it") } else { String::new() };
     let condition = if lock_use == LockUse::Possible {

@@ -3,7 +3,7 @@
 use super::{Definition, Rule, Trigger, Verdict};
 use crate::{
     diagnose::lookup::{Failure, Observer, Path},
-    model::{Cause, DeviceHook, Direction, Evidence, Hop, Symptom, listed},
+    model::{Cause, Command, DeviceHook, Direction, Evidence, Hop, Symptom, fix, listed},
 };
 
 pub const DROPPED_LOCALLY: Definition = Definition {
@@ -74,15 +74,12 @@ fn by_rule(failure: &Failure, path: &Path, direction: Direction, summary: &str, 
     (*own == direction && path.drop_reason().is_none_or(|reason| reason == "NETFILTER_DROP")).then(|| {
         let place = if rule.handle.is_some() { "ahead of that rule" } else { "in that chain" };
         let fix = if is_like_no_endpoints(failure, path, direction) {
-            format!(
-                "Check that the Service at {} has ready endpoints, or allow it {place}: see `{}`",
-                path.asked,
-                rule.listing()
-            )
+            format!("Check that the Service at {} has ready endpoints, or allow it {place}: see ", path.asked)
         } else {
-            format!("Allow {traffic} {place}: see `{}`", rule.listing())
+            format!("Allow {traffic} {place}: see ")
         };
-        Verdict::new(Cause::DroppedLocally, format!("{summary}, by {rule}"), fix).with(Evidence::Rule(rule.clone()))
+        Verdict::new(Cause::DroppedLocally, format!("{summary}, by {rule}"), fix![fix, rule.listing()])
+            .with(Evidence::Rule(rule.clone()))
     })
 }
 
@@ -98,9 +95,8 @@ fn by_program(path: &Path, summary: &str, traffic: &str) -> Option<Verdict> {
     };
     let programs = Vec::from_iter(path.facts.probe.as_ref()?.programs.iter().filter(|program| program.hook == hook));
     let (dev, which) = (&programs.first()?.dev, if programs.len() == 1 { "" } else { "one of " });
-    let fix = format!(
-        "Allow {traffic} in the policy of whatever loaded that program, usually the CNI: see `bpftool net show dev {dev}`"
-    );
+    let allow = format!("Allow {traffic} in the policy of whatever loaded that program, usually the CNI: see ");
+    let fix = fix![allow, Command::on_the_host("bpftool net show dev").arg(dev)];
     let verdict = Verdict::new(Cause::DroppedLocally, format!("{summary}, by {which}{}", listed(&programs)), fix);
     Some(programs.into_iter().map(|program| Evidence::Program(program.clone())).fold(verdict, Verdict::with))
 }

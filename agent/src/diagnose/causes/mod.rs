@@ -32,8 +32,11 @@ pub use self::{
     definition::{Definition, Rule, Trigger},
     verdict::Verdict,
 };
-use super::lookup::{Attempt, Failure, Path};
-use crate::model::{Cause, Dial, DialOutcome, ProbeDepth};
+use super::{
+    lookup::{Attempt, Failure, Path},
+    targets::Target,
+};
+use crate::model::{Cause, Dial, DialOutcome, ProbeDepth, Profile};
 
 /// The verdict on a failure.
 pub fn judge(failure: &Failure, path: &Path) -> Verdict {
@@ -45,6 +48,16 @@ pub fn judge(failure: &Failure, path: &Path) -> Verdict {
 /// The verdict on a path that nobody has dialled. `None` means that it works.
 pub fn fault_in_path(path: &Path) -> Option<Verdict> {
     Some(first_match(None, path)?.after(path.evidence(true)).logged(path))
+}
+
+/// What the cluster's objects alone say is wrong with a target. Every command asks this before it looks any further.
+pub fn fault_of_the_target(target: &Target, apiservers: &[&Profile]) -> Option<Verdict> {
+    // A proxy resolves the name itself.
+    let is_proxied = apiservers.iter().any(|profile| proxy::carries_url(profile, &target.server));
+    configuration::service_missing(target)
+        .or_else(|| configuration::host_without_address(target).filter(|_| !is_proxied))
+        .or_else(|| endpoints::no_endpoints(target))
+        .or_else(|| endpoints::only_terminating(target).filter(|_| apiservers.iter().any(|profile| profile.dials_pods)))
 }
 
 /// The first rule that holds wins, so the nearest fault is named, and a rule may assume that none
@@ -97,7 +110,7 @@ fn handshake_verdict(who: &str, dial: &Dial, outcome: &DialOutcome) -> Option<Ve
     Some(verdict.logged(outcome))
 }
 
-/// Whether a finding with this cause means that calls fail now.
+/// Whether a diagnosis with this cause means that calls fail now.
 pub fn breaks_calls(cause: Cause) -> bool {
     !matches!(definition(cause).rule, Rule::Risk)
 }

@@ -3,19 +3,19 @@
 use super::Verdict;
 use crate::{
     diagnose::lookup::{Failure, Observer, Path},
-    model::{Cause, Evidence, Family, Link, Reach, ServiceRouting, TunnelProtocol, shell_word},
+    model::{Cause, Command, Evidence, Family, Fix, Link, Reach, ServiceRouting, TunnelProtocol, fix},
 };
 
 /// The device of a tunnel whose outer packets carry a UDP checksum that the network card may be left to fill in.
-fn offloading_device(path: &Path) -> Option<String> {
+fn offloading_device(path: &Path) -> Option<&str> {
     let is_udp = matches!(path.tunnel()?.protocol, TunnelProtocol::Vxlan | TunnelProtocol::Geneve);
-    path.way_out()
+    path.routed_hop()
         .filter(|_| is_udp && path.backend().is_some() && path.peer == path.asked)
-        .map(|hop| shell_word(&hop.link.name))
+        .map(|hop| hop.link.name.as_str())
 }
 
-fn turn_offload_off(device: &str) -> String {
-    format!("`ethtool -K {device} tx-checksum-ip-generic off`")
+fn turn_offload_off(device: &str) -> Command {
+    Command::on_the_host("ethtool -K").arg(device).args("tx-checksum-ip-generic off")
 }
 
 /// For a SYN to a ClusterIP that has no answer, while the pod's own address answers.
@@ -34,10 +34,11 @@ pub fn only_the_cluster_ip_fails(failure: &Failure, path: &Path) -> Option<Verdi
             format!(
                 "{seen}. The tunnel works, and translated packets are lost in it: checksum offload gives them a bad checksum"
             ),
-            format!(
-                "Run {} on this host. Repeat that whenever the device is made anew, until the kernel or the CNI is upgraded",
-                turn_offload_off(&device)
-            ),
+            fix![
+                "Run ",
+                turn_offload_off(device),
+                " on this host. Repeat that whenever the device is made anew, until the kernel or the CNI is upgraded"
+            ],
         ),
         None => Verdict::new(
             Cause::SynUnanswered,
@@ -53,7 +54,7 @@ pub fn only_the_cluster_ip_fails(failure: &Failure, path: &Path) -> Option<Verdi
 
 /// The pod network has a tunnel on this host, or had one, and the pod's packets do not take it.
 pub fn lost_route(path: &Path) -> Option<Verdict> {
-    let hop = path.way_out().filter(|_| path.facts.takes_default_route)?;
+    let hop = path.routed_hop().filter(|_| path.facts.takes_default_route)?;
     let interfaces = path.facts.interfaces.as_ref()?;
     let is_set_up = |link: &&Link| {
         link.is_overlay()
@@ -70,10 +71,11 @@ pub fn lost_route(path: &Path) -> Option<Verdict> {
     let to = path.far_end().ip();
     let summary =
         format!("This host has lost its route to the pod {to}: {why}. The packets take the default route, {hop}");
-    let fix = format!(
-        "Restart the CNI's agent on this host, such as flanneld or calico-node, so that it makes the device and its routes again. `{} route get {to}` must then name the tunnel",
-        Family::of(to).ip()
-    );
+    let fix = fix![
+        "Restart the CNI's agent on this host, such as flanneld or calico-node, so that it makes the device and its routes again. ",
+        route_get(to),
+        " must then name the tunnel"
+    ];
     Some(
         Verdict::new(Cause::NoRoute, summary, fix)
             .with(Evidence::NoRoute { to, reason: "only the default route".into() }),
@@ -81,17 +83,27 @@ pub fn lost_route(path: &Path) -> Option<Verdict> {
 }
 
 /// A second cause that the evidence leaves open, with the command that tells it from a firewall.
-pub fn other_suspect(path: &Path, cause: Cause) -> Option<String> {
+pub fn other_suspect(path: &Path, cause: Cause) -> Option<Fix> {
     let pod = path.far_end();
     if let Some(device) = offloading_device(path).filter(|_| cause == Cause::SynUnanswered) {
-        return Some(format!(
-            "If `hookwatch trace {pod}` passes, it is no firewall but checksum offload: run {}",
-            turn_offload_off(&device)
-        ));
+        let trace = Command::on_the_host("hookwatch trace").arg(pod);
+        return Some(fix![
+            "If ",
+            trace,
+            " passes, it is no firewall but checksum offload: run ",
+            turn_offload_off(device)
+        ]);
     }
     let has_worked = cause == Cause::PeerSilent || path.routing == Some(ServiceRouting::Translated);
     (path.facts.takes_default_route && !has_worked).then(|| {
-        let get = format!("{} route get {}", Family::of(pod.ip()).ip(), pod.ip());
-        format!("The pod's packets take this host's default route. If `{get}` names a tunnel on a worker, no CNI runs on this host: run its agent here too, such as flanneld")
+        fix![
+            "The pod's packets take this host's default route. If ",
+            route_get(pod.ip()),
+            " names a tunnel on a worker, no CNI runs on this host: run its agent here too, such as flanneld"
+        ]
     })
+}
+
+pub fn route_get(to: std::net::IpAddr) -> Command {
+    Command::on_the_host(Family::of(to).ip()).args("route get").arg(to)
 }

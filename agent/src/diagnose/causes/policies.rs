@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::Verdict;
 use crate::{
     diagnose::targets::Target,
-    model::{CallSource, Cause, Evidence, NetworkPolicy, shell_word},
+    model::{CallSource, Cause, Evidence, NetworkPolicy, fix},
 };
 
 /// The policies that select the pod at an address, if none of them may admit the call.
@@ -43,11 +43,9 @@ pub fn with_suspects(verdict: Verdict, target: &Target, address: SocketAddr, sou
     let verdict = match verdict.cause {
         // Go reports an ICMP "port unreachable" as it does a closed port.
         Cause::Refused => {
-            let pod = shell_word(target.endpoint(address).and_then(|it| it.pod.as_deref()).unwrap_or("POD"));
-            let fix = format!(
-                "{admit}. If `{} port-forward {pod} {port}`, which no policy stops, is refused too, then the port is closed",
-                target.kubectl()
-            );
+            let pod = target.endpoint(address).and_then(|it| it.pod.as_deref()).unwrap_or("POD");
+            let forward = target.kubectl("port-forward").arg(pod).arg(port);
+            let fix = fix![admit, ". If ", forward, ", which no policy stops, is refused too, then the port is closed"];
             Verdict::new(Cause::Refused, format!("The connection to {address} is rejected. The {suspicion}"), fix)
         }
         Cause::SynUnanswered | Cause::IcmpUnreachable | Cause::BackendUnreachable => {

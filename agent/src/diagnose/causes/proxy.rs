@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::{Definition, Rule, Verdict};
 use crate::diagnose::targets::{Directory, Target};
-use crate::model::{Cause, Evidence, Finding, Hop, Profile, Proxy, Subject, WebhookAddress, WebhookKind};
+use crate::model::{Cause, Diagnosis, Evidence, Hop, Profile, Proxy, Subject, WebhookAddress, WebhookKind};
 
 pub const PROXY_INTERCEPTS: Definition = Definition {
     hop: Some(Hop::Apiserver),
@@ -19,7 +19,7 @@ pub const PROXY_INTERCEPTS: Definition = Definition {
     fix: "Add `.svc`, the service range and the pod range to the apiserver's `NO_PROXY`, and restart it.",
 };
 
-pub fn risks(profile: &Profile, minor_version: Option<u32>, directory: &Directory) -> Vec<Finding> {
+pub fn risks(profile: &Profile, minor_version: Option<u32>, directory: &Directory) -> Vec<Diagnosis> {
     let Some(proxy) = &profile.proxy else { return Vec::new() };
     if directory.targets.is_empty() {
         // With no webhook known, ask about a name and an address that any might have.

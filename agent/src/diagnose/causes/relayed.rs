@@ -72,12 +72,12 @@ impl RelayFault {
     }
 
     /// `endpoints` are those that have it. There is at least one.
-    pub fn verdict(self, endpoints: &[SocketAddr], provider: Option<Provider>, way_out: Egress) -> Verdict {
+    pub fn verdict(self, endpoints: &[SocketAddr], provider: Option<Provider>, egress: Egress) -> Verdict {
         let first = endpoints[0];
         let who =
             if endpoints.len() == 1 { first.to_string() } else { format!("{first} and {} more", endpoints.len() - 1) };
         let ports = listed(&Vec::from_iter(BTreeSet::from_iter(endpoints.iter().map(SocketAddr::port))));
-        let allow = if way_out.is_tunnel() || provider == Some(Provider::Aks) {
+        let allow = if egress.is_tunnel() || provider == Some(Provider::Aks) {
             format!(
                 "Allow TCP from the pods at the end of the control plane's tunnel, such as konnectivity-agent, to port {ports} (the pod's port, not the Service's) in the network policies that select the pod, and between the nodes"
             )
@@ -90,7 +90,7 @@ impl RelayFault {
         let or_the_network =
             format!("{allow}. If that is allowed, check the CNI, the routes to the pods and their nodes");
         match self {
-            Self::Tunnel(error) => egress::by_error(way_out, &who, error),
+            Self::Tunnel(error) => egress::by_error(egress, &who, error),
             Self::Filtered { port } => {
                 let summary = format!(
                     "The apiserver gets no answer from {who}, though another port of the pod answers: port {port} is filtered"
@@ -144,8 +144,8 @@ impl RelayFault {
 }
 
 /// For a webhook that is called for `pods/proxy`, and whose failure refused that request.
-pub fn own_call_failed(webhook: &Webhook, error: &CallError, way_out: Egress) -> Verdict {
-    let verdict = by_error::verdict(error, webhook.id.kind, Some(&webhook.server), &webhook.server.name(), way_out).unwrap_or_else(|| {
+pub fn own_call_failed(webhook: &Webhook, error: &CallError, egress: Egress) -> Verdict {
+    let verdict = by_error::verdict(error, webhook.id.kind, Some(&webhook.server), &webhook.server.name(), egress).unwrap_or_else(|| {
         Verdict::new(
             Cause::Unknown,
             format!("The apiserver refused a request for pods/proxy, because its call to {} failed", webhook.id.name),

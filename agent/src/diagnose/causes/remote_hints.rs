@@ -4,7 +4,7 @@
 use super::{Verdict, cni, overlay, policies};
 use crate::{
     diagnose::lookup::Path,
-    model::{CallSource, Cause, DeviceHook, Evidence, Reach},
+    model::{CallSource, Cause, DeviceHook, Evidence, Fix, Reach, fix},
 };
 
 /// `fix` is for when nothing more is known.
@@ -12,7 +12,7 @@ pub fn verdict(path: &Path, cause: Cause, mut statement: String, fix: String) ->
     let probe = path.facts.probe.as_deref();
     let (reach, node) = (probe.and_then(|probe| probe.reach), path.far_node_address());
     let node = node.map_or("the pod's node".into(), |node| format!("its node {node}"));
-    let (mut evidence, mut fixes) = (Vec::new(), Vec::new());
+    let (mut evidence, mut fixes) = (Vec::new(), Vec::<Fix>::new());
 
     let last_hop = probe.and_then(|probe| probe.routers.last().copied());
     let last_hop = if reach == Some(Reach::Node) { path.far_node_address() } else { last_hop };
@@ -29,14 +29,17 @@ pub fn verdict(path: &Path, cause: Cause, mut statement: String, fix: String) ->
         statement += &format!("; the last hop that answered is {hop}");
     }
     if reach == Some(Reach::NotTheNode) {
-        fixes.push(format!("Check that {node} is up, and the network beyond the last hop"));
+        fixes.push(format!("Check that {node} is up, and the network beyond the last hop").into());
     }
     if let Some(tunnel) = path.tunnel().filter(|_| !matches!(reach, Some(Reach::Pod | Reach::Port))) {
         let (outer, far_node) = (tunnel.outer(), tunnel.far_node());
-        fixes.push(format!(
-            "Allow {outer} between this host and {far_node} in firewalls on the way: they see only the {} packets",
-            tunnel.protocol
-        ));
+        fixes.push(
+            format!(
+                "Allow {outer} between this host and {far_node} in firewalls on the way: they see only the {} packets",
+                tunnel.protocol
+            )
+            .into(),
+        );
     }
 
     let suspects = if reach == Some(Reach::NotTheNode) { Vec::new() } else { suspects(path) };
@@ -44,7 +47,7 @@ pub fn verdict(path: &Path, cause: Cause, mut statement: String, fix: String) ->
         let (origin, port) = (path.source_name(), path.far_end().port());
         statement +=
             &format!(". A suspect: the NetworkPolicy {first} selects the pod, and none admits {origin} to port {port}");
-        fixes.insert(0, format!("Add an ingress rule to the NetworkPolicy {first} for port {port}, with no `from` or with an ipBlock that holds {origin}"));
+        fixes.insert(0, format!("Add an ingress rule to the NetworkPolicy {first} for port {port}, with no `from` or with an ipBlock that holds {origin}").into());
     }
     let has_suspects = !suspects.is_empty();
     evidence.extend(suspects.into_iter().map(|name| Evidence::NetworkPolicy { name }));
@@ -54,8 +57,8 @@ pub fn verdict(path: &Path, cause: Cause, mut statement: String, fix: String) ->
         statement += &format!(". A reply that {program} drops would not be seen");
         evidence.push(Evidence::Program(program.clone()));
     }
-    fixes.push(if cni::is_handed_to_ovn(path) { ovn_fix(path) } else if cni::is_handed_to_calico(path) {
-"Calico's eBPF programs pick the pod, so check calico-node on this host, and allow TCP to the pods' own port in firewalls and network policies".into() } else { fix });
+    fixes.push(fix![if cni::is_handed_to_ovn(path) { ovn_fix(path) } else if cni::is_handed_to_calico(path) {
+"Calico's eBPF programs pick the pod, so check calico-node on this host, and allow TCP to the pods' own port in firewalls and network policies".into() } else { fix }]);
     if !has_suspects
         && !matches!(reach, Some(Reach::Pod | Reach::Port | Reach::NotTheNode))
         && let Some(step) = overlay::other_suspect(path, cause)
@@ -64,7 +67,7 @@ pub fn verdict(path: &Path, cause: Cause, mut statement: String, fix: String) ->
         let is_likelier = reach == Some(Reach::Node) && path.tunnel().is_none();
         fixes.insert(if is_likelier { 0 } else { fixes.len() }, step);
     }
-    evidence.into_iter().fold(Verdict::new(cause, statement, fixes.join(". ")), Verdict::with)
+    evidence.into_iter().fold(Verdict::new(cause, statement, Fix::joined(fixes, ". ")), Verdict::with)
 }
 
 fn ovn_fix(path: &Path) -> String {

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::{
-    configuration, egress, endpoints, fragility,
+    configuration, egress, fragility,
     lease::{self, LockUse},
     proxy,
 };
 use crate::{
     diagnose::targets::{Directory, Target},
-    model::{CacheFreshness, Cluster, Finding, Profile, Subject},
+    model::{CacheFreshness, Cluster, Diagnosis, Profile, Subject},
 };
 
 /// What is wrong with the webhooks themselves.
@@ -18,7 +18,7 @@ pub fn in_cluster(
     directory: &Directory,
     names: CacheFreshness,
     apiservers: &[&Profile],
-) -> Vec<Finding> {
+) -> Vec<Diagnosis> {
     let mut risks = lease::risks(&cluster.webhooks, &cluster.locks, LockUse::Known);
 
     for webhook in &cluster.webhooks {
@@ -28,12 +28,8 @@ pub fn in_cluster(
         risks.extend(verdict.map(|verdict| verdict.about(Subject::of_webhook(webhook))));
     }
     for target in &directory.targets {
-        // A proxy resolves the name itself.
-        let is_proxied = apiservers.iter().any(|profile| proxy::carries_url(profile, &target.server));
-        let found = configuration::service_missing(target)
-            .or_else(|| configuration::host_without_address(target).filter(|_| !is_proxied))
-            .or_else(|| configuration::endpoints_in_other_family(target))
-            .or_else(|| endpoints::no_endpoints(target))
+        let found = configuration::endpoints_in_other_family(target)
+            .or_else(|| super::fault_of_the_target(target, apiservers))
             .or_else(|| fragility::single_replica(target));
         risks.extend(found.map(|verdict| verdict.about(target.subject())));
     }
@@ -42,7 +38,7 @@ pub fn in_cluster(
 }
 
 /// What is wrong with one apiserver's settings.
-pub fn in_apiserver(profile: &Profile, cluster: &Cluster, directory: &Directory) -> Vec<Finding> {
+pub fn in_apiserver(profile: &Profile, cluster: &Cluster, directory: &Directory) -> Vec<Diagnosis> {
     if profile.is_tunnel_agent {
         return Vec::new();
     }
@@ -61,9 +57,6 @@ pub fn in_apiserver(profile: &Profile, cluster: &Cluster, directory: &Directory)
     };
     let unusable = directory.targets.iter().filter(is_undialable);
     risks.extend(unusable.map(|target| configuration::service_unusable(&target.name).about(target.subject())));
-    for target in directory.targets.iter().filter(|_| profile.dials_pods) {
-        risks.extend(endpoints::only_terminating(target).map(|verdict| verdict.about(target.subject())));
-    }
     risks.extend(own.map(|verdict| verdict.about(Subject::default())));
     risks
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::{Definition, Rule, Trigger, Verdict, cni, overlay};
 use crate::{
     diagnose::lookup::{Failure, Path},
-    model::{Cause, Evidence, Family, Hop, Interfaces, Link, Refusal, Route, Symptom, can_be_answered},
+    model::{Cause, Command, Evidence, Family, Hop, Interfaces, Link, Refusal, Route, Symptom, can_be_answered, fix},
 };
 
 /// The address that routing refuses, and how.
@@ -34,16 +34,17 @@ fn link_down(path: &Path) -> Option<Verdict> {
     let link = match refusal(path) {
         Some((_, Refusal::Missing)) => link_that_took_the_route(path, path.facts.interfaces.as_ref()?)?,
         Some(_) => return None,
-        None => &path.way_out().filter(|hop| !hop.link.works())?.link,
+        None => &path.routed_hop().filter(|hop| !hop.link.works())?.link,
     };
     if let Some(verdict) = cni::overlap(path, Cause::LinkDown) {
         return Some(verdict);
     }
     let (name, to) = (&link.name, path.named(path.far_end().ip()));
     let (state, fix) = if link.up {
-        ("has no carrier", format!("Check the cable, switch port or peer device of {name}"))
+        ("has no carrier", format!("Check the cable, switch port or peer device of {name}").into())
     } else {
-        ("is down", format!("Run `ip link set {name} up`, then check that its addresses and routes came back"))
+        let set_up = Command::on_the_host("ip link set").arg(name).arg("up");
+        ("is down", fix!["Run ", set_up, ", then check that its addresses and routes came back"])
     };
     let evidence = Evidence::Link { dev: name.clone(), up: link.up, carrier: link.carrier };
     Some(Verdict::new(Cause::LinkDown, format!("{name}, the way to {to}, {state}"), fix).with(evidence))

@@ -1,15 +1,15 @@
-//! What a rule concludes, and how that becomes a finding.
+//! What a rule concludes, and how that becomes a diagnosis.
 
 use std::{fmt::Debug, panic::Location};
 
-use crate::model::{Cause, Evidence, Finding, Subject, WayOut};
+use crate::model::{Cause, Diagnosis, Evidence, Fix, Subject, fix};
 
 #[derive(Clone, Debug)]
 pub struct Verdict {
     pub cause: Cause,
     /// The fault, in a sentence that [`Self::about`] may go on from.
     statement: String,
-    fix: String,
+    fix: Fix,
     pub evidence: Vec<Evidence>,
     /// Where in the source it was concluded.
     rule: &'static Location<'static>,
@@ -17,7 +17,7 @@ pub struct Verdict {
 
 impl Verdict {
     #[track_caller]
-    pub fn new(cause: Cause, statement: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub fn new(cause: Cause, statement: impl Into<String>, fix: impl Into<Fix>) -> Self {
         Self { cause, statement: statement.into(), fix: fix.into(), evidence: Vec::new(), rule: Location::caller() }
     }
 
@@ -39,8 +39,8 @@ impl Verdict {
     }
 
     /// Puts a step ahead of its fix.
-    pub fn first(mut self, step: impl AsRef<str>) -> Self {
-        self.fix = format!("{}. {}", step.as_ref(), self.fix);
+    pub fn first(mut self, step: impl Into<Fix>) -> Self {
+        self.fix = fix![step, ". ", self.fix];
         self
     }
 
@@ -57,7 +57,7 @@ impl Verdict {
     }
 
     /// The summary is written here, once, from the statement and the evidence that belongs in it.
-    pub fn about(self, subject: Subject) -> Finding {
+    pub fn about(self, subject: Subject) -> Diagnosis {
         let clause = |evidence: &Evidence| match evidence {
             Evidence::Change { what, ago_ms: ago @ ..1000 } => Some(format!("; {what} {ago} ms ago")),
             Evidence::Change { what, ago_ms } => Some(format!("; {what} {} s ago", ago_ms / 1000)),
@@ -69,16 +69,6 @@ impl Verdict {
             _ => None,
         };
         let summary = std::iter::once(self.statement).chain(self.evidence.iter().filter_map(clause)).collect();
-        Finding {
-            cluster_flags: Default::default(),
-            cause: self.cause,
-            timing: None,
-            subject,
-            summary,
-            evidence: self.evidence,
-            fix: self.fix,
-            way_out: WayOut::default(),
-            is_fitted_to_pod: false,
-        }
+        Diagnosis { cause: self.cause, timing: None, subject, summary, evidence: self.evidence, fix: self.fix }
     }
 }

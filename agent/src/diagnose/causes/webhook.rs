@@ -5,7 +5,7 @@ use std::fmt::Display;
 use super::{Definition, Rule, Trigger, Verdict};
 use crate::{
     diagnose::lookup::{Contact, Failure, Path},
-    model::{Cause, Evidence, Hop, Symptom},
+    model::{Cause, Command, Evidence, Hop, Symptom, fix},
 };
 
 pub const REFUSED: Definition = Definition {
@@ -116,7 +116,7 @@ fn reset(failure: &Failure, path: &Path) -> Option<Verdict> {
 }
 
 pub fn ended_early(who: impl Display, how: &str) -> Verdict {
-    let fix =
-        "See whether the webhook crashed, panicked or was killed: `kubectl logs --previous`, and the pod's last state";
+    let logs = Command::kubectl("logs --previous");
+    let fix = fix!["See whether the webhook crashed, panicked or was killed: ", logs, ", and the pod's last state"];
     Verdict::new(Cause::Reset, format!("{who} {how} the connection with a call outstanding"), fix)
 }

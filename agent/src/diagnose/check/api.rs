@@ -1,29 +1,32 @@
 //! Whether the API could be read.
 
+use super::Results;
 use crate::{
     diagnose::causes::availability::apiserver_unreachable,
-    model::{ApiContact, CacheFreshness, Checklist, Cluster, Fallback, Severity, Step, StepResult, Subject},
+    model::{ApiContact, CacheFreshness, Cluster, Fallback, Severity, Step, Subject},
 };
 
-/// Returns how far the cluster's names can be trusted.
-pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> CacheFreshness {
+/// How far the cluster's names can be trusted.
+pub fn freshness(contact: &ApiContact) -> CacheFreshness {
     match contact {
-        ApiContact::NotWanted => CacheFreshness::Current,
-        ApiContact::NoCredentials => {
-            list.note(
-                "webhooks",
-                Step::Api,
-                StepResult::Skipped,
-                "no kubeconfig was found, so no webhook was checked: give --kubeconfig",
-            );
-            CacheFreshness::Current
-        }
+        ApiContact::NotWanted | ApiContact::NoCredentials | ApiContact::Read { .. } => CacheFreshness::Current,
+        ApiContact::NotDialled { .. } | ApiContact::Unavailable { .. } => CacheFreshness::Stale,
+    }
+}
+
+pub fn check(contact: &ApiContact, cluster: &Cluster) -> Results {
+    match contact {
+        ApiContact::NotWanted => Results::default(),
+        ApiContact::NoCredentials => Results::skipped(
+            "webhooks",
+            Step::Api,
+            "no kubeconfig was found, so no webhook was checked: give --kubeconfig",
+        ),
         ApiContact::Read { address, forbidden } => {
-            list.note(address, Step::Api, StepResult::Passed, format!("{} webhooks", cluster.webhooks.len()));
-            for permission in forbidden {
-                list.note(address, Step::Api, StepResult::Skipped, format!("these credentials may not {permission}"));
-            }
-            CacheFreshness::Current
+            let read = Results::passed(address, Step::Api, format!("{} webhooks", cluster.webhooks.len()));
+            let lacking =
+                |permission| Results::skipped(address, Step::Api, format!("these credentials may not {permission}"));
+            [read].into_iter().chain(forbidden.iter().map(lacking)).sum()
         }
         ApiContact::NotDialled { address, fallback } => {
             let detail = match fallback {
@@ -32,8 +35,7 @@ pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> C
                     "no webhook is checked, because --no-dial is given and no agent has left a cache here"
                 }
             };
-            list.note(address, Step::Api, StepResult::Skipped, detail);
-            CacheFreshness::Stale
+            Results::skipped(address, Step::Api, detail)
         }
         ApiContact::Unavailable { address, why, fallback } => {
             let (severity, then) = match fallback {
@@ -41,8 +43,7 @@ pub fn check(contact: &ApiContact, cluster: &Cluster, list: &mut Checklist) -> C
                 Fallback::Nothing => (Severity::Error, "no webhook was checked"),
             };
             let verdict = apiserver_unreachable(&format!("The API at {address}"), then, why);
-            list.find(address, Step::Api, severity, verdict.about(Subject::default()));
-            CacheFreshness::Stale
+            Results::fault(address, Step::Api, severity, verdict.about(Subject::default()))
         }
     }
 }

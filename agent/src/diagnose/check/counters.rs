@@ -2,15 +2,15 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::Apiserver;
+use super::{Apiserver, Fault, Observation, Results};
 use crate::{
     diagnose::{
         causes::{configuration, endpoints, unknown},
-        targets::Directory,
+        targets::{Directory, Target},
     },
     model::{
-        Cause, Checklist, Cluster, Counters, Evidence, Figure, RatedFinding, Severity, Step, StepResult, Subject,
-        Tally, Webhook, WebhookKind, WebhookName,
+        Cause, Cluster, Counters, Evidence, Figure, Severity, Step, StepResult, Subject, Tally, Webhook, WebhookKind,
+        WebhookName,
     },
 };
 
@@ -22,57 +22,67 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(11);
 /// The webhooks that share each of the apiserver's counts.
 type Counted<'a> = BTreeMap<(WebhookKind, String), Vec<&'a Webhook>>;
 
-/// Comes last, since a webhook that already has an error gets no second finding.
-pub async fn check(
+/// Comes last, since a webhook that already has an error gets no second diagnosis.
+pub async fn weigh(
+    mut results: Results,
     first: &Result<Counters, String>,
     cluster: &Cluster,
     apiserver: &impl Apiserver,
-    list: &mut Checklist,
-) {
+) -> Results {
     let mut counted = Counted::new();
     for webhook in cluster.webhooks.iter().filter(|webhook| webhook.id.kind.traits().has_counters) {
         counted.entry(key(webhook)).or_default().push(webhook);
     }
     let readings = match first {
-        Ok(_) if counted.is_empty() => return,
+        Ok(_) if counted.is_empty() => return results,
         Ok(first) => read_again(first, &counted, apiserver).await.map(|second| (first, second)),
         Err(why) => Err(why.clone()),
     };
     let (first, second) = match readings {
         Ok(readings) => readings,
-        Err(why) => return list.note("apiserver", Step::Counters, StepResult::Skipped, why),
+        Err(why) => return [results, Results::skipped("apiserver", Step::Counters, why)].into_iter().sum(),
     };
     for (key, webhooks) in &counted {
-        let (name, before) = (&key.1, counts(first, key));
+        let (name, before, target) = (&key.1, counts(first, key), webhooks[0].server.name());
         let rise = counts(&second, key).since(&before);
-        let target = webhooks[0].server.name();
         let only_answers = |tally: &Tally| tally.answered() > 0 && tally.failed() == 0;
-        if list.may_want_a_certificate.contains(&target) && (only_answers(&rise) || only_answers(&counts(&second, key)))
+        if (only_answers(&rise) || only_answers(&counts(&second, key)))
+            && results.show(&target, Observation::MayWantACertificate)
         {
-            list.soften(
-                &target,
-                Cause::TlsFailed,
-                "The apiserver's own calls are answered, so it may have a client certificate that this test lacks",
-            );
+            results = doubt_the_handshake(results, &target);
         }
         if may_be_only_cancelled(&rise, cluster) {
             let remark =
                 format!("{} calls were answered, and {} failed or were cancelled", rise.answered(), rise.failed());
-            list.note(name, Step::Counters, StepResult::Skipped, remark);
+            results += Results::skipped(name, Step::Counters, remark);
         } else if rise.failed() > 0 {
-            report_rise(webhooks, &rise, list);
+            results = with_rise(results, webhooks, &rise);
         } else if rise.answered() > 0 {
-            list.note(
+            results += Results::passed(
                 name,
                 Step::Counters,
-                StepResult::Passed,
                 format!("{} calls during this check, and none failed", rise.answered()),
             );
         } else if before.failed() > 0 {
             let remark = format!("no call was made during this check; {} failed earlier", before.failed());
-            list.note(name, Step::Counters, StepResult::Skipped, remark);
+            results += Results::skipped(name, Step::Counters, remark);
         }
     }
+    results
+}
+
+fn doubt_the_handshake(mut results: Results, target: &str) -> Results {
+    let is_it = |Fault { severity, diagnosis }: &&mut Fault| {
+        (*severity, diagnosis.cause, diagnosis.subject.names.target.as_deref())
+            == (Severity::Error, Cause::TlsFailed, Some(target))
+    };
+    let why = "The apiserver's own calls are answered, so it may have a client certificate that this test lacks";
+    for fault in results.faults.iter_mut().filter(is_it) {
+        *fault = Fault { severity: Severity::Warning, diagnosis: fault.diagnosis.clone().saying_also(why) };
+    }
+    let rows = results.rows.iter_mut().filter(|row| row.subject == target && row.cause == Some(Cause::TlsFailed));
+    rows.for_each(|row| row.result = StepResult::Warning);
+    results
 }
 
 /// Until Kubernetes 1.28, and some patches of the three releases before it, a call whose client hung up counted as a rejection.
@@ -106,64 +116,54 @@ async fn read_again(first: &Counters, counted: &Counted<'_>, apiserver: &impl Ap
     }
 }
 
-fn report_rise(webhooks: &[&Webhook], rise: &Tally, list: &mut Checklist) {
-    let is_about_one = |rated: &&mut RatedFinding| {
-        let named = &rated.finding.subject.names.webhooks;
-        rated.may_fail_calls() && webhooks.iter().any(|webhook| named.iter().any(|own| own.is(&webhook.id)))
-    };
-    if let Some(RatedFinding { severity, finding }) =
-        list.findings.iter_mut().filter(is_about_one).min_by_key(|it| it.severity)
-    {
-        *severity = Severity::Error;
-        finding
-            .evidence
-            .extend((finding.subject.names.webhooks.len() == 1).then_some(Evidence::Counters(rise.counts())));
-        return;
+fn with_rise(mut results: Results, webhooks: &[&Webhook], rise: &Tally) -> Results {
+    let explains_it =
+        |fault: &&mut Fault| fault.may_fail_calls() && webhooks.iter().any(|webhook| fault.is_about(&webhook.id));
+    if let Some(fault) = results.faults.iter_mut().filter(explains_it).min_by_key(|it| it.severity) {
+        let counts = (fault.diagnosis.subject.names.webhooks.len() == 1).then_some(Evidence::Counters(rise.counts()));
+        *fault = Fault { severity: Severity::Error, diagnosis: fault.diagnosis.clone().with(counts) };
+        return results;
     }
     let (mut subject, name) = (Subject::of_webhook(webhooks[0]), &webhooks[0].id.name);
     subject.names.webhooks = webhooks.iter().map(|webhook| webhook.id.clone()).collect();
     subject.names.service.take_if(|_| webhooks.iter().any(|other| other.server != webhooks[0].server));
-    list.find(
-        name,
-        Step::Counters,
-        Severity::Error,
-        unknown::calls_fail_now(&webhooks[0].id, webhooks[0].has_an_unreadable_bundle(), rise, "during this check")
-            .about(subject),
-    );
+    let verdict =
+        unknown::calls_fail_now(&webhooks[0].id, webhooks[0].has_an_unreadable_bundle(), rise, "during this check");
+    results += Results::fault(name, Step::Counters, Severity::Error, verdict.about(subject));
+    results
 }
 
 /// With the apiserver's flags unknown, only its counts say whether it dials a headless Service.
-pub fn check_headless(reading: Option<&Counters>, cluster: &Cluster, list: &mut Checklist) {
-    for webhook in &cluster.webhooks {
-        let Some(service) = webhook
-            .server
-            .service()
-            .filter(|name| cluster.services.get(name).is_some_and(|it| it.iter().any(|it| it.headless)))
-        else {
-            continue;
-        };
-        let name = service.to_string();
+pub fn check_headless(reading: Option<&Counters>, cluster: &Cluster) -> Results {
+    let check = |webhook: &Webhook| {
+        let service = webhook.server.service()?;
+        let name = cluster.services.get(service)?.as_ref()?.headless.then(|| service.to_string())?;
         let (severity, verdict) = match reading.and_then(|reading| reading.webhooks.get(&key(webhook))) {
-            Some(own) if own.answered() > 0 => continue,
+            Some(own) if own.answered() > 0 => return None,
             Some(own) if own.failed() > 0 => (Severity::Error, configuration::service_unusable(&name)),
             _ => (Severity::Warning, configuration::service_may_be_unusable(&name)),
         };
-        list.find(name, Step::Configuration, severity, verdict.about(Subject::of_webhook(webhook)));
-    }
+        Some(Results::fault(name, Step::Configuration, severity, verdict.about(Subject::of_webhook(webhook))))
+    };
+    cluster.webhooks.iter().filter_map(check).sum()
 }
 
 /// The same for a Service whose endpoints all terminate. Managed control planes dial pods themselves.
-pub fn check_terminating(reading: Option<&Counters>, cluster: &Cluster, directory: &Directory, list: &mut Checklist) {
-    for target in &directory.targets {
-        let Some(verdict) = endpoints::only_terminating(target) else { continue };
-        if target.webhooks.iter().any(|webhook| list.has_error_for(webhook)) {
-            continue;
-        }
-        let has_failed = |webhook: &WebhookName| {
-            reading.is_some_and(|it| counts(it, &(webhook.kind, webhook.name.clone())).failed() > 0)
-        };
+pub fn check_terminating(
+    reading: Option<&Counters>,
+    cluster: &Cluster,
+    directory: &Directory,
+    earlier: &Results,
+) -> Results {
+    let has_failed = |webhook: &WebhookName| {
+        reading.is_some_and(|it| counts(it, &(webhook.kind, webhook.name.clone())).failed() > 0)
+    };
+    let check = |target: &Target| {
+        let verdict = endpoints::only_terminating(target)
+            .filter(|_| !target.webhooks.iter().any(|it| earlier.have_an_error_for(it)))?;
         let is_certain = cluster.run_by().is_some() || target.webhooks.iter().any(has_failed);
         let severity = if is_certain { Severity::Error } else { Severity::Warning };
-        list.find(&target.name, Step::Configuration, severity, verdict.about(target.subject()));
-    }
+        Some(Results::fault(&target.name, Step::Configuration, severity, verdict.about(target.subject())))
+    };
+    directory.targets.iter().filter_map(|target| check(target)).sum()
 }

@@ -4,28 +4,27 @@ use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use futures_util::future::join_all;
 
-use super::handshakes::{self, Handshakes};
+use super::{
+    Results,
+    handshakes::{self, Dialling, TestHandshakes},
+};
 use crate::{
     diagnose::{
         causes::{self, Verdict},
         lookup::{self, Attempt, Dialler, Kernel, Observer, Origin, Path},
         targets::Target,
     },
-    model::{
-        CheckRequest, Checklist, DialOutcome, Egress, Profile, ServiceRouting, Severity, Step, StepResult, TlsFault,
-        Trust,
-    },
+    model::{DialOutcome, Egress, Profile, ServiceRouting, Severity, Step, TlsFault, Trust},
 };
 
 pub async fn check(
-    request: &CheckRequest,
+    dialling: &Dialling<'_>,
     targets: &[Arc<Target>],
     apiserver: &Profile,
     origin: &Origin,
     host: &(impl Kernel + Dialler),
-    list: &mut Checklist,
-) {
-    let mut open_paths = Vec::new();
+) -> Results {
+    let (mut results, mut open_paths) = (Results::default(), Vec::new());
     for target in targets {
         let mut paths = origin.paths_to_target(target, apiserver);
         if paths.is_empty() && !target.is_unusable() {
@@ -33,18 +32,19 @@ pub async fn check(
                 Egress::Tunnel(_) => "it is reached through a tunnel, and only the API can test that",
                 _ => "its address is not known yet",
             };
-            list.note(&target.name, Step::Handshake, StepResult::Skipped, why);
+            results += Results::skipped(&target.name, Step::Handshake, why);
         }
         for path in &mut paths {
             lookup::unused_path(path, host).await;
         }
-        let open = judge_paths(&paths, list);
+        let (routes, open) = judge_paths(&paths);
+        results += routes;
         // A missing Service has been reported already, and a dial would only repeat that.
         open_paths.extend(open.into_iter().filter(|_| !target.is_unusable()).map(|address| (target, address)));
     }
 
-    let Some(timeout) = request.dial_timeout else { return };
-    let handshakes = Handshakes::new(&request.cluster, timeout);
+    let Some(timeout) = dialling.timeout else { return results };
+    let handshakes = TestHandshakes::new(dialling.cluster, timeout);
     // These are this process's own packets, whoever the apiserver runs as.
     let origin = Origin { uid: None, ..origin.clone() };
     let mut attempts = Vec::new();
@@ -54,47 +54,43 @@ pub async fn check(
         attempts
             .extend(handshakes.with(target, address).into_iter().map(|dial| lookup::dial(path.clone(), dial, host)));
     }
-    judge_handshakes(join_all(attempts).await, request, list);
+    results += judge_handshakes(join_all(attempts).await, dialling);
+    results
 }
 
-/// Returns the addresses whose paths are open.
-fn judge_paths(paths: &[Path], list: &mut Checklist) -> BTreeSet<SocketAddr> {
+/// With the addresses whose paths are open.
+fn judge_paths(paths: &[Path]) -> (Results, BTreeSet<SocketAddr>) {
     let verdicts = Vec::from_iter(paths.iter().map(|path| (path, causes::fault_in_path(path))));
     let open = verdicts.iter().filter(|(_, verdict)| verdict.is_none()).map(|(path, _)| path.asked).collect();
-    for (path, verdict) in verdicts {
-        match (verdict, path.way_out()) {
-            (Some(verdict), _) => report(path, Step::Route, verdict, &open, list),
-            (None, Some(hop)) => {
-                list.note(name(path), Step::Route, StepResult::Passed, format!("{}: {hop}", path.asked))
-            }
-            (None, None) => {}
-        }
-    }
-    open
+    let judged = verdicts.into_iter().filter_map(|(path, verdict)| match verdict {
+        Some(verdict) => Some(fault(path, Step::Route, verdict, &open)),
+        None => Some(Results::passed(name(path), Step::Route, format!("{}: {}", path.asked, path.routed_hop()?))),
+    });
+    (judged.sum(), open)
 }
 
-fn judge_handshakes(attempts: Vec<Attempt>, request: &CheckRequest, list: &mut Checklist) {
+fn judge_handshakes(attempts: Vec<Attempt>, dialling: &Dialling) -> Results {
     let passed = attempts.iter().filter(|attempt| matches!(attempt.outcome, DialOutcome::Passed { .. }));
     let answered = BTreeSet::from_iter(passed.map(|attempt| attempt.path.asked));
-    let (mut failed, mut expiring) = (BTreeSet::new(), BTreeSet::new());
+    let (mut results, mut failed, mut warned) = (Results::default(), BTreeSet::new(), BTreeSet::new());
     for mut attempt in attempts {
         let Attempt { dial, path, outcome, failure } = &mut attempt;
         let name = name(path).to_owned();
         if let DialOutcome::Passed { took, certificate, .. } = outcome {
-            if let Some(verdict) = handshakes::judge_certificate(&name, path.target.as_deref(), dial, certificate, list)
-                && expiring.insert(name.clone())
-            {
-                list.find(&name, Step::Certificate, Severity::Warning, verdict.about(path.subject()));
+            let (row, expiring) = handshakes::judge_certificate(path.target.as_deref(), dial, certificate);
+            results += row;
+            if let Some(verdict) = expiring.filter(|_| warned.insert(name.clone())) {
+                results += Results::fault(&name, Step::Certificate, Severity::Warning, verdict.about(path.subject()));
             }
             let layers = if dial.trust == Trust::NoTls { "TCP" } else { "TCP and TLS" };
-            let detail = format!("{}: {layers} in {} ms", path.asked, took.as_millis());
-            list.note(name, Step::Handshake, StepResult::Passed, detail);
+            results +=
+                Results::passed(name, Step::Handshake, format!("{}: {layers} in {} ms", path.asked, took.as_millis()));
             continue;
         }
         if matches!(outcome, DialOutcome::TlsFailed(TlsFault::WantsClientCertificate))
-            && path.target.as_ref().is_some_and(|target| handshakes::may_show_a_certificate(request, target))
+            && path.target.as_ref().is_some_and(|target| handshakes::may_show_a_certificate(dialling, target))
         {
-            list.note(name, Step::Handshake, StepResult::Skipped, handshakes::LACKS_THE_CERTIFICATE);
+            results += Results::skipped(name, Step::Handshake, handshakes::LACKS_THE_CERTIFICATE);
             continue;
         }
         // It may have failed in the same way with another `caBundle`.
@@ -107,18 +103,19 @@ fn judge_handshakes(attempts: Vec<Attempt>, request: &CheckRequest, list: &mut C
             failure.observer = Observer::OwnDial { endpoints_answer };
         }
         if let Some(verdict) = causes::fault_in_attempt(&attempt) {
-            report(&attempt.path, Step::Handshake, verdict, &answered, list);
+            results += fault(&attempt.path, Step::Handshake, verdict, &answered);
         }
     }
+    results
 }
 
 fn name(path: &Path) -> &str {
     path.target.as_ref().map_or("", |target| &target.name)
 }
 
-fn report(path: &Path, step: Step, verdict: Verdict, working: &BTreeSet<SocketAddr>, list: &mut Checklist) {
+fn fault(path: &Path, step: Step, verdict: Verdict, working: &BTreeSet<SocketAddr>) -> Results {
     let works = |other| other != path.asked && working.contains(&other);
     let has_a_spare = path.target.as_ref().is_some_and(|target| target.has_a_spare(works));
     let severity = if has_a_spare { Severity::Warning } else { Severity::Error };
-    list.find(name(path), step, severity, verdict.about(path.subject()));
+    Results::fault(name(path), step, severity, verdict.about(path.subject()))
 }

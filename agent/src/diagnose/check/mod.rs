@@ -3,63 +3,73 @@
 
 mod api;
 mod availability;
+mod conclusion;
 mod counters;
 mod from_host;
 mod handshakes;
 mod names;
 mod planned;
 mod ranges;
+mod results;
 mod through_apiserver;
 mod through_proxy;
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use ipnet::IpNet;
 
-pub use self::through_apiserver::Apiserver;
+use self::handshakes::Dialling;
+pub use self::{
+    results::{Fault, Observation, Results},
+    through_apiserver::Apiserver,
+};
 use super::{
-    causes::{breaks_calls, proxy, risks},
+    advice::Adviser,
+    causes::{availability::apiserver_unreachable, breaks_calls, proxy, risks},
     lookup::{Dialler, Kernel, Origin},
     targets::Directory,
 };
-use crate::{
-    diagnose::{advice::Adviser, causes::availability::apiserver_unreachable},
-    model::{
-        ApiContact, CacheFreshness, Cause, CheckRequest, Checklist, ChecklistRow, Egress, Evidence, Finding, Process,
-        Profile, RatedFinding, Severity, Step, StepResult, Subject, Via,
-    },
+use crate::model::{
+    ApiContact, CacheFreshness, Cause, CheckRequest, Checklist, Cluster, ClusterFlags, Counters, Diagnosis, Egress,
+    Process, Profile, Severity, Step, Subject, Via, WallTime,
 };
 
+const THROUGH_ITSELF: &str =
+    "it is called through the apiserver itself, and no aggregated API is known to serve its path";
+
 pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apiserver: &impl Apiserver) -> Checklist {
-    let mut list = Checklist::new(request.via);
-    if let Some(Process { name, pid, .. }) = &request.apiserver {
-        list.note("apiserver", Step::Configuration, StepResult::Passed, format!("{name} ({pid})"));
-    }
-    let freshness = api::check(&request.api, &request.cluster, &mut list);
-    request.names.iter().for_each(|test| names::check(test, &mut list));
-    planned::add(&request.plan, &mut request.cluster, &mut list);
+    let found = |Process { name, pid, .. }: &Process| {
+        Results::passed("apiserver", Step::Configuration, format!("{name} ({pid})"))
+    };
+    let mut results: Results = request.apiserver.iter().map(found).sum();
+    results += api::check(&request.api, &request.cluster);
+    results += request.names.iter().map(names::check).sum();
+    planned::add(&request.plan, &mut request.cluster);
+    results += planned::check_older_locks(&request.plan, &request.cluster);
 
-    for profile in request.apiserver.iter().map(|process| &process.profile).chain(&request.plan.apiservers) {
-        request.cluster.add_own(&profile.own_webhooks);
-    }
-    let running = request.apiserver.as_ref();
-    let profiles = Vec::from_iter(running.map(|process| &process.profile).into_iter().chain(&request.plan.apiservers));
-    let origin = Origin { netns: request.netns, uid: running.map(|it| it.uid), node: request.node.as_str().into() };
-    ranges::check(&request.plan, &service_ranges(&request, &profiles), &origin, host, &mut list).await;
+    let running = request.apiserver.as_ref().map(|process| &process.profile);
+    let profiles = Vec::from_iter(running.into_iter().chain(&request.plan.apiservers));
+    profiles.iter().for_each(|profile| request.cluster.add_own(&profile.own_webhooks));
+    let uid = request.apiserver.as_ref().map(|process| process.uid);
+    let origin = Origin { netns: request.netns, uid, node: request.node.as_str().into() };
+    results += ranges::check(&request.plan, &service_ranges(&request, &profiles), &origin, host).await;
 
-    let directory = Directory::new(&request.cluster, freshness);
-    check_configuration(&request, &profiles, &directory, freshness, &mut list);
-    let egress = running.map_or(Egress::Direct, |process| process.profile.egress);
+    let (cluster, freshness, first_reading) =
+        (&request.cluster, api::freshness(&request.api), request.counters.iter().flatten().next());
+    let directory = Directory::new(cluster, freshness);
+    results += check_configuration(cluster, &profiles, &directory, freshness, first_reading);
+    let egress = running.map_or(Egress::Direct, |profile| profile.egress);
     let is_tunnelled = egress.is_tunnel() && matches!(request.api, ApiContact::Read { .. });
+    let dialling = Dialling { cluster, running, profiles: &profiles, timeout: request.dial_timeout };
     let (mut relayed, mut dialled, mut proxied) = (Vec::new(), Vec::new(), Vec::new());
     for target in directory.targets.iter().cloned() {
-        let mut skip = |why| list.note(&target.name, Step::Handshake, StepResult::Skipped, why);
         if target.server.is_the_apiserver() {
-            skip("it is called through the apiserver itself, and no aggregated API is known to serve its path");
-        } else if request.via == Via::Host && !is_tunnelled && through_proxy::carries(&request, &target) {
+            results += Results::skipped(&target.name, Step::Handshake, THROUGH_ITSELF);
+        } else if request.via == Via::Host && !is_tunnelled && through_proxy::carries(&dialling, &target) {
             proxied.push(target);
         } else if profiles.iter().any(|profile| proxy::carries_url(profile, &target.server)) {
-            skip("the apiserver calls it through its HTTPS_PROXY");
+            results +=
+                Results::skipped(&target.name, Step::Handshake, "the apiserver calls it through its HTTPS_PROXY");
         } else if request.via == Via::Apiserver || (is_tunnelled && target.server.service().is_some()) {
             relayed.push(target);
         } else {
@@ -68,79 +78,72 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     }
     let profile =
         Profile { dials_pods: profiles.iter().any(|profile| profile.dials_pods), egress, ..Profile::default() };
-    from_host::check(&request, &dialled, &profile, &origin, host, &mut list).await;
-    through_proxy::check(&request, &proxied, host, &mut list).await;
-    through_apiserver::check(&request, &relayed, apiserver, &mut list).await;
-    handshakes::spare_those_that_accept_the_certificate(&request.cluster, &mut list);
-    availability::check(&directory, egress, &mut list);
+    results += from_host::check(&dialling, &dialled, &profile, &origin, host).await;
+    results += through_proxy::check(&dialling, &proxied, host).await;
+    results += through_apiserver::check(&dialling, &relayed, &results, apiserver).await;
+    results = availability::weigh(results, &directory, egress);
     if profiles.is_empty() {
-        counters::check_terminating(request.counters.iter().flatten().next(), &request.cluster, &directory, &mut list);
+        results += counters::check_terminating(first_reading, cluster, &directory, &results);
     }
     if let Some(first) = &request.counters {
-        counters::check(first, &request.cluster, apiserver, &mut list).await;
+        results = counters::weigh(results, first, cluster, apiserver).await;
     }
-    list.untested = count_untested(&directory, &list);
-    list.ignore(&request.ignored);
-    advise(&Adviser { cluster: &request.cluster, directory: &directory, time: request.time }, &mut list);
-    list.findings.sort_by_cached_key(|rated| rated.severity);
-    list
+    let adviser = Adviser { cluster, directory: &directory, time: request.time, cluster_flags: &request.cluster_flags };
+    conclusion::checklist(conclusion::refine(results, &adviser), request.via, &request.ignored, &adviser)
+}
+
+/// The tests of a monitor's round, which knows the cluster and nothing of any host.
+pub async fn through_the_api(
+    cluster: &Cluster,
+    time: WallTime,
+    timeout: Duration,
+    apiserver: &impl Apiserver,
+) -> Results {
+    let directory = Directory::new(cluster, CacheFreshness::Current);
+    let mut results = check_configuration(cluster, &[], &directory, CacheFreshness::Current, None);
+    let (own, others): (Vec<_>, Vec<_>) =
+        directory.targets.iter().cloned().partition(|target| target.server.is_the_apiserver());
+    results += own.iter().map(|target| Results::skipped(&target.name, Step::Handshake, THROUGH_ITSELF)).sum();
+    let dialling = Dialling { cluster, running: None, profiles: &[], timeout: Some(timeout) };
+    results += through_apiserver::check(&dialling, &others, &results, apiserver).await;
+    results = availability::weigh(results, &directory, Egress::Direct);
+    results += counters::check_terminating(None, cluster, &directory, &results);
+    conclusion::refine(
+        results,
+        &Adviser { cluster, directory: &directory, time, cluster_flags: &ClusterFlags::default() },
+    )
 }
 
 /// For a cluster that could not be checked at all.
 pub fn unreachable(why: &str) -> Checklist {
-    let (mut list, verdict) =
-        (Checklist::new(Via::Apiserver), apiserver_unreachable("The API", "no webhook was checked", why));
-    list.find("apiserver", Step::Api, Severity::Error, verdict.about(Subject::default()));
-    list
-}
-
-fn advise(adviser: &Adviser, list: &mut Checklist) {
-    for RatedFinding { severity, finding } in &mut list.findings {
-        if *severity == Severity::Warning {
-            continue;
-        }
-        let (target, failing) = (adviser.target(finding), finding.far_end());
-        let siblings = target
-            .filter(|target| failing.is_some_and(|address| target.endpoint(address).is_some()))
-            .into_iter()
-            .flat_map(|it| it.preferred());
-        let backends = Vec::from_iter(siblings.filter(|other| Some(*other) != failing && list.working.contains(other)));
-        finding.evidence.extend((!backends.is_empty()).then_some(Evidence::OthersAnswer { backends }));
-        adviser.advise(finding);
-    }
-}
-
-/// The webhooks that were shown neither to work nor to fail.
-fn count_untested(directory: &Directory, list: &Checklist) -> usize {
-    let is_a_test = |row: &&ChecklistRow| {
-        row.result == StepResult::Failed
-            || (row.result != StepResult::Skipped && matches!(row.check, Step::Handshake | Step::Counters))
-    };
-    let tested = BTreeSet::from_iter(list.checks.iter().filter(is_a_test).map(|row| row.subject.as_str()));
-    let others = directory.targets.iter().filter(|target| !tested.contains(&*target.name));
-    others.flat_map(|target| &target.webhooks).filter(|webhook| !tested.contains(webhook.name.as_str())).count()
+    let diagnosis = apiserver_unreachable("The API", "no webhook was checked", why).about(Subject::default());
+    let (cluster, directory, cluster_flags) = &Default::default();
+    let adviser = Adviser { cluster, directory, time: WallTime::default(), cluster_flags };
+    conclusion::checklist(
+        Results::fault("apiserver", Step::Api, Severity::Error, diagnosis),
+        Via::Apiserver,
+        &[],
+        &adviser,
+    )
 }
 
 fn check_configuration(
-    request: &CheckRequest,
+    cluster: &Cluster,
     apiservers: &[&Profile],
     directory: &Directory,
     freshness: CacheFreshness,
-    list: &mut Checklist,
-) {
-    let cluster = &request.cluster;
-    if apiservers.is_empty() {
-        counters::check_headless(request.counters.iter().flatten().next(), cluster, list);
-    }
+    reading: Option<&Counters>,
+) -> Results {
+    let headless = apiservers.is_empty().then(|| counters::check_headless(reading, cluster));
     let own = apiservers.iter().flat_map(|profile| risks::in_apiserver(profile, cluster, directory));
     let mut seen = BTreeSet::new();
-    for risk in risks::in_cluster(cluster, directory, freshness, apiservers).into_iter().chain(own) {
+    let risks = risks::in_cluster(cluster, directory, freshness, apiservers).into_iter().chain(own);
+    let rated = risks.filter(|risk| seen.insert(risk.key())).map(|risk| {
         let has_no_usable_pod = risk.cause == Cause::FamilyMismatch && risk.subject.names.target.is_some();
         let severity = if breaks_calls(risk.cause) || has_no_usable_pod { Severity::Error } else { Severity::Warning };
-        if seen.insert(risk.key()) {
-            list.find(subject(&risk), Step::Configuration, severity, risk);
-        }
-    }
+        Results::fault(subject(&risk), Step::Configuration, severity, risk)
+    });
+    headless.into_iter().chain(rated).sum()
 }
 
 fn service_ranges(request: &CheckRequest, apiservers: &[&Profile]) -> Vec<IpNet> {
@@ -157,7 +160,7 @@ fn service_ranges(request: &CheckRequest, apiservers: &[&Profile]) -> Vec<IpNet>
 }
 
 /// What the table lists a risk under.
-fn subject(risk: &Finding) -> String {
+fn subject(risk: &Diagnosis) -> String {
     let names = &risk.subject.names;
     names.target.clone().or(names.webhooks.first().map(|webhook| webhook.name.clone())).unwrap_or("apiserver".into())
 }

@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 
+use super::Results;
 use crate::{
     diagnose::{
         causes::{self, configuration, routing},
         lookup::{self, Kernel, Origin, Path},
     },
-    model::{Cause, Checklist, Family, Plan, Severity, Step, StepResult, Subject},
+    model::{Cause, Family, Plan, Severity, Step, Subject},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,7 +21,7 @@ enum Network {
 }
 
 /// Each range once, in the order that they were given.
-pub async fn check(plan: &Plan, service_ranges: &[IpNet], origin: &Origin, kernel: &impl Kernel, list: &mut Checklist) {
+pub async fn check(plan: &Plan, service_ranges: &[IpNet], origin: &Origin, kernel: &impl Kernel) -> Results {
     let planned = plan.networks.iter().flat_map(|networks| {
         [
             (Network::Machine, &networks.machine[..]),
@@ -28,7 +29,7 @@ pub async fn check(plan: &Plan, service_ranges: &[IpNet], origin: &Origin, kerne
             (Network::Pod, &networks.pod),
         ]
     });
-    let mut seen = BTreeSet::new();
+    let (mut results, mut seen) = (Results::default(), BTreeSet::new());
     for (network, ranges) in planned.chain([(Network::Service, service_ranges)]) {
         for &range in ranges.iter().filter(|range| seen.insert((network, **range))) {
             let mut path = origin.path_to_range(range);
@@ -36,11 +37,11 @@ pub async fn check(plan: &Plan, service_ranges: &[IpNet], origin: &Origin, kerne
                 Network::Machine => lookup::interfaces(&mut path, kernel).await,
                 Network::Service | Network::Pod => lookup::unused_path(&mut path, kernel).await,
             }
-            match network {
-                Network::Machine => machine(range, plan, &path, list),
-                Network::Service => service(range, &path, list),
-                Network::Pod => pod(range, &path, list),
-            }
+            results += match network {
+                Network::Machine => machine(range, plan, &path),
+                Network::Service => service(range, &path),
+                Network::Pod => pod(range, &path),
+            };
         }
     }
     for networks in &plan.networks {
@@ -50,47 +51,48 @@ pub async fn check(plan: &Plan, service_ranges: &[IpNet], origin: &Origin, kerne
             ("pod network", &networks.pod),
         ];
         if let Some(verdict) = configuration::family_mismatch(&lists) {
-            list.find("networks", Step::Configuration, Severity::Warning, verdict.about(Subject::default()));
+            results +=
+                Results::fault("networks", Step::Configuration, Severity::Warning, verdict.about(Subject::default()));
         }
     }
+    results
 }
 
-fn service(range: IpNet, path: &Path, list: &mut Checklist) {
-    match (causes::fault_in_path(path), path.way_out()) {
-        (Some(verdict), _) => list.find(range, Step::Route, Severity::Error, verdict.about(path.subject())),
+fn service(range: IpNet, path: &Path) -> Results {
+    match (causes::fault_in_path(path), path.routed_hop()) {
+        (Some(verdict), _) => Results::fault(range, Step::Route, Severity::Error, verdict.about(path.subject())),
         (None, Some(hop)) => {
             let source = hop.source.map_or(String::new(), |source| format!(", from {source}"));
-            list.note(range, Step::Route, StepResult::Passed, format!("{hop}{source}"));
+            Results::passed(range, Step::Route, format!("{hop}{source}"))
         }
-        (None, None) => list.note(range, Step::Route, StepResult::Skipped, "the routes cannot be read"),
+        (None, None) => Results::skipped(range, Step::Route, "the routes cannot be read"),
     }
 }
 
 /// Routes to pods are the CNI's to add, so until then only the address can be wrong.
-fn pod(range: IpNet, path: &Path, list: &mut Checklist) {
+fn pod(range: IpNet, path: &Path) -> Results {
     match causes::fault_in_path(path).filter(|verdict| verdict.cause == Cause::NoSourceAddress) {
-        Some(verdict) => list.find(range, Step::Address, Severity::Error, verdict.about(path.subject())),
-        None => {
-            list.note(range, Step::Address, StepResult::Passed, format!("pod network; this host has {}", path.family()))
-        }
+        Some(verdict) => Results::fault(range, Step::Address, Severity::Error, verdict.about(path.subject())),
+        None => Results::passed(range, Step::Address, format!("pod network; this host has {}", path.family())),
     }
 }
 
-fn machine(range: IpNet, plan: &Plan, path: &Path, list: &mut Checklist) {
+fn machine(range: IpNet, plan: &Plan, path: &Path) -> Results {
     let addresses = path.facts.interfaces.iter().flat_map(|interfaces| &interfaces.addresses);
     let usable = addresses.filter(|address| address.usable() && Family::of(address.ip) == path.family());
     let held: Vec<_> = usable.map(|address| address.ip).collect();
     if let Some(ip) = held.iter().find(|ip| range.contains(*ip)) {
-        return list.note(range, Step::Address, StepResult::Passed, format!("machine network; this host has {ip}"));
+        return Results::passed(range, Step::Address, format!("machine network; this host has {ip}"));
     }
     // Hosts may be spread over several subnets.
     let lists = plan.networks.iter().map(|networks| &networks.machine).filter(|list| list.contains(&range));
     match lists.flatten().find(|other| held.iter().any(|ip| other.contains(ip))) {
-        Some(other) => {
-            list.note(range, Step::Address, StepResult::Skipped, format!("machine network; this host is in {other}"))
-        }
-        None => {
-            list.find(range, Step::Address, Severity::Error, routing::no_address_in(range, &held).about(path.subject()))
-        }
+        Some(other) => Results::skipped(range, Step::Address, format!("machine network; this host is in {other}")),
+        None => Results::fault(
+            range,
+            Step::Address,
+            Severity::Error,
+            routing::no_address_in(range, &held).about(path.subject()),
+        ),
     }
 }

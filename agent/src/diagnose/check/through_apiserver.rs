@@ -9,7 +9,10 @@ use std::{
 
 use futures_util::future::{join, join_all};
 
-use super::handshakes::{self, Handshakes};
+use super::{
+    Fault, Observation, Results,
+    handshakes::{self, Dialling, TestHandshakes},
+};
 use crate::{
     diagnose::{
         causes::{
@@ -20,9 +23,8 @@ use crate::{
         targets::Target,
     },
     model::{
-        CallSource, Cause, CertificateFault, CheckRequest, Checklist, Counters, Dial, DialOutcome, Egress, Ends,
-        PodPort, Provider, RatedFinding, Relay, RelayReply, Relayed, Rule, Severity, Step, StepResult, Subject,
-        TargetNames, TlsFault, Trust, Webhook, listed,
+        CallSource, Cause, CertificateFault, Counters, Dial, DialOutcome, Egress, Ends, PodPort, Provider, Relay,
+        RelayReply, Relayed, Rule, Severity, Step, Subject, TargetNames, TlsFault, Trust, Webhook, listed,
     },
 };
 
@@ -49,13 +51,20 @@ impl Backend<'_> {
     }
 }
 
-pub async fn check(request: &CheckRequest, targets: &[Arc<Target>], apiserver: &impl Apiserver, list: &mut Checklist) {
+/// `earlier` has the faults that need not be reported again.
+pub async fn check(
+    dialling: &Dialling<'_>,
+    targets: &[Arc<Target>],
+    earlier: &Results,
+    apiserver: &impl Apiserver,
+) -> Results {
     let targets = targets.iter().filter(|target| !target.is_unusable());
-    let Some(timeout) = request.dial_timeout else {
-        return targets.for_each(|target| list.note(&target.name, Step::Handshake, StepResult::Skipped, "--no-dial"));
+    let Some(timeout) = dialling.timeout else {
+        return targets.map(|target| Results::skipped(&target.name, Step::Handshake, "--no-dial")).sum();
     };
-    let backends = Vec::from_iter(targets.flat_map(|target| backends(target, list)));
-    let handshakes = Handshakes::new(&request.cluster, timeout);
+    let backends = Vec::from_iter(targets.clone().flat_map(|target| backends(target)));
+    let mut results: Results = targets.map(|target| untestable(target)).sum();
+    let handshakes = TestHandshakes::new(dialling.cluster, timeout);
     let (mut relays, mut certificates) = (Vec::new(), Vec::new());
     for backend in &backends {
         if let Some(to) = backend.pod.clone() {
@@ -69,33 +78,35 @@ pub async fn check(request: &CheckRequest, targets: &[Arc<Target>], apiserver: &
         }
     }
     let (relays, certificates) = join(join_all(relays), join_all(certificates)).await;
-    judge_own_calls(&relays, request, list);
-    let faulty = judge_relays(&relays, &certificates, request, list);
-    judge_certificates(&certificates, &faulty, request, list);
-    // A port-forward does not take the way that calls take.
-    list.working.retain(|address| !faulty.contains(address));
+    results += judge_own_calls(&relays, dialling, earlier);
+    results += judge_relays(&relays, &certificates, dialling);
+    results += judge_certificates(&certificates, &results.cut_off, dialling);
+    results
 }
 
-fn backends<'a>(target: &'a Target, list: &mut Checklist) -> Vec<Backend<'a>> {
-    let mut skip = |why: &str| list.note(&target.name, Step::Handshake, StepResult::Skipped, why);
-    // This machine's loopback is not the control plane's.
-    let host = target.resolved.iter().copied().find(|address| !address.ip().is_loopback());
-    let mut backends = Vec::from_iter(host.map(|address| Backend { target, address, pod: None }));
+/// This machine's loopback is not the control plane's.
+fn host_of_url(target: &Target) -> Option<SocketAddr> {
+    target.resolved.iter().copied().find(|address| !address.ip().is_loopback())
+}
+
+fn backends(target: &Target) -> impl Iterator<Item = Backend<'_>> {
+    let addresses = host_of_url(target).into_iter().chain(target.preferred());
+    addresses.map(move |address| Backend { target, address, pod: pod_port(target, address) })
+}
+
+/// The rows for those of a target's addresses that the apiserver cannot be asked to dial.
+fn untestable(target: &Target) -> Results {
+    let skipped = |why| Results::skipped(&target.name, Step::Handshake, why);
+    let has_a_url =
+        target.cluster_ips.is_empty() && (target.server.service().is_none() || host_of_url(target).is_some());
     match &target.endpoints {
-        None if target.cluster_ips.is_empty() && (target.server.service().is_none() || host.is_some()) => {
-            skip("the apiserver will dial only pods on request, and this webhook has a URL")
+        None if has_a_url => skipped("the apiserver will dial only pods on request, and this webhook has a URL"),
+        None => skipped("its endpoints are not known"),
+        Some(_) => {
+            let unnamed = target.preferred().filter(|address| pod_port(target, *address).is_none());
+            unnamed.map(|_| skipped("the apiserver can be asked to dial only pods, and an endpoint names none")).sum()
         }
-        None => skip("its endpoints are not known"),
-        Some(_) => {}
     }
-    for address in target.preferred() {
-        let pod = pod_port(target, address);
-        if pod.is_none() {
-            skip("the apiserver can be asked to dial only pods, and an endpoint names none");
-        }
-        backends.push(Backend { target, address, pod });
-    }
-    backends
 }
 
 fn pod_port(target: &Target, address: SocketAddr) -> Option<PodPort> {
@@ -104,7 +115,9 @@ fn pod_port(target: &Target, address: SocketAddr) -> Option<PodPort> {
 }
 
 /// A webhook that matches `pods/proxy` is called for these requests, so their refusal may be its own failure.
-fn judge_own_calls(relays: &[(&Backend, Relayed)], request: &CheckRequest, list: &mut Checklist) {
+fn judge_own_calls(relays: &[(&Backend, Relayed)], dialling: &Dialling, earlier: &Results) -> Results {
+    let egress = egress(dialling, relays.iter().map(|(_, relayed)| relayed));
+    let mut results = Results::default();
     let failures = BTreeMap::from_iter(relays.iter().filter_map(|(_, relayed)| match &relayed.https {
         RelayReply::WebhookFailed { name, error } => Some((name, error)),
         _ => None,
@@ -112,34 +125,22 @@ fn judge_own_calls(relays: &[(&Backend, Relayed)], request: &CheckRequest, list:
     for (name, error) in failures {
         let is_it =
             |webhook: &&Webhook| webhook.id.name == *name && webhook.scope.rules.iter().any(Rule::covers_pod_proxies);
-        for webhook in request.cluster.webhooks.iter().filter(is_it) {
+        // A fault of its Service has been reported already.
+        for webhook in dialling.cluster.webhooks.iter().filter(is_it).filter(|it| !earlier.have_an_error_for(&it.id)) {
             let (mut subject, target) = (Subject::of_webhook(webhook), webhook.server.name());
             subject.names.target = Some(target.clone());
-            // A fault of its Service has been reported already.
-            if !list.has_error_for(&webhook.id) {
-                list.find(
-                    target,
-                    Step::Handshake,
-                    Severity::Error,
-                    relayed::own_call_failed(
-                        webhook,
-                        error,
-                        way_out(request, relays.iter().map(|(_, relayed)| relayed)),
-                    )
-                    .about(subject),
-                );
-            }
+            let diagnosis = relayed::own_call_failed(webhook, error, egress).about(subject);
+            results += Results::fault(target, Step::Handshake, Severity::Error, diagnosis);
         }
     }
+    results
 }
 
-/// Returns the addresses that have a fault.
 fn judge_relays(
     relays: &[(&Backend, Relayed)],
     handshakes: &[(&Backend, Dial, DialOutcome)],
-    request: &CheckRequest,
-    list: &mut Checklist,
-) -> BTreeSet<SocketAddr> {
+    dialling: &Dialling,
+) -> Results {
     // Where this machine has made a handshake of its own, that says more than a hang-up does.
     let says_more = |outcome: &DialOutcome| {
         matches!(outcome, DialOutcome::Passed { .. })
@@ -148,125 +149,121 @@ fn judge_relays(
     let shaken = BTreeSet::from_iter(
         handshakes.iter().filter(|(.., outcome)| says_more(outcome)).map(|(_, dial, _)| dial.address),
     );
-    let mut faults = BTreeMap::<_, Vec<_>>::new();
+    let (mut results, mut faults) = (Results::default(), BTreeMap::<_, Vec<_>>::new());
     let mut in_doubt = BTreeMap::<_, BTreeSet<_>>::new();
     for (backend, relayed) in relays {
         let name = &backend.target.name;
-        let reached = (StepResult::Passed, format!("{}: the apiserver reaches it", backend.address));
-        let (result, detail) = match (RelayFault::of(relayed, backend.address.port()), &relayed.https) {
-            (Some(RelayFault::HangsUp), _) if shaken.contains(&backend.address) => reached,
-            (Some(RelayFault::HangsUp), _) if handshakes::may_show_a_certificate(request, backend.target) => {
-                (StepResult::Skipped, handshakes::LACKS_THE_CERTIFICATE.into())
+        let reached = || {
+            let detail = format!("{}: the apiserver reaches it", backend.address);
+            Results::passed(name, Step::Handshake, detail).showing(name, Observation::Reached)
+        };
+        let skipped = |why: &str| Results::skipped(name, Step::Handshake, why);
+        results += match (RelayFault::of(relayed, backend.address.port()), &relayed.https) {
+            (Some(RelayFault::HangsUp), _) if shaken.contains(&backend.address) => reached(),
+            (Some(RelayFault::HangsUp), _) if handshakes::may_show_a_certificate(dialling, backend.target) => {
+                skipped(handshakes::LACKS_THE_CERTIFICATE)
             }
             (Some(fault), _) => {
-                if fault == RelayFault::HangsUp && request.apiserver.is_none() {
-                    list.may_want_a_certificate.insert(name.to_string());
-                }
                 faults.entry((fault, (!fault.is_shared()).then_some(name))).or_default().push((*backend, relayed));
-                continue;
+                let cut_off = Results { cut_off: [backend.address].into(), ..Results::default() };
+                let may_want_one = fault == RelayFault::HangsUp && dialling.running.is_none();
+                if may_want_one { cut_off.showing(name, Observation::MayWantACertificate) } else { cut_off }
             }
-            (None, RelayReply::Answered(_)) => reached,
-            (None, RelayReply::NotPossible(why)) => (StepResult::Skipped, why.clone()),
+            (None, RelayReply::Answered(_)) => reached(),
+            (None, RelayReply::NotPossible(why)) => skipped(why),
             (None, RelayReply::WebhookFailed { name: refusing, .. }) => {
-                list.in_doubt.insert(name.to_string());
-                (StepResult::Skipped, format!("pods/proxy is refused while calls to {refusing} fail"))
+                skipped(&format!("pods/proxy is refused while calls to {refusing} fail"))
+                    .showing(name, Observation::InDoubt)
             }
             (None, other) => {
                 let why = if let RelayReply::Inconclusive(why) = other { why.clone() } else { format!("{other:?}") };
                 in_doubt.entry(why.clone()).or_default().insert(name);
-                list.in_doubt.insert(name.to_string());
-                (StepResult::Skipped, why)
+                skipped(&why).showing(name, Observation::InDoubt)
             }
         };
-        list.note(name, Step::Handshake, result, detail);
     }
-    for ((fault, _), hit) in &faults {
-        report(*fault, hit, request, list);
-    }
+    results += faults.iter().map(|((fault, _), hit)| one_fault(*fault, hit, dialling)).sum();
     for (why, names) in in_doubt {
-        let finding = unknown::not_tested(&listed(&Vec::from_iter(names)), &why).about(Subject::default());
-        list.findings.push(RatedFinding { severity: Severity::Warning, finding });
+        let diagnosis = unknown::not_tested(&listed(&Vec::from_iter(names)), &why).about(Subject::default());
+        results.faults.push(Fault { severity: Severity::Warning, diagnosis });
     }
-    faults.values().flatten().map(|(backend, _)| backend.address).collect()
+    results
 }
 
 /// How the apiserver reaches pods: as its flags say, or else as its metrics do.
-fn way_out<'a>(request: &CheckRequest, mut replies: impl Iterator<Item = &'a Relayed>) -> Egress {
-    let by_flags =
-        request.apiserver.as_ref().map(|process| process.profile.egress).filter(|egress| egress.is_indirect());
+fn egress<'a>(dialling: &Dialling, mut replies: impl Iterator<Item = &'a Relayed>) -> Egress {
+    let by_flags = dialling.running.map(|profile| profile.egress).filter(|egress| egress.is_indirect());
     by_flags.or_else(|| replies.find_map(|relayed| relayed.tunnel).map(Egress::Tunnel)).unwrap_or_default()
 }
 
-/// A row for each endpoint, and one finding for them all.
-fn report(fault: RelayFault, hit: &[(&Backend, &Relayed)], request: &CheckRequest, list: &mut Checklist) {
+/// A row for each endpoint, and one diagnosis for them all.
+fn one_fault(fault: RelayFault, hit: &[(&Backend, &Relayed)], dialling: &Dialling) -> Results {
     let (backends, replies): (Vec<&Backend>, Vec<&Relayed>) = hit.iter().copied().unzip();
-    let way_out = way_out(request, replies.iter().copied());
+    let (egress, provider) = (egress(dialling, replies.iter().copied()), dialling.cluster.run_by());
     let verdict = fault
-        .verdict(&Vec::from_iter(backends.iter().map(|backend| backend.address)), request.cluster.run_by(), way_out)
+        .verdict(&Vec::from_iter(backends.iter().map(|backend| backend.address)), provider, egress)
         .quoting(replies[0].https.error())
         .logged(replies);
-    let source = if way_out.is_tunnel() || request.cluster.run_by() == Some(Provider::Aks) {
-        CallSource::SomePod
-    } else {
-        CallSource::SomeHost
-    };
+    let source =
+        if egress.is_tunnel() || provider == Some(Provider::Aks) { CallSource::SomePod } else { CallSource::SomeHost };
     let verdict = policies::with_suspects(verdict, backends[0].target, backends[0].address, source);
     let severity = if fault == RelayFault::Hangs { Severity::Warning } else { Severity::Error };
-    for backend in &backends {
-        list.note_fault(&backend.target.name, Step::Handshake, severity, Some(backend.address), verdict.cause);
-    }
+    let row = |it: &&Backend| {
+        Results::row_of_fault(&it.target.name, Step::Handshake, severity, Some(it.address), verdict.cause)
+    };
+    let rows: Results = backends.iter().map(row).sum();
     let mut subject = backends[0].subject();
     let targets = BTreeMap::from_iter(backends.iter().map(|backend| (&backend.target.server, backend.target)));
     if targets.len() > 1 {
         let webhooks = targets.into_values().flat_map(|target| target.webhooks.iter().cloned()).collect();
         subject.names = TargetNames { webhooks, ..TargetNames::default() };
     }
-    list.findings.push(RatedFinding { severity, finding: verdict.about(subject) });
+    Results { faults: vec![Fault { severity, diagnosis: verdict.about(subject) }], ..rows }
 }
 
 fn judge_certificates(
     handshakes: &[(&Backend, Dial, DialOutcome)],
-    faulty: &BTreeSet<SocketAddr>,
-    request: &CheckRequest,
-    list: &mut Checklist,
-) {
-    let mut reported = BTreeSet::new();
+    cut_off: &BTreeSet<SocketAddr>,
+    dialling: &Dialling,
+) -> Results {
+    let (mut results, mut reported) = (Results::default(), BTreeSet::new());
     for (backend, dial, outcome) in handshakes {
         let name = &backend.target.name;
-        let mut skip = |why: &str| {
-            list.note(name, Step::Certificate, StepResult::Skipped, why);
-            None
-        };
-        let fault = match outcome {
+        let skipped = |why: &str| (Results::skipped(name, Step::Certificate, why), None);
+        let failed = || (Results::default(), causes::fault_in_handshake(dial, outcome));
+        let (own, fault) = match outcome {
             DialOutcome::Passed { certificate, served, .. } => {
-                list.served.extend(served.clone().map(|dates| (backend.target.server.clone(), dial.address, dates)));
-                handshakes::judge_certificate(name, Some(backend.target), dial, certificate, list)
+                results.served.extend(served.clone().map(|dates| (backend.target.server.clone(), dial.address, dates)));
+                handshakes::judge_certificate(Some(backend.target), dial, certificate)
             }
             DialOutcome::BadCertificate(CertificateFault::NoBundle) if backend.pod.is_none() => {
-                skip("this machine does not trust its authority, and the control plane may")
+                skipped("this machine does not trust its authority, and the control plane may")
             }
-            DialOutcome::BadCertificate(_) => causes::fault_in_handshake(dial, outcome),
-            _ if faulty.contains(&dial.address) => None,
+            DialOutcome::BadCertificate(_) => failed(),
+            _ if cut_off.contains(&dial.address) => continue,
             DialOutcome::TlsFailed(TlsFault::WantsClientCertificate) => {
-                if handshakes::may_show_a_certificate(request, backend.target) {
-                    skip(handshakes::LACKS_THE_CERTIFICATE)
+                if handshakes::may_show_a_certificate(dialling, backend.target) {
+                    skipped(handshakes::LACKS_THE_CERTIFICATE)
+                } else if dialling.running.is_none() {
+                    (Results::default().showing(name, Observation::MayWantACertificate), failed().1)
                 } else {
-                    list.may_want_a_certificate.extend(request.apiserver.is_none().then(|| name.to_string()));
-                    causes::fault_in_handshake(dial, outcome)
+                    failed()
                 }
             }
-            DialOutcome::TlsFailed(fault) if fault.is_exact() => causes::fault_in_handshake(dial, outcome),
-            _ if dial.trust == Trust::Anyone => None,
-            DialOutcome::NotForwarded(why) | DialOutcome::NotTried(why) => skip(why),
+            DialOutcome::TlsFailed(fault) if fault.is_exact() => failed(),
+            _ if dial.trust == Trust::Anyone => continue,
+            DialOutcome::NotForwarded(why) | DialOutcome::NotTried(why) => skipped(why),
             DialOutcome::NotTls
             | DialOutcome::ProxyRefused(_)
             | DialOutcome::TlsFailed(_)
-            | DialOutcome::Failed { .. } => skip("it showed this machine no certificate"),
+            | DialOutcome::Failed { .. } => skipped("it showed this machine no certificate"),
         };
+        results += own;
         if let Some(verdict) = fault.filter(|verdict| reported.insert((name, verdict.cause))) {
             let severity = if causes::breaks_calls(verdict.cause) { Severity::Error } else { Severity::Warning };
             let step = if verdict.cause == Cause::TlsFailed { Step::Handshake } else { Step::Certificate };
-            list.find(name, step, severity, verdict.about(backend.subject()));
+            results += Results::fault(name, step, severity, verdict.about(backend.subject()));
         }
     }
+    results
 }

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use super::surroundings::{JUST_BEFORE, Surroundings};
+use super::surroundings::{HostRecords, JUST_BEFORE};
 use crate::model::{
     Cause, EndedBy, Event, Evidence, FailureKind, Finding, Incident, LONGEST_PAUSE, Outage, QUIET_TO_END, RISK_GRACE,
     Record, TargetKey, TimelineEntry, WallTime,
@@ -127,7 +127,7 @@ impl Account {
         }
     }
 
-    pub fn finish(self, around: &Surroundings, now: WallTime) -> RecordedIncident {
+    pub fn finish(self, around: &HostRecords, now: WallTime) -> RecordedIncident {
         let Self { outage, mut story, false_ends, recovered, .. } = self;
         let mut incident = outage.incident();
         if outage.announced.is_some() {
@@ -162,7 +162,7 @@ impl Account {
 }
 
 /// An account is whole only if it is the running agent's own, or if its end was recorded.
-fn doubt_what_was_not_recorded(incident: &mut Incident, around: &Surroundings) {
+fn doubt_what_was_not_recorded(incident: &mut Incident, around: &HostRecords) {
     let is_saved = around.is_saved(incident);
     incident.exact &= match incident.end {
         Some(end) => is_saved || !around.has_a_gap_after(end),

@@ -111,9 +111,9 @@ fn report(shares: Vec<OnNode<RecordedIncident>>, all: &[OnNode<Option<WallTime>>
     timeline.sort_by_key(|entry| entry.what.time);
     let (mut verdicts, mut causes) = (each(&shares, |own| &own.story.verdicts), BTreeSet::new());
     verdicts.retain(|verdict| causes.insert(verdict.what.cause));
-    // What is over needs no way out.
-    for OnNode { what: verdict, .. } in verdicts.iter_mut().filter(|_| incident.end.is_some()) {
-        (verdict.way_out.workaround, verdict.way_out.workaround_note) = (None, None);
+    if incident.end.is_some() {
+        verdicts =
+            verdicts.into_iter().map(|OnNode { node, what }| OnNode { node, what: what.in_hindsight() }).collect();
     }
     let by_node = each(&shares, |own| std::slice::from_ref(&own.incident));
     let failures = |cause: &&Cause| {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{
     account::{Account, RecordedIncident, is_counted},
     by_name::ByName,
-    surroundings::{JUST_BEFORE, Surroundings},
+    surroundings::{HostRecords, JUST_BEFORE},
 };
 use crate::model::{
     Event, EventKind, FailureKind, Incident, NodeRecords, Outage, Record, SavedEvent, TargetKey, WallTime, target_keys,
@@ -22,7 +22,7 @@ const LONG_AGO: Duration = Duration::from_hours(24);
 /// Those that ended long before `since` are left out.
 pub fn incidents(node: NodeRecords, since: Option<WallTime>, now: WallTime) -> Vec<RecordedIncident> {
     let NodeRecords { records, open_incidents, is_live, .. } = node;
-    let mut around = Surroundings::default();
+    let mut around = HostRecords::default();
     (around.gaps, around.is_live) = (gaps(&records), is_live);
     let mut announces = announces_from_the_start(&records);
 

@@ -8,7 +8,7 @@ use crate::model::{Buffer, Event, EventKind, Incident, LONGEST_PAUSE, Record, Wa
 pub const JUST_BEFORE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
-pub struct Surroundings {
+pub struct HostRecords {
     /// What happened to the agent, the apiserver, the paths and the configuration. Oldest first.
     records: Vec<Record>,
     last_start: Option<WallTime>,
@@ -22,7 +22,7 @@ pub struct Surroundings {
     pub is_live: bool,
 }
 
-impl Surroundings {
+impl HostRecords {
     pub fn take(&mut self, record: Record) {
         use EventKind::*;
         self.has_journal_lost_events |= matches!(record.event, Event::Lost { buffer: Buffer::Journal, .. });

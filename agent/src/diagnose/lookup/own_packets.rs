@@ -44,7 +44,7 @@ pub async fn dial(mut path: Path, dial: Dial, host: &(impl Kernel + Dialler)) ->
 /// Sends a few SYNs, to name the rule that drops them or to see how far they get.
 pub async fn probe(failure: Option<&Failure>, path: &mut Path, depth: ProbeDepth, kernel: &impl Kernel) {
     let (backend, tunnel) = (path.far_end(), path.tunnel());
-    let hops = path.way_out().into_iter().chain(path.facts.outer_route.as_ref().and_then(Route::hop));
+    let hops = path.routed_hop().into_iter().chain(path.facts.outer_route.as_ref().and_then(Route::hop));
     let dropped_tunnel = tunnel.filter(|_| path.dropped_outer_packet());
     let request = ProbeRequest {
         // A Service might send it to another backend than the one that fails.
@@ -71,7 +71,7 @@ pub async fn probe(failure: Option<&Failure>, path: &mut Path, depth: ProbeDepth
     // The SYN's own mark says which of the marked routes is taken.
     if let Some(mark) = report.mark.filter(|_| !path.facts.marked_routes.is_empty()) {
         let route = steps::route(path, backend, Sender { mark, ..steps::sender_after_firewall(path) }, kernel).await;
-        if route.hop() != path.way_out() {
+        if route.hop() != path.routed_hop() {
             path.facts.tunnel = None;
             path.facts.outer_route = None;
         }

@@ -130,12 +130,12 @@ impl Path {
     /// The way onto the wire, which for a tunnel is that of its outer packets, and the neighbour there.
     pub fn next_hop(&self) -> Option<(&NextHop, IpAddr)> {
         let outer = self.facts.outer_route.as_ref().and_then(Route::hop).zip(self.tunnel().and_then(|it| it.remote));
-        let (hop, to) = outer.or(self.way_out().zip(Some(self.far_end().ip())))?;
+        let (hop, to) = outer.or(self.routed_hop().zip(Some(self.far_end().ip())))?;
         (!hop.local).then_some((hop, hop.via.unwrap_or(to)))
     }
 
     pub fn tunnel(&self) -> Option<Tunnel> {
-        self.facts.tunnel.or_else(|| self.way_out()?.link.tunnel)
+        self.facts.tunnel.or_else(|| self.routed_hop()?.link.tunnel)
     }
 
     /// What the cluster says of the far end.
@@ -224,7 +224,7 @@ impl Path {
         self.facts.backend_route.as_ref().unwrap_or(&self.facts.route)
     }
 
-    pub fn way_out(&self) -> Option<&NextHop> {
+    pub fn routed_hop(&self) -> Option<&NextHop> {
         self.last_route().hop()
     }
 
@@ -252,7 +252,7 @@ impl Path {
     /// The source as the backend sees it.
     pub fn source_address(&self) -> Option<IpAddr> {
         let source = self.entry().map(|entry| entry.source).or(self.source).map(|source| source.ip());
-        source.filter(|ip| !ip.is_unspecified()).or_else(|| self.way_out()?.source)
+        source.filter(|ip| !ip.is_unspecified()).or_else(|| self.routed_hop()?.source)
     }
 
     /// "this host", or its address where that is known.
@@ -262,7 +262,7 @@ impl Path {
 
     /// "eth0 via 192.0.2.254", to follow "left".
     pub fn exit(&self) -> String {
-        let way = match (self.way_out(), self.tunnel()) {
+        let way = match (self.routed_hop(), self.tunnel()) {
             (Some(hop), Some(tunnel)) => format!("{} ({tunnel})", hop.link.name),
             (hop, _) => hop.map_or("this host".into(), ToString::to_string),
         };
@@ -283,7 +283,7 @@ impl Path {
         if let Some(backend) = self.backend().filter(|backend| *backend != self.peer) {
             evidence.push(Evidence::Nat { from: self.peer, to: backend });
         }
-        if let Some(hop) = self.way_out().filter(|_| with_route) {
+        if let Some(hop) = self.routed_hop().filter(|_| with_route) {
             evidence.push(Evidence::Route { dev: hop.link.name.clone(), via: hop.via });
             evidence.extend(self.tunnel().map(|tunnel| Evidence::Tunnel { dev: hop.link.name.clone(), tunnel }));
         }

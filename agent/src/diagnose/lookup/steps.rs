@@ -133,9 +133,9 @@ async fn marked_routes(path: &mut Path, kernel: &impl Kernel) {
     let query = KernelQuery::MarkedRoutes { to: path.far_end(), sender: sender_after_firewall(path) };
     let Answer::MarkedRoutes(mut routes) = ask(path, query, kernel).await else { return };
     let way = |hop: &NextHop| (hop.link.index, hop.via);
-    let mut seen = BTreeSet::from_iter(path.way_out().map(way));
+    let mut seen = BTreeSet::from_iter(path.routed_hop().map(way));
     routes.retain(|(_, hop)| seen.insert(way(hop)));
-    if path.way_out().is_none() && !routes.is_empty() {
+    if path.routed_hop().is_none() && !routes.is_empty() {
         let (mark, hop) = routes.remove(0);
         path.facts.mark = Some(mark);
         match path.cluster_ip {
@@ -148,7 +148,7 @@ async fn marked_routes(path: &mut Path, kernel: &impl Kernel) {
 
 /// The node at the far end of a tunnel, and the route of the outer packets to it.
 async fn tunnel(path: &mut Path, kernel: &impl Kernel) {
-    let Some(hop) = path.way_out().filter(|hop| hop.link.tunnel.is_some()) else { return };
+    let Some(hop) = path.routed_hop().filter(|hop| hop.link.tunnel.is_some()) else { return };
     let to = path.far_end().ip();
     let query = KernelQuery::FarNode { device: hop.link.index, next_hop: hop.via.unwrap_or(to), to };
     if let Answer::FarNode(tunnel) = ask(path, query, kernel).await {
@@ -170,7 +170,7 @@ pub async fn interfaces(path: &mut Path, kernel: &impl Kernel) {
 /// Whether a pod's packets take the default route, and if so which devices they could have taken.
 async fn default_route(path: &mut Path, kernel: &impl Kernel) {
     let is_a_pod = (path.backend().is_some() || path.endpoint().is_some()) && !path.leads_to_a_node();
-    let Some(hop) = path.way_out().filter(|hop| is_a_pod && hop.via.is_some() && hop.link.tunnel.is_none()).cloned()
+    let Some(hop) = path.routed_hop().filter(|hop| is_a_pod && hop.via.is_some() && hop.link.tunnel.is_none()).cloned()
     else {
         return;
     };

@@ -10,9 +10,9 @@ use std::{
 use serde_json::json;
 
 use crate::model::{
-    Availability, CacheFreshness, CallError, Cluster, DefinedIn, Deployment, Endpoint, FailurePolicy, Labels, Moment,
-    NetworkPolicy, Pod, Profile, Protocol, Subject, TargetNames, Webhook, WebhookAddress, WebhookKind, WebhookName,
-    shell_word,
+    Availability, CacheFreshness, CallError, Cluster, Command, DefinedIn, Deployment, Endpoint, FailurePolicy, Fix,
+    Labels, Moment, NetworkPolicy, Pod, Profile, Protocol, Subject, TargetNames, Webhook, WebhookAddress, WebhookKind,
+    WebhookName,
 };
 
 /// One port of a Service, or one host and port of a URL, with all the webhooks that name it.
@@ -46,7 +46,7 @@ pub struct Target {
     /// Its certificates are renewed only on their last day.
     pub is_renewed_late: bool,
     /// The commands that remove its webhooks and no other, if its Service is gone, or has neither pods nor a Deployment.
-    pub removals: BTreeSet<String>,
+    pub removals: BTreeSet<Command>,
     /// The API has not confirmed all this lately.
     pub stale: bool,
     /// When it got a ready endpoint after having none, if that was seen.
@@ -178,8 +178,8 @@ impl Target {
         self.blocking_own_pods = webhooks.iter().filter(blocks).map(|webhook| webhook.id.clone()).collect();
     }
 
-    pub fn removal_commands(&self) -> String {
-        Vec::from_iter(self.removals.iter().take(8).map(|command| format!("`{command}`"))).join(" and ")
+    pub fn removal_commands(&self) -> Fix {
+        Fix::joined(self.removals.iter().take(8).cloned(), " and ")
     }
 
     /// The pod at an address, if it may be read.
@@ -188,9 +188,9 @@ impl Target {
         self.pods.iter().flatten().find(|pod| pod.name == *name)
     }
 
-    /// The start of a command for its namespace.
-    pub fn kubectl(&self) -> String {
-        format!("kubectl -n {}", shell_word(self.server.service().map_or("default", |service| service.parts().0)))
+    /// A command in its namespace.
+    pub fn kubectl(&self, start: &str) -> Command {
+        Command::kubectl_in(self.server.service().map_or("default", |service| service.parts().0), start)
     }
 
     /// The endpoints that a call can reach: ready, and in the family of the first ClusterIP.
@@ -304,23 +304,22 @@ impl Target {
 }
 
 /// An object is deleted only if all of its webhooks are among the `dead`. Otherwise those are taken out by name.
-fn removals(dead: &[&Webhook], cluster: &Cluster) -> BTreeSet<String> {
+fn removals(dead: &[&Webhook], cluster: &Cluster) -> BTreeSet<Command> {
     let removal = |webhook: &&Webhook| {
         let WebhookName { kind, name, configuration, .. } = &webhook.id;
         let DefinedIn::Objects { resource, holds_data: false, .. } = kind.traits().defined_in else { return None };
+        // One that was not read from the API may be in no cluster.
+        let uid = webhook.uid.as_ref()?;
         let object = configuration.as_ref().or((!kind.is_admission()).then_some(name))?;
-        let object = format!("{} {}", resource.trim_end_matches('s'), shell_word(object));
+        let on_the_object = |verb| Command::kubectl(verb).arg(resource.trim_end_matches('s')).arg(object);
         let is_beside_it = |other: &&Webhook| (&other.id.kind, &other.id.configuration) == (kind, configuration);
         let own_dead = Vec::from_iter(dead.iter().copied().filter(is_beside_it));
         if !kind.is_admission() || own_dead.len() == cluster.webhooks.iter().filter(is_beside_it).count() {
-            return Some(format!("kubectl delete {object}"));
+            return Some(on_the_object("delete"));
         }
         let entries = Vec::from_iter(own_dead.iter().map(|own| json!({"name": own.id.name, "$patch": "delete"})));
-        let mut patch = json!({"webhooks": entries});
-        if let Some(uid) = &webhook.uid {
-            patch["metadata"] = json!({"uid": uid});
-        }
-        Some(format!("kubectl patch {object} -p {}", shell_word(&patch.to_string())))
+        let patch = json!({"metadata": {"uid": uid}, "webhooks": entries});
+        Some(on_the_object("patch").arg("-p").arg(patch))
     };
     dead.iter().filter_map(removal).collect()
 }

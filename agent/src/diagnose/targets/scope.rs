@@ -10,8 +10,8 @@ use ipnet::IpNet;
 
 use super::directory::{Directory, Target};
 use crate::model::{
-    CacheFreshness, Cluster, Coverage, Filter, Moment, Netns, OwnWebhook, Pid, Process, Profile, Webhook,
-    WebhookAddress, WebhookKind, WebhookName,
+    CacheFreshness, Cluster, Coverage, Filter, Moment, Netns, OwnWebhook, Pid, Process, Profile, Subject, TargetNames,
+    Webhook, WebhookAddress, WebhookKind, WebhookName,
 };
 
 const MOST_DIALLED: usize = 512;
@@ -198,6 +198,18 @@ impl Scope {
             && self.is_named(process)
             && self.called(api, None).is_none()
             && address.is_some_and(|address| !self.covers(process, address))
+    }
+
+    /// For a diagnosis about a server of the first cluster.
+    pub fn subject_of(&self, server: &WebhookAddress, backend: Option<SocketAddr>) -> Subject {
+        let netns = self.first_netns();
+        let unlisted = || TargetNames {
+            target: Some(self.row_name(netns, server)),
+            service: server.service().cloned(),
+            ..TargetNames::default()
+        };
+        let names = self.target_of_server(netns, server).map_or_else(unlisted, |target| target.names(backend));
+        Subject { names, ..Subject::default() }
     }
 
     /// Those of the cluster, and those of every process.

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     diagnose::{causes::unknown, lookup},
     model::{
-        CallId, CallReport, CallResult, CallStep, CallWay, Finding, Moment, Outcome, Pid, Process, Tally, Timing,
+        CallId, CallReport, CallResult, CallStep, CallWay, Diagnosis, Moment, Outcome, Pid, Process, Tally, Timing,
         WebhookAddress, WebhookKind, WebhookName,
     },
 };
@@ -52,11 +52,11 @@ impl Engine {
     fn calls_tallied(&mut self, process: &Process, mut webhook: WebhookName, tally: Tally) {
         let server = self.accounting.server_of(&self.known.scope, process, &webhook);
         let server = self.known.scope.identify(process, &mut webhook, server);
-        let mut subject = server.as_ref().map(|server| self.known.subject_of(server, None)).unwrap_or_default();
+        let mut subject = server.as_ref().map(|server| self.known.scope.subject_of(server, None)).unwrap_or_default();
         subject.names.webhooks = vec![webhook.clone()];
-        let finding = unknown::calls_only_counted(&webhook, &tally).about(subject);
+        let diagnosis = unknown::calls_only_counted(&webhook, &tally).about(subject);
         let calls = TalliedCalls { netns: process.netns, webhook, server, tally };
-        let events = self.accounting.calls_tallied(&calls, finding, &self.known);
+        let events = self.accounting.calls_tallied(&calls, diagnosis, &self.known);
         self.emit(events);
     }
 
@@ -144,7 +144,7 @@ impl Engine {
             is_cut_short,
         };
         if self.known.scope.is_named(&call.process) {
-            self.slow_answers.add(&call);
+            self.known.slow_answers.add(&call);
             if let Some(certificate) = certificate {
                 self.certificates.add(&call, *certificate, self.known.time);
             }
@@ -175,8 +175,8 @@ impl Engine {
         }
     }
 
-    fn end_tunnel_stall(&mut self, id: CallId, outcome: Outcome, finding: Option<Finding>, at: Moment) {
-        if let Some((label, news)) = self.tunnel_stalls.end(id, outcome, finding, at) {
+    fn end_tunnel_stall(&mut self, id: CallId, outcome: Outcome, diagnosis: Option<Diagnosis>, at: Moment) {
+        if let Some((label, news)) = self.tunnel_stalls.end(id, outcome, diagnosis, at) {
             self.take_from_flows(FlowOutput::News(label, news));
         }
     }
@@ -216,7 +216,7 @@ impl Engine {
     pub(super) fn explain_calls(&mut self) {
         for (call, explained) in self.failed_calls.explain(&self.flows, &self.accounting, &self.known) {
             match explained {
-                Explained::By(finding) => self.call_explained(call, *finding),
+                Explained::By(diagnosis) => self.call_explained(call, *diagnosis),
                 Explained::AfterLookUp(failure, mut path) => self.lookups.start(async |kernel| {
                     lookup::failed_path(&failure, &mut path, kernel).await;
                     LookedUp::FailedDial(call.into(), *failure, *path)
@@ -228,13 +228,13 @@ impl Engine {
     pub(super) fn call_explained(
         &mut self,
         UnexplainedCall { id, call, error }: UnexplainedCall,
-        mut finding: Finding,
+        mut diagnosis: Diagnosis,
     ) {
         if let Some(number) = self.tunnel_stalls.number(id) {
-            self.end_tunnel_stall(id, call.outcome, Some(finding.clone()), call.ended);
-            finding.timing.get_or_insert(Timing { flow: Some(number), elapsed_ms: 0 });
+            self.end_tunnel_stall(id, call.outcome, Some(diagnosis.clone()), call.ended);
+            diagnosis.timing.get_or_insert(Timing { flow: Some(number), elapsed_ms: 0 });
         }
-        let events = self.accounting.call_failed(call, error, finding, &self.known);
+        let events = self.accounting.call_failed(call, error, diagnosis, &self.known);
         self.emit(events);
     }
 }

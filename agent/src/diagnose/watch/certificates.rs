@@ -11,7 +11,7 @@ use super::{carrier::Carrier, known::Known, open_calls::EndedCall};
 use crate::{
     diagnose::{causes::fragility, targets::Scope},
     model::{
-        CallStage, CertificateDates, CertificateRole, CertificateVerdict, Finding, Validity, WallTime, Webhook,
+        CallStage, CertificateDates, CertificateRole, CertificateVerdict, Diagnosis, Validity, WallTime, Webhook,
         WebhookAddress,
     },
 };
@@ -116,13 +116,13 @@ impl Certificates {
     }
 
     /// At most one for each server.
-    pub fn risks(&self, known: &Known) -> Vec<Finding> {
+    pub fn risks(&self, known: &Known) -> Vec<Diagnosis> {
         let risk = |server: &WebhookAddress, backend, dates: &CertificateDates, is_an_authoritys| {
             let validity = Validity { left: dates.left(known.time), whole: dates.whole(), is_an_authoritys };
             let target = known.scope.directory.of_server(server).map(AsRef::as_ref);
             let verdict =
                 fragility::certificate_expiring(&server.name(), target, &CertificateVerdict::Valid(validity))?;
-            Some((server.clone(), verdict.about(known.subject_of(server, backend))))
+            Some((server.clone(), verdict.about(known.scope.subject_of(server, backend))))
         };
         let served = self.0.keys().filter_map(|server| {
             let (backend, served) = self.first_served(server)?;

@@ -12,13 +12,13 @@ use super::{
 };
 use crate::{
     diagnose::{
-        causes::{self, Verdict, by_error, configuration, egress, endpoints, proxy, unknown, webhook},
+        causes::{self, Verdict, by_error, egress, proxy, unknown, webhook},
         lookup::{Failure, Observer, Path},
         targets::Target,
     },
     model::{
-        AnswerFault, CLOCK_SLACK, CallError, CallId, CallStage, Cause, Egress, ErrorKind, Evidence, Finding, Moment,
-        Subject, Symptom, TlsFault, TunnelError, WebhookAddress, shell_word,
+        AnswerFault, CLOCK_SLACK, CallError, CallId, CallStage, Cause, Command, Diagnosis, Egress, Ends, ErrorKind,
+        Evidence, Moment, Subject, Symptom, TlsFault, TunnelError, WebhookAddress, fix,
     },
 };
 
@@ -44,7 +44,7 @@ pub struct UnexplainedCall {
 }
 
 pub enum Explained {
-    By(Box<Finding>),
+    By(Box<Diagnosis>),
     /// Its dial went to an address that was not watched yet.
     AfterLookUp(Box<Failure>, Box<Path>),
 }
@@ -149,7 +149,7 @@ impl Inquiry<'_> {
         let (now, ended) = (self.known.now, self.call.ended);
         match self.best_flow(|fault| self.was_held_up_by(fault)) {
             // A close that came as the call was given up is the webhook's reaction, and not the cause.
-            Some(fault) if fault.finding.cause == Cause::Reset && !fault.in_handshake => {
+            Some(fault) if fault.diagnosis.cause == Cause::Reset && !fault.in_handshake => {
                 Ok(self.by_verdict(webhook::given_up(self.who())))
             }
             Some(fault) => {
@@ -177,7 +177,7 @@ impl Inquiry<'_> {
                 && address.is_none_or(|address| fault.asked == address)
         };
         match (self.best_flow(is_its_dial), address.zip(errno)) {
-            (Some(fault), _) if fault.finding.cause != Cause::Unknown || errno.is_none() => self.by_flow(&fault),
+            (Some(fault), _) if fault.diagnosis.cause != Cause::Unknown || errno.is_none() => self.by_flow(&fault),
             (_, Some((address, errno))) => {
                 let failure = Failure::new(symptom_of_dial(address, errno), Observer::Nobody);
                 Explained::AfterLookUp(failure.into(), self.known.path(&self.call.process, address).into())
@@ -219,7 +219,7 @@ impl Inquiry<'_> {
         };
         let in_handshake = self.call.route.way.is_some_and(|way| way.stage == CallStage::Handshaking);
         match self.best_flow(is_the_close) {
-            Some(fault) if !fault.in_handshake || fault.finding.cause != Cause::Reset => self.by_flow(&fault),
+            Some(fault) if !fault.in_handshake || fault.diagnosis.cause != Cause::Reset => self.by_flow(&fault),
             fault if fault.is_some() || in_handshake => {
                 self.by_verdict(causes::tls::tls_failed(self.who(), self.call.webhook.kind, &TlsFault::HungUp))
             }
@@ -235,12 +235,12 @@ impl Inquiry<'_> {
     fn aggregator_refused(&self) -> Explained {
         let (process, flows, known) = (&self.call.process, self.flows, self.known);
         let by_its_test = |target| {
-            availability::finding(target, flows, known)
+            availability::diagnosis(target, flows, known)
                 .or_else(|| availability::latest_fault(process, target, flows, known))
         };
         match (self.fault_of_the_service(), self.target().and_then(by_its_test)) {
             (Some(verdict), _) => self.by_verdict(verdict),
-            (None, Some(finding)) => Explained::By(finding.into()),
+            (None, Some(diagnosis)) => Explained::By(diagnosis.into()),
             (None, None) if self.call.route.carrier == Carrier::Aggregator => self.by_verdict(self.by_error()),
             (None, None) => self.by_verdict(causes::availability::api_unavailable(&self.call.webhook.name)),
         }
@@ -278,11 +278,7 @@ impl Inquiry<'_> {
     /// What the cluster's current view says is wrong.
     fn fault_of_the_service(&self) -> Option<Verdict> {
         let target = self.target().filter(|target| !target.stale)?;
-        let is_proxied = proxy::carries_url(&self.call.process.profile, &target.server);
-        configuration::service_missing(target)
-            .or_else(|| configuration::host_without_address(target).filter(|_| !is_proxied))
-            .or_else(|| endpoints::no_endpoints(target))
-            .or_else(|| endpoints::only_terminating(target).filter(|_| self.call.process.profile.dials_pods))
+        causes::fault_of_the_target(target, &[&self.call.process.profile])
     }
 
     fn unexplained(&self) -> Verdict {
@@ -295,25 +291,25 @@ impl Inquiry<'_> {
             verdict = verdict.with(Evidence::OthersAnswer { backends });
             let service = self.call.server.as_ref().and_then(WebhookAddress::service);
             if let Some((service, pod)) = service.zip(self.pod()) {
-                let (namespace, pod) = (shell_word(service.parts().0), shell_word(pod));
-                verdict = verdict.first(format!(
-                    "Only this pod fails: see `kubectl -n {namespace} logs {pod}`, and replace it if need be"
-                ));
+                let logs = Command::kubectl_in(service.parts().0, "logs").arg(pod);
+                verdict = verdict.first(fix!["Only this pod fails: see ", logs, ", and replace it if need be"]);
             }
         }
         let names = self.target().map(|target| target.names(self.call.backend)).unwrap_or_default();
-        let subject = Subject { names, ..Subject::default() };
-        Explained::By(verdict.logged((&self.call.webhook, &self.failed.error, self.call.took())).about(subject).into())
+        let ends = Ends { backend: self.call.backend, dst: self.call.route.destination(), ..Ends::default() };
+        let subject = Subject { process: Some(self.call.process.name()), ends, names };
+        let verdict = verdict.logged((&self.call.webhook, &self.failed.error, self.call.took()));
+        Explained::By(self.known.fit_to_pod(verdict.about(subject)).into())
     }
 
     fn by_flow(&self, fault: &FlowFault) -> Explained {
         let (webhook, error) = (&self.call.webhook.name, &self.failed.error);
         tracing::debug!(
             "a call to {webhook} takes the verdict {} of flow {}; facts: {error:?}",
-            fault.finding.cause,
+            fault.diagnosis.cause,
             fault.flow
         );
-        Explained::By(fault.own_finding().into())
+        Explained::By(fault.own_diagnosis().into())
     }
 
     fn saw_the_end_of(&self, fault: &FlowFault) -> bool {
@@ -339,7 +335,7 @@ impl Inquiry<'_> {
             || server.as_ref().map(|server| self.known.scope.addresses_of(process, server)).unwrap_or_default();
         let addresses = route.destination().map_or_else(listed, |address| vec![address]);
         let is_alike = |fault: &FlowFault| {
-            let far_end = fault.finding.subject.ends.backend.unwrap_or(fault.asked);
+            let far_end = fault.diagnosis.subject.ends.backend.unwrap_or(fault.asked);
             addresses.contains(&fault.asked) && backend.is_none_or(|backend| backend == far_end) && fits(fault)
         };
         let ended = self.flows.ended_faults(process.pid).rev().filter(|fault| is_alike(fault)).take(MOST_COMPARED);

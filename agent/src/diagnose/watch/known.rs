@@ -2,16 +2,20 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use super::{Thresholds, history::Histories, open_calls::OpenCalls};
+use super::{
+    cluster_changes::ClusterChanges, history::Histories, messages::Thresholds, open_calls::OpenCalls,
+    slow_answers::SlowAnswers,
+};
 use crate::{
     diagnose::{
         advice::Adviser,
+        causes::breaks_calls,
         lookup::{Origin, Path},
         targets::{Scope, Target},
     },
     model::{
-        Finding, Moment, Pid, Process, ProcessName, ServiceRouting, Subject, TargetNames, WallTime, WebhookAddress,
-        WebhookKind,
+        Cause, ClusterFlags, Diagnosis, Evidence, Finding, Moment, Pid, Process, ProcessName, ServiceRouting, WallTime,
+        WayOut, WebhookKind,
     },
 };
 
@@ -24,36 +28,49 @@ pub struct Known {
     pub scope: Scope,
     pub histories: Histories,
     pub calls: OpenCalls,
+    pub cluster_changes: ClusterChanges,
+    pub slow_answers: SlowAnswers,
+    pub cluster_flags: ClusterFlags,
 }
 
 impl Known {
     /// `None` for a process of another cluster than the one whose objects are known.
     pub fn adviser(&self, process: Option<&ProcessName>) -> Option<Adviser<'_>> {
-        let is_foreign =
-            process.and_then(|name| self.scope.process(name.pid)).is_some_and(|it| !self.scope.is_named(it));
+        let Self { scope, time, cluster_flags, .. } = self;
+        let is_foreign = process.and_then(|name| scope.process(name.pid)).is_some_and(|it| !scope.is_named(it));
         (!is_foreign).then_some(Adviser {
-            cluster: &self.scope.cluster,
-            directory: &self.scope.directory,
-            time: self.time,
+            cluster: &scope.cluster,
+            directory: &scope.directory,
+            time: *time,
+            cluster_flags,
         })
     }
 
-    /// For a finding about a server of the first cluster.
-    pub fn subject_of(&self, server: &WebhookAddress, backend: Option<SocketAddr>) -> Subject {
-        let netns = self.scope.first_netns();
-        let unlisted = || TargetNames {
-            target: Some(self.scope.row_name(netns, server)),
-            service: server.service().cloned(),
-            ..TargetNames::default()
-        };
-        let names = self.scope.target_of_server(netns, server).map_or_else(unlisted, |target| target.names(backend));
-        Subject { names, ..Subject::default() }
+    pub fn fit_to_pod(&self, diagnosis: Diagnosis) -> Diagnosis {
+        match self.adviser(diagnosis.subject.process.as_ref()) {
+            Some(adviser) => adviser.fit_to_pod(diagnosis),
+            None => diagnosis,
+        }
     }
 
-    pub fn fit_to_pod(&self, finding: &mut Finding) {
-        if let Some(adviser) = self.adviser(finding.subject.process.as_ref()) {
-            adviser.fit_to_pod(finding);
+    /// Only a diagnosis that someone may read gets this, and not the thousands that are folded.
+    pub fn finding(&self, diagnosis: Diagnosis) -> Finding {
+        let Some(adviser) = self.adviser(diagnosis.subject.process.as_ref()) else {
+            return Finding::new(diagnosis, WayOut::default(), ClusterFlags::default());
+        };
+        // It warns that calls go to a proxy, which may pass them on.
+        if diagnosis.cause == Cause::ProxyIntercepts && diagnosis.timing.is_none() {
+            return adviser.warning(diagnosis);
         }
+        let target = adviser.target(&diagnosis).filter(|_| breaks_calls(diagnosis.cause));
+        let changes = target.into_iter().flat_map(|target| {
+            let slow = self.slow_answers.since(&target.server).map(|at| Evidence::ClusterChange {
+                what: format!("the latency of {} rose to over 70% of its timeout", target.name),
+                ago_ms: self.now.since(at).as_millis() as u64,
+            });
+            self.cluster_changes.evidence(&target.server, self.now).chain(slow)
+        });
+        adviser.finding(diagnosis.with(changes))
     }
 
     pub fn target(&self, pid: Pid, address: SocketAddr) -> Option<&Arc<Target>> {

@@ -1,15 +1,26 @@
 //! What the engine is given, and what it gives back.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::Thresholds;
 use crate::model::{
-    Answer, CacheFreshness, CallReport, Change, Cluster, Connected, Event, Filter, Flow, Incident, Netns, OwnWebhook,
-    Pid, Process, Query, WallTime,
+    Answer, CacheFreshness, CallReport, Change, Cluster, ClusterFlags, Connected, Event, Filter, Flow, Incident, Netns,
+    OwnWebhook, Pid, Process, Query, WallTime,
 };
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Thresholds {
+    pub connect: Duration,
+    pub response: Duration,
+}
+
+impl Default for Thresholds {
+    fn default() -> Self {
+        Self { connect: Duration::from_millis(250), response: Duration::from_secs(1) }
+    }
+}
 
 /// When the agent may send SYNs of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +41,8 @@ pub struct Setup {
     /// This host's name.
     pub node: String,
     pub probing: Probing,
+    #[serde(default)]
+    pub cluster_flags: ClusterFlags,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -34,6 +34,7 @@ mod failed_calls;
 mod flows;
 mod history;
 mod known;
+mod label;
 mod messages;
 mod monitor;
 mod open_calls;
@@ -56,29 +57,24 @@ use self::{
     availability::UnavailableTargets,
     call_backends::CallBackends,
     certificates::Certificates,
-    cluster_changes::ClusterChanges,
     failed_calls::{FailedCalls, UnexplainedCall},
     flows::{FlowOutput, Flows, GivenUp},
     known::Known,
     past_faults::PresentFacts,
     paths::{PathCheck, Paths},
     risks::ActiveRisks,
-    slow_answers::SlowAnswers,
     tunnel_stalls::TunnelStalls,
 };
 pub use self::{
-    flows::Thresholds,
-    messages::{Input, Output, Probing, Sampling, Setup},
-    monitor::{Monitor, Round, wants_counters},
+    messages::{Input, Output, Probing, Sampling, Setup, Thresholds},
+    monitor::{Monitor, Round},
 };
 use super::{
     causes,
     lookup::{self, Failure, LookupQueue, Origin, Path},
     targets::Scope,
 };
-use crate::model::{
-    CallSocket, Cause, Connected, Event, Evidence, Filter, Finding, Flow, FlowKey, Moment, Phase, Pid, Process, listed,
-};
+use crate::model::{CallSocket, Connected, Event, Filter, Flow, FlowKey, Moment, Phase, Pid, Process, listed};
 
 /// How often the kernel's counts of successful connections are to be reported.
 pub const COUNTING_INTERVAL: Duration = Duration::from_secs(1);
@@ -111,11 +107,9 @@ pub struct Engine {
     paths: Paths,
     risks: ActiveRisks,
     certificates: Certificates,
-    slow_answers: SlowAnswers,
-    /// The risks that those two find. They come with time, and not with a change.
+    /// The risks of certificates and slow answers. They come with time, and not with a change.
     forecasts: ActiveRisks,
     next_forecast: Moment,
-    cluster_changes: ClusterChanges,
     accounting: Accounting,
     lookups: LookupQueue<LookedUp>,
     /// The reports of processes whose configuration is being read.
@@ -128,7 +122,12 @@ impl Engine {
     pub fn new(setup: Setup) -> Self {
         let scope = Scope::new(setup.ranges, setup.home, &setup.node);
         Self {
-            known: Known { thresholds: setup.thresholds, scope, ..Known::default() },
+            known: Known {
+                thresholds: setup.thresholds,
+                scope,
+                cluster_flags: setup.cluster_flags,
+                ..Known::default()
+            },
             probing: setup.probing,
             flows: Flows::default(),
             call_backends: CallBackends::default(),
@@ -138,10 +137,8 @@ impl Engine {
             paths: Paths::default(),
             risks: ActiveRisks::default(),
             certificates: Certificates::default(),
-            slow_answers: SlowAnswers::default(),
             forecasts: ActiveRisks::default(),
             next_forecast: Moment::default(),
-            cluster_changes: ClusterChanges::default(),
             accounting: Accounting::default(),
             lookups: LookupQueue::new(),
             held: BTreeMap::new(),
@@ -186,38 +183,17 @@ impl Engine {
     }
 
     fn emit(&mut self, events: impl IntoIterator<Item = Event>) {
-        for mut event in events {
-            event.finding_mut().into_iter().for_each(|finding| self.advise(finding));
-            self.outputs.push_back(Output::Event(event.into()));
-        }
-    }
-
-    /// Only a finding that someone may read gets this, and not the thousands that are folded.
-    fn advise(&self, finding: &mut Finding) {
-        let Some(adviser) = self.known.adviser(finding.subject.process.as_ref()) else { return };
-        // It warns that calls go to a proxy, which may pass them on.
-        if finding.cause != Cause::ProxyIntercepts || finding.timing.is_some() {
-            adviser.advise(finding);
-        }
-        if let Some(target) = adviser.target(finding).filter(|_| causes::breaks_calls(finding.cause)) {
-            let now = self.known.now;
-            let slow = self.slow_answers.since(&target.server).map(|at| Evidence::ClusterChange {
-                what: format!("the latency of {} rose to over 70% of its timeout", target.name),
-                ago_ms: now.since(at).as_millis() as u64,
-            });
-            finding.evidence.extend(self.cluster_changes.evidence(&target.server, now).chain(slow));
-        }
+        self.outputs.extend(events.into_iter().map(|event| Output::Event(event.into())));
     }
 
     fn forecast(&mut self) -> Vec<Event> {
-        let Known { scope, now, .. } = &self.known;
-        self.next_forecast = *now + FORECAST_EVERY;
-        let called = self.accounting.called_servers();
+        let (now, called) = (self.known.now, self.accounting.called_servers());
+        self.next_forecast = now + FORECAST_EVERY;
+        self.known.slow_answers.forget_gone(&called);
+        let Known { scope, slow_answers, .. } = &self.known;
         self.certificates.forget_gone(&called, scope);
-        self.slow_answers.forget_gone(&called);
-        let found = [self.certificates.risks(&self.known), self.slow_answers.risks(&self.known)].concat();
-        self.forecasts.replace(found, scope, *now);
-        self.forecasts.announce(*now)
+        self.forecasts.replace([self.certificates.risks(&self.known), slow_answers.risks(scope)].concat(), scope, now);
+        self.forecasts.announce(&self.known)
     }
 
     fn dispatch(&mut self, mut input: Input) {
@@ -260,7 +236,7 @@ impl Engine {
                 self.known.histories.record(netns, change, now);
             }
             Input::Cluster(cluster, freshness) => {
-                self.cluster_changes.compare(&self.known.scope, &cluster, now);
+                self.known.cluster_changes.compare(&self.known.scope, &cluster, now);
                 self.known.scope.set_cluster(cluster, freshness, now);
                 self.scope_changed();
             }
@@ -284,15 +260,15 @@ impl Engine {
                 LookedUp::Paths(checks)
             });
         }
-        let mut events = self.risks.announce(now);
+        let mut events = self.risks.announce(&self.known);
         if now >= self.next_forecast {
             events.extend(self.forecast());
         }
-        for (target, finding) in self.unavailable.iter_mut().flat_map(|it| it.due_findings(&self.flows, &self.known)) {
-            events.extend(self.accounting.target_down(&target, finding, &self.known));
+        for (target, diagnosis) in self.unavailable.iter_mut().flat_map(|it| it.due_diagnoses(&self.flows, &self.known))
+        {
+            events.extend(self.accounting.target_down(&target, diagnosis, &self.known));
         }
-        let facts =
-            PresentFacts { known: &self.known, paths: &self.paths, risks: &self.risks, changes: &self.cluster_changes };
+        let facts = PresentFacts { known: &self.known, paths: &self.paths, risks: &self.risks };
         self.accounting.end_outdated_verdicts(&facts);
         events.extend(self.accounting.on_deadline(&self.known));
         self.emit(events);
@@ -337,7 +313,11 @@ impl Engine {
             let Some(label) = self.accounting.row_for(&self.known.scope, process, flow.asked) else { return };
             self.flows.follow(&flow, label, process.clone());
         }
-        self.flows.observe(flow, &self.known, &self.accounting);
+        self.observe_flow(flow);
+    }
+
+    fn observe_flow(&mut self, flow: Flow) {
+        self.flows.observe(flow, &self.known, |fault| self.accounting.would_fold(fault, &self.known));
     }
 
     fn handshakes_counted(&mut self, connected: &Connected) {
@@ -372,7 +352,7 @@ impl Engine {
                 let events = self.accounting.flow_news(&label, news, &self.known);
                 self.emit(events);
             }
-            FlowOutput::Again(flow) => self.flows.observe(*flow, &self.known, &self.accounting),
+            FlowOutput::Again(flow) => self.observe_flow(*flow),
             FlowOutput::LookUpTranslation(flow, mut path) => self.lookups.start(async |kernel| {
                 lookup::translation(&mut path, kernel).await;
                 LookedUp::NewFlow(*flow, *path)
@@ -408,7 +388,7 @@ impl Engine {
             }
             LookedUp::Connection(pid, socket, path) => self.call_backends.found(pid, socket, &path),
             LookedUp::FailedDial(call, failure, path) => {
-                self.call_explained(*call, causes::judge(&failure, &path).about(path.subject()))
+                self.call_explained(*call, self.known.fit_to_pod(causes::judge(&failure, &path).about(path.subject())))
             }
             LookedUp::Paths(checks) => {
                 let events = self.paths.checked(checks, &self.known);

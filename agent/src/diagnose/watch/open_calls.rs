@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::{carrier::CallRoute, flows::Thresholds};
+use super::{carrier::CallRoute, messages::Thresholds};
 use crate::{
     diagnose::targets::{Scope, Target},
     model::{

@@ -1,28 +1,27 @@
 //! Whether the evidence of a verdict is gone, though no call has been made that would show it.
 
-use super::{cluster_changes::ClusterChanges, known::Known, paths::Paths, risks::ActiveRisks};
+use super::{known::Known, paths::Paths, risks::ActiveRisks};
 use crate::{
     diagnose::targets::Target,
-    model::{Cause, Evidence, Finding, Moment, Netns},
+    model::{Cause, Diagnosis, Evidence, Moment, Netns},
 };
 
 pub struct PresentFacts<'a> {
     pub known: &'a Known,
     pub paths: &'a Paths,
     pub risks: &'a ActiveRisks,
-    pub changes: &'a ClusterChanges,
 }
 
 impl PresentFacts<'_> {
     /// `began` is the start of the call or the flow that failed.
-    pub fn outdate(&self, netns: Netns, verdict: &Finding, began: Moment) -> bool {
+    pub fn outdate(&self, netns: Netns, verdict: &Diagnosis, began: Moment) -> bool {
         let adviser = self.known.adviser(verdict.subject.process.as_ref());
         let target = adviser.as_ref().and_then(|adviser| adviser.target(verdict));
         self.way_is_back(netns, verdict, began)
             || target.is_some_and(|target| self.could_work(target) && self.has_changed(target, verdict, began))
     }
 
-    fn way_is_back(&self, netns: Netns, verdict: &Finding, began: Moment) -> bool {
+    fn way_is_back(&self, netns: Netns, verdict: &Diagnosis, began: Moment) -> bool {
         let addresses = Vec::from_iter([verdict.subject.ends.dst, verdict.subject.ends.backend].into_iter().flatten());
         // A pod's route that was lost to the default route breaks no path.
         let has_a_new_route = || {
@@ -39,7 +38,7 @@ impl PresentFacts<'_> {
         !target.stale && !target.is_unusable() && !self.risks.break_calls_to(&target.name)
     }
 
-    fn has_changed(&self, target: &Target, verdict: &Finding, began: Moment) -> bool {
+    fn has_changed(&self, target: &Target, verdict: &Diagnosis, began: Moment) -> bool {
         let has_lasting_pods = target.endpoints.is_some() && !target.has_only_terminating_endpoints();
         let pod = verdict.far_end().filter(|_| verdict.subject.names.pod.is_some());
         let pod_has_left = pod.is_some_and(|pod| target.preferred().all(|address| address != pod));
@@ -47,7 +46,7 @@ impl PresentFacts<'_> {
             Cause::ServiceMissing => !target.cluster_ips.is_empty() || !target.resolved.is_empty() || has_lasting_pods,
             Cause::NoEndpoints => has_lasting_pods,
             Cause::StaleBackend => verdict.evidence.contains(&Evidence::JustLeft),
-            Cause::CertificateInvalid if self.changes.of_bundle(&target.server) > Some(began) => true,
+            Cause::CertificateInvalid if self.known.cluster_changes.of_bundle(&target.server) > Some(began) => true,
             cause => cause.is_the_servers_fault() && pod_has_left,
         }
     }

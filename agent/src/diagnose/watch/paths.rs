@@ -15,7 +15,7 @@ use crate::diagnose::{
     lookup::{Origin, Path},
 };
 use crate::model::{
-    Cause, Change, Event, Finding, Moment, Netns, Process, ProcessName, Recovery, ServiceRouting, Subject,
+    Cause, Change, Diagnosis, Event, Moment, Netns, Process, ProcessName, Recovery, ServiceRouting, Subject,
 };
 
 /// One command makes several changes, and the states between them mean nothing.
@@ -34,7 +34,7 @@ pub struct PathState {
     address: IpAddr,
     /// Its device when it last worked.
     device: Option<u32>,
-    pub broken: Option<Finding>,
+    pub broken: Option<Diagnosis>,
     /// What last broke it, and when that was mended.
     pub restored: Option<(Cause, Moment)>,
 }
@@ -54,8 +54,8 @@ pub struct Paths {
 }
 
 impl Paths {
-    /// Each destination, with the finding if its path is broken.
-    pub fn all(&self) -> impl Iterator<Item = (Netns, &Destination, Option<&Finding>)> {
+    /// Each destination, with the diagnosis if its path is broken.
+    pub fn all(&self) -> impl Iterator<Item = (Netns, &Destination, Option<&Diagnosis>)> {
         self.all.iter().map(|((netns, to), path)| (*netns, to, path.broken.as_ref()))
     }
 
@@ -118,11 +118,11 @@ impl Paths {
             let broken = match (was_broken, verdict) {
                 (Some(reported), Some(verdict)) if reported.cause == verdict.cause => Some(reported),
                 (_, Some(verdict)) => {
-                    let finding = known.histories.explain(verdict, &path, known.now).about(subject());
-                    events.push(Event::PathBroken(finding.clone()));
-                    Some(finding)
+                    let diagnosis = known.histories.explain(verdict, &path, known.now).about(subject());
+                    events.push(Event::PathBroken(known.finding(diagnosis.clone())));
+                    Some(diagnosis)
                 }
-                (Some(Finding { cause, .. }), None) => {
+                (Some(Diagnosis { cause, .. }), None) => {
                     restored = Some((cause, known.now));
                     let summary = format!("The path to {} works again", path.named(path.asked.ip()));
                     events.push(Event::PathRestored(Recovery { cause, timing: None, subject: subject(), summary }));
@@ -130,7 +130,7 @@ impl Paths {
                 }
                 (None, None) => None,
             };
-            let device = path.way_out().map(|hop| hop.link.index).or(path.earlier_device);
+            let device = path.routed_hop().map(|hop| hop.link.index).or(path.earlier_device);
             self.all.insert(key, PathState { address: path.asked.ip(), device, broken, restored });
         }
         self.is_checking = false;

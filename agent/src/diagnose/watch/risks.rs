@@ -5,12 +5,13 @@ use std::{
     time::Duration,
 };
 
+use super::known::Known;
 use crate::{
     diagnose::{
         causes::{breaks_calls, risks},
         targets::{Directory, Scope},
     },
-    model::{Cause, Cluster, Event, Finding, Moment, RISK_GRACE},
+    model::{Cause, Cluster, Diagnosis, Event, Finding, Moment, RISK_GRACE},
 };
 
 /// A pod that is being replaced leaves the other alone for this long.
@@ -18,7 +19,7 @@ const POD_START: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 struct Risk {
-    finding: Finding,
+    diagnosis: Diagnosis,
     /// When to announce it, until it has been.
     due: Option<Moment>,
 }
@@ -42,38 +43,45 @@ impl ActiveRisks {
         self.replace(found, scope, now);
     }
 
-    pub fn replace(&mut self, found: Vec<Finding>, scope: &Scope, now: Moment) {
-        let known: BTreeMap<_, _> = self.0.iter().map(|risk| (risk.finding.key(), risk.due)).collect();
+    pub fn replace(&mut self, found: Vec<Diagnosis>, scope: &Scope, now: Moment) {
+        let known: BTreeMap<_, _> = self.0.iter().map(|risk| (risk.diagnosis.key(), risk.due)).collect();
         let changing = scope.directory.targets.iter().filter(|target| target.is_changing());
         let changing = BTreeSet::from_iter(changing.map(|target| target.server.service()));
-        let risks = found.into_iter().map(|finding| {
+        let risks = found.into_iter().map(|diagnosis| {
             let first_due = now
-                + match finding.cause {
-                    Cause::SingleReplica if changing.contains(&finding.subject.names.service.as_ref()) => POD_START,
+                + match diagnosis.cause {
+                    Cause::SingleReplica if changing.contains(&diagnosis.subject.names.service.as_ref()) => POD_START,
                     cause if cause == Cause::SingleReplica || breaks_calls(cause) => RISK_GRACE,
                     _ => Duration::ZERO,
                 };
-            Risk { due: known.get(&finding.key()).copied().unwrap_or(Some(first_due)), finding }
+            Risk { due: known.get(&diagnosis.key()).copied().unwrap_or(Some(first_due)), diagnosis }
         });
         self.0 = risks.collect();
     }
 
     /// Whether or not that has been announced yet.
     pub fn break_calls_to(&self, target: &str) -> bool {
-        let mut findings = self.0.iter().map(|risk| &risk.finding);
-        findings.any(|risk| breaks_calls(risk.cause) && risk.subject.names.target.as_deref() == Some(target))
+        let mut diagnoses = self.0.iter().map(|risk| &risk.diagnosis);
+        diagnoses.any(|risk| breaks_calls(risk.cause) && risk.subject.names.target.as_deref() == Some(target))
     }
 
     pub fn deadline(&self) -> Option<Moment> {
         self.0.iter().filter_map(|risk| risk.due).min()
     }
 
-    pub fn announce(&mut self, now: Moment) -> Vec<Event> {
-        let due = self.0.iter_mut().filter_map(|risk| risk.due.take_if(|due| *due <= now).and(Some(&risk.finding)));
-        due.cloned().map(Event::Risk).collect()
+    pub fn announce(&mut self, known: &Known) -> Vec<Event> {
+        let due = self.0.iter_mut().filter_map(|risk| risk.due.take_if(|due| *due <= known.now).and(Some(&*risk)));
+        due.map(|risk| Event::Risk(risk.finding(known))).collect()
     }
 
-    pub fn announced(&self) -> impl Iterator<Item = &Finding> {
-        self.0.iter().filter(|risk| risk.due.is_none()).map(|risk| &risk.finding)
+    pub fn announced(&self, known: &Known) -> Vec<Finding> {
+        self.0.iter().filter(|risk| risk.due.is_none()).map(|risk| risk.finding(known)).collect()
+    }
+}
+
+impl Risk {
+    /// A risk is about the pods as they are now.
+    fn finding(&self, known: &Known) -> Finding {
+        known.finding(known.fit_to_pod(self.diagnosis.clone()))
     }
 }

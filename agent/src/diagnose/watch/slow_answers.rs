@@ -5,10 +5,13 @@ use std::{
     time::Duration,
 };
 
-use super::{known::Known, open_calls::EndedCall};
+use super::open_calls::EndedCall;
 use crate::{
-    diagnose::causes::{Verdict, fragility},
-    model::{Finding, Moment, Outcome, WebhookAddress, WebhookName},
+    diagnose::{
+        causes::{Verdict, fragility},
+        targets::Scope,
+    },
+    model::{Diagnosis, Moment, Outcome, WebhookAddress, WebhookName},
 };
 
 const MOST_WEBHOOKS: usize = 512;
@@ -18,7 +21,7 @@ const LEAST_SLOW: u64 = 3;
 const LEAST_SPAN: Duration = Duration::from_secs(15);
 const LEAST_PERCENT: u64 = 10;
 
-/// Until then, fast answers for this long end the spell.
+/// Until then, fast answers for this long end the period.
 const PAUSE: Duration = Duration::from_secs(30);
 
 /// A warning ends after a period in which the slow answers were below this share.
@@ -36,7 +39,7 @@ pub struct Answers<'a> {
 
 /// The answers of one webhook since a slow one.
 #[derive(Debug)]
-struct Spell {
+struct SlowPeriod {
     webhook: WebhookName,
     began: Moment,
     latest_slow: Moment,
@@ -51,7 +54,7 @@ struct Spell {
 
 /// By the server, and the webhook's name.
 #[derive(Debug, Default)]
-pub struct SlowAnswers(BTreeMap<WebhookAddress, BTreeMap<String, Spell>>);
+pub struct SlowAnswers(BTreeMap<WebhookAddress, BTreeMap<String, SlowPeriod>>);
 
 impl SlowAnswers {
     pub fn add(&mut self, call: &EndedCall) {
@@ -73,17 +76,17 @@ impl SlowAnswers {
         let Some(timeout) = answers.webhook.timeout() else { return };
         let (name, is_slow) = (&answers.webhook.name, answers.took > timeout * 7 / 10);
         if is_slow && (self.0.len() < MOST_WEBHOOKS || self.0.contains_key(server)) {
-            self.0.entry(server.clone()).or_default().entry(name.clone()).or_insert_with(|| Spell::new(answers));
+            self.0.entry(server.clone()).or_default().entry(name.clone()).or_insert_with(|| SlowPeriod::new(answers));
         }
-        if let Some(spells) = self.0.get_mut(server)
-            && spells.get_mut(name).is_some_and(|spell| !spell.goes_on(answers, is_slow))
+        if let Some(periods) = self.0.get_mut(server)
+            && periods.get_mut(name).is_some_and(|period| !period.goes_on(answers, is_slow))
         {
-            spells.remove(name);
+            periods.remove(name);
         }
     }
 
     pub fn forget_gone(&mut self, called: &BTreeSet<&WebhookAddress>) {
-        self.0.retain(|server, spells| called.contains(server) && !spells.is_empty());
+        self.0.retain(|server, periods| called.contains(server) && !periods.is_empty());
     }
 
     /// When a server's answers began to be slow, if they still are.
@@ -91,24 +94,24 @@ impl SlowAnswers {
         self.0
             .get(server)?
             .values()
-            .filter(|spell| spell.slow > 1 || spell.warning.is_some())
-            .map(|spell| spell.began)
+            .filter(|period| period.slow > 1 || period.warning.is_some())
+            .map(|period| period.began)
             .min()
     }
 
     /// At most one for each server.
-    pub fn risks(&self, known: &Known) -> Vec<Finding> {
-        let risk = |(server, spells): (&WebhookAddress, &BTreeMap<String, Spell>)| {
-            let warned = Vec::from_iter(spells.values().filter(|spell| spell.warning.is_some()));
-            let mut subject = known.subject_of(server, None);
-            subject.names.webhooks = warned.iter().map(|spell| spell.webhook.clone()).collect();
+    pub fn risks(&self, scope: &Scope) -> Vec<Diagnosis> {
+        let risk = |(server, periods): (&WebhookAddress, &BTreeMap<String, SlowPeriod>)| {
+            let warned = Vec::from_iter(periods.values().filter(|period| period.warning.is_some()));
+            let mut subject = scope.subject_of(server, None);
+            subject.names.webhooks = warned.iter().map(|period| period.webhook.clone()).collect();
             Some(warned.first()?.warning.clone()?.about(subject))
         };
         self.0.iter().filter_map(risk).collect()
     }
 }
 
-impl Spell {
+impl SlowPeriod {
     fn new(answers: &Answers) -> Self {
         let at = answers.started;
         Self {
@@ -123,7 +126,7 @@ impl Spell {
         }
     }
 
-    /// Counts the answers, and says whether the spell goes on.
+    /// Counts the answers, and says whether the period goes on.
     fn goes_on(&mut self, answers: &Answers, is_slow: bool) -> bool {
         self.all += answers.count;
         if is_slow {

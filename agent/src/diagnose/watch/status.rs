@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use super::{
     Engine,
-    accounting::{Label, OVERFLOW, Rows},
+    accounting::{OVERFLOW, Rows},
+    label::Label,
     paths::Destination,
 };
 use crate::{
     diagnose::causes::breaks_calls,
-    model::{Finding, Moment, RangeStatus, Recent, SCHEMA, State, Status, TargetStatus},
+    model::{Diagnosis, Moment, RangeStatus, Recent, SCHEMA, State, Status, TargetStatus},
 };
 
 impl Engine {
@@ -17,10 +18,11 @@ impl Engine {
         let scope = &self.known.scope;
         let mut rows = self.accounting.rows(&self.known, self.flows.open(), now);
         let ranges = self.add_paths(&mut rows);
-        for risk in self.risks.announced().filter(|risk| breaks_calls(risk.cause)) {
+        let risks = [self.risks.announced(&self.known), self.forecasts.announced(&self.known)].concat();
+        for risk in risks.iter().filter(|risk| breaks_calls(risk.cause)) {
             let Some(name) = risk.subject.names.target.as_deref() else { continue };
             if let Some(row) = rows.get_mut(&Label { name: name.into(), netns: scope.first_netns() }) {
-                mark_broken(row, risk);
+                row.mark_broken(risk.clone());
             }
         }
         for (server, role, time) in self.certificates.expiries(scope) {
@@ -29,11 +31,6 @@ impl Engine {
                 row.certificates_expire.entry(role).and_modify(|first| *first = time.min(*first)).or_insert(time);
             }
         }
-        let mut risks = Vec::from_iter(self.risks.announced().chain(self.forecasts.announced()).cloned());
-        rows.values_mut()
-            .filter_map(|row| row.verdict.as_mut())
-            .chain(&mut risks)
-            .for_each(|finding| self.advise(finding));
         let has_several = rows.keys().any(|label| Some(label.netns) != rows.keys().next().map(|first| first.netns));
         let labelled = |(label, row): (Label, TargetStatus)| TargetStatus {
             target: label.name.to_string(),
@@ -69,21 +66,16 @@ impl Engine {
                 Destination::Range(range) => {
                     let status = ranges.entry(*range).or_insert(RangeStatus { range: *range, up: true, verdict: None });
                     if broken.is_some() {
-                        (status.up, status.verdict) = (false, broken.cloned());
+                        (status.up, status.verdict) = (false, broken.cloned().map(|broken| self.known.finding(broken)));
                     }
                 }
                 Destination::Target { name, .. } => {
                     let Some(row) = rows.get_mut(&Label { name: name.clone(), netns }) else { continue };
                     row.path_up = Some(row.path_up != Some(false) && broken.is_none());
-                    broken.iter().for_each(|finding| mark_broken(row, finding));
+                    broken.iter().for_each(|diagnosis| row.mark_broken(self.known.finding(Diagnosis::clone(diagnosis))));
                 }
             }
         }
         ranges.into_values().collect()
     }
-}
-
-fn mark_broken(row: &mut TargetStatus, finding: &Finding) {
-    (row.state, row.cause, row.verdict) = (State::Broken, Some(finding.cause), Some(finding.clone()));
-    row.ended = None;
 }

@@ -341,11 +341,10 @@ fn count(events: &[Event], kind: EventKind) -> u64 {
 fn unended_stalls(events: &[Event]) -> HashSet<u64> {
     let (mut stalled, mut failed) = (HashSet::new(), HashSet::new());
     for event in events {
-        let (Event::FlowStalled(Finding { timing, .. })
-        | Event::FlowFailed(Finding { timing, .. })
-        | Event::FlowRecovered(Recovery { timing, .. })) = event
-        else {
-            continue;
+        let timing = match event {
+            Event::FlowStalled(finding) | Event::FlowFailed(finding) => finding.timing,
+            Event::FlowRecovered(Recovery { timing, .. }) => *timing,
+            _ => continue,
         };
         let number = timing.unwrap().flow.unwrap();
         assert!(!failed.contains(&number), "{event:?}");

@@ -7,12 +7,12 @@ use std::{
 };
 
 use super::{
-    accounting::Label,
     flows::{Ending, FlowFault, FlowNews, GivenUp},
     known::Known,
+    label::Label,
     open_calls::OpenCall,
 };
-use crate::model::{CallId, Closer, Ends, Finding, Moment, Outcome, Pid, Subject, Symptom, TargetNames};
+use crate::model::{CallId, Closer, Diagnosis, Ends, Moment, Outcome, Pid, Subject, Symptom, TargetNames};
 
 #[derive(Debug, Default)]
 pub struct TunnelStalls(BTreeMap<CallId, (Label, FlowFault)>);
@@ -27,12 +27,12 @@ impl TunnelStalls {
         FlowNews::Stalled(fault)
     }
 
-    /// `finding` is what the call's whole wait has shown, if it has failed.
+    /// `diagnosis` is what the call's whole wait has shown, if it has failed.
     pub fn end(
         &mut self,
         id: CallId,
         outcome: Outcome,
-        finding: Option<Finding>,
+        diagnosis: Option<Diagnosis>,
         at: Moment,
     ) -> Option<(Label, FlowNews)> {
         let (label, stall) = self.0.remove(&id)?;
@@ -41,9 +41,9 @@ impl TunnelStalls {
             Outcome::Cancelled => Ending::GivenUp(GivenUp::Cancelled),
             Outcome::Rejected | Outcome::AdmittedUnchecked => Ending::GivenUp(GivenUp::Closed(Closer::Process)),
         };
-        let subject = stall.finding.subject.clone();
-        let finding = finding.map_or(stall.finding, |finding| Finding { subject, ..finding }.into());
-        Some((label, FlowNews::Ended(FlowFault { finding, seen: at, until: Some(at), ..stall }, ending)))
+        let subject = stall.diagnosis.subject.clone();
+        let diagnosis = diagnosis.map_or(stall.diagnosis, |diagnosis| Diagnosis { subject, ..diagnosis }.into());
+        Some((label, FlowNews::Ended(FlowFault { diagnosis, seen: at, until: Some(at), ..stall }, ending)))
     }
 
     /// For calls whose ends will not be reported.
@@ -89,6 +89,6 @@ pub fn stall_of(call: &OpenCall, known: &Known) -> Option<FlowFault> {
         since: call.started,
         seen: known.now,
         until: None,
-        finding: verdict.logged(call).about(subject).into(),
+        diagnosis: known.fit_to_pod(verdict.logged(call).about(subject)).into(),
     })
 }

@@ -27,7 +27,7 @@ pub struct Losses {
     pub calls: u64,
 }
 
-pub struct Counters {
+pub struct KernelCounters {
     totals: Array<MapData, Plain<Totals>>,
     targets: maps::HashMap<MapData, Plain<TargetKey>, Plain<Successes>>,
     counted: HashMap<TargetKey, Successes>,
@@ -38,7 +38,7 @@ pub struct Counters {
     calls_lost: Cursor,
 }
 
-impl Counters {
+impl KernelCounters {
     pub(super) fn new(totals: maps::Map, targets: maps::Map) -> Result<Self> {
         let [entered, successes, reports_lost, flows_lost, calls_lost] = Default::default();
         let (totals, targets) = (totals.try_into()?, targets.try_into()?);

@@ -28,7 +28,7 @@ use aya::{
 use tokio::io::unix::AsyncFd;
 
 use self::{
-    counters::Counters, decode::Decoder, filter::KernelFilter, log::BpfLog, outer_drops::OuterDrops,
+    counters::KernelCounters, decode::Decoder, filter::KernelFilter, log::BpfLog, outer_drops::OuterDrops,
     placement::Placement,
 };
 pub use self::{counters::Losses, decode::Report, load::check_host, syscall::tcx_programs, uprobes::CallProgram};
@@ -71,7 +71,7 @@ pub struct SocketKey(u64);
 pub struct Bpf {
     pub placement: Placement,
     pub filter: KernelFilter,
-    pub counters: Counters,
+    pub counters: KernelCounters,
     pub outer_drops: OuterDrops,
     ring: RingBuf<MapData>,
     ring_ready: AsyncFd<OwnedFd>,
@@ -102,7 +102,7 @@ impl Bpf {
         let calls = Uprobes::new(call_program, [map("FUNCTIONS")?, map("CALLS")?, map("TALLIES")?])?;
         let probes = Self {
             filter: KernelFilter::new(map("PROCESSES")?, map("RANGES")?)?,
-            counters: Counters::new(map(".bss")?, map("TARGETS")?)?,
+            counters: KernelCounters::new(map(".bss")?, map("TARGETS")?)?,
             outer_drops: OuterDrops::new(map("TUNNELS")?, map("OUTER_DROPS")?)?,
             ring_ready: super::readable(ring.as_fd().try_clone_to_owned()?)?,
             ring,

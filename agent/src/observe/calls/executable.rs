@@ -51,7 +51,7 @@ struct Sections {
 
 /// A function to look for, by its full name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Wanted<'a> {
+pub enum WantedSymbol<'a> {
     /// One to probe, which begins with Go's stack check.
     Function(&'a str),
     /// One to probe that calls no other, and so has no stack check. Its one argument is an interface.
@@ -60,20 +60,22 @@ pub enum Wanted<'a> {
     Address(&'a str),
 }
 
-pub fn read<F: Read + Seek>(mut file: F, wanted: &[Wanted]) -> Result<Executable> {
+pub fn read<F: Read + Seek>(mut file: F, wanted: &[WantedSymbol]) -> Result<Executable> {
     let sections = sections(&mut file)?;
-    let names = wanted.iter().map(|(Wanted::Function(name) | Wanted::Leaf(name) | Wanted::Address(name))| *name);
+    let names = wanted
+        .iter()
+        .map(|(WantedSymbol::Function(name) | WantedSymbol::Leaf(name) | WantedSymbol::Address(name))| *name);
     let entries = entries(&mut file, sections.table.clone(), &Vec::from_iter(names))?;
-    let checked = wanted.iter().zip(&entries).filter(|(wanted, _)| matches!(wanted, Wanted::Function(_)));
+    let checked = wanted.iter().zip(&entries).filter(|(wanted, _)| matches!(wanted, WantedSymbol::Function(_)));
     let checked = Vec::from_iter(checked.filter_map(|(_, entry)| *entry));
     ensure!(!checked.is_empty(), "it has none of the apiserver's functions");
     let start = start_of_go_code(&mut file, &sections, &checked).context("its functions do not begin as Go's do")?;
-    let place = |(wanted, entry): (&Wanted, Option<u64>)| {
+    let place = |(wanted, entry): (&WantedSymbol, Option<u64>)| {
         let code = bytes_at(&mut file, sections.text.start + start + entry?).ok()?;
         let within = match wanted {
-            Wanted::Function(_) => breakpoint_in_stack_check(sections.architecture, &code)?,
-            Wanted::Leaf(_) => begins_as_a_leaf(sections.architecture, &code).then_some(0)?,
-            Wanted::Address(_) => 0,
+            WantedSymbol::Function(_) => breakpoint_in_stack_check(sections.architecture, &code)?,
+            WantedSymbol::Leaf(_) => begins_as_a_leaf(sections.architecture, &code).then_some(0)?,
+            WantedSymbol::Address(_) => 0,
         };
         let offset = start + entry? + within;
         Some(CodePlace {
@@ -287,7 +289,7 @@ pub mod tests {
         for (c_code, section) in [(0, ".gopclntab"), (256, ".data.rel.ro.gopclntab"), (4112, ".data.rel.ro")] {
             let found = read(
                 Cursor::new(sample(c_code, section)),
-                &["a.second", "a.missing", "a.first", "first"].map(Wanted::Function),
+                &["a.second", "a.missing", "a.first", "first"].map(WantedSymbol::Function),
             )
             .unwrap();
             let place = |entry| {
@@ -305,12 +307,12 @@ pub mod tests {
     fn a_function_that_begins_otherwise_is_found_only_as_what_it_is() {
         let mut bytes = sample(0, ".gopclntab");
         bytes[384 + 96..][..10].copy_from_slice(&[0x48, 0x89, 0x44, 0x24, 0x08, 0x48, 0x89, 0x5c, 0x24, 0x10]);
-        let mut wanted = vec![Wanted::Function("a.first"); 7];
+        let mut wanted = vec![WantedSymbol::Function("a.first"); 7];
         wanted.extend([
-            Wanted::Function("a.second"),
-            Wanted::Leaf("a.second"),
-            Wanted::Leaf("a.first"),
-            Wanted::Address("a.first"),
+            WantedSymbol::Function("a.second"),
+            WantedSymbol::Leaf("a.second"),
+            WantedSymbol::Leaf("a.first"),
+            WantedSymbol::Address("a.first"),
         ]);
         let found = read(Cursor::new(bytes), &wanted).unwrap().functions;
         let offsets = Vec::from_iter(found[6..].iter().map(|place| place.map(|place| place.file_offset - 384)));
@@ -323,7 +325,7 @@ pub mod tests {
         for (at, value) in (0..whole.len()).flat_map(|at| [0, 1, 0x7f, 0xff].map(|value| (at, value))) {
             let mut bytes = whole.clone();
             bytes[at] = value;
-            let found = read(Cursor::new(&bytes), &["a.first", "a.second"].map(Wanted::Function));
+            let found = read(Cursor::new(&bytes), &["a.first", "a.second"].map(WantedSymbol::Function));
             for place in found.iter().flat_map(|executable| executable.functions.iter().flatten()) {
                 assert_eq!(bytes[place.file_offset as usize - 4..][..5], CHECK, "byte {at} set to {value}");
             }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use hookwatch_common::{function::*, go_type};
 use strum::VariantArray;
 
-use super::executable::{self, CodePlace, Wanted};
+use super::executable::{self, CodePlace, WantedSymbol};
 use crate::model::WebhookKind;
 
 /// Functions that are of use only together. A set that lacks one is left out, and the others stay.
@@ -58,11 +58,11 @@ struct GoFunction {
     id: u8,
     /// Those that need it.
     sets: &'static [FunctionSet],
-    wanted: Wanted<'static>,
+    wanted: WantedSymbol<'static>,
 }
 
 const fn function(id: u8, sets: &'static [FunctionSet], name: &'static str) -> GoFunction {
-    GoFunction { id, sets, wanted: Wanted::Function(name) }
+    GoFunction { id, sets, wanted: WantedSymbol::Function(name) }
 }
 
 /// Where an HTTP/2 request is sent. An executable may hold both implementations and use either, so both are probed.
@@ -106,7 +106,7 @@ const FUNCTIONS: [GoFunction; 31] = {
         function(CALL_AUDIT, &[Audit], "k8s.io/apiserver/plugin/pkg/audit/webhook.(*backend).processEvents.func1"),
         // After each attempt, the apiserver asks one of these two whether its error calls for another.
         function(ATTEMPT_ENDED, &[Authentication, Authorization, Audit], "k8s.io/apiserver/pkg/util/webhook.DefaultShouldRetry"),
-        GoFunction { id: ATTEMPT_ENDED, sets: &[Audit], wanted: Wanted::Leaf("k8s.io/apiserver/plugin/pkg/audit/webhook.retryOnError") },
+        GoFunction { id: ATTEMPT_ENDED, sets: &[Audit], wanted: WantedSymbol::Leaf("k8s.io/apiserver/plugin/pkg/audit/webhook.retryOnError") },
         function(STATUS_ERROR, &[Conversion, Authentication, Authorization, Audit], "k8s.io/apimachinery/pkg/api/errors.NewGenericServerResponse"),
 
         function(DIAL_QUEUED, &[Connections], "net/http.(*Transport).queueForDial"),
@@ -176,16 +176,16 @@ pub fn find(file: &File) -> Result<FoundFunctions> {
     choose(executable.entry, &places.collect())
 }
 
-fn all_wanted() -> impl Iterator<Item = Wanted<'static>> {
+fn all_wanted() -> impl Iterator<Item = WantedSymbol<'static>> {
     let functions = FUNCTIONS.iter().map(|function| function.wanted);
-    let round_trips = HTTP2_ROUND_TRIPS.into_iter().flatten().copied().map(Wanted::Function);
-    functions.chain(round_trips).chain(TYPES.map(|(_, method)| Wanted::Address(method)))
+    let round_trips = HTTP2_ROUND_TRIPS.into_iter().flatten().copied().map(WantedSymbol::Function);
+    functions.chain(round_trips).chain(TYPES.map(|(_, method)| WantedSymbol::Address(method)))
 }
 
 /// `places` has all that was wanted and found.
-fn choose(entry: u64, places: &BTreeMap<Wanted<'static>, CodePlace>) -> Result<FoundFunctions> {
+fn choose(entry: u64, places: &BTreeMap<WantedSymbol<'static>, CodePlace>) -> Result<FoundFunctions> {
     let place = |wanted| places.get(&wanted).copied();
-    let first_found = |names: &[&'static str]| names.iter().find_map(|name| place(Wanted::Function(name)));
+    let first_found = |names: &[&'static str]| names.iter().find_map(|name| place(WantedSymbol::Function(name)));
     let round_trips = Vec::from_iter(HTTP2_ROUND_TRIPS.into_iter().filter_map(first_found));
 
     let is_whole = |set: &FunctionSet| match set {
@@ -199,7 +199,7 @@ fn choose(entry: u64, places: &BTreeMap<Wanted<'static>, CodePlace>) -> Result<F
     let needed = FUNCTIONS.iter().filter(|function| function.sets.iter().any(|set| sets.contains(set)));
     let mut probed = Vec::from_iter(needed.filter_map(|function| Some((function.id, place(function.wanted)?))));
     probed.extend(round_trips.into_iter().map(|place| (SEND_HTTP2, place)));
-    let types = TYPES.iter().filter_map(|(id, method)| Some((*id, place(Wanted::Address(method))?))).collect();
+    let types = TYPES.iter().filter_map(|(id, method)| Some((*id, place(WantedSymbol::Address(method))?))).collect();
     Ok(FoundFunctions { entry, sets, probed, types })
 }
 
@@ -219,7 +219,7 @@ mod tests {
         ];
         for (present, expected) in table {
             let others = FUNCTIONS.iter().map(|function| function.wanted);
-            let wanted = present.iter().copied().map(Wanted::Function).chain(others);
+            let wanted = present.iter().copied().map(WantedSymbol::Function).chain(others);
             let places = wanted.zip((0..).map(|address| CodePlace { file_offset: address, address }));
             let found = choose(0, &places.collect()).unwrap();
             let probed = found.probed.iter().filter(|(id, _)| *id == SEND_HTTP2);

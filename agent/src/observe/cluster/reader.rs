@@ -46,7 +46,7 @@ impl BackOff {
 }
 
 /// A client that sends only a few requests at a time.
-pub fn in_turns(client: Client) -> Client {
+pub fn with_limited_concurrency(client: Client) -> Client {
     let turns = Arc::new(Semaphore::new(MOST_AT_ONCE));
     let service = tower::service_fn(move |request| {
         let (client, turns) = (client.clone(), turns.clone());

@@ -51,7 +51,7 @@ impl Session {
     pub fn new(client: kube::Client, extent: Extent) -> Self {
         let mut session = Self {
             extent,
-            client_for_lists: reader::in_turns(client.clone()),
+            client_for_lists: reader::with_limited_concurrency(client.clone()),
             client,
             also: None,
             news: mpsc::channel(256),

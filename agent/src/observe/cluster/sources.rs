@@ -215,6 +215,7 @@ impl Source {
 
 fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
     let (name, managed_by) = (object.name().to_owned(), super::object_metadata::keeper(&object.metadata));
+    let uid = object.metadata.uid.clone();
     let marked_by = super::object_metadata::provider(&object.metadata);
     let webhooks: Vec<Webhook> = match kind {
         WebhookKind::Conversion => object
@@ -235,17 +236,14 @@ fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
             .flatten()
             .enumerate()
             .filter_map(|(index, webhook)| {
-                Some(Webhook {
-                    position: Some(index),
-                    uid: object.metadata.uid.clone(),
-                    ..objects::admission(&name, kind, webhook).ok()?
-                })
+                Some(Webhook { position: Some(index), ..objects::admission(&name, kind, webhook).ok()? })
             })
             .collect(),
     };
     let complete = |webhook: Webhook| Webhook {
         managed_by: managed_by.clone(),
         marked_by,
+        uid: uid.clone(),
         authorities: crate::observe::certificate_dates::of_authorities(&webhook.trust),
         ..webhook
     };

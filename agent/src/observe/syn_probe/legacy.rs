@@ -66,9 +66,9 @@ struct Packet {
 }
 
 /// The rules and policies that drop, and that the probe's packets may match, with their counts.
-pub struct Counters(Vec<(Direction, FirewallRule, u64)>);
+pub struct RuleCounters(Vec<(Direction, FirewallRule, u64)>);
 
-impl Counters {
+impl RuleCounters {
     pub fn read(request: &ProbeRequest) -> Self {
         let packets = [Direction::Outbound, Direction::Inbound].map(|direction| packet(request, direction));
         let (family, layout) = if packets[0].far_end.is_ipv4() { ("ip", &V4) } else { ("ip6", &V6) };

@@ -24,7 +24,7 @@ pub fn probe(request: &ProbeRequest, wait: Duration, give: impl FnOnce(ProbeRepo
     let mut report = ProbeReport { programs: devices::programs(&request.devices), ..ProbeReport::default() };
     let Ok(mut own) = Syn::prepare(request.to, request.source, request.mark, None) else { return give(report) };
     let mut tracer = Tracer::start(request, own.port).inspect_err(|why| report.untraced = Some(why.clone())).ok();
-    let counters = legacy::Counters::read(request);
+    let counters = legacy::RuleCounters::read(request);
     own.send();
 
     let is_whole_way = request.depth == ProbeDepth::WholeWay;

@@ -2,10 +2,9 @@
 
 use super::extent;
 use crate::{
-    model::{
-        FailurePolicy, Finding, Incident, IncidentReport, OnNode, TimelineEntry, format_duration, listed, shell_word,
-    },
+    model::{FailurePolicy, Finding, Incident, IncidentReport, OnNode, TimelineEntry, format_duration, listed},
     report::{
+        commands::shell_word,
         terminal::{self, Palette, escape_controls},
         text,
     },
@@ -69,18 +68,20 @@ fn end(incident: &Incident) -> String {
 
 /// The cause, what was blocked, the fix and the way out.
 fn lead(finding: &Finding) -> String {
-    let step = |(label, step): (&str, text::Step)| {
+    let step = |(label, step): (&str, text::Paragraph)| {
         let label = label[..1].to_uppercase() + &label[1..];
         match step {
-            text::Step::Prose(text) => format!("**{label}.** {}.\n\n", prose(text)),
-            text::Step::Command(command) => format!("**{label}.**\n\n```sh\n{}\n```\n\n", escape_controls(command)),
+            text::Paragraph::Prose(text) => format!("**{label}.** {}.\n\n", prose(&text)),
+            text::Paragraph::Command(command) => {
+                format!("**{label}.**\n\n```sh\n{}\n```\n\n", escape_controls(&command))
+            }
         }
     };
     format!(
         "**Cause.** `{}`: {}.\n\n{}",
         finding.cause,
         prose(&finding.summary),
-        String::from_iter(text::steps(finding).into_iter().map(step))
+        String::from_iter(text::paragraphs(finding).into_iter().map(step))
     )
 }
 
@@ -157,7 +158,7 @@ fn verdict(OnNode { node, what: finding }: &OnNode<Finding>) -> String {
         prose(node),
         prose(&finding.summary),
         if diagram.is_empty() { diagram } else { format!("```text\n{diagram}```\n\n") },
-        prose(&finding.fix)
+        prose(&text::fix(finding))
     )
 }
 

@@ -81,8 +81,8 @@ fn entry(report: &IncidentReport, palette: Palette) -> String {
     );
     let commonest = report.verdicts.iter().find(|verdict| Some(verdict.what.cause) == report.commonest_cause);
     if let Some(OnNode { what: verdict, .. }) = commonest.or(report.verdicts.last()) {
-        lines.extend(verdict.way_out.blocked.clone().map(|blocked| ("blocked", blocked)));
-        lines.push(("fix", verdict.fix.clone()));
+        lines.extend(verdict.way_out().blocked.clone().map(|blocked| ("blocked", blocked)));
+        lines.push(("fix", text::fix(verdict)));
     }
     text::line(&parts, None)
         + &String::from_iter(lines.iter().map(|(label, line)| text::labelled(label, line, palette)))

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use super::health::{Health, SHOWN_FOR};
 use crate::diagnose::{targets::Scope, watch::open_calls::EndedCall};
-use crate::model::{BackendStatus, Finding, Moment, Netns, Outcome, WebhookAddress};
+use crate::model::{BackendStatus, Diagnosis, Moment, Netns, Outcome, WebhookAddress};
 
 /// For each server. The one that has been idle longest makes room.
 const MOST_BACKENDS: usize = 64;
@@ -36,8 +36,8 @@ struct LatestResults {
 }
 
 impl BackendCounts {
-    /// A failed call comes with its finding.
-    pub fn add(&mut self, call: &EndedCall, finding: Option<Arc<Finding>>, scope: &Scope) {
+    /// A failed call comes with its diagnosis.
+    pub fn add(&mut self, call: &EndedCall, diagnosis: Option<Arc<Diagnosis>>, scope: &Scope) {
         let Some((server, address)) = call.server.as_ref().zip(call.backend) else { return };
         let backends = self.0.entry(call.process.netns).or_default().entry(server.clone()).or_default();
         if backends.len() >= MOST_BACKENDS && !backends.contains_key(&address) {
@@ -55,13 +55,13 @@ impl BackendCounts {
         *calls.outcomes.entry(call.outcome).or_default() += 1;
         calls.total_ns = calls.total_ns.saturating_add(call.took().as_nanos() as u64);
         let latest = calls.webhooks.entry(call.webhook.name.clone()).or_default();
-        if finding.is_some() {
+        if diagnosis.is_some() {
             latest.failed = Some(call.ended);
             latest.failing_since.get_or_insert(call.ended);
         } else if call.outcome == Outcome::Answered {
             (latest.answered, latest.failing_since) = (Some(call.started), None);
         }
-        calls.health.call_ended(call, finding);
+        calls.health.call_ended(call, diagnosis);
     }
 
     /// For a call that has just failed. These have answered its webhook since its pod's previous failure

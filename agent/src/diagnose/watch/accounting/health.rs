@@ -6,7 +6,7 @@ use super::{last_minute::LastMinute, streak::FailureStreak};
 use crate::{
     diagnose::watch::open_calls::EndedCall,
     model::{
-        CLOCK_SLACK, Cause, Cost, DenialCode, FailureKind, Figure, Finding, Moment, Outcome, QUIET_TO_END, Recent,
+        CLOCK_SLACK, Cause, Cost, DenialCode, FailureKind, Figure, Diagnosis, Moment, Outcome, QUIET_TO_END, Recent,
         State, Tally, Times,
     },
 };
@@ -25,7 +25,7 @@ pub struct Health {
     unwell_since: Moment,
     pub last_failure: Option<Moment>,
     /// That of the failure or stall that began last. One that began earlier and hung says less of the present.
-    pub verdict: Option<Arc<Finding>>,
+    pub verdict: Option<Arc<Diagnosis>>,
     pub verdict_began: Moment,
     /// The cause and the last failure of a verdict whose evidence is gone.
     pub ended: Option<(Cause, Moment)>,
@@ -43,38 +43,38 @@ impl Health {
         self.streak = None;
     }
 
-    pub fn note_verdict(&mut self, finding: Arc<Finding>, began: Moment) {
+    pub fn note_verdict(&mut self, diagnosis: Arc<Diagnosis>, began: Moment) {
         if self.verdict.is_none() || began >= self.verdict_began {
-            (self.verdict, self.verdict_began, self.ended) = (Some(finding), began, None);
+            (self.verdict, self.verdict_began, self.ended) = (Some(diagnosis), began, None);
         }
     }
 
-    pub fn failed(&mut self, (kind, count): (FailureKind, u64), finding: Arc<Finding>, span: Range<Moment>) {
+    pub fn failed(&mut self, (kind, count): (FailureKind, u64), diagnosis: Arc<Diagnosis>, span: Range<Moment>) {
         let at = span.end;
         if self.state(at) >= State::Ok {
             self.unwell_since = at;
         }
-        let (total, latest) = self.failures.entry(finding.cause).or_default();
+        let (total, latest) = self.failures.entry(diagnosis.cause).or_default();
         *total += count;
         *latest = at;
         self.last_minute.add(&Recent { failed: Cost::of(kind, count), ..Recent::default() }, at);
         self.last_failure = Some(at);
-        self.note_verdict(finding, span.start);
+        self.note_verdict(diagnosis, span.start);
         if let FailureKind::Call(outcome) = kind {
             self.streak = Some((FailureStreak::extended(self.streak.map(|(streak, _)| streak), at), outcome));
         }
     }
 
-    /// A failed call comes with its finding.
-    pub fn call_ended(&mut self, call: &EndedCall, finding: Option<Arc<Finding>>) {
+    /// A failed call comes with its diagnosis.
+    pub fn call_ended(&mut self, call: &EndedCall, diagnosis: Option<Arc<Diagnosis>>) {
         let mut recent = Recent {
             calls: 1,
             denied: call.denial.is_some().into(),
             denied_5xx: (call.denial == Some(DenialCode::ServerError)).into(),
             ..Recent::default()
         };
-        if let Some(finding) = finding {
-            self.failed((FailureKind::Call(call.outcome), 1), finding, call.started..call.ended);
+        if let Some(diagnosis) = diagnosis {
+            self.failed((FailureKind::Call(call.outcome), 1), diagnosis, call.started..call.ended);
         } else if call.outcome == Outcome::Answered {
             self.succeeded(call.started);
             recent.answers = Times::one(call.took());
@@ -83,11 +83,11 @@ impl Health {
     }
 
     /// Their order is not known, so a webhook that has both answered and failed counts as degraded.
-    pub fn calls_tallied(&mut self, tally: &Tally, finding: Arc<Finding>, now: Moment) {
+    pub fn calls_tallied(&mut self, tally: &Tally, diagnosis: Arc<Diagnosis>, now: Moment) {
         for outcome in [Outcome::Rejected, Outcome::AdmittedUnchecked] {
             let count = tally.get(Figure::Ended(outcome));
             if count > 0 {
-                self.failed((FailureKind::Call(outcome), count), finding.clone(), now - CLOCK_SLACK..now - CLOCK_SLACK);
+                self.failed((FailureKind::Call(outcome), count), diagnosis.clone(), now - CLOCK_SLACK..now - CLOCK_SLACK);
             }
         }
         if tally.answered() > 0 {
@@ -115,7 +115,7 @@ impl Health {
     }
 
     /// Ends a verdict that no answer has followed, if it `is_outdated`. Says whether it did.
-    pub fn end_if(&mut self, now: Moment, is_outdated: impl Fn(&Finding, Moment) -> bool) -> bool {
+    pub fn end_if(&mut self, now: Moment, is_outdated: impl Fn(&Diagnosis, Moment) -> bool) -> bool {
         let is_quiet =
             self.last_failure.is_some_and(|at| Some(at) > self.last_success && now.since(at) >= SETTLES_WITHIN);
         let ends = is_quiet && self.verdict.as_ref().is_some_and(|verdict| is_outdated(verdict, self.verdict_began));

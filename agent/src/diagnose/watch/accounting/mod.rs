@@ -31,16 +31,17 @@ use self::{
     timed_out_requests::FailOpenWaits,
     webhook_counts::{WebhookCalls, WebhookCounts},
 };
-pub use self::{rows::Rows, streak::FailureStreak, tallies::TalliedCalls, target_counts::Label};
+pub use self::{rows::Rows, streak::FailureStreak, tallies::TalliedCalls};
 use super::{
     flows::{Ending, FlowFault, FlowNews, GivenUp},
     known::Known,
+    label::Label,
     open_calls::EndedCall,
 };
 use crate::{
     diagnose::targets::{Scope, Target},
     model::{
-        CallError, Cause, Event, EventKind, FailedCall, FailureKind, Finding, Handshakes, Incident, Moment, Netns,
+        CallError, Cause, Ends, Subject, TargetNames, Event, EventKind, FailedCall, FailureKind, Diagnosis, Handshakes, Incident, Moment, Netns,
         Outcome, Process, QUIET_TO_END, Timing, WallTime, WebhookAddress, WebhookKind, WebhookName,
     },
 };
@@ -124,11 +125,11 @@ impl Accounting {
     }
 
     fn flow_stalled(&mut self, label: &Label, fault: &FlowFault, known: &Known) -> Vec<Event> {
-        let cause = fault.finding.cause;
+        let cause = fault.diagnosis.cause;
         self.targets.of(label).stall_began(fault);
         let was_shown = self.folding.admit(flow_key(EventKind::FlowStalled, cause, fault), known);
         self.stalls.insert(fault.flow, OpenStall { cause, was_shown });
-        let mut events = Vec::from_iter(was_shown.then(|| Event::FlowStalled(fault.own_finding())));
+        let mut events = Vec::from_iter(was_shown.then(|| Event::FlowStalled(known.finding(fault.own_diagnosis()))));
         // A webhook that is slow may yet answer.
         if cause != Cause::SlowResponse {
             events.extend(self.count_flow_for_incident(label, fault, FailureKind::Stall, known));
@@ -143,7 +144,7 @@ impl Accounting {
         }
         let (kind, cause) = match (ending, &stall) {
             (Ending::Recovered, Some(stall)) => (EventKind::FlowRecovered, stall.cause),
-            _ => (EventKind::FlowFailed, fault.finding.cause),
+            _ => (EventKind::FlowFailed, fault.diagnosis.cause),
         };
         let showing = match stall {
             Some(OpenStall { was_shown: true, .. }) => Showing::Always,
@@ -151,7 +152,7 @@ impl Accounting {
             _ => Showing::Never,
         };
         let is_shown = self.folding.show(flow_key(kind, cause, fault), showing, known);
-        let mut events = Vec::from_iter(is_shown.then(|| fault.end_event(ending, cause)));
+        let mut events = Vec::from_iter(is_shown.then(|| fault.end_event(ending, cause, known)));
         match ending {
             Ending::Recovered => counts.health.succeeded(fault.seen),
             Ending::GivenUp(GivenUp::Cancelled) => {}
@@ -166,7 +167,7 @@ impl Accounting {
     /// Whether a flow's failure would get no event of its own.
     pub fn would_fold(&self, fault: &FlowFault, known: &Known) -> bool {
         self.stalls.get(&fault.flow).is_none_or(|stall| !stall.was_shown)
-            && self.folding.is_in_a_storm(&flow_key(EventKind::FlowFailed, fault.finding.cause, fault), known)
+            && self.folding.is_in_a_storm(&flow_key(EventKind::FlowFailed, fault.diagnosis.cause, fault), known)
     }
 
     /// Where calls are seen, only they make an incident.
@@ -180,7 +181,7 @@ impl Accounting {
         if known.sees_calls_to(fault.pid, fault.asked) {
             return None;
         }
-        self.incidents.add(label, &fault.finding, (kind, 1), fault.since, known)
+        self.incidents.add(label, &fault.diagnosis, (kind, 1), fault.since, known)
     }
 
     pub fn call_started(&mut self, netns: Netns, webhook: &WebhookName, server: Option<&WebhookAddress>, at: Moment) {
@@ -205,66 +206,68 @@ impl Accounting {
         }
     }
 
-    /// `finding` may be that of a flow, which names every webhook behind its target.
+    /// `diagnosis` may be that of a flow, which names every webhook behind its target.
     pub fn call_failed(
         &mut self,
         mut call: EndedCall,
         error: CallError,
-        mut finding: Finding,
+        diagnosis: Diagnosis,
         known: &Known,
     ) -> Vec<Event> {
         // A dial that failed has no connection, and only its flow knows where it went.
-        let ends = &mut finding.subject.ends;
-        call.backend = call.backend.or(ends.backend.filter(|_| call.route.own_socket().is_some()));
-        ends.backend = call.backend.or(ends.backend);
-        ends.dst = ends.dst.or(call.route.destination());
+        call.backend = call.backend.or(diagnosis.subject.ends.backend.filter(|_| call.route.own_socket().is_some()));
         let call = &call;
-        let EndedCall { process, webhook, server, outcome, .. } = call;
-        let flow = finding.timing.and_then(|timing| timing.flow);
-        finding.timing = Some(Timing { flow, elapsed_ms: call.took().as_millis() as u64 });
-        finding.subject.process = Some(process.name());
-        let names = &mut finding.subject.names;
-        names.target = names
-            .target
-            .take()
-            .or_else(|| Some(self.row_name(&known.scope, process.netns, server.as_ref()?).to_string()));
-        names.service = server.as_ref().and_then(WebhookAddress::service).cloned().or(names.service.take());
-        names.webhooks = known.scope.may_have_called(process, webhook, server.as_ref());
-        names.impact = Some(impact_of(call));
-        if let Some(endpoint) =
-            call.target(&known.scope).zip(call.backend).and_then(|(target, address)| target.endpoint(address))
-        {
-            (names.pod, names.backend_node) = (endpoint.pod.clone(), endpoint.node.clone());
-        }
-
-        known.fit_to_pod(&mut finding);
+        let EndedCall { process, webhook, outcome, .. } = call;
+        let flow = diagnosis.timing.and_then(|timing| timing.flow);
+        let timing = Some(Timing { flow, elapsed_ms: call.took().as_millis() as u64 });
+        let mut diagnosis = Diagnosis { timing, subject: self.subject_of_call(call, diagnosis.subject, &known.scope), ..diagnosis };
         let label = Label { name: call.server_name().into(), netns: process.netns };
         self.fail_open_waits.note(call, &label);
         if call.is_cut_short {
-            self.request_timed_out(call, &label, &mut finding, known);
+            diagnosis = self.request_timed_out(call, &label, diagnosis, known);
         }
-        let names = &finding.subject.names;
+        let names = &diagnosis.subject.names;
         let folded =
             FoldedCall { webhook: webhook.clone(), target: names.target.clone(), service: names.service.clone() };
         let key = FoldKey {
             pid: process.pid,
             kind: EventKind::CallFailed,
-            cause: finding.cause,
+            cause: diagnosis.cause,
             topic: Topic::Webhook(folded.into()),
             outcome: Some(*outcome),
         };
-        let event = || Event::CallFailed(FailedCall { finding: finding.clone(), outcome: *outcome, error: error.text });
+        let event = || Event::CallFailed(FailedCall { finding: known.finding(diagnosis.clone()), outcome: *outcome, error: error.text });
         let mut events = Vec::from_iter(self.folding.admit(key, known).then(event));
         // Its request is counted already, as the failure of the webhook call that it passed on.
         let is_passed_on =
             webhook.kind == WebhookKind::Aggregated && call.target(&known.scope).is_some_and(Target::serves_webhooks);
         if !is_passed_on {
-            events.extend(self.incidents.add(&label, &finding, (FailureKind::Call(*outcome), 1), call.started, known));
+            events.extend(self.incidents.add(&label, &diagnosis, (FailureKind::Call(*outcome), 1), call.started, known));
         }
-        let finding = Arc::new(finding);
-        self.backends.add(call, Some(finding.clone()), &known.scope);
-        self.counts_of(call, &known.scope).ended(call, Some(finding));
+        let diagnosis = Arc::new(diagnosis);
+        self.backends.add(call, Some(diagnosis.clone()), &known.scope);
+        self.counts_of(call, &known.scope).ended(call, Some(diagnosis));
         events
+    }
+
+    /// `found` is what its error or its flow has shown.
+    fn subject_of_call(&self, call: &EndedCall, found: Subject, scope: &Scope) -> Subject {
+        let (EndedCall { process, webhook, server, .. }, Subject { ends, names, .. }) = (call, found);
+        let endpoint = call.target(scope).zip(call.backend).and_then(|(target, address)| target.endpoint(address));
+        let (pod, backend_node) = endpoint.map_or((names.pod, names.backend_node), |it| (it.pod.clone(), it.node.clone()));
+        Subject {
+            process: Some(process.name()),
+            ends: Ends { backend: call.backend.or(ends.backend), dst: ends.dst.or(call.route.destination()), ..ends },
+            names: TargetNames {
+                target: names.target.or_else(|| Some(self.row_name(scope, process.netns, server.as_ref()?).to_string())),
+                service: server.as_ref().and_then(WebhookAddress::service).cloned().or(names.service),
+                pod,
+                backend_node,
+                webhooks: scope.may_have_called(process, webhook, server.as_ref()),
+                stale: names.stale,
+                impact: Some(impact_of(call)),
+            },
+        }
     }
 
     /// Where a webhook is served, as its other calls or the cluster say.

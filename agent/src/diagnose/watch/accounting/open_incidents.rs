@@ -4,11 +4,11 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::target_counts::{Label, TargetCounts};
+use super::{Label, target_counts::TargetCounts};
 use crate::{
     diagnose::{targets::Scope, watch::known::Known},
     model::{
-        CONTINUED_WITHIN, CacheFreshness, Cost, EndedBy, Event, FailureKind, Finding, Incident, IncidentNews,
+        CONTINUED_WITHIN, CacheFreshness, Cost, EndedBy, Event, FailureKind, Diagnosis, Incident, IncidentNews,
         LONGEST_PAUSE, Moment, Netns, QUIET_TO_END, WallTime, listed,
     },
 };
@@ -95,12 +95,12 @@ impl OpenIncidents {
     pub fn add(
         &mut self,
         label: &Label,
-        finding: &Finding,
+        diagnosis: &Diagnosis,
         (kind, count): (FailureKind, u64),
         began: Moment,
         known: &Known,
     ) -> Option<Event> {
-        let (Known { scope, now, .. }, names) = (known, &finding.subject.names);
+        let (Known { scope, now, .. }, names) = (known, &diagnosis.subject.names);
         let (key, start, time) =
             (IncidentKey::new(scope, label.netns, label.name.clone()), self.wall(began), self.wall(*now));
         let is_new = !self.all.contains_key(&key);
@@ -117,7 +117,7 @@ impl OpenIncidents {
         });
         let (incident, is_a_call) = (&mut tracked.incident, matches!(kind, FailureKind::Call(_)));
         let (continued, known_webhooks) = (incident.end.is_some(), incident.webhooks.len());
-        incident.add(finding.cause, names, Cost::of(kind, count), time);
+        incident.add(diagnosis.cause, names, Cost::of(kind, count), time);
         incident.exact &= (is_a_call || kind == FailureKind::Down) && !tracked.is_inherited;
         incident.found_down |= kind == FailureKind::Down;
         tracked.is_down |= kind == FailureKind::Down;

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     diagnose::watch::known::Known,
-    model::{Cause, EndedFault, FailurePolicy, Finding, Moment, State, TargetStatus, WebhookKind},
+    model::{Cause, EndedFault, FailurePolicy, Diagnosis, Moment, State, TargetStatus, WebhookKind},
 };
 
 /// A target with stalled flows is only degraded if it has answered a call that started this lately.
@@ -56,17 +56,15 @@ impl Accounting {
         }
         for (label, row) in &mut rows {
             let (flows, webhooks) = (self.targets.get(label), called.get(label).map_or(&[][..], Vec::as_slice));
-            if !set_state_by_stalls(row, flows, webhooks, now) {
+            if !set_state_by_stalls(row, flows, webhooks, known, now) {
                 let healths = deciding_healths(row, flows, webhooks, &watched, now);
-                set_state(row, &healths, self.incidents.is_open(label, scope), now);
+                set_state(row, &healths, self.incidents.is_open(label, scope), known, now);
             }
             row.up = self.tested.get(label).map(|result| matches!(result, TestResult::Up));
-            if let Some(TestResult::Down(finding)) = self.tested.get(label) {
-                (row.state, row.cause, row.verdict) =
-                    (State::Broken, Some(finding.cause), Some(Finding::clone(finding)));
-                row.ended = None;
+            if let Some(TestResult::Down(diagnosis)) = self.tested.get(label) {
+                row.mark_broken(known.finding(Diagnosis::clone(diagnosis)));
                 if row.webhooks.is_empty() {
-                    row.webhooks.clone_from(&finding.subject.names.webhooks);
+                    row.webhooks.clone_from(&diagnosis.subject.names.webhooks);
                 }
             }
         }
@@ -90,6 +88,7 @@ fn set_state_by_stalls(
     row: &mut TargetStatus,
     flows: Option<&FlowCounts>,
     webhooks: &[&WebhookCalls],
+    known: &Known,
     now: Moment,
 ) -> bool {
     let Some((flows, cause)) = flows.and_then(|flows| Some((&flows.health, flows.stalled_by()?))) else { return false };
@@ -109,7 +108,7 @@ fn set_state_by_stalls(
         && healths().all(|health| health.state(now) != State::Failing);
     row.state = if still_answers { State::Degraded } else { State::Stalled };
     row.cause = Some(cause);
-    row.verdict = flows.verdict.as_deref().cloned();
+    row.verdict = flows.verdict.as_deref().map(|verdict| known.finding(verdict.clone()));
     true
 }
 
@@ -131,7 +130,7 @@ fn deciding_healths<'a>(
 }
 
 /// The worst state decides. Within it the fault of the present leads, and then one that blocks requests.
-fn set_state(row: &mut TargetStatus, healths: &[&Health], has_an_open_incident: bool, now: Moment) {
+fn set_state(row: &mut TargetStatus, healths: &[&Health], has_an_open_incident: bool, known: &Known, now: Moment) {
     let latest = healths.iter().filter_map(|health| health.last_failure).max().unwrap_or(now);
     let rank = |health: &&&Health| {
         let webhooks = health.verdict.iter().flat_map(|verdict| &verdict.subject.names.webhooks);
@@ -146,7 +145,7 @@ fn set_state(row: &mut TargetStatus, healths: &[&Health], has_an_open_incident: 
         row.cause = worst.verdict.as_ref().map(|verdict| verdict.cause);
         let is_over = worst.has_recovered(now) && !has_an_open_incident;
         ended = row.cause.zip(worst.last_failure).filter(|_| is_over);
-        row.verdict = worst.verdict.as_deref().filter(|_| !is_over).cloned();
+        row.verdict = worst.verdict.as_deref().filter(|_| !is_over).map(|verdict| known.finding(verdict.clone()));
     } else if row.open_flows > 0 && ended.is_none() {
         row.state = State::Ok;
     }

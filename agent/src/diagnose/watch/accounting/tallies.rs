@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Accounting, Label};
 use crate::{
     diagnose::watch::known::Known,
-    model::{Event, FailureKind, Figure, Finding, Netns, Outcome, Tally, WebhookAddress, WebhookName},
+    model::{Event, FailureKind, Figure, Diagnosis, Netns, Outcome, Tally, WebhookAddress, WebhookName},
 };
 
 pub struct TalliedCalls {
@@ -16,8 +16,8 @@ pub struct TalliedCalls {
 }
 
 impl Accounting {
-    /// `finding` is the reason for those that failed. It is not used if none did.
-    pub fn calls_tallied(&mut self, calls: &TalliedCalls, finding: Finding, known: &Known) -> Vec<Event> {
+    /// `diagnosis` is the reason for those that failed. It is not used if none did.
+    pub fn calls_tallied(&mut self, calls: &TalliedCalls, diagnosis: Diagnosis, known: &Known) -> Vec<Event> {
         let TalliedCalls { netns, webhook, server, tally } = calls;
         let name = server.as_ref().map_or_else(|| webhook.name.clone(), WebhookAddress::name);
         let label = Label { name: name.into(), netns: *netns };
@@ -27,7 +27,7 @@ impl Accounting {
             if count > 0 {
                 events.extend(self.incidents.add(
                     &label,
-                    &finding,
+                    &diagnosis,
                     (FailureKind::Call(outcome), count),
                     known.now,
                     known,
@@ -38,7 +38,7 @@ impl Accounting {
             self.incidents.answered(*netns, || label.name, known.now, &known.scope);
         }
         server.iter().for_each(|server| self.webhooks.fix_row(*netns, server, &known.scope));
-        self.webhooks.of(*netns, webhook, server.as_ref(), known.now).tallied(tally, Arc::new(finding), known.now);
+        self.webhooks.of(*netns, webhook, server.as_ref(), known.now).tallied(tally, Arc::new(diagnosis), known.now);
         events
     }
 }

@@ -11,21 +11,13 @@ use super::{
     health::{Health, SHOWN_FOR},
 };
 use crate::{
-    diagnose::watch::flows::FlowFault,
+    diagnose::watch::{flows::FlowFault, label::Label},
     model::{Cause, CauseCounts, FailureKind, Handshakes, Moment, Netns, Recent, TargetStatus, Times},
 };
 
 /// The limits are apart, so that a process that dials at random cannot push a webhook out.
 const MOST_NAMED: usize = 256;
 const MOST_ADDRESSES: usize = 256;
-
-/// A target's row. Clusters in other network namespaces may use the same addresses.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Label {
-    /// The `target` label of the metrics.
-    pub name: Arc<str>,
-    pub netns: Netns,
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Naming {
@@ -141,10 +133,10 @@ impl FlowCounts {
     }
 
     pub fn stall_began(&mut self, fault: &FlowFault) {
-        let counts = self.stalls.entry(fault.finding.cause).or_default();
+        let counts = self.stalls.entry(fault.diagnosis.cause).or_default();
         counts.stalls += 1;
         counts.stalled += 1;
-        self.health.note_verdict(fault.finding.clone(), fault.since);
+        self.health.note_verdict(fault.diagnosis.clone(), fault.since);
     }
 
     pub fn stall_ended(&mut self, cause: Cause) {
@@ -160,7 +152,7 @@ impl FlowCounts {
     pub fn failed(&mut self, fault: &FlowFault) {
         self.failed_while_open = !fault.symptom.while_connecting();
         self.connects_failed += u64::from(fault.symptom.while_connecting());
-        self.health.failed((FailureKind::Flow, 1), fault.finding.clone(), fault.since..fault.seen);
+        self.health.failed((FailureKind::Flow, 1), fault.diagnosis.clone(), fault.since..fault.seen);
     }
 
     pub fn connected(&mut self, handshakes: &Handshakes, at: Moment) {

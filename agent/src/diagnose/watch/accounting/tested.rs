@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::{Accounting, Label};
 use crate::{
     diagnose::{targets::Target, watch::known::Known},
-    model::{Event, FailureKind, Finding, Recovery},
+    model::{Event, FailureKind, Diagnosis, Recovery},
 };
 
 #[derive(Debug)]
 pub enum TestResult {
     Up,
-    Down(Arc<Finding>),
+    Down(Arc<Diagnosis>),
 }
 
 fn label_of(target: &Target, known: &Known) -> Label {
@@ -20,15 +20,15 @@ fn label_of(target: &Target, known: &Known) -> Label {
 
 impl Accounting {
     /// For each test that a target fails. Only the first, and one with a new cause, gives an event.
-    pub fn target_down(&mut self, target: &Target, mut finding: Finding, known: &Known) -> Vec<Event> {
+    pub fn target_down(&mut self, target: &Target, diagnosis: Diagnosis, known: &Known) -> Vec<Event> {
         let label = label_of(target, known);
-        finding.timing = None;
-        let before = self.tested.insert(label.clone(), TestResult::Down(finding.clone().into()));
-        if matches!(before, Some(TestResult::Down(earlier)) if earlier.cause == finding.cause) {
+        let diagnosis = Diagnosis { timing: None, ..diagnosis };
+        let before = self.tested.insert(label.clone(), TestResult::Down(diagnosis.clone().into()));
+        if matches!(before, Some(TestResult::Down(earlier)) if earlier.cause == diagnosis.cause) {
             return Vec::new();
         }
-        let opened = self.incidents.add(&label, &finding, (FailureKind::Down, 1), known.now, known);
-        [Event::TargetDown(finding)].into_iter().chain(opened).collect()
+        let opened = self.incidents.add(&label, &diagnosis, (FailureKind::Down, 1), known.now, known);
+        [Event::TargetDown(known.finding(diagnosis))].into_iter().chain(opened).collect()
     }
 
     /// For each test that a target passes.
@@ -48,12 +48,12 @@ impl Accounting {
     }
 
     fn end_of_down(&mut self, target: &Target, before: TestResult, now_true: &str, known: &Known) -> Option<Event> {
-        let TestResult::Down(finding) = before else { return None };
+        let TestResult::Down(diagnosis) = before else { return None };
         self.incidents.found_up(&label_of(target, known), known);
         let mut subject = target.subject();
         subject.names.impact = None;
         let summary = format!("{} {now_true}", target.name);
-        Some(Event::TargetUp(Recovery { cause: finding.cause, timing: None, subject, summary }))
+        Some(Event::TargetUp(Recovery { cause: diagnosis.cause, timing: None, subject, summary }))
     }
 
     /// For when no test can be made. A target that was down stays so.

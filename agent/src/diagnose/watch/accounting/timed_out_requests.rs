@@ -10,7 +10,7 @@ use std::{
 use super::{Accounting, Label};
 use crate::{
     diagnose::watch::{known::Known, open_calls::EndedCall},
-    model::{Evidence, Finding, Moment, Outcome, Pid, WebhookAddress, WebhookKind, WebhookName},
+    model::{Evidence, Diagnosis, Moment, Outcome, Pid, WebhookAddress, WebhookKind, WebhookName},
 };
 
 /// A call does not show its request. The next call of one request begins this soon after the last.
@@ -59,7 +59,7 @@ impl FailOpenWaits {
 
 impl Accounting {
     /// For a call during which its request ran out of time. `label` is that of its own incident.
-    pub(super) fn request_timed_out(&mut self, call: &EndedCall, label: &Label, finding: &mut Finding, known: &Known) {
+    pub(super) fn request_timed_out(&mut self, call: &EndedCall, label: &Label, diagnosis: Diagnosis, known: &Known) -> Diagnosis {
         let (mut after, mut counted, mut started) = (Vec::new(), BTreeSet::from([label.clone()]), call.started);
         while let Some(wait) = self.fail_open_waits.take_before(call.process.pid, started) {
             self.incidents.request_timed_out_later(&wait.label, !counted.insert(wait.label.clone()), &known.scope);
@@ -71,12 +71,12 @@ impl Accounting {
             started = wait.started;
             after.insert(0, wait.webhook);
         }
-        finding.say_also(match after.len() {
+        let sentence = match after.len() {
             0 => "The request ran out of time during this call".into(),
             count => format!(
                 "The request ran out of time during this call, after it had waited for {count} more that fail open"
             ),
-        });
-        finding.evidence.push(Evidence::RequestTimedOut { after });
+        };
+        diagnosis.saying_also(sentence).with([Evidence::RequestTimedOut { after }])
     }
 }

@@ -10,7 +10,7 @@ use super::{OVERFLOW, health::Health};
 use crate::{
     diagnose::{targets::Scope, watch::open_calls::EndedCall},
     model::{
-        CallCounts, CallDurations, Cause, DenialCode, Figure, Finding, LatestCall, Moment, Netns, Outcome, Tally,
+        CallCounts, CallDurations, Cause, DenialCode, Figure, Diagnosis, LatestCall, Moment, Netns, Outcome, Tally,
         WebhookAddress, WebhookKind, WebhookName,
     },
 };
@@ -156,18 +156,18 @@ impl WebhookCalls {
         }
     }
 
-    /// A failed call comes with its finding.
-    pub fn ended(&mut self, call: &EndedCall, finding: Option<Arc<Finding>>) {
+    /// A failed call comes with its diagnosis.
+    pub fn ended(&mut self, call: &EndedCall, diagnosis: Option<Arc<Diagnosis>>) {
         let (ended, took, outcome) = (call.ended, call.took(), call.outcome);
         *self.outcomes.entry(outcome).or_default() += 1;
         self.durations.add(took);
         self.latest.drain(..(self.latest.len() + 1).saturating_sub(LATEST_CALLS));
-        self.latest.push_back(PastCall { ended, took, outcome, cause: finding.as_ref().map(|finding| finding.cause) });
+        self.latest.push_back(PastCall { ended, took, outcome, cause: diagnosis.as_ref().map(|diagnosis| diagnosis.cause) });
         call.denial.into_iter().for_each(|code| *self.denials.entry(code).or_default() += 1);
-        self.health.call_ended(call, finding);
+        self.health.call_ended(call, diagnosis);
     }
 
-    pub fn tallied(&mut self, tally: &Tally, finding: Arc<Finding>, now: Moment) {
+    pub fn tallied(&mut self, tally: &Tally, diagnosis: Arc<Diagnosis>, now: Moment) {
         for (figure, count) in tally.figures() {
             match figure {
                 Figure::Ended(outcome) => *self.outcomes.entry(outcome).or_default() += count,
@@ -176,7 +176,7 @@ impl WebhookCalls {
             }
         }
         self.durations.add_tally(tally);
-        self.health.calls_tallied(tally, finding, now);
+        self.health.calls_tallied(tally, diagnosis, now);
     }
 
     pub fn counts(&self, now: Moment) -> CallCounts {

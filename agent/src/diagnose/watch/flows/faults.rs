@@ -2,7 +2,8 @@
 
 use std::{fmt, net::SocketAddr, sync::Arc};
 
-use crate::model::{Cause, Closer, Event, Finding, FlowKey, Moment, Pid, Recovery, Symptom, Timing};
+use crate::diagnose::watch::known::Known;
+use crate::model::{Cause, Closer, Diagnosis, Event, FlowKey, Moment, Pid, Recovery, Symptom, Timing};
 
 #[derive(Debug)]
 pub enum FlowNews {
@@ -33,33 +34,33 @@ pub struct FlowFault {
     /// `None` while it lasts.
     pub until: Option<Moment>,
     /// Flows that fail alike share one, since thousands may at once.
-    pub finding: Arc<Finding>,
+    pub diagnosis: Arc<Diagnosis>,
 }
 
 impl FlowFault {
     /// With this flow's own number, source and times.
-    pub fn own_finding(&self) -> Finding {
-        let mut finding = Finding::clone(&self.finding);
-        finding.timing =
+    pub fn own_diagnosis(&self) -> Diagnosis {
+        let mut diagnosis = Diagnosis::clone(&self.diagnosis);
+        diagnosis.timing =
             Some(Timing { flow: Some(self.flow), elapsed_ms: self.seen.since(self.since).as_millis() as u64 });
-        finding.subject.ends.src = self.source;
-        finding
+        diagnosis.subject.ends.src = self.source;
+        diagnosis
     }
 
     /// `cause` is that of the stall's own event, which a recovery repeats.
-    pub fn end_event(&self, ending: Ending, cause: Cause) -> Event {
-        let (mut finding, seconds) = (self.own_finding(), self.seen.since(self.since).as_secs_f64());
+    pub fn end_event(&self, ending: Ending, cause: Cause, known: &Known) -> Event {
+        let (mut diagnosis, seconds) = (self.own_diagnosis(), self.seen.since(self.since).as_secs_f64());
         if matches!(ending, Ending::Recovered | Ending::GivenUp(GivenUp::Cancelled)) {
-            finding.subject.names.impact = None;
+            diagnosis.subject.names.impact = None;
         }
         match ending {
-            Ending::Error => Event::FlowFailed(finding),
+            Ending::Error => Event::FlowFailed(known.finding(diagnosis)),
             Ending::GivenUp(how) => {
-                let summary = format!("After {seconds:.1} s, {how}. {}", finding.summary);
-                Event::FlowFailed(Finding { summary, ..finding })
+                let summary = format!("After {seconds:.1} s, {how}. {}", diagnosis.summary);
+                Event::FlowFailed(known.finding(Diagnosis { summary, ..diagnosis }))
             }
             Ending::Recovered => {
-                let Finding { timing, subject, .. } = finding;
+                let Diagnosis { timing, subject, .. } = diagnosis;
                 let to = subject.ends.backend.unwrap_or(self.asked);
                 let summary = format!("The connection to {to} moved again after {seconds:.1} s");
                 Event::FlowRecovered(Recovery { cause, timing, subject, summary })
@@ -71,7 +72,7 @@ impl FlowFault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Recovered,
-    /// The flow got an error of its own, which its finding describes.
+    /// The flow got an error of its own, which its diagnosis describes.
     Error,
     GivenUp(GivenUp),
 }

@@ -1,8 +1,8 @@
 //! The flows that are followed. Reports go in, and [`Flows::poll`] gives what they amount to.
 
 mod backend_health;
+mod diagnoses;
 mod faults;
-mod findings;
 mod giving_up;
 mod request_heuristic;
 mod sampling;
@@ -15,28 +15,20 @@ use std::{
     sync::Arc,
 };
 
+pub use self::faults::{Ending, FlowFault, FlowNews, GivenUp};
 use self::{
     backend_health::Backends,
-    findings::RecentFindings,
-    sampling::Schedule,
+    diagnoses::RecentDiagnoses,
+    sampling::SamplingSchedule,
     tracked::{Movement, Next, TrackedFlow},
 };
-pub use self::{
-    faults::{Ending, FlowFault, FlowNews, GivenUp},
-    wait::Thresholds,
-};
-use super::open_calls::OpenCall;
-use super::{
-    Sampling,
-    accounting::{Accounting, Label},
-    known::Known,
-};
+use super::{known::Known, label::Label, messages::Sampling, open_calls::OpenCall};
 use crate::diagnose::{
     causes::{self, Verdict},
     lookup::{Contact, Failure, Path},
 };
 use crate::model::{
-    CallId, CallSocket, Cause, Closer, Entry, Finding, Flow, FlowKey, Moment, Outcome, Phase, Pid, Process, Symptom,
+    CallId, CallSocket, Cause, Closer, Diagnosis, Entry, Flow, FlowKey, Moment, Outcome, Phase, Pid, Process, Symptom,
 };
 
 /// A flow leaves the kernel's table a moment before its end is reported, and in a storm that
@@ -58,10 +50,10 @@ pub enum FlowOutput {
 pub struct Flows {
     tracked: BTreeMap<FlowKey, Box<TrackedFlow>>,
     numbered: u64,
-    schedule: Schedule,
+    schedule: SamplingSchedule,
     backends: BTreeMap<Label, Backends>,
-    recent_findings: RecentFindings,
-    latest_stall: Option<Arc<Finding>>,
+    recent_diagnoses: RecentDiagnoses,
+    latest_stall: Option<Arc<Diagnosis>>,
     /// Oldest first.
     ended_faults: VecDeque<FlowFault>,
     /// The flows that are being looked up, with the addresses that they were dialled to.
@@ -88,7 +80,7 @@ impl Flows {
     }
 
     pub fn network_changed(&mut self) {
-        self.recent_findings = RecentFindings::default();
+        self.recent_diagnoses = RecentDiagnoses::default();
     }
 
     pub fn is_new(&self, flow: &Flow) -> bool {
@@ -100,7 +92,8 @@ impl Flows {
         self.tracked.insert(flow.key, TrackedFlow::new(self.numbered, label, process, flow).into());
     }
 
-    pub fn observe(&mut self, flow: Flow, known: &Known, accounting: &Accounting) {
+    /// `would_fold` says whether a failure would get no event of its own.
+    pub fn observe(&mut self, flow: Flow, known: &Known, would_fold: impl Fn(&FlowFault) -> bool) {
         let Some(mut tracked) = self.tracked.remove(&flow.key) else { return };
         if tracked.has_moved(&flow) {
             self.schedule.note_activity();
@@ -114,9 +107,9 @@ impl Flows {
 
         // In a storm, a failure that nobody will read about needs no look-up of its own.
         if let Next::Failed(symptom, since) = next
-            && let Some(finding) = self.recent_findings.get(&tracked.latest, symptom, known.now)
-            && let fault = tracked.fault(symptom, since, finding.clone())
-            && accounting.would_fold(&fault, known)
+            && let Some(diagnosis) = self.recent_diagnoses.get(&tracked.latest, symptom, known.now)
+            && let fault = tracked.fault(symptom, since, diagnosis.clone())
+            && would_fold(&fault)
         {
             return self.end_fault(&tracked, Some(fault), Ending::Error);
         }
@@ -135,21 +128,22 @@ impl Flows {
         let Some((mut tracked, backlog)) = self.end_lookup(key) else { return };
         let verdict = causes::judge(failure, path);
         if tracked.latest.phase.is_final() {
-            let finding = self.finding(&tracked, verdict, failure, path, known);
-            self.recent_findings.add(&tracked.latest, failure.symptom, finding.clone(), known.now);
+            let diagnosis = self.diagnosis(&tracked, verdict, failure, path, known);
+            self.recent_diagnoses.add(&tracked.latest, failure.symptom, diagnosis.clone(), known.now);
             return self.end_fault(
                 &tracked,
-                Some(tracked.fault(failure.symptom, failure.since, finding)),
+                Some(tracked.fault(failure.symptom, failure.since, diagnosis)),
                 Ending::Error,
             );
         }
         if verdict.cause != Cause::Unknown || !tracked.next_syn_may_show_more() {
-            let mut finding = self.finding(&tracked, verdict, failure, path, known);
-            // Thousands of flows may stall at once, and they then share one finding.
-            finding = self.latest_stall.take().filter(|latest| latest.says_the_same_as(&finding)).unwrap_or(finding);
-            self.latest_stall = Some(finding.clone());
-            tracked.set_stall(failure.symptom, failure.since, finding.clone());
-            self.tell(&tracked, FlowNews::Stalled(tracked.fault(failure.symptom, failure.since, finding)));
+            let mut diagnosis = self.diagnosis(&tracked, verdict, failure, path, known);
+            // Thousands of flows may stall at once, and they then share one diagnosis.
+            diagnosis =
+                self.latest_stall.take().filter(|latest| latest.says_the_same_as(&diagnosis)).unwrap_or(diagnosis);
+            self.latest_stall = Some(diagnosis.clone());
+            tracked.set_stall(failure.symptom, failure.since, diagnosis.clone());
+            self.tell(&tracked, FlowNews::Stalled(tracked.fault(failure.symptom, failure.since, diagnosis)));
         }
         self.go_on(tracked, Next::Waiting, known);
         self.outputs.extend(backlog.into_iter().map(|flow| FlowOutput::Again(flow.into())));
@@ -267,7 +261,7 @@ impl Flows {
             Next::LookUpTranslation => {
                 let output = FlowOutput::LookUpTranslation(
                     tracked.latest.clone().into(),
-                    findings::path(&tracked, known).into(),
+                    diagnoses::path(&tracked, known).into(),
                 );
                 self.start_lookup(&mut tracked, output);
             }
@@ -282,14 +276,14 @@ impl Flows {
         self.tracked.insert(tracked.latest.key, tracked);
     }
 
-    /// Ends a stall with the finding that the close calls for. That takes no look-up.
+    /// Ends a stall with the diagnosis that the close calls for. That takes no look-up.
     fn call_given_up(&mut self, tracked: &mut TrackedFlow, contact: Contact, known: &Known) -> Next {
         let how = GivenUp::Closed(Closer::Process);
         if let Some(FlowFault { since, .. }) = tracked.stall() {
             let (failure, path) = self.describe(tracked, Symptom::GivenUp, since, known);
             let failure = Failure { contact, ..failure };
-            let finding = self.finding(tracked, causes::judge(&failure, &path), &failure, &path, known);
-            tracked.set_stall(Symptom::GivenUp, since, finding);
+            let diagnosis = self.diagnosis(tracked, causes::judge(&failure, &path), &failure, &path, known);
+            tracked.set_stall(Symptom::GivenUp, since, diagnosis);
             self.give_up(tracked, how);
         }
         self.numbered += 1;
@@ -345,17 +339,17 @@ impl Flows {
     }
 
     fn describe(&mut self, tracked: &TrackedFlow, symptom: Symptom, since: Moment, known: &Known) -> (Failure, Path) {
-        findings::describe(tracked, symptom, since, self.backends_of(&tracked.label).of(tracked.backend()), known)
+        diagnoses::describe(tracked, symptom, since, self.backends_of(&tracked.label).of(tracked.backend()), known)
     }
 
-    fn finding(
+    fn diagnosis(
         &mut self,
         tracked: &TrackedFlow,
         verdict: Verdict,
         failure: &Failure,
         path: &Path,
         known: &Known,
-    ) -> Arc<Finding> {
-        findings::finding(tracked, verdict, failure, path, self.backends_of(&tracked.label), known).into()
+    ) -> Arc<Diagnosis> {
+        diagnoses::diagnosis(tracked, verdict, failure, path, self.backends_of(&tracked.label), known).into()
     }
 }

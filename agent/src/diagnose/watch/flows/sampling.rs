@@ -1,7 +1,9 @@
 //! When the flows are next sampled. A stall is only ever declared on a sample.
 
-use super::Thresholds;
-use crate::{diagnose::watch::Sampling, model::Moment};
+use crate::{
+    diagnose::watch::messages::{Sampling, Thresholds},
+    model::Moment,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Activity {
@@ -15,12 +17,12 @@ enum Activity {
 }
 
 #[derive(Debug, Default)]
-pub struct Schedule {
+pub struct SamplingSchedule {
     next_sample: Moment,
     activity: Activity,
 }
 
-impl Schedule {
+impl SamplingSchedule {
     pub fn deadline(&self) -> Moment {
         self.next_sample
     }

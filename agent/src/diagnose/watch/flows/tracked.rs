@@ -8,14 +8,14 @@ use super::{
     faults::{FlowFault, GivenUp},
     giving_up::GivingUp,
     request_heuristic::Pending,
-    wait::{Progress, Thresholds, Transferred, Wait, moved},
+    wait::{Progress, Transferred, Wait, moved},
 };
 use crate::{
     diagnose::{
         lookup::Contact,
-        watch::{accounting::Label, known::Known},
+        watch::{known::Known, label::Label, messages::Thresholds},
     },
-    model::{CallId, Closer, Entry, Finding, Flow, Moment, Outcome, Phase, Process, Protocol, Symptom, Tcp},
+    model::{CallId, Closer, Diagnosis, Entry, Flow, Moment, Outcome, Phase, Process, Protocol, Symptom, Tcp},
 };
 
 /// A SYN is resent after a second or two, and the BPF programs then see what becomes of it.
@@ -53,7 +53,7 @@ struct Stall {
     source: Option<SocketAddr>,
     /// `None` while connecting.
     transferred: Option<Transferred>,
-    finding: Arc<Finding>,
+    diagnosis: Arc<Diagnosis>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -331,7 +331,7 @@ impl TrackedFlow {
     }
 
     /// A fault of this flow as it is now.
-    pub fn fault(&self, symptom: Symptom, since: Moment, finding: Arc<Finding>) -> FlowFault {
+    pub fn fault(&self, symptom: Symptom, since: Moment, diagnosis: Arc<Diagnosis>) -> FlowFault {
         let Flow { pid, key, asked, local: source, at: seen, .. } = self.latest;
         let in_handshake = self.latest.tcp().is_some_and(|tcp| tcp.received == 0);
         FlowFault {
@@ -345,19 +345,19 @@ impl TrackedFlow {
             since,
             seen,
             until: None,
-            finding,
+            diagnosis,
         }
     }
 
-    /// Also gives a stall that lasts another symptom and finding.
-    pub fn set_stall(&mut self, symptom: Symptom, since: Moment, finding: Arc<Finding>) {
+    /// Also gives a stall that lasts another symptom and diagnosis.
+    pub fn set_stall(&mut self, symptom: Symptom, since: Moment, diagnosis: Arc<Diagnosis>) {
         let transferred = self.latest.tcp().as_ref().map(Transferred::of);
-        self.stall = Some(Stall { symptom, since, source: self.latest.local, transferred, finding });
+        self.stall = Some(Stall { symptom, since, source: self.latest.local, transferred, diagnosis });
     }
 
     pub fn stall(&self) -> Option<FlowFault> {
-        let Stall { symptom, since, source, finding, .. } = self.stall.as_ref()?;
-        Some(FlowFault { source: *source, ..self.fault(*symptom, *since, finding.clone()) })
+        let Stall { symptom, since, source, diagnosis, .. } = self.stall.as_ref()?;
+        Some(FlowFault { source: *source, ..self.fault(*symptom, *since, diagnosis.clone()) })
     }
 
     pub fn end_stall(&mut self) -> Option<FlowFault> {

@@ -2,22 +2,9 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::request_heuristic::{Pending, RequestHeuristic, SMALLEST_ANSWER};
+use crate::diagnose::watch::messages::Thresholds;
 use crate::model::{Moment, Protocol, Symptom, Tcp};
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Thresholds {
-    pub connect: Duration,
-    pub response: Duration,
-}
-
-impl Default for Thresholds {
-    fn default() -> Self {
-        Self { connect: Duration::from_millis(250), response: Duration::from_secs(1) }
-    }
-}
 
 impl Thresholds {
     /// Every wait is sampled at least once before its threshold, and then exactly on it.

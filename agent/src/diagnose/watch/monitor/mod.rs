@@ -4,25 +4,28 @@
 
 mod baselines;
 mod schedule;
-mod standing;
+
 mod status;
+mod target_history;
 mod test_result;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use self::{
     baselines::Baselines,
-    schedule::{Extent, Schedule},
-    standing::{Conclusion, Judgement, Standing},
-    test_result::Results,
+    schedule::{RoundExtent, Schedule},
+    target_history::{Conclusion, Judgement, TargetHistory},
 };
 use super::{Engine, Input, Output, Setup, accounting::TalliedCalls, slow_answers::Answers};
 use crate::{
-    diagnose::{causes::availability, targets::Target},
+    diagnose::{
+        causes::availability,
+        check::{self, Apiserver, Fault, Results},
+        targets::Target,
+    },
     model::{
-        ApiContact, ApiState, CacheFreshness, CheckRequest, Checklist, Cluster, ClusterView, Finding, LockResource,
-        Moment, Plan, RatedFinding, Readings, ServiceName, Tallies, Via, WallTime, WebhookAddress, name_label,
-        one_label,
+        ApiState, CacheFreshness, Cluster, ClusterFlags, ClusterView, Diagnosis, LockResource, Moment, Readings,
+        ServiceName, Tallies, WallTime, WebhookAddress, name_label, one_label,
     },
 };
 
@@ -30,14 +33,23 @@ use crate::{
 const API_GRACE: Duration = Duration::from_secs(5);
 
 pub struct Round {
-    pub request: CheckRequest,
-    /// Whether all targets are tested.
+    /// With only the webhooks that are to be tested.
+    pub cluster: Cluster,
+    /// Whether that is all of them.
     pub is_whole: bool,
+    time: WallTime,
+    timeout: Duration,
 }
 
-/// Whether the apiservers' counters are to be read after a round's tests. Calls may outrank a test that has failed.
-pub fn wants_counters(is_whole: bool, list: &Checklist) -> bool {
-    is_whole || list.findings.iter().any(RatedFinding::may_fail_calls)
+impl Round {
+    pub async fn test(&self, apiserver: &impl Apiserver) -> Results {
+        check::through_the_api(&self.cluster, self.time, self.timeout, apiserver).await
+    }
+
+    /// Whether the apiservers' counters are to be read after the tests. Calls may outrank a test that has failed.
+    pub fn wants_counters(&self, results: &Results) -> bool {
+        self.is_whole || results.faults.iter().any(Fault::may_fail_calls)
+    }
 }
 
 /// How the counts stand.
@@ -60,22 +72,22 @@ pub struct Monitor {
     /// The targets of the round that is under way.
     under_way: Option<Vec<Arc<str>>>,
     rounds: u64,
-    standings: BTreeMap<Arc<str>, Standing>,
+    histories: BTreeMap<Arc<str>, TargetHistory>,
     counting: Counting,
 }
 
 impl Monitor {
     /// `timeout` is for each handshake.
-    pub fn new(node: String, interval: Duration, timeout: Duration) -> Self {
+    pub fn new(node: String, cluster_flags: ClusterFlags, interval: Duration, timeout: Duration) -> Self {
         Self {
-            engine: Engine { unavailable: None, ..Engine::new(Setup { node, ..Setup::default() }) },
+            engine: Engine { unavailable: None, ..Engine::new(Setup { node, cluster_flags, ..Setup::default() }) },
             timeout,
             api: ApiState::BeingRead,
             api_down_at: None,
             schedule: Schedule::new(interval),
             under_way: None,
             rounds: 0,
-            standings: BTreeMap::new(),
+            histories: BTreeMap::new(),
             counting: Counting::default(),
         }
     }
@@ -84,10 +96,10 @@ impl Monitor {
         self.engine.handle(input, now);
         if let (Some(_), ApiState::Unavailable(why)) = (self.api_down_at.take_if(|due| *due <= now), &self.api) {
             let (target, Engine { accounting, known, .. }) = (the_api(), &mut self.engine);
-            let finding =
+            let diagnosis =
                 availability::apiserver_unreachable("The API", "no webhook is tested", why).about(target.subject());
             accounting.forget_passed_tests();
-            let events = accounting.target_down(&target, finding, known);
+            let events = accounting.target_down(&target, diagnosis, known);
             self.engine.emit(events);
         }
     }
@@ -163,56 +175,46 @@ impl Monitor {
     pub fn start_round(&mut self, now: Moment) -> Option<Round> {
         let extent = self.may_start_a_round().then(|| self.schedule.take_due(now))??;
         let known = &self.engine.known;
-        let is_tested = |name: &str| if let Extent::Only(names) = &extent { names.contains(name) } else { true };
+        let is_tested = |name: &str| if let RoundExtent::Only(names) = &extent { names.contains(name) } else { true };
         let mut cluster = Cluster::clone(&known.scope.cluster);
         cluster.webhooks.retain(|webhook| is_tested(&known.scope.cluster.server_of(webhook).name()));
         self.under_way =
             Some(by_name(&known.scope.directory.targets).into_keys().filter(|name| is_tested(name)).collect());
-        let request = CheckRequest {
-            netns: known.scope.home,
-            node: known.scope.node.to_string(),
-            time: self.engine.accounting.wall_time(now),
-            via: Via::Apiserver,
-            apiserver: None,
-            plan: Plan::default(),
-            chosen_ranges: Vec::new(),
-            cluster,
-            api: ApiContact::Read { address: String::new(), forbidden: Vec::new() },
-            names: Vec::new(),
-            counters: None,
-            ignored: Vec::new(),
-            dial_timeout: Some(self.timeout),
-        };
-        Some(Round { request, is_whole: matches!(extent, Extent::Everything) })
+        let (time, timeout) = (self.engine.accounting.wall_time(now), self.timeout);
+        Some(Round { cluster, is_whole: matches!(extent, RoundExtent::Everything), time, timeout })
     }
 
-    pub fn end_round(&mut self, list: &Checklist, readings: Option<Result<Readings, String>>, now: Moment) {
+    pub fn end_round(&mut self, results: &Results, readings: Option<Result<Readings, String>>, now: Moment) {
         self.engine.handle(Input::Deadline, now);
         self.rounds += 1;
         // A round during which the API was lost says nothing about the webhooks.
         let tested = self.under_way.take().unwrap_or_default();
         let all = self.engine.known.scope.directory.targets.clone();
-        let (targets, results) = (by_name(&all), Results::new(list));
-        self.standings.retain(|name, _| targets.contains_key(name));
+        let targets = by_name(&all);
+        self.histories.retain(|name, _| targets.contains_key(name));
         if tested.is_empty() && !targets.is_empty() {
             return;
         }
-        for (server, address, dates) in &list.served {
+        for (server, address, dates) in &results.served {
             self.engine.certificates.note(server, Some(*address), dates.clone(), Some(self.engine.known.time));
         }
         let mut new_calls = readings.and_then(|readings| self.count(readings)).map(|tallies| self.by_target(tallies));
         for (name, ports) in tested.iter().filter_map(|name| targets.get_key_value(name)) {
             let calls = new_calls.as_mut().map(|all| all.remove(name).unwrap_or_default());
-            let judgement =
-                self.standings.entry(name.clone()).or_default().judge(ports[0], results.of(ports), calls, now);
+            let judgement = self.histories.entry(name.clone()).or_default().judge(
+                ports[0],
+                test_result::of(ports, results),
+                calls,
+                now,
+            );
             self.carry_out(ports[0], judgement);
-            if self.standings[name].may_have_failed_before {
+            if self.histories[name].may_have_failed_before {
                 self.engine.accounting.doubt_start_of_incident(ports[0], &self.engine.known);
             }
         }
         // These were not tested in this round.
         for (name, calls) in new_calls.into_iter().flatten() {
-            self.standings.entry(name).or_default().hold(calls);
+            self.histories.entry(name).or_default().hold(calls);
         }
     }
 
@@ -228,7 +230,7 @@ impl Monitor {
         }
         let new = new?;
         for name in self.by_target(new.failed_before).into_keys() {
-            self.standings.entry(name).or_default().may_have_failed_before = true;
+            self.histories.entry(name).or_default().may_have_failed_before = true;
         }
         Some(new.tallies)
     }
@@ -240,8 +242,9 @@ impl Monitor {
         for ((kind, name), tally) in tallies.into_iter().filter(|(_, tally)| tally.figures().next().is_some()) {
             let namesakes = scope.webhooks_named(&name).filter(|webhook| webhook.id.kind == kind);
             let with_servers = namesakes.map(|webhook| (webhook, scope.cluster.server_of(webhook)));
-            let fails =
-                |server: &WebhookAddress| self.standings.get(server.name().as_str()).is_some_and(Standing::has_a_fault);
+            let fails = |server: &WebhookAddress| {
+                self.histories.get(server.name().as_str()).is_some_and(TargetHistory::has_a_fault)
+            };
             if let Some((webhook, server)) =
                 with_servers.min_by_key(|(_, server)| fails(server) != (tally.failed() > 0))
             {
@@ -262,13 +265,13 @@ impl Monitor {
         target: &Target,
         Judgement { calls, conclusion, is_mended, needs_another_test }: Judgement,
     ) {
-        let Engine { accounting, known, slow_answers, .. } = &mut self.engine;
+        let Engine { accounting, known, .. } = &mut self.engine;
         let mut events = Vec::new();
-        if let Conclusion::Down(finding) = &conclusion {
-            events.extend(accounting.target_down(target, Finding::clone(finding), known));
+        if let Conclusion::Down(diagnosis) = &conclusion {
+            events.extend(accounting.target_down(target, Diagnosis::clone(diagnosis), known));
         }
-        for (own, finding) in calls {
-            events.extend(accounting.calls_tallied(&own, finding, known));
+        for (own, diagnosis) in calls {
+            events.extend(accounting.calls_tallied(&own, diagnosis, known));
             if let Some(took) = own.tally.mean_time().filter(|_| own.tally.failed() == 0 && own.tally.answered() > 0) {
                 let answers = Answers {
                     webhook: &own.webhook,
@@ -277,7 +280,7 @@ impl Monitor {
                     started: known.now,
                     ended: known.now,
                 };
-                slow_answers.add_answers(&target.server, &answers);
+                known.slow_answers.add_answers(&target.server, &answers);
             }
         }
         match conclusion {

@@ -7,7 +7,7 @@ use crate::model::Moment;
 /// A target that has changed, or has failed one test, is tested this soon. A rollout's changes then share a round.
 const SOON: Duration = Duration::from_secs(2);
 
-pub enum Extent {
+pub enum RoundExtent {
     /// The apiservers' counters are read too.
     Everything,
     Only(BTreeSet<Arc<str>>),
@@ -37,11 +37,11 @@ impl Schedule {
         self.sooner.as_ref().map_or(self.next_whole, |(due, _)| self.next_whole.min(*due))
     }
 
-    pub fn take_due(&mut self, now: Moment) -> Option<Extent> {
+    pub fn take_due(&mut self, now: Moment) -> Option<RoundExtent> {
         if now >= self.next_whole {
             (self.next_whole, self.sooner) = (now + self.interval, None);
-            return Some(Extent::Everything);
+            return Some(RoundExtent::Everything);
         }
-        self.sooner.take_if(|(due, _)| now >= *due).map(|(_, targets)| Extent::Only(targets))
+        self.sooner.take_if(|(due, _)| now >= *due).map(|(_, targets)| RoundExtent::Only(targets))
     }
 }

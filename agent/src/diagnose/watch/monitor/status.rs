@@ -56,8 +56,8 @@ impl Monitor {
         );
 
         let mut skipped = BTreeMap::<_, Vec<_>>::new();
-        for (name, standing) in &self.standings {
-            standing.skipped.iter().for_each(|what| skipped.entry(what).or_default().push(name));
+        for (name, history) in &self.histories {
+            history.skipped.iter().for_each(|what| skipped.entry(what).or_default().push(name));
         }
         limits.extend(skipped.into_iter().map(|(what, names)| match names.split_at_checked(3) {
             Some((first, rest @ [_, ..])) => format!("{what} ({} and {} more)", listed(first), rest.len()),

@@ -67,15 +67,15 @@ pub fn sections(view: &LiveView, target: &MergedTarget, width: usize) -> Vec<Sec
     let verdict = own.and_then(|own| own.verdict.as_ref());
     if let Some(verdict) = verdict {
         add(2, prose("", Tone::Plain, verdict.summary.clone()));
-        for (label, step) in text::steps(verdict) {
+        for (label, step) in text::paragraphs(verdict) {
             let lines = match step {
-                text::Step::Prose(text) => prose(label, Tone::Plain, text.into()),
+                text::Paragraph::Prose(text) => prose(label, Tone::Plain, text),
                 // A command that was cut short must not be copied.
-                text::Step::Command(_) if view.mode != super::Mode::Details => {
+                text::Paragraph::Command(_) if view.mode != super::Mode::Details => {
                     prose(label, Tone::Plain, "Press enter for the command".into())
                 }
-                text::Step::Command(command) => {
-                    let lines = crate::report::terminal::wrap_command(width.saturating_sub(LABEL_WIDTH), command);
+                text::Paragraph::Command(command) => {
+                    let lines = crate::report::terminal::wrap_command(width.saturating_sub(LABEL_WIDTH), &command);
                     labelled(label, lines.into_iter().map(|line| vec![(Tone::Plain, line)]))
                 }
             };

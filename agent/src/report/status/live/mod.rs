@@ -13,7 +13,7 @@ use crate::model::{Event, Master, Overview, Record, Status};
 const MOST_EVENTS: usize = 2000;
 
 /// What the view is told, as it comes.
-pub enum Update {
+pub enum ScreenUpdate {
     /// From this host's agent, or why it did not answer.
     Status(Result<Box<Status>, String>),
     Masters(Vec<Master>),
@@ -51,16 +51,16 @@ pub struct LiveView {
 }
 
 impl LiveView {
-    pub fn update(&mut self, update: Update) {
+    pub fn update(&mut self, update: ScreenUpdate) {
         match update {
-            Update::Status(status) => {
+            ScreenUpdate::Status(status) => {
                 let overview = status.as_ref().map(|status| Overview::from(&**status)).map_err(String::clone);
                 self.masters = vec![Master { name: String::new(), url: String::new(), overview, status }];
             }
-            Update::Masters(masters) => self.masters = masters,
-            Update::Event(record)
+            ScreenUpdate::Masters(masters) => self.masters = masters,
+            ScreenUpdate::Event(record)
                 if record.event.keys().is_empty() || matches!(record.event, Event::Suppressed { .. }) => {}
-            Update::Event(record) => {
+            ScreenUpdate::Event(record) => {
                 self.events.drain(..(self.events.len() + 1).saturating_sub(MOST_EVENTS));
                 self.events.push_back(*record);
             }

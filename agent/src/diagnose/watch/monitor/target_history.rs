@@ -5,14 +5,14 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::test_result::{TestResult, Tested};
+use super::test_result::{TestOutcome, Tested};
 use crate::{
     diagnose::{
         causes::unknown,
         targets::Target,
         watch::accounting::{FailureStreak, TalliedCalls},
     },
-    model::{Cause, Finding, Moment},
+    model::{Cause, Diagnosis, Moment},
 };
 
 /// With no fault that a test shows, a target is down once this share of its calls has failed in two readings.
@@ -21,18 +21,18 @@ const FAILING_PERCENT: u64 = 10;
 const ANSWER_OUTRANKS_FOR: Duration = Duration::from_mins(2);
 
 #[derive(Default)]
-pub struct Standing {
+pub struct TargetHistory {
     /// What its latest test has found.
-    fault: Option<Finding>,
+    fault: Option<Diagnosis>,
     is_confirmed: bool,
     /// When calls were last answered in spite of that, with no failure since.
     answered_despite: Option<Moment>,
     /// One that has gone since the counters were last read. It explains the failures of the next reading.
-    mended: Option<Finding>,
+    mended: Option<Diagnosis>,
     /// Calls that failed for no known reason. They are counted once the target has been tested again.
     held: Vec<TalliedCalls>,
     /// The latest failures that no test explains, until a call is answered.
-    unexplained: Option<Finding>,
+    unexplained: Option<Diagnosis>,
     /// The readings that have had such failures.
     failing_readings: Option<FailureStreak>,
     /// Calls had failed before the counters were first read, and none has been answered since.
@@ -41,7 +41,7 @@ pub struct Standing {
 }
 
 pub enum Conclusion {
-    Down(Box<Finding>),
+    Down(Box<Diagnosis>),
     Up,
     Untested,
     Unchanged,
@@ -49,14 +49,14 @@ pub enum Conclusion {
 
 pub struct Judgement {
     /// To be counted now, each with the reason for its failures.
-    pub calls: Vec<(TalliedCalls, Finding)>,
+    pub calls: Vec<(TalliedCalls, Diagnosis)>,
     pub conclusion: Conclusion,
     /// A fault that was known is gone, and nothing else is wrong.
     pub is_mended: bool,
     pub needs_another_test: bool,
 }
 
-impl Standing {
+impl TargetHistory {
     pub fn has_a_fault(&self) -> bool {
         self.fault.is_some() || self.mended.is_some()
     }
@@ -68,7 +68,7 @@ impl Standing {
 
     fn is_outranked_by_answers(&self, now: Moment) -> bool {
         // The test's request is no review, and it has no client certificate.
-        let may_hit_only_the_test = |fault: &Finding| matches!(fault.cause, Cause::SlowResponse | Cause::TlsFailed);
+        let may_hit_only_the_test = |fault: &Diagnosis| matches!(fault.cause, Cause::SlowResponse | Cause::TlsFailed);
         let both = self.fault.as_ref().zip(self.answered_despite);
         both.is_some_and(|(fault, at)| may_hit_only_the_test(fault) || now.since(at) < ANSWER_OUTRANKS_FOR)
     }
@@ -86,9 +86,11 @@ impl Standing {
         let earlier_cause = self.fault.as_ref().map(|fault| fault.cause);
         let had_fault = earlier_cause.is_some();
         match &result {
-            TestResult::Failed(finding) => self.is_confirmed = self.fault.replace(Finding::clone(finding)).is_some(),
-            TestResult::Passed | TestResult::Untested => self.mended = self.fault.take().or(self.mended.take()),
-            TestResult::InDoubt => {}
+            TestOutcome::Failed(diagnosis) => {
+                self.is_confirmed = self.fault.replace(Diagnosis::clone(diagnosis)).is_some()
+            }
+            TestOutcome::Passed | TestOutcome::Untested => self.mended = self.fault.take().or(self.mended.take()),
+            TestOutcome::InDoubt => {}
         }
         let mended = if reading.is_some() { self.mended.take() } else { self.mended.clone() };
         let is_mended = (had_fault || mended.is_some()) && self.fault.is_none();
@@ -131,8 +133,8 @@ impl Standing {
                 unknown::calls_fail_now(&own.webhook, is_unreadable, &own.tally, "since the counters were last read")
                     .about(subject)
             };
-            let finding = reason.clone().or(suspicion.clone()).unwrap_or_else(by_the_counters);
-            (own, finding)
+            let diagnosis = reason.clone().or(suspicion.clone()).unwrap_or_else(by_the_counters);
+            (own, diagnosis)
         };
         let calls = Vec::from_iter(calls.into_iter().map(explain));
         if was_read || was_held {
@@ -144,20 +146,20 @@ impl Standing {
                 None => self.failing_readings.filter(|_| !has_answers && reason.is_none()),
             };
             let earlier = self.unexplained.take().filter(|_| !has_answers && reason.is_none());
-            self.unexplained = failing.map(|(_, finding)| finding.clone()).or(earlier);
+            self.unexplained = failing.map(|(_, diagnosis)| diagnosis.clone()).or(earlier);
         }
 
         let conclusion = match (&self.fault, &self.unexplained, result) {
             _ if self.is_outranked_by_answers(now) => Conclusion::Up,
-            (Some(finding), ..) if self.is_confirmed => Conclusion::Down(finding.clone().into()),
+            (Some(diagnosis), ..) if self.is_confirmed => Conclusion::Down(diagnosis.clone().into()),
             (Some(_), ..) => Conclusion::Unchanged,
-            (_, Some(finding), _) if self.failing_readings.is_some_and(|it| it.is_repeated_and_recent(now)) => {
-                Conclusion::Down(finding.clone().into())
+            (_, Some(diagnosis), _) if self.failing_readings.is_some_and(|it| it.is_repeated_and_recent(now)) => {
+                Conclusion::Down(diagnosis.clone().into())
             }
             (_, Some(_), _) => Conclusion::Untested,
-            (.., TestResult::Passed) => Conclusion::Up,
+            (.., TestOutcome::Passed) => Conclusion::Up,
             _ if has_answers && !has_failures => Conclusion::Up,
-            (.., TestResult::Untested) if had_fault => Conclusion::Untested,
+            (.., TestOutcome::Untested) if had_fault => Conclusion::Untested,
             _ => Conclusion::Unchanged,
         };
         Judgement { calls, conclusion, is_mended, needs_another_test: self.fault.is_some() && !self.is_confirmed }

@@ -1,4 +1,4 @@
-//! From a flow's symptom to its finding.
+//! From a flow's symptom to its diagnosis.
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -12,7 +12,7 @@ use crate::{
         lookup::{Failure, Observer, Path},
         watch::known::Known,
     },
-    model::{CLOCK_SLACK, Direction, Evidence, Finding, Flow, Moment, Pid, Symptom},
+    model::{CLOCK_SLACK, Diagnosis, Direction, Evidence, Flow, Moment, Pid, Symptom},
 };
 
 /// An acknowledgement shows that the network works for this long.
@@ -21,7 +21,7 @@ const HEARD_COUNTS_FOR: Duration = Duration::from_millis(300);
 const PROXY_DELAY: Duration = Duration::from_secs(10);
 /// The routes of today say little about a report that is older.
 const OLD_REPORT: Duration = Duration::from_secs(5);
-/// Identical failures reuse a finding for this long, with no look-up, if their events are folded.
+/// Identical failures reuse a diagnosis for this long, with no look-up, if their events are folded.
 const REUSE_FOR: Duration = Duration::from_millis(100);
 
 /// All that is known of a flow's way before the look-ups.
@@ -64,14 +64,14 @@ pub fn describe(
 }
 
 /// Adds the change that came before a verdict, and what the target's other backends do.
-pub fn finding(
+pub fn diagnosis(
     tracked: &TrackedFlow,
     verdict: Verdict,
     failure: &Failure,
     path: &Path,
     backends: &mut Backends,
     known: &Known,
-) -> Finding {
+) -> Diagnosis {
     let mut verdict = known.histories.explain(verdict, path, known.now);
     if path.backend().is_some() || (path.target.is_some() && path.routing.is_none()) {
         let shows_no_answer = |since| known.shows_no_answer(tracked.latest.pid, path.asked, since);
@@ -81,9 +81,7 @@ pub fn finding(
     let mut subject = path.subject();
     subject.process = Some(tracked.process.name());
     subject.names.target.get_or_insert_with(|| path.asked.to_string());
-    let mut finding = verdict.about(subject);
-    known.fit_to_pod(&mut finding);
-    finding
+    known.fit_to_pod(verdict.about(subject))
 }
 
 /// Failures with the same signature count as identical.
@@ -103,20 +101,20 @@ impl Signature {
 }
 
 #[derive(Debug, Default)]
-pub struct RecentFindings {
+pub struct RecentDiagnoses {
     until: Moment,
-    findings: HashMap<Signature, Arc<Finding>>,
+    diagnoses: HashMap<Signature, Arc<Diagnosis>>,
 }
 
-impl RecentFindings {
-    pub fn add(&mut self, flow: &Flow, symptom: Symptom, finding: Arc<Finding>, now: Moment) {
+impl RecentDiagnoses {
+    pub fn add(&mut self, flow: &Flow, symptom: Symptom, diagnosis: Arc<Diagnosis>, now: Moment) {
         if now >= self.until {
-            *self = Self { until: now + REUSE_FOR, findings: HashMap::new() };
+            *self = Self { until: now + REUSE_FOR, diagnoses: HashMap::new() };
         }
-        self.findings.insert(Signature::of(flow, symptom), finding);
+        self.diagnoses.insert(Signature::of(flow, symptom), diagnosis);
     }
 
-    pub fn get(&self, flow: &Flow, symptom: Symptom, now: Moment) -> Option<&Arc<Finding>> {
-        self.findings.get(&Signature::of(flow, symptom)).filter(|_| now < self.until)
+    pub fn get(&self, flow: &Flow, symptom: Symptom, now: Moment) -> Option<&Arc<Diagnosis>> {
+        self.diagnoses.get(&Signature::of(flow, symptom)).filter(|_| now < self.until)
     }
 }

@@ -1,0 +1,92 @@
+//! From the results of all checks to the findings that are shown.
+
+use std::collections::BTreeSet;
+
+use super::results::{Fault, Results};
+use crate::{
+    diagnose::{advice::Adviser, targets::Directory},
+    model::{
+        Cause, Checklist, ChecklistRow, Diagnosis, Evidence, Ignored, RatedFinding, SCHEMA, Severity, Step, StepResult,
+        Via, Webhook,
+    },
+};
+
+/// Each error as it looks in the light of all the other results.
+pub fn refine(mut results: Results, adviser: &Adviser) -> Results {
+    let refine = |fault: Fault| match fault.severity {
+        Severity::Warning => fault,
+        Severity::Error => {
+            let diagnosis = without_those_that_accept(fault.diagnosis, &results, adviser);
+            let backends = working_siblings(&diagnosis, &results, adviser);
+            let others = (!backends.is_empty()).then_some(Evidence::OthersAnswer { backends });
+            Fault { diagnosis: adviser.fit_to_pod(diagnosis.with(others)), ..fault }
+        }
+    };
+    // A warning that calls go to a proxy may have come true.
+    let is_outdone = |Fault { severity, diagnosis }: &&Fault| {
+        let is_its_error = |other: &Fault| {
+            let topic = |it: &Diagnosis| (it.cause, it.subject.names.target.clone());
+            other.severity == Severity::Error && topic(&other.diagnosis) == topic(diagnosis)
+        };
+        (*severity, diagnosis.cause) == (Severity::Warning, Cause::ProxyIntercepts)
+            && results.faults.iter().any(is_its_error)
+    };
+    results.faults = results.faults.iter().filter(|fault| !is_outdone(fault)).cloned().map(refine).collect();
+    results
+}
+
+/// The webhooks of one server may have different bundles, of which only some are wrong.
+fn without_those_that_accept(diagnosis: Diagnosis, results: &Results, adviser: &Adviser) -> Diagnosis {
+    let Some(address) = diagnosis.subject.ends.dst.filter(|_| diagnosis.cause == Cause::CertificateInvalid) else {
+        return diagnosis;
+    };
+    let accepts = |webhook: &&Webhook| results.accepted.contains(&(webhook.trust.clone(), address));
+    let spared = Vec::from_iter(adviser.cluster.webhooks.iter().filter(accepts).map(|webhook| &webhook.id));
+    diagnosis.narrowed_to(|name| !spared.contains(&name))
+}
+
+fn working_siblings(diagnosis: &Diagnosis, results: &Results, adviser: &Adviser) -> Vec<std::net::SocketAddr> {
+    let Some((target, failing)) = adviser.target(diagnosis).zip(diagnosis.far_end()) else { return Vec::new() };
+    let siblings = target.preferred().filter(|other| *other != failing && target.endpoint(failing).is_some());
+    siblings.filter(|other| results.works(*other)).collect()
+}
+
+pub fn checklist(
+    Results { mut rows, faults, .. }: Results,
+    via: Via,
+    ignored: &[Ignored],
+    adviser: &Adviser,
+) -> Checklist {
+    let untested = count_untested(adviser.directory, &rows);
+    let (mut findings, mut gone) = (Vec::new(), Vec::new());
+    for Fault { severity, diagnosis } in faults {
+        match ignored.iter().try_fold(diagnosis.clone(), |left, ignored| ignored.leaves(left)) {
+            Some(left) if severity == Severity::Error => {
+                findings.push(RatedFinding { severity, finding: adviser.finding(left) })
+            }
+            Some(left) => findings.push(RatedFinding { severity, finding: adviser.warning(left) }),
+            None => gone.push(diagnosis),
+        }
+    }
+    findings.sort_by_key(|rated| rated.severity);
+    // Their rows go with the findings.
+    rows.retain(|row| {
+        let is_its_row = |diagnosis: &Diagnosis| {
+            row.cause == Some(diagnosis.cause)
+                && diagnosis.subject.names.target.as_ref().is_none_or(|it| *it == row.subject)
+        };
+        !gone.iter().any(is_its_row) || findings.iter().any(|kept| is_its_row(&kept.finding))
+    });
+    Checklist { schema: SCHEMA, via, findings, checks: rows, untested, ignored: gone.len() }
+}
+
+/// The webhooks that no row shows to work or to fail.
+fn count_untested(directory: &Directory, rows: &[ChecklistRow]) -> usize {
+    let is_a_test = |row: &&ChecklistRow| {
+        row.result == StepResult::Failed
+            || (row.result != StepResult::Skipped && matches!(row.check, Step::Handshake | Step::Counters))
+    };
+    let tested = BTreeSet::from_iter(rows.iter().filter(is_a_test).map(|row| row.subject.as_str()));
+    let others = directory.targets.iter().filter(|target| !tested.contains(&*target.name));
+    others.flat_map(|target| &target.webhooks).filter(|webhook| !tested.contains(webhook.name.as_str())).count()
+}

@@ -1,0 +1,106 @@
+//! A finding as JSON. The journal stores this, so every later release must read it.
+
+use std::borrow::Cow;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::commands;
+use crate::model::{Cause, ClusterFlags, Diagnosis, Evidence, Finding, Subject, Timing, WayOut, Workaround};
+
+/// Something that is wrong: what, where, how it is known, and what to do.
+#[derive(Serialize, Deserialize, JsonSchema)]
+struct FindingJson {
+    cause: Cause,
+    #[serde(flatten)]
+    timing: Option<Timing>,
+    #[serde(flatten)]
+    subject: Subject,
+    summary: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    evidence: Vec<Evidence>,
+    fix: String,
+    /// The requests that are rejected, in words: operations, resources and namespaces.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    blocked: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    workaround: Option<WorkaroundJson>,
+    /// What to know before running the workaround, or why there is none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    workaround_note: Option<String>,
+    /// The flags with which its commands choose their cluster.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    cluster_flags: String,
+}
+
+/// Each command is one line for a POSIX shell that has `kubectl`. hookwatch never runs either.
+#[derive(Serialize, Deserialize, JsonSchema)]
+struct WorkaroundJson {
+    command: String,
+    undo: String,
+    /// What goes unchecked meanwhile.
+    unenforced: String,
+}
+
+impl Serialize for Finding {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Diagnosis { cause, timing, subject, summary, evidence, fix } = Diagnosis::clone(self);
+        let (WayOut { blocked, workaround, workaround_note }, flags) = (self.way_out().clone(), self.cluster_flags());
+        let workaround = workaround.map(|it| WorkaroundJson {
+            command: commands::sequence(&it.commands, flags),
+            undo: commands::sequence(&it.undo, flags),
+            unenforced: it.unenforced,
+        });
+        let (fix, cluster_flags) = (commands::fix(&fix, flags), commands::words(&flags.0));
+        FindingJson {
+            cause,
+            timing,
+            subject,
+            summary,
+            evidence,
+            fix,
+            blocked,
+            workaround,
+            workaround_note,
+            cluster_flags,
+        }
+        .serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Finding {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let FindingJson {
+            cause,
+            timing,
+            subject,
+            summary,
+            evidence,
+            fix,
+            blocked,
+            workaround,
+            workaround_note,
+            cluster_flags,
+        } = FindingJson::deserialize(deserializer)?;
+        let flags = ClusterFlags(shell_words::split(&cluster_flags).unwrap_or_default());
+        let workaround = workaround.map(|it| {
+            Box::new(Workaround {
+                commands: commands::read_sequence(&it.command, &flags),
+                undo: commands::read_sequence(&it.undo, &flags),
+                unenforced: it.unenforced,
+            })
+        });
+        let diagnosis = Diagnosis { cause, timing, subject, summary, evidence, fix: commands::read_fix(&fix, &flags) };
+        Ok(Self::new(diagnosis, WayOut { blocked, workaround, workaround_note }, flags))
+    }
+}
+
+impl JsonSchema for Finding {
+    fn schema_name() -> Cow<'static, str> {
+        "Finding".into()
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        FindingJson::json_schema(generator)
+    }
+}
