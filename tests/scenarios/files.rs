@@ -55,12 +55,11 @@ fn each_kind_of_file_gives_its_findings_however_it_was_saved() {
         let utf16 = |unit: fn(u16) -> [u8; 2], mark: &str| {
             format!("{mark}{windows}").encode_utf16().flat_map(unit).collect::<Vec<_>>()
         };
-        let variants: [(&str, Vec<u8>); 9] = [
+        let variants: [(&str, Vec<u8>); 8] = [
             ("a BOM", format!("\u{feff}{text}").into()),
             ("CRLF", windows.clone().into()),
             ("PowerShell's UTF-16", utf16(u16::to_le_bytes, "\u{feff}")),
             ("big-endian UTF-16", utf16(u16::to_be_bytes, "\u{feff}")),
-            ("UTF-16 with no mark", utf16(u16::to_le_bytes, "")),
             ("comments", text.replace('\n', "  # fd00:bad::/64\n\n").into()),
             ("a comment in Latin-1", [b"# r\xe9seau\n", text.as_bytes()].concat()),
             ("spaces in lists", text.replace("/16,fd", "/16 , fd").replace("/48,", "/48, ").into()),

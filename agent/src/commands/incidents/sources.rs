@@ -1,11 +1,6 @@
 //! Where a master's records come from: its agent, its state folder, or what its `tail` printed.
 
-use std::{
-    collections::BTreeMap,
-    io::{BufRead, BufReader},
-    path::Path,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, io::BufReader, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -136,11 +131,7 @@ struct FileContents {
 }
 
 fn read_file(path: &Path) -> Result<FileContents> {
-    let mut reader: Box<dyn BufRead> = Box::new(BufReader::new(files::open(path)?));
-    if files::text::is_utf16(reader.fill_buf()?) {
-        let text = files::text::decode(&files::read_bounded(reader)?).map_err(|fault| anyhow!("{fault}"))?;
-        reader = Box::new(std::io::Cursor::new(text));
-    }
+    let mut reader = BufReader::new(encoding_rs_io::DecodeReaderBytes::new(files::open(path)?));
     let (mut saved, mut spread, mut number) = (FileContents::default(), Vec::new(), 0);
     while let Some(line) = journal::read_line(&mut reader)? {
         number += 1;
