@@ -32,7 +32,6 @@ fn every_panel_has_data_and_every_metric_is_documented() {
     until("a scrape", || query("hookwatch_webhook_info").len() == 3);
     healthy::burst(&working, 5);
     Fault::PortClosed.stage(&mut cluster, &mut hook);
-    let began = std::time::Instant::now();
     assert!(!hook.caller()(Default::default()).is_ok());
 
     assert_eq!(agent.place.history(&["--webhook", &hook.webhook()])[0]["cause"], "refused");
@@ -58,11 +57,6 @@ fn every_panel_has_data_and_every_metric_is_documented() {
         });
     }
 
-    // This series is there only after a minute in which every call has failed.
-    while agent.find_metric("every_call_fails", &[]).is_none() {
-        assert!(!hook.caller()(Default::default()).is_ok() && began.elapsed().as_secs() < 180);
-        hookwatch_lab::sleep_ms(1000);
-    }
     let metrics = agent.place.metrics();
     let monitor = Place::new(&cluster.net).start_monitor(&[&cluster.kubeconfig_flag()]);
     let file = std::fs::File::open(cluster.net.write("metrics", &metrics)).unwrap();

@@ -148,6 +148,20 @@ pub struct TargetStatus {
     /// It has this in place of a verdict for a few minutes after its failures are over.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ended: Option<EndedFault>,
+    /// What the alerts go by.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub failing: Vec<FailingShare>,
+}
+
+/// The share of a webhook's calls that now end in one way.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FailingShare {
+    /// `None` for the dials of a target whose calls are not seen.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub webhook: Option<String>,
+    pub outcome: Outcome,
+    pub cause: Cause,
+    pub share: f64,
 }
 
 impl TargetStatus {
@@ -265,8 +279,6 @@ pub struct CauseCounts {
     pub stalls: u64,
     /// Flows that are stalled now.
     pub stalled: u64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub last_failure_age_seconds: Option<u64>,
 }
 
 /// A histogram of the time from `connect()` to the end of the TCP handshake.
@@ -301,24 +313,18 @@ pub struct CallCounts {
     /// These are among the answered.
     pub denials: BTreeMap<DenialCode, u64>,
     pub durations: CallDurations,
-    /// How its calls end, if all of them have failed for a minute or more.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub fails_always: Option<Outcome>,
 }
 
 /// A histogram of the time that calls took, however they ended.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CallDurations {
-    /// For [`Self::COARSE_MS`], and one more for all that took longer.
-    pub buckets: [u64; CallDurations::COARSE_MS.len() + 1],
-    /// The same calls in finer buckets, by upper bound. Empty ones are left out.
+    /// By upper bound. Empty buckets are left out.
     #[serde(default)]
     pub by_bound_ms: BTreeMap<u64, u64>,
     pub total_ns: u64,
 }
 
 impl CallDurations {
-    const COARSE_MS: [u64; 13] = [1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000, 30_000];
     /// From half a second on, no bound is more than a fifth above the last. No timeout is longer than 30 s.
     pub const FINE_MS: [u64; 35] = [
         1, 2, 5, 10, 25, 50, 100, 250, 500, 600, 700, 840, 1000, 1200, 1400, 1650, 1900, 2200, 2500, 3000, 3500, 4200,
@@ -345,16 +351,13 @@ impl CallDurations {
         for (bound, count) in within.chain([(u32::MAX.into(), tally.get(Figure::Timed))]) {
             let own = count.saturating_sub(quicker);
             quicker += own;
-            self.buckets[Self::COARSE_MS.partition_point(|coarse| *coarse < bound)] += own;
             *self.by_bound_ms.entry(bound).or_default() += own;
         }
         self.total_ns = self.total_ns.saturating_add(tally.get(Figure::Microseconds).saturating_mul(1000));
     }
 
     pub fn add(&mut self, took: Duration) {
-        let is_below = |bound: &u64| Duration::from_millis(*bound) < took;
-        self.buckets[Self::COARSE_MS.partition_point(is_below)] += 1;
-        let bound = Self::FINE_MS.into_iter().find(|bound| !is_below(bound));
+        let bound = Self::FINE_MS.into_iter().find(|bound| took <= Duration::from_millis(*bound));
         *self.by_bound_ms.entry(bound.unwrap_or(u32::MAX.into())).or_default() += 1;
         self.total_ns = self.total_ns.saturating_add(took.as_nanos() as u64);
     }

@@ -1,6 +1,9 @@
 //! The metrics, made afresh from the agent's [`Status`] for each scrape.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use prometheus_client::{
     collector::Collector,
@@ -30,7 +33,7 @@ type LabelSet = Vec<(&'static str, String)>;
 #[derive(Debug)]
 enum SeriesValue {
     Number(u64),
-    Seconds(f64),
+    Real(f64),
     /// Each bucket's upper bound, with its own count.
     Histogram {
         sum: f64,
@@ -60,7 +63,7 @@ impl MetricFamily {
         let (labels, mut value) = (of_row(row, own), value.into());
         match (&mut value, self.series.get(&labels)) {
             (SeriesValue::Number(number), Some(SeriesValue::Number(more))) => *number += more,
-            (SeriesValue::Seconds(seconds), Some(SeriesValue::Seconds(more))) => *seconds += more,
+            (SeriesValue::Real(seconds), Some(SeriesValue::Real(more))) => *seconds += more,
             (SeriesValue::Histogram { sum, buckets }, Some(SeriesValue::Histogram { sum: more, buckets: others })) => {
                 *sum += more;
                 buckets.iter_mut().zip(others).for_each(|((_, count), (_, more))| *count += more);
@@ -94,7 +97,7 @@ impl Collector for MetricFamily {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
         let write = |encoder: &mut MetricEncoder, value: &SeriesValue| match value {
             SeriesValue::Number(number) => encoder.encode_gauge(number),
-            SeriesValue::Seconds(seconds) => encoder.encode_gauge(seconds),
+            SeriesValue::Real(seconds) => encoder.encode_gauge(seconds),
             SeriesValue::Histogram { sum, buckets } => encoder.encode_histogram::<NoLabelSet>(
                 *sum,
                 buckets.iter().map(|(_, count)| count).sum(),
@@ -138,7 +141,6 @@ fn histogram(total_ns: u64, bounds: impl Iterator<Item = Duration>, counts: &[u6
 fn flows(status: &Status) -> Vec<MetricFamily> {
     let mut connects = counter("connects_total", "Connection attempts that have ended, by result.");
     let mut failures = counter("flow_failures_total", "Flows that ended in an error or were given up.");
-    let mut ages = gauge("last_failure_age_seconds", "Time since a flow last failed.");
     let mut stalls = counter("flow_stalls_total", "Flows that waited past their threshold.");
     let mut stalled = gauge("stalled_flows", "Flows that are stalled now.");
     let mut open = gauge("open_flows", "Connections that are open now.");
@@ -151,7 +153,6 @@ fn flows(status: &Status) -> Vec<MetricFamily> {
         for (cause, counts) in &row.causes {
             let labels: &LabelValues = &[("cause", cause)];
             failures.add_for(row, labels, counts.failures);
-            counts.last_failure_age_seconds.into_iter().for_each(|age| ages.add_for(row, labels, age));
             stalls.add_for(row, labels, counts.stalls);
             stalled.add_for(row, labels, counts.stalled);
         }
@@ -163,7 +164,7 @@ fn flows(status: &Status) -> Vec<MetricFamily> {
         open.add_for(row, &[], row.open_flows);
         durations.add_for(row, &[], histogram(row.handshakes.total_ns, Handshakes::bounds(), &row.handshakes.buckets));
     }
-    vec![connects, failures, ages, stalls, stalled, open, durations]
+    vec![connects, failures, stalls, stalled, open, durations]
 }
 
 fn calls(status: &Status) -> Vec<MetricFamily> {
@@ -171,7 +172,6 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
     let mut denials = counter("denials_total", "Answers that denied their request, by the class of their code.");
     let mut failures = counter("call_failures_total", "Calls that failed, by cause.");
     let mut durations = MetricFamily::new(MetricType::Histogram, "call_duration_seconds", "The time that calls took.");
-    let mut failing = gauge("every_call_fails", "Whether all of a webhook's calls have failed for a minute or more.");
     let bounds_ms: &[u64] =
         if status.monitor.is_some() { &CallDurations::APISERVERS_MS } else { &CallDurations::FINE_MS };
     for row in &status.targets {
@@ -190,10 +190,6 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
                     counts.outcomes.get(outcome).copied().unwrap_or(0),
                 );
             }
-            if let Some(outcome) = &counts.fails_always {
-                let cause = row.cause.unwrap_or(Cause::Unknown);
-                failing.set(&of_row(row, &[webhook, ("outcome", outcome), ("cause", &cause)]), 1);
-            }
             counts
                 .failures
                 .iter()
@@ -211,7 +207,34 @@ fn calls(status: &Status) -> Vec<MetricFamily> {
             );
         }
     }
-    vec![calls, denials, failures, durations, failing]
+    vec![calls, denials, failures, durations, failing(status)]
+}
+
+fn failing(status: &Status) -> MetricFamily {
+    let mut family = gauge("failing_share", "The share of a webhook's calls that fail now, with the cause.");
+    for (row, own) in status.targets.iter().flat_map(|row| row.failing.iter().map(move |own| (row, own))) {
+        let webhook = own.webhook.as_deref().unwrap_or_default();
+        // The label only tells apart the alerts of webhooks that have one name and different targets.
+        let here = configurations([row], webhook);
+        let has_namesakes = here.len() == 1 && configurations(&status.targets, webhook).len() > 1;
+        let configuration = here.into_iter().find(|_| has_namesakes).unwrap_or_default();
+        let labels: &LabelValues = &[
+            ("webhook", &webhook),
+            ("configuration", &configuration),
+            ("outcome", &own.outcome),
+            ("cause", &own.cause),
+        ];
+        if let SeriesValue::Real(share) = family.series.entry(of_row(row, labels)).or_insert(SeriesValue::Real(0.0)) {
+            *share = share.max(own.share);
+        }
+    }
+    family
+}
+
+/// Those that hold a webhook of this name.
+fn configurations<'a>(rows: impl IntoIterator<Item = &'a TargetStatus>, webhook: &str) -> BTreeSet<&'a str> {
+    let namesakes = rows.into_iter().flat_map(|row| &row.webhooks).filter(|other| other.name == webhook);
+    namesakes.filter_map(|other| other.configuration.as_deref()).collect()
 }
 
 fn backends(status: &Status) -> Vec<MetricFamily> {
@@ -223,7 +246,7 @@ fn backends(status: &Status) -> Vec<MetricFamily> {
         for outcome in Outcome::VARIANTS {
             calls.add_for(row, &[pod, ("outcome", outcome)], backend.outcomes.get(outcome).copied().unwrap_or(0));
         }
-        seconds.add_for(row, &[pod], SeriesValue::Seconds(backend.total_ns as f64 / 1e9));
+        seconds.add_for(row, &[pod], SeriesValue::Real(backend.total_ns as f64 / 1e9));
     }
     vec![calls, seconds]
 }

@@ -171,7 +171,7 @@ fn an_old_exit_explains_nothing() {
 #[test]
 fn a_webhook_whose_every_call_fails_says_so_however_seldom_it_is_called() {
     let mut agent = Agent::watching(healthy());
-    let says_so = |agent: &Agent| metrics::render(&status(agent)).contains("hookwatch_every_call_fails{");
+    let says_so = |agent: &Agent| metrics::render(&status(agent)).contains("hookwatch_failing_share{");
     call_to(&mut agent, PODS[0], wrong_authority());
     agent.wait(1200 * SECOND);
     assert!(!says_so(&agent), "one failure may be a blip");
@@ -180,6 +180,25 @@ fn a_webhook_whose_every_call_fails_says_so_however_seldom_it_is_called() {
     assert!(says_so(&agent));
     call_to(&mut agent, PODS[0], CallResult::Answered);
     assert!(!says_so(&agent));
+}
+
+fn failing_shares(agent: &Agent) -> Vec<String> {
+    let metrics = metrics::render(&status(agent));
+    metrics.lines().filter_map(|line| line.strip_prefix("hookwatch_failing_share")).map(String::from).collect()
+}
+
+#[test]
+fn a_busy_webhook_does_not_hide_its_namesake_that_fails() {
+    let elsewhere = json!({"configuration": "second", "client": {"service": {"name": "default/other", "port": 443}}});
+    let mut cluster = healthy();
+    cluster.webhooks.push(webhook(elsewhere.clone()));
+    let mut agent = Agent::watching(cluster);
+    (0..100).for_each(|_| agent.call(&webhook(elsewhere.clone()), CallResult::Answered));
+    call_to(&mut agent, PODS[0], CallResult::Answered);
+    call_to(&mut agent, PODS[0], wrong_authority());
+    agent.wait(SECOND);
+    let labels = r#"target="default/guard",webhook="guard.example.com",configuration="guard",outcome="rejected""#;
+    assert_eq!(failing_shares(&agent), [format!(r#"{{{labels},cause="certificate_invalid"}} 0.5"#)]);
 }
 
 #[test]

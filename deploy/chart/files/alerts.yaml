@@ -3,82 +3,22 @@ groups:
   - name: hookwatch
     interval: 10s
     rules:
+      # The agents say what fails. An alert on calls has no label for the cause or the host, so that one outage pages
+      # once. Targets whose calls are not seen have `target` for `webhook`.
+      - record: hookwatch:failing
+        expr: |
+          max by (cluster, job, instance, webhook, configuration, outcome, cause) (
+            hookwatch_failing_share{webhook!="",outcome="rejected"} >= 0.1
+            or hookwatch_failing_share{webhook!="",outcome="admitted_unchecked"}
+          )
+          or max by (cluster, job, instance, target, outcome, cause) (hookwatch_failing_share{webhook=""})
       # Where scrapes are more than 30 s apart, a minute may hold only one sample, and increase() gives
       # nothing. The step between the last two samples then stands in for it.
-      - record: hookwatch:target_calls:increase1m
+      - record: hookwatch:answering
         expr: |
-          sum by (cluster, job, instance, target, webhook, outcome) (
-            increase(hookwatch_calls_total{outcome!="cancelled"}[1m])
-            or irate(hookwatch_calls_total{outcome!="cancelled"}[150s]) * 60
-          )
-      - record: hookwatch:calls:increase1m
-        expr: sum by (cluster, job, instance, webhook, outcome) (hookwatch:target_calls:increase1m)
-      - record: hookwatch:connects:increase1m
-        expr: increase(hookwatch_connects_total[1m]) or irate(hookwatch_connects_total[150s]) * 60
-      # For a webhook that is called too seldom for the one-minute window: it has failed in three
-      # different half minutes, once of late, and has answered nothing.
-      - record: hookwatch:seldom_called_target:failing
-        expr: |
-          sum by (cluster, job, instance, target, webhook, outcome) (
-            changes(hookwatch_calls_total{outcome=~"rejected|admitted_unchecked"}[5m:30s]) >= 3
-            and (increase(hookwatch_calls_total[100s]) or irate(hookwatch_calls_total[150s])) > 0
-          )
-          unless on (cluster, job, instance, target, webhook) increase(hookwatch_calls_total{outcome="answered"}[2m]) > 0
-      - record: hookwatch:seldom_called:failing
-        expr: sum by (cluster, job, instance, webhook, outcome) (hookwatch:seldom_called_target:failing)
-      # Two configurations may hold webhooks of one name. Each is judged alone, by its target, and
-      # its alerts have a `configuration` label. Those that share their target too have one alert, which names both.
-      - record: hookwatch:namesakes
-        expr: |
-          topk by (cluster, job, target, webhook) (1, max by (cluster, job, target, webhook, configuration) (hookwatch_webhook_info{configuration!=""}))
-          and on (cluster, job, webhook) count by (cluster, job, webhook) (count by (cluster, job, webhook, configuration) (hookwatch_webhook_info{configuration!=""})) > 1
-          and on (cluster, job, target, webhook) count by (cluster, job, target, webhook) (count by (cluster, job, target, webhook, configuration) (hookwatch_webhook_info{configuration!=""})) == 1
-      - record: hookwatch:down
-        expr: max by (cluster, job, instance, target, webhook) (hookwatch_target_down_info)
-      - record: hookwatch:target_calls:failing
-        expr: |
-          hookwatch:target_calls:increase1m{outcome="rejected"}
-            / ignoring (outcome) group_left sum without (outcome) (hookwatch:target_calls:increase1m) >= 0.1
-          or hookwatch:target_calls:increase1m{outcome="admitted_unchecked"} > 0
-          or hookwatch:seldom_called_target:failing
-          or max by (cluster, job, instance, target, webhook, outcome) (hookwatch_every_call_fails)
-          or label_replace(hookwatch:down and on (cluster, job, instance, target, webhook) hookwatch_webhook_info{failure_policy="Ignore"},
-            "outcome", "admitted_unchecked", "", "")
-          or label_replace(hookwatch:down unless on (cluster, job, instance, target, webhook) hookwatch_webhook_info{failure_policy="Ignore"},
-            "outcome", "rejected", "", "")
-      - record: hookwatch:calls:failing
-        expr: |
-          max by (cluster, job, instance, webhook, configuration, outcome) (
-            hookwatch:target_calls:failing * on (cluster, job, target, webhook) group_left (configuration) hookwatch:namesakes
-            or on (cluster, job, instance, target, webhook, outcome) hookwatch:target_calls:failing
-          )
-      # An alert on calls has no label for the cause or the host, so that one outage pages once.
-      # Targets whose calls are not seen are judged by their dials, and have `target` for `webhook`.
-      - record: hookwatch:rejecting
-        expr: |
-          sum without (outcome) (hookwatch:calls:failing{outcome="rejected"})
-          or (
-            sum by (cluster, job, instance, target) (hookwatch:connects:increase1m{result="failed"})
-              / sum by (cluster, job, instance, target) (hookwatch:connects:increase1m) >= 0.5
-            unless on (cluster, job, instance, target) hookwatch_calls_total
-          )
-      - record: hookwatch:failing_open
-        expr: sum without (outcome) (hookwatch:calls:failing{outcome="admitted_unchecked"})
-      - record: hookwatch:failing
-        expr: hookwatch:rejecting or hookwatch:failing_open
-      - record: hookwatch:failures_by_cause:recent
-        expr: |
-          sum by (cluster, job, webhook, cause) (
-            increase(hookwatch_call_failures_total[2m]) or irate(hookwatch_call_failures_total[150s]) * 120
-          )
-          + on (cluster, job, webhook, cause) max by (cluster, job, webhook, cause) (hookwatch_every_call_fails)
-          or sum by (cluster, job, webhook, cause) (
-            increase(hookwatch_call_failures_total[2m]) or irate(hookwatch_call_failures_total[150s]) * 120
-          )
-          or max by (cluster, job, webhook, cause) (hookwatch_target_down_info)
-          or sum by (cluster, job, target, cause) (
-            increase(hookwatch_flow_failures_total[2m]) or irate(hookwatch_flow_failures_total[150s]) * 120
-          )
+          sum by (cluster, job, instance, target, webhook) (
+            increase(hookwatch_calls_total{outcome="answered"}[1m]) or irate(hookwatch_calls_total{outcome="answered"}[150s])
+          ) > 0
 
       - record: hookwatch:pod_calls:increase1m
         expr: |
@@ -98,7 +38,7 @@ groups:
             hookwatch:pod_calls:failed_share >= 0.5 and on (cluster, job, target) hookwatch:pod_calls:failed_share == 0
           )
           * on (cluster, job, target) group_right (backend_pod)
-          group by (cluster, job, target, webhook) (hookwatch:target_calls:increase1m{outcome!="answered"} > 0)
+          group by (cluster, job, target, webhook) (hookwatch_failing_share{webhook!=""})
           or on (cluster, job, target, webhook) max by (cluster, job, target, webhook, backend_pod) (hookwatch_target_down_info{backend_pod!=""})
 
       # A monitor is on no master, so it counts as 0 of them. If its cluster has agents too, it pages
@@ -109,22 +49,18 @@ groups:
             topk by (cluster) (1, label_replace(group by (cluster, job) (hookwatch_watched_processes{cluster!=""}), "agents_job", "$1", "job", "(.*)"))
           or on (cluster, job, instance) 0 * group by (cluster, job, instance) (hookwatch_monitor_api_up)
       - record: hookwatch:failing_masters
-        expr: hookwatch:failing unless on (cluster, job, instance) hookwatch:monitors
-      - record: hookwatch:rejecting:masters
+        expr: group without (cause) (hookwatch:failing) unless on (cluster, job, instance) hookwatch:monitors
+      - record: hookwatch:failing:masters
         expr: |
-          count by (cluster, job, webhook, configuration, target) (hookwatch:rejecting unless on (cluster, job, instance) hookwatch:monitors)
-          or max by (cluster, job, webhook, configuration, target) (
-            label_replace(hookwatch:rejecting * on (cluster, job, instance) group_left (agents_job) hookwatch:monitors, "job", "$1", "agents_job", "(.+)")
+          count without (instance) (hookwatch:failing_masters)
+          or max by (cluster, job, webhook, configuration, target, outcome) (
+            label_replace(hookwatch:failing * on (cluster, job, instance) group_left (agents_job) hookwatch:monitors, "job", "$1", "agents_job", "(.+)")
           )
-      - record: hookwatch:failing_open:masters
-        expr: |
-          count by (cluster, job, webhook, configuration) (hookwatch:failing_open unless on (cluster, job, instance) hookwatch:monitors)
-          or max by (cluster, job, webhook, configuration) (
-            label_replace(hookwatch:failing_open * on (cluster, job, instance) group_left (agents_job) hookwatch:monitors, "job", "$1", "agents_job", "(.+)")
-          )
-      # `unknown` is named only if no other cause has failures.
+      # The cause that most hosts give. `unknown` is named only if none gives another.
       - record: hookwatch:cause_weights
-        expr: hookwatch:failures_by_cause:recent{cause!="unknown"} or hookwatch:failures_by_cause:recent{cause="unknown"} / 1e9
+        expr: |
+          count by (cluster, job, webhook, target, cause) (hookwatch:failing{cause!="unknown"})
+          or 0 * group by (cluster, job, webhook, target, cause) (hookwatch:failing)
       - record: hookwatch:commonest_cause
         expr: |
           topk by (cluster, job, webhook, target) (1, max by (cluster, job, webhook, target, cause) (
@@ -133,33 +69,9 @@ groups:
               "job", "$1", "agents_job", "(.+)")
           ))
 
-      # No alert uses these four. They are for the dashboards and rules of those who rely on them.
-      # A counter appears with its first failure, and increase() cannot see a step up from
-      # nothing. The failure's age covers an agent that restarts at the same count, and keeps a
-      # Prometheus that has only just begun to scrape from taking old failures for new.
-      - record: hookwatch:flow_failures:recent
-        expr: |
-          count by (cluster, job, instance, target, cause) (
-            increase(hookwatch_flow_failures_total[5m]) > 0
-            or (hookwatch_flow_failures_total > 0 unless hookwatch_flow_failures_total offset 5m)
-            or hookwatch_last_failure_age_seconds < 300
-          )
-          unless on (cluster, job, instance, target, cause) hookwatch_last_failure_age_seconds >= 300
-      # One cause for each target, since a target may also have several webhooks to join with.
-      - record: hookwatch:failing_targets
-        expr: |
-          topk by (cluster, job, instance, target) (1,
-            hookwatch:flow_failures:recent * on (cluster, job, instance, target, cause) hookwatch_flow_failures_total)
-      - record: hookwatch:failing_webhooks
-        expr: |
-          hookwatch:failing_targets * on (cluster, job, instance, target) group_right (cause) hookwatch_webhook_info
-          or on (cluster, job, instance, target) hookwatch:failing_targets
-      - record: hookwatch:stalled_targets
-        expr: topk by (cluster, job, instance, target) (1, hookwatch_stalled_flows > 0)
-
-      # One failure stays in the window for less than a minute, so 70 s outlast any blip.
+      # The agents show a blip only briefly, so 70 s outlast it however seldom they are scraped.
       - alert: HookwatchFlowsFailing
-        expr: hookwatch:rejecting:masters
+        expr: sum without (outcome) (hookwatch:failing:masters{outcome="rejected"})
         for: 70s
         labels: {severity: critical}
         annotations:
@@ -177,7 +89,7 @@ groups:
             {{ . | first | label "first_step" }} {{ end -}}
             `hookwatch status --cluster` has the evidence, the exact fix and the way out.
       - alert: HookwatchWebhookFailingOpen
-        expr: hookwatch:failing_open:masters
+        expr: sum without (outcome) (hookwatch:failing:masters{outcome="admitted_unchecked"})
         for: 70s
         labels: {severity: critical}
         annotations:
@@ -189,11 +101,11 @@ groups:
           description: *first_step
       - alert: HookwatchOneMasterFailing
         expr: |
-          hookwatch:failing_masters
-          and on (cluster, job, webhook, configuration, target) count by (cluster, job, webhook, configuration, target) (hookwatch:failing_masters) == 1
+          group without (outcome) (hookwatch:failing_masters)
+          and on (cluster, job, webhook, configuration, target) count without (instance) (group without (outcome) (hookwatch:failing_masters)) == 1
           and on (cluster, job, webhook, target) (
             (
-              hookwatch:calls:increase1m{outcome="answered"} > 0
+              sum without (target) (hookwatch:answering)
               or increase(hookwatch_connects_total{result="ok"}[5m]) > 0
               or hookwatch_open_flows > 0
             )
@@ -234,7 +146,7 @@ groups:
         expr: |
           sum by (cluster, job, instance, target) (
             hookwatch_stalled_flows{cause!="slow_response"}
-            or hookwatch_stalled_flows unless on (cluster, job, instance, target) hookwatch:target_calls:increase1m{outcome="answered"} > 0
+            or hookwatch_stalled_flows unless on (cluster, job, instance, target) hookwatch:answering
           ) > 0
         for: 30s
         labels: {severity: warning}

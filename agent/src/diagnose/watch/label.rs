@@ -11,3 +11,6 @@ pub struct Label {
     pub name: Arc<str>,
     pub netns: Netns,
 }
+
+/// The name under which targets and webhooks are counted that have no room of their own.
+pub const OVERFLOW: &str = "other";

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use super::{
     Engine,
-    accounting::{OVERFLOW, Rows},
-    label::Label,
+    accounting::Rows,
+    label::{Label, OVERFLOW},
     paths::Destination,
 };
 use crate::{
     diagnose::causes::breaks_calls,
-    model::{Diagnosis, Moment, RangeStatus, Recent, SCHEMA, State, Status, TargetStatus},
+    model::{Diagnosis, Moment, RangeStatus, Recent, SCHEMA, Status, TargetStatus},
 };
 
 impl Engine {
@@ -72,7 +72,9 @@ impl Engine {
                 Destination::Target { name, .. } => {
                     let Some(row) = rows.get_mut(&Label { name: name.clone(), netns }) else { continue };
                     row.path_up = Some(row.path_up != Some(false) && broken.is_none());
-                    broken.iter().for_each(|diagnosis| row.mark_broken(self.known.finding(Diagnosis::clone(diagnosis))));
+                    broken
+                        .iter()
+                        .for_each(|diagnosis| row.mark_broken(self.known.finding(Diagnosis::clone(diagnosis))));
                 }
             }
         }

@@ -6,12 +6,15 @@ use std::{
 };
 
 use super::{
-    Accounting, Label, OVERFLOW,
+    Accounting, Label,
     health::SHOWN_FOR,
     target_counts::Naming,
     webhook_counts::{WebhookCalls, WebhookKey},
 };
-use crate::{diagnose::watch::known::Known, model::CacheFreshness};
+use crate::{
+    diagnose::watch::{known::Known, label::OVERFLOW},
+    model::CacheFreshness,
+};
 
 const EVERY: Duration = Duration::from_secs(1);
 /// A webhook can be called before the API has told of it.

@@ -6,7 +6,7 @@ use super::{last_minute::LastMinute, streak::FailureStreak};
 use crate::{
     diagnose::watch::open_calls::EndedCall,
     model::{
-        CLOCK_SLACK, Cause, Cost, DenialCode, FailureKind, Figure, Diagnosis, Moment, Outcome, QUIET_TO_END, Recent,
+        CLOCK_SLACK, Cause, Cost, DenialCode, Diagnosis, FailureKind, Figure, Moment, Outcome, QUIET_TO_END, Recent,
         State, Tally, Times,
     },
 };
@@ -87,7 +87,11 @@ impl Health {
         for outcome in [Outcome::Rejected, Outcome::AdmittedUnchecked] {
             let count = tally.get(Figure::Ended(outcome));
             if count > 0 {
-                self.failed((FailureKind::Call(outcome), count), diagnosis.clone(), now - CLOCK_SLACK..now - CLOCK_SLACK);
+                self.failed(
+                    (FailureKind::Call(outcome), count),
+                    diagnosis.clone(),
+                    now - CLOCK_SLACK..now - CLOCK_SLACK,
+                );
             }
         }
         if tally.answered() > 0 {
@@ -133,6 +137,15 @@ impl Health {
     /// How its calls end, if all of them have failed for long.
     pub fn fails_always(&self, now: Moment) -> Option<Outcome> {
         self.streak.filter(|(streak, _)| streak.shows_an_outage(now)).map(|(_, outcome)| outcome)
+    }
+
+    /// The verdict's cause, or else the latest one that says more than `unknown`. `None` once its state has ended.
+    pub fn leading_cause(&self, now: Moment) -> Option<Cause> {
+        let of_verdict = self.verdict.as_ref()?.cause;
+        let is_telling =
+            |(cause, (_, at)): &(&Cause, &(u64, Moment))| **cause != Cause::Unknown && now.since(*at) < SHOWN_FOR;
+        let latest = self.failures.iter().filter(is_telling).max_by_key(|(_, (_, at))| *at);
+        Some(latest.filter(|_| of_verdict == Cause::Unknown).map_or(of_verdict, |(cause, _)| *cause))
     }
 
     /// Takes in what was counted for the same thing under another name.

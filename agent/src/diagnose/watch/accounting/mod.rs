@@ -1,8 +1,10 @@
 //! The one place that turns what flows and calls did into counts, health, events and incidents.
 
+mod attempts;
 mod backend_counts;
 mod ended_verdicts;
 mod evict;
+mod failing;
 mod folding;
 mod health;
 mod last_minute;
@@ -41,13 +43,11 @@ use super::{
 use crate::{
     diagnose::targets::{Scope, Target},
     model::{
-        CallError, Cause, Ends, Subject, TargetNames, Event, EventKind, FailedCall, FailureKind, Diagnosis, Handshakes, Incident, Moment, Netns,
-        Outcome, Process, QUIET_TO_END, Timing, WallTime, WebhookAddress, WebhookKind, WebhookName,
+        CallError, Cause, Diagnosis, Ends, Event, EventKind, FailedCall, FailureKind, Handshakes, Incident, Moment,
+        Netns, Outcome, Process, QUIET_TO_END, Subject, TargetNames, Timing, WallTime, WebhookAddress, WebhookKind,
+        WebhookName,
     },
 };
-
-/// The label under which targets and webhooks are counted that have no room of their own.
-pub const OVERFLOW: &str = "other";
 
 #[derive(Debug)]
 struct OpenStall {
@@ -220,7 +220,8 @@ impl Accounting {
         let EndedCall { process, webhook, outcome, .. } = call;
         let flow = diagnosis.timing.and_then(|timing| timing.flow);
         let timing = Some(Timing { flow, elapsed_ms: call.took().as_millis() as u64 });
-        let mut diagnosis = Diagnosis { timing, subject: self.subject_of_call(call, diagnosis.subject, &known.scope), ..diagnosis };
+        let mut diagnosis =
+            Diagnosis { timing, subject: self.subject_of_call(call, diagnosis.subject, &known.scope), ..diagnosis };
         let label = Label { name: call.server_name().into(), netns: process.netns };
         self.fail_open_waits.note(call, &label);
         if call.is_cut_short {
@@ -236,13 +237,25 @@ impl Accounting {
             topic: Topic::Webhook(folded.into()),
             outcome: Some(*outcome),
         };
-        let event = || Event::CallFailed(FailedCall { finding: known.finding(diagnosis.clone()), outcome: *outcome, error: error.text });
+        let event = || {
+            Event::CallFailed(FailedCall {
+                finding: known.finding(diagnosis.clone()),
+                outcome: *outcome,
+                error: error.text,
+            })
+        };
         let mut events = Vec::from_iter(self.folding.admit(key, known).then(event));
         // Its request is counted already, as the failure of the webhook call that it passed on.
         let is_passed_on =
             webhook.kind == WebhookKind::Aggregated && call.target(&known.scope).is_some_and(Target::serves_webhooks);
         if !is_passed_on {
-            events.extend(self.incidents.add(&label, &diagnosis, (FailureKind::Call(*outcome), 1), call.started, known));
+            events.extend(self.incidents.add(
+                &label,
+                &diagnosis,
+                (FailureKind::Call(*outcome), 1),
+                call.started,
+                known,
+            ));
         }
         let diagnosis = Arc::new(diagnosis);
         self.backends.add(call, Some(diagnosis.clone()), &known.scope);
@@ -254,12 +267,15 @@ impl Accounting {
     fn subject_of_call(&self, call: &EndedCall, found: Subject, scope: &Scope) -> Subject {
         let (EndedCall { process, webhook, server, .. }, Subject { ends, names, .. }) = (call, found);
         let endpoint = call.target(scope).zip(call.backend).and_then(|(target, address)| target.endpoint(address));
-        let (pod, backend_node) = endpoint.map_or((names.pod, names.backend_node), |it| (it.pod.clone(), it.node.clone()));
+        let (pod, backend_node) =
+            endpoint.map_or((names.pod, names.backend_node), |it| (it.pod.clone(), it.node.clone()));
         Subject {
             process: Some(process.name()),
             ends: Ends { backend: call.backend.or(ends.backend), dst: ends.dst.or(call.route.destination()), ..ends },
             names: TargetNames {
-                target: names.target.or_else(|| Some(self.row_name(scope, process.netns, server.as_ref()?).to_string())),
+                target: names
+                    .target
+                    .or_else(|| Some(self.row_name(scope, process.netns, server.as_ref()?).to_string())),
                 service: server.as_ref().and_then(WebhookAddress::service).cloned().or(names.service),
                 pod,
                 backend_node,

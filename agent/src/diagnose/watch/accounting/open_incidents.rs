@@ -8,7 +8,7 @@ use super::{Label, target_counts::TargetCounts};
 use crate::{
     diagnose::{targets::Scope, watch::known::Known},
     model::{
-        CONTINUED_WITHIN, CacheFreshness, Cost, EndedBy, Event, FailureKind, Diagnosis, Incident, IncidentNews,
+        CONTINUED_WITHIN, CacheFreshness, Cost, Diagnosis, EndedBy, Event, FailureKind, Incident, IncidentNews,
         LONGEST_PAUSE, Moment, Netns, QUIET_TO_END, WallTime, listed,
     },
 };

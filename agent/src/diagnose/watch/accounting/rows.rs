@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Accounting, Label,
+    Accounting, Label, failing,
     health::{Health, SHOWN_FOR},
     target_counts::FlowCounts,
     tested::TestResult,
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     diagnose::watch::known::Known,
-    model::{Cause, EndedFault, FailurePolicy, Diagnosis, Moment, State, TargetStatus, WebhookKind},
+    model::{Cause, Diagnosis, EndedFault, FailurePolicy, Moment, State, TargetStatus, WebhookKind},
 };
 
 /// A target with stalled flows is only degraded if it has answered a call that started this lately.
@@ -66,6 +66,11 @@ impl Accounting {
                 if row.webhooks.is_empty() {
                     row.webhooks.clone_from(&diagnosis.subject.names.webhooks);
                 }
+                row.failing.extend(failing::of_a_target_that_is_down(diagnosis));
+            }
+            row.failing.extend(webhooks.iter().flat_map(|calls| failing::of_calls(calls, now)));
+            if webhooks.is_empty() && !row.webhooks.iter().any(|webhook| watched.contains(&webhook.kind)) {
+                row.failing.extend(flows.and_then(|flows| failing::of_dials(flows, now)));
             }
         }
         rows
@@ -73,7 +78,7 @@ impl Accounting {
 }
 
 fn add_calls(row: &mut TargetStatus, calls: &WebhookCalls, now: Moment) {
-    row.calls.push(calls.counts(now));
+    row.calls.push(calls.counts());
     row.recent.add(&calls.health.last_minute.total(now));
     row.latest_calls.extend(calls.latest(now));
     row.latest_calls.sort_by_key(|call| call.ago_ms);

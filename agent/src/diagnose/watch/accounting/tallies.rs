@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Accounting, Label};
 use crate::{
     diagnose::watch::known::Known,
-    model::{Event, FailureKind, Figure, Diagnosis, Netns, Outcome, Tally, WebhookAddress, WebhookName},
+    model::{Diagnosis, Event, FailureKind, Figure, Netns, Outcome, Tally, WebhookAddress, WebhookName},
 };
 
 pub struct TalliedCalls {

@@ -7,12 +7,15 @@ use std::{
 };
 
 use super::{
-    OVERFLOW,
+    attempts::Attempts,
     health::{Health, SHOWN_FOR},
 };
 use crate::{
-    diagnose::watch::{flows::FlowFault, label::Label},
-    model::{Cause, CauseCounts, FailureKind, Handshakes, Moment, Netns, Recent, TargetStatus, Times},
+    diagnose::watch::{
+        flows::FlowFault,
+        label::{Label, OVERFLOW},
+    },
+    model::{Cause, CauseCounts, FailureKind, Handshakes, Moment, Netns, Outcome, Recent, TargetStatus, Times},
 };
 
 /// The limits are apart, so that a process that dials at random cannot push a webhook out.
@@ -40,6 +43,7 @@ pub struct TargetCounts {
 pub struct FlowCounts {
     naming: Naming,
     pub health: Health,
+    pub dials: Attempts,
     handshakes: Handshakes,
     connects_failed: u64,
     pub connects_abandoned: u64,
@@ -151,12 +155,16 @@ impl FlowCounts {
 
     pub fn failed(&mut self, fault: &FlowFault) {
         self.failed_while_open = !fault.symptom.while_connecting();
-        self.connects_failed += u64::from(fault.symptom.while_connecting());
+        if fault.symptom.while_connecting() {
+            self.connects_failed += 1;
+            self.dials.add(Outcome::Rejected, 1, fault.seen);
+        }
         self.health.failed((FailureKind::Flow, 1), fault.diagnosis.clone(), fault.since..fault.seen);
     }
 
     pub fn connected(&mut self, handshakes: &Handshakes, at: Moment) {
         self.handshakes.add(handshakes);
+        self.dials.add(Outcome::Answered, handshakes.count(), at);
         // The kernel keeps no longest time, so that is the slowest second's mean.
         let (count, total_us) = (handshakes.count(), handshakes.total_ns / 1000);
         let handshakes = Times { count, total_us, longest_us: total_us / count.max(1) };
@@ -171,11 +179,7 @@ impl FlowCounts {
     /// Its figures, with no state yet.
     pub fn row(&self, now: Moment) -> TargetStatus {
         let mut causes = self.stalls.clone();
-        for (cause, (count, latest)) in &self.health.failures {
-            let counts = causes.entry(*cause).or_default();
-            counts.failures = *count;
-            counts.last_failure_age_seconds = Some(now.since(*latest).as_secs());
-        }
+        self.health.failures.iter().for_each(|(cause, (count, _))| causes.entry(*cause).or_default().failures = *count);
         let connects_ok = self.handshakes.count();
         TargetStatus {
             connects_ok,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Accounting, Label};
 use crate::{
     diagnose::{targets::Target, watch::known::Known},
-    model::{Event, FailureKind, Diagnosis, Recovery},
+    model::{Diagnosis, Event, FailureKind, Recovery},
 };
 
 #[derive(Debug)]

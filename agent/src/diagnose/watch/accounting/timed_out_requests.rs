@@ -10,7 +10,7 @@ use std::{
 use super::{Accounting, Label};
 use crate::{
     diagnose::watch::{known::Known, open_calls::EndedCall},
-    model::{Evidence, Diagnosis, Moment, Outcome, Pid, WebhookAddress, WebhookKind, WebhookName},
+    model::{Diagnosis, Evidence, Moment, Outcome, Pid, WebhookAddress, WebhookKind, WebhookName},
 };
 
 /// A call does not show its request. The next call of one request begins this soon after the last.
@@ -59,7 +59,13 @@ impl FailOpenWaits {
 
 impl Accounting {
     /// For a call during which its request ran out of time. `label` is that of its own incident.
-    pub(super) fn request_timed_out(&mut self, call: &EndedCall, label: &Label, diagnosis: Diagnosis, known: &Known) -> Diagnosis {
+    pub(super) fn request_timed_out(
+        &mut self,
+        call: &EndedCall,
+        label: &Label,
+        diagnosis: Diagnosis,
+        known: &Known,
+    ) -> Diagnosis {
         let (mut after, mut counted, mut started) = (Vec::new(), BTreeSet::from([label.clone()]), call.started);
         while let Some(wait) = self.fail_open_waits.take_before(call.process.pid, started) {
             self.incidents.request_timed_out_later(&wait.label, !counted.insert(wait.label.clone()), &known.scope);

@@ -6,11 +6,14 @@ use std::{
     time::Duration,
 };
 
-use super::{OVERFLOW, health::Health};
+use super::{attempts::Attempts, health::Health};
 use crate::{
-    diagnose::{targets::Scope, watch::open_calls::EndedCall},
+    diagnose::{
+        targets::Scope,
+        watch::{label::OVERFLOW, open_calls::EndedCall},
+    },
     model::{
-        CallCounts, CallDurations, Cause, DenialCode, Figure, Diagnosis, LatestCall, Moment, Netns, Outcome, Tally,
+        CallCounts, CallDurations, Cause, DenialCode, Diagnosis, Figure, LatestCall, Moment, Netns, Outcome, Tally,
         WebhookAddress, WebhookKind, WebhookName,
     },
 };
@@ -35,6 +38,7 @@ pub struct WebhookCalls {
     pub server: Option<WebhookAddress>,
     pub last_active: Moment,
     pub health: Health,
+    pub attempts: Attempts,
     outcomes: BTreeMap<Outcome, u64>,
     denials: BTreeMap<DenialCode, u64>,
     durations: CallDurations,
@@ -84,6 +88,7 @@ impl WebhookCounts {
             server: None,
             last_active: now,
             health: Health::default(),
+            attempts: Attempts::default(),
             outcomes: BTreeMap::new(),
             denials: BTreeMap::new(),
             durations: CallDurations::default(),
@@ -160,9 +165,15 @@ impl WebhookCalls {
     pub fn ended(&mut self, call: &EndedCall, diagnosis: Option<Arc<Diagnosis>>) {
         let (ended, took, outcome) = (call.ended, call.took(), call.outcome);
         *self.outcomes.entry(outcome).or_default() += 1;
+        self.attempts.add(outcome, 1, ended);
         self.durations.add(took);
         self.latest.drain(..(self.latest.len() + 1).saturating_sub(LATEST_CALLS));
-        self.latest.push_back(PastCall { ended, took, outcome, cause: diagnosis.as_ref().map(|diagnosis| diagnosis.cause) });
+        self.latest.push_back(PastCall {
+            ended,
+            took,
+            outcome,
+            cause: diagnosis.as_ref().map(|diagnosis| diagnosis.cause),
+        });
         call.denial.into_iter().for_each(|code| *self.denials.entry(code).or_default() += 1);
         self.health.call_ended(call, diagnosis);
     }
@@ -170,7 +181,10 @@ impl WebhookCalls {
     pub fn tallied(&mut self, tally: &Tally, diagnosis: Arc<Diagnosis>, now: Moment) {
         for (figure, count) in tally.figures() {
             match figure {
-                Figure::Ended(outcome) => *self.outcomes.entry(outcome).or_default() += count,
+                Figure::Ended(outcome) => {
+                    *self.outcomes.entry(outcome).or_default() += count;
+                    self.attempts.add(outcome, count, now);
+                }
                 Figure::Denied(code) => *self.denials.entry(code).or_default() += count,
                 _ => {}
             }
@@ -179,9 +193,8 @@ impl WebhookCalls {
         self.health.calls_tallied(tally, diagnosis, now);
     }
 
-    pub fn counts(&self, now: Moment) -> CallCounts {
+    pub fn counts(&self) -> CallCounts {
         CallCounts {
-            fails_always: self.health.fails_always(now),
             webhook: self.webhook.name.clone(),
             outcomes: self.outcomes.clone(),
             denials: self.denials.clone(),
