@@ -103,20 +103,16 @@ impl AgentAddress {
         page.ok_or(direct_error.unwrap_or(format!("no answer in {} s", TIMEOUT.as_secs())))
     }
 
-    /// The outer error says why the agent did not answer, and the inner one why it would not show this page.
-    async fn get_sealed(&self, path: &str) -> Result<Result<Bytes, String>, String> {
-        let key = match &self.key {
-            Ok(key) => key,
-            Err(why) => return Ok(Err(why.clone())),
-        };
-        Ok(match self.get(path, Some(key)).await? {
+    async fn get_sealed(&self, path: &str) -> Result<Bytes, NoPage> {
+        let key = self.key.as_ref().map_err(|why| NoPage::Withheld(why.clone()))?;
+        match self.get(path, Some(key)).await.map_err(NoPage::Silent)? {
             Page::Found(body) => Ok(body),
-            Page::NotFound => Err("it runs with no --reader-key".into()),
-            Page::Forbidden => Err(
+            Page::NotFound => Err(NoPage::Withheld("it runs with no --reader-key".into())),
+            Page::Forbidden => Err(NoPage::Withheld(
                 "it has another key than the cluster's Secret, is of release 0.3.0, or its clock differs by over 5 minutes"
                     .into(),
-            ),
-        })
+            )),
+        }
     }
 
     /// What it tells anyone. Nothing proves that this comes from an agent.
@@ -130,12 +126,12 @@ impl AgentAddress {
 
     pub async fn ask(&mut self) -> Master {
         let (overview, status) = match self.get_sealed("/verdicts").await {
-            Ok(Ok(body)) => {
+            Ok(body) => {
                 let status = parse::<Box<Status>>(&body);
                 (status.as_deref().map(Overview::from).map_err(String::clone), status)
             }
-            Ok(Err(withheld)) => (self.public_overview().await, Err(withheld)),
-            Err(silent) => (Err(silent.clone()), Err(silent)),
+            Err(NoPage::Withheld(why)) => (self.public_overview().await, Err(why)),
+            Err(NoPage::Silent(why)) => (Err(why.clone()), Err(why)),
         };
         // The name that the API gives outranks one that nothing proves.
         if let Some(overview) = overview.as_ref().ok().filter(|_| status.is_ok() || self.node.is_none()) {
@@ -146,8 +142,18 @@ impl AgentAddress {
 
     /// The next lines of its journal. Empty when there are no more.
     pub async fn events_after(&self, seq: u64) -> Result<Bytes, String> {
-        self.get_sealed(&format!("/events?after={seq}")).await?
+        self.get_sealed(&format!("/events?after={seq}"))
+            .await
+            .map_err(|(NoPage::Silent(why) | NoPage::Withheld(why))| why)
     }
+}
+
+/// Why a sealed page was not read.
+enum NoPage {
+    /// The agent did not answer.
+    Silent(String),
+    /// It may still answer what anyone can ask.
+    Withheld(String),
 }
 
 enum Page {
