@@ -29,10 +29,8 @@ fn shared_services_urls_missing_services_and_one_bad_backend() {
     let _call = shared.start_call(Ask::sleep(5000));
     let verdict = agent.verdict(shared.cluster_ip).expect("slow_response");
     assert!(verdict.is("flow_stalled"), "half of the shortest timeout is the threshold: {verdict}");
-    assert_eq!(
-        verdict["impact"],
-        "When calls fail, matching requests are admitted unchecked (inject.example.com); matching requests are rejected (guard-1.example.com)"
-    );
+    assert_eq!(verdict["webhooks"][0]["name"], "inject.example.com", "it is called first");
+    assert_eq!(verdict["impact"], "When calls fail, matching requests are admitted unchecked");
 
     let by_url = Hook::service(&cluster, Family::V6, Default::default());
     by_url.register(&cluster, &json!({"clientConfig": {"url": format!("https://{}/TOP-SECRET", by_url.backend), "caBundle": cluster.authority.bundle()}}));

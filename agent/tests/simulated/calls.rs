@@ -68,6 +68,42 @@ fn the_acknowledgement_of_the_close_tells_a_slow_webhook_from_a_dead_network() {
 }
 
 #[test]
+fn the_way_out_of_a_slow_webhook_leaves_the_others_of_its_server_alone() {
+    let mut cluster = healthy();
+    cluster.webhooks.push(webhook(json!({"name": "quick.example.com", "configuration": "quick"})));
+    let rule = json!({"apiGroups": [""], "operations": ["CREATE"], "resources": ["pods"]});
+    cluster.webhooks.iter_mut().for_each(|it| it.position = Some(0));
+    cluster.webhooks.iter_mut().for_each(|it| it.scope.rules = vec![serde_json::from_value(rule.clone()).unwrap()]);
+    let mut agent = Agent::watching(cluster);
+    agent.wait(SECOND);
+    let call = agent.start_call(&webhook(json!({})));
+    let flow = agent.connect(CLUSTER_IP, Phase::Open(request_sent()));
+    agent.wait(10 * SECOND);
+    agent.end_call(call, rejected(ErrorKind::Timeout));
+    let tcp = Tcp { in_flight: 24, segments_out: 6, ack_age: 10 * SECOND, receive_age: 10 * SECOND, ..request_sent() };
+    agent.advance(flow, Phase::Closed { tcp, by: Closer::Process });
+    agent.advance(flow, Phase::CloseAcknowledged);
+    agent.wait(SECOND);
+    for verdict in ["flow_stalled", "flow_failed", "call_failed"].map(|kind| agent.only(kind)) {
+        let command = verdict["workaround"]["command"].to_string();
+        assert!(command.contains(WEBHOOK) && !verdict.to_string().contains("quick"), "{verdict}");
+    }
+}
+
+#[test]
+fn a_fault_of_the_network_says_what_each_webhook_of_the_server_does() {
+    let mut cluster = healthy();
+    cluster.webhooks.push(webhook(json!({"name": "inject.example.com", "failure_policy": "Ignore"})));
+    let mut agent = Agent::watching(cluster);
+    agent.connect(CLUSTER_IP, Phase::Refused);
+    agent.wait(SECOND);
+    assert_eq!(
+        agent.only("flow_failed")["impact"],
+        "When calls fail, matching requests are admitted unchecked (inject.example.com); matching requests are rejected (guard.example.com)"
+    );
+}
+
+#[test]
 fn a_timeout_with_no_flow_is_explained_by_the_cluster_or_not_at_all() {
     for (cluster, cause) in [(healthy(), "unknown"), (cluster::with_pods(0), "no_endpoints")] {
         let mut agent = Agent::watching(cluster);

@@ -297,6 +297,15 @@ impl Target {
         }
     }
 
+    /// With only these of its webhooks, unless it has none of them.
+    pub fn names_of_some(&self, backend: Option<SocketAddr>, some: &[&WebhookName]) -> TargetNames {
+        let webhooks = Vec::from_iter(self.webhooks.iter().filter(|own| some.iter().any(|it| own.is(it))).cloned());
+        if webhooks.is_empty() {
+            return self.names(backend);
+        }
+        TargetNames { impact: Some(impact(&webhooks)), webhooks, ..self.names(backend) }
+    }
+
     /// For a finding about the target as a whole.
     pub fn subject(&self) -> Subject {
         Subject { names: self.names(None), ..Subject::default() }

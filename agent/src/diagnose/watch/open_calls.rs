@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
+    ops::Range,
     sync::Arc,
     time::Duration,
 };
@@ -59,6 +60,8 @@ pub struct EndedCall {
 struct LatestEnds {
     answered: Option<Moment>,
     ran_out: Option<Moment>,
+    /// A call that was overdue, and ended with no answer.
+    unanswered: Option<(Moment, WebhookName)>,
 }
 
 /// Which of a process's calls are seen.
@@ -126,6 +129,10 @@ impl OpenCall {
         error.is_a_deadline() && self.webhook.kind.is_admission() && self.timeout.is_some() && !self.has_run_out(ended)
     }
 
+    fn is_overdue(&self, now: Moment) -> bool {
+        self.started + self.threshold <= now + CLOCK_SLACK
+    }
+
     fn has_run_out(&self, now: Moment) -> bool {
         self.timeout.is_some_and(|timeout| self.started + timeout <= now + CLOCK_SLACK)
     }
@@ -181,12 +188,24 @@ impl OpenCalls {
             } else if call.has_run_out(at) {
                 latest.ran_out = Some(at);
             }
+            if outcome != Outcome::Answered && call.is_overdue(at) {
+                latest.unanswered = Some((at, call.webhook.clone()));
+            }
         }
         Some(call)
     }
 
     pub fn last_answer(&self, pid: Pid, server: &WebhookAddress) -> Option<Moment> {
         self.servers.get(&pid)?.get(server)?.answered
+    }
+
+    /// The webhooks of a server that keep a call waiting now, or have done so to its end since some time.
+    pub fn slow_webhooks(&self, pid: Pid, server: &WebhookAddress, span: Range<Moment>) -> Vec<&WebhookName> {
+        let is_slow =
+            |call: &&OpenCall| call.pid == pid && call.server.as_ref() == Some(server) && call.is_overdue(span.end);
+        let latest = self.servers.get(&pid).and_then(|servers| servers.get(server)?.unanswered.as_ref());
+        let ended = latest.filter(|(at, _)| *at >= span.start).map(|(_, webhook)| webhook);
+        self.calls.values().filter(is_slow).map(|call| &call.webhook).chain(ended).collect()
     }
 
     /// The servers to which a call has just reached its timeout, whether or not its end has been reported.

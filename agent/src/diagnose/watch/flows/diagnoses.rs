@@ -12,7 +12,7 @@ use crate::{
         lookup::{Failure, Observer, Path},
         watch::known::Known,
     },
-    model::{CLOCK_SLACK, Diagnosis, Direction, Evidence, Flow, Moment, Pid, Symptom},
+    model::{CLOCK_SLACK, Cause, Diagnosis, Direction, Evidence, Flow, Moment, Pid, Symptom},
 };
 
 /// An acknowledgement shows that the network works for this long.
@@ -79,6 +79,11 @@ pub fn diagnosis(
         verdict = verdict.with((!backends.is_empty()).then_some(Evidence::OthersAnswer { backends }));
     }
     let mut subject = path.subject();
+    // A server's webhooks share its connection, but each has a handler of its own.
+    if let Some(target) = path.target.as_ref().filter(|_| verdict.cause == Cause::SlowResponse) {
+        let slow = known.calls.slow_webhooks(tracked.latest.pid, &target.server, failure.since..known.now);
+        subject.names = target.names_of_some(Some(path.far_end()), &slow);
+    }
     subject.process = Some(tracked.process.name());
     subject.names.target.get_or_insert_with(|| path.asked.to_string());
     known.fit_to_pod(verdict.about(subject))
