@@ -43,7 +43,11 @@ fn a_program_that_only_has_the_name_is_not_watched_and_crowds_nothing_out() {
     let start = |_| {
         let mut command = as_the_user(&net);
         command.arg(Dialer::executable(net.folder(), "kube-apiserver")).args(Dialer::ARGUMENTS);
-        Dialer::start(net.cgroup.contain(&mut command), net.folder())
+        let impostor = Dialer::start(net.cgroup.contain(&mut command), net.folder());
+        // Until the agent has judged a process, its connections are followed, so that no apiserver's first is missed.
+        let its_name = format!("Process {} ", impostor.daemon.pid());
+        until("the agent to judge it", || agent.place.status()["limits"].to_string().contains(&its_name));
+        impostor
     };
     let mut impostors = Vec::from_iter((0..20).map(start));
     assert_turned_down(&agent, "its executable is not an apiserver's");
