@@ -2,11 +2,7 @@
 
 use core::mem::MaybeUninit;
 
-use aya_ebpf::{
-    bindings::BPF_NOEXIST,
-    macros::map,
-    maps::HashMap,
-};
+use aya_ebpf::{bindings::BPF_NOEXIST, macros::map, maps::HashMap};
 use bytemuck::{Pod, Zeroable};
 use hookwatch_common::{MAX_FLOWS, RawDropped, RawEndpoint, Totals};
 
