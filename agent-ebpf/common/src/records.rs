@@ -43,10 +43,10 @@ pub mod kind {
     pub const UNUSED_SOCKET: u8 = 7;
     /// The process has closed the connection, and its last bytes are still not acknowledged.
     pub const CLOSE_PENDING: u8 = 8;
-    /// Like [`NEW_PROCESS`], for one that is followed only once the agent has accepted it.
-    pub const CANDIDATE: u8 = 10;
     /// They have been now.
     pub const CLOSE_ACKNOWLEDGED: u8 = 9;
+    /// Like [`NEW_PROCESS`], for one that is followed only once the agent has accepted it.
+    pub const CANDIDATE: u8 = 10;
 }
 
 /// The kernel's numbers for TCP states.
