@@ -44,7 +44,7 @@ fn a_program_that_only_has_the_name_is_not_watched_and_crowds_nothing_out() {
         let mut command = as_the_user(&net);
         command.arg(Dialer::executable(net.folder(), "kube-apiserver")).args(Dialer::ARGUMENTS);
         let impostor = Dialer::start(net.cgroup.contain(&mut command), net.folder());
-        // Until the agent has judged a process, its connections are followed, so that no apiserver's first is missed.
+        // Its connections are followed for as long as the agent is checking its executable.
         let its_name = format!("Process {} ", impostor.daemon.pid());
         until("the agent to judge it", || agent.place.status()["limits"].to_string().contains(&its_name));
         impostor

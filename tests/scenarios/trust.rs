@@ -149,7 +149,9 @@ fn one_command_gives_a_hosts_agent_credentials_that_can_only_read() {
     hook.server = None;
     let verdict = verdict_on_a_call(&agent, &hook);
     assert!(!agent.daemon.log().contains("may not"), "{}", agent.daemon.log());
-    output(on_the_master("sh").args(["-c", verdict["workaround"]["command"].as_str().unwrap()]));
+    output(
+        on_the_master("sh").env("HOME", net.folder()).args(["-c", verdict["workaround"]["command"].as_str().unwrap()]),
+    );
     hookwatch_lab::until("writes to pass", || write_passes(&hook));
 
     let over_another = on_the_master("hookwatch").args(["credentials", "--to=/etc/kubernetes/admin.conf"]).output();

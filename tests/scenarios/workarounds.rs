@@ -51,7 +51,9 @@ fn a_webhook_that_is_down_fails_open_and_one_that_hangs_does_so_sooner() {
         }
         let postmortem = output(&mut agent.place.command(&["incidents", "--webhook", &hook.name, "-o", "markdown"]));
         for text in [unwrapped(&agent.place.text(&["status"])), postmortem] {
-            assert!(text.contains(&blocked) && text.contains("validatingwebhookconfiguration guard-"), "{text}");
+            // A long command goes on in the next line, after a backslash.
+            let text = text.replace(" \\ ", " ");
+            assert!(text.contains(&blocked) && text.contains("patch validatingwebhookconfiguration guard-"), "{text}");
         }
         cluster.responder().prove_workaround(&verdict, || write_passes(&hook));
         hook.remove();

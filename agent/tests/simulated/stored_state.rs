@@ -26,10 +26,7 @@ fn records(folder: &Path) -> Vec<Record> {
         assert_ne!(record.event.kind(), EventKind::Other, "{}", line.json);
         record
     };
-    let journal = Journal::in_folder(folder);
-    let files =
-        std::iter::successors(Some(journal.after(0).unwrap()), |lines| Some(journal.after(lines.last()?.seq).unwrap()));
-    files.flatten().map(|line| read(&line)).collect()
+    Journal::in_folder(folder).all().unwrap().iter().map(read).collect()
 }
 
 /// Whether each member of `stored` is in `read` too, which may have later ones besides.
