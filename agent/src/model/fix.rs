@@ -28,10 +28,6 @@ impl Fix {
     pub fn joined(parts: impl IntoIterator<Item = impl Into<Self>>, between: &str) -> Self {
         parts.into_iter().map(Into::into).reduce(|all, next| fix![all, between, next]).unwrap_or_default()
     }
-
-    pub fn commands(&self) -> impl Iterator<Item = &Command> {
-        self.0.iter().filter_map(|step| if let FixStep::Run(command) = step { Some(command) } else { None })
-    }
 }
 
 impl From<String> for Fix {

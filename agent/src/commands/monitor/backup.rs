@@ -54,14 +54,9 @@ impl Backup {
         }
     }
 
-    pub fn note_change(&self) {
+    pub fn note_change(&self, is_blocked: bool) {
+        self.is_blocked.set(is_blocked);
         self.changed.notify_one();
-    }
-
-    pub fn set_blocked(&self, is_blocked: bool) {
-        if self.is_blocked.replace(is_blocked) && !is_blocked {
-            self.note_change();
-        }
     }
 
     pub async fn keep_saved(&self) -> ! {

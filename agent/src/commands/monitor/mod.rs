@@ -131,8 +131,7 @@ async fn serve(mut monitor: Monitor, tester: &Tester, backup: Option<&Backup>, r
         round = round.or_else(|| Some(tester.run(monitor.start_round(now())?).boxed_local()));
         let has_changed = publish(&mut monitor, &mut publisher);
         if let Some(backup) = backup.filter(|_| has_changed) {
-            backup.set_blocked(monitor.fails_updates_of_configmaps_in(backup.name.parts().0));
-            backup.note_change();
+            backup.note_change(monitor.fails_updates_of_configmaps_in(backup.name.parts().0));
         }
 
         tokio::select! {

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, net::SocketAddr};
 
 use super::{Verdict, by_error, egress, tls, webhook};
 use crate::model::{
-    CallError, Cause, Egress, Evidence, Provider, Reach, RelayReply, Relayed, TlsFault, TunnelError, Webhook,
-    WebhookKind, listed,
+    CallError, CallSource, Cause, Egress, Evidence, Provider, Reach, RelayReply, Relayed, TlsFault, TunnelError,
+    Webhook, WebhookKind, listed,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -77,7 +77,7 @@ impl RelayFault {
         let who =
             if endpoints.len() == 1 { first.to_string() } else { format!("{first} and {} more", endpoints.len() - 1) };
         let ports = listed(&Vec::from_iter(BTreeSet::from_iter(endpoints.iter().map(SocketAddr::port))));
-        let allow = if egress.is_tunnel() || provider == Some(Provider::Aks) {
+        let allow = if call_source(provider, egress) == CallSource::SomePod {
             format!(
                 "Allow TCP from the pods at the end of the control plane's tunnel, such as konnectivity-agent, to port {ports} (the pod's port, not the Service's) in the network policies that select the pod, and between the nodes"
             )
@@ -141,6 +141,11 @@ impl RelayFault {
             ),
         }
     }
+}
+
+/// Where the apiserver's dials come from, as the pod sees them. AKS always has a tunnel.
+pub fn call_source(provider: Option<Provider>, egress: Egress) -> CallSource {
+    if egress.is_tunnel() || provider == Some(Provider::Aks) { CallSource::SomePod } else { CallSource::SomeHost }
 }
 
 /// For a webhook that is called for `pods/proxy`, and whose failure refused that request.

@@ -23,8 +23,8 @@ use crate::{
         targets::Target,
     },
     model::{
-        CallSource, Cause, CertificateFault, Counters, Dial, DialOutcome, Egress, Ends, PodPort, Provider, Relay,
-        RelayReply, Relayed, Rule, Severity, Step, Subject, TargetNames, TlsFault, Trust, Webhook, listed,
+        Cause, CertificateFault, Counters, Dial, DialOutcome, Egress, Ends, PodPort, Relay, RelayReply, Relayed, Rule,
+        Severity, Step, Subject, TargetNames, TlsFault, Trust, Webhook, listed,
     },
 };
 
@@ -204,8 +204,7 @@ fn one_fault(fault: RelayFault, hit: &[(&Backend, &Relayed)], dialling: &Diallin
         .verdict(&Vec::from_iter(backends.iter().map(|backend| backend.address)), provider, egress)
         .quoting(replies[0].https.error())
         .logged(replies);
-    let source =
-        if egress.is_tunnel() || provider == Some(Provider::Aks) { CallSource::SomePod } else { CallSource::SomeHost };
+    let source = relayed::call_source(provider, egress);
     let verdict = policies::with_suspects(verdict, backends[0].target, backends[0].address, source);
     let severity = if fault == RelayFault::Hangs { Severity::Warning } else { Severity::Error };
     let row = |it: &&Backend| {

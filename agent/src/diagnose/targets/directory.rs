@@ -10,9 +10,9 @@ use std::{
 use serde_json::json;
 
 use crate::model::{
-    Availability, CacheFreshness, CallError, Cluster, Command, DefinedIn, Deployment, Endpoint, FailurePolicy, Fix,
-    Labels, Moment, NetworkPolicy, Pod, Profile, Protocol, Subject, TargetNames, Webhook, WebhookAddress, WebhookKind,
-    WebhookName,
+    Availability, CacheFreshness, CallError, Cluster, Command, DefinedIn, Deployment, Diagnosis, Endpoint,
+    FailurePolicy, Fix, Labels, Moment, NetworkPolicy, Pod, Profile, Protocol, Subject, TargetNames, Webhook,
+    WebhookAddress, WebhookKind, WebhookName,
 };
 
 /// One port of a Service, or one host and port of a URL, with all the webhooks that name it.
@@ -209,6 +209,12 @@ impl Target {
 
     pub fn has_no_endpoints(&self) -> bool {
         self.endpoints.is_some() && self.ready().next().is_none()
+    }
+
+    /// Whether a diagnosis is about a pod that is no longer among those that get calls, as in a rollout.
+    pub fn has_lost_the_pod_of(&self, diagnosis: &Diagnosis) -> bool {
+        let pod = diagnosis.far_end().filter(|_| diagnosis.subject.names.pod.is_some());
+        pod.is_some_and(|pod| self.preferred().all(|address| address != pod))
     }
 
     /// kube-proxy still sends calls to such endpoints. An apiserver that dials pods itself does not.

@@ -40,14 +40,12 @@ impl PresentFacts<'_> {
 
     fn has_changed(&self, target: &Target, verdict: &Diagnosis, began: Moment) -> bool {
         let has_lasting_pods = target.endpoints.is_some() && !target.has_only_terminating_endpoints();
-        let pod = verdict.far_end().filter(|_| verdict.subject.names.pod.is_some());
-        let pod_has_left = pod.is_some_and(|pod| target.preferred().all(|address| address != pod));
         match verdict.cause {
             Cause::ServiceMissing => !target.cluster_ips.is_empty() || !target.resolved.is_empty() || has_lasting_pods,
             Cause::NoEndpoints => has_lasting_pods,
             Cause::StaleBackend => verdict.evidence.contains(&Evidence::JustLeft),
             Cause::CertificateInvalid if self.known.cluster_changes.of_bundle(&target.server) > Some(began) => true,
-            cause => cause.is_the_servers_fault() && pod_has_left,
+            cause => cause.is_the_servers_fault() && target.has_lost_the_pod_of(verdict),
         }
     }
 }

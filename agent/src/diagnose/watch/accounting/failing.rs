@@ -9,7 +9,7 @@ use crate::model::{Diagnosis, FailingShare, FailurePolicy, Moment, Outcome, Webh
 const LEAST_SHARE_OF_DIALS: f64 = 0.5;
 
 pub fn of_calls(calls: &WebhookCalls, now: Moment) -> impl Iterator<Item = FailingShare> {
-    let timeout = Duration::from_secs(calls.webhook.timeout_seconds.unwrap_or_default().into());
+    let timeout = calls.webhook.timeout().unwrap_or_default();
     [Outcome::Rejected, Outcome::AdmittedUnchecked].into_iter().filter_map(move |outcome| {
         let fails_always = calls.health.fails_always(now) == Some(outcome);
         let share = if fails_always { 1.0 } else { calls.attempts.share(outcome, timeout, now)? };

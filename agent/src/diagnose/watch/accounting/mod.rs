@@ -300,11 +300,6 @@ impl Accounting {
         self.incidents.calls_were_missed(now);
     }
 
-    pub fn doubt_start_of_incident(&mut self, target: &Target, known: &Known) {
-        self.incidents
-            .doubt_start(&Label { name: target.name.clone(), netns: known.scope.first_netns() }, &known.scope);
-    }
-
     pub fn deadline(&self) -> Option<Moment> {
         self.folding.deadline()
     }

@@ -47,6 +47,10 @@ impl Accounting {
         self.end_of_down(target, before?, "is no longer found to fail, though nothing shows yet that it works", known)
     }
 
+    pub fn doubt_start_of_incident(&mut self, target: &Target, known: &Known) {
+        self.incidents.doubt_start(&label_of(target, known), &known.scope);
+    }
+
     fn end_of_down(&mut self, target: &Target, before: TestResult, now_true: &str, known: &Known) -> Option<Event> {
         let TestResult::Down(diagnosis) = before else { return None };
         self.incidents.found_up(&label_of(target, known), known);

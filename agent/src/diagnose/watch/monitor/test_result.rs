@@ -41,7 +41,8 @@ pub fn of(ports: &[&Target], results: &Results) -> Tested {
     let may_want_a_certificate = results.show(name, Observation::MayWantACertificate);
     warnings.extend(errors.extract_if(.., |diagnosis| may_want_a_certificate && diagnosis.cause == Cause::TlsFailed));
     let has_errors = !errors.is_empty();
-    let result = match errors.into_iter().find(|diagnosis| !has_left(diagnosis, ports)) {
+    let has_left = |diagnosis: &Diagnosis| ports.iter().all(|target| target.has_lost_the_pod_of(diagnosis));
+    let result = match errors.into_iter().find(|diagnosis| !has_left(diagnosis)) {
         Some(diagnosis) => TestOutcome::Failed(diagnosis.into()),
         None if has_errors || results.show(name, Observation::InDoubt) => TestOutcome::InDoubt,
         None if warnings.iter().any(|it| matches!(it.cause, Cause::TlsFailed | Cause::NoEndpoints)) => {
@@ -74,10 +75,4 @@ fn about(Fault { diagnosis, .. }: &Fault, target: &Target) -> Option<Diagnosis> 
             Diagnosis { subject, ..diagnosis.clone() }
         }),
     }
-}
-
-/// Whether it is about a pod that has left the Service during its test, as in a rollout.
-fn has_left(diagnosis: &Diagnosis, ports: &[&Target]) -> bool {
-    let pod = diagnosis.far_end().filter(|_| diagnosis.subject.names.pod.is_some());
-    pod.is_some_and(|pod| ports.iter().flat_map(|target| target.preferred()).all(|address| address != pod))
 }
