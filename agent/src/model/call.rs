@@ -95,16 +95,11 @@ pub struct CallError {
     pub text: String,
 }
 
-impl CallError {
-    /// Whether the time of the call or of its request was up, and not that of a connection.
-    pub fn is_a_deadline(&self) -> bool {
-        self.kind == ErrorKind::Timeout && self.text.contains("context deadline exceeded")
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ErrorKind {
-    /// Only the flows can say what it waited for.
+    /// The time of the call or of its request was up. Only the flows can say what it waited for.
+    Deadline,
+    /// The same for the time of a connection.
     Timeout,
     DialTimeout,
     HandshakeTimeout,
@@ -165,7 +160,7 @@ pub enum TunnelError {
 
 impl ErrorKind {
     pub fn is_timeout(&self) -> bool {
-        matches!(self, Self::Timeout | Self::DialTimeout | Self::HandshakeTimeout)
+        matches!(self, Self::Deadline | Self::Timeout | Self::DialTimeout | Self::HandshakeTimeout)
     }
 }
 

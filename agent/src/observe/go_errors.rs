@@ -30,6 +30,8 @@ pub fn classify(error: &str) -> CallError {
         ErrorKind::HandshakeTimeout
     } else if text.starts_with("dial tcp ") && is_timeout(&text) {
         ErrorKind::DialTimeout
+    } else if has(&["context deadline exceeded"]) {
+        ErrorKind::Deadline
     } else if is_timeout(&text) {
         ErrorKind::Timeout
     } else if let Some((address, why)) = text.strip_prefix("dial tcp ").and_then(|rest| rest.split_once(": ")) {

@@ -105,14 +105,14 @@ fn of_request(reason: &str, status: Option<u64>, server: Option<&WebhookAddress>
     // The headers have come, and the body has not.
     if begins(&["unexpected error when reading response body", "stream error when reading response body"]) {
         return if is_timeout(reason) {
-            fixed(ErrorKind::Timeout, "error when reading response body: context deadline exceeded")
+            fixed(ErrorKind::Deadline, "error when reading response body: context deadline exceeded")
         } else {
             fixed(ErrorKind::Closed, "error when reading response body: unexpected EOF")
         };
     }
     match status {
         _ if reason == "context deadline exceeded" || begins(&["client rate limiter Wait returned an error"]) => {
-            fixed(ErrorKind::Timeout, "context deadline exceeded")
+            fixed(ErrorKind::Deadline, "context deadline exceeded")
         }
         _ if begins(&["illegal base64 data"]) => bad_response("the response's patch is not base64"),
         _ if begins(&["serializer for"]) => bad_response("the response's content type is not JSON"),
@@ -213,7 +213,7 @@ mod tests {
         let dial = |address: &str, errno| Dial { address: address.parse().ok(), errno: Some(errno) };
         let x509 = |what: &str| post(&format!("tls: failed to verify certificate: x509: certificate {what}"));
         let table = [
-            (post("context deadline exceeded"), 503, Timeout),
+            (post("context deadline exceeded"), 503, Deadline),
             (
                 post(
                     "net/http: request canceled while waiting for connection (Client.Timeout exceeded while awaiting headers)",

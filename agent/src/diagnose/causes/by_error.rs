@@ -37,6 +37,7 @@ pub fn verdict(
         ErrorKind::Dial { .. }
         | ErrorKind::DialTimeout
         | ErrorKind::HandshakeTimeout
+        | ErrorKind::Deadline
         | ErrorKind::Timeout
         | ErrorKind::Proxy
         | ErrorKind::ProxyRefused(_)

@@ -114,7 +114,9 @@ impl Inquiry<'_> {
             ErrorKind::DialTimeout | ErrorKind::Dial { .. } if route.egress().is_indirect() => {
                 return self.tunnel_failed();
             }
-            ErrorKind::Timeout | ErrorKind::DialTimeout | ErrorKind::HandshakeTimeout => return self.timed_out(),
+            ErrorKind::Deadline | ErrorKind::Timeout | ErrorKind::DialTimeout | ErrorKind::HandshakeTimeout => {
+                return self.timed_out();
+            }
             // As a call is given up, the webhook may still get in an empty answer or a close.
             // And the error of a conversion often cannot be read.
             ErrorKind::BadResponse(_)

@@ -126,7 +126,10 @@ impl OpenCall {
 
     pub fn is_cut_short(&self, result: &CallResult, ended: Moment) -> bool {
         let (CallResult::Rejected(error) | CallResult::AdmittedUnchecked(error)) = result else { return false };
-        error.is_a_deadline() && self.webhook.kind.is_admission() && self.timeout.is_some() && !self.has_run_out(ended)
+        error.kind == ErrorKind::Deadline
+            && self.webhook.kind.is_admission()
+            && self.timeout.is_some()
+            && !self.has_run_out(ended)
     }
 
     fn is_overdue(&self, now: Moment) -> bool {

@@ -84,7 +84,7 @@ impl TypedError {
     fn of_a_dial(&self, innermost: &ErrorKind) -> ErrorKind {
         match (self.kind() == ERRNO).then_some(self.number as i32) {
             Some(libc::ETIMEDOUT) => ErrorKind::DialTimeout,
-            None if *innermost == ErrorKind::Timeout => ErrorKind::DialTimeout,
+            None if innermost.is_timeout() => ErrorKind::DialTimeout,
             errno => ErrorKind::Dial { address: self.dialled, errno },
         }
     }
@@ -119,7 +119,7 @@ impl TypedError {
             }
             DNS_ERROR => fixed(ErrorKind::Dns, "dial tcp: lookup failed"),
             TIMEOUT if self.dialled.is_some() => fixed(ErrorKind::Timeout, "i/o timeout"),
-            TIMEOUT => fixed(ErrorKind::Timeout, "context deadline exceeded"),
+            TIMEOUT => fixed(ErrorKind::Deadline, "context deadline exceeded"),
             HANDSHAKE_TIMEOUT => fixed(ErrorKind::HandshakeTimeout, "net/http: TLS handshake timeout"),
             TLS_ALERT => of_tls_alert(self.number as u8),
             NOT_TLS => fixed(ErrorKind::NotTls, "tls: first record does not look like a TLS handshake"),
@@ -164,7 +164,7 @@ mod tests {
             (ERRNO, 0, libc::EHOSTUNREACH as u64, "", ErrorKind::Timeout),
             (ERRNO, IN_UNIX_DIAL, refused, "", ErrorKind::Tunnel(TunnelError::Broken)),
             (TIMEOUT, IN_TCP_DIAL, 0, "", ErrorKind::DialTimeout),
-            (TIMEOUT, 0, 0, "", ErrorKind::Timeout),
+            (TIMEOUT, 0, 0, "", ErrorKind::Deadline),
             (MESSAGE, 0, 3, "", ErrorKind::Closed),
             (MESSAGE, 0, 47, "", ErrorKind::NotTls),
             (MESSAGE, 0, 10, "TOP-SECRET", ErrorKind::Other),
