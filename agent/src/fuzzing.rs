@@ -1,7 +1,6 @@
 //! Every parser written here, behind one kind of entry point. The property tests below and the
 //! targets in `fuzz/` feed them bytes; none may panic, hang or let a secret through.
 
-use crate::report::terminal::Format;
 use std::time::Duration;
 
 use hookwatch_common::{CallHeader, SHORT_TEXT};
@@ -20,7 +19,12 @@ use crate::{
         files::yaml,
         profile,
     },
-    report::{digest::Digest, incidents, terminal::Palette, text},
+    report::{
+        digest::Digest,
+        incidents,
+        terminal::{Format, Palette},
+        text,
+    },
     state::journal,
 };
 
@@ -48,8 +52,9 @@ pub fn journal(bytes: &[u8]) {
     let records =
         Vec::from_iter(journal::lines(bytes).filter_map(|line| serde_json::from_str::<Record>(&line.json).ok()));
     let mut digest = Digest::new(Palette::PLAIN);
-    let mut shown =
-        String::from_iter(records.iter().map(|record| text::event(record, Palette::PLAIN) + &digest.text(record)));
+    let mut shown = String::from_iter(
+        records.iter().map(|record| text::event(record, text::Detail::All, Palette::PLAIN) + &digest.text(record)),
+    );
     for format in [Format::Text, Format::Markdown, Format::Json] {
         let node = NodeRecords { records: records.iter().map(Into::into).collect(), ..NodeRecords::default() };
         let reports = crate::diagnose::incidents::reports(vec![node], None, WallTime::default());

@@ -232,10 +232,10 @@ fn origin(program: &str, kubernetes: &str) -> (String, Release) {
             ),
         ),
         "helm" => (
-            "kubernetes-helm".into(),
+            "kubernetes-helm=4".into(),
             archive(
                 "https://get.helm.sh",
-                format!("helm-v3.17.3-linux-{arch}"),
+                format!("helm-v4.0.0-linux-{arch}"),
                 Some(format!("linux-{arch}")),
                 "*.tar.gz.sha256sum",
             ),

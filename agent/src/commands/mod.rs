@@ -1,6 +1,7 @@
 //! The command line. Each command only wires `observe`, `diagnose` and `report` together.
 
 mod allocator;
+mod bypass;
 mod check;
 mod credentials;
 mod daemon;
@@ -45,9 +46,11 @@ Examples:
   sudo hookwatch tail --since 10m     what has happened, then what happens
   sudo hookwatch incidents            each outage, and what it cost
   sudo hookwatch trace default/guard  one connection, hop by hop
+  hookwatch bypass guard.example.com  get writes back while a webhook fails
+  hookwatch restore                   end each bypass
   hookwatch explain no_service_rule   what a cause means
 
-The exit status is 1 if check or trace has found a fault, and 2 if hookwatch
+The exit status is 1 if check or trace has found a fault, or if bypass or restore has not succeeded. It is 2 if hookwatch
 could not do what was asked."
 )]
 pub struct Cli {
@@ -81,6 +84,8 @@ enum Command {
     Check(check::CheckArgs),
     #[cfg(target_os = "linux")]
     Trace(trace::TraceArgs),
+    Bypass(bypass::BypassArgs),
+    Restore(bypass::RestoreArgs),
     Explain(explain::ExplainArgs),
     Credentials(credentials::CredentialsArgs),
     /// Print the completion script for a shell
@@ -114,6 +119,8 @@ pub fn main() -> ExitCode {
         Command::Tail(args) => tail::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Status(args) => status::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Incidents(args) => incidents::run(&args, format).map(|()| ExitCode::SUCCESS),
+        Command::Bypass(args) => bypass::bypass(&args, output, log_level),
+        Command::Restore(args) => bypass::restore(&args, format, log_level),
         Command::Explain(args) => print(&explain::render(&args, output)),
         Command::Credentials(args) => credentials::run(&args, format).map(|()| ExitCode::SUCCESS),
         Command::Completions { shell } => print(&generate::completions(shell)),

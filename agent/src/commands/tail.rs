@@ -163,7 +163,7 @@ impl Printer<'_> {
     fn print(&mut self, record: &Record, json: &str) -> Result<()> {
         let text = match &mut self.style {
             Style::Json => terminal::escape_controls(json) + "\n",
-            Style::Whole(palette) => text::event(record, *palette),
+            Style::Whole(palette) => text::event(record, text::Detail::All, *palette),
             Style::Quiet(digest) => digest.text(record),
         };
         print(&text).map(drop)

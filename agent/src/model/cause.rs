@@ -64,6 +64,7 @@ pub enum Cause {
     LatencyNearTimeout,
     BlocksOwnPods,
     SingleReplica,
+    Bypassed,
     /// Also what a cause from a later release reads as.
     #[serde(other)]
     Unknown,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::model::WallTime;
@@ -32,4 +33,27 @@ impl CertificateDates {
 pub enum CertificateRole {
     Ca,
     Serving,
+}
+
+/// A server's certificate, as far as it tells a responder which one it is.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct CertificateDetails {
+    /// Its subject alternative names.
+    pub names: Vec<String>,
+    pub issuer: String,
+    pub serial: String,
+    pub not_before: WallTime,
+    pub not_after: WallTime,
+}
+
+/// What is wrong with a certificate, as far as that decides where to look for the reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum CertificateProblem {
+    Expired,
+    WrongName,
+    WrongAuthority,
+    NoBundle,
+    #[serde(other)]
+    Other,
 }

@@ -30,6 +30,8 @@ pub struct CheckRequest {
     /// The first reading, or why there is none. `None` if the API was not asked.
     pub counters: Option<Result<Counters, String>>,
     pub ignored: Vec<Ignored>,
+    /// Whether to have the apiserver call each webhook, with a dry-run request.
+    pub makes_calls: bool,
     /// `None` to send nothing.
     pub dial_timeout: Option<Duration>,
 }
@@ -167,6 +169,7 @@ pub enum Step {
     Dns,
     Handshake,
     Certificate,
+    Call,
     Counters,
 }
 

@@ -8,11 +8,18 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{CacheFreshness, CallError, NetworkPolicy, OwnWebhook, Pod, Provider, WebhookKind, WebhookName};
-use crate::model::{CertificateDates, Deployment};
+use super::{
+    BypassRecord, CacheFreshness, CallError, NetworkPolicy, OwnWebhook, Pod, Provider, WebhookKind, WebhookName,
+};
+use crate::model::CertificateDates;
 
 /// Shared, since each view of the cluster is a copy, and a map of one label takes half a kilobyte.
 pub type Labels = Arc<BTreeMap<String, String>>;
+
+/// Whether a Service's selector matches a pod. An empty one matches none.
+pub fn is_selected(selector: &Labels, labels: &Labels) -> bool {
+    !selector.is_empty() && selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+}
 
 pub fn one_label(key: &str, value: &str) -> Labels {
     BTreeMap::from([(key.into(), value.into())]).into()
@@ -44,9 +51,6 @@ pub struct Cluster {
     /// The labels of the namespaces whose pods a webhook might block.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub namespaces: BTreeMap<String, Labels>,
-    /// For each namespace in which one of those Services has no ready endpoint. They are never stored.
-    #[serde(skip)]
-    pub deployments: BTreeMap<String, Vec<Deployment>>,
     #[serde(skip)]
     pub provider: Option<Provider>,
     /// The 34 of Kubernetes 1.34.
@@ -98,7 +102,7 @@ impl Cluster {
             Some(labels) => scope.namespaces.selects(labels),
             None => scope.namespaces.selects_by_some(&name_label(namespace)) == Some(true),
         };
-        let is_selected = if has_all_labels {
+        let has_its_labels = if has_all_labels {
             scope.objects.selects(labels)
         } else {
             scope.objects.selects_by_some(labels) == Some(true)
@@ -107,7 +111,7 @@ impl Cluster {
             && !scope.conditional
             && scope.rules.iter().any(Rule::covers_new_pods)
             && in_its_namespaces
-            && is_selected
+            && has_its_labels
     }
 
     pub fn run_by(&self) -> Option<Provider> {
@@ -201,6 +205,9 @@ pub struct Webhook {
     /// The CAs of its `caBundle`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub authorities: Vec<CertificateDates>,
+    /// What its configuration records of a bypass. Someone may have put those fields back since.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bypasses: Vec<BypassRecord>,
 }
 
 impl Webhook {
@@ -217,7 +224,13 @@ impl Webhook {
             managed_by: None,
             marked_by: None,
             authorities: Vec::new(),
+            bypasses: Vec::new(),
         }
+    }
+
+    /// The changes of a bypass that still stand.
+    pub fn bypasses_in_force(&self) -> impl Iterator<Item = &BypassRecord> {
+        self.bypasses.iter().filter(|record| record.edit.is_in_force(self))
     }
 
     pub fn has_an_unreadable_bundle(&self) -> bool {
@@ -324,6 +337,9 @@ pub struct RequestScope {
     pub objects: Selector,
     /// It has `matchConditions`, which hookwatch does not evaluate.
     pub conditional: bool,
+    /// It does not declare that a dry run is free of them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_side_effects: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -454,6 +470,12 @@ impl Rule {
 
     pub fn covers_new_pods(&self) -> bool {
         self.covers("CREATE", "", "pods")
+    }
+
+    /// A CNI notes its address on the node, or the node's network as ready.
+    pub fn covers_node_updates(&self) -> bool {
+        let anywhere = Self { scope: None, ..self.clone() };
+        ["nodes", "nodes/status"].iter().any(|resource| anywhere.covers("UPDATE", "", resource))
     }
 
     pub fn covers_pod_proxies(&self) -> bool {

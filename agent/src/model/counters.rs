@@ -37,6 +37,8 @@ pub enum Figure {
     Denied(DenialCode),
     /// These are among the failed. The webhook answered with this HTTP status.
     ErrorStatus(u16),
+    /// These are among the rejected. The webhook answered, and the apiserver could not go on with its answer.
+    Unusable,
     /// The calls that took at most so many milliseconds, however they ended.
     Within(u64),
     /// All calls whose time was taken, and that time.

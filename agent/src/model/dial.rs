@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{CertificateDates, CertificateFault, Flow, Symptom, Tcp, Trust};
+use super::{CertificateDates, CertificateDetails, CertificateFault, Flow, Symptom, Tcp, Trust};
 use crate::model::WebhookKind;
 
 /// One TCP and TLS handshake, as the apiserver would make it.
@@ -36,7 +36,7 @@ pub enum DialOutcome {
         certificate: CertificateVerdict,
         served: Option<CertificateDates>,
     },
-    BadCertificate(CertificateFault),
+    BadCertificate(CertificateFault, Option<CertificateDetails>),
     NotTls,
     /// With the status of its answer to the CONNECT, if it gave one.
     ProxyRefused(Option<u16>),

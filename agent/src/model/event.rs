@@ -9,7 +9,7 @@ use strum::{Display, EnumDiscriminants};
 
 use super::{
     Cause, FailedCall, FailureKind, Finding, Incident, IncidentNews, Outcome, Pid, ProcessName, Recovery, TargetKey,
-    TargetNames, WallTime, target_keys,
+    TargetNames, WallTime,
 };
 
 pub const SCHEMA: u32 = 1;
@@ -78,6 +78,12 @@ pub enum Event {
     #[schemars(extend("alwaysHas" = ["target"]))]
     TargetUp(Recovery),
     Risk(Finding),
+    /// The reason why a target fails was found, or has changed.
+    #[schemars(extend("alwaysHas" = ["target", "root_cause"]))]
+    RootCause(Finding),
+    /// A bypass is no longer in force.
+    #[schemars(extend("alwaysHas" = ["webhooks"]))]
+    BypassEnded(Recovery),
     Suppressed {
         cause: Cause,
         pid: Pid,
@@ -121,6 +127,7 @@ impl Event {
             | Self::FlowFailed(finding)
             | Self::PathBroken(finding)
             | Self::TargetDown(finding)
+            | Self::RootCause(finding)
             | Self::Risk(finding) => Some(finding),
             Self::CallFailed(call) => Some(&call.finding),
             _ => None,
@@ -130,9 +137,10 @@ impl Event {
     /// The cause and the target, for the events that have them.
     pub fn topic(&self) -> Option<(Cause, &TargetNames)> {
         match self {
-            Self::FlowRecovered(recovery) | Self::PathRestored(recovery) | Self::TargetUp(recovery) => {
-                Some((recovery.cause, &recovery.subject.names))
-            }
+            Self::FlowRecovered(recovery)
+            | Self::PathRestored(recovery)
+            | Self::TargetUp(recovery)
+            | Self::BypassEnded(recovery) => Some((recovery.cause, &recovery.subject.names)),
             Self::Suppressed { cause, names, .. } | Self::Other { cause: Some(cause), names, .. } => {
                 Some((*cause, names))
             }
@@ -148,7 +156,7 @@ impl Event {
     pub fn keys(&self) -> Vec<TargetKey<'_>> {
         match (self.incident(), self.topic()) {
             (Some(incident), _) => incident.keys(),
-            (_, Some((_, names))) => target_keys(names.target.as_ref(), names.service.as_ref(), &names.webhooks),
+            (_, Some((_, names))) => names.keys(),
             _ => Vec::new(),
         }
     }
@@ -176,11 +184,13 @@ impl Event {
             | Self::FlowFailed(finding)
             | Self::PathBroken(finding)
             | Self::TargetDown(finding)
+            | Self::RootCause(finding)
             | Self::Risk(finding)
             | Self::CallFailed(FailedCall { finding, .. }) => &finding.summary,
-            Self::FlowRecovered(recovery) | Self::PathRestored(recovery) | Self::TargetUp(recovery) => {
-                &recovery.summary
-            }
+            Self::FlowRecovered(recovery)
+            | Self::PathRestored(recovery)
+            | Self::TargetUp(recovery)
+            | Self::BypassEnded(recovery) => &recovery.summary,
             Self::IncidentOpened(news) | Self::IncidentClosed(news) => &news.summary,
             Self::Started { summary, .. }
             | Self::ProcessFound { summary, .. }

@@ -6,7 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{ApiserverCounts, DeviceProgram, FirewallRule, PodState, Reach, Tunnel, WebhookName};
+use super::{
+    ApiserverCounts, CertificateDetails, CertificateProblem, DeviceProgram, FirewallRule, PodState, Reach, Tunnel,
+    WallTime, WebhookName,
+};
 use crate::model::AnswerFault;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display)]
@@ -160,6 +163,17 @@ pub enum Evidence {
     },
     /// The server's certificate is for another name, or from another CA.
     ForeignCertificate,
+    /// Why the apiserver does not accept the server's certificate.
+    CertificateProblem {
+        problem: CertificateProblem,
+    },
+    /// The one that the server has shown.
+    Certificate(CertificateDetails),
+    /// The tunnel to the pod's node leads to an address of this host, on this device.
+    TunnelToItself {
+        dev: String,
+        address: IpAddr,
+    },
     /// The webhook's answer is a review, and the apiserver cannot use it.
     Answer {
         fault: AnswerFault,
@@ -168,6 +182,11 @@ pub enum Evidence {
     ClusterChange {
         what: String,
         ago_ms: u64,
+    },
+    /// A bypass is in force.
+    Bypass {
+        since: WallTime,
+        works_again: bool,
     },
     /// Of the answers since the first slow one.
     SlowAnswers {
@@ -178,7 +197,7 @@ pub enum Evidence {
     Expiry {
         seconds_left: u64,
     },
-    /// An APIService whose `Available` condition is false, or a Deployment with a `ReplicaFailure`.
+    /// An APIService whose `Available` condition is false.
     Condition {
         name: String,
         reason: String,

@@ -7,7 +7,9 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, ClusterFlags, Evidence, FailurePolicy, Fix, Pid, ServiceName, WayOut, Webhook, WebhookKind};
+use super::{
+    Cause, ClusterFlags, Evidence, FailurePolicy, Fix, Pid, RootCause, ServiceName, WayOut, Webhook, WebhookKind,
+};
 
 /// Something that is wrong: what, where, how it is known, and what to do.
 #[derive(Clone, Debug)]
@@ -17,7 +19,11 @@ pub struct Diagnosis {
     pub subject: Subject,
     pub summary: String,
     pub evidence: Vec<Evidence>,
+    /// It follows the root cause, if that is known.
     pub fix: Fix,
+    pub root_cause: Option<Box<RootCause>>,
+    /// What could not be read, and might have shown the root cause.
+    pub unread: Vec<String>,
 }
 
 /// A diagnosis for someone to read, with the way out as the cluster is at that time. It cannot be changed.
@@ -44,6 +50,13 @@ impl Finding {
     /// An agent's own flags name the files and contexts of its host.
     pub fn for_a_reader_with(&self, cluster_flags: &ClusterFlags) -> Self {
         Self { cluster_flags: cluster_flags.clone(), ..self.clone() }
+    }
+
+    /// The same as a statement about the target, and not about one call or connection.
+    pub fn about_the_target(&self, target: &str) -> Self {
+        let mut diagnosis = Diagnosis { timing: None, ..self.diagnosis.clone() };
+        diagnosis.subject.names.target = Some(target.into());
+        Self { diagnosis, ..self.clone() }
     }
 
     /// What is over needs no workaround.
@@ -206,6 +219,12 @@ pub struct TargetNames {
     /// What a failure of these webhooks does to requests.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub impact: Option<String>,
+}
+
+impl TargetNames {
+    pub fn keys(&self) -> Vec<TargetKey<'_>> {
+        target_keys(self.target.as_ref(), self.service.as_ref(), &self.webhooks)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

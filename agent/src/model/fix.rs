@@ -70,8 +70,10 @@ impl Command {
         Self::kubectl("-n").arg(namespace).args(start)
     }
 
-    pub fn check_through_the_apiserver() -> Self {
-        Self { cluster_flags_at: Some(4), ..Self::on_the_host("hookwatch check --via apiserver") }
+    /// One of hookwatch's own commands that reads a cluster through its API.
+    pub fn hookwatch(start: &str, argument: impl ToString) -> Self {
+        let command = Self::on_the_host("hookwatch").args(start).arg(argument);
+        Self { cluster_flags_at: Some(command.words.len()), ..command }
     }
 
     pub fn arg(mut self, argument: impl ToString) -> Self {

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cause, Finding, Netns, Outcome, SavedEvent, ServiceName, TargetKey, TargetNames, WallTime, WebhookName,
+    Cause, Finding, Netns, Outcome, RootCause, SavedEvent, ServiceName, TargetKey, TargetNames, WallTime, WebhookName,
     format_duration, target_keys,
 };
 
@@ -51,6 +51,12 @@ pub struct Incident {
     /// A `target_down` is part of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub found_down: bool,
+    /// Of the reasons that it has had, the one that lasted longest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root_cause: Option<Box<RootCause>>,
+    /// What was changed about its webhooks, Service and workload after it began.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later_changes: Vec<TimelineEntry>,
     /// If not, the counts are lower bounds.
     pub exact: bool,
 }
@@ -248,12 +254,28 @@ pub struct IncidentReport {
     pub by_node: Vec<OnNode<Incident>>,
     /// What changed on a master just before its failures.
     pub changes: Vec<OnNode<TimelineEntry>>,
+    /// What was done about it: bypasses and their ends, rollbacks and other repairs.
+    pub response: Vec<TimelineEntry>,
     pub timeline: Vec<OnNode<TimelineEntry>>,
     /// The cause of the most failures.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commonest_cause: Option<Cause>,
-    /// The first for each cause.
+    /// One for each cause: that with the root cause, or else the first.
     pub verdicts: Vec<OnNode<Finding>>,
+}
+
+impl IncidentReport {
+    /// The verdict that has the root cause, or else that on most of the failures.
+    pub fn main_verdict(&self) -> Option<&OnNode<Finding>> {
+        let rank = |verdict: &&OnNode<Finding>| {
+            let both = verdict.what.root_cause.as_ref().zip(self.incident.root_cause.as_ref());
+            (
+                both.is_some_and(|(own, lasting)| own.rule == lasting.rule),
+                Some(verdict.what.cause) == self.commonest_cause,
+            )
+        };
+        self.verdicts.iter().max_by_key(rank)
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -263,10 +285,10 @@ pub struct OnNode<T> {
     pub what: T,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TimelineEntry {
     pub time: WallTime,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
     pub summary: String,
 }

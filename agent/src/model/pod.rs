@@ -1,4 +1,4 @@
-//! What hookwatch keeps of webhooks' pods and their Deployments. Pods are part of the cache's format.
+//! What hookwatch keeps of webhooks' pods. They are part of the cache's format.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -64,14 +64,4 @@ pub struct Sidecar {
     /// The pod's annotation for the ports that the proxy leaves alone.
     pub annotation: String,
     pub exempt_ports: Vec<u16>,
-}
-
-/// It is read only while a Service of its namespace has no ready endpoint.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Deployment {
-    pub name: String,
-    pub pod_labels: Labels,
-    pub replicas: u32,
-    /// The message of its `ReplicaFailure` condition, with no URL and nothing of a webhook's answer.
-    pub replica_failure: Option<String>,
 }

@@ -52,7 +52,7 @@ impl Symptom {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum CertificateFault {
     Expired,
     NotYetValid,

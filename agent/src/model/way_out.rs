@@ -12,10 +12,14 @@ pub struct WayOut {
     pub workaround_note: Option<String>,
 }
 
-/// Each command is to be run only if the one before it has worked. hookwatch never runs any.
+/// Only a person runs any of these.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Workaround {
+    /// `hookwatch bypass`. The journals of release 0.3.0 lack it.
+    pub bypass: Option<Command>,
+    /// The same change with kubectl alone. Each is to be run only if the one before it has worked.
     pub commands: Vec<Command>,
+    /// Each is to be run whether or not the one before it has worked.
     pub undo: Vec<Command>,
     /// What goes unchecked meanwhile.
     pub unenforced: String,

@@ -1,24 +1,32 @@
 //! Reading when certificates expire: those of a `caBundle`, and the one on a connection of the apiserver's.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use x509_parser::{
     asn1_rs::{Any, Class, FromDer, Header},
     certificate::Validity,
+    extensions::GeneralName,
     x509::X509Name,
 };
 
-use crate::model::{CertificateDates, Trust, WallTime};
+use crate::model::{CertificateDates, CertificateDetails, Trust, WallTime};
 
 /// A larger bundle is a list of public CAs, of which it cannot be told which one matters.
 const MOST_AUTHORITIES: usize = 16;
+const MOST_NAMES: usize = 16;
 
 /// The certificates of a `caBundle`.
 pub fn bundle(base64: &str) -> Vec<CertificateDer<'static>> {
     let pem = BASE64_STANDARD.decode(base64.replace(char::is_whitespace, "")).unwrap_or_default();
     CertificateDer::pem_slice_iter(&pem).flatten().collect()
+}
+
+pub fn pem(certificates: &[impl AsRef<[u8]>]) -> String {
+    let block =
+        |der| format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", BASE64_STANDARD.encode(der));
+    certificates.iter().map(block).collect()
 }
 
 pub fn of_authorities(trust: &Trust) -> Vec<CertificateDates> {
@@ -52,4 +60,28 @@ fn dates(authority: &X509Name, validity: &Validity) -> CertificateDates {
         not_before: time(validity.not_before.timestamp()),
         not_after: time(validity.not_after.timestamp()),
     }
+}
+
+/// `None` for a certificate that cannot be read.
+pub fn details(der: &[u8]) -> Option<CertificateDetails> {
+    let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
+    let alternatives = certificate.subject_alternative_name().ok().flatten();
+    let name = |name: &GeneralName| match name {
+        GeneralName::DNSName(name) => Some((*name).to_owned()),
+        GeneralName::IPAddress(bytes) => {
+            let v4 = <[u8; 4]>::try_from(*bytes).map(IpAddr::from);
+            v4.or_else(|_| <[u8; 16]>::try_from(*bytes).map(IpAddr::from)).ok().map(|ip| ip.to_string())
+        }
+        _ => None,
+    };
+    let names =
+        alternatives.iter().flat_map(|all| &all.value.general_names).filter_map(name).take(MOST_NAMES).collect();
+    let CertificateDates { authority, not_before, not_after } = dates(certificate.issuer(), certificate.validity());
+    Some(CertificateDetails {
+        names,
+        issuer: authority,
+        serial: certificate.raw_serial_as_string(),
+        not_before,
+        not_after,
+    })
 }

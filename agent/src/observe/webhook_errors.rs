@@ -336,7 +336,7 @@ mod tests {
                     "unexpected error when reading response body. Please retry. Original error: context deadline exceeded",
                 ),
                 503,
-                Timeout,
+                Deadline,
             ),
             (
                 r#"received invalid webhook response: expected response.uid="1", got "TOP-SECRET""#.into(),

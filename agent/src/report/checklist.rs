@@ -5,15 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{
     terminal::{Palette, Tone, wrap},
     text,
+    text::Detail,
 };
 use crate::model::{Checklist, ChecklistRow, SCHEMA, Severity, StepResult, Via};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Detail {
-    /// The findings, and what could not be tested.
-    Problems,
-    All,
-}
 
 pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
     let cells = |row: &ChecklistRow| {
@@ -34,19 +28,22 @@ pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
         Detail::All => {
             palette.table(&["SUBJECT", "CHECK", "RESULT", "DETAIL"], &list.checks.iter().map(cells).collect::<Vec<_>>())
         }
-        Detail::Problems => String::new(),
+        Detail::Brief => String::new(),
     };
     // While calls fail, the risks get one line each, so that they do not bury the errors.
-    let is_brief = detail == Detail::Problems && list.count(Severity::Error) > 0;
+    let is_brief = detail == Detail::Brief && list.count(Severity::Error) > 0;
     let (risks, whole): (Vec<_>, Vec<_>) = list.findings.iter().partition(|it| {
-        is_brief && it.severity == Severity::Warning && !crate::diagnose::causes::breaks_calls(it.finding.cause)
+        is_brief
+            && it.severity == Severity::Warning
+            && it.finding.cause != crate::model::Cause::Bypassed
+            && !crate::diagnose::causes::breaks_calls(it.finding.cause)
     });
     let rating =
         |severity| palette.paint(if severity == Severity::Error { Tone::Bad } else { Tone::Warning }, severity);
-    out.extend(whole.iter().map(|it| text::verdict(Some(rating(it.severity)), &it.finding, palette)));
+    out.extend(whole.iter().map(|it| text::verdict(Some(rating(it.severity)), &it.finding, detail, palette)));
     let mut rest =
         String::from_iter(risks.iter().map(|it| text::brief_verdict(rating(it.severity), &it.finding, palette)));
-    rest.extend((detail == Detail::Problems).then(|| untested(list, palette)));
+    rest.extend((detail == Detail::Brief).then(|| untested(list, palette)));
     out.extend((!rest.is_empty()).then(|| format!("\n{rest}")));
     let count = |wanted| list.checks.iter().filter(|row| row.result == wanted).count();
     let way = if list.via == Via::Host { "from this host" } else { "through the apiserver" };

@@ -24,6 +24,11 @@ pub fn sequence(commands: &[Command], flags: &ClusterFlags) -> String {
     Vec::from_iter(commands.iter().map(|one| command(one, flags))).join(" && ")
 }
 
+/// One line, in which each is run whatever became of the one before.
+pub fn each(commands: &[Command], flags: &ClusterFlags) -> String {
+    Vec::from_iter(commands.iter().map(|one| command(one, flags))).join(" ; ")
+}
+
 /// Its commands are in backticks.
 pub fn fix(Fix(steps): &Fix, flags: &ClusterFlags) -> String {
     let text = |step: &FixStep| match step {
@@ -33,21 +38,29 @@ pub fn fix(Fix(steps): &Fix, flags: &ClusterFlags) -> String {
     steps.iter().map(text).collect()
 }
 
-/// Reads back what [`sequence`] has written.
+/// Reads back what [`sequence`] or [`each`] has written.
 pub fn read_sequence(text: &str, flags: &ClusterFlags) -> Vec<Command> {
     let all = shell_words::split(text).unwrap_or_default();
-    all.split(|word| word == "&&").map(|words| read_command(words.into(), flags)).collect()
+    all.split(|word| word == "&&" || word == ";")
+        .filter(|words| !words.is_empty())
+        .map(|words| read_command(words.into(), flags))
+        .collect()
 }
 
 fn read_command(mut words: Vec<String>, ClusterFlags(flags): &ClusterFlags) -> Command {
-    let has_flags = |start: &Command| words.starts_with(&[&start.words[..], flags].concat());
-    let start = [Command::kubectl(""), Command::check_through_the_apiserver()].into_iter().find(has_flags);
-    let cluster_flags_at = start.and_then(|start| start.cluster_flags_at);
+    let start = Vec::from_iter(words.iter().take(3).map(String::as_str));
+    let cluster_flags_at = match start[..] {
+        ["kubectl", ..] => words[1..].starts_with(flags).then_some(1),
+        ["hookwatch", "bypass" | "restore", _] | ["hookwatch", "check", "--via"] => {
+            words.ends_with(flags).then(|| words.len() - flags.len())
+        }
+        _ => None,
+    };
     cluster_flags_at.into_iter().for_each(|at| drop(words.drain(at..at + flags.len())));
     Command { words, cluster_flags_at }
 }
 
-/// Reads back what [`fix`] has written. Only the commands for a cluster are told from the words around them.
+/// Reads back what [`fix`] has written. Backticks also mark settings, which stay words.
 pub fn read_fix(text: &str, flags: &ClusterFlags) -> Fix {
     let mut steps = Vec::new();
     let mut rest = text;
@@ -55,7 +68,11 @@ pub fn read_fix(text: &str, flags: &ClusterFlags) -> Fix {
         rest.split_once('`').and_then(|(before, on)| Some((before, on.split_once('`')?)))
     {
         let read = read_command(shell_words::split(quoted).unwrap_or_default(), flags);
-        let is_exact = read.cluster_flags_at.is_some() && command(&read, flags) == quoted;
+        let is_exact = read
+            .words
+            .first()
+            .is_some_and(|first| first.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit()))
+            && command(&read, flags) == quoted;
         steps.extend([
             FixStep::Say(before.into()),
             if is_exact { FixStep::Run(read) } else { FixStep::Say(format!("`{quoted}`")) },
@@ -84,7 +101,7 @@ mod tests {
         };
         assert_eq!(text, expected("--kubeconfig '/etc/my config'"));
         assert_eq!(fix(&read_fix(&text, &agents), &readers), expected("--context production"));
-        let both = [logs, Command::check_through_the_apiserver()];
+        let both = [logs, Command::hookwatch("bypass", "guard")];
         assert_eq!(read_sequence(&sequence(&both, &agents), &agents), both);
     }
 }

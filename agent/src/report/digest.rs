@@ -6,8 +6,9 @@ use std::{collections::BTreeSet, time::Duration};
 use super::{
     terminal::{Palette, Tone},
     text,
+    text::Detail,
 };
-use crate::model::{Cause, Command, Cost, Event, FailureKind, Finding, Outage, Record, WallTime, format_duration};
+use crate::model::{Cause, Cost, Event, FailureKind, Outage, Record, RootCause, WallTime, format_duration};
 
 /// The time between summaries doubles from the first of these to the second.
 const FIRST_SUMMARY: Duration = Duration::from_secs(60);
@@ -22,8 +23,9 @@ struct ShownOutage {
     /// That of its first verdict, until it has recovered.
     flow: Option<u64>,
     explained: BTreeSet<Cause>,
-    /// The command of its first verdict.
-    workaround: Option<Vec<Command>>,
+    /// Whether a way out has been shown, and the root cause that last was.
+    has_way_out: bool,
+    root_cause: Option<Box<RootCause>>,
     next_fix: WallTime,
     stalls: u64,
     summarised: WallTime,
@@ -46,7 +48,8 @@ impl Digest {
     pub fn text(&mut self, record: &Record) -> String {
         let (Record { time, event, .. }, keys) = (record, record.event.keys());
         self.outages.retain(|shown| shown.outage.goes_on_at(*time));
-        let is_part_of_an_outage = !keys.is_empty() && !matches!(event, Event::Risk(_) | Event::Other { .. });
+        let is_part_of_an_outage =
+            !keys.is_empty() && !matches!(event, Event::Risk(_) | Event::BypassEnded(_) | Event::Other { .. });
         let known = self.outages.iter().position(|shown| shown.outage.has_any_name(&keys));
         match known {
             Some(index) if is_part_of_an_outage => self.outages[index].go_on(record, self.palette),
@@ -69,16 +72,16 @@ impl Digest {
 
     /// One lost route breaks a range and every target in it at once.
     fn first_of_its_kind(&mut self, record: &Record) -> String {
-        let Event::PathBroken(finding) = &record.event else { return text::event(record, self.palette) };
+        let Event::PathBroken(finding) = &record.event else { return text::event(record, Detail::Brief, self.palette) };
         let before = self.explained_path.replace((finding.cause, record.time));
         let is_explained =
             before.is_some_and(|(cause, at)| cause == finding.cause && record.time.since(at) < Duration::from_secs(1));
-        if is_explained { text::first_line(record, self.palette) } else { text::event(record, self.palette) }
+        if is_explained {
+            text::first_line(record, self.palette)
+        } else {
+            text::event(record, Detail::Brief, self.palette)
+        }
     }
-}
-
-fn workaround_of(finding: &Finding) -> Option<Vec<Command>> {
-    Some(finding.way_out().workaround.as_ref()?.commands.clone())
 }
 
 impl ShownOutage {
@@ -88,7 +91,8 @@ impl ShownOutage {
             outage: event.incident().map(Outage::announced).or_else(|| Outage::beginning_with(record))?,
             flow: event.finding().and_then(|finding| finding.timing?.flow),
             explained: event.finding().map(|finding| finding.cause).into_iter().collect(),
-            workaround: event.finding().and_then(workaround_of),
+            has_way_out: event.finding().is_some_and(|finding| finding.way_out().workaround.is_some()),
+            root_cause: event.finding().and_then(|finding| finding.root_cause.clone()),
             next_fix: *time,
             stalls: 0,
             summarised: *time,
@@ -119,7 +123,7 @@ impl ShownOutage {
         match (&record.event, record.event.finding()) {
             (Event::IncidentOpened(news), _) if !news.continued => String::new(),
             (Event::IncidentOpened(_) | Event::IncidentClosed(_) | Event::TargetUp(_), _) => {
-                text::event(record, palette)
+                text::event(record, Detail::Brief, palette)
             }
             (Event::FlowRecovered(recovery), _)
                 if !self.is_incident()
@@ -128,26 +132,31 @@ impl ShownOutage {
                         .take_if(|flow| recovery.timing.is_some_and(|timing| timing.flow == Some(*flow)))
                         .is_some() =>
             {
-                text::event(record, palette)
+                text::event(record, Detail::Brief, palette)
             }
             (Event::PathRestored(recovery), _) if !self.is_incident() && self.explained.remove(&recovery.cause) => {
-                text::event(record, palette)
+                text::event(record, Detail::Brief, palette)
+            }
+            (Event::RootCause(finding), _) => {
+                self.explained.insert(finding.cause);
+                let shown = std::mem::replace(&mut self.root_cause, finding.root_cause.clone());
+                if shown == finding.root_cause { String::new() } else { text::event(record, Detail::Brief, palette) }
             }
             // All that was shown of it so far was a count.
             (_, Some(finding)) if self.explained.is_empty() => {
                 self.explained.insert(finding.cause);
-                text::event(record, palette)
+                text::event(record, Detail::Brief, palette)
             }
             (_, Some(finding)) if self.explained.insert(finding.cause) => {
                 let is_due = record.time >= self.next_fix;
                 if is_due {
                     self.next_fix = record.time + FIX_EVERY;
                 }
-                // The same workaround, or why there is none, was said with the first verdict.
-                let advice = match workaround_of(finding) {
-                    Some(command) if Some(&command) != self.workaround.as_ref() => text::remedy(finding, palette),
-                    _ => text::labelled("fix", &text::fix(finding), palette),
-                };
+                let has_a_first_way_out =
+                    finding.way_out().workaround.is_some() && !std::mem::replace(&mut self.has_way_out, true);
+                let advice =
+                    if has_a_first_way_out { text::paragraphs(finding, Detail::Brief) } else { text::fix(finding) };
+                let advice = text::lines(&advice, palette);
                 text::first_line(record, palette) + &String::from_iter(is_due.then_some(advice))
             }
             _ => self.summary(record, palette).unwrap_or_default(),

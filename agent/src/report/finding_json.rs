@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::commands;
-use crate::model::{Cause, ClusterFlags, Diagnosis, Evidence, Finding, Subject, Timing, WayOut, Workaround};
+use crate::model::{Cause, ClusterFlags, Diagnosis, Evidence, Finding, RootCause, Subject, Timing, WayOut, Workaround};
 
 /// Something that is wrong: what, where, how it is known, and what to do.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -19,6 +19,11 @@ struct FindingJson {
     summary: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     evidence: Vec<Evidence>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    root_cause: Option<Box<RootCause>>,
+    /// What could not be read, and might have shown the root cause.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    unread: Vec<String>,
     fix: String,
     /// The requests that are rejected, in words: operations, resources and namespaces.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -33,9 +38,13 @@ struct FindingJson {
     cluster_flags: String,
 }
 
-/// Each command is one line for a POSIX shell that has `kubectl`. hookwatch never runs either.
+/// Each command is one line for a POSIX shell.
 #[derive(Serialize, Deserialize, JsonSchema)]
 struct WorkaroundJson {
+    /// `hookwatch bypass`, which also proves the result.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    bypass: String,
+    /// The same change with `kubectl` alone. It leaves the same record.
     command: String,
     undo: String,
     /// What goes unchecked meanwhile.
@@ -44,11 +53,12 @@ struct WorkaroundJson {
 
 impl Serialize for Finding {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Diagnosis { cause, timing, subject, summary, evidence, fix } = Diagnosis::clone(self);
+        let Diagnosis { cause, timing, subject, summary, evidence, fix, root_cause, unread } = Diagnosis::clone(self);
         let (WayOut { blocked, workaround, workaround_note }, flags) = (self.way_out().clone(), self.cluster_flags());
         let workaround = workaround.map(|it| WorkaroundJson {
+            bypass: commands::sequence(it.bypass.as_slice(), flags),
             command: commands::sequence(&it.commands, flags),
-            undo: commands::sequence(&it.undo, flags),
+            undo: commands::each(&it.undo, flags),
             unenforced: it.unenforced,
         });
         let (fix, cluster_flags) = (commands::fix(&fix, flags), commands::words(&flags.0));
@@ -58,6 +68,8 @@ impl Serialize for Finding {
             subject,
             summary,
             evidence,
+            root_cause,
+            unread,
             fix,
             blocked,
             workaround,
@@ -76,6 +88,8 @@ impl<'de> Deserialize<'de> for Finding {
             subject,
             summary,
             evidence,
+            root_cause,
+            unread,
             fix,
             blocked,
             workaround,
@@ -85,12 +99,22 @@ impl<'de> Deserialize<'de> for Finding {
         let flags = ClusterFlags(shell_words::split(&cluster_flags).unwrap_or_default());
         let workaround = workaround.map(|it| {
             Box::new(Workaround {
+                bypass: commands::read_sequence(&it.bypass, &flags).pop(),
                 commands: commands::read_sequence(&it.command, &flags),
                 undo: commands::read_sequence(&it.undo, &flags),
                 unenforced: it.unenforced,
             })
         });
-        let diagnosis = Diagnosis { cause, timing, subject, summary, evidence, fix: commands::read_fix(&fix, &flags) };
+        let diagnosis = Diagnosis {
+            cause,
+            timing,
+            subject,
+            summary,
+            evidence,
+            root_cause,
+            unread,
+            fix: commands::read_fix(&fix, &flags),
+        };
         Ok(Self::new(diagnosis, WayOut { blocked, workaround, workaround_note }, flags))
     }
 }

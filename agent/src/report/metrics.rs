@@ -11,7 +11,7 @@ use prometheus_client::{
     metrics::MetricType,
     registry::Registry,
 };
-use strum::VariantArray;
+use strum::{EnumMessage, VariantArray};
 
 use super::terminal::escape_controls;
 use crate::{
@@ -113,10 +113,17 @@ impl Collector for MetricFamily {
 }
 
 pub fn render(status: &Status) -> String {
-    let families =
-        [flows(status), calls(status), backends(status), configuration(status), agent(status), vec![first_steps()]]
-            .into_iter()
-            .flatten();
+    let families = [
+        flows(status),
+        calls(status),
+        backends(status),
+        configuration(status),
+        agent(status),
+        root_causes(status),
+        vec![first_steps()],
+    ]
+    .into_iter()
+    .flatten();
     let (mut registry, mut text) = (Registry::with_prefix("hookwatch"), String::new());
     families
         .filter(|family| !family.series.is_empty())
@@ -337,6 +344,24 @@ fn agent(status: &Status) -> Vec<MetricFamily> {
         single(counter("events_lost_total", "Records that did not fit a buffer."), &[], status.lost),
         single(gauge("build_info", "The agent's version."), &[("version", &status.version)], 1),
     ]
+}
+
+fn root_causes(status: &Status) -> Vec<MetricFamily> {
+    let mut found = gauge("root_cause_info", "Why a target fails, while its incident is open.");
+    let mut rules = gauge("root_cause_rule_info", "What a page says of each kind of root cause that is found now.");
+    for incident in status.incidents.iter().filter(|incident| incident.end.is_none()) {
+        let Some(row) = status.targets.iter().find(|row| row.target == incident.target) else { continue };
+        // Between two verdicts, the incident's own reason stands.
+        let Some(root_cause) = row.verdict.as_ref().map_or(&incident.root_cause, |verdict| &verdict.root_cause) else {
+            continue;
+        };
+        found.set(&of_row(row, &[("rule", &root_cause.rule), ("certainty", &root_cause.certainty)]), 1);
+        rules.set(
+            &labels(&[("rule", &root_cause.rule), ("reason", &root_cause.rule.get_message().unwrap_or_default())]),
+            1,
+        );
+    }
+    vec![found, rules]
 }
 
 /// The alert rules put these in their pages.

@@ -1,6 +1,7 @@
 //! Putting events and state before people and programs.
 
 pub mod background_writer;
+pub mod bypass;
 pub mod checklist;
 pub mod commands;
 pub mod control;

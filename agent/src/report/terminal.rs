@@ -134,7 +134,7 @@ pub fn wrap_command(width: usize, command: &str) -> Vec<String> {
         let is_escaped = previous == '\\';
         match letter {
             '\'' if in_quotes || !is_escaped => in_quotes = !in_quotes,
-            '[' if in_quotes && previous == '\'' => in_json = true,
+            '[' | '{' if in_quotes && previous == '\'' => in_json = true,
             '"' if in_json && !is_escaped => in_string = !in_string,
             ' ' if !in_quotes => in_json = false,
             _ => {}

@@ -12,12 +12,29 @@ use crate::{
     diagnose::causes,
     model::{
         Cause, Event, Evidence, FailurePolicy, Finding, Hop, Record, Subject, WayOut, WebhookName, format_duration,
-        listed,
+        listed, *,
     },
 };
 
 /// Where the text after a label begins.
 const INDENT: usize = 11;
+
+/// A longer quotation loses its middle, so that a verdict fits a screen.
+const LONGEST_FACT: usize = 2 * (terminal::WIDTH - INDENT) - 10;
+const MOST_FACTS: usize = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    /// What a responder needs first.
+    Brief,
+    All,
+}
+
+impl Detail {
+    pub fn from_flag(is_verbose: bool) -> Self {
+        if is_verbose { Self::All } else { Self::Brief }
+    }
+}
 
 pub fn tone(event: &Event) -> Tone {
     match event {
@@ -25,20 +42,26 @@ pub fn tone(event: &Event) -> Tone {
         | Event::FlowFailed(_)
         | Event::PathBroken(_)
         | Event::TargetDown(_)
+        | Event::RootCause(_)
         | Event::IncidentOpened(_) => Tone::Bad,
         Event::FlowStalled(_) | Event::Risk(_) | Event::Lost { .. } => Tone::Warning,
-        Event::FlowRecovered(_) | Event::PathRestored(_) | Event::TargetUp(_) | Event::IncidentClosed(_) => Tone::Good,
+        Event::FlowRecovered(_)
+        | Event::PathRestored(_)
+        | Event::TargetUp(_)
+        | Event::BypassEnded(_)
+        | Event::IncidentClosed(_) => Tone::Good,
         _ => Tone::Strong,
     }
 }
 
-/// All that an event has to say.
-pub fn event(record: &Record, palette: Palette) -> String {
+pub fn event(record: &Record, detail: Detail, palette: Palette) -> String {
     let mut out = first_line(record, palette);
     match &record.event {
-        Event::CallFailed(call) => out += &(body(&call.finding, palette) + &labelled("error", &call.error, palette)),
+        Event::CallFailed(call) if detail == Detail::All => {
+            out += &(body(&call.finding, detail, palette) + &labelled("error", &call.error, palette))
+        }
         Event::Started { limits, .. } => out.extend(limits.iter().map(|limit| labelled("limit", limit, palette))),
-        other => out.extend(other.finding().map(|finding| body(finding, palette))),
+        other => out.extend(other.finding().map(|finding| body(finding, detail, palette))),
     }
     out
 }
@@ -86,9 +109,23 @@ pub fn headline(cause: Cause, subject: &Subject, palette: Palette) -> Vec<String
 }
 
 /// A finding as a paragraph of its own, after a painted word such as "error".
-pub fn verdict(rating: Option<String>, finding: &Finding, palette: Palette) -> String {
+pub fn verdict(rating: Option<String>, finding: &Finding, detail: Detail, palette: Palette) -> String {
+    verdict_in(None, rating, finding, detail, palette)
+}
+
+/// The same, with how long its incident has lasted and what that has cost.
+pub fn verdict_in(
+    incident: Option<&Incident>,
+    rating: Option<String>,
+    finding: &Finding,
+    detail: Detail,
+    palette: Palette,
+) -> String {
     let parts = Vec::from_iter(rating.into_iter().chain(headline(finding.cause, &finding.subject, palette)));
-    format!("\n{}{}", line(&parts, None), body(finding, palette))
+    let since = incident.map(|incident| {
+        palette.paint(Tone::Plain, format!("since {}, {}", incident.start.time_of_day(), incident.cost_in_words()))
+    });
+    format!("\n{}{}", line(&parts, since), body(finding, detail, palette))
 }
 
 /// A finding as one line: its rating, its cause and what it is about.
@@ -108,51 +145,134 @@ pub fn labelled(label: &str, text: &str, palette: Palette) -> String {
     )
 }
 
-/// The cause, then what is blocked, the fix and the way out, and the evidence last.
-pub fn body(finding: &Finding, palette: Palette) -> String {
-    let lines = |parts: Vec<(&str, String)>| {
-        String::from_iter(parts.iter().map(|(label, text)| labelled(label, text, palette)))
+/// Why it fails, what is blocked, the fix and the way out.
+pub fn body(finding: &Finding, detail: Detail, palette: Palette) -> String {
+    let is_explained = finding.root_cause.as_ref().is_some_and(|found| found.certainty != Certainty::Possible);
+    let summary = (detail == Detail::All || !is_explained)
+        .then(|| wrap("  ", "  ", &palette.paint(Tone::Plain, &finding.summary)));
+    let mut all = paragraphs(finding, detail);
+    let rest = match detail {
+        Detail::All => details(finding),
+        Detail::Brief => brief_details(finding),
     };
-    let summary = wrap("  ", "  ", &palette.paint(Tone::Plain, &finding.summary));
-    summary + &remedy(finding, palette) + &lines(details(finding))
+    all.extend(rest.into_iter().map(|(label, text)| (label, Paragraph::Prose(text))));
+    summary.unwrap_or_default() + &lines(&all, palette)
 }
 
-/// What is blocked, the fix and the way out.
-pub fn remedy(finding: &Finding, palette: Palette) -> String {
+pub fn lines(paragraphs: &[(&str, Paragraph)], palette: Palette) -> String {
     let line = |(label, text): &(&str, Paragraph)| match text {
         Paragraph::Prose(text) => labelled(label, text, palette),
         Paragraph::Command(command) => {
-            let lines = terminal::wrap_command(terminal::WIDTH - INDENT, command).join(&format!("\n{:INDENT$}", ""));
-            format!("  {} {lines}\n", palette.paint(Tone::Faint, format!("{label:<8}")))
+            format!("  {} {}\n", palette.paint(Tone::Faint, format!("{label:<8}")), palette.paint(Tone::Plain, command))
         }
     };
-    paragraphs(finding).iter().map(line).collect()
+    paragraphs.iter().map(line).collect()
 }
 
 pub enum Paragraph {
     Prose(String),
-    /// It must still work when it is copied from the screen.
+    /// It has a line of its own and is never wrapped, so that it works when it is copied from the screen.
     Command(String),
 }
 
-pub fn fix(finding: &Finding) -> String {
-    commands::fix(&finding.fix, finding.cluster_flags())
+/// Each under its label. A paragraph that goes on from the one before has an empty one.
+pub fn paragraphs(finding: &Finding, detail: Detail) -> Vec<(&'static str, Paragraph)> {
+    let mut all = Vec::from_iter(finding.root_cause.iter().flat_map(|found| reason(found, detail)));
+    let WayOut { blocked, workaround, workaround_note } = finding.way_out().clone();
+    all.extend(blocked.map(|blocked| ("blocked", Paragraph::Prose(blocked))));
+    all.extend(fix(finding));
+    let (flags, note) = (finding.cluster_flags(), workaround_note.map(Paragraph::Prose));
+    match workaround {
+        None => all.extend(note.map(|note| ("way out", note))),
+        Some(workaround) => {
+            let Workaround { bypass, commands, undo, unenforced } = *workaround;
+            all.extend(bypass.iter().map(|bypass| ("way out", Paragraph::Command(commands::command(bypass, flags)))));
+            if detail == Detail::All || bypass.is_none() {
+                all.push(("its cost", Paragraph::Prose(unenforced)));
+                all.extend(note.map(|note| ("note", note)));
+                let lines = [("kubectl", commands::sequence(&commands, flags)), ("undo", commands::each(&undo, flags))];
+                all.extend(
+                    lines
+                        .into_iter()
+                        .filter(|(_, line)| !line.is_empty())
+                        .map(|(label, line)| (label, Paragraph::Command(line))),
+                );
+            }
+        }
+    }
+    all.extend((!finding.unread.is_empty()).then(|| ("not read", Paragraph::Prose(listed(&finding.unread)))));
+    all
 }
 
-/// What is blocked, the fix and the way out, each with its label.
-pub fn paragraphs(finding: &Finding) -> Vec<(&'static str, Paragraph)> {
-    let WayOut { blocked, workaround, workaround_note } = finding.way_out().clone();
-    let command = |all: &[_]| Paragraph::Command(commands::sequence(all, finding.cluster_flags()));
-    let mut all = Vec::from_iter(blocked.map(|blocked| ("blocked", Paragraph::Prose(blocked))));
-    all.push(("fix", Paragraph::Prose(fix(finding))));
-    if let Some(workaround) = workaround {
-        all.extend([("way out", command(&workaround.commands)), ("its cost", Paragraph::Prose(workaround.unenforced))]);
-        all.extend(workaround_note.map(|note| ("note", Paragraph::Prose(note))));
-        all.push(("undo", command(&workaround.undo)));
-    } else {
-        all.extend(workaround_note.map(|note| ("way out", Paragraph::Prose(note))));
+pub fn reason(found: &RootCause, detail: Detail) -> Vec<(&'static str, Paragraph)> {
+    let doubt = match (found.certainty, detail) {
+        (certainty, Detail::All) => format!(" ({}, {certainty})", found.rule),
+        (Certainty::Stated, _) => String::new(),
+        (Certainty::Correlated, _) => " (likely)".into(),
+        (Certainty::Possible, _) => " (possibly)".into(),
+    };
+    let facts = match detail {
+        Detail::All => Vec::from_iter(found.facts.iter().map(|fact| cited(fact, usize::MAX))),
+        // The summary has told of the changes.
+        Detail::Brief => {
+            let quotations = found.facts.iter().filter(|fact| fact.kind == FactKind::Quotation).take(MOST_FACTS);
+            let telling = Some(Vec::from_iter(quotations)).filter(|quotations| !quotations.is_empty());
+            let untold = || Vec::from_iter(found.facts.iter().filter(|fact| fact.kind == FactKind::State).take(1));
+            let is_quoted_alone = matches!(found.rule, RootRule::LogLine | RootRule::Event);
+            let change = found.facts.iter().filter(|fact| is_quoted_alone && fact.kind == FactKind::Change);
+            telling.unwrap_or_else(untold).into_iter().chain(change).map(|fact| cited(fact, LONGEST_FACT)).collect()
+        }
+    };
+    let facts = facts
+        .into_iter()
+        .enumerate()
+        .map(|(index, fact)| (if index == 0 { "evidence" } else { "" }, Paragraph::Prose(fact)));
+    [("why", Paragraph::Prose(format!("{}{doubt}", found.summary)))].into_iter().chain(facts).collect()
+}
+
+/// `room` is for the fact with its source. A log's line gets more, since nothing else says what it does.
+pub fn cited(Fact { kind, source, text, .. }: &Fact, room: usize) -> String {
+    let room = if source.starts_with("Log ") { room.saturating_mul(2) } else { room };
+    let text = shortened(text, room.saturating_sub(source.len()).max(terminal::WIDTH));
+    if *kind == FactKind::Quotation { format!("{source}: \"{text}\"") } else { format!("{source}: {text}") }
+}
+
+/// A command of one or two words is only mentioned, and stays in its sentence.
+pub fn fix(finding: &Finding) -> Vec<(&'static str, Paragraph)> {
+    let (mut all, mut sentence) = (Vec::new(), String::new());
+    let end_sentence = |sentence: &mut String| {
+        let words = std::mem::take(sentence).trim_start_matches(['.', ',', ':', ' ']).trim_end().to_owned();
+        (!words.is_empty()).then_some(Paragraph::Prose(words))
+    };
+    for step in &finding.fix.0 {
+        match step {
+            FixStep::Run(command) if command.words.len() > 2 => {
+                all.extend(end_sentence(&mut sentence));
+                all.push(Paragraph::Command(commands::command(command, finding.cluster_flags())));
+            }
+            other => sentence += &commands::fix(&Fix(vec![other.clone()]), finding.cluster_flags()),
+        }
     }
-    all
+    all.extend(end_sentence(&mut sentence));
+    all.into_iter().enumerate().map(|(index, paragraph)| (if index == 0 { "fix" } else { "" }, paragraph)).collect()
+}
+
+/// Only what the other lines have not said.
+fn brief_details(finding: &Finding) -> Vec<(&'static str, String)> {
+    let (names, way_out) = (&finding.subject.names, finding.way_out());
+    let first =
+        names.webhooks.first().filter(|first| way_out.workaround.is_none() && !finding.summary.contains(&first.name));
+    let more = if names.webhooks.len() > 1 { format!(" and {} more", names.webhooks.len() - 1) } else { String::new() };
+    let impact = names.impact.clone().filter(|_| way_out.blocked.is_none() && causes::breaks_calls(finding.cause));
+    let certificate = finding.evidence.iter().filter(|it| matches!(it, Evidence::Certificate(_))).find_map(fact);
+    let stale = names.stale.then(|| "from the last view of the cluster".into());
+    let all = [
+        ("served", certificate),
+        ("webhook", first.map(|first| webhook(first) + &more)),
+        ("impact", impact),
+        ("names", stale),
+    ];
+    all.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
 }
 
 /// What a finding is about and what it rests on, each under its label.
@@ -242,6 +362,17 @@ fn fact(evidence: &Evidence) -> Option<String> {
             format!("{unacknowledged} bytes unacknowledged, {unsent} unsent, {retransmits} timeouts, window {window}")
         }
         Evidence::Tunnel { dev, tunnel } => format!("tunnel {dev} ({tunnel})"),
+        Evidence::Certificate(CertificateDetails { names, issuer, not_before, not_after, .. }) => {
+            format!(
+                "a certificate for {} by {issuer}, valid from {} to {}",
+                listed(names),
+                not_before.short(),
+                not_after.short()
+            )
+        }
+        Evidence::TunnelToItself { dev, address } => {
+            format!("the tunnel leads to {address}, which this host has on {dev}")
+        }
         Evidence::Mark { mark } => format!("firewall mark {mark:#x}"),
         Evidence::NetworkPolicy { name } => format!("NetworkPolicy {name}"),
         Evidence::Counters(counts) => {

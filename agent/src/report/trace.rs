@@ -30,7 +30,7 @@ pub fn text(trace: &Trace, palette: Palette) -> String {
         }
     }
     for finding in &trace.findings {
-        out += &text::verdict(None, finding, palette);
+        out += &text::verdict(None, finding, text::Detail::Brief, palette);
     }
     out
 }

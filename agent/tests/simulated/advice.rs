@@ -84,8 +84,7 @@ fn the_remedy_depends_on_the_fault() {
     for (error, changed) in table {
         let workaround = &verdict(Cluster { webhooks: vec![called_for("secrets")], ..healthy() }, error)["workaround"];
         for member in ["failurePolicy", "timeoutSeconds", "objectSelector", "namespaceSelector"] {
-            let has_it =
-                |command: &str| workaround[command].as_str().unwrap().contains(&format!("/webhooks/1/{member}"));
+            let has_it = |command: &str| workaround[command].as_str().unwrap().contains(&format!(r#""{member}":"#));
             assert_eq!([has_it("command"), has_it("undo")], [changed.contains(&member); 2], "{workaround}");
         }
     }
@@ -104,7 +103,7 @@ fn with_no_kubeconfig_the_verdict_says_where_a_workaround_is_to_be_had() {
     let mut agent = Agent::start(cluster::apiserver());
     agent.call(&webhook(json!({})), rejected(ErrorKind::NotTls));
     assert!(agent.only("call_failed")["workaround"].is_null());
-    assert_says(&agent.only("call_failed"), "workaround_note", "hookwatch check");
+    assert_says(&agent.only("call_failed"), "workaround_note", "hookwatch bypass");
 }
 
 #[test]
@@ -122,7 +121,7 @@ fn only_a_webhook_that_fails_closed_on_its_own_pods_is_in_a_deadlock() {
         let cluster = with_pods(Cluster { webhooks: vec![webhook], ..cluster::with_pods(0) }, pods);
         let failed = verdict(cluster, ErrorKind::NoEndpoints);
         assert_eq!(failed["summary"].to_string().contains("own pods"), is_deadlocked, "{failed}");
-        assert_eq!(failed["workaround"].to_string().contains("namespaceSelector"), is_deadlocked, "{failed}");
+        assert!(!is_deadlocked || failed["workaround"]["command"].to_string().contains("Ignore"), "{failed}");
     }
 }
 

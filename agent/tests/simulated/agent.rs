@@ -21,6 +21,7 @@ pub struct Agent {
     pub now: Moment,
     engine: Engine,
     pub recorded: Recorded,
+    pub dossiers_read: usize,
     /// The connections that each sample reports.
     open_flows: BTreeMap<FlowKey, Flow>,
     numbered: u64,
@@ -49,6 +50,7 @@ impl Agent {
             now: Moment(1000 * SECOND),
             engine: Engine::new(Setup::default()),
             recorded: Recorded::default(),
+            dossiers_read: 0,
             open_flows: BTreeMap::new(),
             numbered: 0,
         };
@@ -91,6 +93,10 @@ impl Agent {
                 Output::SaveIncidents(incidents) => self.recorded.open_incidents = incidents,
                 Output::Query(query) => self.give(Input::Answer(query.clone(), self.host.answer(&query))),
                 Output::Sample(_) => self.sample(),
+                Output::ReadDossier(request) => {
+                    self.dossiers_read += 1;
+                    self.give(Input::Dossier(request.target, self.host.dossier.clone().into()));
+                }
                 Output::Watch(_) => {}
             }
         }

@@ -25,6 +25,7 @@ pub fn request(via: Via) -> CheckRequest {
         names: Vec::new(),
         counters: None,
         ignored: Vec::new(),
+        makes_calls: false,
         dial_timeout: Some(Duration::from_secs(1)),
     }
 }
@@ -66,7 +67,7 @@ fn each_way_for_a_handshake_to_fail_has_its_cause_and_its_pod() {
         (DialOutcome::NotTls, "error not_tls"),
         (DialOutcome::TlsFailed(TlsFault::HungUp), "error tls_failed"),
         (DialOutcome::TlsFailed(TlsFault::WantsClientCertificate), "error tls_failed"),
-        (DialOutcome::BadCertificate(CertificateFault::WrongAuthority), "error certificate_invalid"),
+        (DialOutcome::BadCertificate(CertificateFault::WrongAuthority, None), "error certificate_invalid"),
     ];
     for (outcome, finding) in table {
         let report = check(request(Via::Host), &Host { dials: [(PODS[1], outcome)].into(), ..Host::default() });

@@ -28,6 +28,9 @@ pub struct Host {
     pub relays: BTreeMap<&'static str, Relayed>,
     /// What the apiserver's counters show at their second reading.
     pub counts: ApiserverCounts,
+    /// To a dry-run request.
+    pub reply: Option<TestReply>,
+    pub dossier: Dossier,
 }
 
 impl Host {
@@ -100,6 +103,18 @@ impl Apiserver for Host {
     async fn handshake(&self, dial: &Dial, _: Option<&PodPort>) -> DialOutcome {
         let passed = DialOutcome::Passed { took: Duration::from_millis(2), certificate: valid_for(365), served: None };
         self.dials.get(&dial.address).cloned().unwrap_or(passed)
+    }
+
+    async fn call(&self, _: &Webhook) -> TestCall {
+        TestCall::Made {
+            request: "a dry run".into(),
+            reply: self.reply.clone().unwrap_or(TestReply::Admitted),
+            took: Duration::from_millis(5),
+        }
+    }
+
+    async fn dossiers(&self, requests: Vec<DossierRequest>) -> Vec<(Arc<str>, Dossier)> {
+        requests.into_iter().map(|request| (request.target, self.dossier.clone())).collect()
     }
 
     async fn counters_again(&self, _: &Counters, _: Duration) -> Result<Counters, String> {

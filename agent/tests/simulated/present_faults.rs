@@ -28,7 +28,7 @@ fn status(agent: &Agent) -> Status {
 }
 
 fn text(agent: &Agent) -> String {
-    table::text(&status(agent), Palette::PLAIN)
+    table::text(&status(agent), hookwatch::report::text::Detail::Brief, Palette::PLAIN)
 }
 
 fn row(agent: &Agent) -> Value {

@@ -46,7 +46,7 @@ pub fn run(args: &CheckArgs, format: Format) -> Result<ExitCode> {
 
 fn check(args: &CheckArgs) -> Result<Checklist> {
     let runtime = runtime(MOST_DIALS_AT_ONCE)?;
-    let checked = runtime.block_on(super::check(args, Plan::default(), None));
+    let checked = runtime.block_on(super::check(args, Plan::default(), None, |_| {})).map(|checked| checked.list);
     runtime.shutdown_background();
     checked
 }

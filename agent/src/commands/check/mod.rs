@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use futures_util::future::OptionFuture;
 
 use self::{cluster::ClusterReading, progress::ProgressLine};
 use super::{
@@ -23,18 +24,25 @@ use crate::{
     diagnose,
     diagnose::check::Apiserver,
     model::{
-        ApiContact, CheckRequest, Checklist, Cluster, Counters, Dial, DialOutcome, Ignored, Plan, PodPort, Process,
-        Relay, Relayed, Severity, Via,
+        ApiContact, CheckRequest, Checklist, Cluster, Counters, Dial, DialOutcome, DossierRequest, Ignored, Plan,
+        PodPort, Process, Relay, Relayed, Severity, TestCall, Via, Webhook,
     },
-    observe::cluster::{Credentials, metrics, relay::PodDialler},
+    observe::cluster::{
+        Credentials,
+        dossier::{self, Gathered},
+        metrics,
+        relay::PodDialler,
+        test_calls::TestCaller,
+    },
     report::{
-        checklist::{self, Detail},
+        checklist::{self},
         terminal::{self, Format, Palette},
+        text::Detail,
     },
 };
 
 /// So that a hundred timeouts take as long as one.
-const MOST_DIALS_AT_ONCE: usize = 512;
+pub const MOST_DIALS_AT_ONCE: usize = 512;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum ChosenVia {
@@ -73,6 +81,8 @@ pub struct CheckArgs {
     /// agent's cache
     #[arg(long, hide_short_help = true, env = "HOOKWATCH_NO_DIAL", value_parser = clap::builder::FalseyValueParser::new())]
     no_dial: bool,
+    #[arg(skip)]
+    makes_calls: bool,
     /// Exit with 1 for warnings too
     #[arg(long, env = "HOOKWATCH_STRICT", value_parser = clap::builder::FalseyValueParser::new())]
     strict: bool,
@@ -86,8 +96,23 @@ pub struct CheckArgs {
 }
 
 impl CheckArgs {
+    /// For a command that checks one cluster before it changes a webhook.
+    pub fn before_a_change(dialling: &flags::DialFlags) -> Self {
+        Self {
+            via: ChosenVia::Auto,
+            verbose: false,
+            from: Vec::new(),
+            all_contexts: false,
+            no_dial: false,
+            makes_calls: true,
+            strict: false,
+            ignore: Vec::new(),
+            dialling: dialling.clone(),
+        }
+    }
+
     fn detail(&self) -> Detail {
-        if self.verbose { Detail::All } else { Detail::Problems }
+        Detail::from_flag(self.verbose)
     }
 
     fn is_failed_by(&self, list: &Checklist) -> bool {
@@ -117,14 +142,11 @@ pub fn run(args: &CheckArgs, format: Format, log_level: LogLevel) -> Result<Exit
     let mut plan = Plan::default();
     args.from.iter().try_for_each(|path| plan.read(path))?;
     allocator::release();
-    // Files describe a cluster to be, which an apiserver that runs here is no part of.
-    let is_about_this_host = args.from.is_empty() && args.dialling.context.context.is_none();
-    let search = if is_about_this_host { Search::ByName } else { Search::OnlyChosen };
-    let apiserver = this_host::find_apiserver(&args.dialling.selection, search)?;
+    let apiserver = apiserver_of_this_host(args)?;
     let runtime = super::runtime(MOST_DIALS_AT_ONCE)?;
-    let checked = runtime.block_on(check(args, plan, apiserver));
+    let checked = runtime.block_on(check(args, plan, apiserver, |_| {}));
     runtime.shutdown_background();
-    let list = checked?;
+    let list = checked?.list;
 
     let text = if format == Format::Json {
         terminal::json(&list) + "\n"
@@ -135,8 +157,31 @@ pub fn run(args: &CheckArgs, format: Format, log_level: LogLevel) -> Result<Exit
     Ok(ExitCode::from(u8::from(args.is_failed_by(&list))))
 }
 
-async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Result<Checklist> {
+/// Files describe a cluster to be, which an apiserver that runs here is no part of.
+pub fn apiserver_of_this_host(args: &CheckArgs) -> Result<Option<Process>> {
+    let is_about_this_host = args.from.is_empty() && args.dialling.context.context.is_none();
+    this_host::find_apiserver(
+        &args.dialling.selection,
+        if is_about_this_host { Search::ByName } else { Search::OnlyChosen },
+    )
+}
+
+pub struct Checked {
+    pub list: Checklist,
+    /// As it was checked.
+    pub cluster: Cluster,
+}
+
+/// `narrow` may take out the webhooks that are not to be checked.
+pub async fn check(
+    args: &CheckArgs,
+    plan: Plan,
+    apiserver: Option<Process>,
+    narrow: impl FnOnce(&mut Cluster),
+) -> Result<Checked> {
     let mut reading = cluster::read(args, &plan, apiserver.as_ref()).await?;
+    let all_webhooks = reading.cluster.webhooks.clone();
+    narrow(&mut reading.cluster);
     let has_subject = apiserver.is_some() || !args.dialling.selection.cidr.is_empty() || !args.from.is_empty();
     ensure!(
         has_subject || reading.cluster != Cluster::default() || matches!(reading.api, ApiContact::Unavailable { .. }),
@@ -167,29 +212,47 @@ async fn check(args: &CheckArgs, plan: Plan, apiserver: Option<Process>) -> Resu
         apiserver,
         plan,
         chosen_ranges: args.dialling.selection.cidr.clone(),
-        cluster,
+        cluster: cluster.clone(),
         api,
         names,
         counters,
         cluster_flags,
+        makes_calls: args.makes_calls && client.is_some(),
         ignored: args.ignore.clone(),
         dial_timeout: (!args.no_dial).then_some(args.dialling.timeout),
     };
     let progress = ProgressLine::default();
     let (connector, client) = client.unzip();
-    let apiserver = RemoteApiserver { pods: PodDialler::new(connector.as_ref(), Duration::ZERO), client };
+    let calls = client.as_ref().map(|client| TestCaller::new(client, &all_webhooks));
+    let apiserver =
+        RemoteApiserver { pods: PodDialler::new(connector.as_ref(), Duration::ZERO), client: client.as_ref(), calls };
     let (host, apiserver) = (progress.counting(host), progress.counting(apiserver));
     let checking = diagnose::check::run(request, &host, &apiserver);
-    Ok(if args.all_contexts { checking.await } else { progress.show_during(checking).await })
+    let list = if args.all_contexts { checking.await } else { progress.show_during(checking).await };
+    Ok(Checked { list, cluster })
 }
 
-struct RemoteApiserver {
+struct RemoteApiserver<'a> {
     pods: PodDialler,
-    /// For the second reading of its counters.
-    client: Option<kube::Client>,
+    /// Its connection leads to the apiserver that gave the first reading of the counters.
+    client: Option<&'a kube::Client>,
+    calls: Option<TestCaller<'a>>,
 }
 
-impl Apiserver for RemoteApiserver {
+impl Apiserver for RemoteApiserver<'_> {
+    async fn call(&self, webhook: &Webhook) -> TestCall {
+        match &self.calls {
+            Some(calls) => calls.call(webhook).await,
+            None => TestCall::NotMade("the API did not answer".into()),
+        }
+    }
+
+    async fn dossiers(&self, requests: Vec<DossierRequest>) -> Vec<Gathered> {
+        OptionFuture::from(self.client.map(|client| dossier::gather_once(client.clone(), requests)))
+            .await
+            .unwrap_or_default()
+    }
+
     async fn relay(&self, relay: &Relay) -> Relayed {
         self.pods.relay(relay).await
     }
@@ -199,6 +262,6 @@ impl Apiserver for RemoteApiserver {
     }
 
     async fn counters_again(&self, first: &Counters, pause: Duration) -> Result<Counters, String> {
-        metrics::counters_again(self.client.as_ref().ok_or("the API did not answer")?, first, pause).await
+        metrics::counters_again(self.client.ok_or("the API did not answer")?, first, pause).await
     }
 }

@@ -11,7 +11,10 @@ use crate::{
         check::Apiserver,
         lookup::{Dialler, Kernel},
     },
-    model::{Answer, Counters, Dial, DialOutcome, Dialled, PodPort, Query, Relay, Relayed},
+    model::{
+        Answer, Counters, Dial, DialOutcome, Dialled, DossierRequest, PodPort, Query, Relay, Relayed, TestCall, Webhook,
+    },
+    observe::cluster::dossier::Gathered,
 };
 
 const REDRAW_EVERY: Duration = Duration::from_millis(250);
@@ -69,6 +72,14 @@ impl<T: Dialler> Dialler for Counted<'_, T> {
 impl<T: Apiserver> Apiserver for Counted<'_, T> {
     async fn relay(&self, relay: &Relay) -> Relayed {
         self.0.count(self.1.relay(relay)).await
+    }
+
+    async fn call(&self, webhook: &Webhook) -> TestCall {
+        self.0.count(self.1.call(webhook)).await
+    }
+
+    async fn dossiers(&self, requests: Vec<DossierRequest>) -> Vec<Gathered> {
+        self.0.count(self.1.dossiers(requests)).await
     }
 
     async fn counters_again(&self, first: &Counters, pause: Duration) -> Result<Counters, String> {

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     model::Incident,
-    observe::cluster::Credentials,
+    observe::cluster::{Credentials, dossier::Access},
     report::{
         control::{self, SocketLock},
         publisher::Publisher,
@@ -48,6 +48,11 @@ pub struct Serving {
     /// Show verdicts and events over HTTP to those who have the key in this file
     #[arg(long, hide_short_help = true, env = "HOOKWATCH_READER_KEY", value_name = "FILE")]
     reader_key: Option<PathBuf>,
+    /// Quote the logs of failing webhooks
+    ///
+    /// The telling lines go into the journal, with whatever looks like a secret masked.
+    #[arg(long, hide_short_help = true, env = "HOOKWATCH_READ_LOGS", value_parser = clap::builder::FalseyValueParser::new())]
+    read_logs: bool,
 }
 
 /// Also takes the forms that are usual for exporters.
@@ -129,8 +134,11 @@ impl<'a> Daemon<'a> {
         let mut publisher = Publisher::new(node, format, journal.as_ref(), open_incidents)?;
         publisher.lacking = lacking;
 
-        let cluster =
-            credentials.map(|credentials| ClusterSource { credentials, cache: folder.map(state::cluster_cache) });
+        let cluster = credentials.map(|credentials| ClusterSource {
+            credentials,
+            access: if args.read_logs { Access::AlsoLogs } else { Access::ObjectsOnly },
+            cache: folder.map(state::cluster_cache),
+        });
         let reader_key = args.reader_key.clone();
         let requests = Services { http_listener, control_listener, journal, cluster, reader_key }.start(&publisher)?;
         Ok(Running { publisher, requests, earlier_incidents, lock })

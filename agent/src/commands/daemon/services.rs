@@ -6,8 +6,11 @@ use futures_util::FutureExt;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
-    model::{ApiState, CacheFreshness, ClusterView, Status},
-    observe::cluster::{self, Credentials},
+    model::{ApiState, CacheFreshness, ClusterView, DossierRequest, Status},
+    observe::cluster::{
+        self, Credentials,
+        dossier::{self, Access, Gathered},
+    },
     report::{AskStatus, control::ControlServer, http, publisher::Publisher},
     state::{ClusterCache, journal::Journal},
 };
@@ -19,10 +22,14 @@ pub struct ServiceRequests {
     /// Only the latest view matters.
     pub cluster: watch::Receiver<ClusterView>,
     pub status: mpsc::Receiver<oneshot::Sender<Status>>,
+    /// The engine asks for a target's dossier only once it has had the last one, so these two stay short.
+    pub dossier_requests: mpsc::UnboundedSender<DossierRequest>,
+    pub dossiers: mpsc::UnboundedReceiver<Gathered>,
 }
 
 pub struct ClusterSource {
     pub credentials: Credentials,
+    pub access: Access,
     pub cache: Option<ClusterCache>,
 }
 
@@ -63,10 +70,16 @@ impl Services {
             run: fastrand::u64(..1 << 53),
             first_seq: publisher.next_seq(),
         };
-        let all = async move {
-            if let Some(ClusterSource { credentials, cache }) = self.cluster {
-                tokio::spawn(cluster::follow(credentials, cache, views.clone()));
-            }
+        let ((dossier_requests, requested), (gathered, dossiers)) =
+            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let all = async move || {
+            let gathering = async {
+                if let Some(ClusterSource { credentials, access, cache }) = self.cluster {
+                    tokio::spawn(cluster::follow(credentials.clone(), cache, views.clone()));
+                    dossier::serve(credentials, access, requested, gathered).await;
+                }
+                Ok(())
+            };
             let routes =
                 http::Routes { agent: control.clone(), reader_key: self.reader_key, used_proofs: Arc::default() };
             let control = async {
@@ -75,12 +88,12 @@ impl Services {
                     None => Ok(()),
                 }
             };
-            tokio::try_join!(http::serve(self.http_listener, routes), control)
+            tokio::try_join!(http::serve(self.http_listener, routes), control, gathering)
         };
         let runtime = crate::commands::runtime(16)?;
         std::thread::Builder::new()
             .name("services".into())
-            .spawn(move || panic!("the servers stopped: {:?}", runtime.block_on(all)))?;
-        Ok(ServiceRequests { cluster, status })
+            .spawn(move || panic!("the servers stopped: {:?}", runtime.block_on(all())))?;
+        Ok(ServiceRequests { cluster, status, dossier_requests, dossiers })
     }
 }

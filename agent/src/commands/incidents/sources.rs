@@ -36,13 +36,19 @@ pub fn of_this_host(socket: &Path, state: &Path) -> Result<Vec<NodeRecords>> {
     Ok(of_a_running_agent(events, status).into_iter().chain(stored).collect())
 }
 
-/// A monitor counts the same calls as the masters' agents do, so it is read only where there are none.
+/// A monitor counts the same calls as the masters' agents do, so either it is read or they are. They say more, if all of
+/// them can be read.
 pub fn of_the_cluster(mut agents: RemoteAgents) -> Result<Vec<NodeRecords>> {
     let masters = agents.ask();
-    let has_agents = masters.iter().any(|master| !master.is_a_monitor() && master.overview.is_ok());
+    let answering = || masters.iter().filter(|master| master.overview.is_ok());
+    let hosts = || answering().filter(|master| !master.is_a_monitor());
+    let has_a_monitor = answering().any(|master| master.is_a_monitor() && master.status.is_ok());
+    let reads_agents = hosts().next().is_some() && (!has_a_monitor || hosts().all(|master| master.status.is_ok()));
     let (mut nodes, mut left_out) = (Vec::new(), Vec::new());
     for (index, master) in masters.into_iter().enumerate() {
-        if master.is_a_monitor() && (has_agents || !nodes.is_empty()) {
+        let is_passed_over =
+            if master.is_a_monitor() { reads_agents || !nodes.is_empty() } else { has_a_monitor && !reads_agents };
+        if is_passed_over {
             continue;
         }
         match master.status.and_then(|status| of_a_remote_agent(&agents, index, *status)) {

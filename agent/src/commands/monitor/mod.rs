@@ -129,7 +129,7 @@ async fn serve(mut monitor: Monitor, tester: &Tester, backup: Option<&Backup>, r
             monitor.handle(Input::Deadline, now());
         }
         round = round.or_else(|| Some(tester.run(monitor.start_round(now())?).boxed_local()));
-        let has_changed = publish(&mut monitor, &mut publisher);
+        let has_changed = publish(&mut monitor, &mut publisher, &requests);
         if let Some(backup) = backup.filter(|_| has_changed) {
             backup.note_change(monitor.fails_updates_of_configmaps_in(backup.name.parts().0));
         }
@@ -149,6 +149,9 @@ async fn serve(mut monitor: Monitor, tester: &Tester, backup: Option<&Backup>, r
                 status.limits.extend(backup.and_then(Backup::limit));
                 let _ = asker.send(status);
             }
+            Some((target, dossier)) = requests.dossiers.recv() => {
+                monitor.handle(Input::Dossier(target, dossier.into()), now());
+            }
             Some(never) = OptionFuture::from(saving.as_mut()) => never,
             Some((results, readings)) = OptionFuture::from(round.as_mut()) => {
                 round = None;
@@ -159,7 +162,7 @@ async fn serve(mut monitor: Monitor, tester: &Tester, backup: Option<&Backup>, r
         }
     }
     monitor.handle(Input::Stopping, now());
-    publish(&mut monitor, &mut publisher);
+    publish(&mut monitor, &mut publisher, &requests);
     publisher.finish();
     OptionFuture::from(backup.map(Backup::save)).await;
     Ok(())
@@ -176,12 +179,16 @@ fn stop_signals() -> std::io::Result<tokio::net::UnixStream> {
 }
 
 /// Says whether the state folder has changed.
-fn publish(monitor: &mut Monitor, publisher: &mut Publisher) -> bool {
+fn publish(monitor: &mut Monitor, publisher: &mut Publisher, requests: &daemon::ServiceRequests) -> bool {
     let mut has_changed = false;
     while let Some(output) = monitor.poll() {
         match output {
             Output::Event(event) => publisher.publish(*event),
             Output::SaveIncidents(incidents) => publisher.save(incidents),
+            Output::ReadDossier(request) => {
+                let _ = requests.dossier_requests.send(*request);
+                continue;
+            }
             // A monitor has no kernel to ask, and no flows.
             Output::Query(_) | Output::Watch(_) | Output::Sample(_) => continue,
         }

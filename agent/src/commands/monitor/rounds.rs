@@ -15,9 +15,9 @@ use crate::{
         Round,
         check::{Apiserver, Results},
     },
-    model::{Counters, Dial, DialOutcome, PodPort, Readings, Relay, Relayed, Trust},
+    model::{Counters, Dial, DialOutcome, DossierRequest, PodPort, Readings, Relay, Relayed, TestCall, Trust, Webhook},
     observe::{
-        cluster::{Connector, Credentials, apiservers::Apiservers, relay::PodDialler},
+        cluster::{Connector, Credentials, apiservers::Apiservers, dossier::Gathered, relay::PodDialler},
         dial,
     },
 };
@@ -126,6 +126,15 @@ impl Apiserver for Tests<'_> {
             passed.remove(&key);
         }
         outcome
+    }
+
+    async fn call(&self, _: &Webhook) -> TestCall {
+        TestCall::NotMade("a monitor has no right to write".into())
+    }
+
+    /// The engine has them read, as it does for an agent.
+    async fn dossiers(&self, _: Vec<DossierRequest>) -> Vec<Gathered> {
+        Vec::new()
     }
 
     async fn counters_again(&self, _: &Counters, _: Duration) -> Result<Counters, String> {

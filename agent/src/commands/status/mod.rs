@@ -12,6 +12,7 @@ use crate::{
     report::{
         control_client, status,
         terminal::{self, Format, Palette},
+        text::Detail,
     },
 };
 
@@ -29,6 +30,9 @@ pub struct StatusArgs {
     /// Keep it up to date, on the full screen
     #[arg(long, short, env = "HOOKWATCH_WATCH", value_parser = clap::builder::FalseyValueParser::new())]
     watch: bool,
+    /// Show all of each verdict, and every target
+    #[arg(long, short, env = "HOOKWATCH_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
+    verbose: bool,
     /// Show all masters and monitors of the cluster
     #[arg(long, env = "HOOKWATCH_CLUSTER", value_parser = clap::builder::FalseyValueParser::new())]
     cluster: bool,
@@ -52,7 +56,7 @@ pub fn run(args: &StatusArgs, format: Format) -> Result<()> {
         return watch::run(args, remote);
     }
     let mut page = || match &mut remote {
-        Some(remote) => page_of_masters(&remote.ask(), format),
+        Some(remote) => page_of_masters(&remote.ask(), Detail::from_flag(args.verbose), format),
         None => page_of_this_host(args, format),
     };
     print(&page()?)?;
@@ -77,15 +81,15 @@ fn page_of_this_host(args: &StatusArgs, format: Format) -> Result<String> {
     Ok(if format == Format::Json {
         terminal::escape_controls(&json) + "\n"
     } else {
-        status::table::text(&status, Palette::for_stdout())
+        status::table::text(&status, Detail::from_flag(args.verbose), Palette::for_stdout())
     })
 }
 
-fn page_of_masters(masters: &[Master], format: Format) -> Result<String> {
+fn page_of_masters(masters: &[Master], detail: Detail, format: Format) -> Result<String> {
     let page = if format == Format::Json {
         status::masters::json(masters)
     } else {
-        status::masters::text(masters, Palette::for_stdout())
+        status::masters::text(masters, detail, Palette::for_stdout())
     };
     if masters.iter().all(|master| master.overview.is_err()) {
         print(&page)?;

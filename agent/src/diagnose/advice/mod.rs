@@ -1,14 +1,16 @@
 //! What a responder needs besides the cause. Every finding is made here.
 
 mod blocked;
-mod failing_pod;
-mod patch;
-mod workaround;
+mod way_out;
 
-use super::causes::breaks_calls;
+pub use self::blocked::some_of;
+use super::{
+    causes::breaks_calls,
+    root_causes::{self, Background, called_pod},
+};
 use crate::{
     diagnose::targets::{Directory, Target},
-    model::{Cause, Cluster, ClusterFlags, Diagnosis, Finding, WallTime, WayOut, Webhook, WebhookName},
+    model::{Cause, Cluster, ClusterFlags, Diagnosis, DossierRequest, Finding, WallTime, WayOut, Webhook, WebhookName},
 };
 
 /// The cluster, as it is known at one time.
@@ -24,7 +26,7 @@ impl Adviser<'_> {
         // The other risks do not make calls fail by themselves.
         let may_break_calls = matches!(diagnosis.cause, Cause::ProxyIntercepts | Cause::FamilyMismatch);
         let blocks = breaks_calls(diagnosis.cause) || (may_break_calls && diagnosis.subject.names.target.is_some());
-        let way_out = if blocks { workaround::way_out(&diagnosis, self) } else { WayOut::default() };
+        let way_out = if blocks { way_out::way_out(&diagnosis, self) } else { WayOut::default() };
         Finding::new(diagnosis, way_out, self.cluster_flags.clone())
     }
 
@@ -36,7 +38,19 @@ impl Adviser<'_> {
     /// A diagnosis gets this once, when it is made, since its pod may be gone by the time that it is read.
     pub fn fit_to_pod(&self, diagnosis: Diagnosis) -> Diagnosis {
         match self.target(&diagnosis) {
-            Some(target) => failing_pod::fit(diagnosis, target, self.time),
+            Some(target) => called_pod::fit(diagnosis, target, self.time),
+            None => diagnosis,
+        }
+    }
+
+    /// What is to be read to find a diagnosis's root cause. `master` is this host, if it is one.
+    pub fn dossier_request(&self, diagnosis: &Diagnosis, master: Option<&str>) -> Option<DossierRequest> {
+        root_causes::request(diagnosis, self.target(diagnosis)?, self.cluster, master)
+    }
+
+    pub fn with_root_cause(&self, diagnosis: Diagnosis, background: &Background) -> Diagnosis {
+        match self.target(&diagnosis) {
+            Some(target) => root_causes::explain(diagnosis, target, self.cluster, background),
             None => diagnosis,
         }
     }
@@ -50,7 +64,7 @@ impl Adviser<'_> {
     }
 
     /// The cluster's entries for a webhook that a diagnosis names. A call may not show its configuration.
-    fn listed<'a>(&'a self, name: &WebhookName, diagnosis: &Diagnosis) -> impl Iterator<Item = &'a Webhook> {
+    pub fn listed<'a>(&'a self, name: &WebhookName, diagnosis: &Diagnosis) -> impl Iterator<Item = &'a Webhook> {
         let service = diagnosis.subject.names.service.as_ref().filter(|_| name.configuration.is_none());
         let is_it = move |webhook: &&Webhook| {
             webhook.id.is(name)

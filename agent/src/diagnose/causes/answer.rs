@@ -70,8 +70,8 @@ pub fn unusable(who: impl Display, fault: AnswerFault) -> Verdict {
             ("a review that has no response", "Have the webhook put uid and allowed under `response`")
         }
         AnswerFault::Conversion => (
-            "something that is not a valid conversion",
-            "Read the webhook's log. It must answer with the request's uid, the status Success, and each object in order at the version asked for",
+            "a refusal to convert, or a conversion that is not valid",
+            "Read the webhook's log, or the error of the request that failed: that has the kind and the webhook's own reason. It must answer with the request's uid, the status Success, and each object in order at the version asked for",
         ),
     };
     Verdict::new(Cause::BadResponse, format!("{who} answers with {what}"), fix).with(Evidence::Answer { fault })

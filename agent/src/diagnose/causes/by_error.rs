@@ -16,7 +16,10 @@ pub fn verdict(
 ) -> Option<Verdict> {
     let host = || server.map_or(who.to_owned(), WebhookAddress::host);
     Some(match error.kind {
-        ErrorKind::Certificate(ref fault) => tls::certificate_invalid(who, &host(), kind, fault),
+        // Go's error has the names or the dates that the certificate has.
+        ErrorKind::Certificate(ref fault) => {
+            tls::certificate_invalid(who, &host(), kind, fault).quoting(names_or_dates(&error.text))
+        }
         ErrorKind::NotTls => tls::not_tls(who, server),
         ErrorKind::Tls(ref fault) => tls::tls_failed(who, kind, fault),
         ErrorKind::BadResponse(status) => answer::bad_response(who, kind, status, &error.text),
@@ -44,6 +47,10 @@ pub fn verdict(
         | ErrorKind::ApiUnavailable
         | ErrorKind::Other => return None,
     })
+}
+
+fn names_or_dates(error: &str) -> Option<&str> {
+    ["certificate is valid for ", "current time "].into_iter().find_map(|start| Some(&error[error.find(start)?..]))
 }
 
 /// Go's error does not say which certificate has expired, nor that no CA is configured. The webhook's own settings do.

@@ -22,10 +22,7 @@ pub const SERVICE_MISSING: Definition = Definition {
 pub fn service_missing(target: &Target) -> Option<Verdict> {
     let what = match target.absence? {
         Absence::Service if !target.removals.is_empty() => {
-            let summary = format!(
-                "The Service {} does not exist, and the configuration that names it was left behind",
-                target.name
-            );
+            let summary = format!("The Service {} does not exist", target.name);
             let fix = fix![
                 "If ",
                 target.kubectl("get services"),

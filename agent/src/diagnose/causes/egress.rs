@@ -133,7 +133,7 @@ pub fn by_stage(egress: Egress, who: impl Display, stage: Option<(CallStage, Dur
         Verdict::new(
             Cause::Unknown,
             summary,
-            fix!["Run ", Command::check_through_the_apiserver(), ", which tells the two apart"],
+            fix!["Run ", Command::hookwatch("check --via", "apiserver"), ", which tells the two apart"],
         )
     };
     // k3s and RKE2 give their own dials longer than a call has.

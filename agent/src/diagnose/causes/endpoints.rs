@@ -3,26 +3,20 @@
 use super::Verdict;
 use crate::{
     diagnose::targets::Target,
-    model::{Cause, Command, Deployment, Evidence, Fix, PodState, ServiceName, fix, label_selector},
+    model::{Cause, Command, Evidence, Fix, PodState, ServiceName, fix, label_selector},
 };
 
 pub fn no_endpoints(target: &Target) -> Option<Verdict> {
     let service = target.server.service().filter(|_| target.has_no_endpoints())?;
-    if let Some(verdict) = deadlock(target, service).or_else(|| held_back_by_deployment(target, service)) {
+    if let Some(verdict) = deadlock(target, service) {
         return Some(verdict);
     }
     let Some(pods) = &target.pods else { return Some(service_empty(service)) };
     let Some(pod) = pods.iter().min_by_key(|pod| &pod.state) else {
-        let fix = match target.deployments.first() {
-            Some(deployment) => {
-                fix!["See why its Deployment has no pod: ", target.kubectl("describe deployment").arg(&deployment.name)]
-            }
-            None => fix![
-                "Install the webhook or scale it up, or correct the selector: compare ",
-                target.kubectl("get pods --show-labels"),
-                if_uninstalled(target)
-            ],
-        };
+        let fix = fix![
+            "Install the webhook or scale it up, or correct the selector. Compare: ",
+            target.kubectl("get pods --show-labels")
+        ];
         return Some(empty(
             service,
             &format!(": its selector {} matches no pod", label_selector(&target.selector)),
@@ -78,19 +72,6 @@ pub fn only_terminating(target: &Target) -> Option<Verdict> {
     Some(empty(service, why, fix))
 }
 
-/// A Service with neither pods nor a Deployment is often what an uninstall left behind. Its pods may yet
-/// belong to another kind of workload, so this is only added to the fix.
-fn if_uninstalled(target: &Target) -> Fix {
-    if target.removals.is_empty() {
-        return Fix::default();
-    }
-    fix![". No Deployment makes such pods: if the webhook was uninstalled, run ", target.removal_commands()]
-}
-
-fn scale_up(target: &Target, deployment: &str) -> Command {
-    target.kubectl("scale deployment").arg(deployment).arg("--replicas=2")
-}
-
 /// Whether it has no pod that could become ready by itself.
 fn has_no_pod_left(target: &Target) -> bool {
     match &target.pods {
@@ -102,36 +83,11 @@ fn has_no_pod_left(target: &Target) -> bool {
 fn deadlock(target: &Target, service: &ServiceName) -> Option<Verdict> {
     let webhook = &target.blocking_own_pods.first().filter(|_| has_no_pod_left(target))?.name;
     let namespace = service.parts().0;
-    // A ReplicaSet that has been refused waits longer each time, up to a quarter of an hour.
-    let then = match target.deployments.first() {
-        Some(Deployment { name, replicas: 0, .. }) => scale_up(target, name).into(),
-        Some(Deployment { name, .. }) => target.kubectl("rollout restart deployment").arg(name).into(),
-        None => fix![target.kubectl("rollout restart"), " on its workload"],
-    };
-    let exempt =
-        format!("Leave the namespace {namespace} out of the webhook's namespaceSelector, as the workaround does");
-    let fix = fix![exempt, ". Then have the pods created at once, with ", then, if_uninstalled(target)];
+    let fix = "Take the way out, and have its pods created again. For good, leave its own namespace out of the webhook's namespaceSelector".into();
     let why = format!(
         ", and is in a deadlock: {webhook} fails closed on its own pods, so none can be created while it is down"
     );
     Some(empty(service, &why, fix).with(Evidence::Deadlock { namespace: namespace.into() }))
-}
-
-fn held_back_by_deployment(target: &Target, service: &ServiceName) -> Option<Verdict> {
-    let refused = target.deployments.iter().find_map(|it| Some((it.name.as_str(), it.replica_failure.as_ref()?)));
-    if let Some((name, message)) = refused.filter(|_| has_no_pod_left(target)) {
-        let restart = target.kubectl("rollout restart deployment").arg(name);
-        let fix =
-            fix!["Change the pod's template, or the policy, quota or webhook that refuses it. Then run ", restart];
-        let why = format!(": its Deployment {name} cannot create pods (ReplicaFailure: {message})");
-        return Some(
-            empty(service, &why, fix)
-                .with(Evidence::Condition { name: name.to_owned(), reason: "ReplicaFailure".into() }),
-        );
-    }
-    let name = &target.deployments.first().filter(|_| target.deployments.iter().all(|it| it.replicas == 0))?.name;
-    let fix = fix!["Scale it up: ", scale_up(target, name)];
-    Some(empty(service, &format!(": its Deployment {name} is scaled to zero"), fix))
 }
 
 /// For when its pods are not known.

@@ -1,9 +1,10 @@
 //! One home for each cause: its [`Definition`], then the code that recognises it and words the
 //! verdict. The files follow a packet's way.
 
-mod answer;
+pub mod answer;
 pub mod availability;
 pub mod by_error;
+pub mod bypassed;
 mod cni;
 pub mod configuration;
 mod definition;
@@ -36,7 +37,7 @@ use super::{
     lookup::{Attempt, Failure, Path},
     targets::Target,
 };
-use crate::model::{Cause, Dial, DialOutcome, ProbeDepth, Profile};
+use crate::model::{Cause, Dial, DialOutcome, Evidence, ProbeDepth, Profile};
 
 /// The verdict on a failure.
 pub fn judge(failure: &Failure, path: &Path) -> Verdict {
@@ -102,7 +103,10 @@ fn handshake_verdict(who: &str, dial: &Dial, outcome: &DialOutcome) -> Option<Ve
         | DialOutcome::Failed { .. }
         | DialOutcome::NotForwarded(_)
         | DialOutcome::ProxyRefused(_) => return None,
-        DialOutcome::BadCertificate(fault) => tls::certificate_invalid(who, &dial.server_name, dial.kind, fault),
+        DialOutcome::BadCertificate(fault, served) => {
+            tls::certificate_invalid(who, &dial.server_name, dial.kind, fault)
+                .with(served.clone().map(Evidence::Certificate))
+        }
         DialOutcome::NotTls => tls::not_tls(who, None),
         DialOutcome::TlsFailed(fault) => tls::tls_failed(who, dial.kind, fault),
         DialOutcome::NotTried(error) => unknown::not_dialled(dial.address, error),
@@ -156,6 +160,7 @@ pub fn definition(cause: Cause) -> &'static Definition {
         Cause::LatencyNearTimeout => &fragility::LATENCY_NEAR_TIMEOUT,
         Cause::BlocksOwnPods => &fragility::BLOCKS_OWN_PODS,
         Cause::SingleReplica => &fragility::SINGLE_REPLICA,
+        Cause::Bypassed => &bypassed::BYPASSED,
         Cause::Unknown => &unknown::UNKNOWN,
     }
 }

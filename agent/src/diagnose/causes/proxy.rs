@@ -5,8 +5,10 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::{Definition, Rule, Verdict};
-use crate::diagnose::targets::{Directory, Target};
-use crate::model::{Cause, Diagnosis, Evidence, Hop, Profile, Proxy, Subject, WebhookAddress, WebhookKind};
+use crate::{
+    diagnose::targets::{Directory, Target},
+    model::{Cause, Diagnosis, Evidence, Hop, Profile, Proxy, Subject, WebhookAddress, WebhookKind},
+};
 
 pub const PROXY_INTERCEPTS: Definition = Definition {
     hop: Some(Hop::Apiserver),
@@ -70,7 +72,7 @@ pub fn carries_url(profile: &Profile, server: &WebhookAddress) -> bool {
         && profile.proxy.as_ref().is_some_and(|proxy| !exempt(&proxy.no_proxy, &server.host(), server.port()))
 }
 
-fn exemptions(profile: &Profile) -> String {
+pub fn exemptions(profile: &Profile) -> String {
     let ranges = profile.service_ranges.iter().map(ToString::to_string);
     let list = [".svc".to_owned()].into_iter().chain(ranges).collect::<Vec<_>>().join(",");
     if profile.dials_pods { list + " and the pod range" } else { list }

@@ -42,6 +42,7 @@ pub fn verdict(path: &Path, cause: Cause, mut statement: String, fix: String) ->
         );
     }
 
+    evidence.extend(tunnel_to_itself(path));
     let suspects = if reach == Some(Reach::NotTheNode) { Vec::new() } else { suspects(path) };
     if let Some(first) = suspects.first() {
         let (origin, port) = (path.source_name(), path.far_end().port());
@@ -68,6 +69,13 @@ pub fn verdict(path: &Path, cause: Cause, mut statement: String, fix: String) ->
         fixes.insert(if is_likelier { 0 } else { fixes.len() }, step);
     }
     evidence.into_iter().fold(Verdict::new(cause, statement, Fix::joined(fixes, ". ")), Verdict::with)
+}
+
+fn tunnel_to_itself(path: &Path) -> Option<Evidence> {
+    let (address, interfaces) = (path.tunnel()?.remote?, path.facts.interfaces.as_ref()?);
+    let device = interfaces.addresses.iter().find(|own| own.ip == address)?.device;
+    let dev = interfaces.links.iter().find(|link| link.index == device)?.name.clone();
+    Some(Evidence::TunnelToItself { dev, address })
 }
 
 fn ovn_fix(path: &Path) -> String {

@@ -3,7 +3,9 @@
 use std::fmt::Display;
 
 use super::{Definition, Rule, Verdict};
-use crate::model::{Cause, CertificateFault, DefinedIn, Evidence, Hop, TlsFault, WebhookAddress, WebhookKind};
+use crate::model::{
+    Cause, CertificateFault, CertificateProblem, DefinedIn, Evidence, Hop, TlsFault, WebhookAddress, WebhookKind,
+};
 
 /// Where the apiserver is told which CA to trust.
 fn trust_setting(kind: WebhookKind) -> String {
@@ -27,7 +29,7 @@ pub fn certificate_invalid(who: impl Display, host: &str, kind: WebhookKind, fau
     use CertificateFault::*;
     let trusted = trust_setting(kind);
     let check_the_clocks = || "Check the clocks of this host and of the issuer".to_owned();
-    let renew = "Renew it, and restart the webhook so that it loads the new one";
+    let renew = "Renew it, and restart the webhook so that it loads the new one. If the webhook issues its own, delete the Secret that holds it first";
     let (what, mut fix) = match fault {
         Expired => ("has expired".into(), renew.into()),
         LeafOrIntermediateExpired => (
@@ -83,7 +85,17 @@ pub fn certificate_invalid(who: impl Display, host: &str, kind: WebhookKind, fau
     {
         fix += ". The apiserver reads that file at its start, so restart it";
     }
+    let problem = match fault {
+        Expired | LeafOrIntermediateExpired | AuthorityExpired { .. } | ChainOutOfDate { is_early: false } => {
+            CertificateProblem::Expired
+        }
+        WrongName => CertificateProblem::WrongName,
+        WrongAuthority => CertificateProblem::WrongAuthority,
+        NoBundle | BadBundle => CertificateProblem::NoBundle,
+        NotYetValid | AuthorityNotYetValid | ChainOutOfDate { is_early: true } | Other(_) => CertificateProblem::Other,
+    };
     Verdict::new(Cause::CertificateInvalid, format!("The certificate of {who} {what}"), fix)
+        .with(Evidence::CertificateProblem { problem })
         .with(matches!(fault, WrongName | WrongAuthority).then_some(Evidence::ForeignCertificate))
 }
 

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use super::{Definition, Rule, Verdict};
 use crate::{
     diagnose::lookup::{Failure, Observer, Path},
-    model::{Cause, CertificateFault, Evidence, Figure, Symptom, Tally, Tracking, WebhookName},
+    model::{
+        AnswerFault, Cause, CertificateFault, Evidence, Figure, Symptom, Tally, Tracking, WebhookKind, WebhookName,
+    },
 };
 
 pub const UNKNOWN: Definition = Definition {
@@ -22,6 +24,16 @@ pub fn unexplained(who: impl std::fmt::Display, error: &str) -> Verdict {
     let fix =
         "Run `hookwatch check` as root on this host, and look for `Failed calling webhook` in the apiserver's log";
     Verdict::new(Cause::Unknown, format!("The call to {who} failed ({error}), and no connection shows why"), fix)
+}
+
+pub fn call_fails_and_pods_answer(who: &str, error: &str) -> Verdict {
+    Verdict::new(
+        Cause::Unknown,
+        format!(
+            "The call to {who} fails ({error}), though the apiserver reaches its pods. Either the webhook hangs, or its ClusterIP does not work on a master"
+        ),
+        "Read the webhook's log: if the request is in it, the webhook hangs. Otherwise check kube-proxy and the routes on the masters",
+    )
 }
 
 pub fn undecided(failure: &Failure, path: &Path) -> Verdict {
@@ -83,6 +95,9 @@ pub fn calls_fail_now(webhook: &WebhookName, has_an_unreadable_bundle: bool, ris
     });
     let runs_out = rise.mean_time().zip(webhook.timeout()).is_some_and(|(mean, timeout)| mean > timeout * 9 / 10);
     let verdict = match status {
+        _ if webhook.kind == WebhookKind::Mutating && rise.get(Figure::Unusable) * 2 > counts.failed() => {
+            super::answer::unusable(name, AnswerFault::PatchDoesNotApply).saying_also(summary)
+        }
         // From Kubernetes 1.34 the apiserver counts its own failure to make a client as a 500.
         None | Some(500) if has_an_unreadable_bundle && !runs_out => {
             super::tls::certificate_invalid(name, name, webhook.kind, &CertificateFault::BadBundle).saying_also(summary)

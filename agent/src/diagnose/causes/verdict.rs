@@ -69,6 +69,15 @@ impl Verdict {
             _ => None,
         };
         let summary = std::iter::once(self.statement).chain(self.evidence.iter().filter_map(clause)).collect();
-        Diagnosis { cause: self.cause, timing: None, subject, summary, evidence: self.evidence, fix: self.fix }
+        Diagnosis {
+            cause: self.cause,
+            timing: None,
+            subject,
+            summary,
+            evidence: self.evidence,
+            fix: self.fix,
+            root_cause: None,
+            unread: Vec::new(),
+        }
     }
 }

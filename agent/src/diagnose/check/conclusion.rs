@@ -1,13 +1,16 @@
 //! From the results of all checks to the findings that are shown.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::results::{Fault, Results};
+use super::{
+    Apiserver,
+    results::{Fault, Results},
+};
 use crate::{
-    diagnose::{advice::Adviser, targets::Directory},
+    diagnose::{advice::Adviser, root_causes::Background, targets::Directory},
     model::{
-        Cause, Checklist, ChecklistRow, Diagnosis, Evidence, Ignored, RatedFinding, SCHEMA, Severity, Step, StepResult,
-        Via, Webhook,
+        Cause, Checklist, ChecklistRow, Concern, Diagnosis, Dossier, DossierRequest, Evidence, Ignored, Profile,
+        RatedFinding, SCHEMA, Severity, Step, StepResult, Via, Webhook,
     },
 };
 
@@ -32,6 +35,33 @@ pub fn refine(mut results: Results, adviser: &Adviser) -> Results {
             && results.faults.iter().any(is_its_error)
     };
     results.faults = results.faults.iter().filter(|fault| !is_outdone(fault)).cloned().map(refine).collect();
+    results
+}
+
+/// Reads a dossier for each target that has an error. `master` is this host's name and its apiserver, if it has one.
+pub async fn with_root_causes(
+    mut results: Results,
+    adviser: &Adviser<'_>,
+    master: Option<(&str, &Profile)>,
+    apiserver: &impl Apiserver,
+) -> Results {
+    let (master, profile) = master.unzip();
+    let mut requests = BTreeMap::<_, DossierRequest>::new();
+    for fault in results.faults.iter().filter(|fault| fault.severity == Severity::Error) {
+        let Some(request) = adviser.dossier_request(&fault.diagnosis, master) else { continue };
+        let known = requests.entry(request.target.clone()).or_insert(request.clone());
+        if known.concern != request.concern {
+            known.concern = Concern::Anything;
+        }
+    }
+    let (dossiers, unread) =
+        (BTreeMap::from_iter(apiserver.dossiers(requests.into_values().collect()).await), Dossier::default());
+    for fault in results.faults.iter_mut().filter(|fault| fault.severity == Severity::Error) {
+        let dossier = adviser.target(&fault.diagnosis).and_then(|target| dossiers.get(&target.name)).unwrap_or(&unread);
+        let background =
+            Background { dossier, now: adviser.time, began: None, changes: Vec::new(), apiserver: profile, master };
+        fault.diagnosis = adviser.with_root_cause(fault.diagnosis.clone(), &background);
+    }
     results
 }
 
@@ -84,7 +114,7 @@ pub fn checklist(
 fn count_untested(directory: &Directory, rows: &[ChecklistRow]) -> usize {
     let is_a_test = |row: &&ChecklistRow| {
         row.result == StepResult::Failed
-            || (row.result != StepResult::Skipped && matches!(row.check, Step::Handshake | Step::Counters))
+            || (row.result != StepResult::Skipped && matches!(row.check, Step::Handshake | Step::Call | Step::Counters))
     };
     let tested = BTreeSet::from_iter(rows.iter().filter(is_a_test).map(|row| row.subject.as_str()));
     let others = directory.targets.iter().filter(|target| !tested.contains(&*target.name));

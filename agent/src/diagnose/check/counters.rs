@@ -9,8 +9,8 @@ use crate::{
         targets::{Directory, Target},
     },
     model::{
-        Cause, Cluster, Counters, Evidence, Figure, Severity, Step, StepResult, Subject, Tally, Webhook, WebhookKind,
-        WebhookName,
+        Cause, Cluster, Counters, Evidence, Figure, Severity, Step, StepResult, Subject, Tallies, Tally, Webhook,
+        WebhookKind, WebhookName,
     },
 };
 
@@ -22,25 +22,25 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(11);
 /// The webhooks that share each of the apiserver's counts.
 type Counted<'a> = BTreeMap<(WebhookKind, String), Vec<&'a Webhook>>;
 
-/// Comes last, since a webhook that already has an error gets no second diagnosis.
+/// Comes last, since a webhook that already has an error gets no second diagnosis. Also returns how much each count has risen.
 pub async fn weigh(
     mut results: Results,
     first: &Result<Counters, String>,
     cluster: &Cluster,
     apiserver: &impl Apiserver,
-) -> Results {
+) -> (Results, Option<Tallies>) {
     let mut counted = Counted::new();
     for webhook in cluster.webhooks.iter().filter(|webhook| webhook.id.kind.traits().has_counters) {
         counted.entry(key(webhook)).or_default().push(webhook);
     }
     let readings = match first {
-        Ok(_) if counted.is_empty() => return results,
+        Ok(_) if counted.is_empty() => return (results, None),
         Ok(first) => read_again(first, &counted, apiserver).await.map(|second| (first, second)),
         Err(why) => Err(why.clone()),
     };
     let (first, second) = match readings {
         Ok(readings) => readings,
-        Err(why) => return [results, Results::skipped("apiserver", Step::Counters, why)].into_iter().sum(),
+        Err(why) => return ([results, Results::skipped("apiserver", Step::Counters, why)].into_iter().sum(), None),
     };
     for (key, webhooks) in &counted {
         let (name, before, target) = (&key.1, counts(first, key), webhooks[0].server.name());
@@ -68,7 +68,8 @@ pub async fn weigh(
             results += Results::skipped(name, Step::Counters, remark);
         }
     }
-    results
+    let rises = counted.into_keys().map(|key| (key.clone(), counts(&second, &key).since(&counts(first, &key))));
+    (results, Some(rises.collect()))
 }
 
 fn doubt_the_handshake(mut results: Results, target: &str) -> Results {

@@ -69,10 +69,15 @@ fn judge_paths(paths: &[Path]) -> (Results, BTreeSet<SocketAddr>) {
     (judged.sum(), open)
 }
 
-fn judge_handshakes(attempts: Vec<Attempt>, dialling: &Dialling) -> Results {
+fn judge_handshakes(mut attempts: Vec<Attempt>, dialling: &Dialling) -> Results {
     let passed = attempts.iter().filter(|attempt| matches!(attempt.outcome, DialOutcome::Passed { .. }));
     let answered = BTreeSet::from_iter(passed.map(|attempt| attempt.path.asked));
     let (mut results, mut failed, mut warned) = (Results::default(), BTreeSet::new(), BTreeSet::new());
+    let mut wrong_certificates = BTreeSet::new();
+    // A finding is to name the pod, and not the ClusterIP that has led to it.
+    attempts.sort_by_key(|attempt| {
+        matches!(attempt.outcome, DialOutcome::BadCertificate(..)) && attempt.path.routing.is_some()
+    });
     for mut attempt in attempts {
         let Attempt { dial, path, outcome, failure } = &mut attempt;
         let name = name(path).to_owned();
@@ -93,8 +98,15 @@ fn judge_handshakes(attempts: Vec<Attempt>, dialling: &Dialling) -> Results {
             results += Results::skipped(name, Step::Handshake, handshakes::LACKS_THE_CERTIFICATE);
             continue;
         }
-        // It may have failed in the same way with another `caBundle`.
-        if !matches!(outcome, DialOutcome::BadCertificate(_)) && !failed.insert((name, path.asked)) {
+        // It may have failed in the same way with another `caBundle`, and one certificate is served at several addresses.
+        let is_new = match outcome {
+            DialOutcome::BadCertificate(fault, Some(served)) => {
+                wrong_certificates.insert((name, fault.clone(), served.clone()))
+            }
+            DialOutcome::BadCertificate(_, None) => true,
+            _ => failed.insert((name, path.asked)),
+        };
+        if !is_new {
             continue;
         }
         if let Some(failure) = failure {

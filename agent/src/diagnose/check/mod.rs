@@ -3,6 +3,7 @@
 
 mod api;
 mod availability;
+mod calls;
 mod conclusion;
 mod counters;
 mod from_host;
@@ -16,9 +17,13 @@ mod through_proxy;
 
 use std::{collections::BTreeSet, time::Duration};
 
+use futures_util::future::join;
 use ipnet::IpNet;
 
-use self::handshakes::Dialling;
+use self::{
+    calls::{Calls, Circumstances},
+    handshakes::Dialling,
+};
 pub use self::{
     results::{Fault, Observation, Results},
     through_apiserver::Apiserver,
@@ -29,9 +34,12 @@ use super::{
     lookup::{Dialler, Kernel, Origin},
     targets::Directory,
 };
-use crate::model::{
-    ApiContact, CacheFreshness, Cause, CheckRequest, Checklist, Cluster, ClusterFlags, Counters, Diagnosis, Egress,
-    Process, Profile, Severity, Step, Subject, Via, WallTime,
+use crate::{
+    diagnose::causes::bypassed,
+    model::{
+        ApiContact, CacheFreshness, Cause, CheckRequest, Checklist, Cluster, ClusterFlags, Counters, Diagnosis, Egress,
+        Process, Profile, Severity, Step, Subject, Via, WallTime, Webhook,
+    },
 };
 
 const THROUGH_ITSELF: &str =
@@ -78,18 +86,40 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     }
     let profile =
         Profile { dials_pods: profiles.iter().any(|profile| profile.dials_pods), egress, ..Profile::default() };
-    results += from_host::check(&dialling, &dialled, &profile, &origin, host).await;
-    results += through_proxy::check(&dialling, &proxied, host).await;
-    results += through_apiserver::check(&dialling, &relayed, &results, apiserver).await;
+    let handshakes = async {
+        results += from_host::check(&dialling, &dialled, &profile, &origin, host).await;
+        results += through_proxy::check(&dialling, &proxied, host).await;
+        results += through_apiserver::check(&dialling, &relayed, &results, apiserver).await;
+    };
+    let called = if request.makes_calls { &cluster.webhooks[..] } else { &[] };
+    let ((), calls) = join(handshakes, Calls::make(called, &directory, apiserver)).await;
     results = availability::weigh(results, &directory, egress);
     if profiles.is_empty() {
         results += counters::check_terminating(first_reading, cluster, &directory, &results);
     }
+    results = calls
+        .with_failures(results, &Circumstances { directory: &directory, egress, via: request.via, time: request.time });
+    let mut rises = None;
     if let Some(first) = &request.counters {
-        results = counters::weigh(results, first, cluster, apiserver).await;
+        (results, rises) = counters::weigh(results, first, cluster, apiserver).await;
     }
+    results += calls.rows(rises.as_ref(), &results);
+    results += check_bypasses(cluster, &results, request.time);
+
     let adviser = Adviser { cluster, directory: &directory, time: request.time, cluster_flags: &request.cluster_flags };
-    conclusion::checklist(conclusion::refine(results, &adviser), request.via, &request.ignored, &adviser)
+    let master = running.map(|profile| (request.node.as_str(), profile));
+    let results =
+        conclusion::with_root_causes(conclusion::refine(results, &adviser), &adviser, master, apiserver).await;
+    conclusion::checklist(results, request.via, &request.ignored, &adviser)
+}
+
+fn check_bypasses(cluster: &Cluster, earlier: &Results, now: WallTime) -> Results {
+    let check = |webhook: &Webhook| {
+        let works = || !earlier.have_an_error_for(&webhook.id) && earlier.have_tested(webhook);
+        let risk = bypassed::risk(webhook, !webhook.bypasses.is_empty() && works(), now)?;
+        Some(Results::fault(&webhook.id.name, Step::Configuration, Severity::Warning, risk))
+    };
+    cluster.webhooks.iter().filter_map(check).sum()
 }
 
 /// The tests of a monitor's round, which knows the cluster and nothing of any host.

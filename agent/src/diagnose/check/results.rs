@@ -3,7 +3,8 @@
 use std::{collections::BTreeSet, iter::Sum, net::SocketAddr, ops::AddAssign};
 
 use crate::model::{
-    Cause, CertificateDates, ChecklistRow, Diagnosis, Severity, Step, StepResult, Trust, WebhookAddress, WebhookName,
+    Cause, CertificateDates, ChecklistRow, Diagnosis, Severity, Step, StepResult, Trust, Webhook, WebhookAddress,
+    WebhookName,
 };
 
 #[derive(Clone, Debug)]
@@ -105,6 +106,15 @@ impl Results {
 
     pub fn have_an_error_for(&self, webhook: &WebhookName) -> bool {
         self.faults.iter().any(|fault| fault.severity == Severity::Error && fault.is_about(webhook))
+    }
+
+    /// Whether its calls or a handshake with it have passed.
+    pub fn have_tested(&self, webhook: &Webhook) -> bool {
+        let target = webhook.server.name();
+        let is_a_test = |row: &&ChecklistRow| {
+            row.result == StepResult::Passed && matches!(row.check, Step::Handshake | Step::Call | Step::Counters)
+        };
+        self.rows.iter().filter(is_a_test).any(|row| row.subject == target || row.subject == webhook.id.name)
     }
 
     pub fn works(&self, address: SocketAddr) -> bool {

@@ -23,8 +23,8 @@ use crate::{
         targets::Target,
     },
     model::{
-        Cause, CertificateFault, Counters, Dial, DialOutcome, Egress, Ends, PodPort, Relay, RelayReply, Relayed, Rule,
-        Severity, Step, Subject, TargetNames, TlsFault, Trust, Webhook, listed,
+        Cause, CertificateFault, Counters, Dial, DialOutcome, Dossier, DossierRequest, Egress, Ends, PodPort, Relay,
+        RelayReply, Relayed, Rule, Severity, Step, Subject, TargetNames, TestCall, TlsFault, Trust, Webhook, listed,
     },
 };
 
@@ -33,6 +33,10 @@ pub trait Apiserver {
     fn relay(&self, relay: &Relay) -> impl Future<Output = Relayed>;
     /// A handshake through a port-forward to the pod, or else straight from this machine.
     fn handshake(&self, dial: &Dial, pod: Option<&PodPort>) -> impl Future<Output = DialOutcome>;
+    /// Has it call a webhook, with a request that stores nothing.
+    fn call(&self, webhook: &Webhook) -> impl Future<Output = TestCall>;
+    /// Each with its target's name.
+    fn dossiers(&self, requests: Vec<DossierRequest>) -> impl Future<Output = Vec<(Arc<str>, Dossier)>>;
     /// A second reading of the apiserver that gave the `first`, at least `pause` after that.
     fn counters_again(&self, first: &Counters, pause: Duration) -> impl Future<Output = Result<Counters, String>>;
 }
@@ -235,10 +239,10 @@ fn judge_certificates(
                 results.served.extend(served.clone().map(|dates| (backend.target.server.clone(), dial.address, dates)));
                 handshakes::judge_certificate(Some(backend.target), dial, certificate)
             }
-            DialOutcome::BadCertificate(CertificateFault::NoBundle) if backend.pod.is_none() => {
+            DialOutcome::BadCertificate(CertificateFault::NoBundle, _) if backend.pod.is_none() => {
                 skipped("this machine does not trust its authority, and the control plane may")
             }
-            DialOutcome::BadCertificate(_) => failed(),
+            DialOutcome::BadCertificate(..) => failed(),
             _ if cut_off.contains(&dial.address) => continue,
             DialOutcome::TlsFailed(TlsFault::WantsClientCertificate) => {
                 if handshakes::may_show_a_certificate(dialling, backend.target) {

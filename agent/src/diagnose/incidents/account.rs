@@ -4,11 +4,13 @@ use std::{net::IpAddr, time::Duration};
 
 use super::surroundings::{HostRecords, JUST_BEFORE};
 use crate::model::{
-    Cause, EndedBy, Event, Evidence, FailureKind, Finding, Incident, LONGEST_PAUSE, Outage, QUIET_TO_END, RISK_GRACE,
-    Record, TargetKey, TimelineEntry, WallTime,
+    Cause, EndedBy, Event, Evidence, Fact, FactKind, FailureKind, Finding, Incident, LONGEST_PAUSE, Outage,
+    QUIET_TO_END, RISK_GRACE, Record, RootCause, TargetKey, TimelineEntry, WallTime,
 };
 
 const MOST_ENTRIES: usize = 40;
+/// The cluster gives the time of a change in whole seconds, and the agent sees it a little later.
+const SAME_MOMENT: Duration = Duration::from_secs(3);
 
 /// An incident whose records are still being read.
 pub struct Account {
@@ -32,7 +34,10 @@ pub struct RecordedIncident {
 pub struct Story {
     pub changes: Vec<TimelineEntry>,
     pub timeline: Vec<TimelineEntry>,
+    pub response: Vec<TimelineEntry>,
     pub verdicts: Vec<Finding>,
+    /// The latest announcement of each root cause.
+    reasons: Vec<Finding>,
     /// A cause may be listed more than once.
     pub failures: Vec<(Cause, u64)>,
     /// A change up to this time has come before the incident.
@@ -113,6 +118,9 @@ impl Account {
                 .extend(event.topic().zip(event.failure_kind()).map(|((cause, _), (_, count))| (cause, count)));
             self.recovered = None;
         }
+        if let Event::RootCause(finding) = event {
+            story.take_reason(finding, *time);
+        }
         if let Event::FlowRecovered(_) = event {
             self.recovered = Some(*time);
         }
@@ -152,6 +160,8 @@ impl Account {
         if let Some(end) = around.previous_end(&incident).filter(|end| incident.start.since(*end) <= JUST_BEFORE) {
             story.changes.retain(|change| change.time > end);
         }
+        story.lead_with_the_reason(&incident);
+        story.response.extend(around.bypasses(&incident, last));
         story.timeline.extend(incident.end.map(|time| TimelineEntry {
             time,
             cause: None,
@@ -181,6 +191,47 @@ impl Story {
         if self.timeline.len() < MOST_ENTRIES && !is_repeated {
             self.timeline.push(TimelineEntry { time, cause, summary: summary.into() });
         }
+    }
+
+    fn take_reason(&mut self, finding: &Finding, time: WallTime) {
+        let Some(found) = finding.root_cause.as_deref() else { return };
+        let has_the_same = |known: &Finding| known.root_cause.as_ref().is_some_and(|own| own.is_the_same_as(found));
+        if !self.reasons.iter().any(has_the_same) {
+            self.note(time, Some(finding.cause), &found.summary);
+        }
+        self.reasons.retain(|known| !has_the_same(known));
+        self.reasons.extend((self.reasons.len() < MOST_ENTRIES).then(|| finding.clone()));
+    }
+
+    /// Has the verdicts and the changes tell of the reason that lasted, and sets apart what was done about it.
+    fn lead_with_the_reason(&mut self, incident: &Incident) {
+        let lasting = incident.root_cause.as_deref();
+        let likeness = |finding: &Finding| {
+            let (own, lasting) =
+                finding.root_cause.as_deref().zip(lasting).filter(|(own, lasting)| own.rule == lasting.rule)?;
+            Some(own.is_the_same_as(lasting))
+        };
+        let announced = std::mem::take(&mut self.reasons)
+            .into_iter()
+            .filter(|finding| likeness(finding).is_some())
+            .max_by_key(likeness);
+        if let Some(finding) = announced {
+            self.verdicts.retain(|first| first.cause != finding.cause);
+            self.verdicts.push(finding);
+        }
+        let blamed =
+            lasting.into_iter().flat_map(|lasting| &lasting.facts).filter(|fact| fact.kind == FactKind::Change);
+        let entry = |fact: &Fact| {
+            Some(TimelineEntry { time: fact.time?, cause: None, summary: format!("{}: {}", fact.source, fact.text) })
+        };
+        let blamed = Vec::from_iter(blamed.filter_map(entry));
+        if !blamed.is_empty() {
+            self.changes = blamed;
+        }
+        let cause_ends =
+            lasting.and_then(RootCause::changed_at).unwrap_or(incident.start).max(incident.start) + SAME_MOMENT;
+        self.response = incident.later_changes.iter().filter(|change| change.time > cause_ends).cloned().collect();
+        self.timeline.retain(|entry| self.response.iter().all(|deed| deed.summary != entry.summary));
     }
 
     /// One that came after the first failure is only part of the timeline.

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{account::RecordedIncident, by_name::ByName, recorded};
-use crate::model::{CONTINUED_WITHIN, Cause, Incident, IncidentReport, NodeRecords, OnNode, SavedEvent, WallTime};
+use crate::model::{
+    CONTINUED_WITHIN, Cause, Incident, IncidentReport, NodeRecords, OnNode, SavedEvent, TimelineEntry, WallTime,
+};
 
 /// Those that had not ended by `since`, oldest first. Each is put together only when it is asked for.
 pub fn reports(
@@ -96,6 +98,17 @@ fn report(shares: Vec<OnNode<RecordedIncident>>, all: &[OnNode<Option<WallTime>>
         incident.cost.add(own.cost);
         incident.timed_out_later = incident.timed_out_later.saturating_add(own.timed_out_later);
     }
+    let explained = incidents().filter(|own| own.root_cause.is_some());
+    incident.root_cause = explained.max_by_key(|own| own.length()).and_then(|own| own.root_cause.clone());
+    // Each master has seen the same deeds, at slightly different times.
+    let mut response = Vec::<TimelineEntry>::new();
+    for entry in shares.iter().flat_map(|share| &share.what.story.response) {
+        let is_known = |known: &TimelineEntry| {
+            known.summary == entry.summary && known.time.unix_seconds().abs_diff(entry.time.unix_seconds()) < 5
+        };
+        response.extend((!response.iter().any(is_known)).then(|| entry.clone()));
+    }
+    response.sort_by_key(|entry| entry.time);
     let last = incidents().max_by_key(|own| (own.end.is_none(), own.end)).unwrap_or(named);
     (incident.end, incident.ended_by) = (last.end, last.ended_by);
 
@@ -110,6 +123,9 @@ fn report(shares: Vec<OnNode<RecordedIncident>>, all: &[OnNode<Option<WallTime>>
     changes.sort_by_key(|entry| entry.what.time);
     timeline.sort_by_key(|entry| entry.what.time);
     let (mut verdicts, mut causes) = (each(&shares, |own| &own.story.verdicts), BTreeSet::new());
+    let lasting = incident.root_cause.as_ref().map(|root_cause| root_cause.rule);
+    verdicts
+        .sort_by_key(|verdict| lasting.is_none() || verdict.what.root_cause.as_ref().map(|own| own.rule) != lasting);
     verdicts.retain(|verdict| causes.insert(verdict.what.cause));
     if incident.end.is_some() {
         verdicts =
@@ -129,6 +145,7 @@ fn report(shares: Vec<OnNode<RecordedIncident>>, all: &[OnNode<Option<WallTime>>
         unknown_nodes,
         by_node,
         changes,
+        response,
         timeline,
         verdicts,
     }

@@ -11,7 +11,7 @@ use super::{
     surroundings::{HostRecords, JUST_BEFORE},
 };
 use crate::model::{
-    Event, EventKind, FailureKind, Incident, NodeRecords, Outage, Record, SavedEvent, TargetKey, WallTime, target_keys,
+    Event, EventKind, FailureKind, Incident, NodeRecords, Outage, Record, SavedEvent, TargetKey, WallTime,
 };
 
 /// It counted no calls, and announced no incidents.
@@ -42,7 +42,7 @@ pub fn incidents(node: NodeRecords, since: Option<WallTime>, now: WallTime) -> V
     // A call's flow stalls before the call fails, and only the failure ties its address to the incident.
     for saved in others.iter().filter(|saved| saved.kind == EventKind::CallFailed && is_needed(saved)) {
         let names = saved.names();
-        accounts.learn_names(target_keys(names.target.as_ref(), names.service.as_ref(), &names.webhooks), saved.time);
+        accounts.learn_names(names.keys(), saved.time);
     }
     for saved in others {
         let is_skipped = announces && saved.kind != EventKind::Started && !is_needed(&saved);

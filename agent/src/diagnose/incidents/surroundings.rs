@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
-use crate::model::{Buffer, Event, EventKind, Incident, LONGEST_PAUSE, Record, WallTime};
+use crate::model::{
+    Buffer, Cause, Event, EventKind, Incident, LONGEST_PAUSE, Record, TimelineEntry, WallTime, WebhookName,
+};
 
 /// What happened on the host this long before an incident may have brought it about.
 pub const JUST_BEFORE: Duration = Duration::from_secs(120);
@@ -29,7 +31,8 @@ impl HostRecords {
         if record.event.kind() == Started {
             self.last_start = Some(record.time);
         }
-        if matches!(record.event.kind(), Started | ProcessLost | Lost | PathBroken | PathRestored | Risk) {
+        if matches!(record.event.kind(), Started | ProcessLost | Lost | PathBroken | PathRestored | Risk | BypassEnded)
+        {
             self.records.push(record);
         }
     }
@@ -37,6 +40,36 @@ impl HostRecords {
     pub fn during(&self, span: RangeInclusive<WallTime>) -> impl Iterator<Item = &Record> {
         let first = self.records.partition_point(|record| record.time < *span.start());
         self.records[first..].iter().take_while(move |record| record.time <= *span.end())
+    }
+
+    /// The start and the end of each bypass of an incident's webhooks that was in force during it, up to `last`.
+    pub fn bypasses(&self, incident: &Incident, last: WallTime) -> Vec<TimelineEntry> {
+        let (mut entries, mut in_force) = (Vec::new(), BTreeMap::new());
+        for Record { time, event, .. } in &self.records {
+            let Some((Cause::Bypassed, names)) = event.topic() else { continue };
+            let is_its_own = |webhook: &&WebhookName| {
+                names.service == incident.service
+                    && (names.service.is_some() || incident.webhooks.iter().any(|own| own.is(webhook)))
+            };
+            let Some(name) = names.webhooks.first().filter(is_its_own).map(|webhook| &webhook.name) else { continue };
+            let entry = |summary| TimelineEntry { time: *time, cause: Some(Cause::Bypassed), summary };
+            match event {
+                Event::BypassEnded(recovery) => {
+                    let began = in_force.remove(name).filter(|_| *time >= incident.start);
+                    entries.extend(began.into_iter().flat_map(|began| [began, entry(recovery.summary.clone())]));
+                }
+                _ if *time <= last => {
+                    in_force.entry(name).or_insert_with(|| entry(format!("{name} was bypassed")));
+                }
+                _ => {}
+            }
+        }
+        let unended = |began: TimelineEntry| TimelineEntry {
+            summary: format!("{}, and no end of that is recorded", began.summary),
+            ..began
+        };
+        entries.extend(in_force.into_values().map(unended));
+        entries
     }
 
     pub fn is_saved(&self, incident: &Incident) -> bool {

@@ -159,6 +159,9 @@ async fn tunnel(path: &mut Path, kernel: &impl Kernel) {
     if let Some(node) = path.tunnel().and_then(|tunnel| tunnel.remote) {
         path.facts.outer_route = Some(route(path, SocketAddr::new(node, 1), Sender::default(), kernel).await);
     }
+    if path.facts.outer_route.as_ref().and_then(Route::hop).is_some_and(|hop| hop.local) {
+        interfaces(path, kernel).await;
+    }
 }
 
 pub async fn interfaces(path: &mut Path, kernel: &impl Kernel) {

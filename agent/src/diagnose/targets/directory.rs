@@ -10,9 +10,9 @@ use std::{
 use serde_json::json;
 
 use crate::model::{
-    Availability, CacheFreshness, CallError, Cluster, Command, DefinedIn, Deployment, Diagnosis, Endpoint,
-    FailurePolicy, Fix, Labels, Moment, NetworkPolicy, Pod, Profile, Protocol, Subject, TargetNames, Webhook,
-    WebhookAddress, WebhookKind, WebhookName,
+    Availability, CacheFreshness, CallError, Cluster, Command, DefinedIn, Diagnosis, Endpoint, FailurePolicy, Fix,
+    Labels, Moment, NetworkPolicy, Pod, Profile, Protocol, Subject, TargetNames, Webhook, WebhookAddress, WebhookKind,
+    WebhookName,
 };
 
 /// One port of a Service, or one host and port of a URL, with all the webhooks that name it.
@@ -33,8 +33,6 @@ pub struct Target {
     pub selector: Labels,
     pub pods: Option<Vec<Pod>>,
     pub policies: Vec<NetworkPolicy>,
-    /// Those whose pods the Service selects. They are known only while it has no ready endpoint.
-    pub deployments: Vec<Deployment>,
     /// Those of its webhooks that are called, and fail closed, when its own pods are created.
     pub blocking_own_pods: Vec<WebhookName>,
     pub absence: Option<Absence>,
@@ -45,7 +43,7 @@ pub struct Target {
     pub with_unreadable_bundles: Vec<WebhookName>,
     /// Its certificates are renewed only on their last day.
     pub is_renewed_late: bool,
-    /// The commands that remove its webhooks and no other, if its Service is gone, or has neither pods nor a Deployment.
+    /// The commands that remove its webhooks and no other, if its Service is gone or has no pod.
     pub removals: BTreeSet<Command>,
     /// The API has not confirmed all this lately.
     pub stale: bool,
@@ -93,7 +91,7 @@ impl Target {
             pods: None,
             removals: BTreeSet::new(),
             policies: Vec::new(),
-            deployments: Vec::new(),
+
             blocking_own_pods: Vec::new(),
             absence: None,
             unavailable,
@@ -151,29 +149,12 @@ impl Target {
     }
 
     fn note_how_pods_are_created(&mut self, namespace: &str, webhooks: &[&Webhook], cluster: &Cluster) {
-        let is_selected = |deployment: &&Deployment| {
-            !self.selector.is_empty()
-                && self.selector.iter().all(|(key, value)| deployment.pod_labels.get(key) == Some(value))
-        };
-        self.deployments =
-            cluster.deployments.get(namespace).into_iter().flatten().filter(is_selected).cloned().collect();
-        let has_no_workload = !self.selector.is_empty()
-            && self.pods.as_ref().is_some_and(Vec::is_empty)
-            && self.deployments.is_empty()
-            && cluster.deployments.contains_key(namespace);
-        if has_no_workload {
+        if !self.selector.is_empty() && self.pods.as_ref().is_some_and(Vec::is_empty) {
             self.removals = removals(webhooks, cluster);
         }
-        let of_a_pod = self.pods.iter().flatten().map(|pod| &pod.labels).next();
-        let labels = of_a_pod.or(self.deployments.first().map(|deployment| &deployment.pod_labels));
-        let has_refused_one = |webhook: &Webhook| {
-            let mut failures = self.deployments.iter().filter_map(|deployment| deployment.replica_failure.as_ref());
-            webhook.id.failure_policy == Some(FailurePolicy::Fail)
-                && failures.any(|failure| failure.ends_with(&format!("failed calling webhook \"{}\"", webhook.id.name)))
-        };
+        let labels = self.pods.iter().flatten().map(|pod| &pod.labels).next();
         let blocks = |webhook: &&&Webhook| {
             cluster.blocks_new_pod(webhook, namespace, labels.unwrap_or(&self.selector), labels.is_some())
-                || has_refused_one(webhook)
         };
         self.blocking_own_pods = webhooks.iter().filter(blocks).map(|webhook| webhook.id.clone()).collect();
     }
@@ -262,6 +243,13 @@ impl Target {
     /// Whether admission webhooks are called through its aggregated API.
     pub fn serves_webhooks(&self) -> bool {
         self.webhooks.iter().any(|webhook| webhook.kind.is_admission())
+    }
+
+    /// Whether two views of one target agree in all that a test or a dossier depends on.
+    pub fn is_in_the_same_state_as(&self, other: &Self) -> bool {
+        (&self.endpoints, &self.pods, &self.policies, &self.resolved)
+            == (&other.endpoints, &other.pods, &other.policies, &other.resolved)
+            && (self.absence, self.is_available, &self.webhooks) == (other.absence, other.is_available, &other.webhooks)
     }
 
     /// Whether a pod has lately gone, or another is on its way.

@@ -6,30 +6,26 @@ use std::{
 };
 
 use crate::{
-    diagnose::targets::Scope,
-    model::{CacheFreshness, Cluster, Endpoint, Evidence, Moment, Pod, ServiceName, Webhook, WebhookAddress, listed},
+    diagnose::{
+        root_causes::{ChangeKind, ChangeKindDiscriminants, SeenChange},
+        targets::Scope,
+    },
+    model::{
+        CacheFreshness, Cluster, Endpoint, Moment, Pod, ServiceName, Trust, WallTime, Webhook, WebhookAddress, listed,
+    },
 };
 
 /// An older change is not offered as the reason.
 const RECENT: Duration = Duration::from_mins(15);
 
-/// Only the latest change to each is kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Part {
-    Settings,
-    Bundle,
-    Service,
-    Rollout,
-    Endpoints,
-}
-
+/// For each server, the latest change of each kind.
 #[derive(Debug, Default)]
-pub struct ClusterChanges(BTreeMap<WebhookAddress, BTreeMap<Part, (Moment, String)>>);
+pub struct ClusterChanges(BTreeMap<WebhookAddress, BTreeMap<ChangeKindDiscriminants, (Moment, ChangeKind, String)>>);
 
 impl ClusterChanges {
     /// For just before `known` takes in the `new` view.
     pub fn compare(&mut self, known: &Scope, new: &Cluster, now: Moment) {
-        self.0.retain(|_, changes| changes.values().any(|(at, _)| now.since(*at) < RECENT));
+        self.0.retain(|_, changes| changes.values().any(|(at, ..)| now.since(*at) < RECENT));
         // When something changed while the API was out of reach is not known.
         if known.names != CacheFreshness::Current {
             return;
@@ -42,59 +38,71 @@ impl ClusterChanges {
             };
             let server = new.server_of(webhook);
             let of_service = server.service().map(|name| of_service(name, old, new)).unwrap_or_default();
-            for (part, what) in of_webhook(before, webhook).into_iter().chain(of_service) {
-                self.0.entry(server.clone()).or_default().insert(part, (now, what));
+            for (kind, what) in of_webhook(before, webhook).into_iter().chain(of_service) {
+                self.0.entry(server.clone()).or_default().insert((&kind).into(), (now, kind, what));
             }
         }
     }
 
     /// When the `caBundle` of one of a server's webhooks last changed.
     pub fn of_bundle(&self, server: &WebhookAddress) -> Option<Moment> {
-        Some(self.0.get(server)?.get(&Part::Bundle)?.0)
+        Some(self.0.get(server)?.get(&ChangeKindDiscriminants::Bundle)?.0)
     }
 
-    pub fn evidence(&self, server: &WebhookAddress, now: Moment) -> impl Iterator<Item = Evidence> {
+    pub fn recent(&self, server: &WebhookAddress, now: Moment, time: WallTime) -> Vec<SeenChange> {
         let recent =
-            self.0.get(server).into_iter().flat_map(BTreeMap::values).filter(move |(at, _)| now.since(*at) < RECENT);
-        recent.map(move |(at, what)| Evidence::ClusterChange {
-            what: what.clone(),
-            ago_ms: now.since(*at).as_millis() as u64,
-        })
+            self.0.get(server).into_iter().flat_map(BTreeMap::values).filter(|(at, ..)| now.since(*at) < RECENT);
+        recent
+            .map(|(at, kind, what)| SeenChange { kind: kind.clone(), time: time - now.since(*at), what: what.clone() })
+            .collect()
     }
 }
 
-fn of_webhook(old: &Webhook, new: &Webhook) -> Vec<(Part, String)> {
-    let differences = [
-        ("clientConfig", old.server != new.server),
-        ("failurePolicy", old.id.failure_policy != new.id.failure_policy),
-        ("timeoutSeconds", old.id.timeout_seconds != new.id.timeout_seconds),
-        ("rules or selectors", old.scope != new.scope),
-    ];
-    let changed = Vec::from_iter(differences.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name));
+fn of_webhook(old: &Webhook, new: &Webhook) -> Vec<(ChangeKind, String)> {
     let name = &new.id.name;
-    let settings = (!changed.is_empty())
-        .then(|| (Part::Settings, format!("the configuration of {name} was changed: {}", listed(&changed))));
-    let bundle = (old.trust != new.trust).then(|| (Part::Bundle, format!("the caBundle of {name} was changed")));
+    let from_to = |field: &str, values: [Option<String>; 2]| {
+        let [Some(from), Some(to)] = values else { return None };
+        (from != to).then(|| format!("{field} from {from} to {to}"))
+    };
+    let differences = [
+        from_to("clientConfig", [old, new].map(|it| Some(it.server.authority()))),
+        from_to("failurePolicy", [old, new].map(|it| Some(it.id.failure_policy?.to_string()))),
+        from_to("timeoutSeconds", [old, new].map(|it| Some(it.id.timeout_seconds?.to_string()))),
+        (old.scope != new.scope).then(|| "rules or selectors".into()),
+    ];
+    let changed = Vec::from_iter(differences.into_iter().flatten());
+    let kind = if old.id.failure_policy < new.id.failure_policy { ChangeKind::Loosened } else { ChangeKind::Settings };
+    // A bypass and its end have events of their own.
+    let is_a_bypass = !old.bypasses_in_force().eq(new.bypasses_in_force()) && old.server == new.server;
+    let settings = (!changed.is_empty() && !is_a_bypass)
+        .then(|| (kind, format!("the configuration of {name} was changed: {}", listed(&changed))));
+    let how = if new.trust == Trust::System { "dropped" } else { "changed" };
+    let bundle = (old.trust != new.trust)
+        .then(|| (ChangeKind::Bundle { before: old.trust.clone() }, format!("the caBundle of {name} was {how}")));
     settings.into_iter().chain(bundle).collect()
 }
 
-fn of_service(name: &ServiceName, old: &Cluster, new: &Cluster) -> Vec<(Part, String)> {
+fn of_service(name: &ServiceName, old: &Cluster, new: &Cluster) -> Vec<(ChangeKind, String)> {
     let (before, after) = match (old.services.get(name), new.services.get(name)) {
         (Some(Some(before)), Some(Some(after))) => (before, after),
-        (Some(Some(_)), Some(None)) => return vec![(Part::Service, format!("the Service {name} was deleted"))],
+        (Some(Some(_)), Some(None)) => {
+            return vec![(ChangeKind::ServiceDeleted, format!("the Service {name} was deleted"))];
+        }
         _ => return Vec::new(),
     };
     let mut changes = Vec::new();
     if (&before.ports, &before.selector, &before.cluster_ips) != (&after.ports, &after.selector, &after.cluster_ips) {
-        changes
-            .push((Part::Service, format!("the Service {name} got other ports, another selector or another address")));
+        changes.push((
+            ChangeKind::Service,
+            format!("the Service {name} got other ports, another selector or another address"),
+        ));
     }
     if let Some((before, after)) = before.endpoints.as_ref().zip(after.endpoints.as_ref())
         && before != after
     {
         changes.extend(
             of_endpoints(before, after)
-                .map(|what| (Part::Endpoints, format!("the endpoints of {name} changed: {what}"))),
+                .map(|what| (ChangeKind::Endpoints, format!("the endpoints of {name} changed: {what}"))),
         );
     }
     if let Some((before, after)) = old.pods.get(name).zip(new.pods.get(name)) {
@@ -105,7 +113,7 @@ fn of_service(name: &ServiceName, old: &Cluster, new: &Cluster) -> Vec<(Part, St
         let rollout = |pod: &Pod| {
             format!("a rollout of {} began, with the pod {}", pod.owner.as_deref().unwrap_or("its pods"), pod.name)
         };
-        changes.extend(after.iter().find(is_of_a_new_revision).map(|pod| (Part::Rollout, rollout(pod))));
+        changes.extend(after.iter().find(is_of_a_new_revision).map(|pod| (ChangeKind::Rollout, rollout(pod))));
     }
     changes
 }

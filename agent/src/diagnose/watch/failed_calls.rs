@@ -139,7 +139,7 @@ impl Inquiry<'_> {
             ErrorKind::Closed => return Ok(self.closed()),
             ErrorKind::Proxy => by_the_proxy(None),
             ErrorKind::ProxyRefused(status) => by_the_proxy(Some(status)),
-            ErrorKind::ServiceMissing | ErrorKind::NoEndpoints => {
+            ErrorKind::ServiceMissing | ErrorKind::NoEndpoints | ErrorKind::UnusableAnswer(AnswerFault::Conversion) => {
                 self.fault_of_the_service().unwrap_or_else(|| self.by_error())
             }
             _ => self.by_error(),

@@ -3,19 +3,20 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use super::{
-    cluster_changes::ClusterChanges, history::Histories, messages::Thresholds, open_calls::OpenCalls,
-    slow_answers::SlowAnswers,
+    cluster_changes::ClusterChanges, history::Histories, inquiries::Inquiries, messages::Thresholds,
+    open_calls::OpenCalls, slow_answers::SlowAnswers,
 };
 use crate::{
     diagnose::{
         advice::Adviser,
         causes::breaks_calls,
         lookup::{Origin, Path},
+        root_causes::{Background, ChangeKind},
         targets::{Scope, Target},
     },
     model::{
-        Cause, ClusterFlags, Diagnosis, Evidence, Finding, Moment, Pid, Process, ProcessName, ServiceRouting, WallTime,
-        WayOut, WebhookKind,
+        Cause, ClusterFlags, Diagnosis, Dossier, Evidence, Finding, Moment, Pid, Process, ProcessName, ServiceRouting,
+        WallTime, WayOut, WebhookKind,
     },
 };
 
@@ -29,6 +30,7 @@ pub struct Known {
     pub histories: Histories,
     pub calls: OpenCalls,
     pub cluster_changes: ClusterChanges,
+    pub inquiries: Inquiries,
     pub slow_answers: SlowAnswers,
     pub cluster_flags: ClusterFlags,
 }
@@ -62,15 +64,32 @@ impl Known {
         if diagnosis.cause == Cause::ProxyIntercepts && diagnosis.timing.is_none() {
             return adviser.warning(diagnosis);
         }
-        let target = adviser.target(&diagnosis).filter(|_| breaks_calls(diagnosis.cause));
-        let changes = target.into_iter().flat_map(|target| {
-            let slow = self.slow_answers.since(&target.server).map(|at| Evidence::ClusterChange {
-                what: format!("the latency of {} rose to over 70% of its timeout", target.name),
-                ago_ms: self.now.since(at).as_millis() as u64,
-            });
-            self.cluster_changes.evidence(&target.server, self.now).chain(slow)
+        let can_fail_calls = breaks_calls(diagnosis.cause) || diagnosis.cause == Cause::ProxyIntercepts;
+        let Some(target) = adviser.target(&diagnosis).filter(|_| can_fail_calls) else {
+            return adviser.finding(diagnosis);
+        };
+        let changes = self.cluster_changes.recent(&target.server, self.now, self.time);
+        let ago_ms = |time: WallTime| self.time.since(time).as_millis() as u64;
+        let causing = changes.iter().filter(|change| change.kind != ChangeKind::Loosened);
+        let slow = self.slow_answers.since(&target.server).map(|at| Evidence::ClusterChange {
+            what: format!("the latency of {} rose to over 70% of its timeout", target.name),
+            ago_ms: self.now.since(at).as_millis() as u64,
         });
-        adviser.finding(diagnosis.with(changes))
+        let diagnosis = diagnosis.with(
+            causing.map(|it| Evidence::ClusterChange { what: it.what.clone(), ago_ms: ago_ms(it.time) }).chain(slow),
+        );
+        let unread = Dossier::default();
+        let (dossier, began) = self.inquiries.dossier(&target.name).unwrap_or((&unread, self.time));
+        let apiserver =
+            self.scope.processes().find(|process| self.scope.is_named(process)).map(|process| &process.profile);
+        let background =
+            Background { dossier, now: self.time, began: Some(began), changes, apiserver, master: self.master() };
+        adviser.finding(adviser.with_root_cause(diagnosis, &background))
+    }
+
+    /// This host's name, unless this is a monitor.
+    pub fn master(&self) -> Option<&str> {
+        self.scope.processes().next().map(|_| &*self.scope.node)
     }
 
     pub fn target(&self, pid: Pid, address: SocketAddr) -> Option<&Arc<Target>> {

@@ -6,8 +6,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Answer, CacheFreshness, CallReport, Change, Cluster, ClusterFlags, Connected, Event, Filter, Flow, Incident, Netns,
-    OwnWebhook, Pid, Process, Query, WallTime,
+    Answer, CacheFreshness, CallReport, Change, Cluster, ClusterFlags, Connected, Dossier, DossierRequest, Event,
+    Filter, Flow, Incident, Netns, OwnWebhook, Pid, Process, Query, WallTime,
 };
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -73,6 +73,8 @@ pub enum Input {
     Changed(Netns, Change),
     Cluster(Arc<Cluster>, CacheFreshness),
     Answer(Query, Answer),
+    /// That of the target with this name.
+    Dossier(Arc<str>, Box<Dossier>),
     Deadline,
     /// The agent is stopping, and wants the counts of all that is still folded.
     Stopping,
@@ -83,6 +85,8 @@ pub enum Output {
     Event(Box<Event>),
     /// To be answered with `Input::Answer`. Other inputs may come first.
     Query(Query),
+    /// To be answered with `Input::Dossier`, however little could be read.
+    ReadDossier(Box<DossierRequest>),
     /// What the BPF programs are to follow from now on.
     Watch(Filter),
     /// Asks for an `Input::Flow` for each flow in the kernel's table, then `Input::Sampled`.

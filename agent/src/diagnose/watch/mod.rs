@@ -19,12 +19,15 @@
 //! | `risks` | Announces configuration that will hurt. |
 //! | `certificates`, `slow_answers` | Warn before a certificate expires, or before answers time out. |
 //! | `cluster_changes` | Remembers what changed about each target, for its verdicts. |
+//! | `inquiries`, `reasons` | Have the dossiers of failing targets read, and announce their root causes. |
+//! | `bypasses` | Says when a bypass begins, when its webhook works again, and when it ends. |
 //! | `accounting` | Turns what flows and calls did into counts, health, events and incidents. |
 //!
 //! `monitor` drives the same engine with rounds of `check`, in place of flows and calls.
 
 mod accounting;
 mod availability;
+mod bypasses;
 mod call_backends;
 mod calls;
 mod carrier;
@@ -33,6 +36,7 @@ mod cluster_changes;
 mod failed_calls;
 mod flows;
 mod history;
+mod inquiries;
 mod known;
 mod label;
 mod messages;
@@ -40,6 +44,7 @@ mod monitor;
 mod open_calls;
 mod past_faults;
 mod paths;
+mod reasons;
 mod risks;
 mod slow_answers;
 mod status;
@@ -55,6 +60,7 @@ use futures_util::future::join_all;
 use self::{
     accounting::Accounting,
     availability::UnavailableTargets,
+    bypasses::Bypasses,
     call_backends::CallBackends,
     certificates::Certificates,
     failed_calls::{FailedCalls, UnexplainedCall},
@@ -110,6 +116,8 @@ pub struct Engine {
     /// The risks of certificates and slow answers. They come with time, and not with a change.
     forecasts: ActiveRisks,
     next_forecast: Moment,
+    next_review: Moment,
+    bypasses: Bypasses,
     accounting: Accounting,
     lookups: LookupQueue<LookedUp>,
     /// The reports of processes whose configuration is being read.
@@ -139,6 +147,8 @@ impl Engine {
             certificates: Certificates::default(),
             forecasts: ActiveRisks::default(),
             next_forecast: Moment::default(),
+            next_review: Moment::default(),
+            bypasses: Bypasses::default(),
             accounting: Accounting::default(),
             lookups: LookupQueue::new(),
             held: BTreeMap::new(),
@@ -174,6 +184,7 @@ impl Engine {
             self.unavailable.as_ref().and_then(UnavailableTargets::deadline),
             self.failed_calls.deadline(),
             self.accounting.deadline(),
+            self.review_deadline(),
         ];
         others.into_iter().flatten().fold(self.flows.deadline(), Moment::min)
     }
@@ -193,7 +204,13 @@ impl Engine {
         let Known { scope, slow_answers, .. } = &self.known;
         self.certificates.forget_gone(&called, scope);
         self.forecasts.replace([self.certificates.risks(&self.known), slow_answers.risks(scope)].concat(), scope, now);
-        self.forecasts.announce(&self.known)
+        [self.forecasts.announce(&self.known), self.review_bypasses()].concat()
+    }
+
+    fn review_bypasses(&mut self) -> Vec<Event> {
+        let has_any = self.known.scope.cluster.webhooks.iter().any(|webhook| !webhook.bypasses.is_empty());
+        let rows = if has_any { self.status(self.known.now).targets } else { Vec::new() };
+        self.bypasses.review(&rows, &self.known)
     }
 
     fn dispatch(&mut self, mut input: Input) {
@@ -241,6 +258,7 @@ impl Engine {
                 self.scope_changed();
             }
             Input::Answer(query, answer) => self.lookups.answer(&query, &answer),
+            Input::Dossier(target, dossier) => self.dossier_read(&target, *dossier),
             Input::Deadline => self.on_deadline(),
             Input::Stopping => {
                 self.outputs.extend(self.accounting.unsaved_incidents(now).map(Output::SaveIncidents));
@@ -272,6 +290,9 @@ impl Engine {
         self.accounting.end_outdated_verdicts(&facts);
         events.extend(self.accounting.on_deadline(&self.known));
         self.emit(events);
+        if self.review_deadline().is_some_and(|due| due <= now) {
+            self.review_reasons();
+        }
         if self.accounting.evict_deleted(&self.known, self.flows.labels().chain(self.tunnel_stalls.labels())) {
             self.flows.retain_targets(|label| self.accounting.has_row(label));
             let called = self.accounting.called_servers();
@@ -409,6 +430,8 @@ impl Engine {
         self.accounting.join_named_rows(&self.known.scope);
         self.paths.recheck_by(self.known.now);
         self.risks.reassess(&self.known.scope, self.known.now);
+        let news = self.review_bypasses();
+        self.emit(news);
         let available = self.unavailable.as_mut().map(|it| it.reassess(&self.known.scope, self.known.now));
         for target in available.into_iter().flatten() {
             let recovery = self.accounting.target_up(&target, &self.known);

@@ -65,6 +65,11 @@ impl ActiveRisks {
         diagnoses.any(|risk| breaks_calls(risk.cause) && risk.subject.names.target.as_deref() == Some(target))
     }
 
+    /// Of those that have been announced.
+    pub fn break_any_calls(&self) -> bool {
+        self.0.iter().any(|risk| risk.due.is_none() && breaks_calls(risk.diagnosis.cause))
+    }
+
     pub fn deadline(&self) -> Option<Moment> {
         self.0.iter().filter_map(|risk| risk.due).min()
     }

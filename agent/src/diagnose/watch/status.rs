@@ -18,7 +18,12 @@ impl Engine {
         let scope = &self.known.scope;
         let mut rows = self.accounting.rows(&self.known, self.flows.open(), now);
         let ranges = self.add_paths(&mut rows);
-        let risks = [self.risks.announced(&self.known), self.forecasts.announced(&self.known)].concat();
+        let risks = [
+            self.risks.announced(&self.known),
+            self.forecasts.announced(&self.known),
+            self.bypasses.findings(&self.known),
+        ]
+        .concat();
         for risk in risks.iter().filter(|risk| breaks_calls(risk.cause)) {
             let Some(name) = risk.subject.names.target.as_deref() else { continue };
             if let Some(row) = rows.get_mut(&Label { name: name.into(), netns: scope.first_netns() }) {

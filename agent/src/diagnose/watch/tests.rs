@@ -255,6 +255,7 @@ fn inputs_of(kind: InputKind) -> (u32, BoxedStrategy<Input>) {
         InputKind::Resume => {
             (1, Just(Input::Resume(vec![Incident { target: "earlier".into(), ..Incident::default() }])).boxed())
         }
+        InputKind::Dossier => (1, Just(Input::Dossier("a/b".into(), Box::default())).boxed()),
         InputKind::Deadline => (6, Just(Input::Deadline).boxed()),
         InputKind::Stopping => (1, Just(Input::Stopping).boxed()),
     }

@@ -55,7 +55,8 @@ impl TypedError {
     /// `None` for an HTTP status, which another function has shown.
     pub fn interpret(&self, server: Option<&WebhookAddress>) -> Option<CallError> {
         if self.kind() == API_STATUS {
-            return None;
+            // Inside a request's error, it is the apiserver's own, which has found no Service or no endpoint to dial.
+            return self.is(IN_REQUEST).then(|| fixed(ErrorKind::Other, "its Service could not be resolved"));
         }
         if !self.is(IN_REQUEST) && self.kind() != TIMEOUT {
             return Some(webhook_errors::of_attempt(self.own_message()));

@@ -113,6 +113,15 @@ impl Credentials {
         Ok(config)
     }
 
+    /// The API's address and the context, for someone to see which cluster this is. It holds no password.
+    pub async fn describe(&self) -> Result<String> {
+        let server = self.config().await?.cluster_url;
+        let address =
+            server.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default();
+        let context = self.context.clone().or_else(|| self.plain_kubeconfigs()?.current_context);
+        Ok(context.map_or(address.into(), |context| format!("{context}, at {address}")))
+    }
+
     /// Whether this runs in a pod of the cluster that it asks.
     pub fn is_service_account(&self) -> bool {
         self.kubeconfigs.is_empty()

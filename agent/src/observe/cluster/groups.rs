@@ -26,7 +26,6 @@ pub enum Collection {
     Endpoints,
     Pods,
     Policies,
-    Deployments,
 }
 
 /// A Service or a namespace for which a collection is read.
@@ -112,11 +111,7 @@ pub struct Grouping {
 
 impl Grouping {
     /// Says whether all groups must be read afresh. Otherwise those that stay keep their watches.
-    pub fn regroup(&mut self, collection: Collection, mut wanted: BTreeSet<Member>) -> bool {
-        if collection == Collection::Deployments {
-            // So many Services are empty only in a disaster, which is no time to list every Deployment.
-            wanted = wanted.into_iter().take(MOST_GROUPS).collect();
-        }
+    pub fn regroup(&mut self, wanted: BTreeSet<Member>) -> bool {
         self.groups.retain(|group| group.members().any(|member| wanted.contains(member)));
         let newcomers = Vec::from_iter(wanted.difference(&self.wanted));
         // A watch does not repeat what it has said of a member that has left and come back.
@@ -170,7 +165,7 @@ mod tests {
     fn any_number_of_services_is_covered_by_a_few_watches_that_seldom_start_again() {
         let (mut grouping, mut merges) = (Grouping::default(), 0);
         for count in (1..=300).chain([10_000]) {
-            merges += usize::from(grouping.regroup(Collection::Endpoints, services(0..count)));
+            merges += usize::from(grouping.regroup(services(0..count)));
             let covered = BTreeSet::from_iter(grouping.groups.iter().flat_map(Group::members).cloned());
             assert!(grouping.groups.len() <= MOST_GROUPS && covered == services(0..count), "{count}");
         }
@@ -180,8 +175,7 @@ mod tests {
     #[test]
     fn a_service_that_comes_back_to_a_merged_group_is_read_again() {
         let mut grouping = Grouping::default();
-        let afresh =
-            [0..20, 1..20, 1..20, 0..20].map(|numbers| grouping.regroup(Collection::Endpoints, services(numbers)));
+        let afresh = [0..20, 1..20, 1..20, 0..20].map(|numbers| grouping.regroup(services(numbers)));
         assert_eq!(afresh, [true, false, false, true]);
     }
 

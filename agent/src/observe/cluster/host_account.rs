@@ -81,10 +81,8 @@ async fn send(client: &kube::Client, request: http::request::Builder, body: &Val
 
 /// `administrators_flags` are kept for the commands that the agent prints, since its own token may change nothing.
 pub fn kubeconfig(api: &kube::Config, token: &Token, administrators_flags: &ClusterFlags) -> String {
-    let pem = |der: &Vec<u8>| {
-        format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", BASE64_STANDARD.encode(der))
-    };
-    let authorities = api.root_cert.as_ref().map(|all| BASE64_STANDARD.encode(String::from_iter(all.iter().map(pem))));
+    let authorities =
+        api.root_cert.as_ref().map(|all| BASE64_STANDARD.encode(crate::observe::certificate_dates::pem(all)));
     let cluster = json!({
         "server": api.cluster_url.to_string(), "certificate-authority-data": authorities,
         "tls-server-name": api.tls_server_name, "insecure-skip-tls-verify": api.accept_invalid_certs,

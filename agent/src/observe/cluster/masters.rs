@@ -103,7 +103,9 @@ pub async fn agents(client: kube::Client, namespace: Option<&str>) -> Result<Vec
     let unlisted = endpoints.flat_map(|endpoint| endpoint.addresses).filter(|host| !taken.contains(host));
     found.extend(unlisted.map(|host| AgentAddress::new(host, port)));
     for address in &mut found[with_pods..] {
-        (address.key, address.is_a_guess) = (key_in(usual_secret()).await, is_a_guess);
+        // An agent on a host may have been given the key of the chart's monitor.
+        let of_a_monitor = |why| monitors.iter().find_map(|monitor| monitor.key.clone().ok()).ok_or(why);
+        (address.key, address.is_a_guess) = (key_in(usual_secret()).await.or_else(of_a_monitor), is_a_guess);
     }
     found.sort_by_key(|agent| (agent.node.is_none(), agent.node.clone(), agent.host.clone()));
     found.extend(monitors);

@@ -141,7 +141,12 @@ fn add_sample(line: &str, tallies: &mut Tallies) -> Option<()> {
             [ended(Outcome::Answered), Some(Figure::Denied(class))]
         }
         // A dry run is refused, with no call, for a webhook that may have side effects.
-        "rejection_count" if label("error_type") == Some("apiserver_internal_error") && code == 400 => return None,
+        "rejection_count" if label("error_type") == Some("apiserver_internal_error") => {
+            if code == 400 {
+                return None;
+            }
+            [ended(Outcome::Rejected), Some(Figure::Unusable)]
+        }
         "rejection_count" => [ended(Outcome::Rejected), error_status],
         _ => return None,
     };

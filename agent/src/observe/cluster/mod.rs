@@ -1,8 +1,10 @@
 //! Webhooks and their Services, from the API. Read-only, and never in the way of a verdict.
 
 pub mod apiservers;
+pub mod configurations;
 mod connector;
 mod credentials;
+pub mod dossier;
 mod groups;
 pub mod host_account;
 pub mod masters;
@@ -17,6 +19,7 @@ pub mod relay;
 mod relay_reply;
 mod session;
 mod sources;
+pub mod test_calls;
 mod wanted;
 mod watching;
 

@@ -3,7 +3,7 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, Time};
 use kube::api::ObjectMeta;
 
-use crate::model::{OLM, Provider, Sidecar, WallTime};
+use crate::model::{BYPASS_ANNOTATION, BypassRecord, OLM, Provider, Sidecar, WallTime};
 
 /// Each mesh's container, with its annotation for the incoming ports that it leaves alone.
 const SIDECARS: [(&str, &str); 4] = [
@@ -70,6 +70,12 @@ pub fn keeper(configuration: &ObjectMeta) -> Option<String> {
 pub fn provider(configuration: &ObjectMeta) -> Option<Provider> {
     let mut managers = configuration.managed_fields.iter().flatten().filter_map(|entry| entry.manager.as_deref());
     managers.any(|manager| manager == "admissionsenforcer").then_some(Provider::Aks)
+}
+
+/// Each annotation of a bypass, with its record if that can be read.
+pub fn bypass_records(configuration: &ObjectMeta) -> impl Iterator<Item = (&String, Option<BypassRecord>)> {
+    let own = configuration.annotations.iter().flatten().filter(|(key, _)| key.starts_with(BYPASS_ANNOTATION));
+    own.map(|(key, value)| (key, serde_json::from_str(value).ok()))
 }
 
 fn is_an_operator(name: &str) -> bool {

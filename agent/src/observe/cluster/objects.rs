@@ -14,10 +14,13 @@ use kube::{
 };
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{object_metadata, object_status::ObjectStatus};
-use crate::model::{
-    Deployment, Endpoint, FailurePolicy, IngressRule, NetworkPolicy, Pod, PodState, RequestScope, Rule, Selector,
-    Service, ServiceName, Trust, Webhook, WebhookAddress, WebhookKind, WebhookName,
+use super::object_metadata;
+use crate::{
+    model::{
+        Endpoint, FailurePolicy, IngressRule, NetworkPolicy, ObjectStatus, Pod, PodState, RequestScope, Rule, Selector,
+        Service, ServiceName, Trust, Webhook, WebhookAddress, WebhookKind, WebhookName,
+    },
+    observe::certificate_dates,
 };
 
 /// An object of any of the kinds that are watched.
@@ -47,8 +50,7 @@ pub struct Spec {
     ports: Vec<Port>,
     /// A Service's holds labels, and a Deployment's more.
     selector: BTreeMap<String, serde_json::Value>,
-    replicas: Option<u32>,
-    template: PodTemplate,
+
     pod_selector: Selector,
     policy_types: Vec<String>,
     ingress: Vec<IngressRule>,
@@ -64,12 +66,6 @@ struct Container {
     ports: Vec<Port>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct PodTemplate {
-    metadata: ObjectMeta,
-}
-
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Admission {
@@ -81,6 +77,7 @@ pub struct Admission {
     namespace_selector: Option<Selector>,
     object_selector: Option<Selector>,
     match_conditions: Option<Vec<IgnoredAny>>,
+    side_effects: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -217,6 +214,7 @@ pub fn admission(configuration: &str, kind: WebhookKind, webhook: Admission) -> 
         rules: webhook.rules.unwrap_or_default(),
         namespaces: webhook.namespace_selector.unwrap_or_default(),
         objects: webhook.object_selector.unwrap_or_default(),
+        has_side_effects: !matches!(webhook.side_effects.as_deref(), Some("None" | "NoneOnDryRun")),
         conditional: webhook.match_conditions.is_some_and(|conditions| !conditions.is_empty()),
     };
     webhook.client_config.webhook(id, scope)
@@ -248,6 +246,39 @@ fn tcp_ports(ports: &[Port]) -> impl Iterator<Item = (u16, String)> {
 impl Object {
     pub fn name(&self) -> &str {
         self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    /// The webhooks that an object of the API defines.
+    pub fn into_webhooks(self, kind: WebhookKind) -> Vec<Webhook> {
+        let (name, metadata) = (self.name().to_owned(), &self.metadata);
+        let webhooks: Vec<Webhook> = match kind {
+            WebhookKind::Conversion => Vec::from_iter(self.spec.conversion.and_then(|it| conversion(&name, it).ok()?)),
+            WebhookKind::Aggregated => {
+                let with_condition =
+                    |api: Webhook| Webhook { availability: self.status.availability(&api.server), ..api };
+                Vec::from_iter(aggregated(&name, self.spec).map(with_condition))
+            }
+            WebhookKind::Authentication | WebhookKind::Authorization | WebhookKind::Audit => Vec::new(),
+            WebhookKind::Validating | WebhookKind::Mutating => {
+                let entries = self.webhooks.into_iter().flatten().enumerate();
+                entries
+                    .filter_map(|(index, entry)| {
+                        Some(Webhook { position: Some(index), ..admission(&name, kind, entry).ok()? })
+                    })
+                    .collect()
+            }
+        };
+        let (managed_by, marked_by) = (object_metadata::keeper(metadata), object_metadata::provider(metadata));
+        let records = Vec::from_iter(object_metadata::bypass_records(metadata).filter_map(|(_, record)| record));
+        let complete = |webhook: Webhook| Webhook {
+            managed_by: managed_by.clone(),
+            marked_by,
+            uid: metadata.uid.clone(),
+            authorities: certificate_dates::of_authorities(&webhook.trust),
+            bypasses: records.iter().filter(|record| record.webhook == webhook.id.name).cloned().collect(),
+            ..webhook
+        };
+        webhooks.into_iter().map(complete).collect()
     }
 
     pub fn service(self) -> Service {
@@ -301,15 +332,6 @@ impl Object {
             sidecar,
             host: self.status.host_ip.and_then(|ip| ip.parse().ok()),
             labels: self.metadata.labels.unwrap_or_default().into(),
-        }
-    }
-
-    pub fn deployment(self) -> Deployment {
-        Deployment {
-            name: self.name().to_owned(),
-            replicas: self.spec.replicas.unwrap_or(1),
-            replica_failure: self.status.replica_failure(),
-            pod_labels: self.spec.template.metadata.labels.unwrap_or_default().into(),
         }
     }
 

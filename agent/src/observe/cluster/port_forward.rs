@@ -34,8 +34,8 @@ impl PortForwards {
         let direct = Dial { timeout: request.timeout / 3, ..request };
         match dial::in_background(direct).await.0.outcome {
             // Seen from here, the pod's address may be some other machine's.
-            DialOutcome::BadCertificate(fault) if fault != CertificateFault::WrongName => {
-                DialOutcome::BadCertificate(fault)
+            DialOutcome::BadCertificate(fault, served) if fault != CertificateFault::WrongName => {
+                DialOutcome::BadCertificate(fault, served)
             }
             passed @ DialOutcome::Passed { .. } => passed,
             _ => DialOutcome::NotForwarded(format!("{why}, and this machine does not reach the pod")),

@@ -153,7 +153,7 @@ impl Session {
 
         for &collection in Collection::VARIANTS {
             let grouping = self.groupings.entry(collection).or_default();
-            if grouping.regroup(collection, wanted.members.remove(&collection).unwrap_or_default()) {
+            if grouping.regroup(wanted.members.remove(&collection).unwrap_or_default()) {
                 self.sources.retain(|_, open| !matches!(open.source, Source::Objects(own, _) if own == collection));
             }
             wanted.sources.extend(grouping.groups.iter().map(|group| Source::Objects(collection, group.clone())));
@@ -169,7 +169,6 @@ impl Session {
             Update::Pods(name, pods) => drop(cluster.pods.insert(name, pods)),
             Update::Policies(namespace, policies) if policies.is_empty() => drop(cluster.policies.remove(&namespace)),
             Update::Policies(namespace, policies) => drop(cluster.policies.insert(namespace, policies)),
-            Update::Deployments(namespace, deployments) => drop(cluster.deployments.insert(namespace, deployments)),
             Update::Ranges(ranges) => cluster.ranges = ranges,
             Update::Host(host, Some(ips)) => drop(cluster.hosts.insert(host, ips)),
             // One lost answer does not mean that the addresses have changed.

@@ -16,12 +16,12 @@ use kube::{
 
 use super::{
     groups::{Collection, Group},
-    objects::{self, Object},
+    objects::Object,
     watching::{Owners, watch, watch_all},
 };
 use crate::model::{
-    DefinedIn, Deployment, Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Provider, Service, ServiceName,
-    Webhook, WebhookKind,
+    DefinedIn, Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Provider, Service, ServiceName, Webhook,
+    WebhookKind,
 };
 
 /// A page is held whole while it is parsed, and one CRD can take a megabyte.
@@ -61,7 +61,7 @@ pub enum Update {
     Endpoints(ServiceName, Vec<Endpoint>),
     Pods(ServiceName, Vec<Pod>),
     Policies(String, Vec<NetworkPolicy>),
-    Deployments(String, Vec<Deployment>),
+
     Locks(LockResource, Vec<Lock>),
     /// With no addresses if no name server answered.
     Host(String, Option<Vec<IpAddr>>),
@@ -140,7 +140,7 @@ impl Source {
             Self::Objects(Collection::Services, _) => ("", "services"),
             Self::Objects(Collection::Pods, _) => ("", "pods"),
             Self::Namespace(_) => ("", "namespaces"),
-            Self::Objects(Collection::Deployments, _) => ("apps", "deployments"),
+
             Self::Objects(Collection::Policies, _) => ("networking.k8s.io", "networkpolicies"),
             Self::Objects(Collection::Endpoints, _) => ("discovery.k8s.io", "endpointslices"),
             Self::Locks(LockResource::Leases) => ("coordination.k8s.io", "leases"),
@@ -152,8 +152,8 @@ impl Source {
 
     /// Verdicts say more with it, and are right without.
     pub fn is_optional(&self) -> bool {
-        use Collection::{Deployments, Pods, Policies};
-        matches!(self, Self::Objects(Pods | Policies | Deployments, _) | Self::Namespace(_))
+        use Collection::{Pods, Policies};
+        matches!(self, Self::Objects(Pods | Policies, _) | Self::Namespace(_))
     }
 
     /// The verb and the resource that one reading takes.
@@ -177,7 +177,7 @@ impl Source {
                 watch_all(
                     within(None),
                     config,
-                    move |object| webhooks(kind, object),
+                    move |object| object.into_webhooks(kind),
                     move |found| Update::Webhooks(kind, found),
                 )
             }
@@ -211,43 +211,6 @@ impl Source {
             Self::Host(host) => every(Duration::from_secs(30), move || resolve(host.clone())),
         }
     }
-}
-
-fn webhooks(kind: WebhookKind, object: Object) -> Vec<Webhook> {
-    let (name, managed_by) = (object.name().to_owned(), super::object_metadata::keeper(&object.metadata));
-    let uid = object.metadata.uid.clone();
-    let marked_by = super::object_metadata::provider(&object.metadata);
-    let webhooks: Vec<Webhook> = match kind {
-        WebhookKind::Conversion => object
-            .spec
-            .conversion
-            .and_then(|conversion| objects::conversion(&name, conversion).ok()?)
-            .into_iter()
-            .collect(),
-        WebhookKind::Aggregated => {
-            let with_condition =
-                |api: Webhook| Webhook { availability: object.status.availability(&api.server), ..api };
-            objects::aggregated(&name, object.spec).map(with_condition).into_iter().collect()
-        }
-        WebhookKind::Authentication | WebhookKind::Authorization | WebhookKind::Audit => Vec::new(),
-        WebhookKind::Validating | WebhookKind::Mutating => object
-            .webhooks
-            .into_iter()
-            .flatten()
-            .enumerate()
-            .filter_map(|(index, webhook)| {
-                Some(Webhook { position: Some(index), ..objects::admission(&name, kind, webhook).ok()? })
-            })
-            .collect(),
-    };
-    let complete = |webhook: Webhook| Webhook {
-        managed_by: managed_by.clone(),
-        marked_by,
-        uid: uid.clone(),
-        authorities: crate::observe::certificate_dates::of_authorities(&webhook.trust),
-        ..webhook
-    };
-    webhooks.into_iter().map(complete).collect()
 }
 
 fn collection_updates(collection: Collection, api: Api<Object>, group: Group) -> Updates {
@@ -288,13 +251,6 @@ fn collection_updates(collection: Collection, api: Api<Object>, group: Group) ->
             owners,
             |it| Vec::from_iter(it.policy()),
             |own, found| Update::Policies(own.namespace.clone(), found),
-        ),
-        Collection::Deployments => watch(
-            api,
-            config,
-            owners,
-            |it| vec![it.deployment()],
-            |own, found| Update::Deployments(own.namespace.clone(), found),
         ),
     }
 }

@@ -56,17 +56,13 @@ impl Wanted {
     }
 
     fn add_service(&mut self, name: &ServiceName, service: Option<&Service>) {
-        let namespace = Member::of_namespace(name.parts().0);
         self.add(Collection::Services, Member::of_service(name, Labels::default()));
         self.add(Collection::Endpoints, Member::for_endpoints(name));
-        self.add(Collection::Policies, namespace.clone());
+        self.add(Collection::Policies, Member::of_namespace(name.parts().0));
         let Some(service) = service else { return };
         service.external_name.iter().for_each(|host| self.add_host(host));
         if !service.selector.is_empty() {
             self.add(Collection::Pods, Member::of_service(name, service.selector.clone()));
-            if service.endpoints.as_ref().is_some_and(|endpoints| endpoints.iter().all(|endpoint| !endpoint.ready)) {
-                self.add(Collection::Deployments, namespace);
-            }
         }
     }
 
@@ -85,13 +81,12 @@ impl Wanted {
     }
 
     pub fn forget_the_rest(&self, cluster: &mut Cluster) {
-        let Cluster { services, pods, policies, deployments, namespaces, hosts, locks, .. } = cluster;
+        let Cluster { services, pods, policies, namespaces, hosts, locks, .. } = cluster;
         services.retain(|name, _| self.has_service(name));
         pods.retain(|name, _| {
             services.get(name).is_some_and(|it| it.iter().any(|service| !service.selector.is_empty()))
         });
         policies.retain(|namespace, _| self.has(Collection::Policies, &Member::of_namespace(namespace)));
-        deployments.retain(|namespace, _| self.has(Collection::Deployments, &Member::of_namespace(namespace)));
         namespaces.retain(|name, _| self.sources.contains(&Source::Namespace(name.clone())));
         hosts.retain(|host, _| self.sources.contains(&Source::Host(host.clone())));
         locks.retain(|lock| self.sources.contains(&Source::Locks(lock.resource)));

@@ -17,7 +17,7 @@ use rustls::{
 };
 
 use super::go_x509;
-use crate::model::{CertificateDates, CertificateFault, CertificateVerdict, Dial, Trust};
+use crate::model::{CertificateDates, CertificateDetails, CertificateFault, CertificateVerdict, Dial, Trust};
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, and these handshakes carry no data")]
 pub fn provider() -> CryptoProvider {
@@ -39,6 +39,10 @@ impl HandshakeWitness {
 
     pub fn served(&self) -> Option<CertificateDates> {
         crate::observe::certificate_dates::of_served(self.chain.get()?.first()?)
+    }
+
+    pub fn details(&self) -> Option<CertificateDetails> {
+        crate::observe::certificate_dates::details(self.chain.get()?.first()?)
     }
 
     /// `None` if the server showed no certificate.

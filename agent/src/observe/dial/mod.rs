@@ -1,7 +1,7 @@
 //! One TCP and TLS handshake, as the apiserver would make it. No request follows.
 
 mod certificate;
-mod go_x509;
+pub mod go_x509;
 #[cfg(target_os = "linux")]
 mod tcp_info;
 
@@ -96,7 +96,7 @@ pub fn over(dial: &Dial, socket: &Socket, began: Instant) -> DialOutcome {
     let witness = Arc::new(HandshakeWitness::default());
     let result = handshake(dial, socket, &witness);
     match (witness.verdict(dial), result) {
-        (Some(CertificateVerdict::Invalid(fault)), _) => DialOutcome::BadCertificate(fault),
+        (Some(CertificateVerdict::Invalid(fault)), _) => DialOutcome::BadCertificate(fault, witness.details()),
         (Some(certificate), Ok(ended)) => {
             DialOutcome::Passed { took: ended - began, certificate, served: witness.served() }
         }

@@ -2,8 +2,12 @@
 
 use super::extent;
 use crate::{
-    model::{FailurePolicy, Finding, Incident, IncidentReport, OnNode, TimelineEntry, format_duration, listed},
+    model::{
+        Cause, Fact, FailurePolicy, Finding, Incident, IncidentReport, OnNode, RootCause, TimelineEntry, WayOut,
+        format_duration, listed,
+    },
     report::{
+        commands,
         commands::shell_word,
         terminal::{self, Palette, escape_controls},
         text,
@@ -13,14 +17,17 @@ use crate::{
 pub fn report(report: &IncidentReport) -> String {
     let incident = &report.incident;
     let mut verdicts = Vec::from_iter(&report.verdicts);
-    verdicts.sort_by_key(|verdict| Some(verdict.what.cause) != report.commonest_cause);
+    verdicts.sort_by_key(|verdict| report.main_verdict().is_none_or(|main| main.what.cause != verdict.what.cause));
     let mut sections = vec![
         format!("# Incident: {}, {}\n", prose(&incident.target), incident.start.short()),
-        verdicts.first().map(|first| lead(&first.what)).unwrap_or_default() + &overview(report),
+        incident.root_cause.as_deref().map(reason).unwrap_or_default()
+            + &verdicts.first().map(|first| lead(&first.what)).unwrap_or_default()
+            + &overview(report),
         format!("## On each master\n\n{}", by_node(&report.by_node)),
         format!("## Timeline\n\n{}", timeline(&report.timeline)),
         format!("## The change that came before\n\n{}", changes(&report.changes)),
     ];
+    sections.extend(response(report));
     sections.extend(verdicts.into_iter().map(verdict));
     sections.extend(audit(incident));
     sections.join("\n")
@@ -66,23 +73,46 @@ fn end(incident: &Incident) -> String {
     incident.end.map_or("still open".into(), |end| end.short())
 }
 
-/// The cause, what was blocked, the fix and the way out.
-fn lead(finding: &Finding) -> String {
-    let step = |(label, step): (&str, text::Paragraph)| {
-        let label = label[..1].to_uppercase() + &label[1..];
-        match step {
-            text::Paragraph::Prose(text) => format!("**{label}.** {}.\n\n", prose(&text)),
-            text::Paragraph::Command(command) => {
-                format!("**{label}.**\n\n```sh\n{}\n```\n\n", escape_controls(&command))
-            }
-        }
+/// With all its evidence, which the cluster keeps for only an hour.
+fn reason(found: &RootCause) -> String {
+    let fact = |fact: &Fact| {
+        let time = fact.time.map_or(String::new(), |time| format!("{}: ", time.short()));
+        format!("- {time}{}\n", prose(&text::cited(fact, usize::MAX)))
     };
-    format!(
-        "**Cause.** `{}`: {}.\n\n{}",
-        finding.cause,
-        prose(&finding.summary),
-        String::from_iter(text::paragraphs(finding).into_iter().map(step))
-    )
+    let facts =
+        if found.facts.is_empty() { String::new() } else { String::from_iter(found.facts.iter().map(fact)) + "\n" };
+    format!("**Why.** {} (`{}`, {}).\n\n{facts}", prose(&found.summary), found.rule, found.certainty)
+}
+
+/// Where the calls stopped, what was blocked, the fix and the way out.
+fn lead(finding: &Finding) -> String {
+    let (WayOut { blocked, workaround, workaround_note }, flags) = (finding.way_out(), finding.cluster_flags());
+    let mut out = format!("**Cause.** `{}`: {}.\n\n", finding.cause, prose(&finding.summary));
+    out.extend(blocked.iter().map(|blocked| format!("**Blocked.** {}.\n\n", prose(blocked))));
+    out += &format!("**Fix.** {}.\n\n", prose(&commands::fix(&finding.fix, flags)));
+    match workaround.as_ref().and_then(|workaround| Some((workaround.bypass.as_ref()?, &workaround.unenforced))) {
+        Some((bypass, unenforced)) => {
+            let command = escape_controls(&commands::command(bypass, flags));
+            out + &format!("**Way out.** {}.\n\n```sh\n{command}\n```\n\n", prose(unenforced))
+        }
+        None => {
+            out + &String::from_iter(workaround_note.iter().map(|note| format!("**Way out.** {}.\n\n", prose(note))))
+        }
+    }
+}
+
+fn response(IncidentReport { response, incident, .. }: &IncidentReport) -> Option<String> {
+    let rows = response.iter().map(|deed| vec![deed.time.short(), deed.summary.clone()]);
+    let unchecked = if response.iter().any(|deed| deed.cause == Some(Cause::Bypassed)) {
+        let bound = if incident.exact { "" } else { "at least " };
+        format!(
+            "\nRequests that were admitted unchecked: {bound}{}. Those for which a bypass stopped the calls are not counted.\n",
+            incident.cost.admitted_unchecked
+        )
+    } else {
+        String::new()
+    };
+    (!response.is_empty()).then(|| format!("## The response\n\n{}{unchecked}", table(&["Time", "What was done"], rows)))
 }
 
 fn overview(report: &IncidentReport) -> String {
@@ -158,7 +188,7 @@ fn verdict(OnNode { node, what: finding }: &OnNode<Finding>) -> String {
         prose(node),
         prose(&finding.summary),
         if diagram.is_empty() { diagram } else { format!("```text\n{diagram}```\n\n") },
-        prose(&text::fix(finding))
+        prose(&commands::fix(&finding.fix, finding.cluster_flags()))
     )
 }
 

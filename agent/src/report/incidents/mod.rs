@@ -5,6 +5,7 @@ mod markdown;
 use super::{
     terminal::{self, Format, Palette, Tone},
     text,
+    text::Paragraph,
 };
 use crate::model::{IncidentReport, OnNode, SCHEMA, WallTime, listed};
 
@@ -76,14 +77,25 @@ fn entry(report: &IncidentReport, palette: Palette) -> String {
     let mut lines = vec![("cost", incident.end_in_words()), ("masters", extent(report))];
     lines.extend(incident.webhooks.iter().map(|webhook| ("webhook", text::webhook(webhook))));
     lines.push(("causes", listed(&incident.causes)));
-    lines.extend(
-        report.changes.first().map(|change| ("change", format!("On {}, {}", change.node, change.what.summary))),
-    );
-    let commonest = report.verdicts.iter().find(|verdict| Some(verdict.what.cause) == report.commonest_cause);
-    if let Some(OnNode { what: verdict, .. }) = commonest.or(report.verdicts.last()) {
-        lines.extend(verdict.way_out().blocked.clone().map(|blocked| ("blocked", blocked)));
-        lines.push(("fix", text::fix(verdict)));
+    let mut lines = Vec::from_iter(lines.into_iter().map(|(label, line)| (label, Paragraph::Prose(line))));
+    match &incident.root_cause {
+        Some(found) => lines.extend(text::reason(found, text::Detail::Brief)),
+        None => lines.extend(
+            report
+                .changes
+                .first()
+                .map(|change| ("change", Paragraph::Prose(format!("On {}, {}", change.node, change.what.summary)))),
+        ),
     }
-    text::line(&parts, None)
-        + &String::from_iter(lines.iter().map(|(label, line)| text::labelled(label, line, palette)))
+    if let Some(OnNode { what: verdict, .. }) = report.main_verdict() {
+        lines.extend(verdict.way_out().blocked.clone().map(|blocked| ("blocked", Paragraph::Prose(blocked))));
+        lines.extend(text::fix(verdict));
+    }
+    lines.extend(
+        report
+            .response
+            .iter()
+            .map(|deed| ("response", Paragraph::Prose(format!("{} {}", deed.time.time_of_day(), deed.summary)))),
+    );
+    text::line(&parts, None) + &text::lines(&lines, palette)
 }

@@ -77,20 +77,27 @@ fn total(on_each: &[Option<&TargetOverview>], masters: &[Master]) -> Recent {
 }
 
 /// One verdict for each target and cause, with the names of all who have it.
-fn verdicts(masters: &[Master], palette: Palette) -> String {
+fn verdicts(masters: &[Master], detail: text::Detail, palette: Palette) -> String {
     let mut all = Vec::<(&Finding, Vec<&str>)>::new();
     for master in masters {
         for verdict in master.status.iter().flat_map(|status| status.verdicts()) {
             let topic =
                 |finding: &Finding| (finding.cause, finding.subject.names.target.clone(), finding.subject.ends.range);
             match all.iter_mut().find(|(first, _)| topic(first) == topic(verdict)) {
-                Some((_, names)) => names.push(&master.name),
+                Some((first, names)) => {
+                    names.push(&master.name);
+                    // One of them may have been allowed to read more.
+                    let facts = |finding: &Finding| finding.root_cause.as_ref().map(|found| found.facts.len());
+                    if facts(verdict) > facts(first) {
+                        *first = verdict;
+                    }
+                }
                 None => all.push((verdict, vec![&master.name])),
             }
         }
     }
     let paragraph = |(verdict, names): &(&Finding, Vec<&str>)| {
-        text::verdict(None, verdict, palette) + &text::labelled("seen by", &listed(names), palette)
+        text::verdict(None, verdict, detail, palette) + &text::labelled("seen by", &listed(names), palette)
     };
     all.iter().map(paragraph).collect()
 }
@@ -119,7 +126,7 @@ pub(super) fn describe(master: &Master, title: &str) -> Cell {
     }
 }
 
-pub fn text(masters: &[Master], palette: Palette) -> String {
+pub fn text(masters: &[Master], detail: text::Detail, palette: Palette) -> String {
     let agents = || masters.iter().filter(|master| !master.is_a_monitor());
     let heading = match agents().count() {
         0 => "A monitor answers".into(),
@@ -135,7 +142,7 @@ pub fn text(masters: &[Master], palette: Palette) -> String {
         let ended = master.status.iter().flat_map(|status| &status.targets).filter_map(super::ended);
         out.extend(ended.map(|line| text::labelled("ended", &format!("On {}, {line}", master.name), palette)));
     }
-    out += &verdicts(masters, palette);
+
     let row = |target: &MergedTarget| {
         let causes = if target.causes().is_empty() { String::new() } else { listed(&target.causes()) };
         let mut cells = vec![(Tone::Plain, target.title.clone())];
@@ -155,11 +162,8 @@ pub fn text(masters: &[Master], palette: Palette) -> String {
     let note = "Failures are those of the last minute.".to_owned() + &withheld.map_or(String::new(), |(name, why)| {
     format!(" The verdicts of {name} are not shown, and its states are not proven, since {why}. For the fix, run `hookwatch status` on a master that fails.")
 });
-    format!(
-        "{out}\n{}{}",
-        palette.table(&heading, &Vec::from_iter(merge(masters).iter().map(row))),
-        wrap("", "", &palette.paint(Tone::Faint, note))
-    )
+    let table = palette.table(&heading, &Vec::from_iter(merge(masters).iter().map(row)));
+    format!("{table}{}{}\n{out}", wrap("", "", &palette.paint(Tone::Faint, note)), verdicts(masters, detail, palette))
 }
 
 pub fn json(masters: &[Master]) -> String {

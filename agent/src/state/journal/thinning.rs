@@ -20,10 +20,16 @@ struct Outline {
     time: String,
     event: String,
     cause: Option<String>,
+    root_cause: Option<RuleOutline>,
     target: Option<String>,
     service: Option<String>,
     /// Only the events of incidents have it.
     start: Option<String>,
+}
+
+#[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+struct RuleOutline {
+    rule: String,
 }
 
 impl Outline {
@@ -61,7 +67,10 @@ fn thin(day: &[(Outline, Line)]) -> Vec<Line> {
     for (turn, (start, events)) in targets.values().flat_map(|incidents| incidents.iter().rev().enumerate()) {
         ranked.extend(start.map(|_| (turn, &events[0].1)));
         let mut seen = BTreeSet::new();
-        let details = events.iter().rev().filter(|(it, _)| it.start.is_none() && seen.insert((&it.event, &it.cause)));
+        let details = events
+            .iter()
+            .rev()
+            .filter(|(it, _)| it.start.is_none() && seen.insert((&it.event, &it.cause, &it.root_cause)));
         ranked.extend(details.map(|(_, line)| ((turn + 1) * COST_OF_DETAIL, line)));
     }
     ranked.sort_by_key(|(rank, line)| (*rank, line.seq));

@@ -30,6 +30,7 @@ use crate::{
     observe::{
         bpf::Bpf,
         calls::Uprobes,
+        cluster::dossier::Gathered,
         network::Networks,
         now,
         processes::{Doubt, Identity, Processes, Reading},
@@ -69,6 +70,7 @@ enum Wake {
     /// That of a probe, or a late one from netlink.
     Answered(Query, Answer),
     Cluster,
+    Dossier(Box<Gathered>),
     Status(oneshot::Sender<Status>),
     /// A report, a change to the network or a timer. Every turn looks for those.
     Routine,
@@ -207,6 +209,7 @@ impl Agent {
             _ = signals.readable() => Wake::Stop,
             Ok(()) = requests.cluster.changed() => Wake::Cluster,
             Some(asker) = requests.status.recv() => Wake::Status(asker),
+            Some(gathered) = requests.dossiers.recv() => Wake::Dossier(gathered.into()),
             wake = kernel => wake,
             () = tokio::time::sleep(pause) => Wake::Routine,
         }
@@ -224,6 +227,7 @@ impl Agent {
             Wake::OwnWebhooks(pid, webhooks) => self.give(Input::OwnWebhooks(pid, webhooks)),
             Wake::Answered(query, answer) => self.give(Input::Answer(query, answer)),
             Wake::Cluster => self.take_cluster(),
+            Wake::Dossier(gathered) => self.give(Input::Dossier(gathered.0, gathered.1.into())),
             Wake::Status(sender) => {
                 self.request_sample(Sampling::Always);
                 asker = Some(sender);
@@ -314,6 +318,7 @@ impl Agent {
                     }
                 }
                 Output::SaveIncidents(incidents) => self.publisher.save(incidents),
+                Output::ReadDossier(request) => drop(self.sources.requests.dossier_requests.send(*request)),
                 Output::Watch(filter) => self.sources.bpf.watch(filter),
                 Output::Sample(sampling) => self.request_sample(sampling),
             }

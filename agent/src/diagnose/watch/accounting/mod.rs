@@ -8,6 +8,7 @@ mod failing;
 mod folding;
 mod health;
 mod last_minute;
+mod lasting_reason;
 mod open_incidents;
 mod rows;
 mod streak;
@@ -328,6 +329,10 @@ impl Accounting {
 
     pub fn resume(&mut self, saved: Vec<Incident>, now: Moment) -> Vec<Event> {
         self.incidents.resume(saved, now)
+    }
+
+    pub fn open_incident_count(&self) -> usize {
+        self.incidents.open_count()
     }
 
     pub fn incidents(&self) -> Vec<Incident> {

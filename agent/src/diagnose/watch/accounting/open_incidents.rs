@@ -4,16 +4,17 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::{Label, target_counts::TargetCounts};
+use super::{Label, lasting_reason::Reasons, target_counts::TargetCounts};
 use crate::{
     diagnose::{targets::Scope, watch::known::Known},
     model::{
         CONTINUED_WITHIN, CacheFreshness, Cost, Diagnosis, EndedBy, Event, FailureKind, Incident, IncidentNews,
-        LONGEST_PAUSE, Moment, Netns, QUIET_TO_END, WallTime, listed,
+        LONGEST_PAUSE, Moment, Netns, QUIET_TO_END, TimelineEntry, WallTime, listed,
     },
 };
 
 const MOST_INCIDENTS: usize = 1024;
+const MOST_CHANGES: usize = 12;
 /// An incident whose target nobody calls any more is closed after this long.
 const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
 /// After so many false ends, each wait for the end is twice as long as the last.
@@ -47,6 +48,7 @@ struct TrackedIncident {
     is_down: bool,
     /// It comes from an earlier run, and nothing has failed in this one.
     is_inherited: bool,
+    reasons: Reasons,
 }
 
 #[derive(Debug, Default)]
@@ -158,6 +160,30 @@ impl OpenIncidents {
         self.all.get_mut(&IncidentKey::new(scope, label.netns, label.name.clone()))
     }
 
+    pub fn open_count(&self) -> usize {
+        self.all.values().filter(|tracked| tracked.incident.end.is_none()).count()
+    }
+
+    /// `changes` are the recent ones to its target.
+    pub fn note_reason(&mut self, label: &Label, verdict: &Diagnosis, changes: Vec<TimelineEntry>, known: &Known) {
+        let Some(tracked) = self.of(label, &known.scope).filter(|tracked| tracked.incident.end.is_none()) else {
+            return;
+        };
+        let TrackedIncident { incident, reasons, answered, .. } = tracked;
+        let before = (incident.root_cause.clone(), incident.later_changes.len());
+        if answered.is_none() {
+            reasons.note(verdict.cause, verdict.root_cause.as_deref(), known.now);
+        } else {
+            reasons.pause();
+        }
+        incident.root_cause = reasons.longest().cloned().map(Box::new);
+        for change in changes.into_iter().filter(|change| change.time > incident.start) {
+            let is_known = incident.later_changes.iter().any(|known| known.summary == change.summary);
+            incident.later_changes.extend((!is_known && incident.later_changes.len() < MOST_CHANGES).then_some(change));
+        }
+        self.has_changed |= before != (incident.root_cause.clone(), incident.later_changes.len());
+    }
+
     pub fn is_open(&self, label: &Label, scope: &Scope) -> bool {
         let tracked = self.all.get(&IncidentKey::new(scope, label.netns, label.name.clone()));
         tracked.is_some_and(|tracked| tracked.incident.end.is_none())
@@ -210,6 +236,7 @@ impl OpenIncidents {
             let answered = tracked.answered.filter(|_| !tracked.is_inherited);
             let end = answered.map_or(tracked.incident.last_failure, |at| self.wall(at));
 
+            tracked.reasons.pause();
             events.push(close(&mut tracked.incident, end, how));
             (self.has_changed, self.next_save) = (true, now);
         }
@@ -236,7 +263,11 @@ impl OpenIncidents {
 
 impl TrackedIncident {
     fn new(incident: Incident, latest: Moment) -> Self {
+        let earlier = incident.causes.last().copied().zip(incident.root_cause.clone());
         Self {
+            reasons: earlier.map_or_else(Reasons::default, |(cause, root_cause)| {
+                Reasons::inherited(cause, root_cause, incident.length())
+            }),
             incident,
             latest,
             answered: None,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Accounting, Label};
 use crate::{
     diagnose::{targets::Target, watch::known::Known},
-    model::{Diagnosis, Event, FailureKind, Recovery},
+    model::{Diagnosis, Event, FailureKind, Recovery, TimelineEntry},
 };
 
 #[derive(Debug)]
@@ -45,6 +45,10 @@ impl Accounting {
     pub fn target_untested(&mut self, target: &Target, known: &Known) -> Option<Event> {
         let before = self.tested.remove(&label_of(target, known));
         self.end_of_down(target, before?, "is no longer found to fail, though nothing shows yet that it works", known)
+    }
+
+    pub fn note_reason(&mut self, target: &Target, verdict: &Diagnosis, changes: Vec<TimelineEntry>, known: &Known) {
+        self.incidents.note_reason(&label_of(target, known), verdict, changes, known);
     }
 
     pub fn doubt_start_of_incident(&mut self, target: &Target, known: &Known) {

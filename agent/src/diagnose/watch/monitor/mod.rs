@@ -148,7 +148,7 @@ impl Monitor {
         for target in &scope.directory.targets {
             let before =
                 targets.binary_search_by(|other| other.server.cmp(&target.server)).map(|index| &targets[index]);
-            if !before.is_ok_and(|before| is_tested_alike(before, target)) {
+            if !before.is_ok_and(|before| before.is_in_the_same_state_as(target)) {
                 self.schedule.test_soon(target.name.clone(), now);
             }
         }
@@ -316,11 +316,4 @@ fn by_name(targets: &[Arc<Target>]) -> BTreeMap<Arc<str>, Vec<&Target>> {
     let mut all = BTreeMap::<_, Vec<&Target>>::new();
     targets.iter().for_each(|target| all.entry(target.name.clone()).or_default().push(target));
     all
-}
-
-fn is_tested_alike(old: &Target, new: &Target) -> bool {
-    (&old.endpoints, &old.pods, &old.policies, &old.deployments)
-        == (&new.endpoints, &new.pods, &new.policies, &new.deployments)
-        && (old.absence, old.is_available, &old.resolved, &old.webhooks)
-            == (new.absence, new.is_available, &new.resolved, &new.webhooks)
 }

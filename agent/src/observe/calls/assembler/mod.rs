@@ -322,7 +322,7 @@ impl GoroutineState {
                 call.error.get_or_insert_with(|| {
                     webhook_errors::fixed(
                         ErrorKind::UnusableAnswer(AnswerFault::Conversion),
-                        "the response is not a valid conversion",
+                        "the webhook refused, or its response is not a valid conversion",
                     )
                 });
                 (call.end, call.expected) = (Some((at, took)), Expected::Rejected);

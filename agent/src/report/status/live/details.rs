@@ -13,6 +13,7 @@ use crate::{
             masters::{self, MergedTarget},
             state,
         },
+        terminal,
         terminal::{Cell, Tone, escape_controls, wrap_to},
         text,
     },
@@ -34,7 +35,10 @@ pub fn wrapped(width: usize, label: &str, (tone, text): &Cell) -> Vec<Line<'stat
 }
 
 fn labelled(label: &str, lines: impl Iterator<Item = Vec<Cell>>) -> Vec<Line<'static>> {
-    let indent = if label.is_empty() { 0 } else { LABEL_WIDTH };
+    under(label, lines, if label.is_empty() { 0 } else { LABEL_WIDTH })
+}
+
+fn under(label: &str, lines: impl Iterator<Item = Vec<Cell>>, indent: usize) -> Vec<Line<'static>> {
     let line = |(index, cells): (usize, Vec<Cell>)| {
         [(Tone::Faint, format!("{:indent$}", if index == 0 { label } else { "" }))]
             .iter()
@@ -67,22 +71,31 @@ pub fn sections(view: &LiveView, target: &MergedTarget, width: usize) -> Vec<Sec
     let verdict = own.and_then(|own| own.verdict.as_ref());
     if let Some(verdict) = verdict {
         add(2, prose("", Tone::Plain, verdict.summary.clone()));
-        for (label, step) in text::paragraphs(verdict) {
+        let is_whole = view.mode == super::Mode::Details;
+        let mut paragraphs = Vec::<(&str, Vec<Line>)>::new();
+        for (label, step) in text::paragraphs(verdict, text::Detail::Brief) {
             let lines = match step {
-                text::Paragraph::Prose(text) => prose(label, Tone::Plain, text),
-                // A command that was cut short must not be copied.
-                text::Paragraph::Command(_) if view.mode != super::Mode::Details => {
-                    prose(label, Tone::Plain, "Press enter for the command".into())
+                text::Paragraph::Prose(text) => {
+                    let text = wrap_to(width.saturating_sub(LABEL_WIDTH), "", "", &escape_controls(&text));
+                    Vec::from_iter(text.lines().map(String::from))
                 }
                 text::Paragraph::Command(command) => {
-                    let lines = crate::report::terminal::wrap_command(width.saturating_sub(LABEL_WIDTH), &command);
-                    labelled(label, lines.into_iter().map(|line| vec![(Tone::Plain, line)]))
+                    terminal::wrap_command(width.saturating_sub(LABEL_WIDTH), &command)
                 }
             };
+            let lines = under(label, lines.into_iter().map(|line| vec![(Tone::Plain, line)]), LABEL_WIDTH);
+            match paragraphs.last_mut().filter(|_| label.is_empty()) {
+                Some((_, earlier)) => earlier.extend(lines),
+                None => paragraphs.push((label, lines)),
+            }
+        }
+        for (label, lines) in paragraphs {
             match label {
-                "fix" => add(2, lines),
-                "blocked" | "way out" => add(1, lines),
-                _ if view.mode == super::Mode::Details => add(0, lines),
+                // A command that was cut short must not be copied.
+                "way out" => add(lines.len(), lines),
+                "why" | "fix" => add(2, lines),
+                "blocked" | "evidence" => add(1, lines),
+                _ if is_whole => add(0, lines),
                 _ => {}
             }
         }
