@@ -14,7 +14,10 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
   - {apiGroups: [""], resources: [services, pods], verbs: [list]}
-  - {apiGroups: [apps], resources: [deployments], verbs: [list]}
+  # To say why a webhook fails. `check` also reads its pods' logs and the certificates in their Secrets, if it may.
+  - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets, controllerrevisions], verbs: [list]}
+  - {apiGroups: [""], resources: [events, nodes], verbs: [list]}
+  - {apiGroups: [cert-manager.io], resources: [certificates], verbs: [list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   # The apiserver's own counts of failed calls.
   - {nonResourceURLs: [/metrics], verbs: [get]}

@@ -26,7 +26,9 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets, controllerrevisions], verbs: [list]}
+  - {apiGroups: [""], resources: [events, nodes], verbs: [list]}
+  - {apiGroups: [cert-manager.io], resources: [certificates], verbs: [list]}
   # To see whether a webhook's selectors catch a leader's lock.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}

@@ -84,8 +84,13 @@ rbac:
   create: true
   # Read the pods that webhooks' Services select, to say why one is not ready.
   pods: true
-  # Read the Deployments beside a Service that has no ready endpoint, to say why it has no pod.
+  # Read the workloads of a webhook that fails, and their earlier revisions, to say what a rollout has changed.
   deployments: true
+  # Read its Events, its nodes and its cert-manager Certificates too.
+  events: true
+  # The namespaces in which the logs of failing webhooks are read. The telling lines go into the journal, with whatever
+  # looks like a secret masked.
+  logNamespaces: []
   # Also list ConfigMaps and Endpoints, to find those that older operators use as leader locks.
   # The agent asks for their metadata alone, but RBAC cannot grant so little.
   legacyLocks: false

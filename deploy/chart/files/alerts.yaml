@@ -3,15 +3,24 @@ groups:
   - name: hookwatch
     interval: 10s
     rules:
-      # The agents say what fails. An alert on calls has no label for the cause or the host, so that one outage pages
-      # once. Targets whose calls are not seen have `target` for `webhook`.
+      # The agents say what fails. A webhook that someone has bypassed fails open on purpose, and is only a risk.
+      - record: hookwatch:failing_calls
+        expr: |
+          hookwatch_failing_share{webhook!="",outcome="rejected"} >= 0.1
+          or hookwatch_failing_share{webhook!="",outcome="admitted_unchecked"} unless on (cluster, job, webhook) hookwatch_risk{cause="bypassed"}
+      - record: hookwatch:shared_targets
+        expr: count without (webhook) (group by (cluster, job, instance, target, webhook) (hookwatch_webhook_info)) > 1
+      # An alert on calls has no label for the cause or the host, so that one outage pages once. It has `target` in place
+      # of `webhook` if that target serves several webhooks, or if its calls are not seen.
       - record: hookwatch:failing
         expr: |
           max by (cluster, job, instance, webhook, configuration, outcome, cause) (
-            hookwatch_failing_share{webhook!="",outcome="rejected"} >= 0.1
-            or hookwatch_failing_share{webhook!="",outcome="admitted_unchecked"}
+            hookwatch:failing_calls unless on (cluster, job, instance, target) hookwatch:shared_targets
           )
-          or max by (cluster, job, instance, target, outcome, cause) (hookwatch_failing_share{webhook=""})
+          or max by (cluster, job, instance, target, outcome, cause) (
+            hookwatch:failing_calls and on (cluster, job, instance, target) hookwatch:shared_targets
+            or hookwatch_failing_share{webhook=""}
+          )
       # Where scrapes are more than 30 s apart, a minute may hold only one sample, and increase() gives
       # nothing. The step between the last two samples then stands in for it.
       - record: hookwatch:answering
@@ -76,9 +85,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ with or $labels.cluster $externalLabels.cluster }}{{ . }}: {{ end }}{{ if $labels.webhook }}Calls{{ else }}Connections{{ end }} to {{ or $labels.webhook $labels.target }}
+            {{ $where := printf "cluster=%q,job=~%q" $labels.cluster (or (and $labels.cluster ".*") $labels.job) -}}
+            {{ $failing := printf "(hookwatch:failing_calls{%s,webhook=%q} or hookwatch:failing_calls{%s,target=%q})" $where $labels.webhook $where $labels.target -}}
+            {{ $webhooks := printf "group by (webhook) (%s)" $failing | query | sortByLabel "webhook" -}}
+            {{ with or $labels.cluster $externalLabels.cluster }}{{ . }}: {{ end }}{{ if or $labels.webhook $webhooks }}Calls{{ else }}Connections{{ end }} to {{ or $labels.webhook $labels.target }}
             fail{{ if $value }} on {{ $value }} of the masters{{ end }}:
-            {{ with printf "hookwatch:commonest_cause{cluster=%q,job=%q,webhook=%q,target=%q}" $labels.cluster $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}{{ with printf "hookwatch:pod_failing{cluster=%q,job=%q,webhook=%q}" $labels.cluster $labels.job $labels.webhook | query }}, only at the pod {{ . | first | label "backend_pod" }}{{ end }}
+            {{ with printf "hookwatch:commonest_cause{cluster=%q,job=%q,webhook=%q,target=%q}" $labels.cluster $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}{{ with printf "hookwatch_root_cause_rule_info and on (rule) (hookwatch_root_cause_info{certainty!='possible'} and on (cluster, job, target) %s)" $failing | query }}, since {{ . | first | label "reason" }}{{ end }}{{ with printf "hookwatch:pod_failing and on (cluster, job, webhook) %s" $failing | query }}, only at the pod {{ . | first | label "backend_pod" }}{{ end }}
+            {{- if and $labels.target $webhooks }}. Its webhooks that fail: {{ range $index, $one := $webhooks }}{{ if $index }}, {{ end }}{{ label "webhook" $one }}{{ end }}{{ end }}
           cause: &cause >-
             {{ with printf "hookwatch:commonest_cause{cluster=%q,job=%q,webhook=%q,target=%q}" $labels.cluster $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}
           description: &first_step >-
@@ -89,14 +102,20 @@ groups:
             {{ . | first | label "first_step" }} {{ end -}}
             `hookwatch status --cluster` has the evidence, the exact fix and the way out.
       - alert: HookwatchWebhookFailingOpen
-        expr: sum without (outcome) (hookwatch:failing:masters{outcome="admitted_unchecked"})
+        expr: |
+          sum without (outcome) (hookwatch:failing:masters{outcome="admitted_unchecked"})
+          unless on (cluster, job, target) hookwatch:failing:masters{outcome="rejected",target!=""}
         for: 70s
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ with or $labels.cluster $externalLabels.cluster }}{{ . }}: {{ end }}{{ $labels.webhook }}
+            {{ $where := printf "cluster=%q,job=~%q" $labels.cluster (or (and $labels.cluster ".*") $labels.job) -}}
+            {{ $failing := printf "(hookwatch:failing_calls{%s,webhook=%q} or hookwatch:failing_calls{%s,target=%q})" $where $labels.webhook $where $labels.target -}}
+            {{ $webhooks := printf "group by (webhook) (%s)" $failing | query | sortByLabel "webhook" -}}
+            {{ with or $labels.cluster $externalLabels.cluster }}{{ . }}: {{ end }}{{ or $labels.webhook $labels.target }}
             fails open{{ if $value }} on {{ $value }} of the masters{{ end }}, so requests are admitted unchecked:
-            {{ with printf "hookwatch:commonest_cause{cluster=%q,job=%q,webhook=%q,target=%q}" $labels.cluster $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}{{ with printf "hookwatch:pod_failing{cluster=%q,job=%q,webhook=%q}" $labels.cluster $labels.job $labels.webhook | query }}, only at the pod {{ . | first | label "backend_pod" }}{{ end }}
+            {{ with printf "hookwatch:commonest_cause{cluster=%q,job=%q,webhook=%q,target=%q}" $labels.cluster $labels.job $labels.webhook $labels.target | query }}{{ . | first | label "cause" }}{{ end }}{{ with printf "hookwatch_root_cause_rule_info and on (rule) (hookwatch_root_cause_info{certainty!='possible'} and on (cluster, job, target) %s)" $failing | query }}, since {{ . | first | label "reason" }}{{ end }}{{ with printf "hookwatch:pod_failing and on (cluster, job, webhook) %s" $failing | query }}, only at the pod {{ . | first | label "backend_pod" }}{{ end }}
+            {{- if and $labels.target $webhooks }}. Its webhooks that fail: {{ range $index, $one := $webhooks }}{{ if $index }}, {{ end }}{{ label "webhook" $one }}{{ end }}{{ end }}
           cause: *cause
           description: *first_step
       - alert: HookwatchOneMasterFailing
@@ -106,6 +125,7 @@ groups:
           and on (cluster, job, webhook, target) (
             (
               sum without (target) (hookwatch:answering)
+              or sum without (webhook) (hookwatch:answering)
               or increase(hookwatch_connects_total{result="ok"}[5m]) > 0
               or hookwatch_open_flows > 0
             )
@@ -113,6 +133,7 @@ groups:
             unless on (cluster, job, instance) hookwatch:monitors
           )
           unless on (cluster, job, webhook) hookwatch:pod_failing
+          unless on (cluster, job, target) hookwatch:pod_failing
         for: 70s
         labels: {severity: warning}
         annotations:

@@ -72,7 +72,11 @@ since a runtime that lacks it, as a nested one may, would not start the pod at a
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 {{- end }}
 {{- if dig "deployments" true .Values.rbac }}
-- {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets, controllerrevisions], verbs: [list]}
+{{- end }}
+{{- if dig "events" true .Values.rbac }}
+- {apiGroups: [""], resources: [events, nodes], verbs: [list]}
+- {apiGroups: [cert-manager.io], resources: [certificates], verbs: [list]}
 {{- end }}
 # To see whether a webhook's selectors catch a leader's lock.
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}

@@ -4,6 +4,9 @@
 {{- /* The workers' pods have another name, so that nothing takes them for the masters' agents. */}}
 {{- $labels := include "hookwatch.labels" $ }}
 {{- $arguments := prepend $.Values.extraArgs "run" }}
+{{- if $.Values.rbac.logNamespaces }}
+{{- $arguments = append $arguments "--read-logs" }}
+{{- end }}
 {{- $capabilities := include "hookwatch.capabilities" $ | fromJsonArray }}
 {{- if $onWorkers }}
 {{- $labels = replace "name: hookwatch" "name: hookwatch-tunnel" $labels }}

@@ -79,7 +79,7 @@ spec:
         - name: hookwatch
           image: {{ include "hookwatch.image" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: {{ concat (list "monitor" (printf "--interval=%v" (dig "interval" "30s" $monitor))) (dig "extraArgs" list $monitor) | toJson }}
+          args: {{ concat (list "monitor" (printf "--interval=%v" (dig "interval" "30s" $monitor))) (ternary (list) (list "--read-logs") (empty .Values.rbac.logNamespaces)) (dig "extraArgs" list $monitor) | toJson }}
           env:
             - {name: HOOKWATCH_NODE, value: monitor}
             - name: POD_IP

@@ -29,7 +29,7 @@ metadata:
   labels: {{- include "hookwatch.labels" . | fromYaml | merge (dict) .Values.prometheusRule.labels | toYaml | nindent 4 }}
 {{- $settings := .Values.prometheusRule }}
 {{- $changes := $settings.alerts | default dict }}
-{{- $shares := dict "hookwatch:failing" (dig "rejectedShare" 0.1 $settings) "HookwatchDenyingWithErrors" (dig "deniedShare" 0.1 $settings) }}
+{{- $shares := dict "hookwatch:failing_calls" (dig "rejectedShare" 0.1 $settings) "HookwatchDenyingWithErrors" (dig "deniedShare" 0.1 $settings) }}
 {{- $file := .Files.Get "files/alerts.yaml" | fromYaml }}
 {{- $group := first $file.groups }}
 {{- $rules := list }}
