@@ -85,9 +85,7 @@ fn answers_that_near_the_timeout_warn_once_and_are_in_the_postmortem() {
     until("a write to fail", || !write_passes(&hook));
     agent.failed_call(&hook.webhook()).expect("certificate_invalid");
     let postmortem = output(&mut agent.place.command(&["incidents", "-o", "markdown"]));
-    for words in
-        [&format!("the caBundle of {} was changed", hook.webhook()), "timeout", "patch validatingwebhookconfiguration"]
-    {
+    for words in [&format!("the caBundle of {} was changed", hook.webhook()), "timeout", "hookwatch bypass"] {
         assert!(postmortem.contains(words), "no {words:?} in {postmortem}");
     }
 }

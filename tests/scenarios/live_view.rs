@@ -40,7 +40,7 @@ fn fifty_targets_on_80_by_24() {
 
     filter(&cluster.net.router, "forward", &format!("tcp dport {} drop", broken.backend.port()));
     assert!(!broken.caller()(Ask::default()).is_ok());
-    let screen = terminal.await_words(&["✗ [network]", "port 8444", "rejected in 2", "incident_opened", "1 rejected"]);
+    let screen = terminal.await_words(&["✗ [network]", "port 8444", "rejected in 2", "1 rejected"]);
     println!("{screen}");
     assert!(
         selected(&screen).contains(&broken.target()) && screen.lines().nth(3) == Some(selected(&screen)),
@@ -48,9 +48,9 @@ fn fifty_targets_on_80_by_24() {
     );
 
     terminal.press(&["Enter"]);
-    assert!(!terminal.await_words(&["way out kubectl", "esc back"]).contains("TARGET"));
+    assert!(!terminal.await_words(&["way out hookwatch bypass", "esc back"]).contains("TARGET"));
     terminal.press(&["End"]);
-    terminal.await_words(&["evidence NAT", "flow_stalled"]);
+    terminal.await_words(&["evidence NAT", "flow_stalled", "incident_opened"]);
     terminal.press(&["Enter", "End"]);
     terminal.await_screen(|screen| {
         selected(screen).contains(":9047") && screen.contains("50 of 50") && !screen.contains(&broken.target())

@@ -3,6 +3,7 @@
 
 mod aggregated;
 mod alerts;
+mod bypass;
 mod call_probes;
 mod calls;
 mod certificates;
@@ -39,6 +40,8 @@ mod remote_check;
 mod resilience;
 mod responders;
 mod risks;
+mod root_causes;
+mod root_causes_on_nodes;
 mod safety;
 mod shipping;
 mod staged;

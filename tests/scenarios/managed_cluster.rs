@@ -88,7 +88,7 @@ fn only_those_who_may_read_the_key_see_verdicts(cluster: &ManagedCluster) {
     responder.run(&format!("kubectl scale deployment {WEBHOOK} --replicas=0"));
     until("the fix and the way out", || {
         let text = unwrapped(&output(&mut ask("status", "text")));
-        text.contains("scaled to zero") && text.contains("kubectl patch")
+        text.contains("from 2 to zero") && text.contains("way out hookwatch bypass")
     });
 
     responder.run("kubectl create serviceaccount visitor");
@@ -103,7 +103,7 @@ fn only_those_who_may_read_the_key_see_verdicts(cluster: &ManagedCluster) {
         laptop.command(&["hookwatch", command, "--cluster", "--namespace", NAMESPACE, "-o", format])
     };
     let text = unwrapped(&output(&mut ask("status", "text")));
-    assert!(text.contains("no_endpoints") && !text.contains("scaled to zero"), "{text}");
+    assert!(text.contains("no_endpoints") && !text.contains("from 2 to zero"), "{text}");
     let refused = ask("incidents", "json").output().unwrap();
     let error = String::from_utf8_lossy(&refused.stderr);
     assert!(

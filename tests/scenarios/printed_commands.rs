@@ -30,7 +30,7 @@ fn kubeconfig_at_staging(authority: &Authority) -> String {
 fn commands_in(value: &Value) -> Vec<String> {
     match value {
         Value::String(text) => {
-            let pieces = text.split('`').flat_map(|piece| piece.split(" && "));
+            let pieces = text.split('`').flat_map(|piece| piece.split(" && ")).flat_map(|piece| piece.split("; "));
             pieces.filter(|piece| piece.starts_with("kubectl ")).map(String::from).collect()
         }
         Value::Array(items) => items.iter().flat_map(commands_in).collect(),

@@ -118,10 +118,11 @@ fn the_service_is_deleted(cluster: &Cluster, agent: &Agent) -> Event {
     verdict_on_a_call(agent, &hook)
 }
 
-/// The risk that is raised for a webhook that is called for new pods, and that has none of its own.
-fn with_no_pod(cluster: &Cluster, agent: &Agent, hook: Hook) -> Event {
+/// The first event of a kind about a webhook that is called for new pods, and that has none of its own.
+fn with_no_pod(cluster: &Cluster, agent: &Agent, hook: Hook, kind: &str) -> Event {
     hook.register(cluster, &hook::for_new_pods());
-    let verdict = agent.first(|event| event["service"] == hook.target() && event["cause"] == "no_endpoints");
+    let verdict =
+        agent.first(|event| event.is(kind) && event["service"] == hook.target() && event["cause"] == "no_endpoints");
     hook.remove();
     verdict
 }
@@ -130,11 +131,11 @@ fn only_the_pods_are_uninstalled(cluster: &Cluster, agent: &Agent) -> Event {
     let hook = Hook::service(cluster, Family::V4, Tls::GO);
     hook.select(&json!({"app": hook.name}));
     hook.set_endpoints(cluster, &[]);
-    with_no_pod(cluster, agent, hook)
+    with_no_pod(cluster, agent, hook, "root_cause")
 }
 
 fn a_deadlock_after_a_reboot(cluster: &Cluster, agent: &Agent) -> Event {
     let hook = Hook::service(cluster, Family::V4, Tls::GO);
     hook.add_deployment(cluster);
-    with_no_pod(cluster, agent, hook)
+    with_no_pod(cluster, agent, hook, "risk")
 }

@@ -184,8 +184,7 @@ fn a_webhook_that_blocks_its_own_pods(cluster: &RealCluster, events: &PodEvents)
         let mut targets = cluster.status()["targets"].take();
         let row = targets.as_array_mut()?.iter_mut().find(|row| row["target"] == "default/guard")?;
         let verdict = Event { json: row["verdict"].take(), ..events.all().remove(0) };
-        (verdict.text("summary").contains("own pods") && verdict.text("fix").contains("restart deployment"))
-            .then_some(verdict)
+        (verdict["root_cause"]["rule"] == "deadlock").then_some(verdict)
     });
     assert!(verdict["cause"] == "no_endpoints" && cluster.webhook_pods().is_empty(), "{verdict}");
     responder.during_workaround(&verdict, || {

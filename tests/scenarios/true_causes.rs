@@ -32,7 +32,7 @@ fn what_kubectl_describe_shows_of_the_pod_changes_the_advice() {
     hook.server = None;
     assert!(!call.join().unwrap().is_ok());
     let verdict = agent.failed_call(&hook.webhook()).expect("reset");
-    verdict.assert_says("summary", "was terminating");
+    verdict.assert_why("no_draining", &["was terminating"]);
     verdict.assert_says("fix", "drain");
     verdict.assert_never_says("crashed");
 
@@ -55,7 +55,7 @@ fn what_kubectl_describe_shows_of_the_pod_changes_the_advice() {
         pod["spec"]["containers"].as_array_mut().unwrap().push(json!({"name": "istio-proxy", "image": "proxy"}));
     });
     let verdict = verdict_on_a_call(&agent, &hook).expect("certificate_invalid");
-    verdict.assert_says("summary", "sidecar istio-proxy");
+    verdict.assert_why("sidecar", &["sidecar istio-proxy"]);
     verdict.assert_says("fix", &format!("excludeInboundPorts: \"{}\"", hook.backend.port()));
     verdict.assert_never_says("Issue it with");
     hook.certificate = own;
@@ -132,8 +132,8 @@ fn a_selector_that_also_matches_the_pod_of_another_workload() {
     }
     hook.set_endpoints(&cluster, &[11]);
     let verdict = verdict_on_a_call(&agent, &hook).expect("refused");
-    verdict.assert_says("summary", "does not belong here: it is part of statefulset/controller");
-    verdict.assert_says("fix", "role=webhook");
+    verdict.assert_why("wrong_selector", &["is part of statefulset/controller"]);
+    verdict.assert_says("fix", r#"{"role":"webhook"}"#);
 
     let _endpoints =
         hookwatch_lab::cluster::controllers(&cluster.net, &cluster.kubeconfig, &cluster.authority, "endpointslice");

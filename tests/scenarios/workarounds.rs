@@ -23,7 +23,12 @@ pub fn write_passes(hook: &Hook) -> bool {
 #[track_caller]
 fn assert_same_workaround(on_the_laptop: &Event, of_the_agent: &Event) {
     let flags = format!(" {}", of_the_agent.text("cluster_flags"));
-    assert_eq!(on_the_laptop["workaround"].to_string(), of_the_agent["workaround"].to_string().replace(&flags, ""));
+    // The commands record when they were made.
+    let without_times = |event: &Event| {
+        let text = event["workaround"].to_string().replace(&flags, "");
+        String::from_iter(text.split('"').filter(|part| !part.ends_with("Z\\\\\\")))
+    };
+    assert_eq!(without_times(on_the_laptop), without_times(of_the_agent));
 }
 
 /// Makes one call, which must fail.
@@ -51,9 +56,10 @@ fn a_webhook_that_is_down_fails_open_and_one_that_hangs_does_so_sooner() {
         }
         let postmortem = output(&mut agent.place.command(&["incidents", "--webhook", &hook.name, "-o", "markdown"]));
         for text in [unwrapped(&agent.place.text(&["status"])), postmortem] {
-            // A long command goes on in the next line, after a backslash.
-            let text = text.replace(" \\ ", " ");
-            assert!(text.contains(&blocked) && text.contains("patch validatingwebhookconfiguration guard-"), "{text}");
+            assert!(
+                text.contains(&blocked) && text.contains(&format!("hookwatch bypass {}", hook.webhook())),
+                "{text}"
+            );
         }
         cluster.responder().prove_workaround(&verdict, || write_passes(&hook));
         hook.remove();
@@ -89,7 +95,7 @@ fn each_answer_that_cannot_be_used_is_named_and_has_a_way_around_it() {
 }
 
 #[test]
-fn a_command_changes_only_its_own_entry_and_fails_once_that_has_moved() {
+fn a_command_changes_only_its_own_entry_even_once_that_has_moved() {
     let (cluster, agent) = watched_cluster();
     let (healthy, mut broken) =
         (Hook::service(&cluster, Family::V4, Tls::GO), Hook::service(&cluster, Family::V4, Tls::GO));
@@ -107,16 +113,15 @@ fn a_command_changes_only_its_own_entry_and_fails_once_that_has_moved() {
     let policies = || [0, 1].map(|index| cluster.api.get(&path).json()["webhooks"][index]["failurePolicy"].take());
     responder.during_workaround(&verdict, || assert_eq!(policies(), ["Fail", "Ignore"]));
 
-    // As `status` shows it, on several lines.
+    // As `status` shows it.
     let status = agent.place.text(&["status"]);
-    let shown =
-        status.lines().skip_while(|line| !line.contains("way out")).take_while(|line| !line.contains("its cost"));
-    responder.run(&Vec::from_iter(shown).join("\n").replacen("way out", "", 1));
+    let shown = status.lines().find_map(|line| line.trim().strip_prefix("way out")).unwrap();
+    responder.run(&format!("{shown} --yes"));
     assert_eq!(policies(), ["Fail", "Ignore"]);
+    responder.run("hookwatch restore --yes --force");
 
     cluster.api.patch(&path, &json!({"webhooks": [second, first]}));
-    assert!(!responder.try_command(verdict["workaround"]["command"].as_str().unwrap()).status.success());
-    assert_eq!(policies(), ["Fail", "Fail"]);
+    responder.during_workaround(&verdict, || assert_eq!(policies(), ["Ignore", "Fail"]));
 }
 
 #[test]
@@ -144,11 +149,9 @@ fn a_conversion_has_no_workaround_and_a_webhook_that_fails_open_needs_none() {
 fn a_deployment_that_cannot_create_its_pods() {
     let (cluster, agent) = watched_cluster();
     let (_controllers, responder) = (cluster.start_controllers(), cluster.responder());
-    let risk = |hook: &Hook, words: &str| {
+    let risk = |hook: &Hook, rule: &str| {
         agent.first(|event| {
-            event["cause"] == "no_endpoints"
-                && event["service"] == hook.target()
-                && event.text("summary").contains(words)
+            event["cause"] == "no_endpoints" && event["service"] == hook.target() && event["root_cause"]["rule"] == rule
         })
     };
 
@@ -160,8 +163,8 @@ fn a_deployment_that_cannot_create_its_pods() {
     enforce("restricted");
     let refused = Hook::go(&cluster);
     refused.add_deployment(&cluster);
-    let verdict = risk(&refused, "ReplicaFailure").expect("no_endpoints");
-    verdict.assert_says("summary", "violates PodSecurity");
+    let verdict = risk(&refused, "pods_refused").expect("no_endpoints");
+    verdict.assert_why("pods_refused", &["violates PodSecurity"]);
     verdict.assert_never_says("scale it up");
     enforce("privileged");
     responder.run_from_fix(&verdict, "rollout restart");
@@ -172,7 +175,7 @@ fn a_deployment_that_cannot_create_its_pods() {
     deadlocked.set_endpoints(&cluster, &[]);
     deadlocked.register(&cluster, &hook::for_new_pods());
     deadlocked.add_deployment(&cluster);
-    let verdict = risk(&deadlocked, "own pods").expect("no_endpoints");
+    let verdict = risk(&deadlocked, "deadlock").expect("no_endpoints");
     let laptop = Laptop::join(&cluster.net, &cluster.authority);
     let found = laptop.check(&[]).1.into_iter().find(|finding| finding["service"] == deadlocked.target()).unwrap();
     assert_same_workaround(&found, &verdict);

@@ -19,7 +19,8 @@ use crate::{
     program, sleep_ms,
 };
 
-const ALARMS: [&str; 7] = ["target_down", "call_failed", "flow_stalled", "flow_failed", "path_broken", "risk", "lost"];
+const ALARMS: [&str; 8] =
+    ["root_cause", "target_down", "call_failed", "flow_stalled", "flow_failed", "path_broken", "risk", "lost"];
 
 #[derive(Clone, Debug)]
 pub struct Event {
@@ -72,6 +73,18 @@ impl Event {
     #[track_caller]
     pub fn assert_says(&self, field: &str, words: &str) {
         assert!(self.text(field).contains(words), "no {words:?} in the {field} of {self}");
+    }
+
+    /// Its root cause has this rule, and these words in its summary or its facts.
+    #[track_caller]
+    pub fn assert_why(&self, rule: &str, words: &[&str]) {
+        let found = &self["root_cause"];
+        let facts = found["facts"].as_array().into_iter().flatten().map(|fact| &fact["text"]);
+        let text = String::from_iter(facts.chain([&found["summary"]]).filter_map(Value::as_str));
+        assert!(
+            found["rule"] == rule && words.iter().all(|words| text.contains(words)),
+            "not {rule} with {words:?}: {self}"
+        );
     }
 
     #[track_caller]
@@ -163,6 +176,12 @@ impl Events {
     #[track_caller]
     pub fn failed_call(&self, webhook: &str) -> Event {
         self.first(|event| event.is("call_failed") && event["webhooks"][0]["name"] == webhook)
+    }
+
+    /// The first announcement that a rule explains a target's failure.
+    #[track_caller]
+    pub fn root_cause(&self, target: &str, rule: &str) -> Event {
+        self.first(|event| event.is("root_cause") && event["target"] == target && event["root_cause"]["rule"] == rule)
     }
 
     /// The event that ends a stall.

@@ -49,6 +49,7 @@ pub enum Behaviour {
     WrongUid,
     WrongVersion,
     NoResponse,
+    RefuseToConvert,
     /// An error whose message looks like one of Go's HTTP client.
     PoseAsTheTransport,
     Hang,

@@ -42,6 +42,7 @@ pub mod stand_in;
 pub mod terminal;
 pub mod third_party;
 pub mod tunnel;
+pub mod workload;
 
 use std::{
     path::{Path, PathBuf},
@@ -86,7 +87,11 @@ pub fn unwrapped(text: &str) -> String {
 
 #[track_caller]
 pub fn assert_fits_80_columns(text: &str) {
-    assert!(text.lines().all(|line| line.chars().count() <= 80), "{text}");
+    // A command has a line of its own, and is never wrapped.
+    let is_a_command = |line: &str| {
+        line.get(11..).is_some_and(|rest| ["kubectl ", "hookwatch "].iter().any(|program| rest.starts_with(program)))
+    };
+    assert!(text.lines().all(|line| line.chars().count() <= 80 || is_a_command(line)), "{text}");
 }
 
 /// A file of the repository.

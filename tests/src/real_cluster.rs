@@ -119,7 +119,7 @@ impl RealCluster {
             &json!({"metadata": {"name": WEBHOOK}, "stringData": {"tls.pem": certificate}}),
         );
         let container = json!({
-            "name": "webhook", "image": LAB_IMAGE, "imagePullPolicy": "Never",
+            "name": "webhook", "image": LAB_IMAGE, "imagePullPolicy": "IfNotPresent",
             "command": ["/go-webhook", "", "8443", "/tls/tls.pem", "/no-behaviour"],
             "ports": [{"name": "https", "containerPort": 8443}],
             "readinessProbe": {"tcpSocket": {"port": "https"}, "periodSeconds": 1},

@@ -20,7 +20,10 @@ pub struct Responder<'a> {
 impl Responder<'_> {
     pub fn try_command(&self, command: &str) -> Output {
         let mut shell = self.net.host.command("sh");
-        shell.env("KUBECONFIG", self.kubeconfig).env("HOME", self.net.folder());
+        shell
+            .env("HOOKWATCH_CGROUP", &self.net.cgroup.name)
+            .env("KUBECONFIG", self.kubeconfig)
+            .env("HOME", self.net.folder());
         shell.args(["-c", command]).output().unwrap()
     }
 
@@ -28,6 +31,16 @@ impl Responder<'_> {
     pub fn run(&self, command: &str) {
         let output = self.try_command(command);
         assert!(output.status.success(), "{command}: {output:?}");
+    }
+
+    /// Runs hookwatch with these arguments, and returns its exit status and its JSON.
+    #[track_caller]
+    pub fn hookwatch(&self, arguments: &str) -> (i32, Value) {
+        let output = self.try_command(&format!("hookwatch {arguments}"));
+        (
+            output.status.code().unwrap(),
+            serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{arguments}: {output:?}")),
+        )
     }
 
     /// Runs the command of a verdict's fix that has these words in it.
@@ -48,6 +61,7 @@ impl Responder<'_> {
         meanwhile();
         self.run(undo);
         assert_eq!(self.webhooks(), before);
+        self.assert_no_trace();
     }
 
     /// A write must fail before the workaround, pass with it, and fail again after the undo.
@@ -57,7 +71,14 @@ impl Responder<'_> {
         until("writes to fail again", || !write_passes());
     }
 
-    fn webhooks(&self) -> Vec<Value> {
+    /// Of a bypass, in any configuration's annotations or field owners.
+    #[track_caller]
+    pub fn assert_no_trace(&self) {
+        let listed = [VALIDATING, MUTATING].map(|kind| self.api.get(kind).ok().body).concat();
+        assert!(!listed.contains("hookwatch"), "{listed}");
+    }
+
+    pub fn webhooks(&self) -> Vec<Value> {
         let listed = [VALIDATING, MUTATING].map(|kind| self.api.get(kind).ok().json());
         let configurations = listed.iter().flat_map(|list| list["items"].as_array().unwrap());
         configurations.map(|configuration| configuration["webhooks"].clone()).collect()

@@ -8,6 +8,7 @@ import (
 	"context"
 	"crypto/tls"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"io"
 	"log"
@@ -55,6 +56,11 @@ func drain(server *http.Server) {
 func serve(w http.ResponseWriter, r *http.Request) {
 	if draining.Load() {
 		w.Header().Set("Connection", "close")
+	}
+	if strings.HasPrefix(r.URL.Path, "/containerLogs/") {
+		// It stands in for a kubelet. Each pod's log is a file beside that of its behaviour.
+		http.ServeFile(w, r, os.Args[4]+"."+strings.Split(r.URL.Path, "/")[3])
+		return
 	}
 	if behaviour() == "hang_on_any_request" {
 		<-r.Context().Done()
@@ -138,6 +144,8 @@ func serve(w http.ResponseWriter, r *http.Request) {
 		response["uid"] = "hunter2"
 	case "wrong_version":
 		in.APIVersion = "admission.k8s.io/v1beta1"
+	case "refuse_to_convert":
+		response["result"] = map[string]string{"status": "Failure", "message": "hunter2"}
 	case "no_response":
 		response = nil
 	}
@@ -150,6 +158,8 @@ func serve(w http.ResponseWriter, r *http.Request) {
 }
 
 func main() {
+	// It has no flags, so it rejects any as Go programs do.
+	_ = flag.CommandLine.Parse(os.Args[5:])
 	server := http.Server{Handler: http.HandlerFunc(serve), ErrorLog: log.New(io.Discard, "", 0)}
 	listener, err := net.Listen("tcp", net.JoinHostPort(os.Args[1], os.Args[2]))
 	if err != nil {

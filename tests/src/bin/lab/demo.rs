@@ -9,6 +9,7 @@ use hookwatch_lab::{
     healthy,
     hook::{Ask, Behaviour, Tls, for_new_pods},
     until,
+    workload::{FIRST_IMAGE, Stage},
 };
 use serde_json::json;
 
@@ -34,9 +35,7 @@ pub fn run() {
         let verdict =
             if fault.has_flow_event() { agent.verdict(hook.cluster_ip) } else { agent.failed_call(&hook.webhook()) };
         let (story, cause) = fault.story();
-        let error =
-            reply.json()["message"].as_str().unwrap_or_default().rsplit(": ").next().unwrap_or_default().to_owned();
-        show(story, &reply, &error, &verdict);
+        show(story, &reply, &error_in(&reply), &verdict);
         wrong += usize::from(verdict["cause"] != cause);
         hook.remove();
         fault.mend(&mut cluster);
@@ -50,9 +49,10 @@ pub fn run() {
     wrong += usize::from(verdict["cause"] != "refused" || verdict["outcome"] != "admitted_unchecked");
     hook.remove();
     wrong += usize::from(!bad_replica(&cluster, &agent)) + usize::from(!broken_api(&cluster, &agent));
-    wrong += usize::from(!deadlock(&cluster, &agent));
+    let stage = Stage::start(&cluster);
+    wrong += usize::from(!bad_rollout(&stage, &agent)) + usize::from(!deadlock(&cluster, &agent));
     assert!(wrong == 0, "{wrong} verdicts were wrong");
-    println!("\nAll {} verdicts were right.", Fault::ALL.len() + 4);
+    println!("\nAll {} verdicts were right.", Fault::ALL.len() + 5);
 }
 
 fn bad_replica(cluster: &Cluster, agent: &Agent) -> bool {
@@ -80,25 +80,57 @@ fn broken_api(cluster: &Cluster, agent: &Agent) -> bool {
     verdict["cause"] == "api_unavailable"
 }
 
+fn bad_rollout(stage: &Stage, agent: &Agent) -> bool {
+    let (cluster, mut hook) = (stage.cluster, Hook::go(stage.cluster));
+    let workload = stage.deploy(&hook, |_| {});
+    workload.serve(&hook);
+    agent.await_names(&hook.target());
+    hook.call();
+    workload.roll_out_a_missing_image(&mut hook);
+    let caller = hook.caller();
+    let write = || caller(Ask::default());
+    until("writes to fail", || !write().is_ok());
+    let verdict = agent.root_cause(&hook.target(), "image_pull");
+    println!("\nA rollout names an image that was never pushed (the demo plays the kubelet)");
+    println!("  apiserver            {}", error_in(&write()));
+    show_verdict(&" ".repeat(9), &verdict);
+
+    cluster.responder().run_from_fix(&verdict, "rollout undo");
+    workload.await_image(FIRST_IMAGE);
+    hook.restart(cluster);
+    workload.serve(&hook);
+    until("writes to work", || write().is_ok());
+    println!("  The demo ran that command, and saw the last image come back and writes work.");
+    hook.remove();
+    verdict["cause"] == "no_endpoints"
+}
+
 fn deadlock(cluster: &Cluster, agent: &Agent) -> bool {
-    let (_controllers, hook) = (cluster.start_controllers(), Hook::service(cluster, Family::V4, Tls::GO));
+    let (responder, hook) = (cluster.responder(), Hook::service(cluster, Family::V4, Tls::GO));
     hook.set_endpoints(cluster, &[]);
     hook.register(cluster, &for_new_pods());
     hook.add_deployment(cluster);
-    let verdict =
-        agent.first(|event| event["service"] == hook.target() && event.text("fix").contains("restart deployment"));
+    let verdict = agent.first(|event| event["service"] == hook.target() && event["root_cause"]["rule"] == "deadlock");
+    let way_out = verdict["workaround"]["bypass"].as_str().unwrap_or_default();
     println!("\nA webhook is called for new pods, and all of its own are gone");
     println!("  apiserver            its Deployment has {} of 2 pods", hook.pod_count());
     show_verdict(&" ".repeat(9), &verdict);
     println!("                       blocked: {}", verdict.text("blocked"));
-    println!("                       workaround: {}", verdict["workaround"]["command"].as_str().unwrap_or_default());
+    println!("                       way out: {way_out}");
 
-    cluster.responder().during_workaround(&verdict, || {
-        cluster.responder().run_from_fix(&verdict, "rollout restart");
-        until("its pods", || hook.pod_count() >= 2);
-    });
-    println!("  The demo ran that command and the fix, saw the pods created, and ran the undo.");
-    verdict["cause"] == "no_endpoints" && verdict.text("summary").contains("own pods")
+    responder.run(&format!("{way_out} --yes"));
+    responder.run_from_fix(&verdict, "rollout restart");
+    until("its pods", || hook.pod_count() >= 2);
+    hook.set_endpoints(cluster, &[10]);
+    responder.run("hookwatch restore --yes --wait 1m");
+    responder.assert_no_trace();
+    println!("  The demo ran that command and the fix, saw the pods created, and ran `hookwatch restore`.");
+    verdict["cause"] == "no_endpoints"
+}
+
+/// The last and most telling part of the apiserver's message.
+fn error_in(reply: &Reply) -> String {
+    reply.json()["message"].as_str().unwrap_or_default().rsplit(": ").next().unwrap_or_default().to_owned()
 }
 
 fn show(story: &str, reply: &Reply, said: &str, verdict: &Event) {
@@ -109,6 +141,9 @@ fn show(story: &str, reply: &Reply, said: &str, verdict: &Event) {
 
 fn show_verdict(delay: &str, verdict: &Event) {
     println!("  hookwatch {delay}  {}: {}", verdict.text("cause"), verdict.text("summary"));
+    if let Some(why) = verdict["root_cause"]["summary"].as_str() {
+        println!("                       why: {why}");
+    }
     println!("                       fix: {}", verdict.text("fix"));
 }
 

@@ -12,6 +12,7 @@ use hookwatch_lab::{
     hook::{Ask, Behaviour, Tls},
     prometheus::Prometheus,
     sleep_ms, source, until,
+    workload::Stage,
 };
 use serde_json::json;
 
@@ -82,7 +83,7 @@ fn with_two_pods(cluster: &Cluster) -> (Hook, Daemon) {
 pub fn take() {
     let mut cluster = Cluster::start();
     let in_default = json!({"matchLabels": {"kubernetes.io/metadata.name": "default"}});
-    let [(mut hook, _replica), (healthy, _healthy_replica)] = [(); 2].map(|()| with_two_pods(&cluster));
+    let [(mut hook, _replica), (mut healthy, healthy_replica)] = [(); 2].map(|()| with_two_pods(&cluster));
     healthy.register(&cluster, &json!({"timeoutSeconds": 10}));
     cluster.net.host.sh("ip route add 10.244.0.0/16 via 192.0.2.254");
     let key = cluster.net.write("key", READER_KEY);
@@ -92,7 +93,6 @@ pub fn take() {
     let (place, kubeconfig) = (Place::as_in_the_readme(&cluster.net), cluster.kubeconfig_flag());
     let agent =
         place.start(&[&kubeconfig, "--node=cp-1", "--listen=:9447", &format!("--reader-key={}", key.display())]);
-    let monitor = Place::new(&cluster.net).start_monitor(&[&kubeconfig, "--node=monitor", "--interval=5s"]);
     let prometheus = Prometheus::start(&cluster.net, &[&agent]);
     let mut samples = Samples { place: &place, kubeconfig: cluster.kubeconfig.clone(), taken: BTreeMap::new() };
     healthy.call();
@@ -102,7 +102,7 @@ pub fn take() {
 
     Fault::PodPortFiltered.stage(&mut cluster, &mut hook);
     samples.run("kubectl create configmap settings");
-    let verdict = agent.failed_call(&hook.webhook());
+    agent.failed_call(&hook.webhook());
     let first = agent.first(|event| event.is("flow_stalled"));
     samples.name("event", &serde_json::to_string_pretty(&json!(first.json)).unwrap());
     let stream = samples.output_of("hookwatch tail --no-follow --cause syn_unanswered");
@@ -114,7 +114,7 @@ pub fn take() {
     samples.name("page", &format!("{summary}\n{}", description.replace(". ", ".\n")));
     for command in [
         "hookwatch status --cluster",
-        "sudo hookwatch status",
+        "sudo hookwatch status --verbose",
         "hookwatch explain syn_unanswered",
         "sudo hookwatch trace guard-1.example.com",
         "hookwatch check --via apiserver",
@@ -122,14 +122,19 @@ pub fn take() {
     ] {
         samples.run(command);
     }
+    callers.stop();
+    // Its tests are dials of the apiserver too, which the samples above are not about.
+    let monitor = Place::new(&cluster.net).start_monitor(&[&kubeconfig, "--node=monitor", "--interval=5s"]);
+    monitor.first(|event| event.is("target_down"));
     let monitored = Samples { place: &monitor.place, kubeconfig: cluster.kubeconfig.clone(), taken: BTreeMap::new() };
     samples.name("monitor", &monitored.output_of("hookwatch tail --no-follow --webhook guard-1"));
 
-    callers.stop();
-    cluster.responder().during_workaround(&verdict, || {
-        until("a write to pass", || samples.output_of("kubectl create configmap settings").contains("created"));
-        hookwatch_lab::net::unfilter(&cluster.net.router);
-    });
+    samples.run("hookwatch bypass guard-1.example.com --yes");
+    until("a write to pass", || samples.output_of("kubectl create configmap settings").contains("created"));
+    samples.run("hookwatch restore --yes");
+    hookwatch_lab::net::unfilter(&cluster.net.router);
+    samples.run("hookwatch restore --yes --wait 5m");
+    cluster.responder().assert_no_trace();
     until("the incident to end", || {
         hook.call();
         sleep_ms(500);
@@ -138,6 +143,16 @@ pub fn take() {
     samples.run("sudo hookwatch tail --no-follow --webhook guard-1 | tail -n 2");
     samples.run("sudo hookwatch incidents --since 2h");
     samples.run("hookwatch incidents --cluster --webhook guard-1 -o markdown | head -n 48");
+
+    let stage = Stage::start(&cluster);
+    let workload = stage.deploy(&healthy, |_| {});
+    workload.serve(&healthy);
+    drop(healthy_replica);
+    workload.roll_out_a_missing_image(&mut healthy);
+    until("a write to fail", || !healthy.caller()(Ask::default()).is_ok());
+    agent.root_cause(&healthy.target(), "image_pull");
+    let status = samples.output_of("hookwatch status");
+    samples.name("reason", status.split("\n\n").find(|part| part.starts_with("no_endpoints")).unwrap());
     samples.write();
 }
 
