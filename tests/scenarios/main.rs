@@ -35,6 +35,7 @@ mod present_faults;
 mod printed_commands;
 mod probing;
 mod public_reports;
+mod public_reports_with_workloads;
 mod real_cluster;
 mod remote_check;
 mod resilience;
