@@ -29,6 +29,8 @@ done
 mount --make-rshared /
 
 containerd --config containerd.toml &
+# ctr waits for the socket to be there, but gives up if that does not listen yet.
+for _ in $(seq 60); do ctr version >/dev/null && break; sleep 1; done
 for image; do
     ctr --connect-timeout 60s -n k8s.io images import "$image"
 done
