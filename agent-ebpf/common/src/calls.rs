@@ -146,6 +146,9 @@ pub struct GoRegisters {
     pub instruction: u16,
 }
 
+/// A test request says `dryRun=All` so many times. The apiserver takes that as one, and passes the list on to admission.
+pub const DRY_RUNS_OF_A_TEST: u64 = 3;
+
 /// One entry into a probed function. Three texts of one size follow it.
 ///
 /// | function | numbers | texts |
@@ -183,7 +186,8 @@ pub struct CallHeader {
     pub function: u8,
     /// For `OBSERVE_END` and `OBSERVE_FAIL_OPEN`, the length of the step's type.
     pub step_length: u8,
-    pub zero: u32,
+    /// For an admission call, 1 if its request is a test of hookwatch's own.
+    pub is_a_test: u32,
 }
 
 /// The socket of a call. All zeros where it has no TCP socket, as in a tunnel over a Unix socket.

@@ -12,7 +12,9 @@ use aya_ebpf::{
     maps::{HashMap, LruHashMap},
     programs::ProbeContext,
 };
-use hookwatch_common::{CallHeader, CodeAddress, LONG_TEXT, MAX_PROBED, SHORT_TEXT, function::*, go_type};
+use hookwatch_common::{
+    CallHeader, CodeAddress, DRY_RUNS_OF_A_TEST, LONG_TEXT, MAX_PROBED, SHORT_TEXT, function::*, go_type,
+};
 
 use self::ring::Texts;
 use crate::{
@@ -43,7 +45,10 @@ pub fn call(ctx: ProbeContext) -> u32 {
 
     // Each method's first word is its receiver, and a context takes the next two.
     match function {
-        CALL_VALIDATING | CALL_MUTATING => admission_call(frame.word(3), header, &mut texts),
+        CALL_VALIDATING | CALL_MUTATING => {
+            admission_call(frame.word(3), header, &mut texts);
+            header.is_a_test = is_a_test(frame.word(5));
+        }
         OBSERVE_END => {
             texts[0] = frame.string(3);
             header.numbers = [frame.word(5), frame.word(11), frame.word(6) & 0xff];
@@ -172,6 +177,17 @@ fn admission_call(webhook: u64, header: &mut CallHeader, texts: &mut Texts) {
         texts[2] = GoBytes { address: name, length };
         header.numbers[1] = word(port) & 0xffff_ffff;
     }
+}
+
+/// VersionedAttributes begins with an interface that holds attributesRecord{…[20]word; options Object; dryRun bool}.
+///
+/// The length of the list `DryRun` is the sixth word of the options of a create or an update, and the tenth of a delete's.
+/// In the other kind, each of those words is a pointer.
+#[inline(never)]
+fn is_a_test(attributes: u64) -> u32 {
+    let [options, is_a_dry_run] = words(word(attributes + 8) + 168);
+    let has_the_mark = |offset: u64| word(options + offset) == DRY_RUNS_OF_A_TEST;
+    u32::from(is_a_dry_run & 0xff == 1 && (has_the_mark(40) || has_the_mark(72)))
 }
 
 /// Keeps a long message's start and its end.
