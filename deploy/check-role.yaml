@@ -1,4 +1,5 @@
-# All that `hookwatch check` can use. A test whose permission is missing is skipped, and says so.
+# All that `hookwatch check` can use without the right to write, which its real calls take. A test whose permission is
+# missing is skipped, and says so.
 #
 #   kubectl apply -f deploy/check-role.yaml
 #   kubectl create clusterrolebinding hookwatch-check --clusterrole=hookwatch-check --user=NAME
@@ -18,7 +19,8 @@ rules:
   - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets, controllerrevisions], verbs: [list]}
   - {apiGroups: [""], resources: [events, nodes], verbs: [list]}
   - {apiGroups: [cert-manager.io], resources: [certificates], verbs: [list]}
-  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list]}
   # The apiserver's own counts of failed calls.
   - {nonResourceURLs: [/metrics], verbs: [get]}
   # These two let their holder connect to any port of any pod. A Role in each webhook's namespace does as well.

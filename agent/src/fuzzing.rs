@@ -30,7 +30,7 @@ use crate::{
 
 /// Configuration files.
 pub fn files(bytes: &[u8]) {
-    if let Err(fault) = yaml::parse(bytes).and_then(|documents| Plan::default().add(documents)) {
+    if let Err(fault) = yaml::parse(bytes).and_then(|documents| Plan::default().add("fuzzed", documents)) {
         assert!(!fault.cause.contains("TOP-SECRET"), "{fault}");
     }
 }

@@ -36,7 +36,8 @@ use crate::report::terminal::{self, Format};
 #[command(
     version,
     max_term_width = terminal::WIDTH,
-    after_help = "Example: hookwatch check --context production",
+    help_template = "{about}\n\n{usage-heading} {usage}\n\n{subcommands}\n\n{options}{after-help}",
+after_help = "Example: hookwatch check --context production",
     after_long_help = "\
 Examples:
   hookwatch check                     any cluster, with only a kubeconfig

@@ -200,6 +200,9 @@ pub struct PodSpec {
     pub others: BTreeMap<String, Value>,
 }
 
+/// Every pod mounts this ConfigMap, which Kubernetes keeps in each namespace.
+pub const ROOT_CA: &str = "kube-root-ca.crt";
+
 /// The two kinds of object that a pod can mount.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 pub enum MountKind {
@@ -210,6 +213,13 @@ pub enum MountKind {
 impl PodSpec {
     pub fn all_containers(&self) -> impl Iterator<Item = &ContainerSpec> {
         self.init_containers.iter().chain(&self.containers)
+    }
+
+    /// Those without which it cannot start.
+    pub fn needed_mounts(&self) -> impl Iterator<Item = (MountKind, &str)> {
+        [MountKind::Secret, MountKind::ConfigMap].into_iter().flat_map(|kind| {
+            self.mounted(kind).into_iter().filter(|(_, is_optional)| !is_optional).map(move |(name, _)| (kind, name))
+        })
     }
 
     /// The Secrets or ConfigMaps that it takes files or variables from, each with whether the pod can start without it.
@@ -332,6 +342,27 @@ pub struct Workload {
     pub status: ObjectStatus,
 }
 
+/// The DaemonSets of CNIs and service proxies have one of these in their name.
+const NETWORK_PROGRAMS: [&str; 13] = [
+    "flannel",
+    "calico",
+    "canal",
+    "cilium",
+    "weave",
+    "antrea",
+    "kindnet",
+    "kube-router",
+    "kube-ovn",
+    "ovnkube",
+    "aws-node",
+    "kube-proxy",
+    "cni",
+];
+
+pub fn is_part_of_the_network(daemon_set: &str) -> bool {
+    NETWORK_PROGRAMS.iter().any(|program| daemon_set.contains(program))
+}
+
 impl Workload {
     /// "Deployment guard".
     pub fn title(&self) -> String {
@@ -412,5 +443,32 @@ impl ClusterEvent {
     pub fn is_about(&self, kind: &str, object: &Metadata) -> bool {
         let ObjectReference { kind: own_kind, name, uid } = &self.involved_object;
         own_kind == kind && *name == object.name && (uid.is_empty() || object.uid.is_empty() || *uid == object.uid)
+    }
+}
+
+pub type Budget = ApiObject<BudgetSpec>;
+
+/// That of a PodDisruptionBudget. Each limit is a number or a percentage.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BudgetSpec {
+    /// With none, it covers no pod.
+    pub selector: Option<Selector>,
+    min_available: Value,
+    max_unavailable: Value,
+}
+
+impl BudgetSpec {
+    /// Kubernetes rounds a percentage up, for either limit.
+    pub fn pods_kept_of(&self, replicas: u32) -> u32 {
+        let count = |limit: &Value| match limit.as_str() {
+            Some(percentage) => {
+                Some(percentage.strip_suffix('%')?.parse::<u32>().ok()?.saturating_mul(replicas).div_ceil(100))
+            }
+            None => limit.as_u64()?.try_into().ok(),
+        };
+        count(&self.min_available)
+            .or(count(&self.max_unavailable).map(|most| replicas.saturating_sub(most)))
+            .unwrap_or(0)
     }
 }

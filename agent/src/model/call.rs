@@ -27,6 +27,8 @@ pub enum CallStep {
         #[serde(rename = "client")]
         server: Option<WebhookAddress>,
     },
+    /// Its request is one of hookwatch's own dry runs.
+    IsATest(CallId),
     /// It may have started before the uprobes were attached.
     Ended { id: CallId, webhook: WebhookName, took: Duration, result: CallResult },
     /// The process's calls of these kinds are seen from now on, and no others.

@@ -63,7 +63,11 @@ pub enum Cause {
     CertificateExpiring,
     LatencyNearTimeout,
     BlocksOwnPods,
+    BlocksRecovery,
     SingleReplica,
+    CannotRestart,
+    BlocksDrain,
+    DrainCausesOutage,
     Bypassed,
     /// Also what a cause from a later release reads as.
     #[serde(other)]

@@ -1,14 +1,14 @@
 //! What `check` is given, and what it finds.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use ipnet::IpNet;
 use serde::Serialize;
 use strum::Display;
 
 use super::{
-    Cause, Cluster, ClusterFlags, Counters, Diagnosis, Finding, Netns, Process, Profile, Service, ServiceName,
-    WallTime, Webhook, WebhookName,
+    Cause, Cluster, ClusterFlags, Counters, Diagnosis, Finding, Netns, Place, Plan, Process, ServiceName, WallTime,
+    WebhookName,
 };
 
 /// All that has been read before any path is looked up or any webhook dialled.
@@ -32,6 +32,10 @@ pub struct CheckRequest {
     pub ignored: Vec<Ignored>,
     /// Whether to have the apiserver call each webhook, with a dry-run request.
     pub makes_calls: bool,
+    /// Whether to ask if each webhook that works could come back.
+    pub looks_ahead: bool,
+    /// The nodes of `--drain`.
+    pub drained: Vec<String>,
     /// `None` to send nothing.
     pub dial_timeout: Option<Duration>,
 }
@@ -67,25 +71,6 @@ impl Ignored {
 pub enum Via {
     Host,
     Apiserver,
-}
-
-/// A cluster as its files describe it.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Plan {
-    pub networks: Vec<PlannedNetworks>,
-    pub apiservers: Vec<Profile>,
-    pub webhooks: Vec<Webhook>,
-    /// The namespace is empty where a file gives none.
-    pub services: BTreeMap<ServiceName, Service>,
-    /// Names of the API that the hosts will have to resolve.
-    pub api_names: Vec<String>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct PlannedNetworks {
-    pub machine: Vec<IpNet>,
-    pub service: Vec<IpNet>,
-    pub pod: Vec<IpNet>,
 }
 
 /// How it went with the API, whose host and port is `address`.
@@ -146,6 +131,9 @@ pub struct RatedFinding {
     pub severity: Severity,
     #[serde(flatten)]
     pub finding: Finding,
+    /// For one that comes of a file.
+    #[serde(flatten)]
+    pub place: Option<Place>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Display)]
@@ -171,6 +159,8 @@ pub enum Step {
     Certificate,
     Call,
     Counters,
+    Restart,
+    Drain,
 }
 
 #[derive(Debug, Serialize)]

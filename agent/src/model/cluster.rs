@@ -11,7 +11,7 @@ use strum::Display;
 use super::{
     BypassRecord, CacheFreshness, CallError, NetworkPolicy, OwnWebhook, Pod, Provider, WebhookKind, WebhookName,
 };
-use crate::model::CertificateDates;
+use crate::model::{CertificateDates, Operation, RequestOutline};
 
 /// Shared, since each view of the cluster is a copy, and a map of one label takes half a kilobyte.
 pub type Labels = Arc<BTreeMap<String, String>>;
@@ -98,20 +98,25 @@ impl Cluster {
     /// `has_all_labels` false, the pod may have more labels than these.
     pub fn blocks_new_pod(&self, webhook: &Webhook, namespace: &str, labels: &Labels, has_all_labels: bool) -> bool {
         let scope = &webhook.scope;
-        let in_its_namespaces = match self.namespaces.get(namespace) {
-            Some(labels) => scope.namespaces.selects(labels),
-            None => scope.namespaces.selects_by_some(&name_label(namespace)) == Some(true),
-        };
         let has_its_labels = if has_all_labels {
             scope.objects.selects(labels)
         } else {
             scope.objects.selects_by_some(labels) == Some(true)
         };
-        webhook.id.failure_policy == Some(FailurePolicy::Fail)
-            && !scope.conditional
-            && scope.rules.iter().any(Rule::covers_new_pods)
-            && in_its_namespaces
-            && has_its_labels
+        webhook.fails_closed_on_new_pods() && self.is_in_its_namespaces(webhook, namespace) && has_its_labels
+    }
+
+    /// Whether its `namespaceSelector` is certain to select a namespace.
+    pub fn is_in_its_namespaces(&self, webhook: &Webhook, namespace: &str) -> bool {
+        match self.namespaces.get(namespace) {
+            Some(labels) => webhook.scope.namespaces.selects(labels),
+            None => webhook.scope.namespaces.selects_by_some(&name_label(namespace)) == Some(true),
+        }
+    }
+
+    /// As far as they are known.
+    pub fn labels_of_namespace(&self, namespace: &str) -> Labels {
+        self.namespaces.get(namespace).cloned().unwrap_or_else(|| name_label(namespace))
     }
 
     pub fn run_by(&self) -> Option<Provider> {
@@ -231,6 +236,13 @@ impl Webhook {
     /// The changes of a bypass that still stand.
     pub fn bypasses_in_force(&self) -> impl Iterator<Item = &BypassRecord> {
         self.bypasses.iter().filter(|record| record.edit.is_in_force(self))
+    }
+
+    /// Its selectors may still leave a pod out.
+    pub fn fails_closed_on_new_pods(&self) -> bool {
+        self.id.failure_policy == Some(FailurePolicy::Fail)
+            && !self.scope.conditional
+            && self.scope.rules.iter().any(Rule::covers_new_pods)
     }
 
     pub fn has_an_unreadable_bundle(&self) -> bool {
@@ -465,17 +477,16 @@ impl Rule {
     }
 
     pub fn covers_updates(&self, resource: LockResource) -> bool {
-        self.covers("UPDATE", resource.group(), &resource.to_string())
+        self.covers(Operation::Update, resource.group(), &resource.to_string(), "Namespaced")
     }
 
     pub fn covers_new_pods(&self) -> bool {
-        self.covers("CREATE", "", "pods")
+        self.covers(Operation::Create, "", "pods", "Namespaced")
     }
 
     /// A CNI notes its address on the node, or the node's network as ready.
     pub fn covers_node_updates(&self) -> bool {
-        let anywhere = Self { scope: None, ..self.clone() };
-        ["nodes", "nodes/status"].iter().any(|resource| anywhere.covers("UPDATE", "", resource))
+        ["nodes", "nodes/status"].iter().any(|resource| self.covers(Operation::Update, "", resource, "Cluster"))
     }
 
     pub fn covers_pod_proxies(&self) -> bool {
@@ -483,16 +494,29 @@ impl Rule {
             && self.resources.iter().any(|it| ["*/*", "pods/*", "*/proxy", "pods/proxy"].contains(&it.as_str()))
     }
 
-    fn covers(&self, operation: &str, group: &str, name: &str) -> bool {
-        let has = |list: &[String], wanted: &str| list.iter().any(|item| item == "*" || item == wanted);
+    pub fn matches(&self, request: &RequestOutline) -> bool {
+        let scope = if request.namespace.is_some() { "Namespaced" } else { "Cluster" };
+        self.covers_at(&request.version, request.operation, &request.group, &request.resource, scope)
+    }
 
-        // `*/*` and `leases/*` also cover the resource itself.
-        let resources = self.resources.iter().map(|item| item.strip_suffix("/*").unwrap_or(item));
-        has(&self.operations, operation)
-            && has(&self.api_groups, group)
-            && has(&self.api_versions, "v1")
-            && resources.into_iter().any(|item| item == "*" || item == name)
-            && self.scope.as_deref() != Some("Cluster")
+    fn covers(&self, operation: Operation, group: &str, resource: &str, scope: &str) -> bool {
+        self.covers_at("v1", operation, group, resource, scope)
+    }
+
+    fn covers_at(&self, version: &str, operation: Operation, group: &str, resource: &str, scope: &str) -> bool {
+        let has = |list: &[String], wanted: &str| list.iter().any(|item| item == "*" || item == wanted);
+        // `*/*` and `leases/*` also cover the resource itself, and `*` covers no subresource.
+        let names_it = |item: &String| match resource.split_once('/') {
+            None => ["*", resource].contains(&item.strip_suffix("/*").unwrap_or(item)),
+            Some((whole, part)) => {
+                item.split_once('/').is_some_and(|own| ["*", whole].contains(&own.0) && ["*", part].contains(&own.1))
+            }
+        };
+        has(&self.api_groups, group)
+            && self.resources.iter().any(names_it)
+            && has(&self.operations, operation.into())
+            && has(&self.api_versions, version)
+            && self.scope.as_deref().is_none_or(|own| own == "*" || own == scope)
     }
 }
 

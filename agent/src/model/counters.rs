@@ -20,6 +20,8 @@ pub struct Counters {
     /// It tells the apiservers behind a load balancer apart.
     pub process_start: Option<WallTime>,
     pub webhooks: Tallies,
+    /// hookwatch's own test requests that may have failed. Each has had any one webhook called once at most.
+    pub failed_tests: u64,
 }
 
 /// One reading of each apiserver that could be reached.
@@ -33,6 +35,8 @@ pub struct Readings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Figure {
     Ended(Outcome),
+    /// Failed calls that were tests by `check`. They are not among the ended, so that no rule goes by them.
+    FailedTest(Outcome),
     /// These are among the answered.
     Denied(DenialCode),
     /// These are among the failed. The webhook answered with this HTTP status.
@@ -73,12 +77,34 @@ impl Tally {
         self.figures().map(|(figure, count)| (figure, count.saturating_sub(earlier.get(figure)))).collect()
     }
 
+    /// Takes so many of its failed calls to have been tests.
+    pub fn with_tests_apart(&self, most: u64) -> Self {
+        let mut apart = Self::default();
+        for (figure, count) in self.figures() {
+            let tests = count.min(most);
+            match figure {
+                Figure::Ended(outcome @ (Outcome::Rejected | Outcome::AdmittedUnchecked)) => {
+                    apart.add(Figure::FailedTest(outcome), tests);
+                    apart.add(figure, count - tests);
+                }
+                Figure::ErrorStatus(_) | Figure::Unusable => apart.add(figure, count - tests),
+                _ => apart.add(figure, count),
+            }
+        }
+        apart
+    }
+
     pub fn answered(&self) -> u64 {
         self.get(Figure::Ended(Outcome::Answered))
     }
 
     pub fn failed(&self) -> u64 {
         self.counts().failed()
+    }
+
+    /// Whether its calls fail, and wait for nearly all of their timeout.
+    pub fn runs_into(&self, timeout: Option<Duration>) -> bool {
+        self.failed() > 0 && self.mean_time().zip(timeout).is_some_and(|(mean, timeout)| mean > timeout * 9 / 10)
     }
 
     pub fn mean_time(&self) -> Option<Duration> {

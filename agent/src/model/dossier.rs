@@ -30,7 +30,9 @@ pub enum Concern {
     Certificate,
     /// The packets do not get there.
     Network,
-    /// It may be any of the others.
+    /// It works. Could a new pod of it start, and could its nodes be drained?
+    Restart,
+    /// It may be any of the faults above.
     Anything,
 }
 
@@ -64,6 +66,11 @@ impl<T> Part<T> {
 
     pub fn is_whole(&self) -> bool {
         matches!(self, Self::Read(_))
+    }
+
+    /// Whether some of it was needed, and is missing.
+    pub fn is_unread(&self) -> bool {
+        !matches!(self, Self::Read(_) | Self::NotNeeded)
     }
 
     pub fn map<U>(&self, convert: impl FnMut(&T) -> Option<U>) -> Part<U> {
@@ -140,6 +147,9 @@ pub struct Dossier {
     pub nodes: Part<NodeObject>,
     /// The CNI's and kube-proxy's, on the masters and on the nodes of the target's pods.
     pub network_pods: Part<PodObject>,
+    /// The DaemonSets of those pods, in all namespaces.
+    pub network_workloads: Part<Workload>,
+    pub budgets: Part<Budget>,
     pub policies: Part<PlainObject>,
     /// The target's own, or those of like names if it has none.
     pub services: Part<ServiceObject>,

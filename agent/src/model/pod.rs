@@ -30,6 +30,9 @@ pub struct Pod {
     pub last_exit: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub running_again_since: Option<WallTime>,
+    /// The image that it cannot pull.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub missing_image: Option<String>,
     /// As kubectl takes it: `deployment/guard`.
     pub owner: Option<String>,
     pub sidecar: Option<Sidecar>,

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::*;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::VariantArray)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::IntoStaticStr, strum::VariantArray,
+)]
 #[strum(serialize_all = "UPPERCASE")]
 pub enum Operation {
     Create,
@@ -29,25 +31,6 @@ impl RequestOutline {
     pub fn in_words(&self) -> String {
         let within = self.namespace.as_ref().map_or(String::new(), |(name, _)| format!(" in {name}"));
         format!("{} of {}{within}", self.operation, self.resource)
-    }
-}
-
-impl Rule {
-    pub fn matches(&self, request: &RequestOutline) -> bool {
-        let has = |list: &[String], wanted: &str| list.iter().any(|item| item == "*" || item == wanted);
-        // `*/*` and `leases/*` also cover the resource itself, and `*` covers no subresource.
-        let covers = |item: &String| match request.resource.split_once('/') {
-            None => ["*", &request.resource].contains(&item.strip_suffix("/*").unwrap_or(item)),
-            Some((resource, part)) => {
-                item.split_once('/').is_some_and(|own| ["*", resource].contains(&own.0) && ["*", part].contains(&own.1))
-            }
-        };
-        let other_scope = if request.namespace.is_some() { "Cluster" } else { "Namespaced" };
-        has(&self.operations, &request.operation.to_string())
-            && has(&self.api_groups, &request.group)
-            && has(&self.api_versions, &request.version)
-            && self.resources.iter().any(covers)
-            && self.scope.as_deref() != Some(other_scope)
     }
 }
 
@@ -112,4 +95,14 @@ impl TestReply {
     pub fn is_a_failure(&self) -> bool {
         matches!(self, Self::CallFailed(..) | Self::PatchDoesNotApply | Self::TimedOut)
     }
+}
+
+/// What one pod has done with a review that was sent straight to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PodReview {
+    Answered,
+    /// Not within its webhook's timeout.
+    Unanswered,
+    /// The review could not be sent, or the pod has turned it down.
+    Untold,
 }

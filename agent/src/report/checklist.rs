@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    terminal::{Palette, Tone, wrap},
+    terminal::{Palette, Tone, escape_controls, wrap},
     text,
     text::Detail,
 };
-use crate::model::{Checklist, ChecklistRow, SCHEMA, Severity, StepResult, Via};
+use crate::model::{Checklist, ChecklistRow, Place, RatedFinding, SCHEMA, Severity, StepResult, Via};
 
 pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
     let cells = |row: &ChecklistRow| {
@@ -40,7 +40,11 @@ pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
     });
     let rating =
         |severity| palette.paint(if severity == Severity::Error { Tone::Bad } else { Tone::Warning }, severity);
-    out.extend(whole.iter().map(|it| text::verdict(Some(rating(it.severity)), &it.finding, detail, palette)));
+    out.extend(whole.iter().map(|it| {
+        let place =
+            it.place.iter().map(|Place { file, line }| text::labelled("file", &format!("{file}:{line}"), palette));
+        text::verdict(Some(rating(it.severity)), &it.finding, detail, palette) + &String::from_iter(place)
+    }));
     let mut rest =
         String::from_iter(risks.iter().map(|it| text::brief_verdict(rating(it.severity), &it.finding, palette)));
     rest.extend((detail == Detail::Brief).then(|| untested(list, palette)));
@@ -62,6 +66,17 @@ pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
         out += &format!("Findings left out by --ignore: {}.\n", list.ignored);
     }
     out.split_off(usize::from(out.starts_with('\n')))
+}
+
+/// What `--wait` is waiting for: the gravest finding, in one line.
+pub fn awaited(list: &Checklist) -> String {
+    let line = |first: &RatedFinding| {
+        let summary = first.finding.root_cause.as_ref().map_or(&first.finding.summary, |found| &found.summary);
+        let others = list.count(first.severity) - 1;
+        let more = if others > 0 { format!(" (and {others} more)") } else { String::new() };
+        format!("hookwatch: waiting: {}\n", escape_controls(&format!("{}: {summary}{more}", first.finding.cause)))
+    };
+    list.findings.first().map(line).unwrap_or_default()
 }
 
 /// One line for each reason.

@@ -37,7 +37,7 @@ pub struct Recorded {
 
 /// A call that has started.
 pub struct Call {
-    id: CallId,
+    pub id: CallId,
     webhook: WebhookName,
     started: Moment,
 }

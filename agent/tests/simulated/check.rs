@@ -26,6 +26,8 @@ pub fn request(via: Via) -> CheckRequest {
         counters: None,
         ignored: Vec::new(),
         makes_calls: false,
+        looks_ahead: true,
+        drained: Vec::new(),
         dial_timeout: Some(Duration::from_secs(1)),
     }
 }

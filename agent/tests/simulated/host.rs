@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use hookwatch::{
     diagnose::{
-        check::Apiserver,
+        check::{Apiserver, Caller},
         lookup::{Dialler, Kernel},
     },
     model::*,
@@ -30,6 +30,9 @@ pub struct Host {
     pub counts: ApiserverCounts,
     /// To a dry-run request.
     pub reply: Option<TestReply>,
+    pub review: Option<PodReview>,
+    /// The API's words for a new pod.
+    pub refusal: Option<&'static str>,
     pub dossier: Dossier,
 }
 
@@ -95,6 +98,21 @@ impl Dialler for Host {
     }
 }
 
+impl Caller for Host {
+    async fn call(&self, _: &Webhook) -> TestCall {
+        let reply = self.reply.clone().unwrap_or(TestReply::Admitted);
+        TestCall::Made { request: "a dry run".into(), reply, took: Duration::from_millis(5) }
+    }
+
+    async fn review_at(&self, _: &Webhook, _: &PodPort) -> PodReview {
+        self.review.unwrap_or(PodReview::Untold)
+    }
+
+    async fn refusal_of_a_pod(&self, _: &Workload) -> Option<OutsideText> {
+        self.refusal.map(OutsideText::from)
+    }
+}
+
 impl Apiserver for Host {
     async fn relay(&self, relay: &Relay) -> Relayed {
         self.relays.get(relay.to.pod.as_str()).cloned().unwrap_or(relayed(RelayReply::Answered(404)))
@@ -103,14 +121,6 @@ impl Apiserver for Host {
     async fn handshake(&self, dial: &Dial, _: Option<&PodPort>) -> DialOutcome {
         let passed = DialOutcome::Passed { took: Duration::from_millis(2), certificate: valid_for(365), served: None };
         self.dials.get(&dial.address).cloned().unwrap_or(passed)
-    }
-
-    async fn call(&self, _: &Webhook) -> TestCall {
-        TestCall::Made {
-            request: "a dry run".into(),
-            reply: self.reply.clone().unwrap_or(TestReply::Admitted),
-            took: Duration::from_millis(5),
-        }
     }
 
     async fn dossiers(&self, requests: Vec<DossierRequest>) -> Vec<(Arc<str>, Dossier)> {
@@ -130,7 +140,7 @@ pub fn counters(counts: ApiserverCounts) -> Counters {
     ];
     let tally = Tally::from_iter(outcomes.map(|(outcome, count)| (Figure::Ended(outcome), count)));
     let webhooks = [((WebhookKind::Validating, WEBHOOK.to_owned()), tally)].into();
-    Counters { read_at: std::time::Instant::now(), process_start: None, webhooks }
+    Counters { read_at: std::time::Instant::now(), process_start: None, webhooks, failed_tests: 0 }
 }
 
 pub fn valid_for(days: u64) -> CertificateVerdict {

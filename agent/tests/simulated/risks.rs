@@ -61,11 +61,12 @@ fn a_risk_is_announced_once_and_again_only_after_it_has_gone() {
     };
     let mut agent = Agent::watching(risky.clone());
     agent.see(risky.clone());
-    assert_eq!(causes(&agent), ["timeout_exceeds_lease"]);
+    let both = ["timeout_exceeds_lease", "blocks_recovery"];
+    assert_eq!(causes(&agent), both);
     agent.see(healthy());
     assert_eq!(agent.status()["risks"], json!([]));
     agent.see(risky);
-    assert_eq!(causes(&agent), ["timeout_exceeds_lease"; 2]);
+    assert_eq!(causes(&agent), both.repeat(2));
 }
 
 #[test]

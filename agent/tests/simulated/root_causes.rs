@@ -128,6 +128,14 @@ fn old_facts_and_coincidences_explain_nothing() {
         (ErrorKind::Closed, parts().with(killed_long_ago)),
         // A pod that is on its way.
         (ErrorKind::NoEndpoints, parts().rolled_out(2, false, new_image).waiting("ContainerCreating")),
+        (
+            ErrorKind::NoEndpoints,
+            parts()
+                .rolled_out(2, false, new_image)
+                .waiting("ContainerCreating")
+                .warning("FailedMount", "failed to sync secret cache", 1)
+                .with(|parts| parts["pods"][0]["metadata"]["creationTimestamp"] = json!(ago(2))),
+        ),
         (ErrorKind::Dns, parts().rolled_out(5, false, new_image).exiting("Error")),
     ];
     for (error, parts) in table {

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     BypassArgs,
-    session::{self, Session, is_named, reason},
+    session::{self, Session, is_named},
 };
 use crate::{
     commands::{check::Checked, print_result},
@@ -48,7 +48,7 @@ pub async fn run(args: &BypassArgs, session: &Session) -> Result<Option<ChangeOu
     let plan = bypass::plan(&named, &Vec::from_iter(errors), &cluster);
     let remedies = Vec::from_iter(plan.remedies.iter().map(|(webhook, remedy)| ((*webhook).clone(), *remedy)));
     let (changes, time) = (changes_of(&remedies), WallTime::from(SystemTime::now()));
-    let reasons = Vec::from_iter(plan.findings.iter().map(|finding| reason(finding)));
+    let reasons = session::reasons(plan.findings.iter().copied());
 
     if changes.is_empty() {
         let is_tested = list

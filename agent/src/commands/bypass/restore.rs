@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     RestoreArgs,
-    session::{self, Session, in_force, is_named, reason},
+    session::{self, Session, in_force, is_named},
 };
 use crate::{
     model::*,
@@ -39,7 +39,7 @@ pub async fn run(args: &RestoreArgs, session: &Session) -> Result<ChangeOutcome>
     let needed = BTreeSet::from_iter(chosen.iter().filter(is_needed).map(|(_, record)| record.time));
     let (ending, staying): (Vec<_>, Vec<_>) = chosen.iter().partition(|(_, record)| !needed.contains(&record.time));
 
-    let mut notes = Vec::from_iter(failures.iter().map(reason));
+    let mut notes = session::reasons(&failures);
     notes.extend(
         (!staying.is_empty()).then(|| "--wait DURATION waits for it to work, and --force ends the bypass now".into()),
     );
@@ -115,7 +115,7 @@ async fn lasting_failures(
         if failures.is_empty() || wait.is_none_or(|wait| began.elapsed() >= wait) {
             return Ok(failures);
         }
-        let reasons = Vec::from_iter(failures.iter().map(reason));
+        let reasons = session::reasons(&failures);
         reasons
             .iter()
             .filter(|reason| !told.contains(*reason))

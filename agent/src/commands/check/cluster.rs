@@ -126,3 +126,18 @@ async fn from_api(args: &CheckArgs, credentials: &Credentials) -> Result<Cluster
         client: Some((connector, client)),
     })
 }
+
+/// A misspelt node holds no pod, and so would seem safe to drain.
+pub async fn refuse_unknown_nodes(client: &kube::Client, nodes: &[String]) -> Result<()> {
+    for node in nodes {
+        let query = form_urlencoded::Serializer::new(String::new())
+            .append_pair("fieldSelector", &format!("metadata.name={node}"))
+            .finish();
+        let listed = client
+            .request::<serde_json::Value>(http::Request::get(format!("/api/v1/nodes?{query}")).body(Vec::new())?)
+            .await;
+        let is_absent = listed.is_ok_and(|list| list["items"].as_array().is_some_and(Vec::is_empty));
+        ensure!(!is_absent, "--drain {node}: this cluster has no node of that name");
+    }
+    Ok(())
+}

@@ -3,6 +3,7 @@
 mod all_contexts;
 mod cluster;
 mod progress;
+mod waiting;
 
 use std::{
     path::PathBuf,
@@ -22,10 +23,10 @@ use super::{
 };
 use crate::{
     diagnose,
-    diagnose::check::Apiserver,
+    diagnose::check::{Apiserver, Caller},
     model::{
-        ApiContact, CheckRequest, Checklist, Cluster, Counters, Dial, DialOutcome, DossierRequest, Ignored, Plan,
-        PodPort, Process, Relay, Relayed, Severity, TestCall, Via, Webhook,
+        ApiContact, CheckRequest, Checklist, Cluster, Counters, Dial, DialOutcome, DossierRequest, Ignored,
+        OutsideText, Plan, PodPort, PodReview, Process, Relay, Relayed, Severity, TestCall, Via, Webhook, Workload,
     },
     observe::cluster::{
         Credentials,
@@ -59,8 +60,7 @@ enum ChosenVia {
 #[command(after_help = "\
 Examples:
   hookwatch check --context production
-  sudo hookwatch check --via host
-  hookwatch check --from install-config.yaml
+  hookwatch check --wait 2m --drain worker-3
   helm template ./chart | hookwatch check --from - --strict")]
 pub struct CheckArgs {
     /// Test from this host, or from the apiserver
@@ -81,8 +81,17 @@ pub struct CheckArgs {
     /// agent's cache
     #[arg(long, hide_short_help = true, env = "HOOKWATCH_NO_DIAL", value_parser = clap::builder::FalseyValueParser::new())]
     no_dial: bool,
-    #[arg(skip)]
-    makes_calls: bool,
+    /// Make no dry-run request
+    #[arg(long, env = "HOOKWATCH_NO_CALL", value_parser = clap::builder::FalseyValueParser::new())]
+    no_call: bool,
+    /// Repeat until all works, for at most this long
+    #[arg(long, env = "HOOKWATCH_WAIT", value_name = "DURATION", value_parser = flags::duration, conflicts_with = "all_contexts")]
+    wait: Option<Duration>,
+    /// Also say what draining this node would break
+    ///
+    /// The flag may be repeated, for nodes that are drained together.
+    #[arg(long, env = "HOOKWATCH_DRAIN", value_name = "NODE", value_delimiter = ',', conflicts_with = "all_contexts")]
+    drain: Vec<String>,
     /// Exit with 1 for warnings too
     #[arg(long, env = "HOOKWATCH_STRICT", value_parser = clap::builder::FalseyValueParser::new())]
     strict: bool,
@@ -91,6 +100,9 @@ pub struct CheckArgs {
     /// With a NAME, this applies to one webhook, configuration or Service. The flag may be repeated.
     #[arg(long, env = "HOOKWATCH_IGNORE", value_name = "CAUSE[=NAME]", value_delimiter = ',', value_parser = ignored)]
     ignore: Vec<Ignored>,
+    /// Whether to leave out the tests of what could go wrong later.
+    #[arg(skip)]
+    is_about_now: bool,
     #[command(flatten)]
     dialling: flags::DialFlags,
 }
@@ -104,7 +116,10 @@ impl CheckArgs {
             from: Vec::new(),
             all_contexts: false,
             no_dial: false,
-            makes_calls: true,
+            no_call: false,
+            wait: None,
+            drain: Vec::new(),
+            is_about_now: true,
             strict: false,
             ignore: Vec::new(),
             dialling: dialling.clone(),
@@ -139,14 +154,16 @@ pub fn run(args: &CheckArgs, format: Format, log_level: LogLevel) -> Result<Exit
     if args.all_contexts {
         return all_contexts::run(args, format);
     }
-    let mut plan = Plan::default();
-    args.from.iter().try_for_each(|path| plan.read(path))?;
+    let plan = Plan::read(&args.from)?;
     allocator::release();
     let apiserver = apiserver_of_this_host(args)?;
     let runtime = super::runtime(MOST_DIALS_AT_ONCE)?;
-    let checked = runtime.block_on(check(args, plan, apiserver, |_| {}));
+    let list = match args.wait {
+        Some(patience) => runtime.block_on(waiting::until_all_works(args, &plan, apiserver.as_ref(), patience)),
+        None => runtime.block_on(check(args, plan, apiserver, |_| {})).map(|checked| checked.list),
+    };
     runtime.shutdown_background();
-    let list = checked?.list;
+    let list = list?;
 
     let text = if format == Format::Json {
         terminal::json(&list) + "\n"
@@ -200,6 +217,9 @@ pub async fn check(
     if via == Via::Apiserver {
         reading.forget_name_servers();
     }
+    if let Some((_, client)) = &reading.client {
+        cluster::refuse_unknown_nodes(client, &args.drain).await?;
+    }
     let credentials = args.dialling.credentials().filter(|_| !matches!(reading.api, ApiContact::NotWanted));
     let cluster_flags = credentials.as_ref().map(Credentials::cluster_flags).unwrap_or_default();
     let ClusterReading { cluster, api, names, counters, client } = reading;
@@ -217,7 +237,9 @@ pub async fn check(
         names,
         counters,
         cluster_flags,
-        makes_calls: args.makes_calls && client.is_some(),
+        makes_calls: !args.no_call && client.is_some(),
+        looks_ahead: !args.is_about_now,
+        drained: args.drain.clone(),
         ignored: args.ignore.clone(),
         dial_timeout: (!args.no_dial).then_some(args.dialling.timeout),
     };
@@ -239,7 +261,7 @@ struct RemoteApiserver<'a> {
     calls: Option<TestCaller<'a>>,
 }
 
-impl Apiserver for RemoteApiserver<'_> {
+impl Caller for RemoteApiserver<'_> {
     async fn call(&self, webhook: &Webhook) -> TestCall {
         match &self.calls {
             Some(calls) => calls.call(webhook).await,
@@ -247,6 +269,19 @@ impl Apiserver for RemoteApiserver<'_> {
         }
     }
 
+    async fn review_at(&self, webhook: &Webhook, pod: &PodPort) -> PodReview {
+        match &self.calls {
+            Some(calls) => calls.review_at(webhook, pod).await,
+            None => PodReview::Untold,
+        }
+    }
+
+    async fn refusal_of_a_pod(&self, workload: &Workload) -> Option<OutsideText> {
+        self.calls.as_ref()?.refusal_of_a_pod(workload).await
+    }
+}
+
+impl Apiserver for RemoteApiserver<'_> {
     async fn dossiers(&self, requests: Vec<DossierRequest>) -> Vec<Gathered> {
         OptionFuture::from(self.client.map(|client| dossier::gather_once(client.clone(), requests)))
             .await

@@ -8,11 +8,12 @@ use std::{
 
 use crate::{
     diagnose::{
-        check::Apiserver,
+        check::{Apiserver, Caller},
         lookup::{Dialler, Kernel},
     },
     model::{
-        Answer, Counters, Dial, DialOutcome, Dialled, DossierRequest, PodPort, Query, Relay, Relayed, TestCall, Webhook,
+        Answer, Counters, Dial, DialOutcome, Dialled, DossierRequest, OutsideText, PodPort, PodReview, Query, Relay,
+        Relayed, TestCall, Webhook, Workload,
     },
     observe::cluster::dossier::Gathered,
 };
@@ -74,10 +75,6 @@ impl<T: Apiserver> Apiserver for Counted<'_, T> {
         self.0.count(self.1.relay(relay)).await
     }
 
-    async fn call(&self, webhook: &Webhook) -> TestCall {
-        self.0.count(self.1.call(webhook)).await
-    }
-
     async fn dossiers(&self, requests: Vec<DossierRequest>) -> Vec<Gathered> {
         self.0.count(self.1.dossiers(requests)).await
     }
@@ -88,5 +85,19 @@ impl<T: Apiserver> Apiserver for Counted<'_, T> {
 
     async fn handshake(&self, dial: &Dial, pod: Option<&PodPort>) -> DialOutcome {
         self.0.count(self.1.handshake(dial, pod)).await
+    }
+}
+
+impl<T: Caller> Caller for Counted<'_, T> {
+    async fn call(&self, webhook: &Webhook) -> TestCall {
+        self.0.count(self.1.call(webhook)).await
+    }
+
+    async fn review_at(&self, webhook: &Webhook, pod: &PodPort) -> PodReview {
+        self.0.count(self.1.review_at(webhook, pod)).await
+    }
+
+    async fn refusal_of_a_pod(&self, workload: &Workload) -> Option<OutsideText> {
+        self.0.count(self.1.refusal_of_a_pod(workload)).await
     }
 }

@@ -15,7 +15,7 @@ use crate::{
         Round,
         check::{Apiserver, Results},
     },
-    model::{Counters, Dial, DialOutcome, DossierRequest, PodPort, Readings, Relay, Relayed, TestCall, Trust, Webhook},
+    model::{Counters, Dial, DialOutcome, DossierRequest, PodPort, Readings, Relay, Relayed, Trust},
     observe::{
         cluster::{Connector, Credentials, apiservers::Apiservers, dossier::Gathered, relay::PodDialler},
         dial,
@@ -126,10 +126,6 @@ impl Apiserver for Tests<'_> {
             passed.remove(&key);
         }
         outcome
-    }
-
-    async fn call(&self, _: &Webhook) -> TestCall {
-        TestCall::NotMade("a monitor has no right to write".into())
     }
 
     /// The engine has them read, as it does for an agent.

@@ -8,6 +8,7 @@ pub mod bypassed;
 mod cni;
 pub mod configuration;
 mod definition;
+pub mod drain;
 pub mod egress;
 pub mod endpoints;
 pub mod fragility;
@@ -18,8 +19,10 @@ mod network;
 mod overlay;
 pub mod policies;
 pub mod proxy;
+pub mod recovery;
 pub mod relayed;
 mod remote_hints;
+pub mod restart;
 pub mod risks;
 pub mod routing;
 pub mod tls;
@@ -159,7 +162,11 @@ pub fn definition(cause: Cause) -> &'static Definition {
         Cause::CertificateExpiring => &fragility::CERTIFICATE_EXPIRING,
         Cause::LatencyNearTimeout => &fragility::LATENCY_NEAR_TIMEOUT,
         Cause::BlocksOwnPods => &fragility::BLOCKS_OWN_PODS,
+        Cause::BlocksRecovery => &recovery::BLOCKS_RECOVERY,
         Cause::SingleReplica => &fragility::SINGLE_REPLICA,
+        Cause::CannotRestart => &restart::CANNOT_RESTART,
+        Cause::BlocksDrain => &drain::BLOCKS_DRAIN,
+        Cause::DrainCausesOutage => &drain::DRAIN_CAUSES_OUTAGE,
         Cause::Bypassed => &bypassed::BYPASSED,
         Cause::Unknown => &unknown::UNKNOWN,
     }

@@ -174,3 +174,14 @@ fn rule(provider: Option<Provider>, ports: &str) -> String {
         }
     }
 }
+
+/// For a call that gets no answer, while each pod answers the same review when the apiserver passes it on.
+pub fn dead_cluster_ip(target: &str, cluster_ip: std::net::SocketAddr) -> Verdict {
+    Verdict::new(
+        Cause::NoServiceRule,
+        format!(
+            "The ClusterIP {cluster_ip} of {target} does not work on a master: a call to it gets no answer, and each of its pods answers the same review"
+        ),
+        "Get kube-proxy or its replacement running on the masters, or start kube-apiserver with `--enable-aggregator-routing`",
+    )
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     configuration, egress, fragility,
     lease::{self, LockUse},
-    proxy,
+    proxy, recovery, restart,
 };
 use crate::{
     diagnose::targets::{Directory, Target},
@@ -27,7 +27,9 @@ pub fn in_cluster(
             .and_then(|target| fragility::blocks_own_pods(webhook, target, cluster));
         risks.extend(verdict.map(|verdict| verdict.about(Subject::of_webhook(webhook))));
     }
+    risks.extend(recovery::risks(cluster, directory, &[]));
     for target in &directory.targets {
+        risks.extend(restart::stuck_rollout(target).map(|verdict| verdict.about(target.subject())));
         let found = configuration::endpoints_in_other_family(target)
             .or_else(|| super::fault_of_the_target(target, apiservers))
             .or_else(|| fragility::single_replica(target));

@@ -4,7 +4,8 @@ use std::fmt::Display;
 
 use super::{Definition, Rule, Verdict};
 use crate::model::{
-    Cause, CertificateFault, CertificateProblem, DefinedIn, Evidence, Hop, TlsFault, WebhookAddress, WebhookKind,
+    Cause, CertificateFault, CertificateProblem, DefinedIn, Evidence, Hop, TlsFault, WallTime, WebhookAddress,
+    WebhookKind,
 };
 
 /// Where the apiserver is told which CA to trust.
@@ -173,4 +174,22 @@ fn client_certificate_fix(kind: WebhookKind) -> &'static str {
             "Stop demanding one, or put a client-certificate and a client-key in the user of that webhook's kubeconfig, and restart the apiserver"
         }
     }
+}
+
+pub fn bundle_is_not_base64(webhook: &str) -> Verdict {
+    let summary = format!("The caBundle of {webhook} is not base64, so the API would refuse it");
+    Verdict::new(
+        Cause::CertificateInvalid,
+        summary,
+        "Put the CA there in base64, or leave the caBundle out for an injector to fill in",
+    )
+}
+
+pub fn bundle_has_expired(webhook: &str, time: WallTime) -> Verdict {
+    let summary = format!("Each CA in the caBundle of {webhook} has expired, the last at {}", time.short());
+    Verdict::new(
+        Cause::CertificateInvalid,
+        summary,
+        "Renew the CA and put it in the caBundle. If its key changes, issue the webhook's certificate again too",
+    )
 }

@@ -26,6 +26,14 @@ pub fn unexplained(who: impl std::fmt::Display, error: &str) -> Verdict {
     Verdict::new(Cause::Unknown, format!("The call to {who} failed ({error}), and no connection shows why"), fix)
 }
 
+pub fn test_call_fails(who: &str, error: &str) -> Verdict {
+    Verdict::new(
+        Cause::Unknown,
+        format!("The call to {who} fails ({error}), and no other test shows why"),
+        "Read the webhook's log: if the request is in it, the fault is the webhook's. Otherwise check its name, its address and the way there from the masters",
+    )
+}
+
 pub fn call_fails_and_pods_answer(who: &str, error: &str) -> Verdict {
     Verdict::new(
         Cause::Unknown,
@@ -93,7 +101,7 @@ pub fn calls_fail_now(webhook: &WebhookName, has_an_unreadable_bundle: bool, ris
         Figure::ErrorStatus(status) if count * 2 > counts.failed() => Some(status),
         _ => None,
     });
-    let runs_out = rise.mean_time().zip(webhook.timeout()).is_some_and(|(mean, timeout)| mean > timeout * 9 / 10);
+    let runs_out = rise.runs_into(webhook.timeout());
     let verdict = match status {
         _ if webhook.kind == WebhookKind::Mutating && rise.get(Figure::Unusable) * 2 > counts.failed() => {
             super::answer::unusable(name, AnswerFault::PatchDoesNotApply).saying_also(summary)
@@ -108,7 +116,7 @@ pub fn calls_fail_now(webhook: &WebhookName, has_an_unreadable_bundle: bool, ris
             format!(
                 "{summary}. They wait for their whole timeout, so either the webhook hangs, or a master cannot reach its address"
             ),
-            "Read the webhook's log: if the requests are in it, the webhook hangs. Otherwise check kube-proxy and the routes on the masters. `hookwatch check` on a master tells the two apart",
+            "Read the webhook's log: if the requests are in it, the webhook hangs. Otherwise check kube-proxy and the routes on the masters. `hookwatch check` tells the two apart, on a master or with the right to create `pods/proxy`",
         ),
         None => Verdict::new(
             Cause::Unknown,

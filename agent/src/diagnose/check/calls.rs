@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::{Apiserver, Observation, Results};
+use super::{Observation, Results};
 use crate::{
     diagnose::{
-        causes::{Verdict, answer, by_error, unknown, webhook},
+        causes::{Verdict, answer, by_error, unknown},
         targets::Directory,
     },
     model::*,
@@ -16,10 +16,20 @@ use crate::{
 /// A call that has taken this share of its timeout has run into it.
 const NEARLY_ALL: f32 = 0.95;
 
+/// The tests that take a right to write, although they store nothing. A monitor has no such right.
+pub trait Caller {
+    /// Has the apiserver call a webhook.
+    fn call(&self, webhook: &Webhook) -> impl Future<Output = TestCall>;
+    fn review_at(&self, webhook: &Webhook, pod: &PodPort) -> impl Future<Output = PodReview>;
+    /// The API's message, if it would refuse a new pod.
+    fn refusal_of_a_pod(&self, workload: &Workload) -> impl Future<Output = Option<OutsideText>>;
+}
+
 pub struct Calls<'a>(Vec<(&'a Webhook, TestCall)>);
 
 /// What is known besides the calls.
 pub struct Circumstances<'a> {
+    pub cluster: &'a Cluster,
     pub directory: &'a Directory,
     pub egress: Egress,
     pub via: Via,
@@ -28,7 +38,7 @@ pub struct Circumstances<'a> {
 
 impl<'a> Calls<'a> {
     /// None is made to a webhook whose Service is known to be unable to work.
-    pub async fn make(webhooks: &'a [Webhook], directory: &Directory, apiserver: &impl Apiserver) -> Self {
+    pub async fn make(webhooks: &'a [Webhook], directory: &Directory, apiserver: &impl Caller) -> Self {
         let can_work =
             |webhook: &&Webhook| directory.of_server(&webhook.server).is_none_or(|target| !target.is_unusable());
         let of_the_api =
@@ -69,12 +79,23 @@ impl<'a> Calls<'a> {
                 let error = by_error::made_exact(error, failing, around.time);
                 let by_the_error =
                     by_error::verdict(&error, failing.id.kind, Some(&failing.server), &who, around.egress);
-                Some(by_the_error.unwrap_or_else(|| without_an_answer(failing, &error, results, around)))
+                Some(by_the_error.unwrap_or_else(|| without_an_answer(failing, &error, results)))
             }
             TestReply::PatchDoesNotApply if tested.id == failing.id && self.is_the_only_one_to_patch(failing) => {
                 Some(answer::unusable(&who, AnswerFault::PatchDoesNotApply))
             }
             _ => None,
+        })
+    }
+
+    /// Whether a test request has waited for a webhook's whole timeout, and has failed for that.
+    pub fn ran_out_at(&self, webhook: &Webhook) -> bool {
+        self.0.iter().any(|(_, call)| match call {
+            TestCall::Made { reply: TestReply::CallFailed(name, error), .. } => {
+                *name == webhook.id.name
+                    && matches!(error.kind, ErrorKind::Deadline | ErrorKind::Timeout | ErrorKind::DialTimeout)
+            }
+            _ => false,
         })
     }
 
@@ -132,13 +153,11 @@ fn was_answered(webhook: &Webhook, reply: &TestReply, took: Duration, rise: Opti
     Err(why_not)
 }
 
-fn without_an_answer(failing: &Webhook, error: &CallError, results: &Results, around: &Circumstances) -> Verdict {
+fn without_an_answer(failing: &Webhook, error: &CallError, results: &Results) -> Verdict {
     let who = failing.server.name();
-    // From a master, the handshakes have taken the apiserver's own way.
-    let way_works = around.via == Via::Host && !around.egress.is_indirect();
-    match error.kind {
-        ErrorKind::Deadline if way_works => webhook::given_up(who),
-        _ if results.show(&who, Observation::Reached) => unknown::call_fails_and_pods_answer(&who, &error.text),
-        _ => unknown::unexplained(who, &error.text),
+    if results.show(&who, Observation::Reached) {
+        unknown::call_fails_and_pods_answer(&who, &error.text)
+    } else {
+        unknown::test_call_fails(&who, &error.text)
     }
 }

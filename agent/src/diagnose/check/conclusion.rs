@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    Apiserver,
+    Apiserver, planned,
     results::{Fault, Results},
 };
 use crate::{
     diagnose::{advice::Adviser, root_causes::Background, targets::Directory},
     model::{
-        Cause, Checklist, ChecklistRow, Concern, Diagnosis, Dossier, DossierRequest, Evidence, Ignored, Profile,
-        RatedFinding, SCHEMA, Severity, Step, StepResult, Via, Webhook,
+        Cause, Checklist, ChecklistRow, Concern, Diagnosis, Dossier, DossierRequest, Evidence, Ignored, Places, Plan,
+        Profile, RatedFinding, SCHEMA, Severity, Step, StepResult, Via, Webhook,
     },
 };
 
@@ -43,6 +43,7 @@ pub async fn with_root_causes(
     mut results: Results,
     adviser: &Adviser<'_>,
     master: Option<(&str, &Profile)>,
+    plan: &Plan,
     apiserver: &impl Apiserver,
 ) -> Results {
     let (master, profile) = master.unzip();
@@ -54,8 +55,10 @@ pub async fn with_root_causes(
             known.concern = Concern::Anything;
         }
     }
-    let (dossiers, unread) =
-        (BTreeMap::from_iter(apiserver.dossiers(requests.into_values().collect()).await), Dossier::default());
+    let (dossiers, unread) = (
+        BTreeMap::from_iter(planned::dossiers(plan, requests.into_values().collect(), apiserver).await),
+        Dossier::default(),
+    );
     for fault in results.faults.iter_mut().filter(|fault| fault.severity == Severity::Error) {
         let dossier = adviser.target(&fault.diagnosis).and_then(|target| dossiers.get(&target.name)).unwrap_or(&unread);
         let background =
@@ -85,16 +88,18 @@ pub fn checklist(
     Results { mut rows, faults, .. }: Results,
     via: Via,
     ignored: &[Ignored],
+    places: &Places,
     adviser: &Adviser,
 ) -> Checklist {
     let untested = count_untested(adviser.directory, &rows);
     let (mut findings, mut gone) = (Vec::new(), Vec::new());
     for Fault { severity, diagnosis } in faults {
         match ignored.iter().try_fold(diagnosis.clone(), |left, ignored| ignored.leaves(left)) {
-            Some(left) if severity == Severity::Error => {
-                findings.push(RatedFinding { severity, finding: adviser.finding(left) })
+            Some(left) => {
+                let place = places.of(&left.subject).cloned();
+                let finding = if severity == Severity::Error { adviser.finding(left) } else { adviser.warning(left) };
+                findings.push(RatedFinding { severity, finding, place });
             }
-            Some(left) => findings.push(RatedFinding { severity, finding: adviser.warning(left) }),
             None => gone.push(diagnosis),
         }
     }
@@ -113,7 +118,7 @@ pub fn checklist(
 /// The webhooks that no row shows to work or to fail.
 fn count_untested(directory: &Directory, rows: &[ChecklistRow]) -> usize {
     let is_a_test = |row: &&ChecklistRow| {
-        row.result == StepResult::Failed
+        (row.result == StepResult::Failed && row.check != Step::Drain)
             || (row.result != StepResult::Skipped && matches!(row.check, Step::Handshake | Step::Call | Step::Counters))
     };
     let tested = BTreeSet::from_iter(rows.iter().filter(is_a_test).map(|row| row.subject.as_str()));

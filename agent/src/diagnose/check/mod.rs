@@ -3,11 +3,14 @@
 
 mod api;
 mod availability;
+mod bundles;
 mod calls;
 mod conclusion;
 mod counters;
+mod forecast;
 mod from_host;
 mod handshakes;
+mod hangs;
 mod names;
 mod planned;
 mod ranges;
@@ -17,16 +20,18 @@ mod through_proxy;
 
 use std::{collections::BTreeSet, time::Duration};
 
-use futures_util::future::join;
+use futures_util::future::join3;
 use ipnet::IpNet;
 
-use self::{
-    calls::{Calls, Circumstances},
-    handshakes::Dialling,
-};
 pub use self::{
+    calls::Caller,
     results::{Fault, Observation, Results},
     through_apiserver::Apiserver,
+};
+use self::{
+    calls::{Calls, Circumstances},
+    forecast::Forecast,
+    handshakes::Dialling,
 };
 use super::{
     advice::Adviser,
@@ -38,14 +43,18 @@ use crate::{
     diagnose::causes::bypassed,
     model::{
         ApiContact, CacheFreshness, Cause, CheckRequest, Checklist, Cluster, ClusterFlags, Counters, Diagnosis, Egress,
-        Process, Profile, Severity, Step, Subject, Via, WallTime, Webhook,
+        Places, Process, Profile, Severity, Step, Subject, Via, WallTime, Webhook,
     },
 };
 
 const THROUGH_ITSELF: &str =
     "it is called through the apiserver itself, and no aggregated API is known to serve its path";
 
-pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apiserver: &impl Apiserver) -> Checklist {
+pub async fn run(
+    mut request: CheckRequest,
+    host: &(impl Kernel + Dialler),
+    apiserver: &(impl Apiserver + Caller),
+) -> Checklist {
     let found = |Process { name, pid, .. }: &Process| {
         Results::passed("apiserver", Step::Configuration, format!("{name} ({pid})"))
     };
@@ -53,6 +62,7 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     results += api::check(&request.api, &request.cluster);
     results += request.names.iter().map(names::check).sum();
     planned::add(&request.plan, &mut request.cluster);
+    results += planned::left_out(&request.plan);
     results += planned::check_older_locks(&request.plan, &request.cluster);
 
     let running = request.apiserver.as_ref().map(|process| &process.profile);
@@ -73,6 +83,8 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
     for target in directory.targets.iter().cloned() {
         if target.server.is_the_apiserver() {
             results += Results::skipped(&target.name, Step::Handshake, THROUGH_ITSELF);
+        } else if target.endpoints.is_some() && matches!(request.api, ApiContact::NotWanted) {
+            results += Results::skipped(&target.name, Step::Handshake, "its addresses are those of another cluster");
         } else if request.via == Via::Host && !is_tunnelled && through_proxy::carries(&dialling, &target) {
             proxied.push(target);
         } else if profiles.iter().any(|profile| proxy::carries_url(profile, &target.server)) {
@@ -92,25 +104,32 @@ pub async fn run(mut request: CheckRequest, host: &(impl Kernel + Dialler), apis
         results += through_apiserver::check(&dialling, &relayed, &results, apiserver).await;
     };
     let called = if request.makes_calls { &cluster.webhooks[..] } else { &[] };
-    let ((), calls) = join(handshakes, Calls::make(called, &directory, apiserver)).await;
+    let ((), calls, forecast) =
+        join3(handshakes, Calls::make(called, &directory, apiserver), Forecast::read(&request, &directory, apiserver))
+            .await;
+    results += bundles::check(cluster, &results, request.time);
     results = availability::weigh(results, &directory, egress);
     if profiles.is_empty() {
         results += counters::check_terminating(first_reading, cluster, &directory, &results);
     }
-    results = calls
-        .with_failures(results, &Circumstances { directory: &directory, egress, via: request.via, time: request.time });
+    let around = Circumstances { cluster, directory: &directory, egress, via: request.via, time: request.time };
+    results = calls.with_failures(results, &around);
     let mut rises = None;
     if let Some(first) = &request.counters {
         (results, rises) = counters::weigh(results, first, cluster, apiserver).await;
     }
+    results =
+        hangs::tell_apart(results, &calls, rises.as_ref(), &around, request.makes_calls.then_some(apiserver)).await;
     results += calls.rows(rises.as_ref(), &results);
     results += check_bypasses(cluster, &results, request.time);
 
     let adviser = Adviser { cluster, directory: &directory, time: request.time, cluster_flags: &request.cluster_flags };
     let master = running.map(|profile| (request.node.as_str(), profile));
-    let results =
-        conclusion::with_root_causes(conclusion::refine(results, &adviser), &adviser, master, apiserver).await;
-    conclusion::checklist(results, request.via, &request.ignored, &adviser)
+    let results = conclusion::refine(results, &adviser);
+    let mut results =
+        forecast.add_to(conclusion::with_root_causes(results, &adviser, master, &request.plan, apiserver).await);
+    results += planned::passed(&request.plan, &results);
+    conclusion::checklist(results, request.via, &request.ignored, &request.plan.places, &adviser)
 }
 
 fn check_bypasses(cluster: &Cluster, earlier: &Results, now: WallTime) -> Results {
@@ -153,6 +172,7 @@ pub fn unreachable(why: &str) -> Checklist {
         Results::fault("apiserver", Step::Api, Severity::Error, diagnosis),
         Via::Apiserver,
         &[],
+        &Places::default(),
         &adviser,
     )
 }

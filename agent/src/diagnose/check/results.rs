@@ -95,6 +95,15 @@ impl Results {
         Self { faults: vec![Fault { severity, diagnosis }], ..row }
     }
 
+    /// Adds results, and drops the earlier faults that they repeat.
+    pub fn replace_with(&mut self, newer: Self) {
+        let keys = BTreeSet::from_iter(newer.faults.iter().map(|fault| fault.diagnosis.key()));
+        let rows = BTreeSet::from_iter(newer.rows.iter().filter_map(|row| Some((&row.subject, row.cause?))));
+        self.faults.retain(|fault| !keys.contains(&fault.diagnosis.key()));
+        self.rows.retain(|row| row.cause.is_none_or(|cause| !rows.contains(&(&row.subject, cause))));
+        *self += newer;
+    }
+
     pub fn showing(mut self, target: impl ToString, observation: Observation) -> Self {
         self.observations.insert((target.to_string(), observation));
         self

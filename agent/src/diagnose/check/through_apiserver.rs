@@ -24,7 +24,7 @@ use crate::{
     },
     model::{
         Cause, CertificateFault, Counters, Dial, DialOutcome, Dossier, DossierRequest, Egress, Ends, PodPort, Relay,
-        RelayReply, Relayed, Rule, Severity, Step, Subject, TargetNames, TestCall, TlsFault, Trust, Webhook, listed,
+        RelayReply, Relayed, Rule, Severity, Step, Subject, TargetNames, TlsFault, Trust, Webhook, listed,
     },
 };
 
@@ -33,8 +33,6 @@ pub trait Apiserver {
     fn relay(&self, relay: &Relay) -> impl Future<Output = Relayed>;
     /// A handshake through a port-forward to the pod, or else straight from this machine.
     fn handshake(&self, dial: &Dial, pod: Option<&PodPort>) -> impl Future<Output = DialOutcome>;
-    /// Has it call a webhook, with a request that stores nothing.
-    fn call(&self, webhook: &Webhook) -> impl Future<Output = TestCall>;
     /// Each with its target's name.
     fn dossiers(&self, requests: Vec<DossierRequest>) -> impl Future<Output = Vec<(Arc<str>, Dossier)>>;
     /// A second reading of the apiserver that gave the `first`, at least `pause` after that.

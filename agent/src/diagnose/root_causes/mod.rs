@@ -3,6 +3,7 @@
 //!
 //! `general` needs no rule: it quotes the cluster's own words. A rule earns its place by giving a better fix than that.
 
+pub mod ahead;
 pub mod called_pod;
 mod case;
 mod certificates;
@@ -80,14 +81,20 @@ pub fn request(
     cluster: &Cluster,
     master: Option<&str>,
 ) -> Option<DossierRequest> {
+    let request = request_about(concern(diagnosis.cause)?, target, cluster)?;
+    Some(DossierRequest { pod: diagnosis.subject.names.pod.clone(), master: master.map(String::from), ..request })
+}
+
+/// `None` for a target that has no Service of its own.
+pub fn request_about(concern: Concern, target: &Target, cluster: &Cluster) -> Option<DossierRequest> {
     Some(DossierRequest {
         target: target.name.clone(),
         service: target.server.service().filter(|_| !target.server.is_the_apiserver())?.clone(),
         selector: target.selector.clone(),
         webhooks: cluster.webhooks.iter().filter(|webhook| webhook.server == target.server).cloned().collect(),
-        concern: concern(diagnosis.cause)?,
-        pod: diagnosis.subject.names.pod.clone(),
-        master: master.map(String::from),
+        concern,
+        pod: None,
+        master: None,
     })
 }
 

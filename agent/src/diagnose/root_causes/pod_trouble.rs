@@ -8,7 +8,7 @@ use crate::model::*;
 /// Once a container has run for this long, the way in which it last ended explains nothing.
 pub const EXIT_EXPLAINS_FOR: Duration = Duration::from_mins(2);
 /// A program may fail its readiness probe for this long while it starts, besides the probe's own delay.
-const TIME_TO_START: Duration = Duration::from_secs(10);
+pub const TIME_TO_START: Duration = Duration::from_secs(10);
 
 /// The trouble that says the most comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -5,7 +5,7 @@ use super::{
     case::Case,
     explanation::{Explanation, by, change, of_condition, of_event, quotation, state},
     issuers, logs, network,
-    pod_trouble::{Trouble, TroubleKind},
+    pod_trouble::{TIME_TO_START, Trouble, TroubleKind},
     rollout::{Rollout, TemplatePart, is_outdated},
     scheduling,
 };
@@ -198,9 +198,6 @@ fn missing_mount(case: &Case, trouble: Trouble) -> Option<Explanation> {
     let pod = trouble.pod;
     let event = case.event_on_pod(pod, |event| event.reason == "FailedMount" && event.message.contains("not found"));
     let said = of_waiting(trouble).filter(|fact| fact.text.contains("not found")).or_else(|| of_event(event?));
-    let mounts = [MountKind::Secret, MountKind::ConfigMap].into_iter().flat_map(|kind| {
-        pod.spec.mounted(kind).into_iter().filter(|(_, is_optional)| !is_optional).map(move |(name, _)| (kind, name))
-    });
     let is_missing = |(kind, name): &(MountKind, &str)| {
         let is_said =
             said.as_ref().is_some_and(|fact| fact.text.contains(&format!("{kind} \"{name}\"").to_lowercase()));
@@ -208,7 +205,7 @@ fn missing_mount(case: &Case, trouble: Trouble) -> Option<Explanation> {
         // The Event stays for a while after the Secret has come.
         secrets.map_or(is_said, |secrets| secrets.items().iter().all(|secret| secret.metadata.name != *name))
     };
-    let (kind, name) = mounts.into_iter().find(is_missing)?;
+    let (kind, name) = pod.spec.needed_mounts().find(is_missing)?;
     Some(needs_what_is_missing(case, pod, kind, name).citing_first(said))
 }
 
@@ -230,7 +227,9 @@ fn cannot_start(case: &Case, trouble: Trouble) -> Option<Explanation> {
     let event = case.event_on_pod(pod, |event| {
         event.r#type == "Warning" && event.reason != "FailedScheduling" && case.is_current(event)
     });
-    let said = of_waiting(trouble).or_else(|| of_event(event?))?;
+    // The first try at a mount or a sandbox often fails, and the next one works.
+    let is_new = pod.metadata.creation_timestamp.is_some_and(|time| case.background.now.since(time) < TIME_TO_START);
+    let said = of_waiting(trouble).or_else(|| of_event(event.filter(|_| !is_new)?))?;
     let is_the_networks =
         event.is_some_and(|event| ["FailedCreatePodSandBox", "NetworkNotReady"].contains(&event.reason.as_str()));
     if is_the_networks {

@@ -11,8 +11,6 @@ use super::{
 use crate::model::*;
 
 const MOST_NAMED: usize = 3;
-/// A rollout begins within this time of the write that has asked for it.
-const WRITE_TO_ROLLOUT: std::time::Duration = std::time::Duration::from_secs(2);
 
 /// The parts of a pod's template, by the faults that a change to them can cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,6 +42,8 @@ impl TemplatePart {
 pub struct Rollout<'a> {
     workload: &'a Workload,
     time: Option<WallTime>,
+    /// When the revision before it was made.
+    time_before: Option<WallTime>,
     /// Each to follow "The rollout".
     differences: Vec<(TemplatePart, String)>,
     /// The revision to go back to, if that is not simply the one before.
@@ -72,6 +72,7 @@ impl<'a> Rollout<'a> {
                 return Some(Self {
                     workload,
                     time,
+                    time_before: older.metadata.creation_timestamp,
                     differences,
                     to_revision,
                     before: &older.template().spec,
@@ -89,12 +90,17 @@ impl<'a> Rollout<'a> {
         Self::to_blame(case, case.workload_of(pod)?, matters).filter(|_| !is_outdated(case, pod))
     }
 
-    /// The one client that has written since, and that owns a field of the kind that has changed.
+    /// The one client that owns a field of the kind that has changed, and that has written since the revision before.
+    ///
+    /// The rollout's own time would not do, since with the strategy `Recreate` it begins only once the old pods are gone.
     fn author(&self) -> Option<&FieldOwner> {
         let fields = self.differences.iter().flat_map(|(part, _)| part.fields());
-        let has_written_since = |owner: &&FieldOwner| owner.time.map(|time| time + WRITE_TO_ROLLOUT) >= self.time;
-        let owners =
-            Vec::from_iter(fields.flat_map(|field| self.workload.metadata.owners_of(field)).filter(has_written_since));
+        let mut owners = Vec::from_iter(fields.flat_map(|field| self.workload.metadata.owners_of(field)));
+        // The times are in whole seconds, so one that equals the revision's counts only if none is later.
+        let has_a_later_one = owners.iter().any(|owner| owner.time > self.time_before);
+        owners.retain(
+            |owner| if has_a_later_one { owner.time > self.time_before } else { owner.time == self.time_before },
+        );
         owners.first().copied().filter(|first| owners.iter().all(|other| other.manager == first.manager))
     }
 
@@ -269,7 +275,10 @@ pub fn began_with_the_outage(case: &Case) -> Option<Explanation> {
     let pods = case.suspect_pods();
     let are_all_new = pods.iter().all(|pod| !is_outdated(case, pod) && pod.status.holds("Ready").is_some());
     let rollout = Rollout::of_pod(case, pods.first().filter(|_| are_all_new)?, |_| true)?;
-    let certainty = case.timing(rollout.time)?;
+    // One that was asked for after the first failure is a response to it.
+    let asked_for = rollout.author().and_then(|author| author.time).or(rollout.time);
+    let is_a_response = asked_for.zip(case.background.began).is_some_and(|(time, began)| time > began);
+    let certainty = case.timing(rollout.time).filter(|_| !is_a_response)?;
     // With no cause known, the fault may as well be the network's.
     let certainty = if case.cause() == Cause::Unknown { Certainty::Possible } else { certainty };
     let explanation = Explanation::new(RootRule::BadRollout, certainty, rollout.told(case));

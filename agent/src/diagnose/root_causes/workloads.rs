@@ -48,7 +48,7 @@ pub fn pods_refused(case: &Case) -> Option<Explanation> {
     workloads.into_iter().find_map(|workload| refusal(case, workload))
 }
 
-pub fn refusal(case: &Case, workload: &Workload) -> Option<Explanation> {
+fn refusal(case: &Case, workload: &Workload) -> Option<Explanation> {
     let is_its_refusal = |event: &ClusterEvent| {
         let mut revisions =
             case.dossier.revisions.items().iter().filter(|it| it.metadata.is_owned_by(&workload.metadata));
@@ -61,6 +61,11 @@ pub fn refusal(case: &Case, workload: &Workload) -> Option<Explanation> {
     let (event, condition) = (case.latest_event(is_its_refusal), workload.status.holds("ReplicaFailure"));
     let message = event.map(|event| &event.message).or(condition.map(|condition| &condition.message))?.unmasked();
     let said = event.and_then(of_event).or_else(|| of_condition(&workload.title(), condition?));
+    Some(refused_with(case, workload, message).citing_first(said))
+}
+
+/// `message` is the API's.
+pub fn refused_with(case: &Case, workload: &Workload, message: &str) -> Explanation {
     let name_after = |words: &str| {
         let name =
             message.split_once(words)?.1.split(|it: char| !it.is_ascii_alphanumeric() && !"-.".contains(it)).next()?;
@@ -72,7 +77,7 @@ pub fn refusal(case: &Case, workload: &Workload) -> Option<Explanation> {
     let refused = |why: String, step: Fix| {
         Explanation::stated(RootRule::PodsRefused, format!("{cannot}: {why}")).fixed_by(fix![step, then.clone()])
     };
-    let explanation = if let Some(webhook) = name_after("failed calling webhook \"") {
+    if let Some(webhook) = name_after("failed calling webhook \"") {
         if case.target.webhooks.iter().any(|own| own.name == webhook) {
             let summary = format!("{webhook} fails closed on its own pods, so {cannot} while it is down");
             Explanation::stated(RootRule::Deadlock, summary).fixed_by(fix!["Take the way out", then, FOR_GOOD])
@@ -112,16 +117,13 @@ pub fn refusal(case: &Case, workload: &Workload) -> Option<Explanation> {
         )
     } else {
         refused("the API refuses them".into(), "Mend what that message says".into())
-    };
-    Some(explanation.citing_first(said))
+    }
 }
 
 /// A webhook that is called at a pod's address has no Service that would lead to its workload.
 pub fn url_of_a_pod_that_it_blocks(case: &Case) -> Option<Explanation> {
     let address = case.target.server.socket_address().filter(|address| !address.ip().is_loopback())?;
-    let blocks_pods = |webhook: &&Webhook| {
-        webhook.id.failure_policy == Some(FailurePolicy::Fail) && webhook.scope.rules.iter().any(Rule::covers_new_pods)
-    };
+    let blocks_pods = |webhook: &&Webhook| webhook.fails_closed_on_new_pods();
     let webhook =
         &case.failing_webhooks().into_iter().find(blocks_pods).filter(|_| case.cause() == Cause::Refused)?.id.name;
     let summary = format!(

@@ -137,9 +137,7 @@ impl Target {
                 }
             },
         };
-        if let Some(service) = server.service().filter(|_| !server.is_the_apiserver()) {
-            target.note_how_pods_are_created(service.parts().0, webhooks, cluster);
-        }
+        target.note_how_pods_are_created(webhooks, cluster);
         if let Some(host) = host {
             let ips = host.parse().map(|ip| vec![ip]).ok().or_else(|| cluster.hosts.get(host).cloned());
             target.absence = ips.as_ref().is_some_and(Vec::is_empty).then_some(Absence::Address);
@@ -148,15 +146,20 @@ impl Target {
         target
     }
 
-    fn note_how_pods_are_created(&mut self, namespace: &str, webhooks: &[&Webhook], cluster: &Cluster) {
+    fn note_how_pods_are_created(&mut self, webhooks: &[&Webhook], cluster: &Cluster) {
         if !self.selector.is_empty() && self.pods.as_ref().is_some_and(Vec::is_empty) {
             self.removals = removals(webhooks, cluster);
         }
+        let blocking = webhooks.iter().filter(|webhook| self.has_its_pods_blocked_by(webhook, cluster));
+        self.blocking_own_pods = blocking.map(|webhook| webhook.id.clone()).collect();
+    }
+
+    pub fn has_its_pods_blocked_by(&self, webhook: &Webhook, cluster: &Cluster) -> bool {
         let labels = self.pods.iter().flatten().map(|pod| &pod.labels).next();
-        let blocks = |webhook: &&&Webhook| {
-            cluster.blocks_new_pod(webhook, namespace, labels.unwrap_or(&self.selector), labels.is_some())
-        };
-        self.blocking_own_pods = webhooks.iter().filter(blocks).map(|webhook| webhook.id.clone()).collect();
+        let service = self.server.service().filter(|_| !self.server.is_the_apiserver());
+        service.is_some_and(|it| {
+            cluster.blocks_new_pod(webhook, it.parts().0, labels.unwrap_or(&self.selector), labels.is_some())
+        })
     }
 
     pub fn removal_commands(&self) -> Fix {

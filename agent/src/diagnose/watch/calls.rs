@@ -30,6 +30,7 @@ impl Engine {
                 self.known.calls.watch(pid, kinds, at);
             }
             CallStep::Started { id, webhook, server } => self.call_started(&process, id, webhook, server, at),
+            CallStep::IsATest(id) => self.known.calls.get_mut(id).into_iter().for_each(|call| call.is_a_test = true),
             CallStep::Progressed { id, way } => self.call_progressed(&process, id, way),
             CallStep::Certificate { id, certificate } => {
                 if let Some(call) = self.known.calls.get_mut(id) {
@@ -118,7 +119,7 @@ impl Engine {
         }
         let result = open.as_ref().map_or(result.clone(), |call| call.correct(result, span.end));
         let is_cut_short = open.as_ref().is_some_and(|call| call.is_cut_short(&result, span.end));
-        let outcome = result.outcome();
+        let (outcome, is_a_test) = (result.outcome(), open.as_ref().is_some_and(|call| call.is_a_test));
         if let Some(flow) = open.as_ref().and_then(|call| call.flow) {
             self.flows.call_ended(flow, id, outcome, span.end, &self.known);
             self.settle();
@@ -142,6 +143,7 @@ impl Engine {
             outcome,
             denial,
             is_cut_short,
+            is_a_test,
         };
         if self.known.scope.is_named(&call.process) {
             self.known.slow_answers.add(&call);

@@ -18,14 +18,18 @@ use crate::{
 /// An older change is not offered as the reason.
 const RECENT: Duration = Duration::from_mins(15);
 
-/// For each server, the latest change of each kind.
 #[derive(Debug, Default)]
-pub struct ClusterChanges(BTreeMap<WebhookAddress, BTreeMap<ChangeKindDiscriminants, (Moment, ChangeKind, String)>>);
+pub struct ClusterChanges {
+    /// For each server, the latest change of each kind.
+    latest: BTreeMap<WebhookAddress, BTreeMap<ChangeKindDiscriminants, (Moment, ChangeKind, String)>>,
+    /// The last pods of the Services that have none now. A rollout may remove all before it makes the first new one.
+    last_pods: BTreeMap<ServiceName, Vec<Pod>>,
+}
 
 impl ClusterChanges {
     /// For just before `known` takes in the `new` view.
     pub fn compare(&mut self, known: &Scope, new: &Cluster, now: Moment) {
-        self.0.retain(|_, changes| changes.values().any(|(at, ..)| now.since(*at) < RECENT));
+        self.latest.retain(|_, changes| changes.values().any(|(at, ..)| now.since(*at) < RECENT));
         // When something changed while the API was out of reach is not known.
         if known.names != CacheFreshness::Current {
             return;
@@ -37,21 +41,26 @@ impl ClusterChanges {
                 continue;
             };
             let server = new.server_of(webhook);
-            let of_service = server.service().map(|name| of_service(name, old, new)).unwrap_or_default();
+            let of_service =
+                server.service().map(|name| of_service(name, old, new, self.last_pods.get(name))).unwrap_or_default();
             for (kind, what) in of_webhook(before, webhook).into_iter().chain(of_service) {
-                self.0.entry(server.clone()).or_default().insert((&kind).into(), (now, kind, what));
+                self.latest.entry(server.clone()).or_default().insert((&kind).into(), (now, kind, what));
             }
         }
+        let has_none = |name: &ServiceName| new.pods.get(name).is_some_and(Vec::is_empty);
+        self.last_pods.retain(|name, _| has_none(name));
+        let emptied = old.pods.iter().filter(|(name, pods)| !pods.is_empty() && has_none(name));
+        self.last_pods.extend(emptied.map(|(name, pods)| (name.clone(), pods.clone())));
     }
 
     /// When the `caBundle` of one of a server's webhooks last changed.
     pub fn of_bundle(&self, server: &WebhookAddress) -> Option<Moment> {
-        Some(self.0.get(server)?.get(&ChangeKindDiscriminants::Bundle)?.0)
+        Some(self.latest.get(server)?.get(&ChangeKindDiscriminants::Bundle)?.0)
     }
 
     pub fn recent(&self, server: &WebhookAddress, now: Moment, time: WallTime) -> Vec<SeenChange> {
         let recent =
-            self.0.get(server).into_iter().flat_map(BTreeMap::values).filter(|(at, ..)| now.since(*at) < RECENT);
+            self.latest.get(server).into_iter().flat_map(BTreeMap::values).filter(|(at, ..)| now.since(*at) < RECENT);
         recent
             .map(|(at, kind, what)| SeenChange { kind: kind.clone(), time: time - now.since(*at), what: what.clone() })
             .collect()
@@ -82,7 +91,12 @@ fn of_webhook(old: &Webhook, new: &Webhook) -> Vec<(ChangeKind, String)> {
     settings.into_iter().chain(bundle).collect()
 }
 
-fn of_service(name: &ServiceName, old: &Cluster, new: &Cluster) -> Vec<(ChangeKind, String)> {
+fn of_service(
+    name: &ServiceName,
+    old: &Cluster,
+    new: &Cluster,
+    last_pods: Option<&Vec<Pod>>,
+) -> Vec<(ChangeKind, String)> {
     let (before, after) = match (old.services.get(name), new.services.get(name)) {
         (Some(Some(before)), Some(Some(after))) => (before, after),
         (Some(Some(_)), Some(None)) => {
@@ -105,7 +119,7 @@ fn of_service(name: &ServiceName, old: &Cluster, new: &Cluster) -> Vec<(ChangeKi
                 .map(|what| (ChangeKind::Endpoints, format!("the endpoints of {name} changed: {what}"))),
         );
     }
-    if let Some((before, after)) = old.pods.get(name).zip(new.pods.get(name)) {
+    if let Some((before, after)) = last_pods.or(old.pods.get(name)).zip(new.pods.get(name)) {
         let is_of_a_new_revision = |pod: &&Pod| {
             let mut siblings = before.iter().filter(|other| other.owner == pod.owner).peekable();
             siblings.peek().is_some() && siblings.all(|other| other.revision() != pod.revision())

@@ -37,6 +37,7 @@ pub struct OpenCall {
     pub flow: Option<FlowKey>,
     /// The certificate of its connection. That is reported about once a minute for each connection.
     pub certificate: Option<Box<CertificateDates>>,
+    pub is_a_test: bool,
 }
 
 #[derive(Debug)]
@@ -53,6 +54,8 @@ pub struct EndedCall {
     pub denial: Option<DenialCode>,
     /// Its request ran out of time before the webhook's own timeout.
     pub is_cut_short: bool,
+    /// hookwatch's own dry runs are counted, as the apiserver counts them. They neither begin an outage nor end one.
+    pub is_a_test: bool,
 }
 
 /// Of the calls to one server.
@@ -100,7 +103,18 @@ impl OpenCall {
             None if is_aggregated => thresholds.response * AGGREGATED_PATIENCE,
             None => thresholds.response,
         };
-        Self { pid, webhook, server, route, started, threshold, timeout, flow: None, certificate: None }
+        Self {
+            pid,
+            webhook,
+            server,
+            route,
+            started,
+            threshold,
+            timeout,
+            flow: None,
+            certificate: None,
+            is_a_test: false,
+        }
     }
 
     /// What a result means for this webhook, which the uprobes do not know.

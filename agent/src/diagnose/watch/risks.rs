@@ -51,6 +51,8 @@ impl ActiveRisks {
             let first_due = now
                 + match diagnosis.cause {
                     Cause::SingleReplica if changing.contains(&diagnosis.subject.names.service.as_ref()) => POD_START,
+                    // A new pod may fail once, and work at its next try.
+                    Cause::CannotRestart => POD_START,
                     cause if cause == Cause::SingleReplica || breaks_calls(cause) => RISK_GRACE,
                     _ => Duration::ZERO,
                 };

@@ -303,7 +303,7 @@ impl Driver {
                         let is_watched = self.engine.known.scope.process(report.pid).is_some();
                         self.failed_calls += u64::from(is_watched && result.outcome() == Outcome::Rejected);
                     }
-                    CallStep::Progressed { id, .. } | CallStep::Certificate { id, .. } => {
+                    CallStep::Progressed { id, .. } | CallStep::Certificate { id, .. } | CallStep::IsATest(id) => {
                         *id = CallId(self.ended_calls)
                     }
                     CallStep::Watching(_) | CallStep::Lost(_) | CallStep::Tallied { .. } => {}

@@ -34,6 +34,7 @@ pub enum Arguments {
     Call {
         webhook: WebhookName,
         server: Option<WebhookAddress>,
+        is_a_test: bool,
     },
     End {
         webhook: WebhookName,
@@ -138,10 +139,8 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
         let gap = if first > (texts[1].len() + texts[2].len()) as u64 { " ... " } else { "" };
         String::from_utf8_lossy(&[texts[1], gap.as_bytes(), texts[2]].concat()).into_owned()
     };
-    let of_a_file = |kind: WebhookKind| Arguments::Call {
-        webhook: WebhookName::new(kind.to_string(), kind),
-        server: host(texts[1]),
-    };
+    let call = |webhook, server| Arguments::Call { webhook, server, is_a_test: header.is_a_test == 1 };
+    let of_a_file = |kind: WebhookKind| call(WebhookName::new(kind.to_string(), kind), host(texts[1]));
     Some(match header.function {
         CALL_VALIDATING | CALL_MUTATING => {
             let kind = if header.function == CALL_MUTATING { WebhookKind::Mutating } else { WebhookKind::Validating };
@@ -150,7 +149,7 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
                 policies.into_iter().find(|(_, length)| *length as u64 == third).map(|(policy, _)| policy);
             let timeout_seconds = (1..=30).contains(&first).then_some(first as u32);
             let server = if texts[2].is_empty() { url(texts[1]) } else { service(texts[1], texts[2], second) };
-            Arguments::Call { webhook: WebhookName { failure_policy, timeout_seconds, ..webhook(kind)? }, server }
+            call(WebhookName { failure_policy, timeout_seconds, ..webhook(kind)? }, server)
         }
         // A denial may give any code.
         OBSERVE_END if second <= i32::MAX as u64 && third <= 1 => {
@@ -164,7 +163,7 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
         }
         OBSERVE_FAIL_OPEN => Arguments::FailOpen(observed()?),
         CALL_ERROR => Arguments::CallError(message()),
-        CALL_CONVERSION => Arguments::Call { webhook: webhook(WebhookKind::Conversion)?, server: authority(texts[1]) },
+        CALL_CONVERSION => call(webhook(WebhookKind::Conversion)?, authority(texts[1])),
         CONVERSION_ANSWERED => Arguments::ConversionAnswered,
         CONVERSION_FAILED => Arguments::ConversionFailed { took: took()? },
         URL_ERROR => Arguments::UrlError(typed_error(header, texts)),
@@ -172,7 +171,7 @@ fn arguments(header: &CallHeader, texts: [&[u8]; 3]) -> Option<Arguments> {
 
         CALL_AGGREGATED | PROXY_REFUSED => match aggregated_api(&[texts[0], texts[2]].concat()) {
             Some(webhook) if header.function == PROXY_REFUSED => Arguments::ProxyRefused(webhook, first),
-            Some(webhook) => Arguments::Call { webhook, server: host(texts[1]) },
+            Some(webhook) => call(webhook, host(texts[1])),
             None => Arguments::Unrelated,
         },
         PROXY_ANSWERED => Arguments::ProxyAnswered(first),

@@ -24,14 +24,27 @@ pub enum Unreadable {
 }
 
 pub async fn counters(client: &Client) -> Result<Counters, Unreadable> {
-    let (mut webhooks, mut process_start) = (Tallies::new(), None);
+    let (mut webhooks, mut process_start, mut failed_tests) = (Tallies::new(), None, 0);
     let read = for_each_line(client, |line| match line.strip_prefix("process_start_time_seconds ") {
         Some(seconds) => process_start = seconds.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok()),
-        None => add_sample(line, &mut webhooks).unwrap_or_default(),
+        None => {
+            failed_tests += count_of_test_marks(line).unwrap_or(0);
+            add_sample(line, &mut webhooks);
+        }
     });
     let headers = read.await?;
     let fixed_start = headers.get("process-start-time-unix").and_then(|value| value.to_str().ok()?.parse().ok());
-    Ok(Counters { read_at: Instant::now(), process_start: start_of_process(process_start, fixed_start), webhooks })
+    let process_start = start_of_process(process_start, fixed_start);
+    Ok(Counters { read_at: Instant::now(), process_start, webhooks, failed_tests })
+}
+
+/// Nobody else asks for a health check as a dry run, so the apiserver's count of these is that of our failed tests.
+pub const MARK_OF_A_FAILED_TEST: &str = "/livez?dryRun=All";
+
+fn count_of_test_marks(line: &str) -> Option<u64> {
+    let (labels, value) = line.strip_prefix("apiserver_request_total{")?.rsplit_once("} ")?;
+    let is_a_mark = label(labels, "dry_run") == Some("All") && label(labels, "subresource") == Some("/livez");
+    value.parse::<f64>().ok().filter(|_| is_a_mark).map(|count| count as u64)
 }
 
 /// The metric moves by whole seconds when the host's clock is stepped, and the header does not. The metric's fraction

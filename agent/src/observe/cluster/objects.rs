@@ -63,6 +63,7 @@ pub struct Spec {
 #[serde(default)]
 struct Container {
     name: String,
+    image: String,
     ports: Vec<Port>,
 }
 
@@ -313,8 +314,13 @@ impl Object {
         let ports = Vec::from_iter(own.flat_map(|container| tcp_ports(&container.ports)));
         let is_terminating = self.metadata.deletion_timestamp.is_some();
         let created = self.metadata.creation_timestamp.as_ref().map(object_metadata::wall_time);
+        let cannot_pull = |container: &&Container| {
+            let status = self.status.containers().find(|status| status.name == container.name);
+            status.and_then(|status| status.state.waiting.as_ref()).is_some_and(|it| it.reason.contains("Image"))
+        };
         Pod {
             name: self.name().to_owned(),
+            missing_image: containers().find(cannot_pull).map(|container| container.image.clone()),
             state: if is_terminating { PodState::Ended } else { self.status.state() },
             ports: ports.iter().map(|(port, _)| *port).collect(),
             named_ports: ports

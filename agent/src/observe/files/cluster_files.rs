@@ -2,7 +2,7 @@
 
 use super::{
     FileError,
-    plan::{extra_arguments, or_default, ranges, text},
+    plan::{add_arguments, embedded, extra_arguments, items, or_default, ranges, text},
     yaml::Node,
 };
 use crate::{
@@ -32,7 +32,21 @@ impl Plan {
         };
         let service = or_default(ranges(document, &["networking", "serviceSubnet"])?, service);
         let pod = or_default(ranges(document, &["networking", "podSubnet"])?, pod);
-        self.apiserver(PlannedNetworks { machine: Vec::new(), service, pod }, &Flags::default(), None);
+        let masters = items(document, &["nodes"])?
+            .iter()
+            .filter(|node| node.find(&["role"]).and_then(Node::text) != Some("worker"));
+        let (mut flags, mut mounts) = (Flags::default(), Vec::new());
+        for part in [document].into_iter().chain(masters) {
+            for mount in items(part, &["extraMounts"])? {
+                mounts.extend(text(mount, &["containerPath"])?.zip(text(mount, &["hostPath"])?));
+            }
+            for patch in items(part, &["kubeadmConfigPatches"])? {
+                for inner in embedded(patch)? {
+                    add_arguments(&mut flags, inner.find(&["apiServer", "extraArgs"]));
+                }
+            }
+        }
+        self.apiserver_with_mounts(PlannedNetworks { machine: Vec::new(), service, pod }, &flags, None, &mounts);
         Ok(())
     }
 

@@ -1,7 +1,9 @@
 //! Configuration files as people save them. No error from here quotes a file: they hold secrets.
 
 mod cluster_files;
+mod folders;
 mod node;
+mod objects;
 pub mod plan;
 pub mod text;
 pub mod yaml;

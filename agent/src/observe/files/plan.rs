@@ -1,105 +1,82 @@
 //! What `check --from` takes from each kind of configuration file.
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-};
+use std::path::Path;
 
 use ipnet::IpNet;
 
 use super::{FileError, yaml::Node};
 use crate::{
-    model::{Plan, PlannedNetworks, Profile, Service, ServiceName, WebhookKind},
+    model::{Place, Places, Plan, PlannedNetworks, Profile},
     observe::{
-        cluster::objects::{self, Admission, Conversion, Spec},
+        cluster::objects,
         profile::{self, Flags, k3s},
     },
 };
 
-/// The findings on many more would not fit in 1 GiB.
-const MOST_WEBHOOKS: usize = 50_000;
+/// The apiserver's flags whose files configure webhooks.
+const FILES_OF_WEBHOOKS: [&str; 4] = [
+    "authorization-config",
+    "authorization-webhook-config-file",
+    "authentication-token-webhook-config-file",
+    "audit-webhook-config-file",
+];
 
 impl Plan {
-    /// Adds a file, or as kubectl does each manifest in a folder.
-    pub fn read(&mut self, path: &Path) -> anyhow::Result<()> {
-        let size = |plan: &Self| plan.networks.len() + plan.webhooks.len();
-        let (before, is_manifest) = (size(self), |path: &PathBuf| {
-            path.extension().is_some_and(|it| ["yaml", "yml", "json"].iter().any(|own| it == *own))
-        });
-        let files = match std::fs::read_dir(path) {
-            Ok(entries) => entries.flatten().map(|entry| entry.path()).filter(is_manifest).collect(),
-            Err(_) => BTreeSet::from([path.to_owned()]),
-        };
-        files.iter().try_for_each(|file| super::read(file, |documents| self.add(documents)))?;
-        anyhow::ensure!(
-            size(self) > before,
-            "{}: line 1: nothing to check: expected objects that configure webhooks, the kube-apiserver pod, or the cluster's \
- configuration for kubeadm, OpenShift, k3s, RKE2, k0s, kind, Talos or Cluster API",
-            super::name(path)
-        );
-        Ok(())
-    }
-
-    pub fn add(&mut self, documents: Vec<Node>) -> Result<(), FileError> {
+    /// `file` is how findings name it.
+    pub fn add(&mut self, file: &str, documents: Vec<Node>) -> Result<(), FileError> {
+        self.places.reading = Place { file: file.into(), line: documents.first().map_or(1, Node::line) };
         self.talos(&documents)?;
         documents
             .into_iter()
             .try_for_each(|document| document.items().iter().try_for_each(|item| self.document(item, None)))
     }
 
-    /// Takes only admission webhooks, so that no file can have further ones read.
-    pub fn add_webhooks(&mut self, documents: &[Node]) -> Result<(), FileError> {
-        for document in documents {
-            let name = text(document, &["metadata", "name"])?.unwrap_or_default();
-            match text(document, &["kind"])? {
-                Some("ValidatingWebhookConfiguration") => self.admission(document, name, WebhookKind::Validating)?,
-                Some("MutatingWebhookConfiguration") => self.admission(document, name, WebhookKind::Mutating)?,
-                _ => self.add_webhooks(items(document, &["items"])?)?,
-            }
+    /// A line of the file that is being read.
+    pub(super) fn place(&self, line: usize) -> Place {
+        Place { line, ..self.places.reading.clone() }
+    }
+
+    pub(super) fn leave_out(&mut self, line: usize, why: String) {
+        self.left_out.push((format!("{}:{line}", self.places.reading.file), why));
+    }
+
+    fn add_networks(&mut self, networks: PlannedNetworks) {
+        let Places { ranges, cluster, reading, .. } = &mut self.places;
+        cluster.get_or_insert_with(|| reading.clone());
+        for range in [&networks.machine, &networks.service, &networks.pod].into_iter().flatten() {
+            ranges.entry(*range).or_insert_with(|| reading.clone());
         }
-        Ok(())
+        self.networks.push(networks);
     }
 
     /// The API leaves the kind out of a list's items, so it is `implied` by the list's.
     fn document(&mut self, document: &Node, implied: Option<&str>) -> Result<(), FileError> {
+        self.places.reading.line = document.line();
+        self.any_kind(document, implied)
+    }
+
+    fn any_kind(&mut self, document: &Node, implied: Option<&str>) -> Result<(), FileError> {
         let name = text(document, &["metadata", "name"])?.unwrap_or_default();
         match text(document, &["kind"])?.or(implied) {
             Some(kind) if kind.ends_with("List") => {
                 let implied = kind.strip_suffix("List").filter(|kind| !kind.is_empty());
                 items(document, &["items"])?.iter().try_for_each(|item| self.document(item, implied))?;
             }
-            Some("ValidatingWebhookConfiguration") => self.admission(document, name, WebhookKind::Validating)?,
-            Some("MutatingWebhookConfiguration") => self.admission(document, name, WebhookKind::Mutating)?,
-            Some("CustomResourceDefinition") => {
-                if let Some(node) = document.get(&["spec", "conversion"])? {
-                    self.webhooks.extend(
-                        objects::conversion(name, node.to::<Conversion>()?).map_err(|cause| node.fault(cause))?,
-                    );
-                }
-            }
-            Some("APIService") => self.webhooks.extend(
-                document
-                    .get(&["spec"])?
-                    .map(Node::to::<Spec>)
-                    .transpose()?
-                    .and_then(|spec| objects::aggregated(name, spec)),
-            ),
             Some("ClusterConfiguration") => self.kubeadm(document)?,
-            Some("Cluster") => self.cluster(document)?,
+            Some("Cluster" | "cluster") => self.cluster(document)?,
             Some("ClusterConfig") => self.k0s(document)?,
-            Some("Service") => self.service(document, name)?,
-            Some("Pod") => self.static_pod(document)?,
+            Some("Pod") => {
+                self.static_pod(document)?;
+                self.object("Pod", document)?;
+            }
             // kubeadm and OpenShift keep their configuration in the cluster like this.
             Some("ConfigMap") => {
                 for key in ["ClusterConfiguration", "install-config"] {
-                    let Some((node, inner)) = document.get(&["data", key])?.and_then(|node| Some((node, node.text()?)))
-                    else {
-                        continue;
-                    };
-                    let shift = |fault: FileError| FileError { line: node.line() + fault.line - 1, ..fault };
-                    super::yaml::parse(inner.as_bytes())
-                        .and_then(|inner| inner.iter().try_for_each(|inner| self.document(inner, None)))
-                        .map_err(shift)?;
+                    let Some(node) = document.get(&["data", key])? else { continue };
+                    embedded(node)?
+                        .iter()
+                        .try_for_each(|inner| self.any_kind(inner, None))
+                        .map_err(|fault| within(node, fault))?;
                 }
             }
             None | Some("InstallConfig")
@@ -122,40 +99,9 @@ impl Plan {
                 items(document, &["items"])?.iter().try_for_each(|item| self.document(item, None))?;
             }
             None if document.is_map() => self.k3s(document)?,
-            _ => {}
+            Some(kind) => self.object(kind, document)?,
+            None => {}
         }
-        Ok(())
-    }
-
-    fn admission(&mut self, document: &Node, name: &str, kind: WebhookKind) -> Result<(), FileError> {
-        for node in items(document, &["webhooks"])? {
-            if self.webhooks.len() >= MOST_WEBHOOKS {
-                return Err(node.fault(format!("more than {MOST_WEBHOOKS} webhooks; check them in parts")));
-            }
-            self.webhooks
-                .push(objects::admission(name, kind, node.to::<Admission>()?).map_err(|cause| node.fault(cause))?);
-        }
-        Ok(())
-    }
-
-    /// Of a Service only the ports matter, and any other kind of that name is left alone.
-    fn service(&mut self, document: &Node, name: &str) -> Result<(), FileError> {
-        if text(document, &["apiVersion"])?.is_some_and(|version| version != "v1") {
-            return Ok(());
-        }
-        let mut service = Service {
-            external_name: text(document, &["spec", "externalName"])?.map(String::from),
-            ..Service::default()
-        };
-        for port in items(document, &["spec", "ports"])? {
-            if text(port, &["protocol"])?.is_none_or(|protocol| protocol == "TCP") {
-                service
-                    .ports
-                    .extend(text(port, &["port"])?.and_then(|number| Some((number.parse().ok()?, String::new()))));
-            }
-        }
-        let namespace = text(document, &["metadata", "namespace"])?.unwrap_or_default();
-        self.services.insert(ServiceName::new(namespace, name), service);
         Ok(())
     }
 
@@ -169,7 +115,7 @@ impl Plan {
             service: or_default(service, "172.30.0.0/16"),
             pod: list("clusterNetwork", "clusterNetworks")?,
         };
-        self.networks.push(networks);
+        self.add_networks(networks);
         self.api_names.extend(
             text(document, &["baseDomain"])?
                 .filter(|_| !name.is_empty())
@@ -253,19 +199,41 @@ impl Plan {
     }
 
     pub(super) fn apiserver(&mut self, networks: PlannedNetworks, flags: &Flags, environment: Option<&Node>) {
+        self.apiserver_with_mounts(networks, flags, environment, &[]);
+    }
+
+    /// `mounts` has paths as the apiserver sees them, each with that on this machine.
+    pub(super) fn apiserver_with_mounts(
+        &mut self,
+        networks: PlannedNetworks,
+        flags: &Flags,
+        environment: Option<&Node>,
+        mounts: &[(&str, &str)],
+    ) {
         let variables = || environment.into_iter().flat_map(Node::entries).chain(named_values(environment));
         let variable =
             |wanted: &str| variables().filter(|(name, _)| *name == wanted).last()?.1.text().map(str::to_owned);
         let file = |path: &str| {
-            std::fs::metadata(path)
+            let on_this_machine = |(inside, outside): &(&str, &str)| {
+                let rest = Path::new(path).strip_prefix(inside).ok()?;
+                Some(Path::new(outside).components().chain(rest.components()).collect())
+            };
+            let path: std::path::PathBuf = mounts.iter().find_map(on_this_machine).unwrap_or(path.into());
+            std::fs::metadata(&path)
                 .is_ok_and(|about| about.is_file() && about.len() < 1 << 20)
                 .then(|| std::fs::read(path).ok())?
         };
+        for flag in
+            FILES_OF_WEBHOOKS.into_iter().filter(|flag| flags.get(flag).is_some_and(|path| file(path).is_none()))
+        {
+            let why = format!("the file of --{flag} is not on this machine, so its webhook is untested");
+            self.leave_out(self.places.reading.line, why);
+        }
         self.apiservers.push(Profile {
             service_ranges: networks.service.clone(),
             ..profile::of_flags(flags, &variable, &profile::Surroundings::of_files(&file))
         });
-        self.networks.push(networks);
+        self.add_networks(networks);
     }
 }
 
@@ -273,20 +241,33 @@ pub(super) fn text<'a>(node: &'a Node, path: &[&str]) -> Result<Option<&'a str>,
     Ok(node.get(path)?.and_then(Node::text))
 }
 
-fn items<'a>(node: &'a Node, path: &[&str]) -> Result<&'a [Node], FileError> {
+pub(super) fn items<'a>(node: &'a Node, path: &[&str]) -> Result<&'a [Node], FileError> {
     Ok(node.get(path)?.map(Node::items).unwrap_or_default())
 }
 
 /// An apiserver's flags, as a map or as a list of names and values, and the service ranges if they are among them.
 pub(super) fn extra_arguments(arguments: Option<&Node>) -> Result<(Flags, Option<Vec<IpNet>>), FileError> {
-    let (mut flags, mut service) = (Flags::default(), None);
-    for (name, value) in arguments.iter().flat_map(|node| node.entries()).chain(named_values(arguments)) {
-        flags.push(name, value.text().unwrap_or_default());
-        if name == "service-cluster-ip-range" {
-            service = Some(ranges(value, &[])?);
-        }
-    }
-    Ok((flags, service))
+    let mut flags = Flags::default();
+    add_arguments(&mut flags, arguments);
+    let given = arguments_in(arguments).filter(|(name, _)| *name == "service-cluster-ip-range").last();
+    Ok((flags, given.map(|(_, value)| ranges(value, &[])).transpose()?))
+}
+
+pub(super) fn add_arguments(flags: &mut Flags, arguments: Option<&Node>) {
+    arguments_in(arguments).for_each(|(name, value)| flags.push(name, value.text().unwrap_or_default()));
+}
+
+fn arguments_in(arguments: Option<&Node>) -> impl Iterator<Item = (&str, &Node)> {
+    arguments.into_iter().flat_map(Node::entries).chain(named_values(arguments))
+}
+
+/// The documents in a string. An error has its line in the outer file.
+pub(super) fn embedded(node: &Node) -> Result<Vec<Node>, FileError> {
+    super::yaml::parse(node.exact_text().unwrap_or_default().as_bytes()).map_err(|fault| within(node, fault))
+}
+
+fn within(outer: &Node, fault: FileError) -> FileError {
+    FileError { line: outer.line() + fault.line - 1, ..fault }
 }
 
 fn named_values(list: Option<&Node>) -> impl Iterator<Item = (&str, &Node)> {

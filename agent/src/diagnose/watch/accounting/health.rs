@@ -76,7 +76,9 @@ impl Health {
         if let Some(diagnosis) = diagnosis {
             self.failed((FailureKind::Call(call.outcome), 1), diagnosis, call.started..call.ended);
         } else if call.outcome == Outcome::Answered {
-            self.succeeded(call.started);
+            if !call.is_a_test {
+                self.succeeded(call.started);
+            }
             recent.answers = Times::one(call.took());
         }
         self.last_minute.add(&recent, call.ended);

@@ -202,7 +202,7 @@ impl Accounting {
     pub fn call_ended(&mut self, call: &EndedCall, known: &Known) {
         self.counts_of(call, &known.scope).ended(call, None);
         self.backends.add(call, None, &known.scope);
-        if call.outcome == Outcome::Answered {
+        if call.outcome == Outcome::Answered && !call.is_a_test {
             self.incidents.answered(call.process.netns, || call.server_name().into(), call.ended, &known.scope);
         }
     }
@@ -249,7 +249,7 @@ impl Accounting {
         // Its request is counted already, as the failure of the webhook call that it passed on.
         let is_passed_on =
             webhook.kind == WebhookKind::Aggregated && call.target(&known.scope).is_some_and(Target::serves_webhooks);
-        if !is_passed_on {
+        if !is_passed_on && (!call.is_a_test || self.incidents.is_open(&label, &known.scope)) {
             events.extend(self.incidents.add(
                 &label,
                 &diagnosis,
@@ -355,8 +355,11 @@ fn name_of(webhooks: &WebhookCounts, scope: &Scope, process: &Process, address: 
     listed.or_else(|| called().filter(|name| name.parse() != Ok(address))).cloned()
 }
 
-fn impact_of(EndedCall { webhook, outcome, .. }: &EndedCall) -> String {
+fn impact_of(EndedCall { webhook, outcome, is_a_test, .. }: &EndedCall) -> String {
     match webhook.kind {
+        _ if *is_a_test => {
+            format!("This was a dry run by hookwatch. While calls fail, {}", webhook.effect_of_failure())
+        }
         WebhookKind::Aggregated => format!("The request failed. While calls fail, {}", webhook.effect_of_failure()),
         kind if kind.is_in_a_file() => {
             format!("This attempt failed, and may be retried. While calls fail, {}", webhook.effect_of_failure())

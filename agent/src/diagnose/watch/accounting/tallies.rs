@@ -23,7 +23,9 @@ impl Accounting {
         let label = Label { name: name.into(), netns: *netns };
         let mut events = Vec::new();
         for outcome in [Outcome::Rejected, Outcome::AdmittedUnchecked] {
-            let count = tally.get(Figure::Ended(outcome));
+            let is_open = tally.failed() > 0 || self.incidents.is_open(&label, &known.scope);
+            let tests = if is_open { tally.get(Figure::FailedTest(outcome)) } else { 0 };
+            let count = tally.get(Figure::Ended(outcome)) + tests;
             if count > 0 {
                 events.extend(self.incidents.add(
                     &label,

@@ -165,7 +165,9 @@ impl WebhookCalls {
     pub fn ended(&mut self, call: &EndedCall, diagnosis: Option<Arc<Diagnosis>>) {
         let (ended, took, outcome) = (call.ended, call.took(), call.outcome);
         *self.outcomes.entry(outcome).or_default() += 1;
-        self.attempts.add(outcome, 1, ended);
+        if !call.is_a_test {
+            self.attempts.add(outcome, 1, ended);
+        }
         self.durations.add(took);
         self.latest.drain(..(self.latest.len() + 1).saturating_sub(LATEST_CALLS));
         self.latest.push_back(PastCall {
@@ -185,6 +187,7 @@ impl WebhookCalls {
                     *self.outcomes.entry(outcome).or_default() += count;
                     self.attempts.add(outcome, count, now);
                 }
+                Figure::FailedTest(outcome) => *self.outcomes.entry(outcome).or_default() += count,
                 Figure::Denied(code) => *self.denials.entry(code).or_default() += count,
                 _ => {}
             }

@@ -9,6 +9,7 @@ const MOST_APISERVERS: usize = 64;
 #[derive(Default)]
 struct Baseline {
     tallies: Tallies,
+    failed_tests: u64,
     /// The number of the latest reading that it was in.
     read_in: u64,
 }
@@ -48,14 +49,20 @@ impl Baselines {
                 }
                 let failed = counters.webhooks.iter().filter(|(_, tally)| is_older && tally.failed() > 0);
                 new.failed_before.extend(failed.map(|(webhook, tally)| (webhook.clone(), tally.clone())));
-                Baseline { tallies: if is_older { counters.webhooks.clone() } else { Tallies::new() }, read_in: 0 }
+                if is_older {
+                    Baseline { tallies: counters.webhooks.clone(), failed_tests: counters.failed_tests, read_in: 0 }
+                } else {
+                    Baseline::default()
+                }
             });
             baseline.read_in = self.readings;
+            let failed_tests = counters.failed_tests.saturating_sub(baseline.failed_tests);
+            baseline.failed_tests += failed_tests;
             for (webhook, tally) in &counters.webhooks {
                 let counted = baseline.tallies.entry(webhook.clone()).or_default();
                 let rise = tally.since(counted);
                 counted.add_all(&rise);
-                new.tallies.entry(webhook.clone()).or_default().add_all(&rise);
+                new.tallies.entry(webhook.clone()).or_default().add_all(&rise.with_tests_apart(failed_tests));
             }
         }
         if self.all.values().any(|baseline| baseline.read_in + 1 == self.readings) {

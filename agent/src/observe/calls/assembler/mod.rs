@@ -214,9 +214,11 @@ impl GoroutineState {
     /// Returns when to settle the call, if nothing more comes.
     fn take(&mut self, pid: Pid, at: Moment, arguments: Arguments, reports: &mut CallReports) -> Moment {
         match arguments {
-            Arguments::Call { webhook, server } => {
+            Arguments::Call { webhook, server, is_a_test } => {
                 if !self.call.as_ref().is_some_and(|call| call.end.is_none() && call.webhook == webhook) {
                     self.start(pid, webhook, server, at, reports);
+                    let id = self.call.as_ref().map(|call| call.id).filter(|_| is_a_test);
+                    reports.queue.extend(id.map(|id| CallReport { pid, at, step: CallStep::IsATest(id) }));
                 }
             }
             Arguments::Rejection(rejection) => self.rejection = Some(rejection),

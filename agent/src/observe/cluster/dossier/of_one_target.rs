@@ -17,23 +17,6 @@ const MOST_NODES: usize = 6;
 const MOST_MOUNTS: usize = 6;
 const MASTER_LABEL: &str = "node-role.kubernetes.io/control-plane";
 
-/// The DaemonSets of CNIs and service proxies have one of these in their name.
-const NETWORK_PROGRAMS: [&str; 13] = [
-    "flannel",
-    "calico",
-    "canal",
-    "cilium",
-    "weave",
-    "antrea",
-    "kindnet",
-    "kube-router",
-    "kube-ovn",
-    "ovnkube",
-    "aws-node",
-    "kube-proxy",
-    "cni",
-];
-
 pub struct Gathering<'a> {
     pub request: &'a DossierRequest,
     pub access: Access,
@@ -47,6 +30,9 @@ pub struct Gathering<'a> {
 
 impl Gathering<'_> {
     pub async fn dossier(&self) -> Dossier {
+        if self.request.concern == Concern::Restart {
+            return self.for_a_restart().await;
+        }
         let mut dossier = Dossier::default();
         (dossier.pods, dossier.workloads, dossier.services) =
             tokio::join!(self.pods(), self.workloads(), self.services());
@@ -71,6 +57,45 @@ impl Gathering<'_> {
             }
         }
         dossier
+    }
+
+    /// For a target that works. The parts that say why are read only once something is seen to be wrong.
+    async fn for_a_restart(&self) -> Dossier {
+        let mut dossier = Dossier::default();
+        (dossier.workloads, dossier.network_workloads) = tokio::join!(self.workloads(), self.network_workloads());
+        if !dossier.workloads.items().iter().any(|workload| self.makes_its_pods(workload)) {
+            return dossier;
+        }
+        let nodes = async { Part::clone(&*self.cluster.get(ListRequest::new("", "nodes", None)).await) };
+        (dossier.pods, dossier.budgets, dossier.nodes, dossier.secrets, dossier.config_maps) = tokio::join!(
+            self.pods(),
+            self.list("policy", "poddisruptionbudgets"),
+            nodes,
+            self.secrets(&dossier),
+            self.config_maps(&dossier)
+        );
+        let lacks_a_secret = self.mounted(&dossier, MountKind::Secret).len() > dossier.secrets.items().len()
+            && dossier.secrets.is_whole();
+        if lacks_a_secret || dossier.pods.items().iter().any(|pod| pod.status.holds("Ready").is_none()) {
+            (dossier.revisions, dossier.logs, dossier.certificates, dossier.services) = tokio::join!(
+                self.revisions(&dossier),
+                self.logs(&dossier),
+                self.certificates(&dossier),
+                self.services()
+            );
+            (dossier.events, dossier.issuers) = tokio::join!(self.events(&dossier), self.issuers(&dossier));
+        }
+        dossier
+    }
+
+    async fn network_workloads(&self) -> Part<Workload> {
+        if !self.request.webhooks.iter().any(Webhook::fails_closed_on_new_pods) {
+            return Part::NotNeeded;
+        }
+        self.cluster.get(ListRequest::new("apps", "daemonsets", None)).await.map(|workload: &Workload| {
+            is_part_of_the_network(&workload.metadata.name)
+                .then(|| Workload { kind: WorkloadKind::DaemonSet, ..workload.clone() })
+        })
     }
 
     fn is_about(&self, concern: Concern) -> bool {
@@ -157,7 +182,7 @@ impl Gathering<'_> {
 
     async fn logs(&self, dossier: &Dossier) -> Part<Log> {
         match self.access {
-            _ if dossier.pods.items().is_empty() || !self.is_about(Concern::Pods) => Part::NotNeeded,
+            _ if dossier.pods.items().is_empty() || self.request.concern == Concern::Certificate => Part::NotNeeded,
             Access::ObjectsOnly => Part::NotAllowed,
             _ => logs::read(self.namespace.client, dossier.pods.items(), self.request.pod.as_deref()).await,
         }
@@ -240,8 +265,7 @@ impl Gathering<'_> {
 
     async fn config_maps(&self, dossier: &Dossier) -> Part<PlainObject> {
         let mut names = self.mounted(dossier, MountKind::ConfigMap);
-        // Every pod has this one, and nobody changes it.
-        names.remove("kube-root-ca.crt");
+        names.remove(ROOT_CA);
         if self.access != Access::Everything || names.is_empty() {
             return Part::NotNeeded;
         }
@@ -305,7 +329,7 @@ impl Gathering<'_> {
             let listed = self.cluster.get(ListRequest::new("", "pods", None).with_field("spec.nodeName", name)).await;
             listed.only(|pod: &PodObject| {
                 let mut owners = pod.metadata.owner_references.iter().filter(|owner| owner.kind == "DaemonSet");
-                owners.any(|owner| NETWORK_PROGRAMS.iter().any(|program| owner.name.contains(program)))
+                owners.any(|owner| is_part_of_the_network(&owner.name))
             })
         };
         let pods = join_all(near.iter().chain(&far).take(MOST_NODES).map(on_node)).await.into_iter().collect();

@@ -112,7 +112,7 @@ impl TestCaller<'_> {
     }
 
     /// The apiserver would refuse such a dry run, and count that against the other webhook.
-    fn meets_side_effects(&self, outline: &RequestOutline) -> bool {
+    pub(super) fn meets_side_effects(&self, outline: &RequestOutline) -> bool {
         self.webhooks.iter().any(|other| other.scope.has_side_effects && other.scope.matches(outline))
     }
 

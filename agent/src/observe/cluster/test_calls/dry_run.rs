@@ -1,5 +1,6 @@
 //! The only writes that a test may send. A [`DryRun`] cannot be made without `dryRun=All`.
 
+use hookwatch_common::DRY_RUNS_OF_A_TEST;
 use serde_json::Value;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,13 +24,19 @@ impl DryRun {
         Self { method: "DELETE", path: object.into(), body: String::new() }
     }
 
+    /// The object that it would create. It is null for any other request.
+    pub fn new_object(&self) -> Value {
+        serde_json::from_str(&self.body).ok().filter(|_| self.method == "POST").unwrap_or_default()
+    }
+
     /// `None` if the path could hide or add to the query.
     pub fn request(&self) -> Option<http::Request<Vec<u8>>> {
         if self.path.contains(['?', '#']) {
             return None;
         }
         let content_type = if self.method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
-        let request = http::Request::builder().method(self.method).uri(format!("{}?dryRun=All", self.path));
+        let query = ["dryRun=All"; DRY_RUNS_OF_A_TEST as usize].join("&");
+        let request = http::Request::builder().method(self.method).uri(format!("{}?{query}", self.path));
         request.header(http::header::CONTENT_TYPE, content_type).body(self.body.clone().into()).ok()
     }
 }

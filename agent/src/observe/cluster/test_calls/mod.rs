@@ -2,7 +2,9 @@
 
 mod choice;
 mod dry_run;
+mod new_pod;
 mod reply;
+mod review;
 mod samples;
 
 use std::{
@@ -21,7 +23,8 @@ use tokio::{
 };
 
 use self::dry_run::DryRun;
-use crate::model::{TestCall, TestReply, Webhook, WebhookKind};
+use super::metrics::MARK_OF_A_FAILED_TEST;
+use crate::model::{FailurePolicy, RequestOutline, TestCall, TestReply, Webhook, WebhookKind};
 
 /// Another request is tried if one does not get as far as the webhook.
 const MOST_TRIES: usize = 3;
@@ -33,6 +36,10 @@ const WAIT_FOR_A_CALL: Duration = Duration::from_secs(40);
 
 /// The status, the body and the time that it took. `None` if the API did not answer.
 type Answer = Option<(u16, Bytes, Duration)>;
+
+fn has_failed(answer: &Answer) -> bool {
+    answer.as_ref().is_some_and(|(code, ..)| *code >= 500)
+}
 
 /// Requests that are alike are sent once, so one caller serves for one round of tests.
 pub struct TestCaller<'a> {
@@ -67,9 +74,8 @@ impl<'a> TestCaller<'a> {
     async fn admit(&self, webhook: &Webhook) -> Result<TestCall, &'static str> {
         let mut first = None;
         for choice in self.choices(webhook).await? {
-            let cell = self.writes.borrow_mut().entry(choice.dry_run.clone()).or_default().clone();
-            let answer = cell.get_or_init(async || self.send(choice.dry_run.request()?, WAIT_FOR_A_CALL).await).await;
-            let call = self.outcome(format!("a dry-run {}", choice.outline.in_words()), answer, webhook);
+            let answer = self.write(&choice.dry_run, &choice.outline).await;
+            let call = self.outcome(format!("a dry-run {}", choice.outline.in_words()), &answer, webhook);
             let has_fallen_short = |reply: &TestReply| match reply {
                 TestReply::Refused(_) => true,
                 TestReply::Invalid => webhook.id.kind == WebhookKind::Validating,
@@ -86,11 +92,33 @@ impl<'a> TestCaller<'a> {
     async fn convert(&self, webhook: &Webhook) -> Result<TestCall, &'static str> {
         let path = self.object_to_convert(&webhook.id.name).await?;
         let request = http::Request::get(path).body(Vec::new()).map_err(|_| "its object's name is not valid")?;
-        Ok(self.outcome(
-            "reading one object at another version".into(),
-            &self.send(request, WAIT_FOR_A_CALL).await,
-            webhook,
-        ))
+        let answer = self.send(request, WAIT_FOR_A_CALL).await;
+        if has_failed(&answer) {
+            self.mark_a_failure().await;
+        }
+        Ok(self.outcome("reading one object at another version".into(), &answer, webhook))
+    }
+
+    async fn write(&self, dry_run: &DryRun, outline: &RequestOutline) -> Answer {
+        let fails_unseen = |webhook: &Webhook| {
+            webhook.id.failure_policy == Some(FailurePolicy::Ignore) && webhook.scope.matches(outline)
+        };
+        let write = async || {
+            let answer = self.send(dry_run.request()?, WAIT_FOR_A_CALL).await;
+            if has_failed(&answer) || self.webhooks.iter().any(fails_unseen) {
+                self.mark_a_failure().await;
+            }
+            answer
+        };
+        let cell = self.writes.borrow_mut().entry(dry_run.clone()).or_default().clone();
+        cell.get_or_init(write).await.clone()
+    }
+
+    /// A monitor sees only counters, and this is how it knows which failed calls were tests.
+    async fn mark_a_failure(&self) {
+        if let Ok(request) = http::Request::get(MARK_OF_A_FAILED_TEST).body(Vec::new()) {
+            self.send(request, WAIT_FOR_A_READ).await;
+        }
     }
 
     fn outcome(&self, request: String, answer: &Answer, webhook: &Webhook) -> TestCall {
