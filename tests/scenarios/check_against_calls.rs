@@ -59,8 +59,8 @@ fn calls_that_time_out_behind_a_good_handshake_are_an_error_until_they_are_cured
     let callers = Callers::start(&hook, 1, Ask::default());
     callers.await_failed(1);
     for report in check_both_ways(&cluster, &laptop, &[]) {
-        assert_error(&report, &hook, "unknown");
-        assert_error(&report, &converter, "unknown");
+        assert_error(&report, &hook, "slow_response");
+        assert_error(&report, &converter, "bad_response");
     }
     [&hook, &converter].iter().for_each(|hook| hook.behave(Behaviour::Answer));
     callers.await_passed(1);
@@ -95,7 +95,8 @@ fn a_webhook_that_matches_pods_proxy_and_is_filtered_refuses_the_test_itself() {
     hook.add_ready_pod(10);
     let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": ["pods/*"]}]);
     hook.register(&cluster, &json!({"rules": rules, "objectSelector": {}}));
-    let flags = ["--ignore=single_replica", "--ignore", &format!("blocks_own_pods={}", hook.name), "--strict"];
+    let flags =
+        ["--ignore=single_replica,blocks_recovery", "--ignore", &format!("blocks_own_pods={}", hook.name), "--strict"];
     assert_eq!(laptop.check(&flags).0, 0);
     filter(&cluster.net.router, "forward", &format!("tcp dport {} drop", hook.backend.port()));
     let report = laptop.check(&flags);

@@ -39,7 +39,7 @@ fn each_kind_of_file_gives_its_findings_however_it_was_saved() {
         ("k0s", "no_source_address no_source_address"),
         ("talos", "no_source_address family_mismatch proxy_intercepts"),
         ("cluster-api", "no_source_address no_source_address"),
-        ("webhooks", "no_source_address timeout_exceeds_lease timeout_exceeds_lease"),
+        ("webhooks", "no_source_address timeout_exceeds_lease timeout_exceeds_lease blocks_recovery blocks_recovery"),
     ];
     for (name, causes) in expected {
         let path = source(&format!("tests/fixtures/{name}.yaml"));
@@ -65,9 +65,20 @@ fn each_kind_of_file_gives_its_findings_however_it_was_saved() {
             ("spaces in lists", text.replace("/16,fd", "/16 , fd").replace("/48,", "/48, ").into()),
             ("upper-case IPv6", text.replace("fd00", "FD00").replace("db8", "DB8").into()),
         ];
-        let clean = piped(&net, text.as_bytes());
+        // Comments move the lines.
+        let but_for_the_lines = |bytes: &[u8]| {
+            let Output { status, stdout, stderr } = piped(&net, bytes);
+            let mut report: serde_json::Value = serde_json::from_slice(&stdout).unwrap();
+            report["findings"]
+                .as_array_mut()
+                .unwrap()
+                .iter_mut()
+                .for_each(|finding| assert!(finding["line"].take().is_u64()));
+            (status, report, stderr)
+        };
+        let clean = but_for_the_lines(text.as_bytes());
         for (how, bytes) in variants {
-            assert_eq!(piped(&net, &bytes), clean, "{name} with {how}");
+            assert_eq!(but_for_the_lines(&bytes), clean, "{name} with {how}");
         }
     }
 }
@@ -175,7 +186,7 @@ fn what_kubectl_reads_is_read() {
     [("a.json", &*one), ("b.yaml", "kind: Secret"), ("README.md", "```")]
         .iter()
         .for_each(|(name, content)| std::fs::write(folder.join(name), content).unwrap());
-    assert_eq!(check(Place::new(&net).command(&["check", "--no-dial", "--from"]).arg(folder)).1.len(), 1);
+    assert_eq!(check(Place::new(&net).command(&["check", "--no-dial", "--from"]).arg(folder)).1.len(), 2);
 }
 
 #[test]

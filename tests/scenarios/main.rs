@@ -9,6 +9,7 @@ mod calls;
 mod certificates;
 mod check;
 mod check_against_calls;
+mod check_as_a_gate;
 mod distributions;
 mod early_warnings;
 mod false_alarms;

@@ -56,7 +56,7 @@ fn a_rolling_update_raises_nothing(cluster: &RealCluster, events: &PodEvents) {
 fn check_from_a_laptop(cluster: &RealCluster, laptop: &Laptop) {
     println!("check from a laptop");
 
-    let (status, text) = laptop.check_text(&["--strict", "--verbose"]);
+    let (status, text) = laptop.check_text(&["--strict", "--verbose", "--ignore=single_replica"]);
     assert!(
         status == 0 && text.matches("valid for guard.default.svc").count() == 2 && text.contains("Skipped: 0"),
         "{text}"
@@ -76,7 +76,7 @@ fn check_from_a_laptop(cluster: &RealCluster, laptop: &Laptop) {
     cluster.api.patch(&format!("{SERVICES}/crashing"), &json!({"spec": {"selector": labels}}));
     until("both findings", || {
         let text = laptop.check_text(&[]).1;
-        ["not valid for the name misnamed.default.svc", "its pod crashing is crash-looping", "Errors: 2."]
+        ["not valid for the name misnamed.default.svc", "of the pod crashing exits", "Errors: 2."]
             .iter()
             .all(|words| text.contains(words))
     });
@@ -164,7 +164,10 @@ fn the_incidents_and_the_masters_are_listed(cluster: &RealCluster, laptop: &Lapt
     });
     // The laptop reaches no port but the API's.
     let text = output(&mut laptop.command(&["hookwatch", "status", "--cluster", "-o", "text"]));
-    assert!(text.starts_with("1 of 1 masters answer") && text.contains("default/v6"), "{text}");
+    assert!(
+        text.starts_with("TARGET") && text.contains("1 of 1 masters answer") && text.contains("default/v6"),
+        "{text}"
+    );
     assert!(text.contains("fix "), "{text}");
     let report = output(&mut laptop.command(&["hookwatch", "incidents", "--cluster", "-o", "markdown"]));
     assert!(report.contains("no_service_rule"), "{report}");

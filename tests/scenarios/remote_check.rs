@@ -51,7 +51,7 @@ fn a_healthy_cluster_has_no_finding_and_a_filtered_port_has_one() {
         )
     };
     let before = writes();
-    let (status, text) = laptop.check_text(&["--strict"]);
+    let (status, text) = laptop.check_text(&["--strict", "--no-call"]);
     println!("{text}");
     assert!(
         status == 0
@@ -59,9 +59,12 @@ fn a_healthy_cluster_has_no_finding_and_a_filtered_port_has_one() {
             && text.contains("only pods")
             && !text.contains("reaches it")
     );
-    assert_eq!(laptop.check_text(&["--verbose"]).1.matches("the apiserver reaches it").count(), 2);
+    assert_eq!(laptop.check_text(&["--verbose", "--no-call"]).1.matches("the apiserver reaches it").count(), 2);
     assert_eq!(writes(), before);
-    assert_eq!(laptop.check(&["--via=host"]).0, 1);
+    assert_eq!(laptop.check(&["--via=host", "--no-call"]).0, 1);
+    // In the lab, nobody knows that name.
+    assert_eq!(the_only(laptop.check(&[]), 1, "unknown")["webhooks"][0]["name"], by_url.webhook());
+    by_url.remove();
 
     filter(&cluster.net.router, "forward", "iifname host tcp dport != { 443, 10250 } drop");
     let finding = the_only(laptop.check(&[]), 1, "syn_unanswered");
@@ -93,7 +96,7 @@ fn each_fault_behind_the_control_plane_gives_one_finding() {
 
     unfilter(&cluster.net.router);
     filter(&cluster.net.router, "forward", "drop");
-    let (status, text) = laptop.check_text(&[]);
+    let (status, text) = laptop.check_text(&["--verbose"]);
     println!("{text}");
     assert!(
         status == 1
@@ -134,8 +137,9 @@ fn a_webhook_that_fails_open_unnoticed_is_found_by_the_apiservers_counters() {
     let counters = finding.evidence("counters");
     assert!(counters["admitted_unchecked"].as_u64() > Some(0) && counters["rejected"] == 0, "{finding}");
     callers.stop();
-    let (status, text) = laptop.check_text(&["--strict"]);
+    let (status, text) = laptop.check_text(&["--strict", "--no-call"]);
     assert!(status == 0 && text.contains("failed earlier"), "{text}");
+    the_only(laptop.check(&[]), 1, "bad_response");
 }
 
 #[test]
@@ -160,6 +164,10 @@ fn the_shipped_role_is_enough_and_a_missing_permission_is_named() {
             String::from_iter(role.lines().filter(|line| !line.contains(left_out)).map(|line| format!("{line}\n")));
         output(cluster.kubectl().args(["apply", "-f"]).arg(cluster.net.write("role.yaml", kept)));
         let (status, text) = laptop.check_text(&["--strict"]);
+        // The role has no right to write.
+        let of_the_call = "call of guard-1.example.com: these credentials may not make such a request";
+        assert!(left_out != "nothing at all" || text.contains(of_the_call), "{text}");
+        let text = text.replace(of_the_call, "");
         assert!(
             status == expected && text.contains(words) && text.contains("may not") != words.starts_with("Errors"),
             "{left_out}: {text}"

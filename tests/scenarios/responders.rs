@@ -205,7 +205,8 @@ fn version_1_of_the_state_folder_opens() {
 #[test]
 fn help_and_the_runbook_fit_a_screen() {
     let place = Place::new(&Net::create());
-    let commands = "run monitor tail status incidents check trace explain credentials completions man".split(' ');
+    let commands =
+        "run monitor tail status incidents check trace bypass restore explain credentials completions man".split(' ');
     for command in commands.map(|name| vec![name]).chain([vec![]]) {
         place.text(&[&command[..], &["--help"]].concat());
         let short = place.text(&[&command[..], &["-h"]].concat());

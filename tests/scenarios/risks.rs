@@ -76,11 +76,15 @@ fn a_headless_service_is_certain_to_be_unusable_once_calls_fail() {
     let severity = |(_, mut findings): (i32, Vec<hookwatch_lab::Event>)| {
         findings.remove(0).expect("service_unusable").text("severity").to_owned()
     };
-    assert_eq!(severity(check(&mut Place::new(&cluster.net).command(&["check", &cluster.kubeconfig_flag()]))), "error");
-    assert_eq!(severity(laptop.check(&[])), "warning", "the apiserver's flags are not known there");
+    assert_eq!(
+        severity(check(&mut Place::new(&cluster.net).command(&["check", "--no-call", &cluster.kubeconfig_flag()]))),
+        "error"
+    );
+    assert_eq!(severity(laptop.check(&["--no-call"])), "warning", "the apiserver's flags are not known there");
     sleep_ms(300);
+    assert_eq!(severity(laptop.check(&[])), "error", "its own call shows it");
     hook.call();
-    assert_eq!(severity(laptop.check(&[])), "error");
+    assert_eq!(severity(laptop.check(&["--no-call"])), "error");
 }
 
 #[test]

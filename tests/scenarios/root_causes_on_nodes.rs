@@ -119,6 +119,53 @@ fn secrets_nodes_and_bundles() {
     a_new_authority_that_the_pods_have_not_loaded(&scene);
 }
 
+#[test]
+fn the_advice_on_recovery_clears_the_finding_and_the_danger() {
+    let scene = Scene::start();
+    let cluster = &scene.cluster;
+    let everything =
+        json!([{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"], "resources": ["*/*"]}]);
+    let wildcard =
+        entry(WEBHOOK, &cluster.authority, &json!({"rules": everything, "objectSelector": {}, "timeoutSeconds": 1}));
+    cluster.api.patch(&format!("{VALIDATING}/{WEBHOOK}"), &json!({"webhooks": [wildcard]}));
+    scene.events.first(|event| event.is("risk") && event["cause"] == "blocks_recovery");
+    let risks = || {
+        Vec::from_iter(
+            scene.laptop.check(&["--no-call"]).1.into_iter().filter(|it| it.text("cause").starts_with("blocks_")),
+        )
+    };
+    let finding = risks().into_iter().find(|it| it["cause"] == "blocks_recovery").unwrap();
+    cluster.responder().run_from_fix(&finding, "patch validatingwebhookconfiguration");
+    assert_eq!(risks().len(), 0);
+
+    scene.run("kubectl scale deployment guard --replicas=0");
+    until("the pods to go", || cluster.webhook_pods().is_empty());
+    // Each has `system:masters` only for its rights.
+    let passes = |user: &str, group: &str, object: &Value| {
+        let command =
+            format!("echo '{object}' | kubectl create --as={user} --as-group={group} --as-group=system:masters -f -");
+        cluster.responder().try_command(&command).status.success()
+    };
+    let object = |version: &str, kind: &str, namespace: &str| json!({"apiVersion": version, "kind": kind, "metadata": {"name": "joining", "namespace": namespace}});
+    let (node, role) = (object("v1", "Node", ""), object("rbac.authorization.k8s.io/v1", "ClusterRole", ""));
+    until("the webhook to be down", || !passes("someone", "people", &node));
+    assert!(!passes("someone", "people", &role));
+    assert!(passes("system:node:joining", "system:nodes", &node));
+    assert!(passes(
+        "system:node:joining",
+        "system:nodes",
+        &object("coordination.k8s.io/v1", "Lease", "kube-node-lease")
+    ));
+    assert!(passes("system:apiserver", "system:authenticated", &role));
+    let controller =
+        |object: &Value| passes("system:serviceaccount:kube-system:any", "system:serviceaccounts:kube-system", object);
+    let mut class = object("scheduling.k8s.io/v1", "PriorityClass", "");
+    class["value"] = json!(1);
+    assert!(controller(&class) && !controller(&object("v1", "ConfigMap", "kube-public")));
+    scene.run("kubectl scale deployment guard --replicas=2");
+    cluster.await_webhook();
+}
+
 fn healthy_changes_name_no_root_cause(scene: &Scene) {
     let (cluster, callers) = (&scene.cluster, scene.cluster.callers(3));
     let renewed = cluster.authority.issue(cluster.net.folder(), &[format!("{WEBHOOK}.default.svc")], |_| {});
@@ -170,7 +217,11 @@ fn a_flag_that_the_program_lacks(scene: &Scene) {
 
 fn scaled_to_zero(scene: &Scene) {
     let verdict = scene.reason(|| scene.run("kubectl scale deployment guard --replicas=0"), "scaled_to_zero", "from 2");
-    verdict.assert_why("scaled_to_zero", &["by kubectl"]);
+    // A Scale leaves out replicas that are zero, so the API keeps no owner, and none may be named.
+    let owners = scene.cluster.api.get(&format!("{DEPLOYMENTS}/{WEBHOOK}")).json()["metadata"]["managedFields"].take();
+    let owns_the_replicas = |owner: &Value| owner["fieldsV1"]["f:spec"]["f:replicas"].is_object();
+    assert!(!owners.as_array().unwrap().iter().any(owns_the_replicas), "{owners}");
+    verdict.assert_why("scaled_to_zero", &["was scaled from 2 to zero at"]);
     assert!(unwrapped(&scene.text(&["tail", "--no-follow"])).contains("was scaled from 2 to zero"));
     scene.repair(&verdict, "--replicas=2");
 }
@@ -211,6 +262,10 @@ fn a_helm_upgrade_a_bypass_and_a_rollback(scene: &Scene) {
         "{incident}"
     );
     assert!(["was bypassed", "a rollout of", "has ended"].iter().all(|deed| response.contains(deed)), "{incident}");
+    assert!(
+        !incident["timeline"].to_string().contains(&format!("to {LAB_IMAGE}")),
+        "the rollback is blamed: {incident}"
+    );
     let postmortems = output(&mut cluster.hookwatch(&["incidents", "-o", "markdown"]));
     let last = postmortems.rsplit("# Incident").next().unwrap();
     println!("{last}");

@@ -53,7 +53,7 @@ impl Judged {
         }
         let reply = call.join().unwrap();
         for agent in &self.agents {
-            let failed = accounts_for(agent, &hook, 1, cause);
+            let failed = accounts_for(agent, &hook, 1 + u64::from(in_check.is_some()), cause);
             if reply.took.as_secs() >= 4 {
                 let stall = agent.first(|event| event.is("flow_stalled") && event["flow"] == failed["flow"]);
                 assert!(stall["seq"].as_u64() < failed["seq"].as_u64() && agent.end_of(&stall).is("flow_failed"));
@@ -165,7 +165,7 @@ fn a_live_squid_refuses_the_connect_or_passes_it_on() {
         assert!(!hook.caller()(Ask::default()).is_ok());
         let (code, mut findings) = check();
         assert!(code == 1 && findings.len() == 1 && findings[0]["severity"] == "error", "{findings:?}");
-        findings.extend(agents.iter().map(|agent| accounts_for(agent, &hook, 1, "proxy_intercepts")));
+        findings.extend(agents.iter().map(|agent| accounts_for(agent, &hook, 2, "proxy_intercepts")));
         for finding in findings.into_iter().map(|finding| finding.expect("proxy_intercepts")) {
             assert!(
                 finding.evidence("http_status")["status"] == status && !finding.to_string().contains("hunter2"),
@@ -181,7 +181,8 @@ fn a_live_squid_refuses_the_connect_or_passes_it_on() {
         hook.backend
     ));
     let _squid = squid(net, "allow all", &format!("{} {}.default.svc\n", hook.backend.ip(), hook.name));
-    assert_eq!(check().0, 0);
+    // A real call would leave a connection in the pool, on which a hang cannot be told.
+    assert_eq!(agent::check(&mut Place::new(net).command(&["check", "--no-call", &cluster.kubeconfig_flag()])).0, 0);
     hook.behave(Behaviour::Hang);
     assert!(!hook.caller()(Ask::default()).is_ok());
     for agent in &agents {
