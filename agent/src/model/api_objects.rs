@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 
-use super::{Labels, OutsideText, Selector, WallTime};
+use super::{Labels, OutsideText, Selector, WallTime, is_selected};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -372,6 +372,11 @@ impl Workload {
     /// As kubectl takes it: `deployment/guard`.
     pub fn reference(&self) -> String {
         format!("{}/{}", self.kind.to_string().to_lowercase(), self.metadata.name)
+    }
+
+    /// Whether a Service with this selector selects the pods that the workload makes.
+    pub fn makes_pods_for(&self, selector: &Labels) -> bool {
+        is_selected(selector, &self.spec.template.metadata.labels)
     }
 }
 

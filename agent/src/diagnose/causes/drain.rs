@@ -37,7 +37,7 @@ pub struct Placement<'a> {
 impl<'a> Placement<'a> {
     /// `None` for a DaemonSet, whose pods no drain evicts.
     pub fn of(target: &'a Target, dossier: &'a Dossier) -> Option<Self> {
-        let is_its_own = |workload: &&Workload| is_selected(&target.selector, &workload.spec.template.metadata.labels);
+        let is_its_own = |workload: &&Workload| workload.makes_pods_for(&target.selector);
         let [workload] = Vec::from_iter(dossier.workloads.items().iter().filter(is_its_own))[..] else { return None };
         let covers = |budget: &&Budget| {
             budget.spec.selector.as_ref().is_some_and(|it| it.selects(&workload.spec.template.metadata.labels))

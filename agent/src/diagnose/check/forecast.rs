@@ -38,7 +38,7 @@ impl<'a> Forecast<'a> {
         let selectors = BTreeMap::from_iter(directory.targets.iter().map(|target| (&target.name, &target.selector)));
         let with_refusal = async |(name, dossier): (Arc<str>, Dossier)| {
             let can_be_tried = |workload: &&Workload| {
-                let is_its_own = is_selected(selectors[&name], &workload.spec.template.metadata.labels);
+                let is_its_own = workload.makes_pods_for(selectors[&name]);
                 request.makes_calls && is_its_own && !request.plan.objects.has(workload)
             };
             let refusal = match dossier.workloads.items().iter().find(can_be_tried) {

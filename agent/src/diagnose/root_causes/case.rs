@@ -114,8 +114,7 @@ impl<'a> Case<'a> {
 
     /// Those whose pods the Service selects, by name.
     pub fn workloads(&self) -> Vec<&'a Workload> {
-        let is_its_own =
-            |workload: &&Workload| is_selected(&self.target.selector, &workload.spec.template.metadata.labels);
+        let is_its_own = |workload: &&Workload| workload.makes_pods_for(&self.target.selector);
         let mut workloads = Vec::from_iter(self.dossier.workloads.items().iter().filter(is_its_own));
         workloads.sort_by_key(|workload| &workload.metadata.name);
         workloads

@@ -105,7 +105,7 @@ pub fn selects_no_workload(case: &Case) -> Option<Explanation> {
     // The pods of another webhook are not this one's, however alike their names are.
     let is_anothers = |workload: &&Workload| {
         let mut others = case.cluster.services.values().flatten();
-        others.any(|other| is_selected(&other.selector, &workload.spec.template.metadata.labels))
+        others.any(|other| workload.makes_pods_for(&other.selector))
     };
     let closeness = |workload: &&Workload| {
         let labels = &workload.spec.template.metadata.labels;

@@ -138,7 +138,7 @@ impl Gathering<'_> {
     }
 
     fn makes_its_pods(&self, workload: &Workload) -> bool {
-        is_selected(&self.request.selector, &workload.spec.template.metadata.labels)
+        workload.makes_pods_for(&self.request.selector)
     }
 
     async fn workloads_of(&self, kind: WorkloadKind) -> Part<Workload> {
