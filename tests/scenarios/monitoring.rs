@@ -1,8 +1,8 @@
 //! The metrics, the rules' own tests and the dashboard, with a real Prometheus.
 
 use hookwatch_lab::{
-    Agent, Cluster, Family, Fault, Hook, agent::Place, healthy, netns::output, program, prometheus::Prometheus, source,
-    until,
+    Agent, Cluster, Family, Fault, Hook, agent::Place, healthy, hook::API_SERVICES, netns::output, program,
+    prometheus::Prometheus, source, until,
 };
 use serde_json::{Value, json};
 
@@ -40,6 +40,12 @@ fn every_panel_has_data_and_every_metric_is_documented() {
     unavailable.set_endpoints(&cluster, &[]);
     unavailable.aggregate(&cluster, "down.example.com");
     agent.await_metric("target_up", &[], 0);
+    // The metrics of a reason exist only while one is known.
+    let elsewhere = Hook::service(&cluster, Family::V4, Default::default());
+    let misnamed = json!({"namespace": "kube-system", "name": elsewhere.name});
+    let spec = json!({"group": "a.example.com", "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 100, "insecureSkipTLSVerify": true, "service": misnamed});
+    cluster.api.create(API_SERVICES, &json!({"metadata": {"name": "v1.a.example.com"}, "spec": spec}));
+    agent.await_metric("root_cause_info", &["wrong_service"], 1);
     let dashboard: Value = serde_json::from_slice(&std::fs::read(source("deploy/dashboard.json")).unwrap()).unwrap();
     for target in dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap())
     {
