@@ -62,8 +62,8 @@ enum Task {
     Samples,
     /// Measure hookwatch beside its peers
     Bench {
-        /// Only these parts: cost, storm, stalls, idle, tables, latency, start, apiserver, calls, names, check, files,
-        /// monitor, rest, timeouts, starved, history, webhooks
+        /// Only these parts: cost, connection, storm, stalls, idle, tables, latency, start, apiserver, calls, failures,
+        /// names, check, files, filtered, silence, monitor, rest, timeouts, starved, history, webhooks
         parts: Vec<String>,
     },
     /// Run healthy traffic, random faults, or pod churn on the real cluster, for a long time

@@ -18,6 +18,15 @@ type Webhook struct {
 	Timeout *int32
 }
 
+type Invocation struct{}
+
+type Attributes struct {
+	Record any
+}
+
+// Request is no dry run.
+var Request = &Attributes{Record: new([23]uintptr)}
+
 type ErrCallingWebhook struct {
 	Name   string
 	Reason error

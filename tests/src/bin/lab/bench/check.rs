@@ -5,26 +5,33 @@ use std::time::Instant;
 use hookwatch_lab::{
     Cluster, Family, Hook, Net,
     agent::{Place, check},
-    hook::Tls,
+    hook::{Tls, VALIDATING},
     laptop::Laptop,
     net::filter,
     program,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Sample;
 
-fn with_100_webhooks() -> (Cluster, Vec<Hook>) {
+/// Each has a server, a Service and a pod of its own.
+pub fn with_webhooks(count: usize, overrides: &Value) -> (Cluster, Vec<Hook>) {
     let mut cluster = Cluster::start();
     cluster.proxy = None;
     let deploy = |_| {
-        let hook = Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"failurePolicy": "Ignore"}));
+        let hook = Hook::service(&cluster, Family::V4, Tls::GO);
+        let webhooks = [hook.entry(&cluster, overrides)];
+        cluster.api.create(VALIDATING, &json!({"metadata": {"name": hook.name}, "webhooks": webhooks}));
         hook.add_ready_pod(10);
         hook
     };
-    let hooks = Vec::from_iter((0..100).map(deploy));
+    let hooks = Vec::from_iter((0..count).map(deploy));
     cluster.start_proxy();
     (cluster, hooks)
+}
+
+fn with_100_webhooks() -> (Cluster, Vec<Hook>) {
+    with_webhooks(100, &json!({"failurePolicy": "Ignore"}))
 }
 
 /// At the default interval, for four rounds, with every webhook in the apiserver's counters.
@@ -46,8 +53,11 @@ pub fn webhooks() {
     let from_the_master =
         |via| check(&mut Place::new(&cluster.net).command(&["check", via, &cluster.kubeconfig_flag()]));
     for (state, rounds) in [("healthy", 5), ("dead", 1)] {
-        let ways: [(&str, &dyn Fn() -> (i32, _)); 2] =
-            [("a laptop", &|| laptop.check(&[])), ("the master", &|| from_the_master("--via=host"))];
+        let ways: [(&str, &dyn Fn() -> (i32, _)); 3] = [
+            ("a laptop", &|| laptop.check(&[])),
+            ("a laptop, with no real calls", &|| laptop.check(&["--no-call"])),
+            ("the master", &|| from_the_master("--via=host")),
+        ];
         for (place, run) in ways {
             let mut findings = Vec::new();
             let once = |_| {
@@ -85,10 +95,33 @@ pub fn files() {
     }
     let service =
         json!({"kind": "Service", "metadata": {"name": "a", "namespace": "b"}, "spec": {"ports": [{"port": 443}]}});
-    for (what, item) in [("Services", format!("{service},")), ("numbers", "1,".into())] {
-        let file = net.write("array", format!("[{}{service}]", item.repeat(60_000_000 / item.len())));
+    let repeated = |item: String| format!("[{}{service}]", item.repeat(60_000_000 / item.len()));
+    let lists = [
+        ("one small Service, repeated", repeated(format!("{service},"))),
+        ("numbers", repeated("1,".into())),
+        ("different Services, as kubectl prints them", dump_of_services(60_000_000)),
+    ];
+    for (what, list) in lists {
+        let file = net.write("list", list);
         let (seconds, peak) =
             super::history::measure(Place::new(&net).command(&["check", "--no-dial", "--from"]).arg(file));
-        println!("a JSON array with 60 MB of {what}: {seconds:.2} s, {peak:.0} MiB");
+        println!("a JSON list with 60 MB of {what}: {seconds:.2} s, {peak:.0} MiB");
     }
+}
+
+fn dump_of_services(bytes: usize) -> String {
+    let service = |number: usize| {
+        let labels =
+            json!({"app.kubernetes.io/name": format!("app-{number:06}"), "app.kubernetes.io/instance": "shop"});
+        let metadata = json!({"name": format!("app-{number:06}"), "namespace": "shop", "labels": labels, "creationTimestamp": "2026-01-01T00:00:00Z", "uid": format!("{number:036}")});
+        let ports = json!([{"name": "https", "port": 443, "protocol": "TCP", "targetPort": 8443}]);
+        let spec = json!({"clusterIP": "10.96.0.9", "clusterIPs": ["10.96.0.9"], "ipFamilies": ["IPv4"], "ports": ports, "selector": labels, "type": "ClusterIP"});
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec, "status": {"loadBalancer": {}}})
+    };
+    // kubectl indents by four spaces, and serde_json by two.
+    let list = |count| {
+        let list = json!({"apiVersion": "v1", "items": Vec::from_iter((0..count).map(service)), "kind": "List"});
+        format!("{list:#}").replace("  ", "    ")
+    };
+    list(bytes / (list(100).len() / 100))
 }

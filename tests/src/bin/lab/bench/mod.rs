@@ -5,6 +5,7 @@ mod history;
 mod large_cluster;
 mod peers;
 mod scale;
+mod silent_pods;
 mod timing;
 
 use std::fmt;
@@ -12,8 +13,9 @@ use std::fmt;
 use hookwatch_lab::{Daemon, bpf::Statistics};
 
 pub fn run(chosen: &[&str]) {
-    let parts: [(&str, fn()); 18] = [
+    let parts: [(&str, fn()); 22] = [
         ("cost", peers::cost),
+        ("connection", peers::connection),
         ("storm", scale::storm),
         ("stalls", scale::stalls),
         ("idle", scale::idle),
@@ -22,9 +24,12 @@ pub fn run(chosen: &[&str]) {
         ("start", timing::start),
         ("apiserver", timing::apiserver),
         ("calls", timing::calls),
+        ("failures", timing::failures),
         ("names", scale::names),
         ("check", check::webhooks),
         ("files", check::files),
+        ("filtered", silent_pods::one_filtered_port),
+        ("silence", silent_pods::all_at_once),
         ("monitor", check::monitor),
         ("rest", scale::rest),
         ("timeouts", scale::timeouts),

@@ -55,9 +55,10 @@ fn start(tool: &str, net: &Net, watched: u32) -> Option<Daemon> {
     Some(daemon)
 }
 
-pub fn cost() {
+/// A host with the watched process, and a server for it.
+fn host() -> (Net, Dialer) {
     let net = Net::create();
-    let (mut watched, mut other) = (Dialer::apiserver(&net), Dialer::bystander(&net, &net.host));
+    let mut watched = Dialer::apiserver(&net);
     // Sockets in TIME-WAIT would slow each round more than the last.
     net.host.sysctl("ipv4/tcp_max_tw_buckets", "0");
     filter(&net.host, "input", "udp dport 9 drop");
@@ -70,6 +71,36 @@ pub fn cost() {
     std::thread::spawn(move || {
         listener.incoming().flatten().for_each(|mut it| _ = std::io::Read::read(&mut it, &mut [0]))
     });
+    (net, watched)
+}
+
+/// The time in programs for one watched connection, beside that of bpftrace.
+pub fn connection() {
+    const COUNT: u32 = 4000;
+    const PASSES: usize = 5;
+    let ((net, mut watched), mut times) = (host(), [Sample::default(), Sample::default()]);
+    let (pid, command) = (watched.daemon.pid(), format!("connects 127.96.0.1:{PORT} {COUNT}"));
+    // bpftrace takes seconds to start, so each start serves for several passes.
+    for round in 0..ROUNDS / PASSES {
+        for (tool, times) in ["hookwatch", "bpftrace"].into_iter().zip(&mut times) {
+            let (daemon, statistics) = (start(tool, &net, pid).unwrap(), Statistics::enable());
+            for _ in 0..PASSES {
+                let before = statistics.of(&daemon).1;
+                watched.ask(&command);
+                times.0.push((statistics.of(&daemon).1 - before) / f64::from(COUNT));
+            }
+            if round == 0 {
+                print_programs(tool, &daemon, COUNT, || _ = watched.ask(&command));
+            }
+        }
+    }
+    let ratios = Sample(times[0].0.iter().zip(&times[1].0).map(|(ours, theirs)| ours / theirs).collect());
+    println!("a watched connection: {} ns in programs, and {} with bpftrace; {ratios:.2} times", times[0], times[1]);
+}
+
+pub fn cost() {
+    let (net, mut watched) = host();
+    let mut other = Dialer::bystander(&net, &net.host);
     let work =
         |name, watched, command: &str, count| Work { name, watched, command: format!("{command} {count}"), count };
     let works = [
@@ -82,11 +113,6 @@ pub fn cost() {
         work("watched connection", true, &format!("connects 127.96.0.1:{PORT}"), 4000),
         work("watched connection, a tenth as many", true, &format!("connects 127.96.0.1:{PORT}"), 400),
     ];
-
-    if let Some(agent) = start("hookwatch", &net, watched.daemon.pid()) {
-        let connects = || _ = watched.ask(&format!("connects 127.96.0.1:{PORT} 20000"));
-        print_programs("a watched connection", &agent, 20_000, connects);
-    }
 
     // For each work and tool: time, runs, time in programs, and the tool's own CPU.
     let mut results: BTreeMap<(usize, usize), [Sample; 4]> = BTreeMap::new();

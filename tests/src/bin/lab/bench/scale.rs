@@ -141,10 +141,16 @@ pub fn timeouts() {
         let causes = ["slow_response", "tls_stalled", "syn_unanswered", "peer_silent", "unknown"];
         let counts =
             causes.map(|cause| format!("{} {cause}", agent.find_metric("call_failures_total", &[cause]).unwrap_or(0)));
+        let lost = agent.metric("events_lost_total", &[]);
         let (failed, counts) = (agent.metric("call_failures_total", &[]), counts.join(", "));
         println!(
-            "{calls} calls that time out: {each:.3} ms of CPU for each; {failed} counted ({counts}); /healthz failed {unhealthy} times and took at most {slowest:.0?}"
+            "{calls} calls that time out: {each:.3} ms of CPU for each; {failed} counted ({counts}); {lost} records lost; /healthz failed {unhealthy} times and took at most {slowest:.0?}"
         );
+        agent
+            .matching(|event| event.is("call_failed") && event["cause"] == "unknown")
+            .iter()
+            .take(1)
+            .for_each(|event| println!("{event}"));
     }
 }
 

@@ -102,7 +102,7 @@ pub fn apiserver() {
     println!("a request that calls a webhook: bare {:.3} ms, with hookwatch {:.3} ms", medians[0], medians[1]);
 }
 
-/// What the probes add to a call, and how long after its caller hears of a failure the event comes.
+/// What the probes add to a call.
 pub fn calls() {
     let net = Net::create();
     let (mut apiserver, mut times) = (StandIn::start(&net), [Sample::default(), Sample::default()]);
@@ -115,9 +115,18 @@ pub fn calls() {
     }
     println!("one call on a pooled connection: bare {} ns, with hookwatch {} ns", times[0], times[1]);
 
+    let agent = Agent::start(&net, &[]);
+    print_programs("such a call", &agent.daemon, 500, || drop(apiserver.ask("time 500")));
+    drop(agent);
+
+    let cluster = Cluster::start();
+    time_in_programs(&cluster, &Agent::start(&cluster.net, &[]));
+}
+
+/// How long after its caller hears of a failure the event comes.
+pub fn failures() {
     let cluster = Cluster::start();
     let agent = Agent::start(&cluster.net, &[]);
-    time_in_programs(&cluster, &agent);
     for (name, behaviour, cause) in [
         ("an answer of 500", Behaviour::Error500, "bad_response"),
         ("a timeout", Behaviour::Hang, "slow_response"),

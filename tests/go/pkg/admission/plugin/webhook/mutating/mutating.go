@@ -10,10 +10,10 @@ import (
 type mutatingDispatcher struct{}
 
 //go:noinline
-func (*mutatingDispatcher) callAttrMutatingHook(ctx context.Context, hook *webhook.Webhook) error {
+func (*mutatingDispatcher) callAttrMutatingHook(ctx context.Context, hook *webhook.Webhook, _ *webhook.Invocation, _ *webhook.Attributes) error {
 	return hook.Post(ctx)
 }
 
 func Call(ctx context.Context, hook *webhook.Webhook) error {
-	return new(mutatingDispatcher).callAttrMutatingHook(ctx, hook)
+	return new(mutatingDispatcher).callAttrMutatingHook(ctx, hook, nil, webhook.Request)
 }

@@ -10,10 +10,10 @@ import (
 type validatingDispatcher struct{}
 
 //go:noinline
-func (*validatingDispatcher) callHook(ctx context.Context, hook *webhook.Webhook) error {
+func (*validatingDispatcher) callHook(ctx context.Context, hook *webhook.Webhook, _ *webhook.Invocation, _ *webhook.Attributes) error {
 	return hook.Post(ctx)
 }
 
 func Call(ctx context.Context, hook *webhook.Webhook) error {
-	return new(validatingDispatcher).callHook(ctx, hook)
+	return new(validatingDispatcher).callHook(ctx, hook, nil, webhook.Request)
 }
