@@ -54,6 +54,14 @@ pub fn dropped(ctx: BtfTracePointContext) -> i32 {
 /// This runs for every drop on the host, so other traffic leaves by the shortest way.
 #[inline(always)]
 fn note(ctx: &BtfTracePointContext, byte_at: impl Fn(Pointer, u64) -> u8) -> i32 {
+    let reason = if volatile(&SETTINGS.drop_reasons) == 0 { 0 } else { ctx.arg::<u64>(2) as u32 };
+    // Larger numbers belong to subsystems, and none of those is routine.
+    let reason = if reason < 256 { reason as u16 } else { 0 };
+    // The volatile read keeps the compiler from proving the mask needless. Linux 6.1 needs it.
+    if volatile(&SETTINGS.harmless_drops[usize::from(volatile(&reason)) & 0xff]) != 0 {
+        return 0;
+    }
+
     let packet = Pointer(ctx.arg(0));
     let protocol_at = match u16::from_be(packet.load(Field::PacketProtocol)) {
         ETH_P_IP => 9,
@@ -74,13 +82,6 @@ fn note(ctx: &BtfTracePointContext, byte_at: impl Fn(Pointer, u64) -> u8) -> i32
     let header_byte =
         |at| byte_at(Pointer(packet.load(Field::PacketHead)), u64::from(packet.load::<u16>(Field::PacketNetwork)) + at);
     if flows::count() == 0 || !(is_tcp || (protocol_at != 0 && tunnels::is_outer(header_byte))) {
-        return 0;
-    }
-    let reason = if volatile(&SETTINGS.drop_reasons) == 0 { 0 } else { ctx.arg::<u64>(2) as u32 };
-    // Larger numbers belong to subsystems, and none of those is routine.
-    let reason = if reason < 256 { reason as u16 } else { 0 };
-    // The volatile read keeps the compiler from proving the mask needless. Linux 6.1 needs it.
-    if volatile(&SETTINGS.harmless_drops[usize::from(volatile(&reason)) & 0xff]) != 0 {
         return 0;
     }
     if !is_tcp {

@@ -4,7 +4,7 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::{bindings::BPF_NOEXIST, macros::map, maps::HashMap};
 use bytemuck::{Pod, Zeroable};
-use hookwatch_common::{MAX_FLOWS, RawDropped, RawEndpoint, Totals};
+use hookwatch_common::{FlowHead, MAX_FLOWS, RawDropped, RawEndpoint, Totals};
 
 use crate::{
     kernel::{Pointer, add, now, volatile, zeroed},
@@ -35,6 +35,7 @@ impl Origin {
     pub const ADOPTED: Self = Self(2);
 }
 
+/// The agent reads its first two members as a [`FlowHead`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct FlowEntry {
@@ -97,15 +98,9 @@ impl FlowEntry {
         flow
     }
 
-    /// The kernel reuses a socket's address at once, so the time is mixed in.
     #[inline(always)]
     pub fn id(&self) -> u64 {
-        Self::id_of(volatile(&self.socket), volatile(&self.entered))
-    }
-
-    #[inline(always)]
-    pub fn id_of(socket: Pointer, entered: u64) -> u64 {
-        socket.0.rotate_left(32) ^ entered
+        FlowHead { socket: volatile(&self.socket).0, entered: volatile(&self.entered) }.id()
     }
 
     /// When `connect()` was called, or 0 if that was not seen.

@@ -105,15 +105,12 @@ fn closed(flow: &mut FlowEntry, kind: u8, new: u8) {
 }
 
 /// Says whether it is the first to its target.
-#[inline(never)]
+#[inline(always)]
 fn count_success(flow: &FlowEntry) -> bool {
     let (key, now) = (TargetKey { pid: flow.pid, asked: flow.asked }, now());
     let successes = TARGETS.get_ptr_mut(key).or_else(|| {
         // If another CPU got there first, its entry is the one that the look-up finds.
-        let mut place = core::mem::MaybeUninit::<Successes>::uninit();
-        let first = zeroed(&mut place);
-        first.since = now;
-        let _ = TARGETS.insert(key, first, BPF_NOEXIST.into());
+        add_target(&key, now);
         TARGETS.get_ptr_mut(key)
     });
     // SAFETY: the map is preallocated, and every member is a number for which any value will do.
@@ -134,4 +131,13 @@ fn count_success(flow: &FlowEntry) -> bool {
     }
     add(total!(successes), 1);
     successes.since == now
+}
+
+/// Not inlined, so that its frame is not under the reports'.
+#[inline(never)]
+fn add_target(key: &TargetKey, now: u64) {
+    let mut place = core::mem::MaybeUninit::<Successes>::uninit();
+    let first = zeroed(&mut place);
+    first.since = now;
+    let _ = TARGETS.insert(key, first, BPF_NOEXIST.into());
 }

@@ -17,6 +17,8 @@
 #![no_main]
 // The BPF target has no `fetch_add`: before Linux 5.12 an atomic add returns nothing.
 #![feature(core_intrinsics)]
+// For reading a uprobe's registers.
+#![feature(asm_experimental_arch)]
 #![allow(internal_features)]
 
 mod adopt;

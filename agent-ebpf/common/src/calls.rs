@@ -93,6 +93,7 @@ pub const CALL_RING_BYTES: u32 = 1 << 20;
 pub const MAX_PROBED: u32 = 4096;
 /// The sizes that a record's texts come in.
 pub const SHORT_TEXT: usize = 64;
+pub const MIDDLE_TEXT: usize = 160;
 pub const LONG_TEXT: usize = 320;
 
 /// The admission calls of one webhook that were counted in the kernel, because the ring buffer was full.
@@ -131,19 +132,6 @@ pub mod tally {
 pub struct CodeAddress {
     pub pid: u64,
     pub address: u64,
-}
-
-/// Offsets in `pt_regs` of what Go's calling convention uses.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct GoRegisters {
-    /// For the first words of a function's arguments.
-    pub arguments: [u16; 12],
-    /// How many of those there are. The rest are on the stack, after the return address.
-    pub count: u16,
-    pub goroutine: u16,
-    pub stack: u16,
-    pub instruction: u16,
 }
 
 /// A test request says `dryRun=All` so many times. The apiserver takes that as one, and passes the list on to admission.

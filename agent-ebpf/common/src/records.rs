@@ -82,6 +82,22 @@ pub struct FarNodeKey {
     pub address: [u32; 4],
 }
 
+/// How each value of the `FLOWS` map begins.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct FlowHead {
+    pub socket: u64,
+    pub entered: u64,
+}
+
+impl FlowHead {
+    /// The kernel reuses a socket's address at once, so the time is mixed in.
+    #[inline(always)]
+    pub fn id(self) -> u64 {
+        self.socket.rotate_left(32) ^ self.entered
+    }
+}
+
 /// A flow's identity and handshake. Reports of open connections are followed by a [`RawTcp`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Field, GoRegisters};
+use crate::Field;
 
 pub const MAX_FLOWS: u32 = 16_384;
 pub const MAX_NAMES: usize = 8;
@@ -29,10 +29,10 @@ pub struct Settings {
     pub typed_task: u32,
     /// Whether `kfree_skb` has its third argument.
     pub drop_reasons: u32,
-    pub zero: u32,
+    /// Otherwise the processor is x86-64.
+    pub is_arm64: u32,
     /// Inode of the agent's network namespace.
     pub home_netns: u32,
-    pub go: GoRegisters,
     /// Indexed by [`Field`].
     pub offsets: [u16; Field::ALL.len().next_multiple_of(4)],
     /// Indexed by drop reason: not 0 for those that are part of normal operation.

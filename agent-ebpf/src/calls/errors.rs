@@ -8,7 +8,7 @@ use crate::go::{GoBytes, word, words};
 /// A refused dial to a proxy has five.
 const DEEPEST: usize = 6;
 
-#[inline(always)]
+#[inline(never)]
 pub fn describe(mut kind: u8, mut error: u64, header: &mut CallHeader, texts: &mut Texts) {
     for _ in 0..DEEPEST {
         let inner_at = match kind {

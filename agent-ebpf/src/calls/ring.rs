@@ -6,7 +6,7 @@ use aya_ebpf::{
     macros::map,
     maps::RingBuf,
 };
-use hookwatch_common::{CALL_RING_BYTES, CallHeader, LONG_TEXT, RawSocket, SHORT_TEXT};
+use hookwatch_common::{CALL_RING_BYTES, CallHeader, LONG_TEXT, MIDDLE_TEXT, RawSocket, SHORT_TEXT};
 
 use crate::{
     flows::total,
@@ -25,20 +25,32 @@ struct Record<T> {
     rest: T,
 }
 
-#[inline(always)]
-pub fn is_filling() -> bool {
-    CALLS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(CALL_RING_BYTES / 4)
+/// How many bytes wait in the buffer.
+#[derive(Clone, Copy)]
+pub struct Fill(u64);
+
+impl Fill {
+    #[inline(always)]
+    pub fn now() -> Self {
+        Self(CALLS.query(BPF_RB_AVAIL_DATA.into()))
+    }
+
+    /// From here on, each record wakes the agent.
+    #[inline(always)]
+    pub fn is_high(self) -> bool {
+        self.0 > u64::from(CALL_RING_BYTES / 4)
+    }
+
+    /// The last eighth is kept for the entries of calls that have begun to end in the buffer.
+    #[inline(always)]
+    pub fn is_crowded(self) -> bool {
+        self.0 > u64::from(CALL_RING_BYTES / 8 * 7)
+    }
 }
 
 #[inline(always)]
-fn wakeup(is_urgent: bool) -> u64 {
-    if is_urgent || is_filling() { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into()
-}
-
-/// The last eighth is kept for the entries of calls that have begun to end in the buffer.
-#[inline(always)]
-pub fn is_crowded() -> bool {
-    CALLS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(CALL_RING_BYTES / 8 * 7)
+fn wakeup(wakes_the_agent: bool) -> u64 {
+    if wakes_the_agent { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into()
 }
 
 #[inline(always)]
@@ -48,10 +60,11 @@ pub fn count_a_loss() {
 
 #[inline(always)]
 pub fn send_socket(header: &CallHeader, socket: &RawSocket) {
-    if is_crowded() {
+    let fill = Fill::now();
+    if fill.is_crowded() {
         return count_a_loss();
     }
-    let flags = wakeup(false);
+    let flags = wakeup(fill.is_high());
     let Some(mut entry) = CALLS.reserve::<Record<RawSocket>>(0) else { return count_a_loss() };
     let record = entry.as_mut_ptr();
     // SAFETY: the record is reserved for us.
@@ -60,12 +73,14 @@ pub fn send_socket(header: &CallHeader, socket: &RawSocket) {
 }
 
 #[inline(always)]
-pub fn send_texts(header: &CallHeader, texts: &Texts, is_urgent: bool) {
-    let flags = wakeup(is_urgent);
-    if texts.iter().all(|text| text.length <= SHORT_TEXT as u64) {
-        send::<SHORT_TEXT>(header, texts, flags);
-    } else {
-        send::<LONG_TEXT>(header, texts, flags);
+pub fn send_texts(header: &CallHeader, texts: &Texts, wakes_the_agent: bool) {
+    let flags = wakeup(wakes_the_agent);
+    // The smaller the records, the more calls can fail at once before the buffer is full.
+    match texts[0].length.max(texts[1].length).max(texts[2].length) as usize {
+        0 => send::<0>(header, texts, flags),
+        ..=SHORT_TEXT => send::<SHORT_TEXT>(header, texts, flags),
+        ..=MIDDLE_TEXT => send::<MIDDLE_TEXT>(header, texts, flags),
+        _ => send::<LONG_TEXT>(header, texts, flags),
     }
 }
 

@@ -17,7 +17,7 @@ use hookwatch_common::{
     tally::{Counts, Key, LONGEST_NAME, MOST_WEBHOOKS},
 };
 
-use super::ring;
+use super::ring::Fill;
 use crate::{
     go::GoBytes,
     kernel::{add, volatile, zeroed},
@@ -38,13 +38,17 @@ struct Ending {
     is_tallied: u32,
 }
 
+/// A static, so that it takes no stack.
+static NO_CALLS: Counts =
+    Counts { allowed: 0, denied_4xx: 0, denied_5xx: 0, rejected: 0, unanswered: 0, admitted_unchecked: 0 };
+
 const NONE: Ending = Ending { number: 0, function: u32::MAX, is_tallied: 0 };
 
 /// Says whether one of those entries is counted here. If not, it is to be sent.
 #[inline(always)]
-pub fn takes(header: &CallHeader, name: &GoBytes) -> bool {
+pub fn takes(header: &CallHeader, name: &GoBytes, fill: Fill) -> bool {
     // Most calls are allowed, and end in that one entry. They are spared the map while the agent keeps up.
-    if header.function == OBSERVE_END && matches!(header.numbers, [_, 200, 0]) && !ring::is_filling() {
+    if header.function == OBSERVE_END && matches!(header.numbers, [_, 200, 0]) && !fill.is_high() {
         return false;
     }
     let goroutine = [header.pid.into(), header.goroutine];
@@ -57,7 +61,7 @@ pub fn takes(header: &CallHeader, name: &GoBytes) -> bool {
     }
     let follows_a_rejection = function == OBSERVE_END && last.function == OBSERVE_REJECTION.into();
     let follows_the_end = function == OBSERVE_FAIL_OPEN && last.function == OBSERVE_END.into();
-    let is_tallied = if follows_a_rejection || follows_the_end { last.is_tallied != 0 } else { ring::is_crowded() };
+    let is_tallied = if follows_a_rejection || follows_the_end { last.is_tallied != 0 } else { fill.is_crowded() };
     let _ = ENDINGS.insert(goroutine, Ending { number, function: function.into(), is_tallied: is_tallied.into() }, 0);
     if is_tallied && function != OBSERVE_REJECTION {
         count(header, name, if follows_a_rejection { last.number } else { 0 });
@@ -74,7 +78,7 @@ pub fn call_started(header: &CallHeader) {
 /// `rejection` is the length of the rejection's type, or 0 if there was none.
 #[inline(never)]
 fn count(header: &CallHeader, name: &GoBytes, rejection: u64) {
-    let (mut key, mut none) = (MaybeUninit::<Key>::uninit(), MaybeUninit::<Counts>::uninit());
+    let mut key = MaybeUninit::<Key>::uninit();
     let key = zeroed(&mut key);
     (key.pid, key.step_length) = (header.pid.into(), header.step_length.into());
     let length = volatile(&name.length);
@@ -84,8 +88,8 @@ fn count(header: &CallHeader, name: &GoBytes, rejection: u64) {
     // SAFETY: the helper survives faults, and the name fits its array.
     unsafe { generated::bpf_probe_read_user((&raw mut key.name).cast(), length as u32, name.address as *const _) };
     // A copy of the key would not fit the stack.
-    let (key, none): (&Key, &Counts) = (key, zeroed(&mut none));
-    let _ = TALLIES.insert(key, none, BPF_NOEXIST.into());
+    let key: &Key = key;
+    let _ = TALLIES.insert(key, &NO_CALLS, BPF_NOEXIST.into());
     let Some(counts) = TALLIES.get_ptr_mut(key) else { return };
     let [_, status, is_rejected] = header.numbers;
     let is_denied = rejection == "no_error".len() as u64;

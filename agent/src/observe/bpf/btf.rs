@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::HashMap, fs::File, os::fd::AsRawFd, sync::
 
 use anyhow::{Context, Result, bail, ensure};
 use btf_rs::{Backend, Btf, Struct, Type};
-use hookwatch_common::{Field, GoRegisters};
+use hookwatch_common::Field;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 pub const PATH: &str = "/sys/kernel/btf/vmlinux";
@@ -13,7 +13,6 @@ pub struct Layout {
     pub offsets: Vec<u16>,
     /// The offsets in `pt_regs` of a call's first two arguments.
     pub argument_registers: [u16; 2],
-    pub go_registers: GoRegisters,
     /// Whether a probe can have the current task and its registers as typed pointers (Linux 5.15).
     pub typed_task: bool,
     /// Whether a socket keeps its cgroup v2 beside a class or priority from version 1 (Linux 5.15).
@@ -33,9 +32,9 @@ impl Layout {
             Ok(offset)
         });
         let offset = |path| member(&btf, path).map(|(offset, _)| offset);
-        let (argument_registers, go_registers) = match offset("pt_regs.regs") {
-            Ok(first) => ([first, first + 8], go_on_arm64(first)),
-            Err(_) => ([offset("pt_regs.di")?, offset("pt_regs.si")?], go_on_x86(&btf)?),
+        let argument_registers = match offset("pt_regs.regs") {
+            Ok(first) => [first, first + 8],
+            Err(_) => [offset("pt_regs.di")?, offset("pt_regs.si")?],
         };
         let typed_task = enumerators(&btf, "bpf_func_id").iter().any(|(_, name)| name == "BPF_FUNC_task_pt_regs");
         let gives_reasons = tracepoint_arguments(&btf, "kfree_skb") >= 3;
@@ -47,40 +46,12 @@ impl Layout {
         Ok(Self {
             offsets: offsets.collect::<Result<_>>()?,
             argument_registers,
-            go_registers,
             typed_task,
             sockets_keep_cgroup: offset("sock_cgroup_data.cgroup").is_ok(),
             uprobe_links: enumerators(&btf, "bpf_attach_type").iter().any(|(_, name)| name == "BPF_TRACE_UPROBE_MULTI"),
             drop_reasons: drop_reasons.collect(),
         })
     }
-}
-
-/// `first` is the offset of x0. The stack pointer and the program counter follow x30.
-fn go_on_arm64(first: u16) -> GoRegisters {
-    let register = |number: usize| first + 8 * number as u16;
-    GoRegisters {
-        arguments: std::array::from_fn(register),
-        count: 12,
-        goroutine: register(28),
-        stack: register(31),
-        instruction: register(32),
-    }
-}
-
-fn go_on_x86(btf: &Types) -> Result<GoRegisters> {
-    let register = |name| member(btf, &format!("pt_regs.{name}")).map(|(offset, _)| offset);
-    let (names, mut arguments) = (["ax", "bx", "cx", "di", "si", "r8", "r9", "r10", "r11"], [0; 12]);
-    for (offset, name) in arguments.iter_mut().zip(names) {
-        *offset = register(name)?;
-    }
-    Ok(GoRegisters {
-        arguments,
-        count: names.len() as u16,
-        goroutine: register("r14")?,
-        stack: register("sp")?,
-        instruction: register("ip")?,
-    })
 }
 
 /// Drops that happen to healthy connections: duplicates, late packets, closed sockets.

@@ -175,7 +175,7 @@ fn settings(options: &BpfOptions, layout: &Layout, pid_namespace: u64) -> Settin
     let mut settings = Settings {
         name_count: options.names.len() as u32,
         pid_namespace: if pid_namespace == HOST_PID_NAMESPACE { 0 } else { pid_namespace as u32 },
-        go: layout.go_registers,
+        is_arm64: cfg!(target_arch = "aarch64").into(),
         argument_registers: layout.argument_registers,
         connect_syscall: libc::SYS_connect as u32,
         typed_task: layout.typed_task.into(),
