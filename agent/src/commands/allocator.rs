@@ -18,3 +18,21 @@ pub fn release() {
         libc::malloc_trim(0);
     }
 }
+
+/// Unmaps the executable's code and constants, of which the start reads most and the daemon little. A page comes back
+/// from the page cache when it is next used.
+pub fn release_start_up_code() {
+    #[cfg(target_os = "linux")]
+    {
+        unsafe extern "C" {
+            static __executable_start: u8;
+            static etext: u8;
+        }
+        /// No architecture that we run on has larger pages.
+        const PAGE: usize = 64 << 10;
+        let start = (&raw const __executable_start).cast_mut();
+        let length = ((&raw const etext).addr() - start.addr()) / PAGE * PAGE;
+        // SAFETY: the linker puts only read-only parts of the file between these symbols, so no byte of them changes.
+        unsafe { libc::madvise(start.cast(), length, libc::MADV_DONTNEED) };
+    }
+}

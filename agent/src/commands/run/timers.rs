@@ -33,6 +33,8 @@ pub enum Timer {
     Count,
     /// Return freed memory, and tell systemd's watchdog that the loop runs.
     Housekeeping,
+    /// Give back the code that only the start has needed. This is done once.
+    StartIsOver,
 }
 
 impl Timer {

@@ -45,6 +45,7 @@ const LONGEST_ADOPTION_PAUSE: Duration = Duration::from_secs(6);
 /// The kernel does not announce a change of WireGuard's port.
 const TUNNELS_EVERY: Duration = Duration::from_secs(60);
 const CLOCK_JUMP: Duration = Duration::from_millis(5);
+const FIRST_READING_OF_THE_CLUSTER: Duration = Duration::from_secs(5);
 const HOUSEKEEPING: Duration = Duration::from_secs(10);
 
 pub struct Sources {
@@ -173,6 +174,7 @@ impl Agent {
         self.publisher.publish(Event::Started { summary, version: VERSION.into(), processes, ranges, limits });
         let _ = sd_notify::notify(&[NotifyState::Ready]);
         [Timer::Engine, Timer::Count, Timer::Housekeeping].into_iter().for_each(|timer| self.timers.set(timer, now()));
+        self.timers.set(Timer::StartIsOver, now() + FIRST_READING_OF_THE_CLUSTER);
         Ok(())
     }
 
@@ -281,6 +283,7 @@ impl Agent {
                 self.count_losses().await?;
                 self.follow_clock();
             }
+            Timer::StartIsOver => allocator::release_start_up_code(),
             Timer::Housekeeping => {
                 self.timers.set(timer, began + HOUSEKEEPING);
                 allocator::release();
