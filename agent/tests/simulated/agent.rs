@@ -22,8 +22,9 @@ pub struct Agent {
     engine: Engine,
     pub recorded: Recorded,
     pub dossiers_read: usize,
+    pub flows_sampled: usize,
     /// The connections that each sample reports.
-    open_flows: BTreeMap<FlowKey, Flow>,
+    pub open_flows: BTreeMap<FlowKey, Flow>,
     numbered: u64,
 }
 
@@ -51,6 +52,7 @@ impl Agent {
             engine: Engine::new(Setup::default()),
             recorded: Recorded::default(),
             dossiers_read: 0,
+            flows_sampled: 0,
             open_flows: BTreeMap::new(),
             numbered: 0,
         };
@@ -104,7 +106,10 @@ impl Agent {
 
     fn sample(&mut self) {
         for flow in self.open_flows.clone().into_values() {
-            self.give(Input::Flow(aged(flow, self.now)));
+            if self.engine.wants_a_sample_of(flow.key) {
+                self.flows_sampled += 1;
+                self.give(Input::Flow(aged(flow, self.now)));
+            }
         }
         self.give(Input::Sampled);
     }

@@ -129,3 +129,22 @@ fn an_aggregated_api_gets_five_seconds_also_where_the_agent_has_no_names() {
     agent.wait(2 * SECOND);
     assert_eq!(agent.only("flow_stalled")["cause"], "slow_response");
 }
+
+#[test]
+fn among_many_flows_a_stall_is_sampled_seldom_and_is_neither_lost_nor_kept() {
+    const FLOWS: usize = 300;
+    let mut agent = Agent::watching(healthy());
+    agent.report(CallStep::Watching(Vec::new()));
+    let flows = [(); FLOWS].map(|()| agent.connect(CLUSTER_IP, Phase::Open(request_sent())));
+    let stalled = |agent: &Agent| agent.status()["targets"][0]["causes"]["slow_response"]["stalled"].clone();
+    agent.wait(2 * SECOND);
+    agent.flows_sampled = 0;
+    agent.wait(10 * SECOND);
+    assert!((4 * FLOWS..=6 * FLOWS).contains(&agent.flows_sampled), "{}", agent.flows_sampled);
+    assert_eq!((stalled(&agent), agent.events("flow_failed").len()), (json!(FLOWS), 0));
+
+    // It has left the kernel's table, and the report of its end was lost.
+    agent.open_flows.remove(&flows[0]);
+    agent.wait(4 * SECOND);
+    assert_eq!(stalled(&agent), FLOWS - 1);
+}

@@ -1,6 +1,6 @@
 //! Everything that the agent's loop does by the clock.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use strum::VariantArray;
 
@@ -83,7 +83,7 @@ pub struct Pause {
 }
 
 impl Pause {
-    pub fn after(began: Moment, ended: Moment, longest: Duration) -> Self {
-        Self { until: ended + (ended.since(began) * 6).min(longest) }
+    pub fn after(began: Moment, ended: Moment, bounds: Range<Duration>) -> Self {
+        Self { until: ended + (ended.since(began) * 6).max(bounds.start).min(bounds.end) }
     }
 }

@@ -38,7 +38,7 @@ impl OwnFlow {
         let reports = std::iter::from_fn(|| self.bpf.next_report());
         let reported =
             Vec::from_iter(reports.filter_map(|it| if let Report::Flow(flow) = it { Some(flow) } else { None }));
-        let sampled = self.bpf.flow_keys().ok()?.into_iter().filter_map(|key| self.bpf.sample(key).ok()?);
+        let sampled = self.bpf.flow_keys().ok()?.into_iter().filter_map(|(socket, _)| self.bpf.sample(socket).ok()?);
         reported
             .into_iter()
             .chain(sampled)

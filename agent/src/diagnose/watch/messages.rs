@@ -64,7 +64,7 @@ pub enum Input {
     /// The last `Output::SaveIncidents` of an earlier run.
     Resume(Vec<Incident>),
     Flow(Flow),
-    /// Every flow in the kernel's table has been reported since the last `Sampled`.
+    /// Every flow in the kernel's table that the engine wants a sample of has been reported since the last `Sampled`.
     Sampled,
     Connected(Connected),
     Call(CallReport),
@@ -89,7 +89,7 @@ pub enum Output {
     ReadDossier(Box<DossierRequest>),
     /// What the BPF programs are to follow from now on.
     Watch(Filter),
-    /// Asks for an `Input::Flow` for each flow in the kernel's table, then `Input::Sampled`.
+    /// Asks for an `Input::Flow` for each flow in the kernel's table that the engine wants a sample of, then `Input::Sampled`.
     Sample(Sampling),
     /// To be saved, and given to the next run in `Input::Resume`.
     SaveIncidents(Vec<Incident>),

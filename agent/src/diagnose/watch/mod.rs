@@ -189,6 +189,11 @@ impl Engine {
         others.into_iter().flatten().fold(self.flows.deadline(), Moment::min)
     }
 
+    /// Whether a flow in the kernel's table must be in the sample that is being taken.
+    pub fn wants_a_sample_of(&self, key: FlowKey) -> bool {
+        self.flows.wants_a_sample_of(key)
+    }
+
     pub fn filter(&self) -> Filter {
         self.known.scope.filter()
     }

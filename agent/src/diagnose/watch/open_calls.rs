@@ -58,9 +58,11 @@ pub struct EndedCall {
     pub is_a_test: bool,
 }
 
-/// Of the calls to one server.
+/// The calls to one server that are open, and the latest that have ended.
 #[derive(Debug, Default)]
-struct LatestEnds {
+struct ServerCalls {
+    /// Thousands may be open, and a verdict asks only about each webhook's oldest.
+    open: BTreeMap<WebhookName, BTreeSet<CallId>>,
     answered: Option<Moment>,
     ran_out: Option<Moment>,
     /// A call that was overdue, and ended with no answer.
@@ -79,9 +81,11 @@ struct Coverage {
 pub struct OpenCalls {
     /// Oldest first.
     calls: BTreeMap<CallId, OpenCall>,
+    /// When each of them is overdue.
+    due: BTreeSet<(Moment, CallId)>,
     coverage: BTreeMap<Pid, Coverage>,
     /// The servers that each process has called.
-    servers: BTreeMap<Pid, BTreeMap<WebhookAddress, LatestEnds>>,
+    servers: BTreeMap<Pid, BTreeMap<WebhookAddress, ServerCalls>>,
 }
 
 impl OpenCall {
@@ -146,8 +150,12 @@ impl OpenCall {
             && !self.has_run_out(ended)
     }
 
+    fn due(&self) -> Moment {
+        self.started + self.threshold
+    }
+
     fn is_overdue(&self, now: Moment) -> bool {
-        self.started + self.threshold <= now + CLOCK_SLACK
+        self.due() <= now + CLOCK_SLACK
     }
 
     fn has_run_out(&self, now: Moment) -> bool {
@@ -187,19 +195,22 @@ impl OpenCalls {
     pub fn start(&mut self, id: CallId, call: OpenCall) {
         if let Some(server) = &call.server {
             let servers = self.servers.entry(call.pid).or_default();
-            if !servers.contains_key(server) {
-                if servers.len() >= MOST_KNOWN_SERVERS {
-                    servers.clear();
-                }
-                servers.insert(server.clone(), LatestEnds::default());
+            if servers.len() >= MOST_KNOWN_SERVERS && !servers.contains_key(server) {
+                servers.retain(|_, calls| !calls.open.is_empty());
             }
+            servers.entry(server.clone()).or_default().open.entry(call.webhook.clone()).or_default().insert(id);
         }
+        self.due.insert((call.due(), id));
         self.calls.insert(id, call);
     }
 
     pub fn end(&mut self, id: CallId, outcome: Outcome, at: Moment) -> Option<OpenCall> {
         let call = self.calls.remove(&id)?;
+        self.due.remove(&(call.due(), id));
         if let Some(latest) = call.server.as_ref().and_then(|server| self.servers.get_mut(&call.pid)?.get_mut(server)) {
+            if latest.open.get_mut(&call.webhook).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
+                latest.open.remove(&call.webhook);
+            }
             if outcome == Outcome::Answered {
                 latest.answered = Some(at);
             } else if call.has_run_out(at) {
@@ -218,28 +229,38 @@ impl OpenCalls {
 
     /// The webhooks of a server that keep a call waiting now, or have done so to its end since some time.
     pub fn slow_webhooks(&self, pid: Pid, server: &WebhookAddress, span: Range<Moment>) -> Vec<&WebhookName> {
-        let is_slow =
-            |call: &&OpenCall| call.pid == pid && call.server.as_ref() == Some(server) && call.is_overdue(span.end);
-        let latest = self.servers.get(&pid).and_then(|servers| servers.get(server)?.unanswered.as_ref());
-        let ended = latest.filter(|(at, _)| *at >= span.start).map(|(_, webhook)| webhook);
-        self.calls.values().filter(is_slow).map(|call| &call.webhook).chain(ended).collect()
+        let Some(calls) = self.servers.get(&pid).and_then(|servers| servers.get(server)) else { return Vec::new() };
+        let ended = calls.unanswered.iter().filter(|(at, _)| *at >= span.start).map(|(_, webhook)| webhook);
+        self.oldest_of_each_webhook(calls)
+            .filter(|call| call.is_overdue(span.end))
+            .map(|call| &call.webhook)
+            .chain(ended)
+            .collect()
+    }
+
+    fn oldest_of_each_webhook<'a>(&'a self, calls: &'a ServerCalls) -> impl Iterator<Item = &'a OpenCall> {
+        calls.open.values().filter_map(|ids| self.calls.get(ids.first()?))
     }
 
     /// The servers to which a call has just reached its timeout, whether or not its end has been reported.
     pub fn running_out(&self, pid: Pid, now: Moment) -> impl Iterator<Item = &WebhookAddress> {
-        let open = self.calls.values().filter(move |call| call.pid == pid && call.has_run_out(now));
-        let ended = self
-            .servers
+        let has_run_out = move |calls: &ServerCalls| {
+            calls.ran_out > Some(now - CLOSED_WITHIN)
+                || self.oldest_of_each_webhook(calls).any(|call| call.has_run_out(now))
+        };
+        self.servers
             .get(&pid)
             .into_iter()
             .flatten()
-            .filter(move |(_, latest)| latest.ran_out > Some(now - CLOSED_WITHIN));
-        ended.map(|(server, _)| server).chain(open.filter_map(|call| call.server.as_ref()))
+            .filter(move |(_, calls)| has_run_out(calls))
+            .map(|(server, _)| server)
     }
 
     /// After a loss of records. Returns the calls that were on a flow.
     pub fn start_again(&mut self, now: Moment) -> Vec<(CallId, FlowKey)> {
         self.coverage.values_mut().for_each(|coverage| coverage.since = now);
+        self.servers.values_mut().flat_map(BTreeMap::values_mut).for_each(|calls| calls.open.clear());
+        self.due.clear();
         std::mem::take(&mut self.calls).into_iter().filter_map(|(id, call)| Some((id, call.flow?))).collect()
     }
 
@@ -247,6 +268,7 @@ impl OpenCalls {
         self.coverage.remove(&pid);
         self.servers.remove(&pid);
         self.calls.retain(|_, call| call.pid != pid);
+        self.due.retain(|(_, id)| self.calls.contains_key(id));
     }
 
     /// Whether it is certain that what a process wrote at some time is not a call that still waits.
@@ -262,13 +284,12 @@ impl OpenCalls {
 
     /// When the next call becomes overdue, after `now`.
     pub fn next_overdue(&self, now: Moment) -> Option<Moment> {
-        self.calls.values().map(|call| call.started + call.threshold).filter(|due| *due > now).min()
+        self.due.range((now, CallId(u64::MAX))..).map(|(due, _)| *due).find(|due| *due > now)
     }
 
     /// Those that have no flow yet.
     pub fn overdue(&self, now: Moment) -> impl Iterator<Item = (CallId, &OpenCall)> {
-        let overdue =
-            self.calls.iter().filter(move |(_, call)| call.flow.is_none() && call.started + call.threshold <= now);
+        let overdue = self.calls.iter().filter(move |(_, call)| call.flow.is_none() && call.due() <= now);
         overdue.map(|(id, call)| (*id, call))
     }
 

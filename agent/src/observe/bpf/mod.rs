@@ -33,7 +33,7 @@ use self::{
 };
 pub use self::{counters::Losses, decode::Report, load::check_host, syscall::tcx_programs, uprobes::CallProgram};
 use super::{calls::Uprobes, now};
-use crate::model::{Answer, Connected, Filter, Flow, Netns, Pid};
+use crate::model::{Answer, Connected, Filter, Flow, FlowKey, Netns, Pid};
 
 pub struct BpfOptions<'a> {
     pub names: &'a [String],
@@ -159,12 +159,12 @@ impl Bpf {
         }
     }
 
-    pub fn flow_keys(&self) -> Result<Vec<SocketKey>> {
+    pub fn flow_keys(&self) -> Result<Vec<(SocketKey, FlowKey)>> {
         if self.counters.flows()? == 0 {
             return Ok(Vec::new());
         }
-        let keys = self.flows.keys().context("cannot read the flow table")?;
-        Ok(keys.into_iter().map(SocketKey).collect())
+        let heads = self.flows.heads().context("cannot read the flow table")?;
+        Ok(heads.into_iter().map(|head| (SocketKey(head.socket), FlowKey(head.id()))).collect())
     }
 
     /// A flow as it is now. `None` if it has ended.

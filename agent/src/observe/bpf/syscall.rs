@@ -11,6 +11,7 @@ use std::{
 
 use aya::maps::MapData;
 use aya_obj::generated::{bpf_attach_type::*, bpf_attr, bpf_cmd, bpf_cmd::*, bpf_insn, bpf_prog_type};
+use hookwatch_common::FlowHead;
 
 use crate::model::DeviceHook;
 
@@ -85,7 +86,7 @@ impl FlowTable {
     }
 
     /// Unlike a walk from key to key, this does not start over when an entry goes, and misses none that stays.
-    pub fn keys(&self) -> io::Result<Vec<u64>> {
+    pub fn heads(&self) -> io::Result<Vec<FlowHead>> {
         const BATCH: usize = 128;
         let mut batch_keys = [0u64; BATCH];
         let mut batch_values = vec![0u8; BATCH * self.value_size];
@@ -96,7 +97,7 @@ impl FlowTable {
         attributes.batch.keys = batch_keys.as_mut_ptr() as u64;
         attributes.batch.values = batch_values.as_mut_ptr() as u64;
         attributes.batch.out_batch = cursor;
-        let mut keys = Vec::new();
+        let mut heads = Vec::new();
         loop {
             attributes.batch.count = BATCH as u32;
             // SAFETY: `new` has checked the map's type and sizes, so both arrays have room for `count`
@@ -107,9 +108,10 @@ impl FlowTable {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => true,
                 Err(error) => return Err(error),
             };
-            keys.extend_from_slice(&batch_keys[..count as usize]);
+            let values = batch_values.chunks_exact(self.value_size).take(count as usize);
+            heads.extend(values.map(|value| bytemuck::pod_read_unaligned::<FlowHead>(&value[..size_of::<FlowHead>()])));
             if is_last {
-                return Ok(keys);
+                return Ok(heads);
             }
             attributes.batch.in_batch = cursor;
         }

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::Agent;
 use crate::{
-    commands::run::timers::Timer,
+    commands::run::timers::{Pause, Timer},
     diagnose::{Input, Sampling},
     model::Buffer,
     observe::{bpf::Report, now},
@@ -14,6 +14,10 @@ use crate::{
 
 /// In a storm the ring buffer is read this seldom, so that one wake-up serves many reports.
 const STORM_PAUSE: Duration = Duration::from_millis(2);
+/// Among thousands of flows some limit is always due, and one sample serves for many of those.
+const PAUSE_FOR_EACH_FLOW: Duration = Duration::from_micros(30);
+/// Thresholds still hold with a full table, or after the agent was stopped in a sample.
+const LONGEST_SAMPLING_PAUSE: Duration = Duration::from_millis(250);
 const REPORTS_PER_TURN: usize = 8192;
 
 impl Agent {
@@ -57,12 +61,17 @@ impl Agent {
         if self.sampling.take() == Some(Sampling::IfDialled) && dialled == 0 {
             return Ok(());
         }
-        for key in self.sources.bpf.flow_keys()? {
-            if let Some(flow) = self.sources.bpf.sample(key)? {
+        let (began, flows) = (now(), self.sources.bpf.flow_keys()?);
+        let least_pause = PAUSE_FOR_EACH_FLOW * flows.len() as u32;
+        for (socket, key) in flows {
+            if self.engine.wants_a_sample_of(key)
+                && let Some(flow) = self.sources.bpf.sample(socket)?
+            {
                 self.feed(Input::Flow(flow)).await;
             }
         }
         self.give(Input::Sampled);
+        self.sampling_pause = Pause::after(began, now(), least_pause..LONGEST_SAMPLING_PAUSE);
         Ok(())
     }
 

@@ -39,8 +39,6 @@ use crate::{
     report::publisher::Publisher,
 };
 
-/// Thresholds still hold with a full table, or after the agent was stopped in a sample.
-const LONGEST_SAMPLING_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_ADOPTION_PAUSE: Duration = Duration::from_secs(6);
 /// The kernel does not announce a change of WireGuard's port.
 const TUNNELS_EVERY: Duration = Duration::from_secs(60);
@@ -270,13 +268,10 @@ impl Agent {
             Timer::Placement => self.sources.bpf.placement.review(began),
             Timer::Adopt => {
                 self.sources.bpf.adopt()?;
-                self.adoption_pause = Pause::after(began, now(), LONGEST_ADOPTION_PAUSE);
+                self.adoption_pause = Pause::after(began, now(), Duration::ZERO..LONGEST_ADOPTION_PAUSE);
             }
             Timer::Engine => self.give(Input::Deadline),
-            Timer::Sample => {
-                self.sample().await?;
-                self.sampling_pause = Pause::after(began, now(), LONGEST_SAMPLING_PAUSE);
-            }
+            Timer::Sample => self.sample().await?,
             Timer::Count => {
                 self.timers.set(timer, began + (COUNTING_INTERVAL - timer.slack()));
                 self.count_connections().await?;

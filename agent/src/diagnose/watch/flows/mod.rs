@@ -23,17 +23,22 @@ use self::{
     tracked::{Movement, Next, TrackedFlow},
 };
 use super::{known::Known, label::Label, messages::Sampling, open_calls::OpenCall};
-use crate::diagnose::{
-    causes::{self, Verdict},
-    lookup::{Contact, Failure, Path},
-};
-use crate::model::{
-    CallId, CallSocket, Cause, Closer, Diagnosis, Entry, Flow, FlowKey, Moment, Outcome, Phase, Pid, Process, Symptom,
+use crate::{
+    diagnose::{
+        causes::{self, Verdict},
+        lookup::{Contact, Failure, Path},
+    },
+    model::{
+        CallId, CallSocket, Cause, Closer, Diagnosis, Entry, Flow, FlowKey, Moment, Outcome, Phase, Pid, Process,
+        Symptom,
+    },
 };
 
 /// A flow leaves the kernel's table a moment before its end is reported, and in a storm that
 /// report may wait its turn.
 const MISSES_UNTIL_GONE: u8 = 3;
+/// Up to this many, every flow is sampled in every pass.
+const FEW_FLOWS: usize = 256;
 const MOST_ENDED_FAULTS: usize = 512;
 
 pub enum FlowOutput {
@@ -77,6 +82,10 @@ impl Flows {
     /// For a call that will be overdue by then.
     pub fn sample_by(&mut self, due: Option<Moment>) {
         due.into_iter().for_each(|due| self.schedule.sample_by(due));
+    }
+
+    pub fn wants_a_sample_of(&self, key: FlowKey) -> bool {
+        self.tracked.get(&key).is_none_or(|tracked| tracked.wants_a_sample())
     }
 
     pub fn network_changed(&mut self) {
@@ -151,7 +160,8 @@ impl Flows {
 
     /// Ends a pass over the kernel's table.
     pub fn sampled(&mut self, known: &Known) {
-        self.tracked.values_mut().for_each(|tracked| tracked.misses = tracked.misses.saturating_add(1));
+        let are_many = self.tracked.len() > FEW_FLOWS;
+        self.tracked.values_mut().for_each(|tracked| tracked.end_pass(are_many, known.now));
         self.end_where(GivenUp::NotReported, known, |it| it.misses > MISSES_UNTIL_GONE && it.giving_up().is_none());
         for (_, tracked) in Vec::from_iter(self.tracked.extract_if(.., |_, tracked| tracked.giving_up().is_some())) {
             self.go_on(tracked, Next::Waiting, known);

@@ -21,6 +21,9 @@ use crate::{
 /// A SYN is resent after a second or two, and the BPF programs then see what becomes of it.
 const NEXT_SYN: Duration = Duration::from_millis(2200);
 
+/// Among many flows, one that is stalled is sampled this often. Its end, and that of its call, are reported unasked.
+const SAMPLE_A_STALL_EVERY: Duration = Duration::from_secs(2);
+
 /// What is to be done with a flow after a report.
 #[derive(Clone, Copy, Debug)]
 pub enum Next {
@@ -84,6 +87,8 @@ pub struct TrackedFlow {
     pub latest: Flow,
     /// Complete samples in a row that it was not in.
     pub misses: u8,
+    /// Whether the next pass over the kernel's table may leave it out.
+    is_resting: bool,
     /// Set during a look-up. It holds the reports that come meanwhile: the latest sample, or the flow's end.
     pub backlog: Option<Vec<Flow>>,
     first_seen: Moment,
@@ -105,6 +110,7 @@ impl TrackedFlow {
             process,
             latest: flow.clone(),
             misses: 0,
+            is_resting: false,
             backlog: None,
             first_seen: flow.at,
             first_resends: resends(flow),
@@ -165,6 +171,16 @@ impl TrackedFlow {
         self.call.is_none() && self.giving_up.is_none() && !self.latest.phase.is_final()
     }
 
+    pub fn wants_a_sample(&self) -> bool {
+        !self.is_resting || self.stall.is_none() || self.giving_up.is_some()
+    }
+
+    pub fn end_pass(&mut self, is_among_many: bool, now: Moment) {
+        self.misses = self.misses.saturating_add((!self.is_resting).into());
+        let is_fresh = self.misses <= 1 && now.since(self.latest.at) < SAMPLE_A_STALL_EVERY;
+        self.is_resting = is_among_many && is_fresh && self.stall.is_some() && self.giving_up.is_none();
+    }
+
     pub fn giving_up(&self) -> Option<&GivingUp> {
         self.giving_up.as_ref()
     }
@@ -174,7 +190,7 @@ impl TrackedFlow {
     }
 
     pub fn observe(&mut self, flow: Flow, backend: &mut Backend, known: &Known) -> (Movement, Next) {
-        self.misses = 0;
+        (self.misses, self.is_resting) = (0, false);
         if !self.take(flow, backend, known.now) {
             return (Movement::default(), Next::Waiting);
         }
