@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// For name look-ups and handshakes.
-const MOST_THREADS: usize = 16;
+const MOST_THREADS: usize = 64;
 
 /// Watch a cluster through its API, with no root
 #[derive(clap::Args)]

@@ -17,6 +17,7 @@ mod port_forward;
 mod reader;
 pub mod relay;
 mod relay_reply;
+mod relay_request;
 mod session;
 mod sources;
 pub mod test_calls;
