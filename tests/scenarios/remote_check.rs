@@ -108,6 +108,33 @@ fn each_fault_behind_the_control_plane_gives_one_finding() {
 }
 
 #[test]
+fn the_first_error_is_told_while_a_frozen_pod_is_still_awaited() {
+    let mut cluster = Cluster::start();
+    let laptop = Laptop::join(&cluster.net, &cluster.authority);
+    let [filtered, mut frozen] = [(); 2].map(|()| deploy(&cluster, &json!({})));
+    filter(&cluster.net.router, "forward", &format!("tcp dport {} drop", filtered.0.backend.port()));
+    Fault::FrozenWebhook.stage(&mut cluster, &mut frozen.0);
+    let (status, text) = laptop.check_text(&[]);
+    let first = format!("found so far: syn_unanswered at {}", filtered.0.target());
+    assert!(status == 1 && text.contains(&first) && text.contains("tls_stalled"), "{text}");
+}
+
+/// Each request for `pods/proxy` waits for another webhook, and so do the dials to a healthy pod.
+#[test]
+fn a_pod_is_not_called_silent_while_the_apiserver_is_slow_to_dial_it() {
+    let cluster = Cluster::start();
+    let (laptop, (healthy, _second)) = (Laptop::join(&cluster.net, &cluster.authority), deploy(&cluster, &json!({})));
+    let rules =
+        json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CONNECT"], "resources": ["pods/proxy"]}]);
+    let overrides = json!({"rules": rules, "objectSelector": {}, "failurePolicy": "Ignore", "timeoutSeconds": 6});
+    let hanging = Hook::deploy_with(&cluster, Family::V4, Tls::GO, &overrides);
+    hanging.behave(Behaviour::Hang);
+    let (_, findings) = laptop.check(&[]);
+    assert!(findings.iter().all(|finding| finding["service"] != healthy.target()), "{findings:#?}");
+    assert!(findings.iter().any(|it| it["severity"] == "error" && it["service"] == hanging.target()), "{findings:#?}");
+}
+
+#[test]
 fn a_failed_tunnel_is_one_finding() {
     for protocol in ["HTTPConnect", "GRPC"] {
         let net = Net::create();

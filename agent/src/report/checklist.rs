@@ -7,7 +7,7 @@ use super::{
     text,
     text::Detail,
 };
-use crate::model::{Checklist, ChecklistRow, Place, RatedFinding, SCHEMA, Severity, StepResult, Via};
+use crate::model::{Checklist, ChecklistRow, Diagnosis, Place, RatedFinding, SCHEMA, Severity, StepResult, Via};
 
 pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
     let cells = |row: &ChecklistRow| {
@@ -66,6 +66,12 @@ pub fn text(list: &Checklist, detail: Detail, palette: Palette) -> String {
         out += &format!("Findings left out by --ignore: {}.\n", list.ignored);
     }
     out.split_off(usize::from(out.starts_with('\n')))
+}
+
+/// An error that is known before the other tests have ended.
+pub fn found_so_far(Diagnosis { cause, summary, subject, .. }: &Diagnosis) -> String {
+    let target = subject.names.target.as_ref().map_or(String::new(), |target| format!(" at {target}"));
+    escape_controls(&format!("found so far: {cause}{target}: {summary}"))
 }
 
 /// What `--wait` is waiting for: the gravest finding, in one line.

@@ -33,7 +33,7 @@ pub fn request(via: Via) -> CheckRequest {
 }
 
 pub fn check(request: CheckRequest, host: &Host) -> Value {
-    json!(futures_executor::block_on(diagnose::check::run(request, host, host)))
+    json!(futures_executor::block_on(diagnose::check::run(request, host, host, &drop)))
 }
 
 /// "error refused", for each finding.
@@ -266,5 +266,24 @@ fn behind_a_tunnel_the_fix_admits_its_agents_and_names_no_firewall_rule_of_the_c
         let report = check(request, &Host { relays: [("guard-0", filtered)].into(), ..Host::default() });
         assert_says(&report["findings"][0], "fix", words);
         assert_eq!(report.to_string().contains("gcloud"), tunnel.is_none());
+    }
+}
+
+#[test]
+fn an_error_is_announced_early_unless_it_is_ignored_or_may_be_withdrawn() {
+    let table = [
+        (RelayReply::Refused, None, Some(Cause::Refused)),
+        (RelayReply::Refused, Some(Cause::Refused), None),
+        (RelayReply::HungUp, None, None),
+        (RelayReply::Answered(404), None, None),
+    ];
+    for (reply, ignored, expected) in table {
+        let ignored = Vec::from_iter(ignored.map(|cause| Ignored { cause, name: None }));
+        let host = Host { relays: [("guard-0", relayed(reply))].into(), ..Host::default() };
+        let announced = std::cell::Cell::new(None);
+        let announce = |diagnosis: Diagnosis| announced.set(Some(diagnosis.cause));
+        let request = CheckRequest { ignored, ..request(Via::Apiserver) };
+        futures_executor::block_on(diagnose::check::run(request, &host, &host, &announce));
+        assert_eq!(announced.get(), expected);
     }
 }

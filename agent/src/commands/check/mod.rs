@@ -249,7 +249,13 @@ pub async fn check(
     let apiserver =
         RemoteApiserver { pods: PodDialler::new(connector.as_ref(), Duration::ZERO), client: client.as_ref(), calls };
     let (host, apiserver) = (progress.counting(host), progress.counting(apiserver));
-    let checking = diagnose::check::run(request, &host, &apiserver);
+    // A command that checks again and again says for itself what each round has found.
+    let announce = |error| {
+        if args.wait.is_none() && !args.is_about_now {
+            progress.note_error(error)
+        }
+    };
+    let checking = diagnose::check::run(request, &host, &apiserver, &announce);
     let list = if args.all_contexts { checking.await } else { progress.show_during(checking).await };
     Ok(Checked { list, cluster })
 }

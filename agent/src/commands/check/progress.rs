@@ -1,9 +1,9 @@
-//! Says on standard error how many tests are still under way, once `check` has taken a while.
+//! Says on standard error what `check` has found first, and how many tests are still under way, once it has taken a while.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, OnceCell},
     io::{IsTerminal, Write},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use crate::{
@@ -12,10 +12,11 @@ use crate::{
         lookup::{Dialler, Kernel},
     },
     model::{
-        Answer, Counters, Dial, DialOutcome, Dialled, DossierRequest, OutsideText, PodPort, PodReview, Query, Relay,
-        Relayed, TestCall, Webhook, Workload,
+        Answer, Counters, Diagnosis, Dial, DialOutcome, Dialled, DossierRequest, OutsideText, PodPort, PodReview,
+        Query, Relay, Relayed, TestCall, Webhook, Workload,
     },
     observe::cluster::dossier::Gathered,
+    report::{checklist, terminal},
 };
 
 const REDRAW_EVERY: Duration = Duration::from_millis(250);
@@ -26,6 +27,7 @@ const LOG_EVERY: Duration = Duration::from_secs(3);
 pub struct ProgressLine {
     started: Cell<usize>,
     done: Cell<usize>,
+    first_error: OnceCell<String>,
 }
 
 /// Something whose slow tests are counted.
@@ -43,17 +45,30 @@ impl ProgressLine {
         result
     }
 
+    pub fn note_error(&self, diagnosis: Diagnosis) {
+        self.first_error.get_or_init(|| checklist::found_so_far(&diagnosis));
+    }
+
     pub async fn show_during<T>(&self, work: impl Future<Output = T>) -> T {
         let (mut stderr, mut work) = (std::io::stderr(), std::pin::pin!(work));
         let (pause, start, end) =
-            if stderr.is_terminal() { (REDRAW_EVERY, "\r\x1b[K", "") } else { (LOG_EVERY, "", "\n") };
+            if stderr.is_terminal() { (Duration::ZERO, "\r\x1b[K", "") } else { (LOG_EVERY, "", "\n") };
+        let (mut last_report, mut has_shown_an_error) = (Instant::now(), false);
         loop {
-            if let Ok(result) = tokio::time::timeout(pause, &mut work).await {
-                let _ = write!(stderr, "{start}");
+            let result = tokio::time::timeout(REDRAW_EVERY, &mut work).await;
+            let _ = write!(stderr, "{start}");
+            if let Ok(result) = result {
                 return result;
             }
-            let (done, started) = (self.done.get(), self.started.get());
-            let _ = write!(stderr, "{start}hookwatch: {done} of {started} tests done; waiting for the rest{end}");
+            if let Some(error) = self.first_error.get().filter(|_| !has_shown_an_error) {
+                terminal::warn(error);
+                has_shown_an_error = true;
+            }
+            if last_report.elapsed() >= pause {
+                let (done, started) = (self.done.get(), self.started.get());
+                let _ = write!(stderr, "hookwatch: {done} of {started} tests done; waiting for the rest{end}");
+                last_report = Instant::now();
+            }
         }
     }
 }

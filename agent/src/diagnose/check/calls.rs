@@ -1,10 +1,10 @@
 //! What the apiserver's real calls show, which `check` has brought about with dry-run requests.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 
-use super::{Observation, Results};
+use super::{Observation, Results, early_errors::EarlyErrors};
 use crate::{
     diagnose::{
         causes::{Verdict, answer, by_error, unknown},
@@ -15,6 +15,8 @@ use crate::{
 
 /// A call that has taken this share of its timeout has run into it.
 const NEARLY_ALL: f32 = 0.95;
+/// Each call that hangs holds one of the apiserver's places for writes.
+const MOST_AT_ONCE: usize = 32;
 
 /// The tests that take a right to write, although they store nothing. A monitor has no such right.
 pub trait Caller {
@@ -37,13 +39,27 @@ pub struct Circumstances<'a> {
 }
 
 impl<'a> Calls<'a> {
-    /// None is made to a webhook whose Service is known to be unable to work.
-    pub async fn make(webhooks: &'a [Webhook], directory: &Directory, apiserver: &impl Caller) -> Self {
+    /// None is made to a webhook whose Service is known to be unable to work, or that has failed another test by its turn.
+    pub async fn make(
+        webhooks: &'a [Webhook],
+        directory: &Directory,
+        early: &EarlyErrors<'_>,
+        apiserver: &impl Caller,
+    ) -> Self {
         let can_work =
             |webhook: &&Webhook| directory.of_server(&webhook.server).is_none_or(|target| !target.is_unusable());
         let of_the_api =
             webhooks.iter().filter(|webhook| webhook.uid.is_some() && webhook.id.kind.traits().has_counters);
-        Self(join_all(of_the_api.filter(can_work).map(async |webhook| (webhook, apiserver.call(webhook).await))).await)
+        let call = async |(index, webhook): (usize, &'a Webhook)| {
+            let call = if early.has_one_for(&webhook.id) {
+                TestCall::NotMade("it has failed another test".into())
+            } else {
+                apiserver.call(webhook).await
+            };
+            (index, (webhook, call))
+        };
+        let calls = stream::iter(of_the_api.filter(can_work).enumerate()).map(call).buffer_unordered(MOST_AT_ONCE);
+        Self(calls.collect::<BTreeMap<_, _>>().await.into_values().collect())
     }
 
     /// For the failures that the replies show, and that the handshakes have not explained.

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::Results;
+use super::{Results, early_errors::EarlyErrors};
 use crate::{
     diagnose::{
         causes::{Verdict, fragility, tls},
@@ -24,6 +24,7 @@ pub struct Dialling<'a> {
     pub profiles: &'a [&'a Profile],
     /// `None` to send nothing.
     pub timeout: Option<Duration>,
+    pub early: &'a EarlyErrors<'a>,
 }
 
 pub const LACKS_THE_CERTIFICATE: &str = "it wants a client certificate, which only the apiserver's own calls may have";

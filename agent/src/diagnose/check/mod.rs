@@ -7,6 +7,7 @@ mod bundles;
 mod calls;
 mod conclusion;
 mod counters;
+mod early_errors;
 mod forecast;
 mod from_host;
 mod handshakes;
@@ -30,6 +31,7 @@ pub use self::{
 };
 use self::{
     calls::{Calls, Circumstances},
+    early_errors::EarlyErrors,
     forecast::Forecast,
     handshakes::Dialling,
 };
@@ -50,10 +52,12 @@ use crate::{
 const THROUGH_ITSELF: &str =
     "it is called through the apiserver itself, and no aggregated API is known to serve its path";
 
+/// `announce` gets each error as soon as it is certain.
 pub async fn run(
     mut request: CheckRequest,
     host: &(impl Kernel + Dialler),
     apiserver: &(impl Apiserver + Caller),
+    announce: &dyn Fn(Diagnosis),
 ) -> Checklist {
     let found = |Process { name, pid, .. }: &Process| {
         Results::passed("apiserver", Step::Configuration, format!("{name} ({pid})"))
@@ -78,7 +82,9 @@ pub async fn run(
     results += check_configuration(cluster, &profiles, &directory, freshness, first_reading);
     let egress = running.map_or(Egress::Direct, |profile| profile.egress);
     let is_tunnelled = egress.is_tunnel() && matches!(request.api, ApiContact::Read { .. });
-    let dialling = Dialling { cluster, running, profiles: &profiles, timeout: request.dial_timeout };
+    let early = EarlyErrors::new(&request.ignored, announce);
+    early.note(&results);
+    let dialling = Dialling { cluster, running, profiles: &profiles, timeout: request.dial_timeout, early: &early };
     let (mut relayed, mut dialled, mut proxied) = (Vec::new(), Vec::new(), Vec::new());
     for target in directory.targets.iter().cloned() {
         if target.server.is_the_apiserver() {
@@ -101,12 +107,16 @@ pub async fn run(
     let handshakes = async {
         results += from_host::check(&dialling, &dialled, &profile, &origin, host).await;
         results += through_proxy::check(&dialling, &proxied, host).await;
+        early.note(&results);
         results += through_apiserver::check(&dialling, &relayed, &results, apiserver).await;
     };
     let called = if request.makes_calls { &cluster.webhooks[..] } else { &[] };
-    let ((), calls, forecast) =
-        join3(handshakes, Calls::make(called, &directory, apiserver), Forecast::read(&request, &directory, apiserver))
-            .await;
+    let ((), calls, forecast) = join3(
+        handshakes,
+        Calls::make(called, &directory, &early, apiserver),
+        Forecast::read(&request, &directory, apiserver),
+    )
+    .await;
     results += bundles::check(cluster, &results, request.time);
     results = availability::weigh(results, &directory, egress);
     if profiles.is_empty() {
@@ -114,6 +124,7 @@ pub async fn run(
     }
     let around = Circumstances { cluster, directory: &directory, egress, via: request.via, time: request.time };
     results = calls.with_failures(results, &around);
+    early.note(&results);
     let mut rises = None;
     if let Some(first) = &request.counters {
         (results, rises) = counters::weigh(results, first, cluster, apiserver).await;
@@ -153,7 +164,8 @@ pub async fn through_the_api(
     let (own, others): (Vec<_>, Vec<_>) =
         directory.targets.iter().cloned().partition(|target| target.server.is_the_apiserver());
     results += own.iter().map(|target| Results::skipped(&target.name, Step::Handshake, THROUGH_ITSELF)).sum();
-    let dialling = Dialling { cluster, running: None, profiles: &[], timeout: Some(timeout) };
+    let early = EarlyErrors::unannounced();
+    let dialling = Dialling { cluster, running: None, profiles: &[], timeout: Some(timeout), early: &early };
     results += through_apiserver::check(&dialling, &others, &results, apiserver).await;
     results = availability::weigh(results, &directory, Egress::Direct);
     results += counters::check_terminating(None, cluster, &directory, &results);

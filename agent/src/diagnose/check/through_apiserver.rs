@@ -70,7 +70,13 @@ pub async fn check(
     let (mut relays, mut certificates) = (Vec::new(), Vec::new());
     for backend in &backends {
         if let Some(to) = backend.pod.clone() {
-            relays.push(async move { (backend, apiserver.relay(&Relay { to, patience: timeout }).await) });
+            relays.push(async move {
+                let relayed = apiserver.relay(&Relay { to, patience: timeout }).await;
+                if let Some(fault) = RelayFault::of(&relayed, backend.address.port()) {
+                    dialling.early.note(&one_fault(fault, &[(backend, &relayed)], dialling));
+                }
+                (backend, relayed)
+            });
         }
         for dial in handshakes.with(backend.target, backend.address) {
             certificates.push(async move {

@@ -25,6 +25,8 @@ pub enum Unreadable {
 
 pub async fn counters(client: &Client) -> Result<Counters, Unreadable> {
     let (mut webhooks, mut process_start, mut failed_tests) = (Tallies::new(), None, 0);
+    // The apiserver takes its counts before it sends the first of them.
+    let read_at = Instant::now();
     let read = for_each_line(client, |line| match line.strip_prefix("process_start_time_seconds ") {
         Some(seconds) => process_start = seconds.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok()),
         None => {
@@ -35,7 +37,7 @@ pub async fn counters(client: &Client) -> Result<Counters, Unreadable> {
     let headers = read.await?;
     let fixed_start = headers.get("process-start-time-unix").and_then(|value| value.to_str().ok()?.parse().ok());
     let process_start = start_of_process(process_start, fixed_start);
-    Ok(Counters { read_at: Instant::now(), process_start, webhooks, failed_tests })
+    Ok(Counters { read_at, process_start, webhooks, failed_tests })
 }
 
 /// Nobody else asks for a health check as a dry run, so the apiserver's count of these is that of our failed tests.
