@@ -6,6 +6,7 @@ use super::Results;
 use crate::{diagnose::causes::tls, model::*};
 
 pub fn check(cluster: &Cluster, earlier: &Results, now: WallTime) -> Results {
+    let has_an_error = earlier.test_for_errors();
     let check = |webhook: &Webhook| {
         let Trust::Bundle(bundle) = &webhook.trust else { return None };
         let name = &webhook.id.name;
@@ -19,8 +20,7 @@ pub fn check(cluster: &Cluster, earlier: &Results, now: WallTime) -> Results {
             let last_day = webhook.authorities.iter().map(|authority| authority.not_after).max();
             tls::bundle_has_expired(name, last_day.filter(|time| *time < now)?)
         };
-        let is_judged =
-            earlier.have_an_error_for(&webhook.id) || earlier.accepted.iter().any(|(trust, _)| *trust == webhook.trust);
+        let is_judged = has_an_error(&webhook.id) || earlier.accepted.iter().any(|(trust, _)| *trust == webhook.trust);
         (!is_judged).then(|| {
             Results::fault(name, Step::Certificate, Severity::Error, verdict.about(Subject::of_webhook(webhook)))
         })

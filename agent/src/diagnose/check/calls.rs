@@ -139,7 +139,8 @@ impl<'a> Calls<'a> {
                 },
             }
         };
-        self.0.iter().filter(|(webhook, _)| !results.have_an_error_for(&webhook.id)).map(row).sum()
+        let has_an_error = results.test_for_errors();
+        self.0.iter().filter(|(webhook, _)| !has_an_error(&webhook.id)).map(row).sum()
     }
 }
 

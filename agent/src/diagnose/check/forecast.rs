@@ -58,15 +58,15 @@ impl<'a> Forecast<'a> {
     /// What it finds replaces the same risks of the configuration's check, which knew less.
     pub fn add_to(&self, mut results: Results) -> Results {
         let mut found = Results::default();
-        for target in
-            self.directory.targets.iter().filter(|it| !it.webhooks.iter().any(|own| results.have_an_error_for(own)))
-        {
+        let has_an_error = results.test_for_errors();
+        for target in self.directory.targets.iter().filter(|it| !it.webhooks.iter().any(&has_an_error)) {
             match self.dossiers.get(&target.name) {
                 Some((dossier, refusal)) => found += self.of_target(target, dossier, refusal.as_ref()),
                 None if self.request.drained.is_empty() || target.server.service().is_none() => {}
                 None => found += Results::skipped(&target.name, Step::Drain, "its pods are not known"),
             }
         }
+        drop(has_an_error);
         let mut networks = self.dossiers.values().map(|(dossier, _)| dossier.network_workloads.items());
         if let Some(network) = networks.find(|network| !network.is_empty()) {
             let risks = recovery::risks(&self.request.cluster, self.directory, network);

@@ -1,6 +1,11 @@
 //! What a check returns. The results of several are added up.
 
-use std::{collections::BTreeSet, iter::Sum, net::SocketAddr, ops::AddAssign};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    iter::Sum,
+    net::SocketAddr,
+    ops::AddAssign,
+};
 
 use crate::model::{
     Cause, CertificateDates, ChecklistRow, Diagnosis, Severity, Step, StepResult, Trust, Webhook, WebhookAddress,
@@ -115,6 +120,16 @@ impl Results {
 
     pub fn have_an_error_for(&self, webhook: &WebhookName) -> bool {
         self.faults.iter().any(|fault| fault.severity == Severity::Error && fault.is_about(webhook))
+    }
+
+    /// The same question, for those who ask it of every webhook. There may be tens of thousands.
+    pub fn test_for_errors(&self) -> impl Fn(&WebhookName) -> bool {
+        let mut by_name = BTreeMap::<&str, Vec<&WebhookName>>::new();
+        let errors = self.faults.iter().filter(|fault| fault.severity == Severity::Error);
+        for webhook in errors.flat_map(|fault| &fault.diagnosis.subject.names.webhooks) {
+            by_name.entry(&webhook.name).or_default().push(webhook);
+        }
+        move |webhook| by_name.get(&*webhook.name).is_some_and(|namesakes| namesakes.iter().any(|it| it.is(webhook)))
     }
 
     /// Whether its calls or a handshake with it have passed.
