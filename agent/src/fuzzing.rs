@@ -16,7 +16,6 @@ use crate::{
             executable::WantedSymbol,
             record::{self, FunctionEntry},
         },
-        files::yaml,
         profile,
     },
     report::{
@@ -30,7 +29,7 @@ use crate::{
 
 /// Configuration files.
 pub fn files(bytes: &[u8]) {
-    if let Err(fault) = yaml::parse(bytes).and_then(|documents| Plan::default().add("fuzzed", documents)) {
+    if let Err(fault) = Plan::default().add_file("fuzzed", bytes) {
         assert!(!fault.cause.contains("TOP-SECRET"), "{fault}");
     }
 }

@@ -196,5 +196,5 @@ fn read_kubeconfig(path: &Path) -> Result<Kubeconfig> {
         return Ok(kubeconfig);
     }
     let empty = FileError::at(1, "the kubeconfig is empty");
-    files::read(path, |documents| documents.first().ok_or(empty)?.to())
+    files::read(path, |bytes| files::yaml::parse(bytes)?.first().ok_or(empty)?.to())
 }

@@ -17,7 +17,7 @@ impl Plan {
         let mut plan = Self::default();
         for path in paths {
             for file in plan.manifests_in(path)? {
-                super::read(&file, |documents| plan.add(&super::name(&file), documents))?;
+                super::read(&file, |bytes| plan.add_file(&super::name(&file), bytes))?;
             }
         }
         // A file may be reached by two of the paths.

@@ -2,6 +2,7 @@
 
 mod cluster_files;
 mod folders;
+mod json;
 mod node;
 mod objects;
 pub mod plan;
@@ -50,12 +51,10 @@ pub fn read_bounded(source: impl Read) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Reads a YAML or JSON file, or standard input for `-`, and interprets its documents.
-pub fn read<T>(path: &Path, interpret: impl FnOnce(Vec<yaml::Node>) -> Result<T, FileError>) -> Result<T> {
+/// Reads a file, or standard input for `-`. Each error gets its name.
+pub fn read<T>(path: &Path, interpret: impl FnOnce(&[u8]) -> Result<T, FileError>) -> Result<T> {
     let name = name(path);
     let source = open(path).with_context(|| format!("cannot open {name}"))?;
     let bytes = read_bounded(source).map_err(|error| anyhow!("{name}: {error}"))?;
-    let documents = yaml::parse(&bytes);
-    drop(bytes);
-    documents.and_then(interpret).map_err(|fault| anyhow!("{name}: {fault}"))
+    interpret(&bytes).map_err(|fault| anyhow!("{name}: {fault}"))
 }

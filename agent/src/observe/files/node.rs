@@ -12,7 +12,12 @@ use serde_saphyr::Spanned;
 use super::FileError;
 
 /// The values of these keys make up most of a large file, and nothing reads them.
-const UNREAD: [&str; 2] = ["openAPIV3Schema", "managedFields"];
+pub const UNREAD: [&str; 2] = ["openAPIV3Schema", "managedFields"];
+/// A tree of so many values takes about 512 MiB.
+pub const MOST_VALUES: usize = 11_000_000;
+pub const TOO_MANY_VALUES: &str = "too many values; pass only the objects that matter";
+pub const DEEPEST: usize = 100;
+pub const TOO_DEEP: &str = "nested too deeply";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Spanned<Unplaced>")]
@@ -24,7 +29,7 @@ pub struct Node {
 }
 
 #[derive(Clone, Debug)]
-enum Content {
+pub(super) enum Content {
     Null,
     Text(CompactString),
     List(Box<[Node]>),
@@ -36,11 +41,11 @@ struct Unplaced(Node);
 
 impl Unplaced {
     fn of(content: Content) -> Self {
-        Self(Node { line: 0, is_literal: false, content })
+        Self(Node::new(0, content))
     }
 
     fn literal(value: impl ToCompactString) -> Self {
-        Self(Node { line: 0, is_literal: true, content: Content::Text(value.to_compact_string()) })
+        Self(Node::literal(0, value.to_compact_string()))
     }
 }
 
@@ -110,6 +115,14 @@ impl<'de> Visitor<'de> for AnyValue {
 }
 
 impl Node {
+    pub(super) fn new(line: usize, content: Content) -> Self {
+        Self { line: line as u32, is_literal: false, content }
+    }
+
+    pub(super) fn literal(line: usize, text: impl Into<CompactString>) -> Self {
+        Self { is_literal: true, ..Self::new(line, Content::Text(text.into())) }
+    }
+
     pub fn line(&self) -> usize {
         self.line as usize
     }
@@ -134,14 +147,14 @@ impl Node {
         if let Content::Text(text) = &self.content { Some(text) } else { None }
     }
 
-    /// Those of its maps, at any depth.
-    pub(super) fn all_keys(&self) -> Vec<&Node> {
+    /// Visits those of its maps, at any depth.
+    pub(super) fn try_each_key(&self, visit: fn(&Node) -> Result<(), FileError>) -> Result<(), FileError> {
         match &self.content {
-            Content::List(items) => items.iter().flat_map(Self::all_keys).collect(),
+            Content::List(items) => items.iter().try_for_each(|item| item.try_each_key(visit)),
             Content::Map(entries) => {
-                entries.iter().flat_map(|(key, value)| value.all_keys().into_iter().chain([key])).collect()
+                entries.iter().try_for_each(|(key, value)| value.try_each_key(visit).and_then(|()| visit(key)))
             }
-            _ => Vec::new(),
+            _ => Ok(()),
         }
     }
 

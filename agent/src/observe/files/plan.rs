@@ -23,7 +23,11 @@ const FILES_OF_WEBHOOKS: [&str; 4] = [
 
 impl Plan {
     /// `file` is how findings name it.
-    pub fn add(&mut self, file: &str, documents: Vec<Node>) -> Result<(), FileError> {
+    pub fn add_file(&mut self, file: &str, bytes: &[u8]) -> Result<(), FileError> {
+        super::yaml::parse_in_parts(bytes, |documents| self.add(file, documents))
+    }
+
+    fn add(&mut self, file: &str, documents: Vec<Node>) -> Result<(), FileError> {
         self.places.reading = Place { file: file.into(), line: documents.first().map_or(1, Node::line) };
         self.talos(&documents)?;
         documents

@@ -1,30 +1,40 @@
 //! Reading YAML and JSON as kubectl does, with errors that quote nothing of the file.
 
-use serde::de::IgnoredAny;
 use serde_saphyr::{DuplicateKeyPolicy, Error, NonFiniteFloatPolicy, Options, budget::BudgetBreach};
 
-use super::FileError;
 pub use super::node::Node;
-
-/// A tree of so many values takes about 512 MiB.
-const MOST_VALUES: usize = 11_000_000;
-const TOO_MANY_VALUES: &str = "too many values; pass only the objects that matter";
-const DEEPEST: usize = 100;
+use super::{
+    FileError,
+    json::Json,
+    node::{DEEPEST, MOST_VALUES, TOO_DEEP, TOO_MANY_VALUES},
+};
 
 /// The documents of a YAML or JSON file, without the empty ones.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Node>, FileError> {
     let text = super::text::decode(bytes)?;
-    let text = match json_as_yaml(&text) {
-        // The tree would fill the memory before the parser had counted so far.
-        Some(json) if json.bytes().filter(|byte| *byte == b',').count() > MOST_VALUES => {
-            return Err(FileError::at(1, TOO_MANY_VALUES));
-        }
-        json => json.unwrap_or(text),
-    };
-    let documents: Vec<Node> =
-        serde_saphyr::from_str_multiple_with_options(&text, options()).map_err(|error| explain(&error, &text))?;
-    documents.iter().try_for_each(refuse_odd_spaces)?;
-    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
+    checked(Json::recognise(&text).map_or_else(|| as_yaml(&text), Json::whole)?)
+}
+
+/// The same, but that a long list in JSON comes as several shorter ones, so that it is never held whole.
+pub fn parse_in_parts(bytes: &[u8], mut take: impl FnMut(Vec<Node>) -> Result<(), FileError>) -> Result<(), FileError> {
+    let text = super::text::decode(bytes)?;
+    match Json::recognise(&text) {
+        Some(json) => json.in_parts(|documents| take(checked(documents)?)),
+        None => take(checked(as_yaml(&text)?)?),
+    }
+}
+
+fn as_yaml(text: &str) -> Result<Vec<Node>, FileError> {
+    serde_saphyr::from_str_multiple_with_options(text, options()).map_err(|error| explain(&error, text))
+}
+
+fn checked(mut documents: Vec<Node>) -> Result<Vec<Node>, FileError> {
+    for document in &documents {
+        document.try_each_key(refuse_odd_spaces)?;
+        refuse_odd_spaces(document)?;
+    }
+    documents.retain(|document| !document.is_null());
+    Ok(documents)
 }
 
 fn options() -> Options {
@@ -46,31 +56,12 @@ fn options() -> Options {
     }
 }
 
-/// JSON is YAML, but for two things: values in a row need a marker between them, and its strings may
-/// hold control characters. `None` for any other text.
-fn json_as_yaml(text: &str) -> Option<String> {
-    let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
-    let (mut parts, mut start) = (Vec::new(), 0);
-    while values.next().transpose().ok()?.is_some() {
-        parts.push(&text[start..values.byte_offset()]);
-        start = values.byte_offset();
-    }
-    // A line feed before the next value serves the marker too, so that the lines keep their numbers.
-    let marked =
-        parts.iter().skip(1).map(|part| format!("\n--- {}", part.replacen('\n', "", 1).trim_start_matches(' ')));
-    let documents = (*parts.first()?).to_owned() + &String::from_iter(marked);
-    Some(documents.replace(|c| ('\u{7f}'..='\u{9f}').contains(&c), "\u{fffd}"))
-}
-
 /// A key with an odd space parses, and is then silently another key than was meant.
-fn refuse_odd_spaces(document: &Node) -> Result<(), FileError> {
-    let keys = document.all_keys().into_iter().chain([document]);
-    for (key, text) in keys.filter_map(|key| Some((key, key.exact_text()?))) {
-        if let Some(name) = text.chars().filter(|c| c.is_whitespace()).find_map(look_alike) {
-            return Err(key.fault(format!("not valid YAML or JSON: {name}")));
-        }
+fn refuse_odd_spaces(key: &Node) -> Result<(), FileError> {
+    match key.exact_text().unwrap_or_default().chars().filter(|c| c.is_whitespace()).find_map(look_alike) {
+        Some(name) => Err(key.fault(format!("not valid YAML or JSON: {name}"))),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 /// A character that comes with text from a web page or a chat, and what to do about it.
@@ -90,7 +81,7 @@ fn explain(error: &Error, text: &str) -> FileError {
     let line = error.location().map_or(1, |location| location.line() as usize);
     let problem = match error {
         Error::AliasError { error, .. } if matches!(**error, Error::Budget { .. }) => return explain(error, text),
-        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => return FileError::at(line, "nested too deeply"),
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => return FileError::at(line, TOO_DEEP),
         Error::Budget { breach: BudgetBreach::Nodes { .. }, .. } => {
             return FileError::at(line, TOO_MANY_VALUES);
         }
