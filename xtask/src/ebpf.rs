@@ -11,7 +11,7 @@ use crate::{
     toolchain::{RUST, cargo, sysroot, with_library_source},
 };
 
-const OBJECT: &str = "agent/src/observe/bpf/probes.bpf.o";
+pub const OBJECT: &str = "agent/src/observe/bpf/probes.bpf.o";
 
 /// Built against the compiler's own LLVM, so that no other need be installed.
 fn linker() -> Result<PathBuf> {

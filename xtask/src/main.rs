@@ -52,6 +52,8 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Load the eBPF programs on Linux 5.10 in a guest, if they have changed
+    LoadEbpf,
     /// Remake docs/causes.md, docs/event.schema.json and deploy/hookwatch.yaml
     Generate,
     /// Remake the recordings that the engine's tests replay
@@ -90,6 +92,7 @@ fn main() -> ExitCode {
 
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
+        Task::LoadEbpf => vm::load_on_the_oldest_kernel(),
         Task::Generate => generate(),
         Task::Record => record(),
         Task::Picture => {

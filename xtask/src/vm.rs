@@ -83,7 +83,36 @@ impl Guest {
     }
 }
 
+/// How a guest is run.
+struct Machine {
+    build: binaries::Build,
+    processors: u32,
+    /// It is ended after this, and the run then fails.
+    seconds: u32,
+}
+
+/// Between them, these need every program to load: the call probe, the cgroup hooks and their stand-ins.
+const LOADING_SCENARIOS: [&str; 2] = ["a_stand_in_is_read", "whole_host_probes_stay_off"];
+
 pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
+    boot(guest, &Machine { build: binaries::Build::Release, processors: 2, seconds: 2400 }, filter)
+}
+
+/// Does nothing if the same object has passed on this machine before.
+pub fn load_on_the_oldest_kernel() -> Result<()> {
+    let object = sha256(&std::fs::read(paths::root().join(crate::ebpf::OBJECT))?);
+    let passed = paths::cache().join("objects-that-load-on-5.10").join(object);
+    if passed.exists() {
+        step("This eBPF object has loaded on Linux 5.10 before");
+        return Ok(());
+    }
+    // With two processors, the emulator has locked up while the kernel patched its own code.
+    let machine = Machine { build: binaries::Build::Lab, processors: 1, seconds: 900 };
+    boot(Guest::Linux5_10, &machine, &LOADING_SCENARIOS.map(String::from))?;
+    put(&passed, "", 0o644)
+}
+
+fn boot(guest: Guest, size: &Machine, filter: &[String]) -> Result<()> {
     let cross = (guest == Guest::Arm64).then_some("aarch64-unknown-linux-gnu");
     let emulator = if cross.is_some() {
         ("qemu-system-aarch64", "qemu-system-arm")
@@ -94,7 +123,7 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
     if cross.is_some() {
         tools::install_packages(&[("aarch64-linux-gnu-gcc", "crossbuild-essential-arm64")])?;
     }
-    let (lab, system) = (binaries::lab(binaries::Build::Release, cross)?, system(guest)?);
+    let (lab, system) = (binaries::lab(size.build, cross)?, system(guest)?);
     let agent = lab.agent.clone();
 
     let ours = fresh(paths::target().join(format!("guest-{guest:?}")))?;
@@ -135,12 +164,12 @@ pub fn test(guest: Guest, filter: &[String]) -> Result<()> {
         let mut qemu = Command::new("timeout");
         qemu.args([
             "--foreground",
-            "2400",
+            &size.seconds.to_string(),
             emulator.0,
             "-accel",
             "tcg",
             "-smp",
-            "2",
+            &size.processors.to_string(),
             "-m",
             "2048",
             "-nic",
