@@ -17,7 +17,7 @@ use kube::{
 use super::{
     groups::{Collection, Group},
     objects::Object,
-    watching::{Owners, watch, watch_all},
+    watching::{Owners, events, events_from_the_cache, watch, watch_all},
 };
 use crate::model::{
     DefinedIn, Endpoint, Labels, Lock, LockResource, NetworkPolicy, Pod, Provider, Service, ServiceName, Webhook,
@@ -196,9 +196,7 @@ impl Source {
                     Update::Ranges(found.into_iter().map(|(_, range)| range).collect())
                 })
             }
-            Self::Objects(collection, group) => {
-                collection_updates(collection, within(group.namespace()), group.clone())
-            }
+            Self::Objects(collection, group) => collection_updates(collection, group, &client),
             // Locks are renewed every two seconds, so a watch on them would never rest.
             Self::Locks(resource) => {
                 let api = within(None);
@@ -213,12 +211,19 @@ impl Source {
     }
 }
 
-fn collection_updates(collection: Collection, api: Api<Object>, group: Group) -> Updates {
+fn collection_updates(collection: Collection, group: Group, client: &Client) -> Updates {
     let mut config = watcher::Config::default().page_size(if collection == Collection::Services { 250 } else { 50 });
     config.label_selector = group.selector();
     let only_service = group.only_member().filter(|_| collection == Collection::Services);
     config.field_selector = only_service.map(|member| format!("metadata.name={}", member.name));
 
+    let (api_group, plural) = Source::Objects(collection, group.clone()).resource();
+    let api = |client: &Client| api(client, api_group, plural, group.namespace());
+    let events = if collection == Collection::Pods && group.only_member().is_none() {
+        events_from_the_cache(client, api, config)
+    } else {
+        events(api(client), config)
+    };
     let members = Vec::from_iter(group.members().cloned());
     let owners = move |object: &Object| {
         let ObjectMeta { namespace, name, labels, .. } = &object.metadata;
@@ -232,22 +237,15 @@ fn collection_updates(collection: Collection, api: Api<Object>, group: Group) ->
     };
     let owners = Owners { all: members, of: Box::new(owners) };
     match collection {
-        Collection::Services => watch(
-            api,
-            config,
-            owners,
-            |it| vec![it.service()],
-            |own, mut found| Update::Service(own.service(), found.pop()),
-        ),
+        Collection::Services => {
+            watch(events, owners, |it| vec![it.service()], |own, mut found| Update::Service(own.service(), found.pop()))
+        }
         Collection::Endpoints => {
-            watch(api, config, owners, Object::endpoints, |own, found| Update::Endpoints(own.service(), found))
+            watch(events, owners, Object::endpoints, |own, found| Update::Endpoints(own.service(), found))
         }
-        Collection::Pods => {
-            watch(api, config, owners, |it| vec![it.pod()], |own, found| Update::Pods(own.service(), found))
-        }
+        Collection::Pods => watch(events, owners, |it| vec![it.pod()], |own, found| Update::Pods(own.service(), found)),
         Collection::Policies => watch(
-            api,
-            config,
+            events,
             owners,
             |it| Vec::from_iter(it.policy()),
             |own, found| Update::Policies(own.namespace.clone(), found),

@@ -5,9 +5,11 @@ use std::{
     future::ready,
 };
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream::BoxStream};
+use http_body_util::Limited;
 use kube::{
-    Api,
+    Api, Client,
+    client::Body,
     runtime::watcher::{self, Event},
 };
 
@@ -16,6 +18,9 @@ use super::{
     sources::{SourceError, Update, Updates},
 };
 
+const MOST_BYTES_IN_A_LIST: usize = 4 << 20;
+
+pub type Events = BoxStream<'static, watcher::Result<Event<Object>>>;
 type OwnersOf<K> = dyn Fn(&Object) -> Vec<K> + Send;
 
 /// Those for whom a watch is kept. Each gets an update of its own, and an object that is nobody's is passed over.
@@ -31,12 +36,13 @@ pub fn watch_all<T: Clone + PartialEq + Send + 'static>(
     keep: impl Fn(Object) -> Vec<T> + Send + 'static,
     update: impl Fn(Vec<T>) -> Update + Send + 'static,
 ) -> Updates {
-    watch(api, config, Owners { all: vec![()], of: Box::new(|_| vec![()]) }, keep, move |(), found| update(found))
+    watch(events(api, config), Owners { all: vec![()], of: Box::new(|_| vec![()]) }, keep, move |(), found| {
+        update(found)
+    })
 }
 
 pub fn watch<K: Clone + Ord + Send + 'static, T: Clone + PartialEq + Send + 'static>(
-    api: Api<Object>,
-    config: watcher::Config,
+    events: Events,
     owners: Owners<K>,
     keep: impl Fn(Object) -> Vec<T> + Send + 'static,
     update: impl Fn(&K, Vec<T>) -> Update + Send + 'static,
@@ -59,17 +65,33 @@ pub fn watch<K: Clone + Ord + Send + 'static, T: Clone + PartialEq + Send + 'sta
         let updates = Vec::from_iter(changed.iter().map(|owner| update(owner, kept.of(owner))));
         (!updates.is_empty()).then_some(updates)
     };
-    events(api, config)
-        .filter_map(move |event| ready(event.map(&mut step).map_err(SourceError::from).transpose()))
-        .boxed()
+    events.filter_map(move |event| ready(event.map(&mut step).map_err(SourceError::from).transpose())).boxed()
 }
 
 /// Not generic, so that the library's watcher is compiled once.
-fn events(
-    api: Api<Object>,
-    config: watcher::Config,
-) -> futures_util::stream::BoxStream<'static, watcher::Result<Event<Object>>> {
+pub fn events(api: Api<Object>, config: watcher::Config) -> Events {
     watcher::watcher(api, config).boxed()
+}
+
+/// For a few objects among many. To fill a page, an apiserver may read them all from etcd, which costs it ten times as
+/// much as an answer from its cache. But that answer comes whole, so pages are still used if it is too large.
+pub fn events_from_the_cache(client: &Client, api: impl Fn(&Client) -> Api<Object>, config: watcher::Config) -> Events {
+    let whole = watcher::Config { page_size: None, ..config.clone() }.any_semantic();
+    let is_unread = |event: &watcher::Result<Event<Object>>| matches!(event, Err(watcher::Error::InitialListFailed(error)) if !matches!(error, kube::Error::Api(_)));
+    let in_pages = events(api(client), config);
+    events(api(&with_short_lists(client.clone())), whole)
+        .take_while(move |event| ready(!is_unread(event)))
+        .chain(in_pages)
+        .boxed()
+}
+
+fn with_short_lists(client: Client) -> Client {
+    let service = tower::service_fn(move |request: http::Request<Body>| {
+        let is_a_watch = request.uri().query().is_some_and(|query| query.split('&').any(|part| part == "watch=true"));
+        let (client, most_bytes) = (client.clone(), if is_a_watch { usize::MAX } else { MOST_BYTES_IN_A_LIST });
+        async move { client.send(request).await.map(|response| response.map(|body| Limited::new(body, most_bytes))) }
+    });
+    Client::new(service, "default")
 }
 
 fn identity(object: &Object) -> String {
