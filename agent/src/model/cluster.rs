@@ -9,26 +9,10 @@ use serde::{Deserialize, Serialize};
 use strum::Display;
 
 use super::{
-    BypassRecord, CacheFreshness, CallError, NetworkPolicy, OwnWebhook, Pod, Provider, WebhookKind, WebhookName,
+    BypassRecord, CacheFreshness, CallError, Labels, NetworkPolicy, OwnWebhook, Pod, Provider, WebhookKind,
+    WebhookName, one_label,
 };
 use crate::model::{CertificateDates, Operation, RequestOutline};
-
-/// Shared, since each view of the cluster is a copy, and a map of one label takes half a kilobyte.
-pub type Labels = Arc<BTreeMap<String, String>>;
-
-/// Whether a Service's selector matches a pod. An empty one matches none.
-pub fn is_selected(selector: &Labels, labels: &Labels) -> bool {
-    !selector.is_empty() && selector.iter().all(|(key, value)| labels.get(key) == Some(value))
-}
-
-pub fn one_label(key: &str, value: &str) -> Labels {
-    BTreeMap::from([(key.into(), value.into())]).into()
-}
-
-/// As kubectl and the API take it: `app=guard,tier=web`.
-pub fn label_selector(labels: &Labels) -> String {
-    Vec::from_iter(labels.iter().map(|(key, value)| format!("{key}={value}"))).join(",")
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -367,7 +351,7 @@ pub struct Rule {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Selector {
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(skip_serializing_if = "Labels::is_empty")]
     pub match_labels: Labels,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub match_expressions: Vec<Requirement>,
@@ -399,7 +383,7 @@ pub struct Service {
     pub headless: bool,
     /// Each TCP port, with its name.
     pub ports: BTreeMap<u16, String>,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(skip_serializing_if = "Labels::is_empty")]
     pub selector: Labels,
     pub external_name: Option<String>,
     /// `None` until the API has listed them.

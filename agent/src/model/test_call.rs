@@ -48,7 +48,7 @@ impl RequestScope {
 impl Selector {
     /// The fewest labels that it selects, if there are any such.
     pub fn least_labels(&self) -> Option<Labels> {
-        let mut labels = (*self.match_labels).clone();
+        let mut labels = self.match_labels.to_map();
         for Requirement { key, operator, values } in &self.match_expressions {
             match operator {
                 Operator::In => drop(labels.entry(key.clone()).or_insert(values.first()?.clone())),
@@ -56,7 +56,7 @@ impl Selector {
                 Operator::NotIn | Operator::DoesNotExist => {}
             }
         }
-        Some(Labels::new(labels)).filter(|labels| self.selects(labels))
+        Some(Labels::from(labels)).filter(|labels| self.selects(labels))
     }
 }
 

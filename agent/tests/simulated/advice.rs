@@ -154,7 +154,7 @@ fn the_pod_that_failed_changes_the_fix() {
 fn a_rollout_whose_new_pod_fails_is_to_be_undone_and_is_cited() {
     let of_revision = |number, hash: &str| {
         let mut pod = pod(number);
-        std::sync::Arc::make_mut(&mut pod.labels).insert("pod-template-hash".into(), hash.into());
+        pod.labels = pod.labels.to_map().into_iter().chain([("pod-template-hash".into(), hash.into())]).collect();
         pod
     };
     let mut agent = Agent::watching(with_pods(healthy(), vec![of_revision(1, "old")]));

@@ -63,8 +63,8 @@ fn namespaces(selector: &Selector) -> String {
                 some_of(&Vec::from_iter(all.iter().flat_map(|it| it.values.clone())), ", ")
             )
         }
-        (1, []) if selector.match_labels.contains_key(NAMESPACE_NAME_LABEL) => {
-            format!("in the namespace {}", selector.match_labels[NAMESPACE_NAME_LABEL])
+        (1, []) if let Some(name) = selector.match_labels.get(NAMESPACE_NAME_LABEL) => {
+            format!("in the namespace {name}")
         }
         _ => format!("in namespaces with {}", labels(selector)),
     }

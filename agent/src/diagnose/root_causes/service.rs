@@ -109,7 +109,7 @@ pub fn selects_no_workload(case: &Case) -> Option<Explanation> {
     };
     let closeness = |workload: &&Workload| {
         let labels = &workload.spec.template.metadata.labels;
-        let shared = selector.iter().filter(|(key, value)| labels.get(*key) == Some(value)).count();
+        let shared = selector.iter().filter(|(key, value)| labels.get(key) == Some(value)).count();
         (workload.metadata.name == case.service_name(), shared, workload.reference())
     };
     let candidates = workloads.items().iter().filter(|it| it.status.available_replicas > 0).filter(has_its_port);
@@ -195,7 +195,7 @@ pub fn selects_a_stranger(case: &Case) -> Option<Explanation> {
         owner(own)
     );
     let tells_them_apart = |(key, value): &(&String, &String)| {
-        stranger.labels.get(*key) != Some(value) && !key.ends_with("-hash") && !key.contains("pod-")
+        stranger.labels.get(key) != Some(value) && !key.ends_with("-hash") && !key.contains("pod-")
     };
     let fix = match own.labels.iter().find(tells_them_apart) {
         Some((key, value)) => {

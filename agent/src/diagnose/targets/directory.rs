@@ -120,7 +120,9 @@ impl Target {
 
                     let port_name = service.ports.get(&port);
                     let serving = |all: &[Endpoint]| {
-                        all.iter().filter(|endpoint| Some(&endpoint.port_name) == port_name).cloned().collect()
+                        let mut own = all.to_vec();
+                        own.retain(|endpoint| Some(&endpoint.port_name) == port_name);
+                        own
                     };
                     target.endpoints = service.endpoints.as_deref().filter(|_| port_name.is_some()).map(serving);
                     target.retired = serving(&service.retired);

@@ -10,12 +10,12 @@ use std::{
 use ipnet::IpNet;
 
 use super::known::Known;
-use crate::diagnose::{
-    causes,
-    lookup::{Origin, Path},
-};
-use crate::model::{
-    Cause, Change, Diagnosis, Event, Moment, Netns, Process, ProcessName, Recovery, ServiceRouting, Subject,
+use crate::{
+    diagnose::{
+        causes,
+        lookup::{Origin, Path},
+    },
+    model::{Cause, Change, Diagnosis, Event, Moment, Netns, Process, ProcessName, Recovery, ServiceRouting, Subject},
 };
 
 /// One command makes several changes, and the states between them mean nothing.
@@ -34,7 +34,7 @@ pub struct PathState {
     address: IpAddr,
     /// Its device when it last worked.
     device: Option<u32>,
-    pub broken: Option<Diagnosis>,
+    pub broken: Option<Box<Diagnosis>>,
     /// What last broke it, and when that was mended.
     pub restored: Option<(Cause, Moment)>,
 }
@@ -56,7 +56,7 @@ pub struct Paths {
 impl Paths {
     /// Each destination, with the diagnosis if its path is broken.
     pub fn all(&self) -> impl Iterator<Item = (Netns, &Destination, Option<&Diagnosis>)> {
-        self.all.iter().map(|((netns, to), path)| (*netns, to, path.broken.as_ref()))
+        self.all.iter().map(|((netns, to), path)| (*netns, to, path.broken.as_deref()))
     }
 
     /// The paths of targets come before those of ranges.
@@ -114,7 +114,8 @@ impl Paths {
             let works = |other| working.contains(&(path.origin.netns, other));
             let verdict = verdict.filter(|_| !path.target.as_ref().is_some_and(|target| target.has_a_spare(works)));
             let subject = || Subject { process: Some(process), ..path.subject() };
-            let (was_broken, mut restored) = earlier.remove(&key).map_or((None, None), |it| (it.broken, it.restored));
+            let (was_broken, mut restored) =
+                earlier.remove(&key).map_or((None, None), |it| (it.broken.map(|diagnosis| *diagnosis), it.restored));
             let broken = match (was_broken, verdict) {
                 (Some(reported), Some(verdict)) if reported.cause == verdict.cause => Some(reported),
                 (_, Some(verdict)) => {
@@ -131,7 +132,8 @@ impl Paths {
                 (None, None) => None,
             };
             let device = path.routed_hop().map(|hop| hop.link.index).or(path.earlier_device);
-            self.all.insert(key, PathState { address: path.asked.ip(), device, broken, restored });
+            self.all
+                .insert(key, PathState { address: path.asked.ip(), device, broken: broken.map(Box::new), restored });
         }
         self.is_checking = false;
         if !self.all.is_empty() {

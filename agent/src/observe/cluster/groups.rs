@@ -31,16 +31,16 @@ pub enum Collection {
 /// A Service or a namespace for which a collection is read.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Member {
-    pub namespace: String,
+    pub namespace: Arc<str>,
     /// Empty for a whole namespace.
-    pub name: String,
+    pub name: Arc<str>,
     /// The labels that its objects have.
     pub labels: Labels,
 }
 
 impl Member {
     pub fn of_namespace(namespace: &str) -> Self {
-        Self { namespace: namespace.into(), name: String::new(), labels: Labels::default() }
+        Self { namespace: namespace.into(), name: Arc::default(), labels: Labels::default() }
     }
 
     pub fn of_service(service: &ServiceName, labels: Labels) -> Self {
@@ -57,7 +57,7 @@ impl Member {
     }
 
     fn naming_label(&self) -> Option<&str> {
-        let usual = NAMING_LABELS.into_iter().find(|key| self.labels.contains_key(*key));
+        let usual = NAMING_LABELS.into_iter().find(|key| self.labels.contains_key(key));
         usual.or(self.labels.keys().next().map(String::as_str))
     }
 }
@@ -82,7 +82,9 @@ impl Group {
     /// Those of a namespace, and of one name if that is given.
     pub fn members_in<'a>(&'a self, namespace: &'a str, name: Option<&'a str>) -> impl Iterator<Item = &'a Member> {
         let first = Member { name: name.unwrap_or_default().into(), ..Member::of_namespace(namespace) };
-        self.0.range(first..).take_while(move |it| it.namespace == namespace && name.is_none_or(|name| it.name == name))
+        self.0
+            .range(first..)
+            .take_while(move |it| *it.namespace == *namespace && name.is_none_or(|name| *it.name == *name))
     }
 
     /// The one that all its members are in, if there is one.

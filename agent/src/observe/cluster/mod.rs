@@ -46,7 +46,7 @@ const COALESCE: Duration = Duration::from_millis(25);
 
 /// Publishes each new view, for ever. The first is the one that was remembered.
 pub async fn follow(credentials: Credentials, cache: Option<ClusterCache>, views: watch::Sender<ClusterView>) {
-    let mut cluster = Cluster::clone(&views.borrow().cluster);
+    let mut cluster = views.borrow().cluster.clone();
     tokio::spawn(keep_saved(cache, views.subscribe()));
     let (mut back_off, mut has_complained) = (BackOff::new(), false);
     loop {
@@ -57,7 +57,7 @@ pub async fn follow(credentials: Credentials, cache: Option<ClusterCache>, views
                     break why;
                 }
                 has_complained &= session.names() != CacheFreshness::Current;
-                if views.send_if_modified(|view| refresh(view, &cluster, &session)) {
+                if views.send_if_modified(|view| refresh(view, &mut cluster, &session)) {
                     tokio::time::sleep(COALESCE).await;
                 }
             },
@@ -74,11 +74,13 @@ pub async fn follow(credentials: Credentials, cache: Option<ClusterCache>, views
 }
 
 /// Says whether anything has changed.
-fn refresh(view: &mut ClusterView, cluster: &Cluster, session: &Session) -> bool {
+fn refresh(view: &mut ClusterView, cluster: &mut Arc<Cluster>, session: &Session) -> bool {
     let api = if session.settled() { ApiState::Read { forbidden: session.forbidden() } } else { ApiState::BeingRead };
-    let is_another_cluster = *view.cluster != *cluster;
+    let is_another_cluster = view.cluster != *cluster;
     if is_another_cluster {
-        view.cluster = cluster.clone().into();
+        view.cluster = cluster.clone();
+    } else {
+        *cluster = view.cluster.clone();
     }
     let has_changed = is_another_cluster || view.names != session.names() || view.api != api;
     (view.names, view.api) = (session.names(), api);
@@ -108,13 +110,13 @@ async fn keep_saved(cache: Option<ClusterCache>, mut views: watch::Receiver<Clus
 /// The cluster as it is now, and what the credentials may not do, such as `list pods`.
 /// `also` is read whether or not a webhook names it.
 pub async fn snapshot(client: kube::Client, also: Option<ServiceName>) -> Result<(Cluster, Vec<String>)> {
-    let (mut session, mut cluster) = (Session::new(client, Extent::ListOnce), Cluster::default());
+    let (mut session, mut cluster) = (Session::new(client, Extent::ListOnce), Arc::default());
     session.also = also;
     loop {
         let update = tokio::time::timeout(Duration::from_secs(30), session.update(&mut cluster)).await;
         update.unwrap_or_else(|_| Err("it does not answer".into())).map_err(|why| anyhow!(why))?;
         if session.settled() {
-            return Ok((cluster, session.forbidden()));
+            return Ok((Arc::unwrap_or_clone(cluster), session.forbidden()));
         }
     }
 }

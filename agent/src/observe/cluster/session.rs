@@ -1,6 +1,9 @@
 //! One session with the API: keeps a [`Cluster`] current until contact is lost.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use strum::VariantArray;
 use tokio::sync::mpsc;
@@ -66,8 +69,10 @@ impl Session {
     }
 
     /// Waits for news and applies it. An error says why the API is unavailable.
-    pub async fn update(&mut self, cluster: &mut Cluster) -> Result<(), String> {
+    pub async fn update(&mut self, cluster: &mut Arc<Cluster>) -> Result<(), String> {
         let mut next = self.news.1.recv().await;
+        // It is copied only now, so that at rest the session and its readers share one.
+        let cluster = Arc::make_mut(cluster);
         while let Some((number, news)) = next {
             if let Some(open) = self.sources.get(&number) {
                 let state = match news {
@@ -212,7 +217,7 @@ fn do_without(source: &Source, cluster: &mut Cluster) {
             group.members().for_each(|member| drop(cluster.pods.remove(&member.service())))
         }
         Source::Objects(Collection::Policies, group) => {
-            group.members().for_each(|member| drop(cluster.policies.remove(&member.namespace)))
+            group.members().for_each(|member| drop(cluster.policies.remove(&*member.namespace)))
         }
         // Every cluster has this lock, whether or not we may see it.
         Source::Locks(LockResource::Leases) if cluster.locks.is_empty() => {

@@ -248,7 +248,7 @@ fn collection_updates(collection: Collection, group: Group, client: &Client) -> 
             events,
             owners,
             |it| Vec::from_iter(it.policy()),
-            |own, found| Update::Policies(own.namespace.clone(), found),
+            |own, found| Update::Policies(own.namespace.to_string(), found),
         ),
     }
 }
@@ -278,7 +278,7 @@ async fn namespace_labels(client: &Client, name: &str) -> Result<Option<Labels>,
     Ok(api(client, "", "namespaces", None)
         .get_metadata_opt(name)
         .await?
-        .and_then(|namespace| namespace.metadata.labels.map(Labels::new)))
+        .and_then(|namespace| namespace.metadata.labels.map(Labels::from)))
 }
 
 async fn resolve(host: String) -> Result<Update, SourceError> {

@@ -112,10 +112,10 @@ impl<K, T> Default for Kept<K, T> {
 
 impl<K: Clone + Ord, T: Clone + PartialEq> Kept<K, T> {
     /// Returns the owners for whom something has changed.
-    fn set(&mut self, object: String, owners: Vec<K>, keep: impl FnOnce() -> Vec<T>) -> Vec<K> {
-        let mut found = if owners.is_empty() { Vec::new() } else { keep() };
-        // Most objects give one item, and a growing vector has room for four.
-        found.shrink_to_fit();
+    fn set(&mut self, object: String, mut owners: Vec<K>, keep: impl FnOnce() -> Vec<T>) -> Vec<K> {
+        // Most lists in an object have one item. A parsed one has room for four, and a copy has none to spare.
+        let found = if owners.is_empty() { Vec::new() } else { keep().as_slice().to_vec() };
+        owners.shrink_to_fit();
         let new = (!found.is_empty()).then_some((owners, found));
         if self.objects.get(&object) == new.as_ref() {
             return Vec::new();
@@ -135,6 +135,39 @@ impl<K: Clone + Ord, T: Clone + PartialEq> Kept<K, T> {
 
     fn of(&self, owner: &K) -> Vec<T> {
         let own = self.by_owner.range((owner.clone(), String::new())..).take_while(|(other, _)| other == owner);
-        own.flat_map(|(_, object)| &self.objects[object].1).cloned().collect()
+        let mut found = Vec::from_iter(own.flat_map(|(_, object)| &self.objects[object].1).cloned());
+        found.shrink_to_fit();
+        found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::api::{ApiResource, GroupVersionKind};
+    use serde_json::json;
+
+    use super::*;
+
+    /// The name of the first pod that is listed, which says how it was asked for.
+    async fn first_listed(padding: usize) -> String {
+        let answer = move |request: http::Request<Body>| {
+            let name = if request.uri().to_string().contains("resourceVersion=0") { "cached" } else { "paged" };
+            let list = json!({"metadata": {"resourceVersion": "1"}, "items": [{"metadata": {"name": name}, "x": " ".repeat(padding)}]});
+            ready(Ok::<_, kube::Error>(http::Response::new(Body::from(list.to_string().into_bytes()))))
+        };
+        let pods = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "Pod"));
+        let api = |client: &Client| Api::all_with(client.clone(), &pods);
+        let mut events =
+            events_from_the_cache(&Client::new(tower::service_fn(answer), "default"), api, Default::default());
+        loop {
+            if let Event::InitApply(pod) = events.next().await.unwrap().unwrap() {
+                return pod.name().into();
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_list_comes_from_the_cache_unless_it_is_too_large() {
+        assert_eq!([first_listed(0).await, first_listed(MOST_BYTES_IN_A_LIST).await], ["cached", "paged"]);
     }
 }

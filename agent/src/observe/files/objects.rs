@@ -132,7 +132,7 @@ impl Plan {
                     .chain(name_label(name).iter())
                     .map(|(key, value)| (key.clone(), value.clone()))
                     .collect();
-                self.namespaces.insert(name.into(), Labels::new(all));
+                self.namespaces.insert(name.into(), all);
             }
             ("EndpointSlice", None | Some("discovery.k8s.io")) => {
                 let Some(service) = text(document, &["metadata", "labels", "kubernetes.io/service-name"])? else {
@@ -162,7 +162,7 @@ fn namespace(document: &Node) -> Result<&str, FileError> {
 
 fn labels(document: &Node, path: &[&str]) -> Result<Labels, FileError> {
     let entries = document.get(path)?.into_iter().flat_map(Node::entries);
-    Ok(Labels::new(entries.filter_map(|(key, value)| Some((key.to_owned(), value.text()?.to_owned()))).collect()))
+    Ok(entries.filter_map(|(key, value)| Some((key.to_owned(), value.text()?.to_owned()))).collect())
 }
 
 /// Its fields had other defaults, so it must not be read as version 1.

@@ -66,7 +66,7 @@ impl TestCaller<'_> {
             };
             let existing = self.existing(resource, operation, &namespaces).await;
             let on_existing = existing.iter().filter_map(|(object, namespace)| {
-                let own = Labels::new(serde_json::from_value(object["metadata"]["labels"].clone()).unwrap_or_default());
+                let own: Labels = serde_json::from_value(object["metadata"]["labels"].clone()).unwrap_or_default();
                 let (namespace_name, name) =
                     (namespace.map(|(name, _)| name.as_str()), object["metadata"]["name"].as_str()?);
                 let (collection, both) = (resource.collection(namespace_name), joined(&own, &labels));
@@ -124,7 +124,7 @@ impl TestCaller<'_> {
                 let metadata = &namespace["metadata"];
                 Some((
                     metadata["name"].as_str()?.to_owned(),
-                    Labels::new(serde_json::from_value(metadata["labels"].clone()).ok()?),
+                    serde_json::from_value::<Labels>(metadata["labels"].clone()).ok()?,
                 ))
             },
         ));

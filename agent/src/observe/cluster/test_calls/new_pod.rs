@@ -33,6 +33,6 @@ impl TestCaller<'_> {
 
     async fn labels_of_namespace(&self, name: &str) -> Labels {
         let labels = self.read(&format!("/api/v1/namespaces/{name}")).await["metadata"]["labels"].take();
-        serde_json::from_value(labels).map_or_else(|_| name_label(name), Labels::new)
+        serde_json::from_value(labels).unwrap_or_else(|_| name_label(name))
     }
 }
