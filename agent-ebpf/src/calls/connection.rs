@@ -104,7 +104,9 @@ pub fn report(http_connection: u64, header: &mut CallHeader) -> u64 {
         return 0;
     }
     (found.read_at, found.parts, found.beneath_tls) = (header.now, parts, header.numbers[0]);
-    let _ = CONNECTIONS.insert(key, &*found, 0);
+    // A copy would not fit the stack.
+    let found: &_ = found;
+    let _ = CONNECTIONS.insert(key, found, 0);
     // ConnectionState{… PeerCertificates []*Certificate}
     word(word(tls_state + 48))
 }

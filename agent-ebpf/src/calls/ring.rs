@@ -78,8 +78,8 @@ pub fn send_texts(header: &CallHeader, texts: &Texts, wakes_the_agent: bool) {
     // The smaller the records, the more calls can fail at once before the buffer is full.
     match texts[0].length.max(texts[1].length).max(texts[2].length) as usize {
         0 => send::<0>(header, texts, flags),
-        ..=SHORT_TEXT => send::<SHORT_TEXT>(header, texts, flags),
-        ..=MIDDLE_TEXT => send::<MIDDLE_TEXT>(header, texts, flags),
+        1..=SHORT_TEXT => send::<SHORT_TEXT>(header, texts, flags),
+        length if length <= MIDDLE_TEXT => send::<MIDDLE_TEXT>(header, texts, flags),
         _ => send::<LONG_TEXT>(header, texts, flags),
     }
 }

@@ -87,9 +87,9 @@ fn count(header: &CallHeader, name: &GoBytes, rejection: u64) {
     }
     // SAFETY: the helper survives faults, and the name fits its array.
     unsafe { generated::bpf_probe_read_user((&raw mut key.name).cast(), length as u32, name.address as *const _) };
-    // A copy of the key would not fit the stack.
-    let key: &Key = key;
-    let _ = TALLIES.insert(key, &NO_CALLS, BPF_NOEXIST.into());
+    // Copies of these would not fit the stack.
+    let (key, no_calls): (&Key, _) = (key, &NO_CALLS);
+    let _ = TALLIES.insert(key, no_calls, BPF_NOEXIST.into());
     let Some(counts) = TALLIES.get_ptr_mut(key) else { return };
     let [_, status, is_rejected] = header.numbers;
     let is_denied = rejection == "no_error".len() as u64;

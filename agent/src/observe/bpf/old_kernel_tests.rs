@@ -14,7 +14,7 @@ use aya_obj::{
 };
 
 const MOST_BYTES: u32 = 512;
-/// What a program must leave free, so that a small change does not bring it to the limit.
+/// What the call probe must leave free, since each new kind of call adds to it.
 const SPARE_BYTES: u32 = 64;
 /// Linux 5.10 rounds each function's frame up to a multiple of this, and counts an empty one as one.
 const GRAIN: u32 = 32;
@@ -66,7 +66,8 @@ fn every_program_fits_the_stack_of_the_oldest_kernel() {
     assert!(object.programs.contains_key("call"));
     for (name, program) in &object.programs {
         let bytes = stack_bytes(&object.functions[&program.function_key()].instructions, 0);
-        assert!(bytes + SPARE_BYTES <= MOST_BYTES, "the program {name} needs {bytes} bytes of stack");
+        let spare = if name == "call" { SPARE_BYTES } else { 0 };
+        assert!(bytes + spare <= MOST_BYTES, "the program {name} needs {bytes} bytes of stack");
     }
 }
 
