@@ -86,6 +86,12 @@ pub struct DiagnosisKey {
 }
 
 impl Diagnosis {
+    /// The cause with its reason, or with its own summary while no reason is known.
+    pub fn in_one_line(&self) -> String {
+        let summary = self.root_cause.as_ref().map_or(&self.summary, |found| &found.summary);
+        format!("{}: {summary}", self.cause)
+    }
+
     /// With one more sentence in its summary.
     pub fn saying_also(self, sentence: impl AsRef<str>) -> Self {
         Self { summary: format!("{}. {}", self.summary, sentence.as_ref()), ..self }

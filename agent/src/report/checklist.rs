@@ -77,10 +77,9 @@ pub fn found_so_far(Diagnosis { cause, summary, subject, .. }: &Diagnosis) -> St
 /// What `--wait` is waiting for: the gravest finding, in one line.
 pub fn awaited(list: &Checklist) -> String {
     let line = |first: &RatedFinding| {
-        let summary = first.finding.root_cause.as_ref().map_or(&first.finding.summary, |found| &found.summary);
         let others = list.count(first.severity) - 1;
         let more = if others > 0 { format!(" (and {others} more)") } else { String::new() };
-        format!("hookwatch: waiting: {}\n", escape_controls(&format!("{}: {summary}{more}", first.finding.cause)))
+        format!("hookwatch: waiting: {}\n", escape_controls(&(first.finding.in_one_line() + &more)))
     };
     list.findings.first().map(line).unwrap_or_default()
 }

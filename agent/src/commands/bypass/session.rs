@@ -151,13 +151,9 @@ pub fn in_force<'a>(configuration: &'a Configuration, record: &BypassRecord) -> 
 /// Each cause with its reason, if that is known. The several addresses of one target mostly fail alike, so those count once.
 pub fn reasons<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Vec<String> {
     let mut seen = std::collections::BTreeSet::new();
-    let reason = |finding: &Finding| {
-        let summary = finding.root_cause.as_ref().map_or(&finding.summary, |found| &found.summary);
-        format!("{}: {summary}", finding.cause)
-    };
     findings
         .into_iter()
         .filter(|finding| seen.insert((finding.cause, &finding.subject.names.target)))
-        .map(reason)
+        .map(|finding| finding.in_one_line())
         .collect()
 }

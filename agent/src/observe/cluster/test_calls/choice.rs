@@ -231,12 +231,8 @@ impl TestCaller<'_> {
 
     /// The path of one object of a CRD, at a version that it is not stored in.
     pub(super) async fn object_to_convert(&self, crd: &str) -> Result<String, &'static str> {
-        let listed = self
-            .read(&format!(
-                "/apis/apiextensions.k8s.io/v1/customresourcedefinitions?fieldSelector=metadata.name%3D{crd}"
-            ))
-            .await;
-        let spec = &items(&listed).next().ok_or("its CRD cannot be read")?["spec"];
+        let definition = self.read_named("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", crd).await;
+        let spec = &definition.ok_or("its CRD cannot be read")?["spec"];
         let at_version = |is_stored: bool| {
             let version =
                 spec["versions"].as_array()?.iter().find(|it| it["served"] == true && it["storage"] == is_stored)?;

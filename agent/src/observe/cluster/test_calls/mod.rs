@@ -140,6 +140,12 @@ impl<'a> TestCaller<'a> {
         cell.get_or_init(async || read().await.unwrap_or_default()).await.clone()
     }
 
+    /// It is listed by its name, since the right to list is the only one that `check` asks for.
+    async fn read_named(&self, collection: &str, name: &str) -> Option<Value> {
+        let mut listed = self.read(&format!("{collection}?fieldSelector=metadata.name%3D{name}")).await;
+        listed.pointer_mut("/items/0").map(Value::take)
+    }
+
     async fn send(&self, request: http::Request<Vec<u8>>, patience: Duration) -> Answer {
         let _place = self.places.acquire().await;
         let began = Instant::now();

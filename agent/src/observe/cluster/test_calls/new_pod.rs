@@ -10,10 +10,8 @@ impl TestCaller<'_> {
     pub async fn refusal_of_a_pod(&self, workload: &Workload) -> Option<OutsideText> {
         let Metadata { namespace, name, .. } = &workload.metadata;
         let resource = format!("{}s", workload.kind).to_lowercase();
-        let listed = self
-            .read(&format!("/apis/apps/v1/namespaces/{namespace}/{resource}?fieldSelector=metadata.name%3D{name}"))
-            .await;
-        let mut pod = Some(listed["items"][0]["spec"]["template"].clone()).filter(Value::is_object)?;
+        let object = self.read_named(&format!("/apis/apps/v1/namespaces/{namespace}/{resource}"), name).await?;
+        let mut pod = Some(object["spec"]["template"].clone()).filter(Value::is_object)?;
         pod["metadata"]["name"] = json!(NAME);
         let outline = RequestOutline {
             operation: Operation::Create,

@@ -36,8 +36,8 @@ impl TestCaller<'_> {
     async fn path_of(&self, webhook: &Webhook) -> Option<String> {
         let DefinedIn::Objects { group, resource, .. } = webhook.id.kind.traits().defined_in else { return None };
         let name = webhook.id.configuration.as_ref()?;
-        let listed = self.read(&format!("/apis/{group}/v1/{resource}?fieldSelector=metadata.name%3D{name}")).await;
-        let entry = listed["items"][0]["webhooks"].as_array()?.iter().find(|entry| entry["name"] == webhook.id.name)?;
+        let configuration = self.read_named(&format!("/apis/{group}/v1/{resource}"), name).await?;
+        let entry = configuration["webhooks"].as_array()?.iter().find(|entry| entry["name"] == webhook.id.name)?;
         let path = entry["clientConfig"]["service"]["path"].as_str().unwrap_or("/");
         // The apiserver accepts no segment of dots, and such a path could lead out of the proxy.
         (path.starts_with('/') && !path.contains("..")).then(|| path.into())
