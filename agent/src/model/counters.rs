@@ -22,6 +22,8 @@ pub struct Counters {
     pub webhooks: Tallies,
     /// hookwatch's own test requests that may have failed. Each has had any one webhook called once at most.
     pub failed_tests: u64,
+    /// The runs of `check` and `bypass` that have begun to send such requests.
+    pub rounds_of_tests: u64,
 }
 
 /// One reading of each apiserver that could be reached.

@@ -140,7 +140,7 @@ pub fn counters(counts: ApiserverCounts) -> Counters {
     ];
     let tally = Tally::from_iter(outcomes.map(|(outcome, count)| (Figure::Ended(outcome), count)));
     let webhooks = [((WebhookKind::Validating, WEBHOOK.to_owned()), tally)].into();
-    Counters { read_at: std::time::Instant::now(), process_start: None, webhooks, failed_tests: 0 }
+    Counters { read_at: std::time::Instant::now(), process_start: None, webhooks, failed_tests: 0, rounds_of_tests: 0 }
 }
 
 pub fn valid_for(days: u64) -> CertificateVerdict {

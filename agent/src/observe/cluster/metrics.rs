@@ -24,29 +24,51 @@ pub enum Unreadable {
 }
 
 pub async fn counters(client: &Client) -> Result<Counters, Unreadable> {
-    let (mut webhooks, mut process_start, mut failed_tests) = (Tallies::new(), None, 0);
+    let (mut webhooks, mut process_start) = (Tallies::new(), None);
+    let (mut failed_tests, mut rounds_of_tests) = (0, 0);
     // The apiserver takes its counts before it sends the first of them.
     let read_at = Instant::now();
     let read = for_each_line(client, |line| match line.strip_prefix("process_start_time_seconds ") {
         Some(seconds) => process_start = seconds.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok()),
         None => {
-            failed_tests += count_of_test_marks(line).unwrap_or(0);
+            failed_tests += Mark::FailedTest.count_in(line).unwrap_or(0);
+            rounds_of_tests += Mark::RoundOfTests.count_in(line).unwrap_or(0);
             add_sample(line, &mut webhooks);
         }
     });
     let headers = read.await?;
     let fixed_start = headers.get("process-start-time-unix").and_then(|value| value.to_str().ok()?.parse().ok());
     let process_start = start_of_process(process_start, fixed_start);
-    Ok(Counters { read_at, process_start, webhooks, failed_tests })
+    Ok(Counters { read_at, process_start, webhooks, failed_tests, rounds_of_tests })
 }
 
-/// Nobody else asks for a health check as a dry run, so the apiserver's count of these is that of our failed tests.
-pub const MARK_OF_A_FAILED_TEST: &str = "/livez?dryRun=All";
+/// How a command that makes test calls tells a monitor of them. It asks for a health check as a dry run, which nobody
+/// else does, and the monitor reads the apiserver's count of those.
+#[derive(Clone, Copy)]
+pub enum Mark {
+    /// Before the first test.
+    RoundOfTests,
+    /// After each test that may have failed.
+    FailedTest,
+}
 
-fn count_of_test_marks(line: &str) -> Option<u64> {
-    let (labels, value) = line.strip_prefix("apiserver_request_total{")?.rsplit_once("} ")?;
-    let is_a_mark = label(labels, "dry_run") == Some("All") && label(labels, "subresource") == Some("/livez");
-    value.parse::<f64>().ok().filter(|_| is_a_mark).map(|count| count as u64)
+impl Mark {
+    fn path(self) -> &'static str {
+        match self {
+            Self::RoundOfTests => "/readyz",
+            Self::FailedTest => "/livez",
+        }
+    }
+
+    pub fn request(self) -> http::Request<Vec<u8>> {
+        http::Request::get(format!("{}?dryRun=All", self.path())).body(Vec::new()).expect("the path is fixed")
+    }
+
+    fn count_in(self, line: &str) -> Option<u64> {
+        let (labels, value) = line.strip_prefix("apiserver_request_total{")?.rsplit_once("} ")?;
+        let is_it = label(labels, "dry_run") == Some("All") && label(labels, "subresource") == Some(self.path());
+        value.parse::<f64>().ok().filter(|_| is_it).map(|count| count as u64)
+    }
 }
 
 /// The metric moves by whole seconds when the host's clock is stepped, and the header does not. The metric's fraction

@@ -23,7 +23,7 @@ use tokio::{
 };
 
 use self::dry_run::DryRun;
-use super::metrics::MARK_OF_A_FAILED_TEST;
+use super::metrics::Mark;
 use crate::model::{FailurePolicy, RequestOutline, TestCall, TestReply, Webhook, WebhookKind};
 
 /// Another request is tried if one does not get as far as the webhook.
@@ -47,6 +47,7 @@ pub struct TestCaller<'a> {
     /// All of the cluster's.
     webhooks: &'a [Webhook],
     places: Semaphore,
+    announced: OnceCell<()>,
     reads: RefCell<BTreeMap<String, Rc<OnceCell<Value>>>>,
     writes: RefCell<BTreeMap<DryRun, Rc<OnceCell<Answer>>>>,
 }
@@ -57,6 +58,7 @@ impl<'a> TestCaller<'a> {
             client,
             webhooks,
             places: Semaphore::new(MOST_AT_ONCE),
+            announced: OnceCell::new(),
             reads: RefCell::default(),
             writes: RefCell::default(),
         }
@@ -92,10 +94,7 @@ impl<'a> TestCaller<'a> {
     async fn convert(&self, webhook: &Webhook) -> Result<TestCall, &'static str> {
         let path = self.object_to_convert(&webhook.id.name).await?;
         let request = http::Request::get(path).body(Vec::new()).map_err(|_| "its object's name is not valid")?;
-        let answer = self.send(request, WAIT_FOR_A_CALL).await;
-        if has_failed(&answer) {
-            self.mark_a_failure().await;
-        }
+        let answer = self.send_a_test(request, false).await;
         Ok(self.outcome("reading one object at another version".into(), &answer, webhook))
     }
 
@@ -103,21 +102,17 @@ impl<'a> TestCaller<'a> {
         let fails_unseen = |webhook: &Webhook| {
             webhook.id.failure_policy == Some(FailurePolicy::Ignore) && webhook.scope.matches(outline)
         };
-        let write = async || {
-            let answer = self.send(dry_run.request()?, WAIT_FOR_A_CALL).await;
-            if has_failed(&answer) || self.webhooks.iter().any(fails_unseen) {
-                self.mark_a_failure().await;
-            }
-            answer
-        };
+        let write = async || self.send_a_test(dry_run.request()?, self.webhooks.iter().any(fails_unseen)).await;
         let cell = self.writes.borrow_mut().entry(dry_run.clone()).or_default().clone();
         cell.get_or_init(write).await.clone()
     }
 
-    /// A monitor sees only counters, and this is how it knows which failed calls were tests.
-    async fn mark_a_failure(&self) {
-        if let Ok(request) = http::Request::get(MARK_OF_A_FAILED_TEST).body(Vec::new()) {
-            self.send(request, WAIT_FOR_A_READ).await;
+    /// A monitor sees only counters, and the marks are how it knows which failed calls were tests.
+    async fn send_a_test(&self, request: http::Request<Vec<u8>>, may_fail_unseen: bool) -> Answer {
+        self.announced.get_or_init(async || drop(self.send(Mark::RoundOfTests.request(), WAIT_FOR_A_READ).await)).await;
+        let answer = self.send(request, WAIT_FOR_A_CALL).await;
+        if has_failed(&answer) || may_fail_unseen {
+            self.send(Mark::FailedTest.request(), WAIT_FOR_A_READ).await;
         }
     }
 
