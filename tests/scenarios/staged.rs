@@ -5,9 +5,10 @@ use hookwatch_lab::{
     agent::Place,
     api::TOKEN,
     cluster::{ProxyMode, kubeconfig},
-    sleep_ms,
+    hook::SLICES,
+    until,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 fn every_fault(mode: ProxyMode, family: Family) {
     let mut cluster = Cluster::start_with(Net::create(), mode, |_| {});
@@ -22,7 +23,7 @@ fn every_fault(mode: ProxyMode, family: Family) {
         named.await_names(&hook.target());
         fault.stage(&mut cluster, &mut hook);
         named.await_names(&hook.target());
-        let restarted = restart_from(&named, &cluster.net, &hook, &format!("--kubeconfig={}", unreachable.display()));
+        let restarted = restart_from(&named, &cluster, &hook, &format!("--kubeconfig={}", unreachable.display()));
 
         let call = fault.call(&hook);
         fault.strike(&mut hook);
@@ -84,10 +85,18 @@ fn a_late_start_with_iptables() {
 }
 
 /// An agent that has another's state folder, and no API.
-fn restart_from(agent: &Agent, net: &Net, hook: &Hook, flag: &str) -> Agent {
-    let (place, cache) = (Place::new(net), agent.place.state.join("cluster.json"));
-    agent.await_cached(&hook.backend.to_string());
-    sleep_ms(50);
+fn restart_from(agent: &Agent, cluster: &Cluster, hook: &Hook, flag: &str) -> Agent {
+    let (place, cache) = (Place::new(&cluster.net), agent.place.state.join("cluster.json"));
+    let pods = |endpoints: &Value, pointer: &str| {
+        let each = endpoints.as_array().into_iter().flatten();
+        Vec::from_iter(each.map(|endpoint| endpoint.pointer(pointer).cloned()))
+    };
+    let listed = cluster.api.get(&format!("{SLICES}/{}", hook.name)).ok().json();
+    until("the cache to have the present endpoints", || {
+        let saved: Value = serde_json::from_slice(&std::fs::read(&cache).unwrap_or_default()).unwrap_or_default();
+        let endpoints = &saved["cluster"]["services"][hook.target()]["endpoints"];
+        endpoints.is_array() && pods(endpoints, "/pod") == pods(&listed["endpoints"], "/targetRef/name")
+    });
     std::fs::create_dir(&place.state).unwrap();
     std::fs::copy(cache, place.state.join("cluster.json")).unwrap();
     place.start(&[flag])
