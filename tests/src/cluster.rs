@@ -4,6 +4,7 @@ use std::{
     cell::Cell,
     path::{Path, PathBuf},
     process::Command,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use serde_json::{Value, json};
@@ -16,6 +17,26 @@ use crate::{
     program,
     responder::Responder,
 };
+
+/// These are three quarters of an apiserver's `/metrics`, and say nothing of webhooks. Scenarios read that page often,
+/// so most of their apiservers leave them out. Those of the managed cluster do not.
+const LARGEST_METRICS: [&str; 9] = [
+    "etcd_request_duration_seconds",
+    "apiserver_request_duration_seconds",
+    "apiserver_request_sli_duration_seconds",
+    "apiserver_watch_cache_read_wait_seconds",
+    "apiserver_request_body_size_bytes",
+    "apiserver_response_sizes",
+    "apiserver_admission_controller_admission_duration_seconds",
+    "workqueue_work_duration_seconds",
+    "workqueue_queue_duration_seconds",
+];
+static ALL_METRICS: AtomicBool = AtomicBool::new(false);
+
+/// For measurements, which need that page at its real size.
+pub fn keep_all_metrics() {
+    ALL_METRICS.store(true, Relaxed);
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProxyMode {
@@ -132,6 +153,9 @@ impl ControlPlane {
         let mut command = netns.command(link);
         // Collecting garbage is a third of its start.
         command.env("GOGC", "400");
+        if !ALL_METRICS.load(Relaxed) {
+            command.arg(format!("--disabled-metrics={}", LARGEST_METRICS.join(",")));
+        }
         change(net.cgroup.contain(&mut command).current_dir(&setup.folder).args(&setup.flags));
         let mut plane =
             Self { api: setup.api.clone(), apiserver: Daemon::start(&mut command, net.folder()), command, setup };

@@ -53,8 +53,7 @@ impl Netns {
 
     /// A command that runs here, with no variable but `PATH`, and dies with its parent thread.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let (mut command, netns) = (Command::new(program), self.0.clone());
-        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default());
+        let (mut command, netns) = (with_only_the_path(program), self.0.clone());
         // SAFETY: the closure makes two system calls and allocates nothing.
         unsafe {
             command.pre_exec(move || {
@@ -72,9 +71,16 @@ impl Netns {
         command
     }
 
+    /// It starts from a thread in this namespace, since [`Self::command`] has to copy the whole test process.
     pub fn sh(&self, script: &str) -> String {
-        output(self.command("sh").args(["-ec", script]))
+        self.enter(|| output(with_only_the_path("/bin/sh").args(["-ec", script])))
     }
+}
+
+fn with_only_the_path(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default());
+    command
 }
 
 pub fn has_ipv6() -> bool {

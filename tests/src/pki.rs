@@ -17,7 +17,7 @@ impl Authority {
         change(&mut params);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, name);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        Self(CertifiedIssuer::self_signed(params, new_key()).unwrap())
     }
 
     pub fn pem(&self) -> String {
@@ -31,13 +31,18 @@ impl Authority {
 
     /// Writes a certificate and its key to one file.
     pub fn issue(&self, folder: &Path, names: &[String], change: impl FnOnce(&mut CertificateParams)) -> PathBuf {
-        let (mut params, key) = (CertificateParams::new(names).unwrap(), KeyPair::generate().unwrap());
+        let (mut params, key) = (CertificateParams::new(names).unwrap(), new_key());
         params.distinguished_name.push(DnType::CommonName, &names[0]);
         change(&mut params);
         let path = folder.join(format!("{:x}.pem", fastrand::u64(..)));
         std::fs::write(&path, params.signed_by(&key, &self.0).unwrap().pem() + &key.serialize_pem()).unwrap();
         path
     }
+}
+
+/// The lab makes a handshake for each request, and those with this curve take the least CPU.
+fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
 }
 
 pub fn expire_in_ten_minutes(params: &mut CertificateParams) {

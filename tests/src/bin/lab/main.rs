@@ -13,6 +13,7 @@ fn main() {
     let arguments: Vec<String> =
         std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into()).collect();
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    hookwatch_lab::cluster::keep_all_metrics();
     match arguments[..] {
         ["demo"] => demo::run(),
         ["picture"] => picture::take(),
