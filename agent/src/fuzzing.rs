@@ -4,10 +4,19 @@
 use std::time::Duration;
 
 use hookwatch_common::{CallHeader, SHORT_TEXT};
+use serde_json::{Value, json};
+use strum::VariantArray;
 
 use crate::{
-    diagnose::causes::proxy,
-    model::{Moment, NodeRecords, Pid, Plan, Record, WallTime},
+    diagnose::{
+        causes::{Verdict, proxy},
+        root_causes::{self, Background},
+        targets::Target,
+    },
+    model::{
+        CacheFreshness, Cause, Cluster, Dossier, Log, Moment, NodeRecords, Part, Pid, Plan, Record, ServiceName, Trust,
+        WallTime, Webhook, WebhookAddress, WebhookKind, WebhookName, one_label,
+    },
     observe::{
         bpf::decode::Decoder,
         calls::{
@@ -16,6 +25,7 @@ use crate::{
             executable::WantedSymbol,
             record::{self, FunctionEntry},
         },
+        cluster::{dossier::logs, objects::Object, relay_reply, test_calls::reply},
         profile,
     },
     report::{
@@ -96,11 +106,68 @@ pub fn calls(bytes: &[u8]) {
     }
 }
 
+/// What the API says: its objects, its replies to our tests, and the free text in logs, Events and conditions.
+pub fn cluster(bytes: &[u8]) {
+    if let Ok(object) = serde_json::from_slice::<Object>(bytes) {
+        WebhookKind::VARIANTS.iter().for_each(|kind| drop(object.clone().into_webhooks(*kind)));
+        drop((object.clone().pod(), object.clone().service(), object.clone().policy(), object.endpoints()));
+    }
+
+    let text = String::from_utf8_lossy(bytes);
+    let server = WebhookAddress::Service { name: ServiceName::new("default", "guard"), port: 443 };
+    let webhook = Webhook::new(WebhookName::new("guard", WebhookKind::Validating), server.clone(), Trust::System);
+    let cluster = Cluster { webhooks: vec![webhook.clone()], ..Cluster::default() };
+    for body in [bytes, json!({"kind": "Status", "message": text}).to_string().as_bytes()] {
+        for code in [200, 400, 403, 500, 503] {
+            drop((
+                reply::interpret(code, body, &webhook, &cluster.webhooks),
+                relay_reply::interpret(code, 1, body, 443),
+            ));
+        }
+    }
+
+    let target = Target {
+        selector: one_label("app", "guard"),
+        ..Target::new(&server, &[&webhook], &cluster, CacheFreshness::Current)
+    };
+    for dossier in dossiers_that_say(&text).iter().chain(&serde_json::from_slice(bytes).ok()) {
+        let background = Background {
+            dossier,
+            now: WallTime::default(),
+            began: None,
+            changes: Vec::new(),
+            apiserver: None,
+            master: None,
+        };
+        for cause in [Cause::NoEndpoints, Cause::Reset, Cause::CertificateInvalid, Cause::SynUnanswered] {
+            root_causes::explain(Verdict::new(cause, "", "").about(target.subject()), &target, &cluster, &background);
+        }
+    }
+}
+
+/// In one, a pod crashes. In the other, no pod is made.
+fn dossiers_that_say(text: &str) -> [Dossier; 2] {
+    let (metadata, time) = (json!({"name": "guard", "labels": {"app": "guard"}}), WallTime::default());
+    let exit = json!({"terminated": {"exitCode": 1, "message": text, "finishedAt": time}});
+    let container = json!({"name": "webhook", "state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": exit});
+    let pod = json!({"metadata": metadata, "status": {"phase": "Running", "containerStatuses": [container]}});
+    let event = json!({"involvedObject": {"kind": "Pod", "name": "guard"}, "type": "Warning", "reason": "FailedMount", "message": text, "lastTimestamp": time});
+    let refusal = json!({"type": "ReplicaFailure", "status": "True", "message": text});
+    let workload = json!({"metadata": metadata, "spec": {"replicas": 1, "template": {"metadata": metadata}}, "status": {"conditions": [refusal]}});
+    let read = |parts: Value| serde_json::from_str::<Dossier>(&parts.to_string()).expect("only its texts vary");
+    let log = Log { pod: "guard".into(), container: "webhook".into(), lines: logs::lines(text) };
+    [
+        Dossier { logs: Part::Read(vec![log]), ..read(json!({"pods": {"read": [pod]}, "events": {"read": [event]}})) },
+        read(json!({"pods": {"read": []}, "workloads": {"read": [workload]}})),
+    ]
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 
-    const SAMPLES: [&[u8]; 9] = [
+    const SAMPLES: [&[u8]; 10] = [
+include_bytes!("../../tests/fixtures/list.json"),
 include_bytes!("../../tests/fixtures/k0s.yaml"),
 include_bytes!("../../tests/fixtures/talos.yaml"),
         include_bytes!("../../tests/fixtures/install-config.yaml"),
@@ -127,7 +194,7 @@ include_bytes!("../../tests/fixtures/talos.yaml"),
 
         #[test]
         fn any_bytes(bytes in proptest::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..300)) {
-            [super::files, super::process, super::journal, super::kernel, super::executable, super::calls].iter().for_each(|parse| parse(&bytes));
+            [super::files, super::process, super::journal, super::kernel, super::executable, super::calls, super::cluster].iter().for_each(|parse| parse(&bytes));
         }
     }
 }

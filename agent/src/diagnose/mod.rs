@@ -18,8 +18,8 @@ pub mod causes;
 pub mod check;
 pub mod incidents;
 pub mod lookup;
-mod root_causes;
-mod targets;
+pub(crate) mod root_causes;
+pub(crate) mod targets;
 pub mod trace;
 mod watch;
 

@@ -145,6 +145,8 @@ mod tests {
     ];
 
     proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
         #[test]
         fn no_planted_secret_gets_through(
             before in "[a-z :=\"]{0,30}",

@@ -16,7 +16,7 @@ mod pace;
 mod port_forward;
 mod reader;
 pub mod relay;
-mod relay_reply;
+pub mod relay_reply;
 mod relay_request;
 mod session;
 mod sources;

@@ -3,7 +3,7 @@
 mod choice;
 mod dry_run;
 mod new_pod;
-mod reply;
+pub mod reply;
 mod review;
 mod samples;
 
@@ -114,6 +114,7 @@ impl<'a> TestCaller<'a> {
         if has_failed(&answer) || may_fail_unseen {
             self.send(Mark::FailedTest.request(), WAIT_FOR_A_READ).await;
         }
+        answer
     }
 
     fn outcome(&self, request: String, answer: &Answer, webhook: &Webhook) -> TestCall {
