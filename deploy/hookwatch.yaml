@@ -91,7 +91,7 @@ spec:
           operator: Exists
       containers:
         - name: hookwatch
-          image: localhost/hookwatch:0.3.0
+          image: localhost/hookwatch:0.4.0
           imagePullPolicy: IfNotPresent
           args: ["run"]
           env:
