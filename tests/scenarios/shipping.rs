@@ -20,6 +20,21 @@ fn unpack(archive: &Path, into: PathBuf) -> PathBuf {
     into
 }
 
+/// The notices and the SBOM agree, and have nothing that only the tests or the build use.
+fn assert_says_what_is_linked_in(root: &Path) {
+    let read = |name| std::fs::read_to_string(root.join("usr/share/doc/hookwatch").join(name)).unwrap();
+    let (notices, sbom) = (read("NOTICES"), serde_json::from_str::<Value>(&read("sbom.cdx.json")).unwrap());
+    let components = sbom["components"].as_array().unwrap();
+    let has = |name| components.iter().any(|component| component["name"] == name);
+    assert!(["rustls", "aya", "aya-ebpf", "glibc"].map(has) == [true; 4], "{sbom}");
+    assert!(["proptest", "rcgen", "serde_derive"].map(has) == [false; 3], "{sbom}");
+    for component in components.iter().filter(|it| it["purl"].as_str().unwrap().starts_with("pkg:cargo/")) {
+        let (name, version) = (component["name"].as_str().unwrap(), component["version"].as_str().unwrap());
+        assert!(notices.contains(&format!("\n{name} {version}: ")), "{name} has no notice");
+    }
+    assert!(notices.contains("GNU LESSER GENERAL PUBLIC LICENSE") && notices.contains("Permission is hereby granted"));
+}
+
 #[test]
 fn the_manifest_is_the_charts() {
     let mut helm = Command::new(program("helm"));
@@ -135,7 +150,7 @@ fn write_bundle(cluster: &Cluster, bundle: &Path) {
     let read = |path: PathBuf| serde_json::from_slice::<Value>(&std::fs::read(path).unwrap()).unwrap();
     let manifest = read(blob(&read(layout.join("index.json"))["manifests"][0]));
     let image = read(blob(&manifest["config"]))["config"].clone();
-    unpack(&blob(&manifest["layers"][0]), bundle.join("rootfs"));
+    assert_says_what_is_linked_in(&unpack(&blob(&manifest["layers"][0]), bundle.join("rootfs")));
 
     let pod = cluster.api.get(DAEMON_SET).ok().json()["spec"]["template"]["spec"].clone();
     let (container, list) = (&pod["containers"][0], |value: &Value| value.as_array().cloned().unwrap_or_default());
@@ -224,6 +239,7 @@ fn the_deb_and_the_tarball_hold_an_agent_that_tells_systemd_when_it_is_ready() {
     );
     let unpacked = unpack(&artefact("HOOKWATCH_DIST", ".tar.gz"), net.fresh("unpacked"));
     output(Command::new("diff").arg("-r").args([root.join("usr"), unpacked.join("usr")]));
+    assert_says_what_is_linked_in(&root);
     assert!(std::fs::read_to_string(root.join("usr/share/man/man1/hookwatch.1")).unwrap().contains("connect\\-stall"));
 
     let (place, mut dialer, notices) = (Place::new(&net), Dialer::apiserver(&net), net.fresh("notify"));

@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::{
+    arch::Arch,
     go::{self, GoPrograms},
     shell::{Run, step},
-    toolchain::{cargo, with_library_source},
+    toolchain::{cargo, for_another_target},
 };
 
 /// With the whole workspace, the dependencies get the same features for the agent, the lab and the
@@ -46,16 +47,14 @@ impl Built {
     }
 }
 
-fn build(arguments: &[&str], cross: Option<&str>) -> Result<Built> {
+fn build(arguments: &[&str], arch: Arch) -> Result<Built> {
     let mut command = cargo();
     command.args(&arguments[..1]).args(["--locked", "--message-format=json-render-diagnostics"]);
-    if let Some(triple) = cross {
+    if arch.is_foreign() {
         // rustup may be unable to fetch that target's standard library, so it is built too.
-        with_library_source(&mut command)?.args(["--target", triple, "-Zbuild-std=std,panic_abort"]);
-        command.env(
-            format!("CARGO_TARGET_{}_LINKER", triple.to_uppercase().replace('-', "_")),
-            triple.replace("-unknown", "") + "-gcc",
-        );
+        for_another_target(&mut command, &arch.triple())?.arg("-Zbuild-std=std,panic_abort");
+        command
+            .env(format!("CARGO_TARGET_{}_LINKER", arch.triple().to_uppercase().replace('-', "_")), arch.c_compiler()?);
     }
     let output = command.args(&arguments[1..]).read()?;
     Ok(Built(output.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()))
@@ -64,18 +63,18 @@ fn build(arguments: &[&str], cross: Option<&str>) -> Result<Built> {
 fn build_for_the_lab(arguments: &[&str]) -> Result<Built> {
     let flags = lab_flags()?;
     let all = ["build"].into_iter().chain(flags.iter().map(String::as_str)).chain(arguments.iter().copied());
-    build(&Vec::from_iter(all), None)
+    build(&Vec::from_iter(all), Arch::HOST)
 }
 
-fn static_agent(flags: &[&str], cross: Option<&str>) -> Result<PathBuf> {
+fn static_agent(flags: &[&str], arch: Arch) -> Result<PathBuf> {
     let agent = ["--package=hookwatch", "--bin=hookwatch", "--", "-Ctarget-feature=+crt-static"];
-    build(&[&["rustc"], flags, &agent].concat(), cross)?.find("hookwatch")
+    build(&[&["rustc"], flags, &agent].concat(), arch)?.find("hookwatch")
 }
 
 /// The agent as it is shipped.
-pub fn agent(cross: Option<&str>) -> Result<PathBuf> {
-    step("Building hookwatch");
-    static_agent(&["--release"], cross)
+pub fn agent(arch: Arch) -> Result<PathBuf> {
+    step(&format!("Building hookwatch for {}", arch.name()));
+    static_agent(&["--release"], arch)
 }
 
 pub fn recording_agent() -> Result<PathBuf> {
@@ -91,18 +90,19 @@ pub struct Lab {
     pub go: GoPrograms,
 }
 
-pub fn lab(agent_build: Build, cross: Option<&str>) -> Result<Lab> {
+pub fn lab(agent_build: Build, arch: Arch) -> Result<Lab> {
     step("Building the lab");
     let targets = ["--bins", "--test=scenarios", "--test=guest"];
-    let built = match cross {
-        None => build_for_the_lab(&targets)?,
-        Some(_) => build(&[&["build"], &WORKSPACE[..], &targets].concat(), cross)?,
+    let built = if arch.is_foreign() {
+        build(&[&["build"], &WORKSPACE[..], &targets].concat(), arch)?
+    } else {
+        build_for_the_lab(&targets)?
     };
     Ok(Lab {
-        agent: if agent_build == Build::Release { agent(cross)? } else { built.find("hookwatch")? },
+        agent: if agent_build == Build::Release { agent(arch)? } else { built.find("hookwatch")? },
         program: built.find("lab")?,
         scenarios: built.find("scenarios")?,
         guest: built.find("guest")?,
-        go: go::build(cross)?,
+        go: go::build(arch)?,
     })
 }

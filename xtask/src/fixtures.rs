@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::{
+    arch::Arch,
     archive::{Image, put},
     paths,
     shell::fresh,
@@ -17,6 +18,12 @@ pub fn lab_image(webhook: &Path) -> Result<()> {
     put(&files.join("go-webhook"), std::fs::read(webhook)?, 0o755)?;
     put(&files.join("busybox"), std::fs::read(tools::static_busybox()?)?, 0o755)?;
     let process = json!({"Entrypoint": ["/busybox", "sleep", "1000000"]});
-    Image { name: "lab", tag: "latest", files: &files, members: &["busybox", "go-webhook"], process }
-        .write(&paths::fixtures().join("lab.oci.tar"))
+    Image {
+        name: "lab",
+        tag: "latest",
+        platforms: &[(Arch::HOST, &files)],
+        members: &["busybox", "go-webhook"],
+        process,
+    }
+    .write(&paths::fixtures().join("lab.oci.tar"))
 }

@@ -5,6 +5,7 @@ use std::{path::PathBuf, process::Command};
 use anyhow::{Context, Result};
 
 use crate::{
+    arch::Arch,
     paths,
     shell::{Run, step},
     tools,
@@ -15,17 +16,17 @@ pub struct GoPrograms {
     pub stand_in: PathBuf,
 }
 
-pub fn build(cross: Option<&str>) -> Result<GoPrograms> {
+pub fn build(arch: Arch) -> Result<GoPrograms> {
     step("Building the Go programs");
     let go = match tools::find("go") {
         Some(go) => go,
         None => tools::conda("go-nocgo", &[]).context("install Go 1.24 or later, or micromamba")??.join("bin/go"),
     };
-    let folder = paths::target().join("go").join(cross.unwrap_or("host"));
+    let folder = paths::target().join("go").join(if arch.is_foreign() { arch.name() } else { "host" });
     let build = |package: &str| {
         let (mut command, program) = (Command::new(&go), folder.join(format!("go-{package}")));
         command.current_dir(paths::root().join("tests/go")).env("CGO_ENABLED", "0");
-        command.env("GOCACHE", paths::cache().join("go-build")).envs(cross.map(|_| ("GOARCH", "arm64")));
+        command.env("GOCACHE", paths::cache().join("go-build")).env("GOARCH", arch.name());
         command.args(["build", "-buildvcs=false", "-ldflags=-s -w", "-o"]).arg(&program).arg(format!("./{package}"));
         command.run().map(|()| program)
     };

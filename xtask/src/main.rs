@@ -1,5 +1,6 @@
 //! The project's chores. Each fetches what it needs, and asks for root only to run the lab.
 
+mod arch;
 mod archive;
 mod binaries;
 mod dist;
@@ -22,6 +23,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use crate::{
+    arch::Arch,
     binaries::Build,
     shell::{Run, step},
     toolchain::cargo,
@@ -81,7 +83,10 @@ enum Task {
         seconds: u32,
     },
     /// Build a tarball, a .deb, an .rpm, an OCI image and a krew plugin in target/dist
-    Dist,
+    Dist {
+        #[arg(long, value_delimiter = ',', default_value = "amd64,arm64")]
+        arch: Vec<Arch>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -113,7 +118,7 @@ fn main() -> ExitCode {
             )
         }
         Task::Fuzz { seconds } => fuzz(seconds),
-        Task::Dist => binaries::agent(None).and_then(|agent| dist::build(&agent, paths::packages())),
+        Task::Dist { arch } => dist::release(&arch),
     };
     done.map_or_else(
         |error| {
@@ -142,9 +147,9 @@ impl Prepared {
 /// Fetches and builds all that the lab runs.
 fn prepare(needs: Needs, build: Build) -> Result<Prepared> {
     let tools = tools::provide(needs)?;
-    let lab = binaries::lab(build, None)?;
+    let lab = binaries::lab(build, Arch::HOST)?;
     if needs == Needs::Tests {
-        dist::build(&lab.agent, paths::test_packages())?;
+        dist::package(&[(Arch::HOST, lab.agent.clone())], paths::test_packages())?;
         fixtures::lab_image(&lab.go.webhook)?;
     }
     Ok(Prepared { lab, tools })
@@ -202,8 +207,8 @@ fn check_for_macos() -> Result<()> {
     step("Checking the build for macOS");
     let mut command = cargo();
     command.envs([("TARGET_CC", "true"), ("TARGET_AR", "true"), ("SDKROOT", "/")]);
-    command.args(["check", "--locked", "--package=hookwatch", "--target=aarch64-apple-darwin", "-Zbuild-std"]);
-    toolchain::with_library_source(&mut command)?.run()
+    command.args(["check", "--locked", "--package=hookwatch", "-Zbuild-std"]);
+    toolchain::for_another_target(&mut command, "aarch64-apple-darwin")?.run()
 }
 
 fn generate() -> Result<()> {

@@ -26,6 +26,12 @@ pub fn with_library_source(command: &mut Command) -> Result<&mut Command> {
     Ok(command.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", folder.join(LIBRARY)))
 }
 
+/// Builds for another target in a folder of its own. In the usual one, its variables would make build scripts look
+/// changed, and the next build for this host would start from nothing.
+pub fn for_another_target<'a>(command: &'a mut Command, triple: &str) -> Result<&'a mut Command> {
+    Ok(with_library_source(command)?.args(["--target", triple, "--target-dir"]).arg(paths::target().join("cross")))
+}
+
 pub fn cargo() -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     command.current_dir(paths::root());

@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
+    arch::Arch,
     download::Release,
     paths,
     shell::{Run, as_root, fresh, search_path, step},
@@ -31,6 +32,15 @@ const ALERTMANAGER: &str = "prometheus-alertmanager";
 pub fn find(program: &str) -> Option<PathBuf> {
     let folders = search_path().into_iter().chain([paths::fetched_programs()]);
     folders.map(|folder| folder.join(program)).find(|path| path.is_file())
+}
+
+/// It is fetched if it is in neither place.
+pub fn program(name: &str) -> Result<PathBuf> {
+    if find(name).is_none() {
+        std::fs::create_dir_all(paths::fetched_programs())?;
+        fetch(name)?;
+    }
+    find(name).with_context(|| format!("{name} is missing after it was fetched"))
 }
 
 /// The programs from the cache that a task may run.
@@ -89,12 +99,8 @@ pub fn provide(needs: Needs) -> Result<PathBuf> {
     install_packages(&system)?;
 
     let folder = fresh(paths::target().join(format!("programs-for-{needs:?}")))?;
-    for program in programs(needs) {
-        if find(program).is_none() {
-            fetch(program)?;
-        }
-        let file = find(program).with_context(|| format!("{program} is missing after it was fetched"))?;
-        std::os::unix::fs::symlink(file, folder.join(program))?;
+    for name in programs(needs) {
+        std::os::unix::fs::symlink(program(name)?, folder.join(name))?;
     }
     Ok(folder)
 }
@@ -215,7 +221,7 @@ pub fn conda(package: &str, flags: &[&str]) -> Option<Result<PathBuf>> {
 
 /// A program's conda-forge package, and its makers' release.
 fn origin(program: &str, kubernetes: &str) -> (String, Release) {
-    let arch = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    let arch = Arch::HOST.name();
     let archive = |site: &str, name: String, folder: Option<String>, sums: &str| Release {
         url: format!("{site}/{name}.tar.gz"),
         checksums: format!("{site}/{}", sums.replace('*', &name)),
@@ -231,6 +237,11 @@ fn origin(program: &str, kubernetes: &str) -> (String, Release) {
                 "SHA256SUMS",
             ),
         ),
+        "syft" => {
+            let start = "https://github.com/anchore/syft/releases/download/v1.44.0/syft_1.44.0";
+            let (url, checksums) = (format!("{start}_linux_{arch}.tar.gz"), format!("{start}_checksums.txt"));
+            ("syft=1".into(), Release { url, checksums, member: Some("syft".into()) })
+        }
         "helm" => (
             "kubernetes-helm=4".into(),
             archive(

@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
+    arch::Arch,
     archive::put,
     binaries,
     download::sha256,
@@ -69,8 +70,8 @@ const KERNEL_OPTIONS: &str =
 const KERNEL_COMPLAINTS: [&str; 6] = ["WARNING:", "BUG:", "Oops", "Kernel panic", "Call Trace:", "Call trace:"];
 
 impl Guest {
-    fn arch(self) -> &'static str {
-        if self == Self::Arm64 { "arm64" } else { "amd64" }
+    fn arch(self) -> Arch {
+        if self == Self::Arm64 { Arch::Arm64 } else { Arch::Amd64 }
     }
 
     /// The Debian release that has it, and the start of its package's name.
@@ -113,17 +114,11 @@ pub fn load_on_the_oldest_kernel() -> Result<()> {
 }
 
 fn boot(guest: Guest, size: &Machine, filter: &[String]) -> Result<()> {
-    let cross = (guest == Guest::Arm64).then_some("aarch64-unknown-linux-gnu");
-    let emulator = if cross.is_some() {
-        ("qemu-system-aarch64", "qemu-system-arm")
-    } else {
-        ("qemu-system-x86_64", "qemu-system-x86")
-    };
+    let is_arm = guest.arch() == Arch::Arm64;
+    let emulator =
+        if is_arm { ("qemu-system-aarch64", "qemu-system-arm") } else { ("qemu-system-x86_64", "qemu-system-x86") };
     tools::install_packages(&[emulator, ("cpio", "cpio"), ("depmod", "kmod")])?;
-    if cross.is_some() {
-        tools::install_packages(&[("aarch64-linux-gnu-gcc", "crossbuild-essential-arm64")])?;
-    }
-    let (lab, system) = (binaries::lab(size.build, cross)?, system(guest)?);
+    let (lab, system) = (binaries::lab(size.build, guest.arch())?, system(guest)?);
     let agent = lab.agent.clone();
 
     let ours = fresh(paths::target().join(format!("guest-{guest:?}")))?;
@@ -156,7 +151,7 @@ fn boot(guest: Guest, size: &Machine, filter: &[String]) -> Result<()> {
     for options in boots {
         step(&format!("Booting {guest:?} {options}"));
         // With no source of randomness, a program that waits for /dev/random would wait for ever.
-        let (machine, console): (&[&str], _) = if cross.is_some() {
+        let (machine, console): (&[&str], _) = if is_arm {
             (&["-M", "virt", "-cpu", "cortex-a72"], "ttyAMA0")
         } else {
             (&["-cpu", "qemu64,+rdrand"], "ttyS0")
@@ -224,7 +219,7 @@ fn system(guest: Guest) -> Result<PathBuf> {
         std::fs::create_dir_all(tree.join("usr").join(name))?;
         std::os::unix::fs::symlink(format!("usr/{name}"), tree.join(name))?;
     }
-    let apt = Apt::new(work.join("apt"), "bookworm", guest.arch())?;
+    let apt = Apt::new(work.join("apt"), "bookworm", guest.arch().name())?;
     apt.command("apt-get")
         .args(["install", "-qq", "--download-only", "--no-install-recommends"])
         .args(USER_SPACE)
@@ -238,9 +233,12 @@ fn system(guest: Guest) -> Result<PathBuf> {
     }
 
     let (release, version) = guest.kernel();
-    let apt = if release == "bookworm" { apt } else { Apt::new(work.join("apt-kernel"), release, guest.arch())? };
-    let found =
-        apt.command("apt-cache").args(["search", "-n", &format!("^linux-image-{version}-{}$", guest.arch())]).read()?;
+    let apt =
+        if release == "bookworm" { apt } else { Apt::new(work.join("apt-kernel"), release, guest.arch().name())? };
+    let found = apt
+        .command("apt-cache")
+        .args(["search", "-n", &format!("^linux-image-{version}-{}$", guest.arch().name())])
+        .read()?;
     let package = found
         .lines()
         .filter_map(|line| line.split(' ').next())

@@ -4,10 +4,7 @@ use std::{os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use anyhow::Result;
 
-use crate::{
-    archive::{ARCH, put},
-    shell::Run,
-};
+use crate::{arch::Arch, archive::put, shell::Run};
 
 const POSTINST: &str = r#"#!/bin/sh
 set -e
@@ -27,9 +24,10 @@ systemctl disable --now hookwatch || true
 "#;
 
 /// dpkg stops an upgrade to ask about a conffile that both sides have changed, so ours never changes.
-pub fn deb(files: &Path, version: &str, to: &Path) -> Result<()> {
+pub fn deb(files: &Path, version: &str, arch: Arch, to: &Path) -> Result<()> {
+    let arch = arch.name();
     let control = format!(
-        "Package: hookwatch\nVersion: {version}\nArchitecture: {ARCH}\nMaintainer: The hookwatch developers\nSection: admin\nPriority: optional\n\
+        "Package: hookwatch\nVersion: {version}\nArchitecture: {arch}\nMaintainer: The hookwatch developers\nSection: admin\nPriority: optional\n\
          Description: says why kube-apiserver cannot reach a webhook\n An eBPF agent for Kubernetes control-plane hosts.\n"
     );
     for (name, content, mode) in [

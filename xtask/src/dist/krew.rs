@@ -5,29 +5,33 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::json;
 
-use super::VERSION;
+use super::{PROGRAM_WITH_NOTICES, VERSION};
 use crate::{
-    archive::{ARCH, put, tar},
+    arch::Arch,
+    archive::{put, tar},
     download::sha256,
 };
 
-/// Writes the archive, and the manifest beside it. `HOOKWATCH_RELEASE_URL` is the folder that they will be published in.
-pub fn krew(files: &Path, out: &Path, tarball: &str) -> Result<()> {
-    let members = ["usr/bin/hookwatch", "usr/share/doc/hookwatch/LICENSE-MIT", "usr/share/doc/hookwatch/LICENSE-GPL"];
-    tar(files, &members, &out.join(tarball))?;
+/// Writes an archive for each architecture, and the manifest beside them. `HOOKWATCH_RELEASE_URL` is the folder that they
+/// will be published in.
+pub fn krew(trees: &[(Arch, &Path)], out: &Path) -> Result<()> {
     let folder = std::env::var("HOOKWATCH_RELEASE_URL").unwrap_or(format!("file://{}", out.display()));
-    let platform = json!({
-    "selector": {"matchLabels": {"os": "linux", "arch": ARCH}},
-    "uri": format!("{}/{tarball}", folder.trim_end_matches('/')),
-    "sha256": sha256(&std::fs::read(out.join(tarball))?),
-    "files": [{"from": "usr/bin/hookwatch", "to": "."}, {"from": "usr/share/doc/hookwatch/LICENSE-*", "to": "."}],
-    "bin": "hookwatch",
-    });
+    let platform = |(arch, files): &(Arch, &Path)| {
+        let tarball = format!("kubectl-hookwatch-{VERSION}-linux-{}.tgz", arch.name());
+        tar(files, &PROGRAM_WITH_NOTICES, &out.join(&tarball))?;
+        anyhow::Ok(json!({
+            "selector": {"matchLabels": {"os": "linux", "arch": arch.name()}},
+            "uri": format!("{}/{tarball}", folder.trim_end_matches('/')),
+            "sha256": sha256(&std::fs::read(out.join(&tarball))?),
+            "files": [{"from": "usr/bin/hookwatch", "to": "."}, {"from": "usr/share/doc/hookwatch/*", "to": "."}],
+            "bin": "hookwatch",
+        }))
+    };
     let spec = json!({
     "version": format!("v{VERSION}"),
     "shortDescription": "Find why the apiserver cannot reach a webhook",
     "description": "`kubectl hookwatch check` has the apiserver dial each webhook, and says what is wrong and how to fix it.",
-    "platforms": [platform],
+    "platforms": trees.iter().map(platform).collect::<Result<Vec<_>>>()?,
     });
     let plugin = json!({"apiVersion": "krew.googlecontainertools.github.com/v1alpha2", "kind": "Plugin", "metadata": {"name": "hookwatch"}, "spec": spec});
     put(&out.join("hookwatch.yaml"), format!("{plugin:#}\n"), 0o644)

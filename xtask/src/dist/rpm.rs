@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::VERSION;
 use crate::{
+    arch::Arch,
     archive::put,
     shell::{Run, fresh},
 };
@@ -57,7 +58,7 @@ systemctl disable --now hookwatch || true
 /usr/share/doc/hookwatch
 "#;
 
-pub fn rpm(files: &Path, to: &Path) -> Result<()> {
+pub fn rpm(files: &Path, arch: Arch, to: &Path) -> Result<()> {
     let work = fresh(files.with_extension("rpm"))?;
     put(&work.join("hookwatch.spec"), SPEC, 0o644)?;
     let macros = [
@@ -70,6 +71,6 @@ pub fn rpm(files: &Path, to: &Path) -> Result<()> {
     ];
     let mut command = Command::new("rpmbuild");
     command.args(macros.iter().flat_map(|definition| ["--define", definition]));
-    command.args(["--quiet", "-bb"]).arg(work.join("hookwatch.spec")).read()?;
+    command.args(["--quiet", "--target", arch.machine(), "-bb"]).arg(work.join("hookwatch.spec")).read()?;
     Ok(std::fs::rename(work.join("RPMS/built.rpm"), to)?)
 }
