@@ -46,8 +46,10 @@ enum Task {
         /// Only the tests with this in their name
         filter: Vec<String>,
     },
-    /// Check the format, and run clippy and `cargo check` on all code
+    /// Check the format, run clippy and `cargo check` on all code, and check the dependencies' licences
     Lint,
+    /// Look the dependencies up in the RustSec database, which needs the network
+    Advisories,
     /// Rebuild the committed eBPF object
     BuildEbpf {
         /// Only fail if it is stale
@@ -96,6 +98,7 @@ fn main() -> ExitCode {
         Task::Test { vm: None, release, filter } => test(if release { Build::Release } else { Build::Lab }, &filter),
 
         Task::Lint => lint(),
+        Task::Advisories => cargo_deny(&["advisories"]),
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::LoadEbpf => vm::load_on_the_oldest_kernel(),
         Task::Generate => generate(),
@@ -193,6 +196,8 @@ fn lint() -> Result<()> {
     for folder in [".", "agent-ebpf"] {
         cargo().current_dir(paths::root().join(folder)).args(["fmt", "--all", "--check"]).run()?;
     }
+    step("Checking the dependencies' licences, sources and duplicates");
+    cargo_deny(&["licenses", "sources", "bans"])?;
     step("Running clippy and cargo check");
     let all_code = ["--locked", "--workspace", "--all-targets", "--all-features", "--test=guest"];
     cargo().arg("clippy").args(all_code).args(["--", "-Dwarnings"]).run()?;
@@ -200,6 +205,15 @@ fn lint() -> Result<()> {
 
     ebpf::clippy()?;
     check_for_macos()
+}
+
+fn cargo_deny(checks: &[&str]) -> Result<()> {
+    for manifest in ["agent/Cargo.toml", "agent-ebpf/Cargo.toml"] {
+        let mut deny = Command::new(tools::program("cargo-deny")?);
+        deny.current_dir(paths::root()).args(["--locked", "--log-level=error", "--manifest-path", manifest]);
+        deny.args(["check", "--config=deny.toml"]).args(checks).run()?;
+    }
+    Ok(())
 }
 
 /// Nothing is linked, so the dependencies' C is left uncompiled: it would take Apple's compiler.

@@ -237,6 +237,11 @@ fn origin(program: &str, kubernetes: &str) -> (String, Release) {
                 "SHA256SUMS",
             ),
         ),
+        "cargo-deny" => {
+            let name = format!("cargo-deny-0.19.0-{}-unknown-linux-musl", Arch::HOST.machine());
+            let site = "https://github.com/EmbarkStudios/cargo-deny/releases/download/0.19.0";
+            ("cargo-deny=0.19".into(), archive(site, name, None, "*.tar.gz.sha256"))
+        }
         "syft" => {
             let start = "https://github.com/anchore/syft/releases/download/v1.44.0/syft_1.44.0";
             let (url, checksums) = (format!("{start}_linux_{arch}.tar.gz"), format!("{start}_checksums.txt"));
