@@ -2,7 +2,7 @@
 
 use std::{
     io::Write,
-    process::{Output, Stdio},
+    process::{Command, Output, Stdio},
 };
 
 use hookwatch_lab::{
@@ -242,4 +242,18 @@ fn each_document_of_a_file_counts_and_one_with_no_kind_is_refused_for_that() {
             "{content}\n{text}"
         );
     }
+}
+
+/// An emulator has only some kinds of netlink socket. One runs an image of another architecture in many a CI job.
+#[test]
+fn a_file_gives_the_same_findings_under_an_emulator() {
+    let net = ipv4_host();
+    let causes = |mut command: Command| {
+        let command = command.args(["check", "--no-dial", "--from"]).arg(source("tests/fixtures/webhooks.yaml"));
+        let (status, findings) = check(Place::new(&net).apply(command));
+        (status, Vec::from_iter(findings.iter().map(|finding| finding["cause"].clone())))
+    };
+    let mut emulated = net.host.command(program(&format!("qemu-{}", std::env::consts::ARCH)));
+    emulated.arg(program("hookwatch"));
+    assert_eq!(causes(emulated), causes(net.host.command(program("hookwatch"))));
 }

@@ -89,6 +89,7 @@ pub fn provide(needs: Needs) -> Result<PathBuf> {
                 ("script", "bsdutils"),
                 ("tmux", "tmux"),
                 ("jq", "jq"),
+                ("qemu-x86_64", "qemu-user"),
             ]);
             provide_container_runtime()?;
             provide_squid()?;

@@ -33,7 +33,8 @@ struct QuerySockets {
     routing: rtnetlink::Handle,
     conntrack: Option<Conntrack>,
     strict: NetlinkSocket,
-    generic: NetlinkSocket,
+    /// Only WireGuard needs it. Emulators and sandboxes may lack it, as they may conntrack.
+    generic: Option<NetlinkSocket>,
 }
 
 struct Namespace {
@@ -51,7 +52,7 @@ impl Namespace {
         let ((connection, routing, _), mut connections) = (rtnetlink::new_connection()?, JoinSet::new());
         connections.spawn(connection);
         let conntrack = Conntrack::open(&mut connections).ok();
-        let (strict, generic) = (NetlinkSocket::open(NETLINK_ROUTE)?, NetlinkSocket::open(NETLINK_GENERIC)?);
+        let (strict, generic) = (NetlinkSocket::open(NETLINK_ROUTE)?, NetlinkSocket::open(NETLINK_GENERIC).ok());
         strict.0.set_netlink_get_strict_chk(true)?;
         let file = File::open("/proc/thread-self/ns/net")?.into();
         Ok(Self {
@@ -82,7 +83,7 @@ impl QuerySockets {
             }
             KernelQuery::Blackhole { address } => Answer::Blackhole(routing::blackhole(&self.strict, address)?),
             KernelQuery::FarNode { device, next_hop, to } => {
-                Answer::FarNode(tunnels::far_node(&self.routing, &self.generic, device, next_hop, to).await?)
+                Answer::FarNode(tunnels::far_node(&self.routing, self.generic.as_ref(), device, next_hop, to).await?)
             }
             KernelQuery::Interfaces => Answer::Interfaces(routing::interfaces(&self.routing).await?.into()),
             KernelQuery::Neighbour { device, address } => {
@@ -187,7 +188,7 @@ impl Networks {
             ports.extend(interfaces.links.iter().filter(|link| link.up).filter_map(|link| {
                 Some(match link.tunnel?.protocol {
                     TunnelProtocol::WireGuard => {
-                        tunnels::wireguard_port(&self.open[&netns].sockets.generic, link.index)
+                        tunnels::wireguard_port(self.open[&netns].sockets.generic.as_ref()?, link.index)
                     }
                     _ => link.tunnel?.port,
                 })

@@ -63,7 +63,7 @@ pub fn of_link(link: &LinkMessage) -> Option<Tunnel> {
 
 pub async fn far_node(
     handle: &Handle,
-    generic: &NetlinkSocket,
+    generic: Option<&NetlinkSocket>,
     device: u32,
     next_hop: IpAddr,
     to: IpAddr,
@@ -73,7 +73,7 @@ pub async fn far_node(
         TunnelProtocol::Vxlan => forwarding_entry(handle, device, next_hop, tunnel).await,
         // With no remote of its own, as Calico's tunl0, it sends to the route's gateway.
         TunnelProtocol::Ipip => Some(Tunnel { remote: tunnel.remote.or(Some(next_hop)), ..tunnel }),
-        TunnelProtocol::WireGuard => wireguard_peer(&wireguard_device(generic, device)?, to, tunnel),
+        TunnelProtocol::WireGuard => wireguard_peer(&wireguard_device(generic?, device)?, to, tunnel),
         TunnelProtocol::Geneve => None,
     }
 }
