@@ -98,15 +98,13 @@ pub fn take() {
     healthy.call();
     hook.register(&cluster, &json!({"timeoutSeconds": 10, "objectSelector": {}, "namespaceSelector": in_default}));
     agent.await_names(&hook.target());
-    samples.run("hookwatch check --from webhooks.yaml");
 
     Fault::PodPortFiltered.stage(&mut cluster, &mut hook);
-    samples.run("kubectl create configmap settings");
+    samples.output_of("kubectl create configmap settings");
     agent.failed_call(&hook.webhook());
-    let first = agent.first(|event| event.is("flow_stalled"));
-    samples.name("event", &serde_json::to_string_pretty(&json!(first.json)).unwrap());
-    let stream = samples.output_of("hookwatch tail --no-follow --cause syn_unanswered");
-    samples.name("verdict", &first_entry(&stream));
+    let mut first = agent.first(|event| event.is("flow_stalled")).json;
+    first.as_object_mut().unwrap().retain(|field, _| !field.starts_with("workaround"));
+    samples.name("event", &first.to_string());
     let callers = Callers::start(&hook, 3, Ask::default());
     let page =
         eventually("the alert", || prometheus.alerts().into_iter().find(|it| it["labels"]["severity"] == "critical"));
@@ -114,8 +112,6 @@ pub fn take() {
     samples.name("page", &format!("{summary}\n{}", description.replace(". ", ".\n")));
     for command in [
         "hookwatch status --cluster",
-        "sudo hookwatch status --verbose",
-        "hookwatch explain syn_unanswered",
         "sudo hookwatch trace guard-1.example.com",
         "hookwatch check --via apiserver",
         "curl -s 127.0.0.1:9447/metrics | grep '^hookwatch_call_failures'",
@@ -123,11 +119,6 @@ pub fn take() {
         samples.run(command);
     }
     callers.stop();
-    // Its tests are dials of the apiserver too, which the samples above are not about.
-    let monitor = Place::new(&cluster.net).start_monitor(&[&kubeconfig, "--node=monitor", "--interval=5s"]);
-    monitor.first(|event| event.is("target_down"));
-    let monitored = Samples { place: &monitor.place, kubeconfig: cluster.kubeconfig.clone(), taken: BTreeMap::new() };
-    samples.name("monitor", &monitored.output_of("hookwatch tail --no-follow --webhook guard-1"));
 
     samples.run("hookwatch bypass guard-1.example.com --yes");
     until("a write to pass", || samples.output_of("kubectl create configmap settings").contains("created"));
@@ -140,9 +131,8 @@ pub fn take() {
         sleep_ms(500);
         !agent.matching(|event| event.is("incident_closed")).is_empty()
     });
-    samples.run("sudo hookwatch tail --no-follow --webhook guard-1 | tail -n 2");
     samples.run("sudo hookwatch incidents --since 2h");
-    samples.run("hookwatch incidents --cluster --webhook guard-1 -o markdown | head -n 48");
+    samples.run("hookwatch incidents --cluster --webhook guard-1 -o markdown | head -n 9");
 
     let stage = Stage::start(&cluster);
     let workload = stage.deploy(&healthy, |_| {});
@@ -154,14 +144,4 @@ pub fn take() {
     let status = samples.output_of("hookwatch status");
     samples.name("reason", status.split("\n\n").find(|part| part.starts_with("no_endpoints")).unwrap());
     samples.write();
-}
-
-/// Up to its fix. The further lines of an entry are indented.
-fn first_entry(stream: &str) -> String {
-    let mut lines = stream.split_inclusive('\n');
-    lines
-        .next()
-        .into_iter()
-        .chain(lines.take_while(|line| line.starts_with(' ') && !line.starts_with("  way out")))
-        .collect()
 }
