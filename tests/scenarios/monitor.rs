@@ -133,6 +133,8 @@ fn it_waits_as_long_as_an_overloaded_api_asks_and_blames_no_webhook() {
                 let mut request = [0; 8192];
                 while let Ok(length @ 1..) = client.read(&mut request) {
                     let _ = if String::from_utf8_lossy(&request[..length]).contains("/proxy") {
+                        // The round's last test has then begun, so the wait falls to the next round.
+                        hookwatch_lab::sleep_ms(100);
                         noted.lock().unwrap().push(Instant::now());
                         let headers = format!(
                             "Retry-After: {}\r\nX-Kubernetes-Pf-Flowschema-Uid: 1\r\nContent-Length: 43",

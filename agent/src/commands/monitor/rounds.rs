@@ -35,6 +35,7 @@ pub struct Tester {
     connector: RefCell<Connector>,
     is_connector_stale: Cell<bool>,
     apiservers: Mutex<Apiservers>,
+    next_start: Cell<tokio::time::Instant>,
     /// The handshakes that have passed, and until when each stands.
     passed: RefCell<BTreeMap<HandshakeKey, (Instant, DialOutcome)>>,
 }
@@ -47,6 +48,7 @@ impl Tester {
             credentials,
             interval,
             apiservers: Mutex::default(),
+            next_start: tokio::time::Instant::now().into(),
             passed: RefCell::default(),
         })
     }
@@ -58,6 +60,7 @@ impl Tester {
 
     pub async fn run(&self, round: Round) -> (Results, Option<Result<Readings, String>>) {
         let mut apiservers = self.apiservers.lock().await;
+        tokio::time::sleep_until(self.next_start.get()).await;
         if self.is_connector_stale.get()
             && let Ok(connector) = self.credentials.connector().await
         {
@@ -79,6 +82,7 @@ impl Tester {
             handshakes_stand_for: self.interval * (pods / CERTIFICATES_IN_A_ROUND),
         };
         let results = round.test(&tests).await;
+        self.next_start.set(tests.pods.next_start());
         drop(tests);
         let readings =
             if round.wants_counters(&results) { Some(apiservers.read(|| connector.client()).await) } else { None };

@@ -57,6 +57,10 @@ impl Pace {
         Some(test.await)
     }
 
+    pub fn next_start(&self) -> Instant {
+        self.next_start.get()
+    }
+
     /// For an answer of 429, with its `Retry-After`.
     pub fn hold(&self, asked: Duration) {
         self.refusals.update(|count| count + 1);

@@ -79,6 +79,11 @@ impl PodDialler {
         }
     }
 
+    /// When the API may be asked again. A `Retry-After` can outlast the round in which it came.
+    pub fn next_start(&self) -> tokio::time::Instant {
+        self.pace.next_start()
+    }
+
     pub async fn relay(&self, request: &Relay) -> Relayed {
         let _place = self.places.acquire().await;
         let relayed = self.pace.run(async { Box::pin(self.relay_now(request)).await }).await;
