@@ -115,7 +115,7 @@ fn calls_to_a_real_server(cluster: &Cluster) {
 
 #[test]
 fn a_real_servers_404s_and_quiet_watch_are_no_failure_and_its_death_is() {
-    calls_to_a_real_server(&Cluster::start());
+    calls_to_a_real_server(&Cluster::shared());
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn the_same_on_the_oldest_kubernetes() {
 
 #[test]
 fn one_that_answers_503_is_down_with_no_call_probes_and_in_check_and_trace() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag(), "--no-call-probes"]);
     let hook = Hook::service(&cluster, Family::V4, Tls::GO);
     hook.add_ready_pod(10);
@@ -162,7 +162,7 @@ fn one_that_answers_503_is_down_with_no_call_probes_and_in_check_and_trace() {
 
 #[test]
 fn one_whose_port_is_filtered_is_down_with_that_cause() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agent, hook) =
         (Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), Hook::service(&cluster, Family::V4, Tls::GO));
     filter(&cluster.net.router, "forward", &format!("tcp dport {} drop", hook.backend.port()));

@@ -11,7 +11,7 @@ use hookwatch_lab::{
     net::{filter, unfilter},
     netns::output,
     prometheus::Prometheus,
-    sleep_ms, source, until,
+    sleep_ms, source, until, until_paged,
 };
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -52,8 +52,7 @@ fn only_outages_page_each_once_and_their_report_has_the_apiservers_counts() {
     let pages =
         || Vec::from_iter(prometheus.alerts().into_iter().filter(|it| is_critical(it) && it["state"] == "firing"));
     let page = |hook: &Hook| pages().into_iter().find(|alert| alert["labels"]["webhook"] == hook.webhook());
-    sleep_ms(60_000);
-    until("the pages", || [&down[0], &local[0], &open[0]].into_iter().all(|hook| page(hook).is_some()));
+    until_paged("the pages", || [&down[0], &local[0], &open[0]].into_iter().all(|hook| page(hook).is_some()));
     println!("paged after {:?}", began.elapsed());
     let first = page(&down[0]).unwrap();
     assert_eq!(
@@ -163,7 +162,7 @@ fn report(master: &Cluster, agents: &[Agent; 3], webhook: &str) -> String {
 
 #[test]
 fn with_the_readmes_settings_a_total_outage_pages() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let _agent = hookwatch_lab::agent::Place::as_in_the_readme(&cluster.net).start(&[&cluster.kubeconfig_flag()]);
     let (mut down, healthy) = (Hook::go(&cluster), Hook::go(&cluster));
     down.server = None;

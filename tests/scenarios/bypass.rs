@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use hookwatch_lab::{
-    Cluster, Family, Fault, Hook, Net,
+    Agent, Cluster, Family, Fault, Hook, Net,
     agent::Place,
     callers::Callers,
     eventually,
@@ -124,7 +124,7 @@ fn a_bypass_is_shown_and_warned_of_until_it_is_restored() {
 
 #[test]
 fn helms_next_upgrade_and_rollback_go_through() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (responder, mut hook) = (cluster.responder(), Hook::service(&cluster, Family::V4, Tls::GO));
     hook.server = None;
     assert!(responder.try_command("helm version --short").stdout.starts_with(b"v4."), "this needs Helm 4");
@@ -160,7 +160,8 @@ fn helms_next_upgrade_and_rollback_go_through() {
 
 #[test]
 fn each_configuration_is_restored_alone_and_others_changes_stay() {
-    let (mut cluster, agent) = watched_cluster();
+    let mut cluster = Cluster::start();
+    let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
     let mut hook = Hook::go(&cluster);
     hook.register_as(MUTATING, &cluster, &json!({"name": "mutate.example.com"}));
     Fault::PodPortFiltered.stage(&mut cluster, &mut hook);
@@ -222,7 +223,7 @@ impl Drop for Controller {
 
 #[test]
 fn a_change_that_is_put_back_gives_way_to_one_that_holds_or_to_the_truth() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let hook = Hook::go(&cluster);
     hook.behave(Behaviour::Hang);
     let before = cluster.responder().webhooks();
@@ -304,7 +305,7 @@ fn one_step_covers_all_that_stands_in_the_way() {
 
 #[test]
 fn webhooks_that_fail_open_and_hang_past_the_requests_deadline() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let hook = Hook::service(&cluster, Family::V4, Tls::GO);
     let entry = |number| {
         hook.entry(
@@ -324,7 +325,7 @@ fn webhooks_that_fail_open_and_hang_past_the_requests_deadline() {
 
 #[test]
 fn it_asks_on_a_terminal_and_needs_yes_without_one() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (hook, place) = (stopped(&cluster), Place::new(&cluster.net));
     let refused = cluster.responder().try_command(&format!("hookwatch bypass {} < /dev/null", hook.webhook()));
     assert!(

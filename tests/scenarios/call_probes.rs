@@ -27,7 +27,7 @@ fn code(process: &Daemon) -> u64 {
 
 #[test]
 fn two_hundred_agents_attach_and_are_killed_and_no_call_is_lost() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (hook, place) =
         (Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"timeoutSeconds": 30})), Place::new(&cluster.net));
     let (before, callers) = (code(&cluster.plane.apiserver), Callers::start(&hook, 10, Ask::default()));
@@ -49,7 +49,7 @@ fn two_hundred_agents_attach_and_are_killed_and_no_call_is_lost() {
 
 #[test]
 fn without_them_the_agent_says_so_and_claims_only_what_the_wire_shows() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let before = code(&cluster.plane.apiserver);
     let agent = Agent::start(&cluster.net, &["--no-call-probes", &cluster.kubeconfig_flag()]);
     assert!(

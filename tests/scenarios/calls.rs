@@ -114,7 +114,7 @@ fn the_same_on_the_oldest_kubernetes() {
 
 #[test]
 fn mutating_and_conversion_webhooks_denials_and_failing_open() {
-    every_kind_and_policy(&Cluster::start());
+    every_kind_and_policy(&Cluster::shared());
 }
 
 fn every_kind_and_policy(cluster: &Cluster) {
@@ -167,7 +167,7 @@ fn every_kind_and_policy(cluster: &Cluster) {
 
 #[test]
 fn a_router_that_rejects_the_syn_with_any_icmp_error() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agents = with_and_without_names(&cluster);
     for family in Family::BOTH {
         for error in ["host-unreachable", "no-route", "admin-prohibited", "port-unreachable"] {
@@ -189,7 +189,7 @@ fn a_router_that_rejects_the_syn_with_any_icmp_error() {
 
 #[test]
 fn calls_fail_though_their_dials_recover() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agents, hook) = (with_and_without_names(&cluster), Hook::go(&cluster));
     filter(&cluster.net.router, "forward", &format!("tcp dport {} drop", hook.backend.port()));
     let failed = fail(&hook, 30);
@@ -202,7 +202,7 @@ fn calls_fail_though_their_dials_recover() {
 
 #[test]
 fn a_handler_that_panics_in_one_call_of_fifty() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agents, hook) = (
         with_and_without_names(&cluster),
         Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"timeoutSeconds": 10})),
@@ -217,7 +217,7 @@ fn a_handler_that_panics_in_one_call_of_fifty() {
 
 #[test]
 fn a_call_that_hangs_on_http2_or_after_its_headers_stalls_and_then_fails() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agents = with_and_without_names(&cluster);
     for (on_loopback, behaviour) in
         [(true, Behaviour::Hang), (true, Behaviour::HangAfterHeaders), (false, Behaviour::HangAfterHeaders)]
@@ -248,7 +248,7 @@ fn a_call_that_hangs_on_http2_or_after_its_headers_stalls_and_then_fails() {
 /// So it is by default for a webhook with a timeout of 1 s.
 #[test]
 fn with_no_kubeconfig_a_timeout_below_the_stall_threshold_has_its_cause() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agent = Agent::start(&cluster.net, &["--response-stall=30s"]);
     let hook = Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"timeoutSeconds": 4}));
     hook.behave(Behaviour::Hang);

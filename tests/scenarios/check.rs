@@ -57,7 +57,7 @@ fn it_names_the_faults_that_a_handshake_can_show() {
 
 #[test]
 fn it_judges_certificates_as_the_apiserver_does() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let folder = cluster.net.folder();
     let self_signed = |name: &str| {
         let path = cluster.net.fresh("self-signed");
@@ -144,7 +144,7 @@ fn it_needs_no_root_and_with_no_dial_it_sends_nothing() {
 
 #[test]
 fn it_times_the_apis_name_on_each_name_server() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let net = &cluster.net;
     name_server(net, "198.51.100.1", 0, RCODE::NoError);
     name_server(net, "198.51.100.2", 1300, RCODE::NoError);

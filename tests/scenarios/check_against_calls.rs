@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use hookwatch_lab::{
-    Cluster, Event, Family, Hook, Net,
+    Cluster, Event, Family, Hook, Net, SharedCluster,
     agent::{Place, check},
     callers::Callers,
     cluster::ProxyMode,
@@ -35,8 +35,8 @@ fn assert_error((status, findings): &(i32, Vec<Event>), hook: &Hook, cause: &str
     assert!(*status == 1 && !own.is_empty() && own.iter().all(|it| it["cause"] == cause), "not {cause}: {findings:#?}");
 }
 
-fn start() -> (Cluster, Laptop) {
-    let cluster = Cluster::start();
+fn start() -> (SharedCluster, Laptop) {
+    let cluster = Cluster::shared();
     let laptop = Laptop::join(&cluster.net, &cluster.authority);
     (cluster, laptop)
 }
@@ -106,7 +106,7 @@ fn a_webhook_that_matches_pods_proxy_and_is_filtered_refuses_the_test_itself() {
 
 #[test]
 fn an_expired_ca_is_named_by_check_and_trace_and_not_ruled_out_by_run() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agent = hookwatch_lab::Agent::start(&cluster.net, &[]);
     let authority = Authority::create_with("old", |params| params.not_after = rcgen::date_time_ymd(2020, 1, 1));
     let mut hook = Hook::service(&cluster, Family::V4, Tls::GO);

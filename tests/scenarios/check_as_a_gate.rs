@@ -130,7 +130,7 @@ fn a_hang_is_told_from_a_dead_cluster_ip() {
 
 #[test]
 fn it_says_which_webhooks_were_called_and_why_the_others_were_not() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let laptop = Laptop::join(&cluster.net, &cluster.authority);
     let [denying, open] = [json!({}), json!({"failurePolicy": "Ignore"})].map(|settings| deploy(&cluster, &settings));
     denying.behave(Behaviour::Deny);
@@ -160,7 +160,7 @@ fn it_says_which_webhooks_were_called_and_why_the_others_were_not() {
 
 #[test]
 fn wait_says_what_it_waits_for_and_returns_once_that_works() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (laptop, hook) = (Laptop::join(&cluster.net, &cluster.authority), deploy(&cluster, &json!({})));
     hook.set_endpoints(&cluster, &[]);
     let (status, text) = laptop.check_text(&["--wait=1s"]);
@@ -253,7 +253,7 @@ fn a_pod_that_runs_and_could_not_be_replaced() {
 
 #[test]
 fn replicas_budgets_and_drains() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (stage, laptop, responder) =
         (Stage::start(&cluster), Laptop::join(&cluster.net, &cluster.authority), cluster.responder());
     let (mut hook, workload) = serving(&stage, |_| {});

@@ -160,7 +160,7 @@ fn a_proxy_catches_aggregated_apis_by_their_address() {
 
 #[test]
 fn the_chart_schedules_on_the_masters_of_each() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let _controllers = controllers(&cluster.net, &cluster.kubeconfig, &cluster.authority, "daemonset");
     let (plane, taint) = (
         "node-role.kubernetes.io/control-plane",

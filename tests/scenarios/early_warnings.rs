@@ -22,7 +22,7 @@ fn seconds(time: SystemTime) -> u64 {
 
 #[test]
 fn certificates_are_known_from_the_apiservers_own_connections() {
-    let (cluster, now) = (Cluster::start(), SystemTime::now());
+    let (cluster, now) = (Cluster::shared(), SystemTime::now());
     let serving = |age: Duration, left: Duration| {
         let mut hook = Hook::go(&cluster);
         hook.reissue(&cluster, |params| {

@@ -17,7 +17,7 @@ use crate::calls::{accounts_for, state, with_and_without_names};
 
 #[test]
 fn a_caller_that_hangs_up_is_no_failure() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agent = Agent::start(&cluster.net, &[]);
     for policy in ["Ignore", "Fail"] {
         let hook =
@@ -41,7 +41,7 @@ fn a_caller_that_hangs_up_is_no_failure() {
 
 #[test]
 fn of_the_webhooks_that_share_a_service_only_the_called_one_fails() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agents, mut hook) = (with_and_without_names(&cluster), Hook::go(&cluster));
     let other = hook.entry(&cluster, &json!({"name": "uncalled.example.com", "failurePolicy": "Ignore", "objectSelector": {"matchLabels": {"no": "one"}}}));
     cluster.api.create(VALIDATING, &json!({"metadata": {"name": "uncalled"}, "webhooks": [other]}));
@@ -56,7 +56,7 @@ fn of_the_webhooks_that_share_a_service_only_the_called_one_fails() {
 
 #[test]
 fn an_idle_timeout_that_equals_the_webhooks_timeout_raises_nothing() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agents, mut hook) = (with_and_without_names(&cluster), Hook::go(&cluster));
     hook.behave(Behaviour::CloseAfterTwoIdleSeconds);
     hook.restart(&cluster);
@@ -69,7 +69,7 @@ fn an_idle_timeout_that_equals_the_webhooks_timeout_raises_nothing() {
 
 #[test]
 fn a_dead_network_under_a_slowish_webhook_is_not_the_webhooks_fault() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agents, hook) = (with_and_without_names(&cluster), Hook::go(&cluster));
     let callers = Callers::start(&hook, 20, Ask::sleep(300));
     callers.await_passed(60);
@@ -94,7 +94,7 @@ fn a_dead_network_under_a_slowish_webhook_is_not_the_webhooks_fault() {
 /// No other flow shows it, so only the close can.
 #[test]
 fn a_network_that_dies_under_a_lone_call_is_not_the_webhooks_fault() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agents, hook) = (
         with_and_without_names(&cluster),
         Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"timeoutSeconds": 4})),
@@ -108,7 +108,7 @@ fn a_network_that_dies_under_a_lone_call_is_not_the_webhooks_fault() {
 
 #[test]
 fn random_loss_is_neither_the_mtu_nor_the_webhook() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agent, hook) = (Agent::start(&cluster.net, &[]), Hook::go(&cluster));
     let callers = Callers::start(&hook, 20, Ask { request_bytes: 4000, ..Ask::default() });
     callers.await_passed(40);
@@ -139,7 +139,7 @@ fn a_call_that_races_kube_proxy_after_a_scale_from_zero() {
 
 #[test]
 fn a_source_port_that_is_used_again_after_a_dead_flow() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agent, hook) = (Agent::start(&cluster.net, &[]), Hook::go(&cluster));
     // The first flow leaves a conntrack entry that has seen a reply, and every later one takes its port.
     filter(&cluster.net.host, "input", &format!("tcp sport {} drop", hook.backend.port()));
@@ -188,7 +188,7 @@ fn nothing_crosses_between_two_clusters_on_one_host() {
 
 #[test]
 fn a_thousand_deleted_webhooks_are_forgotten() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agent, mut hook) =
         (Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), Hook::service(&cluster, Family::V4, Tls::GO));
     for batch in 0..10 {
@@ -215,7 +215,7 @@ fn a_thousand_deleted_webhooks_are_forgotten() {
 
 #[test]
 fn one_frozen_replica_is_degraded_and_two_have_no_others_that_answer() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agent, hook) = (Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), Hook::go(&cluster));
     let second = hook.serve(&cluster, SocketAddr::new(Family::V4.pod(11), hook.backend.port()));
     hook.set_endpoints(&cluster, &[10, 11]);

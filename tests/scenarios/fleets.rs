@@ -11,7 +11,7 @@ use hookwatch_lab::{
     cluster::kubeconfig,
     hook::{Ask, Tls},
     prometheus::Prometheus,
-    sleep_ms, until,
+    sleep_ms, until, until_paged,
 };
 use serde_json::{Value, json};
 
@@ -42,8 +42,7 @@ fn each_outage_is_one_page_that_names_its_cluster_and_a_healthy_cluster_has_none
     busy.server = None;
     idle.reissue(&production, |params| params.not_after = rcgen::date_time_ymd(2020, 1, 1));
     idle.restart(&production);
-    sleep_ms(70_000);
-    until("both pages", || alertmanager.pages().len() >= 2);
+    until_paged("both pages", || alertmanager.pages().len() >= 2);
     println!("paged after {:?}", began.elapsed());
     // By then the agent and the monitor have both seen the busy one fail for long enough.
     sleep_ms(20_000);
@@ -72,7 +71,7 @@ fn each_outage_is_one_page_that_names_its_cluster_and_a_healthy_cluster_has_none
 
 #[test]
 fn all_contexts_are_checked_though_one_is_silent_and_one_is_down() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let mut hook = Hook::go(&cluster);
     hook.add_ready_pod(10);
     hook.server = None;

@@ -38,7 +38,7 @@ impl Witnesses {
 
 #[test]
 fn calls_of_every_shape_on_every_stack() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agents = Witnesses::start(&cluster);
     let hooks: Vec<_> = Tls::all()
         .into_iter()
@@ -62,7 +62,7 @@ fn calls_of_every_shape_on_every_stack() {
 
 #[test]
 fn a_rolling_restart_with_draining() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agents = Witnesses::start(&cluster);
     let mut hook = agents.deploy(&cluster, Family::V4, Tls::default());
     healthy::burst(&hook, 5);
@@ -72,7 +72,7 @@ fn a_rolling_restart_with_draining() {
 
 #[test]
 fn an_aggregated_apis_quiet_watch_and_idle_keep_alives() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agents = Witnesses::start(&cluster);
     let idle = agents.deploy(&cluster, Family::V6, Tls::default());
     idle.call();

@@ -11,7 +11,7 @@ use serde_json::json;
 
 #[test]
 fn an_ipv6_webhook_and_ipv4_masters() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let hook = Hook::deploy_with(
         &cluster,
         Family::V6,
@@ -57,7 +57,7 @@ fn masters_that_are_not_nodes() {
 
 #[test]
 fn a_firewall_on_the_pods_port() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agent, hook) = (
         Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]),
         Hook::service(&cluster, Family::V4, Default::default()),
@@ -81,7 +81,7 @@ fn a_firewall_on_the_pods_port() {
 
 #[test]
 fn a_webhook_that_outlasts_the_lease() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let mut agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
     agent.has_requests_that_time_out = true;
     let mut command = cluster.net.host.command(program("kube-controller-manager"));

@@ -10,7 +10,7 @@ const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 #[test]
 fn a_monitor_with_an_empty_folder_has_the_incidents_of_the_last() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (mut over, mut lasting) = (Hook::go(&cluster), Hook::go(&cluster));
     [&over, &lasting].iter().for_each(|hook| hook.add_ready_pod(10));
     cluster.api.create(CONFIGMAPS, &json!({"metadata": {"name": "kept"}}));

@@ -19,7 +19,7 @@ fn selected(screen: &str) -> &str {
 
 #[test]
 fn fifty_targets_on_80_by_24() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (slow, broken) = (Hook::go(&cluster), Hook::go(&cluster));
     let idle = |number: u16| {
         let (name, client) =

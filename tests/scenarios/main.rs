@@ -45,6 +45,7 @@ mod risks;
 mod root_causes;
 mod root_causes_on_nodes;
 mod safety;
+mod shared_clusters;
 mod shipping;
 mod staged;
 mod trace;

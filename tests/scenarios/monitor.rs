@@ -92,7 +92,7 @@ fn an_api_that_is_down_is_one_finding_and_its_restart_loses_no_later_call() {
 
 #[test]
 fn with_few_permissions_it_does_what_it_can_and_says_what_it_cannot_see() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (untested, empty) = (with_a_pod(&cluster), with_a_pod(&cluster));
     let responder = cluster.responder();
     responder.run("kubectl create serviceaccount few");
@@ -115,7 +115,7 @@ fn with_few_permissions_it_does_what_it_can_and_says_what_it_cannot_see() {
 #[test]
 fn it_waits_as_long_as_an_overloaded_api_asks_and_blames_no_webhook() {
     const RETRY_AFTER: Duration = Duration::from_secs(3);
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let _hook = with_a_pod(&cluster);
     let mut proxy = Daemon::start(cluster.kubectl().args(["proxy", "--port=7001"]), cluster.net.folder());
     proxy.await_ready("kubectl proxy", |proxy| proxy.log().contains("Starting"));

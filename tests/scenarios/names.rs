@@ -15,7 +15,7 @@ use serde_json::json;
 
 #[test]
 fn shared_services_urls_missing_services_and_one_bad_backend() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
 
     let shared = Hook::deploy(&cluster, Family::V4);
@@ -86,7 +86,7 @@ fn a_proxy_catches_calls_by_gos_rules() {
 
 #[test]
 fn added_service_ranges_are_watched_and_only_real_locks_count() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
     cluster.net.host.sh("ip route add unreachable 10.97.0.0/16");
     cluster.api.create(
@@ -123,7 +123,7 @@ fn added_service_ranges_are_watched_and_only_real_locks_count() {
 
 #[test]
 fn a_name_server_that_times_out_leaves_the_last_addresses_watched() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (net, place) = (&cluster.net, Place::new(&cluster.net));
     name_server(net, "198.51.100.1", 0, simple_dns::RCODE::NoError);
     let client = json!({"url": "https://guard.lab.test:8443/"});

@@ -79,7 +79,7 @@ fn routing_that_depends_on_a_mark_the_source_or_the_user() {
 
 #[test]
 fn endpoints_that_only_a_marked_packet_can_reach_are_not_broken() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     add_side_link(&cluster.net);
     cluster.net.host.sh(
         "ip route add unreachable 10.244.0.0/16; ip rule add fwmark 7/0xff table 7
@@ -104,7 +104,7 @@ fn ovn_translates_beyond_the_hosts_conntrack() {
 
 #[test]
 fn docker0_covers_the_pods_subnet() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag(), "--node=cp"]);
     cluster
         .net
@@ -120,7 +120,7 @@ fn docker0_covers_the_pods_subnet() {
 
 #[test]
 fn the_one_of_two_endpoints_that_refuses_is_named() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agents = crate::calls::with_and_without_names(&cluster);
     for family in Family::BOTH {
         let hook = Hook::deploy(&cluster, family);
@@ -160,7 +160,7 @@ fn one_blackholed_address_does_not_break_its_range() {
 #[test]
 fn a_network_policy_that_admits_neither_the_source_nor_the_port_is_a_suspect() {
     const POLICIES: &str = "/apis/networking.k8s.io/v1/namespaces/default/networkpolicies";
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag(), "--node=cp"]);
     filter(&cluster.net.router, "forward", "drop");
     let block = |cidr: &str, except: &[&str]| json!([{"from": [{"ipBlock": {"cidr": cidr, "except": except}}]}]);

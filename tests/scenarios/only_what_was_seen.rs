@@ -20,7 +20,7 @@ fn rows(agent: &Agent) -> Vec<Value> {
 
 #[test]
 fn two_configurations_with_a_webhook_of_one_name_are_counted_apart() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agents, up, mut down) =
         (with_and_without_names(&cluster), Hook::go(&cluster), Hook::service(&cluster, Family::V4, Tls::GO));
     let entry = down.entry(&cluster, &json!({"name": up.webhook()}));
@@ -50,7 +50,7 @@ fn two_configurations_with_a_webhook_of_one_name_are_counted_apart() {
 
 #[test]
 fn a_webhook_that_hangs_is_slow_however_fresh_its_connections_and_whatever_it_does_afterwards() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agents = with_and_without_names(&cluster);
     for behaviour in [Behaviour::Hang, Behaviour::HangThenAbort].repeat(3) {
         let hook = Hook::go(&cluster);
@@ -70,7 +70,7 @@ fn a_webhook_that_hangs_is_slow_however_fresh_its_connections_and_whatever_it_do
 
 #[test]
 fn a_bad_answer_is_given_no_status_that_nobody_sent_and_none_of_it_is_repeated() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agent = Agent::start(&cluster.net, &[]);
     for (behaviour, words) in [
         (Behaviour::PatchNotBase64, "patch is not base64"),
@@ -110,7 +110,7 @@ fn conversions_that_hang_for_thirty_seconds_have_their_flows_cause() {
 
 #[test]
 fn a_first_start_under_failing_traffic_gives_one_row_which_recovers() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let mut hook = Hook::go(&cluster);
     hook.server = None;
     let callers = Callers::start(&hook, 20, Ask::sleep(290));
@@ -127,7 +127,7 @@ fn a_first_start_under_failing_traffic_gives_one_row_which_recovers() {
 
 #[test]
 fn an_aggregated_api_stops_failing_when_its_network_is_back() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agent, aggregated) =
         (Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), healthy::Aggregated::start(&cluster));
     let list = || cluster.api.try_request("GET", "/apis/aggregated.example.com/v1/things?timeout=2s", &Value::Null);
@@ -140,7 +140,7 @@ fn an_aggregated_api_stops_failing_when_its_network_is_back() {
 
 #[test]
 fn an_incident_is_whole_or_not_exact_after_a_full_disk() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (place, hook) = (Place::new(&cluster.net), Hook::go(&cluster));
     let mount = "mkdir $HOOKWATCH_STATE_DIR; mount -t tmpfs -o size=256k state $HOOKWATCH_STATE_DIR";
     let mut holder = cluster.net.host.command_after(mount, "sleep");
@@ -168,7 +168,7 @@ fn an_incident_is_whole_or_not_exact_after_a_full_disk() {
 
 #[test]
 fn an_incident_that_spans_a_damaged_file_is_not_exact_and_ends() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (place, hook) = (Place::new(&cluster.net), Hook::go(&cluster));
     hook.behave(Behaviour::Error500);
     let agent = place.start(&[]);

@@ -10,7 +10,7 @@ use serde_json::json;
 
 #[test]
 fn a_slow_call_is_seen_on_every_stack_first_later_and_busy() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agents = [Agent::start(&cluster.net, &[]), Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()])];
     for tls in Tls::all() {
         let [first, later, busy] =
@@ -40,7 +40,7 @@ fn a_slow_call_is_seen_on_every_stack_first_later_and_busy() {
 
 #[test]
 fn a_webhook_that_stops_reading_is_slow_and_then_recovers() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agent, hook) = (
         Agent::start(&cluster.net, &[]),
         Hook::deploy_with(&cluster, Family::V4, Tls::default(), &json!({"timeoutSeconds": 30})),
@@ -58,7 +58,7 @@ fn a_webhook_that_stops_reading_is_slow_and_then_recovers() {
 
 #[test]
 fn an_agent_that_starts_in_the_middle_of_a_call_sees_it_hang_or_crash() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     for (family, stack) in [(Family::V4, Stack::Rustls), (Family::V6, Stack::OpenSsl)] {
         for fault in [Fault::SlowWebhook, Fault::CrashInCall] {
             let mut hook =

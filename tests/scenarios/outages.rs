@@ -20,7 +20,7 @@ fn fields(incident: &Value, names: &[&str]) -> Value {
 
 #[test]
 fn it_is_one_incident_across_causes_and_restarts_of_the_agent() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (place, mut hook) =
         (Place::new(&cluster.net), Hook::service(&cluster, Family::V4, hookwatch_lab::hook::Tls::GO));
     let configuration = json!({"metadata": {"name": "policy-engine"}, "webhooks": [hook.entry(&cluster, &json!({}))]});
@@ -86,7 +86,7 @@ fn it_is_one_incident_across_causes_and_restarts_of_the_agent() {
 /// The pooled connections fall silent, and then the dials go unanswered.
 #[test]
 fn in_text_it_is_its_first_verdict_and_its_end() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (hook, place) = (Hook::go(&cluster), Place::new(&cluster.net));
     let mut agent =
         Daemon::piped(&mut place.command(&["run", "-o", "text", &cluster.kubeconfig_flag()]), cluster.net.folder());

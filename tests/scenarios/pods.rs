@@ -14,7 +14,7 @@ use crate::calls::{accounts_for, with_and_without_names};
 
 #[test]
 fn one_replica_answers_500_and_each_pods_count_is_its_own() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let mut hook = Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"timeoutSeconds": 10}));
     let bad = hook.replica(&cluster, 11, Behaviour::Error500);
     hook.set_endpoints(&cluster, &[10, 11]);
@@ -46,7 +46,7 @@ fn one_replica_answers_500_and_each_pods_count_is_its_own() {
 
 #[test]
 fn a_connection_older_than_the_agent_is_tied_to_its_call_with_no_kubeconfig() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let hooks = [(); 2].map(|()| Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"timeoutSeconds": 4})));
     hooks.iter().for_each(|hook| drop(hook.call()));
     let agent = Agent::start(&cluster.net, &[]);
@@ -60,7 +60,7 @@ fn a_connection_older_than_the_agent_is_tied_to_its_call_with_no_kubeconfig() {
 
 #[test]
 fn opas_denials_are_counted_by_their_code() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let mut hook = Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"timeoutSeconds": 10}));
     hook.server = None;
     // The request's `answer` is the code that it is denied with.

@@ -41,7 +41,7 @@ fn commands_in(value: &Value) -> Vec<String> {
 
 #[test]
 fn every_command_names_the_cluster_that_was_read() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (net, hook) = (&cluster.net, Hook::go(&cluster));
     let shells = net.write("both", kubeconfig_at_staging(&cluster.authority));
     let key = "the-readers-key-of-the-lab";
@@ -90,7 +90,7 @@ fn every_command_names_the_cluster_that_was_read() {
 
 #[test]
 fn no_advice_removes_or_weakens_a_healthy_webhook() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let [healthy, gone, alone] = [(); 3].map(|()| Hook::service(&cluster, Family::V4, Tls::GO));
     let entries = [&gone, &healthy].map(|hook| hook.entry(&cluster, &json!({})));
     cluster.api.create(VALIDATING, &json!({"metadata": {"name": "shared"}, "webhooks": entries}));

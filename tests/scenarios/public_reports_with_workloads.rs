@@ -83,7 +83,7 @@ fn the_third_ten() {
 }
 
 fn judge(reports: &[(&str, Staging, &[&str])]) {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag(), "--read-logs"]);
     let stage = Stage::start(&cluster);
     for (report, staging, needed) in reports {

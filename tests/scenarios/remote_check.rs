@@ -122,7 +122,7 @@ fn the_first_error_is_told_while_a_frozen_pod_is_still_awaited() {
 /// Each request for `pods/proxy` waits for another webhook, and so do the dials to a healthy pod.
 #[test]
 fn a_pod_is_not_called_silent_while_the_apiserver_is_slow_to_dial_it() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (laptop, (healthy, _second)) = (Laptop::join(&cluster.net, &cluster.authority), deploy(&cluster, &json!({})));
     let rules =
         json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CONNECT"], "resources": ["pods/proxy"]}]);
@@ -151,7 +151,7 @@ fn a_failed_tunnel_is_one_finding() {
 
 #[test]
 fn a_webhook_that_fails_open_unnoticed_is_found_by_the_apiservers_counters() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (laptop, (hook, _second)) =
         (Laptop::join(&cluster.net, &cluster.authority), deploy(&cluster, &json!({"failurePolicy": "Ignore"})));
     hook.call();
@@ -171,7 +171,7 @@ fn a_webhook_that_fails_open_unnoticed_is_found_by_the_apiservers_counters() {
 
 #[test]
 fn the_shipped_role_is_enough_and_a_missing_permission_is_named() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (laptop, _hook) = (Laptop::join(&cluster.net, &cluster.authority), deploy(&cluster, &json!({})));
     let kubectl = |line: &str| output(cluster.kubectl().args(line.split(' ')));
     let role = std::fs::read_to_string(source("deploy/check-role.yaml")).unwrap();
@@ -204,7 +204,7 @@ fn the_shipped_role_is_enough_and_a_missing_permission_is_named() {
 
 #[test]
 fn it_finds_credentials_as_kubectl_does_and_runs_as_its_plugin() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let laptop = Laptop::join(&cluster.net, &cluster.authority);
     let credential =
         json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": TOKEN}});

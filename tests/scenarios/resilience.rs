@@ -334,7 +334,7 @@ fn at_debug_a_verdict_is_logged_with_its_rule_and_its_facts() {
 
 #[test]
 fn calls_that_end_while_it_is_stopped_are_counted_exactly() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let agent = Agent::start(&cluster.net, &[]);
     let kinds = [
         (Behaviour::Answer, "Fail", "answered"),

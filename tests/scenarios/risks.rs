@@ -13,7 +13,7 @@ use serde_json::json;
 
 #[test]
 fn the_reason_for_no_endpoint_is_given() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (laptop, agent) =
         (Laptop::join(&cluster.net, &cluster.authority), Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]));
     let running = |state, last| {
@@ -53,7 +53,7 @@ fn the_reason_for_no_endpoint_is_given() {
 
 #[test]
 fn a_configuration_that_was_left_behind_comes_with_the_command_that_removes_it() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (laptop, hook) = (Laptop::join(&cluster.net, &cluster.authority), Hook::go(&cluster));
     cluster.api.delete(&format!("{SERVICES}/{}", hook.name));
     let finding = laptop.check(&[]).1.remove(0).expect("service_missing");
@@ -66,7 +66,7 @@ fn a_configuration_that_was_left_behind_comes_with_the_command_that_removes_it()
 
 #[test]
 fn a_headless_service_is_certain_to_be_unusable_once_calls_fail() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (laptop, hook) = (
         Laptop::join(&cluster.net, &cluster.authority),
         Hook::deploy_with(&cluster, Family::V4, Tls::GO, &json!({"failurePolicy": "Ignore"})),
@@ -89,7 +89,7 @@ fn a_headless_service_is_certain_to_be_unusable_once_calls_fail() {
 
 #[test]
 fn an_expiring_certificate_and_one_replica_that_blocks_its_own_pods_are_three_risks() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agent, mut hook) =
         (Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]), Hook::service(&cluster, Family::V4, Tls::GO));
     hook.reissue(&cluster, hookwatch_lab::pki::expire_in_ten_minutes);
@@ -119,7 +119,7 @@ fn an_expiring_certificate_and_one_replica_that_blocks_its_own_pods_are_three_ri
 
 #[test]
 fn a_leaf_that_is_marked_as_an_authority_is_judged_by_its_issuer() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     // The stranger has the name of the lab's own authority.
     for (issuer, is_valid) in [(&Authority::create("lab"), false), (&cluster.authority, true)] {
         let mut hook = Hook::go(&cluster);

@@ -289,7 +289,7 @@ fn a_healthy_cluster_is_asked_nothing_and_many_failures_share_their_requests() {
 
 #[test]
 fn with_few_rights_it_says_what_it_could_not_read() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (stage, laptop, hook) =
         (Stage::start(&cluster), Laptop::join(&cluster.net, &cluster.authority), Hook::go(&cluster));
     stage.deploy(&hook, |_| {}).crash("Error", 2);

@@ -285,7 +285,7 @@ fn the_rpm_installs_an_agent_and_keeps_its_settings() {
 
 #[test]
 fn krew_installs_the_plugin_and_it_finds_a_fault() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (mut hook, root) = (Hook::go(&cluster), cluster.net.fresh("krew"));
     hook.add_ready_pod(10);
     hook.server = None;
@@ -364,7 +364,7 @@ fn the_unit_gets_sys_admin_on_exactly_the_kernels_whose_uprobes_need_it() {
 /// `helm upgrade --reuse-values` puts the old release's values in place of the chart's own.
 #[test]
 fn the_first_releases_values_still_install() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let chart = cluster.net.folder().join("chart");
     output(Command::new("cp").arg("-r").arg(source("deploy/chart")).arg(&chart));
     std::fs::copy(source("tests/fixtures/settings-0.1.0/values.yaml"), chart.join("values.yaml")).unwrap();
@@ -377,7 +377,7 @@ fn the_first_releases_values_still_install() {
 
 #[test]
 fn an_install_may_lock_memory_only_where_a_node_needs_that() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     for (node, kernel, is_granted) in [("new", "6.1.0-18-amd64", false), ("old", "5.10.0-28-amd64", true)] {
         let about = json!({"metadata": {"name": node}, "status": {"nodeInfo": {"kernelVersion": kernel}}});
         cluster.api.create("/api/v1/nodes", &about);

@@ -98,7 +98,7 @@ fn it_stops_at_the_step_of_each_fault() {
 
 #[test]
 fn it_works_from_the_agents_last_view_and_without_root() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (hook, agent) = (Hook::go(&cluster), Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]));
     agent.await_cached(&hook.backend.to_string());
     assert_eq!(trace(&mut agent.place.command(&["trace", &hook.webhook()])).0, 0);

@@ -75,7 +75,7 @@ fn agents_in_status(cluster: &Cluster, flags: &[&str]) -> Vec<Value> {
 
 #[test]
 fn a_tenants_pod_is_never_asked_and_displaces_nothing() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agent, _hook) = agent_in_an_outage(&cluster);
     let place = agent.place.clone();
     serve(&cluster.net.host, 7001, move |request| send_to_agent(&place, request));
@@ -97,7 +97,7 @@ fn a_tenants_pod_is_never_asked_and_displaces_nothing() {
 
 #[test]
 fn someone_on_the_way_can_neither_read_nor_replay_nor_forge() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (agent, hook) = agent_in_an_outage(&cluster);
     let place = agent.place.clone();
     let overheard = serve(&cluster.net.host, 7001, move |request| send_to_agent(&place, request));
@@ -126,7 +126,7 @@ fn someone_on_the_way_can_neither_read_nor_replay_nor_forge() {
 
 #[test]
 fn one_command_gives_a_hosts_agent_credentials_that_can_only_read() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::shared();
     let (net, etc) = (&cluster.net, cluster.net.fresh("etc"));
     std::fs::create_dir_all(etc.join("kubernetes")).unwrap();
     std::fs::copy(&cluster.kubeconfig, etc.join("kubernetes/admin.conf")).unwrap();

@@ -1,7 +1,7 @@
 //! Each workaround is run against the real apiserver: writes must pass, and the undo must leave no trace.
 
 use hookwatch_lab::{
-    Agent, Cluster, Event, Family, Fault, Hook,
+    Agent, Cluster, Event, Family, Fault, Hook, SharedCluster,
     hook::{self, Ask, Behaviour, MUTATING, Tls, VALIDATING},
     laptop::Laptop,
     netns::output,
@@ -9,8 +9,8 @@ use hookwatch_lab::{
 };
 use serde_json::json;
 
-pub fn watched_cluster() -> (Cluster, Agent) {
-    let cluster = Cluster::start();
+pub fn watched_cluster() -> (SharedCluster, Agent) {
+    let cluster = Cluster::shared();
     let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
     (cluster, agent)
 }
@@ -40,7 +40,8 @@ pub fn verdict_on_a_call(agent: &Agent, hook: &Hook) -> Event {
 
 #[test]
 fn a_webhook_that_is_down_fails_open_and_one_that_hangs_does_so_sooner() {
-    let (mut cluster, agent) = watched_cluster();
+    let mut cluster = Cluster::start();
+    let agent = Agent::start(&cluster.net, &[&cluster.kubeconfig_flag()]);
     let laptop = Laptop::join(&cluster.net, &cluster.authority);
     for (fault, hangs) in [(Fault::PortClosed, false), (Fault::PodPortFiltered, true)] {
         let mut hook = Hook::go(&cluster);

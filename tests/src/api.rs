@@ -71,6 +71,10 @@ pub fn http(netns: &Netns, port: u16, method: &str, path: &str) -> io::Result<Re
     exchange(&mut connect(netns, ([127, 0, 0, 1], port).into())?, &format!("{method} {path} HTTP/1.0"), "")
 }
 
+pub fn post(netns: &Netns, port: u16, path: &str, body: &Value) -> io::Result<Reply> {
+    exchange(&mut connect(netns, ([127, 0, 0, 1], port).into())?, &format!("POST {path} HTTP/1.0"), &body.to_string())
+}
+
 #[derive(Clone)]
 pub struct Api {
     netns: Netns,
@@ -94,6 +98,11 @@ impl Api {
     /// Another apiserver of the same cluster.
     pub fn at_port(&self, port: u16) -> Self {
         Self { port, ..self.clone() }
+    }
+
+    /// How many clones of it there are. Each thread that makes requests holds one.
+    pub fn handles(&self) -> usize {
+        Arc::strong_count(&self.tls)
     }
 
     pub fn try_request(&self, method: &str, path: &str, body: &Value) -> io::Result<Reply> {

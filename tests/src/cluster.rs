@@ -86,11 +86,11 @@ impl PlaneSetup {
         let folder = net.fresh("plane");
         std::fs::create_dir(&folder).unwrap();
         let mut etcd = netns.command(program("etcd"));
-        etcd.current_dir(&folder).env("ETCD_UNSUPPORTED_ARCH", "arm64").args([
+        etcd.current_dir(&folder).env("ETCD_UNSUPPORTED_ARCH", "arm64").env("GOGC", "400").args([
             "--listen-client-urls=http://127.0.0.1:2379",
             "--advertise-client-urls=http://127.0.0.1:2379",
-            "--heartbeat-interval=20",
-            "--election-timeout=100",
+            "--heartbeat-interval=100",
+            "--election-timeout=500",
             "--unsafe-no-fsync",
         ]);
         let mut etcd = Daemon::start(&mut etcd, net.folder());
@@ -121,7 +121,7 @@ impl PlaneSetup {
                 .map(|flag| (flag, &serving));
         let files = files.into_iter().chain([("proxy-client-cert-file", &client), ("proxy-client-key-file", &client)]);
         flags.extend(files.map(|(flag, file)| format!("--{flag}={}", file.display())));
-        etcd.await_ready("etcd", |_| crate::api::http(netns, 2379, "GET", "/version").is_ok());
+        etcd.await_ready("etcd", |_| crate::api::http(netns, crate::etcd::PORT, "GET", "/version").is_ok());
         Self { folder, flags, api: Api::new(netns, &authority.pem()), _etcd: etcd }
     }
 
@@ -226,6 +226,10 @@ impl Cluster {
 
     pub fn next_number(&self) -> u16 {
         self.numbered.replace(self.numbered.get() + 1) + 1
+    }
+
+    pub(crate) fn number_from_one(&self) {
+        self.numbered.set(0);
     }
 
     pub fn kubeconfig_flag(&self) -> String {

@@ -57,3 +57,10 @@ impl Laptop {
         (status.code().unwrap(), crate::unwrapped(str::from_utf8(&[stderr, stdout].concat()).unwrap()))
     }
 }
+
+impl Drop for Laptop {
+    /// The kernel would remove it only some time after the namespace.
+    fn drop(&mut self) {
+        self.netns.sh("ip link delete eth0");
+    }
+}

@@ -22,6 +22,7 @@ pub mod cluster;
 pub mod counts;
 pub mod daemon;
 pub mod dialer;
+pub mod etcd;
 pub mod faults;
 pub mod healthy;
 pub mod hook;
@@ -38,6 +39,7 @@ pub mod prometheus;
 pub mod real_cluster;
 pub mod responder;
 pub mod security_module;
+pub mod shared_cluster;
 pub mod stand_in;
 pub mod terminal;
 pub mod third_party;
@@ -57,23 +59,33 @@ pub use faults::Fault;
 pub use hook::Hook;
 pub use net::{Family, Net};
 pub use netns::Netns;
+pub use shared_cluster::SharedCluster;
 
 /// Only a bound on waiting: no test passes or fails by its speed.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
-pub fn eventually<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
+pub fn eventually<T>(what: &str, found: impl FnMut() -> Option<T>) -> T {
+    within(PATIENCE, what, found)
+}
+
+fn within<T>(patience: Duration, what: &str, mut found: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
         if let Some(found) = found() {
             return found;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(began.elapsed() < patience, "gave up waiting for {what}");
         std::thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(250)));
     }
 }
 
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     eventually(what, || holds().then_some(()));
+}
+
+/// A scrape and then an alert's own wait take longer than the usual patience.
+pub fn until_paged(what: &str, mut holds: impl FnMut() -> bool) {
+    within(PATIENCE * 3, what, || holds().then_some(()));
 }
 
 pub fn sleep_ms(milliseconds: u64) {
