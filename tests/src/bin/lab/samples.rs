@@ -112,7 +112,7 @@ pub fn take() {
     samples.name("page", &format!("{summary}\n{}", description.replace(". ", ".\n")));
     for command in [
         "hookwatch status --cluster",
-        "sudo hookwatch trace guard-1.example.com",
+        "sudo hookwatch trace guard-1.example.com | head -n 10",
         "hookwatch check --via apiserver",
         "curl -s 127.0.0.1:9447/metrics | grep '^hookwatch_call_failures'",
     ] {
@@ -122,7 +122,6 @@ pub fn take() {
 
     samples.run("hookwatch bypass guard-1.example.com --yes");
     until("a write to pass", || samples.output_of("kubectl create configmap settings").contains("created"));
-    samples.run("hookwatch restore --yes");
     hookwatch_lab::net::unfilter(&cluster.net.router);
     samples.run("hookwatch restore --yes --wait 5m");
     cluster.responder().assert_no_trace();
