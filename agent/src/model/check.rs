@@ -163,6 +163,13 @@ pub enum Step {
     Drain,
 }
 
+impl Step {
+    /// Whether it can show that a webhook answers. The others look only at its surroundings.
+    pub fn reaches_the_webhook(self) -> bool {
+        matches!(self, Self::Handshake | Self::Call | Self::Counters)
+    }
+}
+
 #[derive(Debug, Serialize)]
 pub struct ChecklistRow {
     pub subject: String,

@@ -119,7 +119,7 @@ pub fn checklist(
 fn count_untested(directory: &Directory, rows: &[ChecklistRow]) -> usize {
     let is_a_test = |row: &&ChecklistRow| {
         (row.result == StepResult::Failed && row.check != Step::Drain)
-            || (row.result != StepResult::Skipped && matches!(row.check, Step::Handshake | Step::Call | Step::Counters))
+            || (row.result != StepResult::Skipped && row.check.reaches_the_webhook())
     };
     let tested = BTreeSet::from_iter(rows.iter().filter(is_a_test).map(|row| row.subject.as_str()));
     let others = directory.targets.iter().filter(|target| !tested.contains(&*target.name));

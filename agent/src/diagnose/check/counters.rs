@@ -42,6 +42,7 @@ pub async fn weigh(
         Ok(readings) => readings,
         Err(why) => return ([results, Results::skipped("apiserver", Step::Counters, why)].into_iter().sum(), None),
     };
+    let mut rises = Tallies::new();
     for (key, webhooks) in &counted {
         let (name, before, target) = (&key.1, counts(first, key), webhooks[0].server.name());
         let rise = counts(&second, key).since(&before);
@@ -67,9 +68,9 @@ pub async fn weigh(
             let remark = format!("no call was made during this check; {} failed earlier", before.failed());
             results += Results::skipped(name, Step::Counters, remark);
         }
+        rises.insert(key.clone(), rise);
     }
-    let rises = counted.into_keys().map(|key| (key.clone(), counts(&second, &key).since(&counts(first, &key))));
-    (results, Some(rises.collect()))
+    (results, Some(rises))
 }
 
 fn doubt_the_handshake(mut results: Results, target: &str) -> Results {

@@ -135,9 +135,7 @@ impl Results {
     /// Whether its calls or a handshake with it have passed.
     pub fn have_tested(&self, webhook: &Webhook) -> bool {
         let target = webhook.server.name();
-        let is_a_test = |row: &&ChecklistRow| {
-            row.result == StepResult::Passed && matches!(row.check, Step::Handshake | Step::Call | Step::Counters)
-        };
+        let is_a_test = |row: &&ChecklistRow| row.result == StepResult::Passed && row.check.reaches_the_webhook();
         self.rows.iter().filter(is_a_test).any(|row| row.subject == target || row.subject == webhook.id.name)
     }
 
