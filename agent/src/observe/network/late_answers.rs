@@ -7,12 +7,12 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 
-/// An answer usually takes some microseconds. The wait is made of several short ones, so that a moment in which the
-/// agent had no CPU uses up only one of them.
-const SHORT_WAIT: Duration = Duration::from_millis(2);
-const WAITS: u32 = 15;
+use super::waiting::while_running;
+
+/// An answer usually takes some microseconds.
+const WAIT: Duration = Duration::from_millis(30);
 /// Where one query hangs, a thousand like it may follow.
-const WAITS_WHILE_ONE_HANGS: u32 = 2;
+const WAIT_WHILE_ONE_HANGS: Duration = Duration::from_millis(4);
 
 pub struct LateAnswers<Q, A>(FuturesUnordered<LocalBoxFuture<'static, (Q, A)>>);
 
@@ -25,10 +25,9 @@ impl<Q, A> Default for LateAnswers<Q, A> {
 impl<Q: 'static, A: 'static> LateAnswers<Q, A> {
     /// `None` if the answer is late. [`Self::poll`] then gives it.
     pub async fn await_briefly(&mut self, query: Q, mut asking: LocalBoxFuture<'static, A>) -> Option<A> {
-        for _ in 0..if self.0.is_empty() { WAITS } else { WAITS_WHILE_ONE_HANGS } {
-            if let Ok(answer) = tokio::time::timeout(SHORT_WAIT, &mut asking).await {
-                return Some(answer);
-            }
+        let limit = if self.0.is_empty() { WAIT } else { WAIT_WHILE_ONE_HANGS };
+        if let Some(answer) = while_running(limit, &mut asking).await {
+            return Some(answer);
         }
         self.0.push(asking.map(|answer| (query, answer)).boxed_local());
         None

@@ -6,6 +6,7 @@ mod late_answers;
 pub mod netlink_socket;
 mod routing;
 mod tunnels;
+mod waiting;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, btree_map::Entry},
@@ -66,13 +67,13 @@ impl Namespace {
 
 impl QuerySockets {
     async fn answer(&self, query: KernelQuery) -> Answer {
-        let ask = || tokio::time::timeout(ANSWER_TIMEOUT, self.ask(query));
+        let ask = || waiting::while_running(ANSWER_TIMEOUT, self.ask(query));
         // The time may have gone on loading a kernel module, as for the first look at conntrack.
         let answer = match ask().await {
-            Err(_) => ask().await,
+            None => ask().await,
             answered => answered,
         };
-        answer.ok().flatten().unwrap_or(Answer::Unavailable)
+        answer.flatten().unwrap_or(Answer::Unavailable)
     }
 
     async fn ask(&self, query: KernelQuery) -> Option<Answer> {
