@@ -154,8 +154,15 @@ fn a_planned_network_needs_an_address_of_its_family() {
         pod: ranges(&["10.128.0.0/14", "fd01::/48"]),
     };
     let plan = Plan { networks: vec![networks], ..Plan::default() };
-    let report = check(CheckRequest { plan, apiserver: None, ..request(Via::Host) }, &Host::default());
-    assert_eq!(findings(&report), ["error no_source_address"; 3]);
+    let planned = || CheckRequest { plan: plan.clone(), apiserver: None, ..request(Via::Host) };
+    assert_eq!(findings(&check(planned(), &Host::default())), ["error no_source_address"; 3]);
+
+    // What the kernel does not tell neither passes nor fails.
+    let report = check(planned(), &Host { is_silent: true, ..Host::default() });
+    let rows = report["checks"].as_array().unwrap().iter();
+    let of_the_host = Vec::from_iter(rows.filter(|row| row["check"] == "address" || row["check"] == "route"));
+    assert!(of_the_host.len() == 9 && of_the_host.iter().all(|row| row["result"] == "skipped"), "{of_the_host:#?}");
+    assert_eq!(findings(&report), [""; 0]);
 }
 
 #[test]

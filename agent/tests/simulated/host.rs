@@ -20,6 +20,8 @@ pub struct Host {
     /// A routing rule refuses this user's packets.
     pub refused_user: Option<u32>,
     pub has_no_carrier: bool,
+    /// Its kernel answers no query.
+    pub is_silent: bool,
     /// The name of its one device, if not `eth0`.
     pub device: Option<&'static str>,
     pub has_no_service_rule: bool,
@@ -50,6 +52,7 @@ impl Host {
 
     pub fn answer(&self, query: &Query) -> Answer {
         match query {
+            Query::Kernel(..) if self.is_silent => Answer::Unavailable,
             Query::Kernel(_, query) => self.answer_as_the_kernel(*query),
             Query::OuterDrop(..) | Query::Probe(..) => Answer::Unavailable,
         }

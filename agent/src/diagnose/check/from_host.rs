@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use super::{
     Results,
     handshakes::{self, Dialling, TestHandshakes},
+    ranges,
 };
 use crate::{
     diagnose::{
@@ -64,6 +65,9 @@ fn judge_paths(paths: &[Path]) -> (Results, BTreeSet<SocketAddr>) {
     let open = verdicts.iter().filter(|(_, verdict)| verdict.is_none()).map(|(path, _)| path.asked).collect();
     let judged = verdicts.into_iter().filter_map(|(path, verdict)| match verdict {
         Some(verdict) => Some(fault(path, Step::Route, verdict, &open)),
+        None if path.routed_hop().is_none() && !path.facts.unanswered.is_empty() => {
+            Some(Results::skipped(name(path), Step::Route, ranges::NO_ANSWER))
+        }
         None => Some(Results::passed(name(path), Step::Route, format!("{}: {}", path.asked, path.routed_hop()?))),
     });
     (judged.sum(), open)

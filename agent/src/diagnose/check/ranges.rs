@@ -13,6 +13,8 @@ use crate::{
     model::{Cause, Family, Plan, Severity, Step, Subject},
 };
 
+pub const NO_ANSWER: &str = "this host's addresses and routes cannot be read";
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Network {
     Machine,
@@ -65,7 +67,7 @@ fn service(range: IpNet, path: &Path) -> Results {
             let source = hop.source.map_or(String::new(), |source| format!(", from {source}"));
             Results::passed(range, Step::Route, format!("{hop}{source}"))
         }
-        (None, None) => Results::skipped(range, Step::Route, "the routes cannot be read"),
+        (None, None) => Results::skipped(range, Step::Route, NO_ANSWER),
     }
 }
 
@@ -73,13 +75,15 @@ fn service(range: IpNet, path: &Path) -> Results {
 fn pod(range: IpNet, path: &Path) -> Results {
     match causes::fault_in_path(path).filter(|verdict| verdict.cause == Cause::NoSourceAddress) {
         Some(verdict) => Results::fault(range, Step::Address, Severity::Error, verdict.about(path.subject())),
+        None if !path.facts.unanswered.is_empty() => Results::skipped(range, Step::Address, NO_ANSWER),
         None => Results::passed(range, Step::Address, format!("pod network; this host has {}", path.family())),
     }
 }
 
 fn machine(range: IpNet, plan: &Plan, path: &Path) -> Results {
-    let addresses = path.facts.interfaces.iter().flat_map(|interfaces| &interfaces.addresses);
-    let usable = addresses.filter(|address| address.usable() && Family::of(address.ip) == path.family());
+    let Some(interfaces) = &path.facts.interfaces else { return Results::skipped(range, Step::Address, NO_ANSWER) };
+    let usable =
+        interfaces.addresses.iter().filter(|address| address.usable() && Family::of(address.ip) == path.family());
     let held: Vec<_> = usable.map(|address| address.ip).collect();
     if let Some(ip) = held.iter().find(|ip| range.contains(*ip)) {
         return Results::passed(range, Step::Address, format!("machine network; this host has {ip}"));

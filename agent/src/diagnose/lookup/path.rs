@@ -80,7 +80,7 @@ pub struct Facts {
     pub interfaces: Option<Arc<Interfaces>>,
     pub silent_neighbour: Option<IpAddr>,
     pub usage: Option<Usage>,
-    /// The queries that got no answer, for the debug log.
+    /// The queries that got no answer.
     pub unanswered: Vec<Query>,
 }
 
