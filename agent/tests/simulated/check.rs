@@ -294,3 +294,12 @@ fn an_error_is_announced_early_unless_it_is_ignored_or_may_be_withdrawn() {
         assert_eq!(announced.get(), expected);
     }
 }
+
+#[test]
+fn the_real_call_is_made_however_soon_a_handshake_fails() {
+    let host = Host { relays: [("guard-0", relayed(RelayReply::Refused))].into(), ..Host::default() };
+    let mut cluster = healthy();
+    cluster.webhooks[0].uid = Some("read from the API".into());
+    let report = check(CheckRequest { cluster, makes_calls: true, ..request(Via::Apiserver) }, &host);
+    assert_eq!((findings(&report), host.calls_made.get()), (vec!["error refused".into()], 1));
+}

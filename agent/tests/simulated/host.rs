@@ -32,6 +32,7 @@ pub struct Host {
     pub counts: ApiserverCounts,
     /// To a dry-run request.
     pub reply: Option<TestReply>,
+    pub calls_made: std::cell::Cell<usize>,
     pub review: Option<PodReview>,
     /// The API's words for a new pod.
     pub refusal: Option<&'static str>,
@@ -103,6 +104,7 @@ impl Dialler for Host {
 
 impl Caller for Host {
     async fn call(&self, _: &Webhook) -> TestCall {
+        self.calls_made.update(|count| count + 1);
         let reply = self.reply.clone().unwrap_or(TestReply::Admitted);
         TestCall::Made { request: "a dry run".into(), reply, took: Duration::from_millis(5) }
     }

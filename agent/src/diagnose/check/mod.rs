@@ -111,9 +111,10 @@ pub async fn run(
         results += through_apiserver::check(&dialling, &relayed, &results, apiserver).await;
     };
     let called = if request.makes_calls { &cluster.webhooks[..] } else { &[] };
-    let ((), calls, forecast) = join3(
-        handshakes,
+    // The calls come first, so that whether the first ones are made does not depend on how soon a handshake fails.
+    let (calls, (), forecast) = join3(
         Calls::make(called, &directory, &early, apiserver),
+        handshakes,
         Forecast::read(&request, &directory, apiserver),
     )
     .await;
