@@ -188,7 +188,7 @@ fn test(build: Build, filter: &[String]) -> Result<()> {
 
 /// Scenarios mostly wait, but each control plane takes a few seconds of CPU to start.
 fn side_by_side() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(8) * 2
+    std::thread::available_parallelism().map_or(1, usize::from).min(8) * 3
 }
 
 fn lint() -> Result<()> {
