@@ -251,7 +251,8 @@ fn system(guest: Guest) -> Result<PathBuf> {
         r#"dpkg-deb -x ./*.deb .; cp boot/vmlinuz-* "$0/vmlinuz"; mkdir -p "$1/lib/modules/{name}"; cd lib/modules/{name} 2>/dev/null || cd usr/lib/modules/{name}
            for part in modules.* {modules}; do [ ! -e "$part" ] || cp -r --parents "$part" "$1/lib/modules/{name}"; done; depmod -b "$1" {name}"#
     );
-    Command::new("sh").current_dir(&kernel).args(["-ec", &script]).args([&folder, &tree]).run()?;
+    let path = std::env::join_paths(crate::shell::search_path())?;
+    Command::new("sh").env("PATH", path).current_dir(&kernel).args(["-ec", &script]).args([&folder, &tree]).run()?;
     archive(&tree, &work.join("system.cpio"))?;
     std::fs::rename(work.join("system.cpio"), folder.join("system.cpio"))?;
     std::fs::remove_dir_all(work)?;
