@@ -12,12 +12,13 @@ pub struct Prometheus {
 }
 
 impl Prometheus {
-    /// It scrapes every second. The agents' instances are `m0`, `m1` and so on.
+    /// It scrapes every 5 s. No scrape may take longer than that pause, and on a busy machine one takes over a second.
+    /// The agents' instances are `m0`, `m1` and so on.
     pub fn start(net: &Net, agents: &[&Agent]) -> Self {
         let target = |(number, agent)| json!({"targets": [relay(&net.host, agent)], "labels": {"instance": format!("m{number}")}});
         let targets = Vec::from_iter(agents.iter().copied().enumerate().map(target));
         let scrape = json!({"job_name": "hookwatch", "static_configs": targets});
-        let config = json!({"global": {"scrape_interval": "1s"}, "rule_files": [source("deploy/alerts.yaml")], "scrape_configs": [scrape]});
+        let config = json!({"global": {"scrape_interval": "5s"}, "rule_files": [source("deploy/alerts.yaml")], "scrape_configs": [scrape]});
         let prometheus = Self::start_with(net, &config.to_string());
         crate::until("a scrape", || prometheus.query("up == 1").len() == agents.len());
         prometheus
