@@ -96,6 +96,9 @@ pub struct Agent {
     has_chosen_ranges: bool,
     /// The last process that was turned down although it has an apiserver's name.
     latest_doubt: Option<(Pid, Doubt)>,
+    /// Those that were turned down for their executable, and when a scan may look at each again. A process is followed
+    /// while its executable is checked, so many of these could otherwise fill the flow table at each scan.
+    impostors: BTreeMap<Pid, Moment>,
     #[cfg(feature = "record")]
     recorder: super::recorder::Recorder,
 }
@@ -119,6 +122,7 @@ impl Agent {
             with_own_webhooks: BTreeSet::new(),
             egress_proxies: BTreeMap::new(),
             latest_doubt: None,
+            impostors: BTreeMap::new(),
         }
     }
 

@@ -115,6 +115,7 @@ impl Agent {
             Reading::NoServer(doubt) => {
                 self.stop_watching(pid);
                 self.turn_down(pid, doubt);
+                self.impostors.extend(doubt.map(|_| (pid, now() + RESCAN)));
                 // It may start the server under a name that the BPF programs do not announce.
                 if self.sources.processes.is_empty() {
                     self.rescan_soon();
@@ -154,7 +155,10 @@ impl Agent {
 
     pub(super) fn rescan(&mut self) {
         self.sources.bpf.filter.forget_ended();
-        self.sources.processes.selector.candidates().into_iter().for_each(|pid| _ = self.consider(pid));
+        self.impostors.retain(|_, next_look| *next_look > now());
+        let mut candidates = self.sources.processes.selector.candidates();
+        candidates.retain(|pid| !self.impostors.contains_key(pid));
+        candidates.into_iter().for_each(|pid| _ = self.consider(pid));
         let pause = if self.seek_missing_proxies() || self.sources.processes.is_empty() {
             RESCAN_WHILE_WAITING
         } else {
