@@ -68,6 +68,23 @@ fn the_acknowledgement_of_the_close_tells_a_slow_webhook_from_a_dead_network() {
 }
 
 #[test]
+fn a_close_at_the_timeout_is_no_crash_even_if_the_agent_has_missed_the_stall() {
+    for (waited, error, cause) in [(10, ErrorKind::Timeout, "slow_response"), (4, ErrorKind::Closed, "reset")] {
+        for by in [Closer::PeerFin, Closer::PeerReset] {
+            let mut agent = Agent::watching(healthy());
+            agent.wait(SECOND);
+            let call = agent.start_call(&webhook(json!({})));
+            let flow = agent.connect(CLUSTER_IP, Phase::Open(request_sent()));
+            agent.skip(waited * SECOND);
+            agent.advance(flow, Phase::Closed { tcp: request_sent(), by });
+            agent.end_call(call, rejected(error.clone()));
+            agent.wait(SECOND);
+            assert_eq!([&agent.only("flow_failed")["cause"], &agent.only("call_failed")["cause"]], [cause, cause]);
+        }
+    }
+}
+
+#[test]
 fn the_way_out_of_a_slow_webhook_leaves_the_others_of_its_server_alone() {
     let mut cluster = healthy();
     cluster.webhooks.push(webhook(json!({"name": "quick.example.com", "configuration": "quick"})));
