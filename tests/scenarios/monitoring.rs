@@ -34,7 +34,8 @@ fn every_panel_has_data_and_every_metric_is_documented() {
     Fault::PortClosed.stage(&mut cluster, &mut hook);
     assert!(!hook.caller()(Default::default()).is_ok());
 
-    assert_eq!(agent.place.history(&["--webhook", &hook.webhook()])[0]["cause"], "refused");
+    let verdict = || agent.place.history(&["--webhook", &hook.webhook()]).into_iter().find(|it| it["event"] != "risk");
+    assert_eq!(hookwatch_lab::eventually("its verdict in the journal", verdict)["cause"], "refused");
 
     let unavailable = Hook::service(&cluster, Family::V4, Default::default());
     unavailable.set_endpoints(&cluster, &[]);
