@@ -95,11 +95,13 @@ fn a_webhook_that_outlasts_the_lease() {
         |timeout| json!({"rules": rules, "objectSelector": {}, "failurePolicy": "Ignore", "timeoutSeconds": timeout});
     let hook = Hook::deploy_with(&cluster, Family::V4, Default::default(), &settings(3));
     agent.await_names(&hook.target());
-    until("a renewal to call the webhook", || agent.find_metric("open_flows", &[]) > Some(0));
+    until("a renewal to call the webhook", || agent.find_metric("calls_total", &["answered"]) > Some(0));
 
     // With 3 s the call hangs, and the leader goes on renewing.
     filter(&cluster.net.router, "forward", "drop");
-    agent.verdict(hook.cluster_ip).expect("peer_silent");
+    // The apiserver may renew its own lease meanwhile, for which it needs a new connection.
+    let is_on_the_open_one = |it: &hookwatch_lab::Event| it.is_to(hook.cluster_ip) && it["cause"] != "syn_unanswered";
+    agent.first(is_on_the_open_one).expect("peer_silent");
     let renewed = || cluster.api.get(lease).json()["spec"]["renewTime"].clone();
     for before in std::iter::repeat_with(renewed).take(2) {
         manager.await_ready("a renewal", |_| renewed() != before);
