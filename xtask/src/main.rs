@@ -186,9 +186,9 @@ fn test(build: Build, filter: &[String]) -> Result<()> {
     prepared.as_root(&prepared.lab.scenarios)?.arg(format!("--test-threads={}", side_by_side())).args(filter).run()
 }
 
-/// Scenarios mostly wait, but each control plane takes a few seconds of CPU to start.
+/// Scenarios mostly wait. With more at once, their programs have so little CPU that calls really time out.
 fn side_by_side() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(8) * 3
+    std::thread::available_parallelism().map_or(1, usize::from).min(8) * 2
 }
 
 fn lint() -> Result<()> {
