@@ -315,16 +315,16 @@ impl TrackedFlow {
         let (now, alerts) = (self.latest.at, self.progress.requests.close_alerts(tcp));
         let movement = self.advance(tcp, backend, known);
         // Go sends its alert before it closes, so the webhook's reaction to that may come first.
-        let has_run_out = known.is_giving_up_on(&self.process, self.latest.asked, now);
+        let has_run_out = || known.is_giving_up_on(&self.process, self.latest.asked, now);
         let is_given_up = self.stall.as_ref().is_some_and(|stall| stall.symptom == Symptom::Unanswered)
-            && (has_run_out || self.call.is_some_and(|call| call.outcome.is_some()));
+            && (self.call.is_some_and(|call| call.outcome.is_some()) || has_run_out());
         let next = match (by, self.progress.requests.pending) {
             _ if is_given_up => {
                 self.begin_giving_up(now);
                 Next::Waiting
             }
             // The same, where the agent had no CPU to see the stall.
-            (Closer::PeerFin | Closer::PeerReset, Pending::Answer(since)) if has_run_out => {
+            (Closer::PeerFin | Closer::PeerReset, Pending::Answer(since)) if has_run_out() => {
                 Next::Failed(Symptom::Unanswered, since)
             }
             (Closer::PeerFin, Pending::Hello(since) | Pending::Answer(since)) if !alerts.ours_perhaps => {
