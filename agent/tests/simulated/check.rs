@@ -162,7 +162,12 @@ fn a_planned_network_needs_an_address_of_its_family() {
     let rows = report["checks"].as_array().unwrap().iter();
     let of_the_host = Vec::from_iter(rows.filter(|row| row["check"] == "address" || row["check"] == "route"));
     assert!(of_the_host.len() == 9 && of_the_host.iter().all(|row| row["result"] == "skipped"), "{of_the_host:#?}");
-    assert_eq!(findings(&report), [""; 0]);
+    assert_eq!(findings(&report), ["warning unknown"]);
+    assert_says(
+        &report["findings"][0],
+        "summary",
+        "could not be tested: this host's addresses and routes cannot be read",
+    );
 }
 
 #[test]

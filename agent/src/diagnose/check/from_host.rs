@@ -66,7 +66,7 @@ fn judge_paths(paths: &[Path]) -> (Results, BTreeSet<SocketAddr>) {
     let judged = verdicts.into_iter().filter_map(|(path, verdict)| match verdict {
         Some(verdict) => Some(fault(path, Step::Route, verdict, &open)),
         None if path.routed_hop().is_none() && !path.facts.unanswered.is_empty() => {
-            Some(Results::skipped(name(path), Step::Route, ranges::NO_ANSWER))
+            Some(ranges::unanswered(name(path), Step::Route))
         }
         None => Some(Results::passed(name(path), Step::Route, format!("{}: {}", path.asked, path.routed_hop()?))),
     });

@@ -118,6 +118,7 @@ pub async fn run(
         Forecast::read(&request, &directory, apiserver),
     )
     .await;
+    results += ranges::warn_of_the_unanswered(&results);
     results += bundles::check(cluster, &results, request.time);
     results = availability::weigh(results, &directory, egress);
     if profiles.is_empty() {

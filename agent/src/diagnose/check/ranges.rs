@@ -4,16 +4,16 @@ use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 
-use super::Results;
+use super::{Fault, Observation, Results};
 use crate::{
     diagnose::{
-        causes::{self, configuration, routing},
+        causes::{self, configuration, routing, unknown},
         lookup::{self, Kernel, Origin, Path},
     },
-    model::{Cause, Family, Plan, Severity, Step, Subject},
+    model::{Cause, Family, Plan, Severity, Step, Subject, listed},
 };
 
-pub const NO_ANSWER: &str = "this host's addresses and routes cannot be read";
+const NO_ANSWER: &str = "this host's addresses and routes cannot be read";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Network {
@@ -60,6 +60,22 @@ pub async fn check(plan: &Plan, service_ranges: &[IpNet], origin: &Origin, kerne
     results
 }
 
+/// What the kernel does not tell neither passes nor fails.
+pub fn unanswered(subject: impl ToString, step: Step) -> Results {
+    Results::skipped(subject.to_string(), step, NO_ANSWER).showing(subject, Observation::HostUnreadable)
+}
+
+/// One warning for all that was [`unanswered`], so that such a check does not end as if all were well.
+pub fn warn_of_the_unanswered(earlier: &Results) -> Results {
+    let unanswered = earlier.observations.iter().filter(|(_, seen)| *seen == Observation::HostUnreadable);
+    let subjects = Vec::from_iter(unanswered.map(|(subject, _)| subject));
+    if subjects.is_empty() {
+        return Results::default();
+    }
+    let diagnosis = unknown::not_tested(&listed(&subjects), NO_ANSWER).about(Subject::default());
+    Results { faults: vec![Fault { severity: Severity::Warning, diagnosis }], ..Results::default() }
+}
+
 fn service(range: IpNet, path: &Path) -> Results {
     match (causes::fault_in_path(path), path.routed_hop()) {
         (Some(verdict), _) => Results::fault(range, Step::Route, Severity::Error, verdict.about(path.subject())),
@@ -67,7 +83,7 @@ fn service(range: IpNet, path: &Path) -> Results {
             let source = hop.source.map_or(String::new(), |source| format!(", from {source}"));
             Results::passed(range, Step::Route, format!("{hop}{source}"))
         }
-        (None, None) => Results::skipped(range, Step::Route, NO_ANSWER),
+        (None, None) => unanswered(range, Step::Route),
     }
 }
 
@@ -75,13 +91,13 @@ fn service(range: IpNet, path: &Path) -> Results {
 fn pod(range: IpNet, path: &Path) -> Results {
     match causes::fault_in_path(path).filter(|verdict| verdict.cause == Cause::NoSourceAddress) {
         Some(verdict) => Results::fault(range, Step::Address, Severity::Error, verdict.about(path.subject())),
-        None if !path.facts.unanswered.is_empty() => Results::skipped(range, Step::Address, NO_ANSWER),
+        None if !path.facts.unanswered.is_empty() => unanswered(range, Step::Address),
         None => Results::passed(range, Step::Address, format!("pod network; this host has {}", path.family())),
     }
 }
 
 fn machine(range: IpNet, plan: &Plan, path: &Path) -> Results {
-    let Some(interfaces) = &path.facts.interfaces else { return Results::skipped(range, Step::Address, NO_ANSWER) };
+    let Some(interfaces) = &path.facts.interfaces else { return unanswered(range, Step::Address) };
     let usable =
         interfaces.addresses.iter().filter(|address| address.usable() && Family::of(address.ip) == path.family());
     let held: Vec<_> = usable.map(|address| address.ip).collect();

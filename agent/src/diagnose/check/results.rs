@@ -38,6 +38,8 @@ pub enum Observation {
     Reached,
     /// A test should have worked, and gave no result.
     InDoubt,
+    /// The kernel did not tell the way to it.
+    HostUnreadable,
     /// Its failed handshake may lack only a client certificate, which the apiserver may have.
     MayWantACertificate,
     /// Each with the reason.
