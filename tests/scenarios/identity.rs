@@ -63,6 +63,22 @@ fn a_program_that_only_has_the_name_is_not_watched_and_crowds_nothing_out() {
 }
 
 #[test]
+fn a_wrapper_with_the_name_is_watched_once_it_has_become_the_apiserver() {
+    let net = Net::create();
+    let (agent, wrapper) = (Agent::start(&net, &[]), net.folder().join("kube-apiserver"));
+    std::os::unix::fs::symlink("/bin/sh", &wrapper).unwrap();
+    let mut command = as_the_user(&net);
+    command.arg(wrapper).args(["-c", "read -r _; echo starting; exec \"$0\""]).arg(apiserver_owned_by(&net, 0));
+    let mut apiserver = StandIn(hookwatch_lab::Daemon::piped(outside_any_pod(&net, &mut command), net.folder()));
+    assert_turned_down(&agent, "its executable is not an apiserver's");
+
+    assert_eq!(apiserver.ask("go on"), "starting");
+    agent.await_metric("calls_watched", &[], 1);
+    apiserver.ask(&format!("validate Fail guard.example.com https://{}/", Family::V4.cluster_ip(1)));
+    agent.failed_call("guard.example.com");
+}
+
+#[test]
 fn an_apiserver_that_a_user_or_a_tenant_has_started_is_not_watched() {
     let from_a_shell = |net: &Net| {
         let mut command = as_the_user(net);

@@ -96,8 +96,8 @@ pub struct Agent {
     has_chosen_ranges: bool,
     /// The last process that was turned down although it has an apiserver's name.
     latest_doubt: Option<(Pid, Doubt)>,
-    /// Those that were turned down for their executable, and when a scan may look at each again. A process is followed
-    /// while its executable is checked, so many of these could otherwise fill the flow table at each scan.
+    /// Those that were turned down for their executable, and when a scan may look at each again. Unlike a new process,
+    /// these are not followed while their executable is checked, since many of them could fill the flow table.
     impostors: BTreeMap<Pid, Moment>,
     #[cfg(feature = "record")]
     recorder: super::recorder::Recorder,

@@ -24,6 +24,13 @@ const RECHECK_AFTER: Duration = Duration::from_millis(20);
 
 impl Agent {
     pub(super) fn begin_watching(&mut self, process: &Identity) {
+        self.sources.processes.start_reading(process.pid);
+        if !self.impostors.contains_key(&process.pid) {
+            self.follow(process);
+        }
+    }
+
+    fn follow(&mut self, process: &Identity) {
         self.sources.bpf.cover(process.pid);
         if let Err(error) = self.sources.networks.join(process.netns, process.pid) {
             tracing::warn!(
@@ -32,7 +39,6 @@ impl Agent {
             );
         }
         self.timers.set_by(Timer::Tunnels, now());
-        self.sources.processes.start_reading(process.pid);
         self.give(Input::ProcessSeen(process.pid));
     }
 
@@ -97,9 +103,13 @@ impl Agent {
         }
     }
 
-    pub(super) fn process_read(&mut self, Identity { pid, name, uid, netns, .. }: Identity, reading: Reading) {
+    pub(super) fn process_read(&mut self, identity: Identity, reading: Reading) {
+        let pid = identity.pid;
         match reading {
             Reading::Apiserver(process) => {
+                if self.impostors.remove(&pid).is_some() {
+                    self.follow(&identity);
+                }
                 if !process.profile.is_tunnel_agent {
                     self.sources.calls.start_attaching(pid, &mut self.sources.processes);
                 }
@@ -110,7 +120,7 @@ impl Agent {
                 self.note_proxy_of(&process);
                 self.give(Input::ProcessFound(process));
             }
-            Reading::Ended if uid == 0 => self.found_too_late(pid, name, netns),
+            Reading::Ended if identity.uid == 0 => self.found_too_late(pid, identity.name, identity.netns),
             Reading::Ended => self.stop_watching(pid),
             Reading::NoServer(doubt) => {
                 self.stop_watching(pid);
@@ -155,9 +165,9 @@ impl Agent {
 
     pub(super) fn rescan(&mut self) {
         self.sources.bpf.filter.forget_ended();
-        self.impostors.retain(|_, next_look| *next_look > now());
         let mut candidates = self.sources.processes.selector.candidates();
-        candidates.retain(|pid| !self.impostors.contains_key(pid));
+        self.impostors.retain(|pid, _| candidates.contains(pid));
+        candidates.retain(|pid| self.impostors.get(pid).is_none_or(|next_look| *next_look <= now()));
         candidates.into_iter().for_each(|pid| _ = self.consider(pid));
         let pause = if self.seek_missing_proxies() || self.sources.processes.is_empty() {
             RESCAN_WHILE_WAITING
