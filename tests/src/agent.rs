@@ -7,7 +7,7 @@ use std::{
     path::PathBuf,
     process::{Command, Output},
     sync::{Arc, LazyLock, Mutex},
-    time::{Instant, SystemTime},
+    time::SystemTime,
 };
 
 use serde_json::Value;
@@ -15,8 +15,9 @@ use serde_json::Value;
 use crate::{
     Daemon, Net, Netns, PATIENCE, api,
     counts::{self, ApiserverCounts, FailureCounts},
+    holds_within,
     netns::output,
-    program, sleep_ms,
+    program, sleep_ms, within,
 };
 
 const ALARMS: [&str; 8] =
@@ -152,14 +153,10 @@ impl Events {
     /// The first event that matches, past or to come.
     #[track_caller]
     pub fn first(&self, wanted: impl Fn(&Event) -> bool) -> Event {
-        let began = Instant::now();
-        loop {
-            if let Some(event) = self.matching(&wanted).into_iter().next() {
-                return event;
-            }
-            assert!(began.elapsed() < PATIENCE, "the event never came; the latest are:\n{}", self.latest());
-            sleep_ms(20);
-        }
+        let Some(event) = within(PATIENCE, || self.matching(&wanted).into_iter().next()) else {
+            panic!("the event never came; the latest are:\n{}", self.latest());
+        };
+        event
     }
 
     fn latest(&self) -> String {
@@ -346,10 +343,7 @@ impl Agent {
 
     #[track_caller]
     pub fn await_metric(&self, name: &str, labels: &[&str], value: u64) {
-        let began = Instant::now();
-        while self.find_metric(name, labels) != Some(value) && began.elapsed() < PATIENCE / 2 {
-            sleep_ms(50);
-        }
+        holds_within(PATIENCE / 2, || self.find_metric(name, labels) == Some(value));
         assert_eq!(self.find_metric(name, labels), Some(value), "{name} {labels:?}");
     }
 
@@ -371,10 +365,7 @@ impl Agent {
             let listed: Vec<String> = serde_json::from_value(self.place.status()["probes"].take()).unwrap();
             Vec::from_iter(listed.iter().map(|place| place.split(',').next().unwrap().to_owned()))
         };
-        let began = Instant::now();
-        while attached() != places && began.elapsed() < PATIENCE / 3 {
-            sleep_ms(50);
-        }
+        holds_within(PATIENCE / 3, || attached() == places);
         assert_eq!(attached(), places, "{}", self.place.status()["limits"]);
     }
 
@@ -416,14 +407,12 @@ impl Agent {
 
     /// Calls may be ending, so it looks until the two agree.
     fn settled_counts(&self) -> Option<Vec<String>> {
-        let began = Instant::now();
-        loop {
-            let wrong = self.miscounted()?;
-            if wrong.is_empty() || began.elapsed() > PATIENCE / 6 {
-                return Some(wrong);
-            }
-            sleep_ms(200);
-        }
+        let mut wrong = None;
+        holds_within(PATIENCE / 6, || {
+            wrong = self.miscounted();
+            wrong.as_ref().is_none_or(Vec::is_empty)
+        });
+        wrong
     }
 
     pub fn has_equal_counts(&self) -> bool {

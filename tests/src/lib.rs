@@ -65,27 +65,34 @@ pub use shared_cluster::SharedCluster;
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 pub fn eventually<T>(what: &str, found: impl FnMut() -> Option<T>) -> T {
-    within(PATIENCE, what, found)
+    within(PATIENCE, found).unwrap_or_else(|| panic!("gave up waiting for {what}"))
 }
 
-fn within<T>(patience: Duration, what: &str, mut found: impl FnMut() -> Option<T>) -> T {
+pub fn until(what: &str, holds: impl FnMut() -> bool) {
+    assert!(holds_within(PATIENCE, holds), "gave up waiting for {what}");
+}
+
+/// A scrape and then an alert's own wait take longer than the usual patience.
+const PATIENCE_FOR_A_PAGE: Duration = PATIENCE.saturating_mul(3);
+
+pub fn until_paged(what: &str, holds: impl FnMut() -> bool) {
+    assert!(holds_within(PATIENCE_FOR_A_PAGE, holds), "gave up waiting for {what}");
+}
+
+/// Looks often at first, and then more rarely.
+fn within<T>(patience: Duration, mut found: impl FnMut() -> Option<T>) -> Option<T> {
     let began = Instant::now();
     loop {
-        if let Some(found) = found() {
+        let found = found();
+        if found.is_some() || began.elapsed() >= patience {
             return found;
         }
-        assert!(began.elapsed() < patience, "gave up waiting for {what}");
         std::thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(250)));
     }
 }
 
-pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    eventually(what, || holds().then_some(()));
-}
-
-/// A scrape and then an alert's own wait take longer than the usual patience.
-pub fn until_paged(what: &str, mut holds: impl FnMut() -> bool) {
-    within(PATIENCE * 3, what, || holds().then_some(()));
+fn holds_within(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
+    within(patience, || holds().then_some(())).is_some()
 }
 
 pub fn sleep_ms(milliseconds: u64) {

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 
 use serde_json::{Value, json};
 
-use crate::{Agent, Daemon, Net, Netns, api::http, program, source};
+use crate::{Agent, Daemon, Net, Netns, PATIENCE_FOR_A_PAGE, api::http, holds_within, program, source};
 
 pub struct Prometheus {
     netns: Netns,
@@ -73,12 +73,8 @@ impl Prometheus {
         pages.map(|alert| alert["labels"]["webhook"].as_str().unwrap_or_default().to_owned()).collect()
     }
 
-    /// One scrape, then the rule's wait, may take longer than the lab's usual patience.
     pub fn await_page(&self, webhook: &str) -> bool {
-        (0..240).any(|_| {
-            crate::sleep_ms(1000);
-            self.paged_webhooks().iter().any(|paged| paged == webhook)
-        })
+        holds_within(PATIENCE_FOR_A_PAGE, || self.paged_webhooks().iter().any(|paged| paged == webhook))
     }
 
     /// Those that are pending too.

@@ -8,12 +8,12 @@ use std::{
     ops::Deref,
     path::PathBuf,
     sync::{Mutex, Once, mpsc},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use serde_json::Value;
 
-use crate::{Cluster, cgroup, etcd, net::unfilter, sleep_ms, until};
+use crate::{Cluster, cgroup, etcd, holds_within, net::unfilter, until};
 
 /// An idle control plane takes a few percent of a core.
 const MOST_IDLE: usize = 2;
@@ -157,14 +157,7 @@ fn require(trace: Trace, is_gone: bool) -> Result<(), Trace> {
 }
 
 fn settle(trace: Trace, is_gone: impl Fn() -> bool) -> Result<(), Trace> {
-    let began = Instant::now();
-    while !is_gone() {
-        if began.elapsed() > TIME_TO_SETTLE {
-            return Err(trace);
-        }
-        sleep_ms(100);
-    }
-    Ok(())
+    require(trace, holds_within(TIME_TO_SETTLE, is_gone))
 }
 
 fn is_below(key: &str, prefixes: &[&str]) -> bool {
