@@ -46,6 +46,8 @@ pub struct RequestHeuristic {
     called: bool,
     /// A control frame has given the connection away as HTTP/2.
     multiplexed: bool,
+    /// The latest write was sampled together with other traffic, so its own size is not known.
+    is_last_write_hidden: bool,
 }
 
 /// What a connection has carried, in all or between two samples.
@@ -110,6 +112,7 @@ impl RequestHeuristic {
         // HTTP/2 shows no single call. But after the handshake, only an answer is larger than an alert.
         let is_past_the_handshake = self.last.received > 0 || tcp.received > LONGEST_SERVER_HANDSHAKE;
         self.called |= protocol == Protocol::Http2 && is_past_the_handshake;
+        self.is_last_write_hidden = self.hides_the_last_write(&span);
         self.last = Traffic::so_far(tcp);
         let replied = span.received >= SMALLEST_ANSWER && self.called;
         replied && (self.pending == Pending::Nothing || !opening)
@@ -161,13 +164,17 @@ impl RequestHeuristic {
         if like_a_webhook { Pending::Answer(sent_at) } else { Pending::Nothing }
     }
 
+    fn hides_the_last_write(&self, span: &Traffic) -> bool {
+        span.received >= SMALLEST_ANSWER || (span.written == 0 && self.is_last_write_hidden)
+    }
+
     /// Looks for TLS alerts in what a connection's last counters add to its last sample.
     pub fn close_alerts(&self, tcp: &Tcp) -> CloseAlerts {
         let (span, alert) = (self.last.until(tcp), 1..SMALLEST_ANSWER);
         let just_now = tcp.send_age <= 2 * tcp.rtt + Duration::from_millis(8);
         CloseAlerts {
             theirs: alert.contains(&span.received),
-            ours_perhaps: span.received >= SMALLEST_ANSWER && tcp.queued() < SMALLEST_REQUEST && just_now,
+            ours_perhaps: self.hides_the_last_write(&span) && tcp.queued() < SMALLEST_REQUEST && just_now,
         }
     }
 }
@@ -235,6 +242,27 @@ mod tests {
         for (name, samples) in cases {
             assert!(!matches!(after(&samples, Protocol::Either), Pending::Answer(_)), "{name}");
         }
+    }
+
+    #[test]
+    fn our_closing_alert_is_no_request_wherever_a_sample_falls() {
+        let answered = totals(2900, 5, 2400, 3, false);
+        let (second_call_and_our_alert, their_alert) =
+            (totals(4231, 7, 2700, 4, true), totals(4231, 7, 2731, 5, false));
+        let alerts_after = |samples: &[Tcp], at_the_close: Tcp| {
+            let mut requests = RequestHeuristic::default();
+            samples.iter().for_each(|tcp| _ = requests.update(tcp, NOW, Protocol::Http1));
+            requests.close_alerts(&at_the_close)
+        };
+        let samples = [answered, second_call_and_our_alert, second_call_and_our_alert];
+        for taken in 0..=samples.len() {
+            assert!(alerts_after(&samples[..taken], their_alert).ours_perhaps, "after {taken} samples");
+        }
+
+        let request_alone = totals(4200, 6, 2400, 3, true);
+        assert!(!alerts_after(&[answered, request_alone], request_alone).ours_perhaps);
+        let much_later = Tcp { send_age: Duration::from_millis(100), ..their_alert };
+        assert!(!alerts_after(&samples, much_later).ours_perhaps);
     }
 
     #[test]

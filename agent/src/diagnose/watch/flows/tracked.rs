@@ -334,7 +334,9 @@ impl TrackedFlow {
                 Next::Failed(Symptom::PeerReset, since)
             }
             // The peer's alert came before its FIN, and the apiserver closed on reading it.
-            (Closer::Process, Pending::Answer(since)) if alerts.theirs => Next::Failed(Symptom::PeerClosed, since),
+            (Closer::Process, Pending::Answer(since)) if alerts.theirs && !alerts.ours_perhaps => {
+                Next::Failed(Symptom::PeerClosed, since)
+            }
             (Closer::Process, _) if self.stall.as_ref().is_some_and(|stall| stall.symptom == Symptom::Unanswered) => {
                 self.begin_giving_up(now);
                 Next::Waiting
