@@ -45,7 +45,7 @@ reader:
   # Turn this off to make that Secret yourself, with a random `key`, as under a GitOps tool.
   createSecret: true
 
-# The apiserver on the pod's own host. A ClusterIP may be the very thing that is broken.
+# The apiserver on the pod's own host. A ClusterIP may be the very thing that is broken. MicroK8s uses another port.
 apiServer: https://127.0.0.1:6443
 # For /metrics, /status, /healthz and /readyz, on the host's address. When empty it is 9447, or 9747 on
 # OpenShift up to 4.15.
@@ -53,7 +53,7 @@ port: ""
 # More flags for `hookwatch run`, such as --probe.
 extraArgs: []
 
-# When false, the container has only the capabilities below.
+# When false, the container has only the capabilities below. Set it if a security policy defeats those.
 privileged: false
 # Add SYS_ADMIN for apiservers in other network namespaces. Add SYS_RESOURCE for Linux 5.10 if the chart is rendered
 # with no cluster to ask, as `helm template` and Argo CD do.
@@ -95,6 +95,7 @@ rbac:
   # The agent asks for their metadata alone, but RBAC cannot grant so little.
   legacyLocks: false
 
+# This and prometheusRule are for the Prometheus operator.
 podMonitor:
   enabled: false
   interval: 15s

@@ -37,8 +37,10 @@ pub struct Incident {
     /// When the first call that failed began.
     pub start: WallTime,
     pub last_failure: WallTime,
+    /// Absent while it lasts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end: Option<WallTime>,
+    /// `answers` to its calls, the `repair` of its cause, the `removal` of its webhooks, or `silence` for an hour.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended_by: Option<EndedBy>,
     /// In the order in which they came.
@@ -57,7 +59,7 @@ pub struct Incident {
     /// What was changed about its webhooks, Service and workload after it began.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub later_changes: Vec<TimelineEntry>,
-    /// If not, the counts are lower bounds.
+    /// If not, the counts are lower bounds, as after a restart of the agent.
     pub exact: bool,
 }
 
@@ -80,9 +82,11 @@ pub enum EndedBy {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Cost {
+    /// The failed calls whose requests were rejected.
     pub rejected: u64,
+    /// The failed calls whose requests went through.
     pub admitted_unchecked: u64,
-    /// Counted only where calls are not seen.
+    /// The failed connections. They are counted only where calls are not seen.
     pub failed_flows: u64,
 }
 

@@ -15,7 +15,7 @@ const LATEST: Duration = Duration::from_secs(253_402_300_799);
 /// Microseconds since 1970, in UTC. Unlike a [`super::Moment`] it can jump.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(into = "String", try_from = "String")]
-#[schemars(extend("pattern" = r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z$"))]
+#[schemars(description = "UTC, in microseconds.", extend("pattern" = r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z$"))]
 pub struct WallTime(Duration);
 
 impl WallTime {
