@@ -44,6 +44,7 @@ pub mod stand_in;
 pub mod terminal;
 pub mod third_party;
 pub mod tunnel;
+mod turns;
 pub mod workload;
 
 use std::{

@@ -85,6 +85,7 @@ pub struct Net {
 
 impl Net {
     pub fn create() -> Self {
+        crate::turns::await_turn();
         let folder = tempfile::Builder::new().prefix("hookwatch-lab-").tempdir().unwrap();
         // Some scenarios run a program as another user.
         std::fs::set_permissions(folder.path(), std::fs::Permissions::from_mode(0o755)).unwrap();

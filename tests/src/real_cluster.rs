@@ -275,7 +275,8 @@ fn write_static_pod(master: &Node, plane: &PlaneSetup, revision: u32) {
     let container = json!({
         "name": "kube-apiserver", "image": LAB_IMAGE, "imagePullPolicy": "Never", "workingDir": plane.folder,
         "command": ["/kube-apiserver", "--kubelet-preferred-address-types=InternalIP"], "args": plane.flags,
-        "volumeMounts": Value::from_iter(mounts), "env": [{"name": "REVISION", "value": revision.to_string()}],
+        "volumeMounts": Value::from_iter(mounts),
+        "env": [{"name": "REVISION", "value": revision.to_string()}, {"name": "GOGC", "value": "400"}],
     });
     let spec = json!({"hostNetwork": true, "terminationGracePeriodSeconds": 1, "containers": [container], "volumes": Value::from_iter(volumes)});
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "kube-apiserver", "namespace": "kube-system"}, "spec": spec});

@@ -16,7 +16,7 @@ use serde_json::Value;
 use crate::{Cluster, cgroup, etcd, holds_within, net::unfilter, until};
 
 /// An idle control plane takes a few percent of a core.
-const MOST_IDLE: usize = 2;
+const MOST_IDLE: usize = 4;
 /// After this long, starting another cluster is quicker than waiting for this one to come to rest.
 const TIME_TO_SETTLE: Duration = Duration::from_secs(2);
 /// The apiserver renews these by itself.
@@ -38,6 +38,7 @@ pub struct SharedCluster(Option<Reusable>);
 impl Cluster {
     /// Like [`Self::start`], but the control plane may have served other scenarios before.
     pub fn shared() -> SharedCluster {
+        crate::turns::await_turn();
         let idle = IDLE.lock().unwrap().pop();
         SharedCluster(Some(idle.unwrap_or_else(Reusable::start)))
     }

@@ -56,7 +56,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Load the eBPF programs on Linux 5.10 in a guest, if they have changed
+    /// Load the eBPF programs on Linux 5.10 in a guest, unless they have passed on this machine before
     LoadEbpf,
     /// Remake docs/causes.md, docs/event.schema.json and deploy/hookwatch.yaml
     Generate,
@@ -186,9 +186,9 @@ fn test(build: Build, filter: &[String]) -> Result<()> {
     prepared.as_root(&prepared.lab.scenarios)?.arg(format!("--test-threads={}", side_by_side())).args(filter).run()
 }
 
-/// Scenarios mostly wait. With more at once, their programs have so little CPU that calls really time out.
+/// At most. The lab lets fewer run while the cores are busy.
 fn side_by_side() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(8) * 2
+    std::thread::available_parallelism().map_or(1, usize::from).min(8) * 5
 }
 
 fn lint() -> Result<()> {
@@ -255,11 +255,13 @@ fn fuzz(seconds: u32) -> Result<()> {
         step(&format!("Fuzzing {target}"));
         let corpus = paths::root().join("fuzz/corpus").join(target);
         std::fs::create_dir_all(&corpus)?;
-        // With no sanitizer it builds on stable Rust, and the dev profile checks for overflow.
+        // With no sanitizer it builds on stable Rust. The dev profile checks for overflow, and links quickly.
         let mut run = fuzzer();
+        run.env("CARGO_PROFILE_DEV_OPT_LEVEL", "1");
         run.args(["run", "--sanitizer=none", "--dev", target]).arg(corpus).arg(paths::root().join("tests/fixtures"));
-        run.args(["--", &format!("-max_total_time={seconds}"), "-timeout=5", "-verbosity=0", "-print_final_stats=1"])
-            .run()?;
+        // Inputs would otherwise be as long as the longest fixture, and few would be tried.
+        run.args(["--", "-max_len=4096", &format!("-max_total_time={seconds}")]);
+        run.args(["-timeout=5", "-verbosity=0", "-print_final_stats=1"]).run()?;
     }
     Ok(())
 }
