@@ -76,7 +76,8 @@ fn a_close_at_the_timeout_is_no_crash_even_if_the_agent_has_missed_the_stall() {
             let call = agent.start_call(&webhook(json!({})));
             let flow = agent.connect(CLUSTER_IP, Phase::Open(request_sent()));
             agent.skip(waited * SECOND);
-            agent.advance(flow, Phase::Closed { tcp: request_sent(), by });
+            let tcp = Tcp { send_age: waited * SECOND, receive_age: waited * SECOND, ..request_sent() };
+            agent.advance(flow, Phase::Closed { tcp, by });
             agent.end_call(call, rejected(error.clone()));
             agent.wait(SECOND);
             assert_eq!([&agent.only("flow_failed")["cause"], &agent.only("call_failed")["cause"]], [cause, cause]);
