@@ -1,6 +1,9 @@
-//! The image of the webhook and of the other pods that the real cluster runs.
+//! What only the tests install.
 
-use std::path::Path;
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::Result;
 use serde_json::json;
@@ -9,10 +12,18 @@ use crate::{
     arch::Arch,
     archive::{Image, put},
     paths,
-    shell::fresh,
+    shell::{Run, fresh},
     tools,
 };
 
+/// The agent for the tests' packages. Its symbols would make those slow to build and to install.
+pub fn stripped(agent: &Path) -> Result<PathBuf> {
+    let copy = fresh(paths::fixtures().join("stripped"))?.join("hookwatch");
+    Command::new("strip").arg("-o").arg(&copy).arg(agent).run()?;
+    Ok(copy)
+}
+
+/// The image of the webhook and of the other pods that the real cluster runs.
 pub fn lab_image(webhook: &Path) -> Result<()> {
     let files = fresh(paths::fixtures().join("lab-files"))?;
     put(&files.join("go-webhook"), std::fs::read(webhook)?, 0o755)?;

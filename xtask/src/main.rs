@@ -152,7 +152,7 @@ fn prepare(needs: Needs, build: Build) -> Result<Prepared> {
     let tools = tools::provide(needs)?;
     let lab = binaries::lab(build, Arch::HOST)?;
     if needs == Needs::Tests {
-        dist::package(&[(Arch::HOST, lab.agent.clone())], paths::test_packages())?;
+        dist::package(&[(Arch::HOST, fixtures::stripped(&lab.agent)?)], paths::test_packages())?;
         fixtures::lab_image(&lab.go.webhook)?;
     }
     Ok(Prepared { lab, tools })

@@ -39,5 +39,5 @@ pub fn deb(files: &Path, version: &str, arch: Arch, to: &Path) -> Result<()> {
         put(&files.join("DEBIAN").join(name), content, mode)?;
     }
     std::fs::set_permissions(files.join("DEBIAN"), std::fs::Permissions::from_mode(0o755))?;
-    Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "--build"]).args([files, to]).read().map(drop)
+    Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "-z6", "--build"]).args([files, to]).read().map(drop)
 }
