@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, value::RawValue};
 
 use super::{Labels, OutsideText, Selector, WallTime, is_selected};
@@ -420,12 +420,19 @@ pub struct ClusterEvent {
     pub involved_object: ObjectReference,
     pub r#type: String,
     pub reason: String,
+    #[serde(deserialize_with = "latest_message")]
     pub message: OutsideText,
     first_timestamp: Option<WallTime>,
     last_timestamp: Option<WallTime>,
     /// The scheduler's Events have these two in place of the timestamps.
     event_time: Option<WallTime>,
     series: Option<EventSeries>,
+}
+
+/// Once an object has had ten Events of one reason, Kubernetes keeps only the latest message, behind a prefix.
+fn latest_message<'de, D: Deserializer<'de>>(deserializer: D) -> Result<OutsideText, D::Error> {
+    let message = String::deserialize(deserializer)?;
+    Ok(message.trim_start_matches("(combined from similar events): ").into())
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -111,6 +111,14 @@ impl Parts {
         self
     }
 
+    /// With the message of the Deployment's latest Event.
+    pub fn scaled_to_zero(mut self, message: &str) -> Self {
+        (self.0["pods"], self.0["workloads"][0]["spec"]["replicas"]) = (json!([]), json!(0));
+        let deployment = json!({"kind": "Deployment", "name": "guard"});
+        self.push("events", json!({"involvedObject": deployment, "type": "Normal", "reason": "ScalingReplicaSet", "message": message, "lastTimestamp": ago(2)}));
+        self
+    }
+
     /// Each line with its age in seconds.
     pub fn log(self, lines: &[(u32, &str)]) -> Self {
         let lines = Vec::from_iter(lines.iter().map(|(age, text)| json!({"time": ago(*age), "text": text})));

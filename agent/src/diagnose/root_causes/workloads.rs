@@ -16,6 +16,8 @@ pub fn scaled_to_zero(case: &Case) -> Option<Explanation> {
     let workload = workloads.first().filter(|_| workloads.iter().all(|it| it.spec.replicas == Some(0)))?;
     let event = case
         .latest_event(|event| event.reason == "ScalingReplicaSet" && event.is_about("Deployment", &workload.metadata));
+    // The controller may not have written this change's Event yet, and it drops some when there are many.
+    let event = event.filter(|event| event.message.contains(" to 0"));
     let number_after = |text: &str, words: &str| {
         let digits = text.split_once(words)?.1.split(|letter: char| !letter.is_ascii_digit()).next()?;
         digits.parse::<u32>().ok().filter(|count| *count > 0)
